@@ -1,0 +1,171 @@
+//! The Hugging Face hub, through the cache that its own clients use.
+//!
+//! A file appears in a snapshot only once it is whole and checked, and the cache is always asked
+//! before the network. So a model that was fetched once starts offline, at the same commit.
+
+mod download;
+mod remote;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use crate::tensors::{INDEX, Index, WEIGHTS};
+use crate::{CONFIG, Error, OPTIONAL_TEXT_FILES, TOKENIZER};
+use remote::{Remote, RemoteError, RemoteFile};
+
+#[derive(Clone)]
+pub struct Hub {
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub cache: PathBuf,
+    pub offline: bool,
+}
+
+impl Hub {
+    /// Reads the variables that the hub's own clients do.
+    pub fn from_env() -> Self {
+        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        let caches = variable("XDG_CACHE_HOME")
+            .map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from);
+        let home = variable("HF_HOME").map_or_else(|| caches.join("huggingface"), PathBuf::from);
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home.join("token")).ok());
+        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        Self {
+            endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
+            token: token.map(|token| token.trim().to_owned()),
+            cache: variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from),
+            offline: ["1", "true", "yes", "on"].contains(&offline.as_str()),
+        }
+    }
+
+    /// Resolves `revision` to one commit.
+    pub(crate) fn snapshot(&self, repo: &str, revision: &str) -> Result<Snapshot, Error> {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        let mut snapshot = Snapshot {
+            repo: repo.to_owned(),
+            commit: revision.to_owned(),
+            root: self.cache.join(&name),
+            locks: self.cache.join(".locks").join(name),
+            remote: Remote::new(self, repo),
+        };
+        if remote::is_hex(revision, 40) {
+            return Ok(snapshot);
+        }
+        let reference = snapshot.root.join("refs").join(revision);
+        snapshot.commit = match fs::read_to_string(&reference) {
+            Ok(commit) if remote::is_hex(commit.trim(), 40) => commit.trim().to_owned(),
+            _ => {
+                let found =
+                    snapshot.remote.describe(revision, CONFIG).map_err(|error| snapshot.failed(CONFIG, error))?;
+                let unknown =
+                    format!("the hub has no such model with a {CONFIG} at revision `{revision}`; {FOLDER_HINT}");
+                let commit = found.ok_or_else(|| snapshot.error(unknown))?.commit;
+                write_whole(&reference, &commit).map_err(|error| Error::file(&reference, error))?;
+                commit
+            }
+        };
+        Ok(snapshot)
+    }
+}
+
+const FOLDER_HINT: &str = "check the spelling, or start a folder's path with ./";
+
+/// One commit of one repository.
+pub(crate) struct Snapshot {
+    repo: String,
+    commit: String,
+    root: PathBuf,
+    locks: PathBuf,
+    remote: Remote,
+}
+
+impl Snapshot {
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.root.join("snapshots").join(&self.commit)
+    }
+
+    /// The weights come last, so where they are whole, everything else is.
+    pub fn fetch_model(&self) -> Result<(), Error> {
+        self.require(TOKENIZER)?;
+        let has_weights = [WEIGHTS, INDEX].iter().any(|name| self.folder().join(name).exists());
+        for name in OPTIONAL_TEXT_FILES.into_iter().chain([INDEX]) {
+            match self.fetch(name) {
+                Ok(_) => {}
+                // Other clients fetch a model without noting which files the hub lacks.
+                Err(RemoteError::Offline | RemoteError::Unreachable(_)) if has_weights => break,
+                Err(error) => return Err(self.failed(name, error)),
+            }
+        }
+        let index = self.folder().join(INDEX);
+        if index.exists() {
+            Index::read(&index)?.shards().into_iter().try_for_each(|shard| self.require(shard).map(drop))
+        } else {
+            self.require(WEIGHTS).map(drop)
+        }
+    }
+
+    pub fn require(&self, name: &str) -> Result<PathBuf, Error> {
+        let path = self.fetch(name).map_err(|error| self.failed(name, error))?;
+        path.ok_or_else(|| self.error(format!("the hub has no {name} for this model at commit {}", self.commit)))
+    }
+
+    /// `None` when the repository has no such file.
+    fn fetch(&self, name: &str) -> Result<Option<PathBuf>, RemoteError> {
+        let (path, absence) = (self.folder().join(name), self.root.join(".no_exist").join(&self.commit).join(name));
+        if path.exists() {
+            return Ok(Some(path));
+        }
+        if absence.exists() {
+            return Ok(None);
+        }
+        let Some(file) = self.remote.describe(&self.commit, name)? else {
+            // The note only saves asking again, and the cache may be read-only.
+            let _ = write_whole(&absence, "");
+            return Ok(None);
+        };
+        self.store(&file, &path)?;
+        Ok(Some(path))
+    }
+
+    fn store(&self, file: &RemoteFile, path: &Path) -> Result<(), RemoteError> {
+        let blobs = self.root.join("blobs");
+        for folder in [&blobs, &self.locks, &self.folder()] {
+            fs::create_dir_all(folder)?;
+        }
+        let _lock = download::lock(&self.locks.join(format!("{}.lock", file.etag)))?;
+        let blob = blobs.join(&file.etag);
+        if !blob.exists() {
+            download::download(&self.remote, file, &blob)?;
+        }
+        if !path.exists() {
+            // A link whose blob was deleted may be in the way.
+            let _ = fs::remove_file(path);
+            std::os::unix::fs::symlink(Path::new("../../blobs").join(&file.etag), path)?;
+        }
+        Ok(())
+    }
+
+    fn failed(&self, name: &str, error: RemoteError) -> Error {
+        self.error(match error {
+            RemoteError::Refused(_) => format!("cannot fetch {name}: {error}; {FOLDER_HINT}"),
+            RemoteError::Disk(_) => format!("cannot store {name} in {}: {error}", self.root.display()),
+            _ => format!("cannot fetch {name}: {error}"),
+        })
+    }
+
+    fn error(&self, problem: String) -> Error {
+        Error::Hub { repo: self.repo.clone(), problem }
+    }
+}
+
+/// Another process never sees the file half written.
+fn write_whole(path: &Path, text: &str) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let draft = path.with_added_extension(format!("{}-{:?}", std::process::id(), std::thread::current().id()));
+    fs::write(&draft, text)?;
+    fs::rename(draft, path)
+}

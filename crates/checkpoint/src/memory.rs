@@ -1,0 +1,161 @@
+//! Counting memory before anything loads. The loader reserves exactly what is counted here.
+
+use aloft_types::model::{LOGIT_ROWS, PAGE_TOKENS};
+use aloft_types::{BatchLimits, Precision};
+use bytesize::ByteSize;
+
+use crate::Architecture;
+
+/// Matrices are padded to this many rows and columns, and a head to half as many dimensions.
+const BLOCK: usize = 32;
+/// A model with no `context` setting gives up context to fit, but keeps at least this much.
+const LEAST_CONTEXT: usize = 1024;
+
+/// Bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Footprint {
+    pub weights: u64,
+    /// Activations and logits of the largest step.
+    pub scratch: u64,
+    pub kv_page: u64,
+}
+
+impl Footprint {
+    pub fn of(architecture: &Architecture, precision: Precision, batch: BatchLimits) -> Self {
+        let (block_bytes, kv_value_bytes) = match precision {
+            Precision::Q8 => (BLOCK + 2, 2),
+            Precision::F32 => (BLOCK * 4, 4),
+        };
+        let Architecture { hidden, vocabulary, kv_heads, head_dim, layers, .. } = architecture;
+        let blocks: usize =
+            architecture.linears().map(|m| m.rows().next_multiple_of(BLOCK) * m.inputs.div_ceil(BLOCK)).sum();
+        let vectors: usize =
+            architecture.tensors().filter(|(_, shape)| shape.len() == 1).map(|(_, shape)| shape[0]).sum();
+        let row_values = 4 * hidden + 2 * layers[0].qkv.rows() + 2 * layers[0].gate_up.rows();
+        // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache.
+        let slots = (layers.len() * kv_heads) | 1;
+        Self {
+            weights: (blocks * block_bytes + vectors * 4) as u64,
+            scratch: (4 * (batch.tokens * row_values + 2 * LOGIT_ROWS * vocabulary)) as u64,
+            kv_page: (slots * 2 * head_dim.next_multiple_of(BLOCK / 2) * PAGE_TOKENS * kv_value_bytes) as u64,
+        }
+    }
+}
+
+/// What one model asks of a machine.
+#[derive(Debug, Clone, Copy)]
+pub struct Demand<'a> {
+    pub name: &'a str,
+    pub architecture: &'a Architecture,
+    pub precision: Precision,
+    pub context: Option<usize>,
+    /// A fixed size for the KV cache, in place of a share of the spare memory.
+    pub kv_bytes: Option<u64>,
+    pub batch: BatchLimits,
+}
+
+/// What one model is given.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Allotment {
+    pub footprint: Footprint,
+    pub kv_pages: usize,
+    /// The longest sequence. It always fits in the KV cache by itself.
+    pub context: usize,
+}
+
+impl Allotment {
+    pub fn kv_bytes(&self) -> u64 {
+        self.kv_pages as u64 * self.footprint.kv_page
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.footprint.weights + self.footprint.scratch + self.kv_bytes()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{problem}\n  help: {remedy}")]
+pub struct Misfit {
+    pub problem: String,
+    pub remedy: String,
+}
+
+/// Gives each model the least that it can run in, then shares out the rest of `budget` as KV cache.
+pub fn allot(demands: &[Demand<'_>], budget: u64) -> Result<Vec<Allotment>, Misfit> {
+    let mut allotments = demands.iter().map(Demand::least).collect::<Result<Vec<_>, _>>()?;
+    let Some(spare) = budget.checked_sub(total(&allotments)) else {
+        return Err(over_budget(demands, &allotments, budget));
+    };
+    let sharers = demands.iter().filter(|demand| demand.kv_bytes.is_none()).count() as u64;
+    for (demand, allotment) in demands.iter().zip(&mut allotments).filter(|(demand, _)| demand.kv_bytes.is_none()) {
+        let context = demand.context.unwrap_or(demand.architecture.max_context);
+        let full_batch = demand.batch.sequences * context.div_ceil(PAGE_TOKENS);
+        let extra = (spare / sharers / allotment.footprint.kv_page) as usize;
+        allotment.kv_pages = full_batch.min(allotment.kv_pages + extra);
+        allotment.context = context.min(allotment.kv_pages * PAGE_TOKENS);
+    }
+    Ok(allotments)
+}
+
+impl Demand<'_> {
+    fn least(&self) -> Result<Allotment, Misfit> {
+        let (name, longest) = (self.name, self.architecture.max_context);
+        let footprint = Footprint::of(self.architecture, self.precision, self.batch);
+        if let Some(context) = self.context.filter(|&context| context > longest) {
+            return Err(Misfit {
+                problem: format!("model `{name}` has context = {context}, but it was trained for {longest} tokens"),
+                remedy: format!("set `context = {longest}` or less"),
+            });
+        }
+        let kv_pages = match self.kv_bytes {
+            Some(bytes) => (bytes / footprint.kv_page) as usize,
+            None => self.context.unwrap_or(longest.min(LEAST_CONTEXT)).div_ceil(PAGE_TOKENS),
+        };
+        let (held, needed) = (kv_pages * PAGE_TOKENS, self.context.unwrap_or(1));
+        if held < needed {
+            let bytes = rounded_up(needed.div_ceil(PAGE_TOKENS) as u64 * footprint.kv_page);
+            let shorter = if held > 0 { format!(", or `context = {held}`") } else { String::new() };
+            return Err(Misfit {
+                problem: format!(
+                    "model `{name}` has a kv_cache that holds {held} tokens, which is less than one context"
+                ),
+                remedy: format!("set `kv_cache = \"{bytes}\"`{shorter}"),
+            });
+        }
+        Ok(Allotment { footprint, kv_pages, context: self.context.unwrap_or(longest.min(held)) })
+    }
+}
+
+fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Misfit {
+    let needed = total(least);
+    let mut problem = format!("the pool's memory is {}, and its models need {}", ByteSize(budget), ByteSize(needed));
+    let mut remedies = vec![format!("set the pool's `memory = \"{}\"`", rounded_up(needed))];
+    for (demand, allotment) in demands.iter().zip(least) {
+        let (name, Footprint { weights, scratch, kv_page }) = (demand.name, allotment.footprint);
+        let [weights, scratch, kv] = [weights, scratch, allotment.kv_bytes()].map(ByteSize);
+        let tokens = allotment.kv_pages * PAGE_TOKENS;
+        problem += &format!("\n  `{name}`: weights {weights}, scratch {scratch}, KV cache {kv} for {tokens} tokens");
+
+        let others = needed - allotment.total_bytes();
+        let at_q8 = Demand { precision: Precision::Q8, ..*demand }.least();
+        if at_q8.is_ok_and(|smaller| others + smaller.total_bytes() <= budget) {
+            remedies.push(format!("`precision = \"q8\"` for `{name}`"));
+        }
+        let pages = budget.saturating_sub(needed - allotment.kv_bytes()) / kv_page;
+        if pages > 0 {
+            let no_fixed_size = if demand.kv_bytes.is_some() { " and no `kv_cache`" } else { "" };
+            let context = (pages as usize * PAGE_TOKENS).min(demand.architecture.max_context);
+            remedies.push(format!("`context = {context}`{no_fixed_size} for `{name}`"));
+        }
+    }
+    Misfit { problem, remedy: remedies.join(", or ") }
+}
+
+fn total(allotments: &[Allotment]) -> u64 {
+    allotments.iter().map(Allotment::total_bytes).sum()
+}
+
+/// A size to paste into `models.toml`, which must not be a little short.
+fn rounded_up(bytes: u64) -> String {
+    format!("{} MiB", bytes.div_ceil(bytesize::MIB))
+}

@@ -1,0 +1,102 @@
+//! Rotary position frequencies, with the scalings that stretch a model's context.
+
+use std::f64::consts::TAU;
+
+use serde::Deserialize;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rope {
+    /// Radians a position, for each pair of a head's dimensions.
+    frequencies: Vec<f32>,
+    /// YaRN lengthens queries and keys as it turns them.
+    magnitude: f32,
+}
+
+/// `rope_scaling`, or its newer form `rope_parameters`.
+#[derive(Default, Deserialize)]
+pub(crate) struct RopeConfig {
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    older_type: Option<String>,
+    rope_theta: Option<f64>,
+    factor: Option<f64>,
+    original_max_position_embeddings: Option<f64>,
+    low_freq_factor: Option<f64>,
+    high_freq_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    attention_factor: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+    truncate: Option<bool>,
+}
+
+impl Rope {
+    pub(crate) fn new(
+        config: Option<&RopeConfig>,
+        top_level_theta: Option<f64>,
+        head_dim: usize,
+        max_context: usize,
+    ) -> Result<Self, String> {
+        let unscaled = RopeConfig::default();
+        let config = config.unwrap_or(&unscaled);
+        let theta = config.rope_theta.or(top_level_theta).unwrap_or(10_000.0);
+        let trained_context = config.original_max_position_embeddings.unwrap_or(max_context as f64);
+        let kind = config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default");
+        let required = |key: &str, value: Option<f64>| value.ok_or(format!("`{kind}` rope scaling needs `{key}`"));
+        let unscaled = |pair: usize| theta.powf(-2.0 * pair as f64 / head_dim as f64);
+
+        // Every scaling slows each pair by `factor`, not at all, or by a blend of the two.
+        let blend = |factor: f64, magnitude: f64, slowed_share: &dyn Fn(usize) -> f64| {
+            let frequency = |pair| unscaled(pair) * (1.0 + slowed_share(pair).clamp(0.0, 1.0) * (factor.recip() - 1.0));
+            Self {
+                frequencies: (0..head_dim / 2).map(|pair| frequency(pair) as f32).collect(),
+                magnitude: magnitude as f32,
+            }
+        };
+        let rope = match kind {
+            "default" => blend(1.0, 1.0, &|_| 0.0),
+            "linear" => blend(required("factor", config.factor)?, 1.0, &|_| 1.0),
+            "llama3" => {
+                let low = required("low_freq_factor", config.low_freq_factor)?;
+                let high = required("high_freq_factor", config.high_freq_factor)?;
+                let turns = |pair| trained_context * unscaled(pair) / TAU;
+                blend(required("factor", config.factor)?, 1.0, &|pair| (high - turns(pair)) / (high - low))
+            }
+            "yarn" => {
+                let factor = config.factor.unwrap_or(max_context as f64 / trained_context);
+                let (first, last) = config.yarn_ramp(head_dim as f64, theta, trained_context);
+                blend(factor, config.yarn_magnitude(factor), &|pair| (pair as f64 - first) / (last - first).max(1e-3))
+            }
+            _ => return Err(format!("`{kind}` rope scaling is not supported; aloft knows linear, llama3 and yarn")),
+        };
+        let usable = rope.frequencies.iter().chain([&rope.magnitude]).all(|value| value.is_finite() && *value > 0.0);
+        if usable { Ok(rope) } else { Err("its rope settings give no usable frequencies".into()) }
+    }
+
+    /// Each pair's cosine at `position`, then each pair's sine.
+    pub fn rotation(&self, position: usize) -> impl Iterator<Item = f32> {
+        // The angle is an f32, as in transformers: it is what the model was trained with.
+        let angles = self.frequencies.iter().map(move |frequency| position as f32 * frequency);
+        angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.magnitude)
+    }
+}
+
+impl RopeConfig {
+    /// The pairs between which YaRN goes from unscaled to fully slowed.
+    fn yarn_ramp(&self, head_dim: f64, theta: f64, trained_context: f64) -> (f64, f64) {
+        let pair_that_turns = |turns: f64| head_dim * (trained_context / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let first = pair_that_turns(self.beta_fast.unwrap_or(32.0));
+        let last = pair_that_turns(self.beta_slow.unwrap_or(1.0));
+        let (first, last) = if self.truncate == Some(false) { (first, last) } else { (first.floor(), last.ceil()) };
+        (first.max(0.0), last.min(head_dim - 1.0))
+    }
+
+    fn yarn_magnitude(&self, factor: f64) -> f64 {
+        let magnitude = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        self.attention_factor.unwrap_or(match (self.mscale, self.mscale_all_dim) {
+            (Some(weight), Some(all)) if weight != 0.0 && all != 0.0 => magnitude(weight) / magnitude(all),
+            _ => magnitude(1.0),
+        })
+    }
+}

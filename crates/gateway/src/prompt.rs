@@ -1,0 +1,110 @@
+//! Turning a request's input into tokens, and the checks that need the model.
+
+use std::sync::Arc;
+
+use aloft_types::{ApiError, ErrorKind, Input, Prompt, Request, TokenId};
+use tokio::sync::Semaphore;
+
+use crate::ServedModel;
+
+/// Tokenizing takes some hundred times its input's size in memory, so long inputs take turns.
+const LONG_INPUT_BYTES: usize = 32 << 10;
+/// Logprobs in one answer, alternatives included.
+const MAX_LOGPROBS: usize = 4_000_000;
+
+/// A prompt that fits the model, and the room that its answers have.
+pub struct Fitted {
+    pub tokens: Arc<[TokenId]>,
+    pub max_tokens: usize,
+}
+
+#[derive(Clone)]
+pub struct Tokenizing {
+    long_input_turn: Arc<Semaphore>,
+}
+
+impl Tokenizing {
+    pub fn new() -> Self {
+        Self { long_input_turn: Arc::new(Semaphore::new(1)) }
+    }
+
+    pub async fn prompts(self, model: &Arc<ServedModel>, request: &Arc<Request>) -> Result<Vec<Fitted>, ApiError> {
+        let long = text_bytes(&request.input) > LONG_INPUT_BYTES;
+        let turn = if long { self.long_input_turn.acquire_owned().await.ok() } else { None };
+        let (model, request) = (Arc::clone(model), Arc::clone(request));
+        let work = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            fit_all(&model, &request)
+        });
+        work.await.map_err(|_| ApiError::new(ErrorKind::Internal, "the tokenizer failed on this input"))?
+    }
+}
+
+fn text_bytes(input: &Input) -> usize {
+    match input {
+        Input::Chat(chat) => {
+            let calls = chat.messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
+            let tools = chat.tools.iter().map(|tool| tool.to_string().len());
+            chat.messages.iter().map(|message| message.content.len()).chain(calls).chain(tools).sum()
+        }
+        Input::Prompts(prompts) => prompts.iter().filter_map(Prompt::text).map(str::len).sum(),
+    }
+}
+
+fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiError> {
+    check_ids(model, request.sampling.logit_bias.keys()).map_err(|error| error.at("logit_bias"))?;
+    let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit(model, tokens?, request.max_tokens);
+    let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
+        Input::Chat(conversation) => {
+            fit(model.text.encode_chat(conversation, model.context)).map(|prompt| vec![prompt])
+        }
+        Input::Prompts(prompts) => {
+            let encode = |prompt: &Prompt| match prompt {
+                Prompt::Text(text) => model.text.encode_prompt(text, model.context),
+                Prompt::Tokens(tokens) => Ok(tokens.clone()),
+            };
+            prompts.iter().map(encode).map(fit).collect()
+        }
+    };
+    let prompts = prompts.map_err(|error| error.at(request.input.param()))?;
+
+    let positions: usize =
+        prompts.iter().map(|prompt| prompt.max_tokens + if request.echo { prompt.tokens.len() } else { 0 }).sum();
+    let logprobs = request.logprobs.map_or(0, |alternatives| positions * request.choices * (alternatives + 1));
+    if logprobs > MAX_LOGPROBS {
+        let message = format!(
+            "the answer could hold {logprobs} logprobs, and the limit is {MAX_LOGPROBS}; lower `max_tokens` or `n`"
+        );
+        return Err(ApiError::invalid("logprobs", message));
+    }
+    Ok(prompts)
+}
+
+fn fit(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<Fitted, ApiError> {
+    if tokens.is_empty() {
+        return Err(ApiError::new(
+            ErrorKind::InvalidValue,
+            "the prompt is empty, and the model needs a token to start from",
+        ));
+    }
+    check_ids(model, tokens.iter())?;
+    let (context, length) = (model.context, tokens.len());
+    let max_tokens = cap.unwrap_or(context.saturating_sub(length).max(1));
+    if length + max_tokens > context {
+        let answer =
+            cap.map_or("leaves no room for an answer".into(), |cap| format!("`max_tokens` asks for {cap} more"));
+        let message = format!(
+            "this model's maximum context length is {context} tokens, but the prompt has {length} and {answer}"
+        );
+        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
+    }
+    Ok(Fitted { tokens: tokens.into(), max_tokens })
+}
+
+fn check_ids<'a>(model: &ServedModel, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), ApiError> {
+    let Some(id) = ids.find(|&&id| id as usize >= model.vocabulary) else { return Ok(()) };
+    Err(ApiError::new(
+        ErrorKind::InvalidValue,
+        format!("token id {id} is past this model's vocabulary of {}", model.vocabulary),
+    ))
+}

@@ -1,0 +1,80 @@
+//! An answer as a log of events, written once and read by any number of clients at their own pace.
+
+use aloft_types::{ApiError, Candidate, ErrorKind, Event, TokenLogprob};
+use tokio::sync::watch;
+
+use crate::record::Record;
+
+/// What the allocator adds to each small allocation.
+const ALLOCATION_OVERHEAD: usize = 16;
+
+#[derive(Default)]
+pub struct Transcript {
+    /// The request has passed every check, and is with a worker.
+    pub accepted: bool,
+    /// A whole answer ends in [`Event::Done`].
+    pub events: Vec<Event>,
+    pub failure: Option<ApiError>,
+}
+
+impl Transcript {
+    /// Token spellings are the vocabulary's, and are not counted.
+    pub fn heap_bytes(&self) -> usize {
+        let token = |token: &TokenLogprob| {
+            size_of::<TokenLogprob>() + token.top.capacity() * size_of::<Candidate>() + ALLOCATION_OVERHEAD
+        };
+        let contents = self.events.iter().map(|event| match event {
+            Event::Delta { delta, .. } => {
+                delta.text.capacity() + ALLOCATION_OVERHEAD + delta.logprobs.iter().map(token).sum::<usize>()
+            }
+            _ => 0,
+        });
+        self.events.capacity() * size_of::<Event>() + contents.sum::<usize>()
+    }
+}
+
+/// One client's place in a transcript.
+pub struct Reader {
+    transcript: watch::Receiver<Transcript>,
+    position: usize,
+    /// The answer was generated for another request, which paid for it.
+    reused: bool,
+    record: Record,
+}
+
+impl Reader {
+    pub fn new(transcript: watch::Receiver<Transcript>, reused: bool, record: Record) -> Self {
+        Self { transcript, position: 0, reused, record }
+    }
+
+    /// Waits until the request is accepted or refused, which is before any byte of a reply is sent.
+    pub async fn accepted(&mut self) -> Result<(), ApiError> {
+        self.wait_for(|transcript| transcript.accepted.then_some(())).await
+    }
+
+    /// Nothing follows [`Event::Done`] or an error.
+    pub async fn next(&mut self) -> Result<Event, ApiError> {
+        let position = self.position;
+        let mut event = self.wait_for(|transcript| transcript.events.get(position).cloned()).await?;
+        self.position += 1;
+        if self.reused && position == 0 {
+            self.record.note_first_token();
+        }
+        if let Event::Done(usage) = &mut event {
+            *usage = if self.reused { usage.reused() } else { *usage };
+            self.record.note(|facts| (facts.usage, facts.outcome) = (Some(*usage), Some(Ok(()))));
+        }
+        Ok(event)
+    }
+
+    async fn wait_for<T>(&mut self, find: impl Fn(&Transcript) -> Option<T>) -> Result<T, ApiError> {
+        let mut outcome = None;
+        let settled = self.transcript.wait_for(|transcript| {
+            outcome = find(transcript).map(Ok).or_else(|| transcript.failure.clone().map(Err));
+            outcome.is_some()
+        });
+        drop(settled.await);
+        let outcome = outcome.unwrap_or_else(|| Err(ApiError::new(ErrorKind::Internal, "the answer was cut short")));
+        outcome.inspect_err(|error| self.record.note_failure(error))
+    }
+}

@@ -1,0 +1,49 @@
+//! CPU kernels, as candle custom ops.
+//!
+//! No row's arithmetic depends on another row, on the tile it falls in or on the thread that runs
+//! it. That is why a request gets the same bits in any batch, and every change here must keep it so.
+
+#![allow(unsafe_code)]
+// Tiles are arrays of registers. Indexed loops unroll and inline under a target feature; closures
+// and iterator adapters may not.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod matmul;
+mod memory;
+mod norm;
+mod pool;
+mod simd;
+
+use candle_core::{CpuStorage, Layout, Result, bail};
+
+pub use attention::{AttentionPlan, Heads, KvCache};
+pub use matmul::{Matrix, MatrixSource, Weights};
+pub use simd::Tier;
+
+use pool::Pool;
+
+/// An instruction set, and the threads that run it.
+pub struct Cpu {
+    tier: Tier,
+    pool: Pool,
+}
+
+impl Cpu {
+    /// `threads` counts the caller's own.
+    pub fn new(tier: Tier, threads: usize) -> std::io::Result<Self> {
+        Ok(Self { tier, pool: Pool::new(threads)? })
+    }
+
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+}
+
+/// The values of a contiguous f32 tensor whose rows are `width` long.
+fn rows_of<'a>(storage: &'a CpuStorage, layout: &Layout, width: usize) -> Result<&'a [f32]> {
+    match layout.contiguous_offsets() {
+        Some((start, end)) if layout.dims().last() == Some(&width) => Ok(&storage.as_slice()?[start..end]),
+        _ => bail!("expected contiguous rows of {width} values, got {layout:?}"),
+    }
+}

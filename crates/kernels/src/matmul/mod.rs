@@ -1,0 +1,70 @@
+//! Matrix products over packed weights.
+
+mod format;
+mod product;
+mod weights;
+
+use candle_core::{CpuStorage, CustomOp1, InplaceOp2, Layout, Result, Shape, Tensor, bail};
+
+pub use weights::{Matrix, MatrixSource, Weights};
+
+use crate::{Cpu, rows_of};
+use format::with_format;
+
+impl Cpu {
+    /// `input × matrixᵀ + bias`, and then the gate, if the matrix has one.
+    pub fn matmul(&self, input: &Tensor, weights: &Weights, matrix: &Matrix) -> Result<Tensor> {
+        input.apply_op1_no_bwd(&Matmul { cpu: self, weights, matrix })
+    }
+
+    /// Adds [`Self::matmul`] to `sum`, in place.
+    pub fn add_matmul(&self, sum: &Tensor, input: &Tensor, weights: &Weights, matrix: &Matrix) -> Result<()> {
+        sum.inplace_op2(input, &Matmul { cpu: self, weights, matrix })
+    }
+}
+
+const NAME: &str = "aloft-matmul";
+
+struct Matmul<'a> {
+    cpu: &'a Cpu,
+    weights: &'a Weights,
+    matrix: &'a Matrix,
+}
+
+impl Matmul<'_> {
+    fn add_to(&self, input: &[f32], output: &mut [f32]) {
+        with_format!(self.weights.precision(), F => {
+            product::add_to::<F>(self.cpu, self.matrix, self.weights.blocks::<F>(self.matrix), input, output);
+        });
+    }
+}
+
+impl CustomOp1 for Matmul<'_> {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn cpu_fwd(&self, input: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let (rows, _) = layout.shape().dims2()?;
+        let mut output = vec![0.0; rows * self.matrix.outputs];
+        self.add_to(rows_of(input, layout, self.matrix.inputs)?, &mut output);
+        Ok((CpuStorage::F32(output), (rows, self.matrix.outputs).into()))
+    }
+}
+
+impl InplaceOp2 for Matmul<'_> {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn cpu_fwd(&self, sum: &mut CpuStorage, sum_layout: &Layout, input: &CpuStorage, layout: &Layout) -> Result<()> {
+        let shape = [layout.shape().dims2()?.0, self.matrix.outputs];
+        match (sum, sum_layout.contiguous_offsets()) {
+            (CpuStorage::F32(sum), Some((start, end))) if sum_layout.dims() == shape => {
+                self.add_to(rows_of(input, layout, self.matrix.inputs)?, &mut sum[start..end]);
+                Ok(())
+            }
+            _ => bail!("expected a contiguous f32 sum of shape {shape:?}, got {sum_layout:?}"),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The loops of a product: threads share out strips, and each strip meets a tile of rows at a time.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::Matrix;
+use super::format::{Format, PANELS, block_of};
+use crate::Cpu;
+use crate::memory::Divided;
+use crate::simd::{CACHE_LINE, Kernel, LANES, Simd, prefetch, with_const_rows};
+
+/// Enough rows to be worth handing to another thread for quantizing.
+const ROWS_PER_TASK: usize = 8;
+/// More tasks even out the threads; fewer keep each one's reads sequential.
+const TASKS_PER_THREAD: usize = 4;
+
+/// Adds the product of `input`'s rows with `matrix` to `output`.
+pub fn add_to<F: Format>(cpu: &Cpu, matrix: &Matrix, blocks: &[F::Block], input: &[f32], output: &mut [f32]) {
+    let rows = input.len() / matrix.inputs;
+    let mut prepared = vec![F::Input::zeroed(); rows * matrix.strip_blocks()];
+    cpu.pool.for_each_chunk(&mut prepared, ROWS_PER_TASK * matrix.strip_blocks(), |task, prepared| {
+        let input = &input[task * ROWS_PER_TASK * matrix.inputs..];
+        cpu.tier.run(Prepare::<F> { matrix, input, prepared });
+    });
+
+    let output = Divided::new(output);
+    let tasks = matrix.strips().min(cpu.pool.threads() * TASKS_PER_THREAD);
+    cpu.pool.for_each(tasks, |task| {
+        let strips = share(matrix.strips(), tasks, task);
+        cpu.tier.run(Multiply::<F> { matrix, blocks, strips, rows, inputs: &prepared, output: &output });
+    });
+}
+
+/// Part `index` of `total` things cut into `parts` nearly equal runs.
+#[inline(always)]
+fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
+    total * index / parts..total * (index + 1) / parts
+}
+
+struct Prepare<'a, F: Format> {
+    matrix: &'a Matrix,
+    input: &'a [f32],
+    prepared: &'a mut [F::Input],
+}
+
+impl<F: Format> Kernel for Prepare<'_, F> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let rows = self.input.chunks_exact(self.matrix.inputs);
+        for (row, prepared) in rows.zip(self.prepared.chunks_exact_mut(self.matrix.strip_blocks())) {
+            for (index, prepared) in prepared.iter_mut().enumerate() {
+                *prepared = F::prepare(simd, &block_of(row, index));
+            }
+        }
+    }
+}
+
+struct Multiply<'a, F: Format> {
+    matrix: &'a Matrix,
+    blocks: &'a [F::Block],
+    /// No other task has these.
+    strips: Range<usize>,
+    rows: usize,
+    inputs: &'a [F::Input],
+    output: &'a Divided<'a, f32>,
+}
+
+impl<F: Format> Kernel for Multiply<'_, F> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let tiles = self.rows.div_ceil(S::MATMUL_ROWS);
+        let length = self.matrix.strip_blocks();
+        for strip in self.strips.clone() {
+            let blocks = &self.blocks[strip * length..][..length];
+            // The tiles take turns to fetch the next strip, so memory is busy for as long as they are.
+            let mut ahead = Ahead {
+                next: blocks.as_ptr_range().end.cast(),
+                lines_per_block: (size_of::<F::Block>() / CACHE_LINE).div_ceil(tiles.max(1)),
+            };
+            for tile in 0..tiles {
+                let rows = share(self.rows, tiles, tile);
+                with_const_rows!(rows.len(), ROWS => self.tile::<S, ROWS>(simd, strip, blocks, rows.start, &mut ahead));
+            }
+        }
+    }
+}
+
+struct Ahead {
+    next: *const u8,
+    lines_per_block: usize,
+}
+
+impl<F: Format> Multiply<'_, F> {
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize>(
+        &self,
+        simd: S,
+        strip: usize,
+        blocks: &[F::Block],
+        first_row: usize,
+        ahead: &mut Ahead,
+    ) {
+        let mut rows = [&self.inputs[..blocks.len()]; ROWS];
+        for row in 0..ROWS {
+            rows[row] = &self.inputs[(first_row + row) * blocks.len()..][..blocks.len()];
+        }
+        let bias = self.matrix.bias.get(strip).unwrap_or(&[[0.0; LANES]; PANELS]);
+        let mut sums = [[simd.load(&bias[0]), simd.load(&bias[1])]; ROWS];
+        for index in 0..blocks.len() {
+            for _ in 0..ahead.lines_per_block {
+                prefetch(ahead.next);
+                ahead.next = ahead.next.wrapping_add(CACHE_LINE);
+            }
+            let mut inputs = [&rows[0][index]; ROWS];
+            for row in 0..ROWS {
+                inputs[row] = &rows[row][index];
+            }
+            F::accumulate(simd, &blocks[index], inputs, &mut sums);
+        }
+
+        let column = strip * self.matrix.strip_outputs();
+        for row in 0..ROWS {
+            let [first, second] = sums[row];
+            if self.matrix.gated {
+                self.add(simd, first_row + row, column, simd.mul(silu(simd, first), second));
+            } else {
+                self.add(simd, first_row + row, column, first);
+                self.add(simd, first_row + row, column + LANES, second);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(&self, simd: S, row: usize, column: usize, values: S::Floats) {
+        let outputs = self.matrix.outputs;
+        if column >= outputs {
+            return;
+        }
+        // SAFETY: these columns belong to one strip, and only this task has that strip.
+        let target = unsafe { self.output.part(row * outputs + column, LANES.min(outputs - column)) };
+        if let Some(whole) = target.first_chunk_mut() {
+            *whole = simd.to_lanes(simd.add(simd.load(whole), values));
+        } else {
+            target.iter_mut().zip(simd.to_lanes(values)).for_each(|(sum, value)| *sum += value);
+        }
+    }
+}
+
+#[inline(always)]
+fn silu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    simd.div(x, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), x))))
+}

@@ -1,0 +1,153 @@
+//! Packing matrices into strips, once, at load.
+
+use std::ops::Range;
+
+use aloft_types::Precision;
+use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::{Device, Result, Tensor, bail};
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+use super::format::{BLOCK_INPUTS, Format, PANELS, block_of, with_format};
+use crate::simd::{Kernel, LANES, Lanes, Simd};
+use crate::{Cpu, memory};
+
+/// All of a model's matrices, in one mapping so that huge pages waste nothing between them.
+pub struct Weights {
+    precision: Precision,
+    memory: MmapMut,
+    used: usize,
+}
+
+/// One matrix within [`Weights`].
+pub struct Matrix {
+    bytes: Range<usize>,
+    pub(super) inputs: usize,
+    pub(super) outputs: usize,
+    pub(super) gated: bool,
+    /// One entry a strip, or none at all.
+    pub(super) bias: Vec<[Lanes; PANELS]>,
+}
+
+/// A row-major matrix to pack, with a row for each output. It is read a few rows at a time, so the
+/// unpacked matrix is never in memory.
+pub struct MatrixSource<'a> {
+    pub rows: usize,
+    pub inputs: usize,
+    /// The first half of the rows are gates for the second: the product is `silu(gate) * up`.
+    pub gated: bool,
+    pub bias: Option<&'a [f32]>,
+    pub read: &'a ReadRows<'a>,
+}
+
+/// Fills a buffer with whole rows, from the given row on.
+type ReadRows<'a> = dyn Fn(usize, &mut [f32]) -> Result<()> + Sync + 'a;
+
+impl Matrix {
+    pub(super) fn strips(&self) -> usize {
+        self.outputs.div_ceil(self.strip_outputs())
+    }
+
+    /// A gated strip holds one panel of gates and the panel that they gate.
+    pub(super) fn strip_outputs(&self) -> usize {
+        if self.gated { LANES } else { PANELS * LANES }
+    }
+
+    pub(super) fn strip_blocks(&self) -> usize {
+        self.inputs.div_ceil(BLOCK_INPUTS)
+    }
+
+    /// The source rows that a panel holds: fewer than 16, or none, at the matrix's edge.
+    fn panel_rows(&self, strip: usize, panel: usize) -> Range<usize> {
+        let (base, first) =
+            if self.gated { (panel * self.outputs, strip * LANES) } else { (0, (strip * PANELS + panel) * LANES) };
+        base + first.min(self.outputs)..base + (first + LANES).min(self.outputs)
+    }
+
+    fn strip_bias(&self, bias: &[f32], strip: usize) -> [Lanes; PANELS] {
+        std::array::from_fn(|panel| {
+            let bias = &bias[self.panel_rows(strip, panel)];
+            std::array::from_fn(|lane| bias.get(lane).copied().unwrap_or(0.0))
+        })
+    }
+}
+
+impl Weights {
+    pub fn reserve(precision: Precision, bytes: usize) -> Result<Self> {
+        Ok(Self { precision, memory: memory::reserve(bytes)?, used: 0 })
+    }
+
+    pub fn pack(&mut self, cpu: &Cpu, source: &MatrixSource<'_>) -> Result<Matrix> {
+        with_format!(self.precision, F => self.pack_as::<F>(cpu, source))
+    }
+
+    /// Rows `ids` of a matrix that is not gated, as f32: an embedding lookup.
+    pub fn rows(&self, matrix: &Matrix, ids: &[u32]) -> Result<Tensor> {
+        let mut values = Vec::with_capacity(ids.len() * matrix.inputs + BLOCK_INPUTS);
+        for (index, &id) in ids.iter().enumerate() {
+            let row = id as usize;
+            if row >= matrix.outputs {
+                bail!("row {row} is outside a matrix of {} rows", matrix.outputs);
+            }
+            let (strip, panel, lane) = (row / (PANELS * LANES), row / LANES % PANELS, row % LANES);
+            with_format!(self.precision, F => {
+                let blocks = &self.blocks::<F>(matrix)[strip * matrix.strip_blocks()..][..matrix.strip_blocks()];
+                values.extend(blocks.iter().flat_map(|block| F::unpack(block, panel, lane)));
+            });
+            values.truncate((index + 1) * matrix.inputs);
+        }
+        Tensor::from_vec(values, (ids.len(), matrix.inputs), &Device::Cpu)
+    }
+
+    pub(super) fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    pub(super) fn blocks<F: Format>(&self, matrix: &Matrix) -> &[F::Block] {
+        cast_slice(&self.memory[matrix.bytes.clone()])
+    }
+
+    fn pack_as<F: Format>(&mut self, cpu: &Cpu, source: &MatrixSource<'_>) -> Result<Matrix> {
+        let outputs = if source.gated { source.rows / 2 } else { source.rows };
+        let mut matrix = Matrix { bytes: 0..0, inputs: source.inputs, outputs, gated: source.gated, bias: Vec::new() };
+        matrix.bytes = self.used..self.used + matrix.strips() * matrix.strip_blocks() * size_of::<F::Block>();
+        if let Some(bias) = source.bias {
+            matrix.bias = (0..matrix.strips()).map(|strip| matrix.strip_bias(bias, strip)).collect();
+        }
+        let reserved = self.memory.len();
+        let Some(memory) = self.memory.get_mut(matrix.bytes.clone()) else {
+            bail!("the weights need more than the {reserved} bytes that were counted for them");
+        };
+        let outcome = Mutex::new(Ok(()));
+        cpu.pool.for_each_chunk(cast_slice_mut::<_, F::Block>(memory), matrix.strip_blocks(), |strip, blocks| {
+            for panel in 0..PANELS {
+                let rows = matrix.panel_rows(strip, panel);
+                let mut values = vec![0.0; rows.len() * matrix.inputs];
+                match (source.read)(rows.start, &mut values) {
+                    Ok(()) => cpu.tier.run(PackPanel::<F> { values: &values, inputs: matrix.inputs, panel, blocks }),
+                    Err(error) => *outcome.lock() = Err(error),
+                }
+            }
+        });
+        self.used = matrix.bytes.end;
+        outcome.into_inner().map(|()| matrix)
+    }
+}
+
+struct PackPanel<'a, F: Format> {
+    values: &'a [f32],
+    inputs: usize,
+    panel: usize,
+    blocks: &'a mut [F::Block],
+}
+
+impl<F: Format> Kernel for PackPanel<'_, F> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        for (lane, row) in self.values.chunks_exact(self.inputs).enumerate() {
+            for (index, block) in self.blocks.iter_mut().enumerate() {
+                F::pack(simd, &block_of(row, index), block, self.panel, lane);
+            }
+        }
+    }
+}

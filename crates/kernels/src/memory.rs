@@ -1,0 +1,40 @@
+//! Large buffers, and writing to one buffer from several threads.
+
+use std::marker::PhantomData;
+
+use memmap2::{MmapMut, MmapOptions};
+
+/// Zeroed memory that becomes resident only as it is touched, on huge pages where there are any.
+pub fn reserve(bytes: usize) -> std::io::Result<MmapMut> {
+    let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
+    // Only advice: without huge pages the kernels are slower, not wrong.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
+}
+
+/// A slice that tasks divide among themselves in a pattern that `chunks_mut` cannot express.
+pub struct Divided<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: sharing this only lets threads call `part`, whose callers take disjoint parts.
+unsafe impl<T: Send> Sync for Divided<'_, T> {}
+
+impl<'a, T> Divided<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    ///
+    /// No other part that overlaps this one may be alive.
+    #[inline(always)]
+    pub unsafe fn part(&self, offset: usize, len: usize) -> &'a mut [T] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range is within the borrowed slice, and the caller vouches that it is unshared.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
+    }
+}

@@ -1,0 +1,77 @@
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::f16;
+
+use super::{Kernel, LANES, Lanes, Simd, WeightQuads, intrinsics};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+
+    pub fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn enabled(simd: Avx512, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+    type Weights = __m512i;
+
+    const MATMUL_ROWS: usize = 6;
+    const ATTENTION_ROWS: usize = 6;
+    const ATTENTION_WIDTH: usize = 4;
+
+    #[inline(always)]
+    fn load(self, lanes: &Lanes) -> __m512 {
+        cast(*lanes)
+    }
+
+    #[inline(always)]
+    fn to_lanes(self, a: __m512) -> Lanes {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn load_weights(self, quads: &WeightQuads) -> __m512i {
+        cast(*quads)
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load_f16(lanes: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(*lanes)) }
+        fn to_f16(a: __m512) -> [f16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
+        fn to_i8(a: __m512) -> [i8; LANES] { cast(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a))) }
+
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn low_bits_to_exponent(a: __m512) -> __m512 { cast(_mm512_slli_epi32::<23>(cast(a))) }
+        fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn dot_start(correction: i32) -> __m512i { _mm512_set1_epi32(correction) }
+        fn dot(sums: __m512i, weights: __m512i, inputs: [i8; 4]) -> __m512i {
+            _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(inputs)))
+        }
+        fn to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+    }
+}

@@ -1,0 +1,220 @@
+//! Sixteen-lane vectors on each instruction set. A kernel is written once, against [`Simd`].
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use aloft_types::Kernels;
+use half::f16;
+
+pub const LANES: usize = 16;
+pub type Lanes = [f32; LANES];
+
+/// Four 8-bit weights for each lane, each stored as its value plus [`WEIGHT_OFFSET`].
+pub type WeightQuads = [[u8; 4]; LANES];
+/// VNNI multiplies unsigned bytes by signed ones, so weights are stored unsigned.
+pub const WEIGHT_OFFSET: u8 = 128;
+
+/// The most rows, and vectors across, that any tier's tile holds.
+pub const MAX_TILE_ROWS: usize = 6;
+pub const MAX_TILE_WIDTH: usize = 4;
+
+/// A value of an implementing type proves that the CPU has its instructions.
+pub trait Simd: Copy {
+    type Floats: Copy;
+    type Ints: Copy;
+    type Weights: Copy;
+
+    /// Tile sizes that fit this tier's registers. They change speed, never results.
+    const MATMUL_ROWS: usize;
+    const ATTENTION_ROWS: usize;
+    const ATTENTION_WIDTH: usize;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, lanes: &Lanes) -> Self::Floats;
+    fn load_f16(self, lanes: &[f16; LANES]) -> Self::Floats;
+    fn to_lanes(self, a: Self::Floats) -> Lanes;
+    fn to_f16(self, a: Self::Floats) -> [f16; LANES];
+    /// Each lane must hold a whole number that fits.
+    fn to_i8(self, a: Self::Floats) -> [i8; LANES];
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Shifts each lane's lowest bits up into the exponent field.
+    fn low_bits_to_exponent(self, a: Self::Floats) -> Self::Floats;
+    fn sum(self, a: Self::Floats) -> f32;
+    fn largest(self, a: Self::Floats) -> f32;
+
+    fn load_weights(self, quads: &WeightQuads) -> Self::Weights;
+    /// Starts integer dot products. `correction` is the inputs' sum times `-WEIGHT_OFFSET`, for tiers
+    /// that multiply the weights as they are stored.
+    fn dot_start(self, correction: i32) -> Self::Ints;
+    /// Adds to each lane the dot product of its four weights with `inputs`, none of which is -128.
+    fn dot(self, sums: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints;
+    fn to_floats(self, sums: Self::Ints) -> Self::Floats;
+
+    /// Rounds to the nearest whole number. Holds below 2^22.
+    #[inline(always)]
+    fn round(self, a: Self::Floats) -> Self::Floats {
+        self.sub(self.add(a, self.splat(ROUNDER)), self.splat(ROUNDER))
+    }
+
+    /// `e^a`, to about two ulps, and exactly zero from -88 down.
+    #[inline(always)]
+    fn exp(self, a: Self::Floats) -> Self::Floats {
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = -2.121_944_4e-4;
+        const EXPONENT_BIAS: f32 = 127.0;
+        let a = self.min(self.splat(88.0), self.max(self.splat(-88.0), a));
+        // a = n ln 2 + r. The rounding leaves n, plus the bias, in the sum's lowest bits.
+        let rounder = self.splat(ROUNDER + EXPONENT_BIAS);
+        let biased = self.mul_add(a, self.splat(std::f32::consts::LOG2_E), rounder);
+        let n = self.sub(biased, rounder);
+        let r = self.mul_add(n, self.splat(-LN_2_LOW), self.mul_add(n, self.splat(-LN_2_HIGH), a));
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, r, self.splat(coefficient));
+        }
+        self.mul(series, self.low_bits_to_exponent(biased))
+    }
+}
+
+/// Adding 1.5 × 2^23 pushes every fractional bit out of an f32.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// Work to be compiled once for each tier. `run` and all that it calls must be `#[inline(always)]`,
+/// or they are compiled without the tier's instructions.
+pub trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
+/// An instruction set that this CPU has.
+#[derive(Debug, Clone, Copy)]
+pub struct Tier(Detected);
+
+#[derive(Debug, Clone, Copy)]
+enum Detected {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable,
+}
+
+impl Tier {
+    /// Fastest first. The portable tier is always there.
+    pub fn available() -> Vec<Self> {
+        let detected = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Detected::Avx2),
+            Some(Detected::Portable),
+        ];
+        detected.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn kernels(self) -> Kernels {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512(_) => Kernels::Avx512Vnni,
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2(_) => Kernels::Avx2,
+            Detected::Portable => Kernels::Portable,
+        }
+    }
+
+    pub(crate) fn run(self, kernel: impl Kernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2(simd) => simd.run(kernel),
+            Detected::Portable => kernel.run(portable::Portable),
+        }
+    }
+}
+
+pub const CACHE_LINE: usize = 64;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Evaluates `$body` with `$rows`, from 1 to [`MAX_TILE_ROWS`], as the constant `$name`.
+macro_rules! with_const_rows {
+    ($rows:expr, $name:ident => $body:expr) => {
+        with_const_rows!($rows, $name => $body, 1 2 3 4 5 6)
+    };
+    ($rows:expr, $name:ident => $body:expr, $($count:literal)*) => {
+        match $rows {
+            $($count => {
+                const $name: usize = $count;
+                $body
+            })*
+            rows => unreachable!("no tile has {rows} rows"),
+        }
+    };
+}
+pub(crate) use with_const_rows;
+
+/// Defines [`Simd`] methods whose bodies are the implementing tier's intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $result {
+            // SAFETY: `self` exists only on a CPU that has these instructions, and none of them takes
+            // a pointer.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Exp<'a>(&'a mut Lanes);
+
+    impl Kernel for Exp<'_> {
+        fn run<S: Simd>(self, simd: S) {
+            *self.0 = simd.to_lanes(simd.exp(simd.load(self.0)));
+        }
+    }
+
+    #[test]
+    fn exp_is_accurate_and_masks_to_zero() {
+        for tier in Tier::available() {
+            for step in -860..860 {
+                let inputs: Lanes = std::array::from_fn(|lane| step as f32 / 10.0 + lane as f32 / 160.0);
+                let mut outputs = inputs;
+                tier.run(Exp(&mut outputs));
+                for (input, output) in inputs.into_iter().zip(outputs) {
+                    assert!((output / input.exp() - 1.0).abs() < 5e-7, "{tier:?}: exp({input}) = {output}");
+                }
+            }
+            let mut masked = [f32::NEG_INFINITY; LANES];
+            tier.run(Exp(&mut masked));
+            assert_eq!(masked, [0.0; LANES]);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! `models.toml`, read into settings that need no more checking.
+
+mod error;
+mod sections;
+mod source;
+mod table;
+mod values;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aloft_types::{BatchLimits, HourlyRate, Kernels, Named, Precision, Source};
+
+pub use error::{Error, Problem};
+pub use source::parse_source;
+pub use values::{parse_address, parse_name, parse_rate};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Registry {
+    pub server: Server,
+    pub cache: Cache,
+    /// In the file's order. Never empty, and no name or alias stands twice.
+    pub models: Vec<Model>,
+    /// The machine that the gateway itself runs on.
+    pub pool: Pool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Server {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    pub allow_unauthenticated: bool,
+    pub max_body_bytes: u64,
+    pub max_connections: usize,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Cache {
+    pub bytes: u64,
+    pub ttl: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Model {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub source: Source,
+    pub precision: Precision,
+    pub context: Option<usize>,
+    pub kv_cache_bytes: Option<u64>,
+    pub batch: BatchLimits,
+    pub max_queue: usize,
+    pub queue_timeout: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Pool {
+    pub name: String,
+    pub tier: Tier,
+    pub rate: Option<HourlyRate>,
+    pub memory_bytes: Option<u64>,
+    pub threads: Option<usize>,
+    pub kernels: Kernels,
+}
+
+/// How a pool's machines are paid for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    Reserved,
+    OnDemand,
+    Spot,
+}
+
+impl Registry {
+    /// Relative paths in the file start from the file's folder.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let text = read_text(path).map_err(|problem| Error::new(path, "", problem))?;
+        Self::parse(&text, path)
+    }
+
+    pub fn parse(text: &str, path: &Path) -> Result<Self, Error> {
+        let text = text.trim_start_matches('\u{feff}');
+        sections::registry(text, path.parent().unwrap_or(Path::new("")))
+            .map_err(|problem| Error::new(path, text, problem))
+    }
+
+    /// One model, and every default.
+    pub fn single(model: Model) -> Self {
+        Self { server: Server::default(), cache: Cache::default(), models: vec![model], pool: Pool::default() }
+    }
+}
+
+fn read_text(path: &Path) -> Result<String, Problem> {
+    use std::io::Read;
+
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if let Err(error) = read {
+        let hint = "name a registry with --config, or serve one model without any: aloft serve --model SOURCE";
+        return Err(Problem::new(format!("cannot be read: {error}")).hint(hint));
+    }
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Problem::new("is larger than 1 MiB, which no registry is"));
+    }
+    if bytes.contains(&0) {
+        return Err(Problem::new("is UTF-16, or not text at all").hint("save it as UTF-8"));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+        Problem::new(format!("is not UTF-8 on line {line}")).hint("save it as UTF-8")
+    })
+}
+
+impl Model {
+    pub fn new(name: String, source: Source) -> Self {
+        Self {
+            name,
+            aliases: Vec::new(),
+            source,
+            precision: Precision::default(),
+            context: None,
+            kv_cache_bytes: None,
+            batch: BatchLimits::default(),
+            max_queue: 256,
+            queue_timeout: Duration::from_secs(300),
+        }
+    }
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 8080).into(),
+            data_dir: ".aloft".into(),
+            allow_unauthenticated: false,
+            max_body_bytes: 4 << 20,
+            max_connections: 10_000,
+        }
+    }
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self { bytes: 256 << 20, ttl: Duration::from_secs(3600) }
+    }
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self {
+            name: "local".into(),
+            tier: Tier::Reserved,
+            rate: None,
+            memory_bytes: None,
+            threads: None,
+            kernels: Kernels::Auto,
+        }
+    }
+}
+
+impl Named for Tier {
+    const ALL: &[Self] = &[Self::Reserved, Self::OnDemand, Self::Spot];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Reserved => "reserved",
+            Self::OnDemand => "on-demand",
+            Self::Spot => "spot",
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Each table of the file, and the rules that span tables.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use aloft_types::BatchLimits;
+use toml::de::DeTable;
+
+use crate::source::{at_revision, is_plain_path, parse_source, resolve_path};
+use crate::table::{Entry, Table, suggest};
+use crate::values::{address, boolean, bytes, count, duration, name, not_one_of, one_of, rate, string, strings};
+use crate::{Cache, Model, Pool, Problem, Registry, Server};
+
+const MAX_NAME_BYTES: usize = 256;
+
+struct Section {
+    header: &'static str,
+    keys: &'static [&'static str],
+}
+
+const TOP: Section = Section { header: "the top of the file", keys: &["server", "cache", "models", "pools"] };
+const SERVER: Section = Section {
+    header: "[server]",
+    keys: &["listen", "data_dir", "allow_unauthenticated", "max_body", "max_connections"],
+};
+const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
+const MODEL: Section = Section {
+    header: "[models.NAME]",
+    keys: &[
+        "source",
+        "revision",
+        "precision",
+        "context",
+        "aliases",
+        "pools",
+        "kv_cache",
+        "batch_tokens",
+        "batch_sequences",
+        "max_queue",
+        "queue_timeout",
+    ],
+};
+const POOL: Section = Section {
+    header: "[pools.NAME]",
+    keys: &["provider", "tier", "hourly_usd", "device", "memory", "threads", "kernels"],
+};
+
+pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
+    let document = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
+    let top = Table::new(document.get_ref());
+    TOP.check(&top)?;
+    let pool = pool(&top.table("pools", "pools.NAME")?)?;
+    Ok(Registry {
+        server: server(&top.table("server", "server")?, base)?,
+        cache: cache(&top.table("cache", "cache")?)?,
+        models: models(&top.table("models", "models.NAME")?, &pool, base)?,
+        pool,
+    })
+}
+
+fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
+    SERVER.check(table)?;
+    let default = Server::default();
+    let max_body = table.get("max_body", |value| match bytes(value)? {
+        size @ 1024..=0x4000_0000 => Ok(size),
+        _ => Err(Problem::new("must be from 1 KiB to 1 GiB")),
+    })?;
+    Ok(Server {
+        listen: table.get("listen", address)?.unwrap_or(default.listen),
+        data_dir: table.get("data_dir", string)?.map_or(base.join(default.data_dir), |dir| resolve_path(&dir, base)),
+        allow_unauthenticated: table.get("allow_unauthenticated", boolean)?.unwrap_or(default.allow_unauthenticated),
+        max_body_bytes: max_body.unwrap_or(default.max_body_bytes),
+        max_connections: table.get("max_connections", count(1..=1_000_000))?.unwrap_or(default.max_connections),
+    })
+}
+
+fn cache(table: &Table<'_>) -> Result<Cache, Problem> {
+    CACHE.check(table)?;
+    let default = Cache::default();
+    Ok(Cache {
+        bytes: table.get("size", bytes)?.unwrap_or(default.bytes),
+        ttl: table.get("ttl", duration)?.unwrap_or(default.ttl),
+    })
+}
+
+fn pool(pools: &Table<'_>) -> Result<Pool, Problem> {
+    let mut embedded = None;
+    for entry in &pools.entries {
+        let table = POOL.open(entry, "pools")?;
+        table.get("provider", one_of(&["embedded"]))?;
+        table.get("device", one_of(&["auto", "cpu"]))?;
+        if embedded.is_some() {
+            return Err(entry
+                .problem("there can be only one embedded pool")
+                .hint("it is the machine that aloft runs on"));
+        }
+        if !is_plain_path(entry.key) || entry.key.len() > MAX_NAME_BYTES {
+            return Err(entry.problem("a pool's name may hold only letters, digits, `.`, `_` and `-`"));
+        }
+        let default = Pool::default();
+        embedded = Some(Pool {
+            name: entry.key.to_owned(),
+            tier: table.get("tier", name)?.unwrap_or(default.tier),
+            rate: table.get("hourly_usd", rate)?,
+            memory_bytes: table.get("memory", bytes)?,
+            threads: table.get("threads", count(1..=1024))?,
+            kernels: table.get("kernels", name)?.unwrap_or(default.kernels),
+        });
+    }
+    Ok(embedded.unwrap_or_default())
+}
+
+fn models(tables: &Table<'_>, pool: &Pool, base: &Path) -> Result<Vec<Model>, Problem> {
+    let mut owners = HashMap::new();
+    let mut models = Vec::new();
+    for entry in &tables.entries {
+        let model = model(entry, pool, base)?;
+        for name in [&model.name].into_iter().chain(&model.aliases) {
+            if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+                return Err(
+                    entry.problem(format!("{name:?} must be from 1 to {MAX_NAME_BYTES} bytes of printable text"))
+                );
+            }
+            if let Some(owner) = owners.insert(name.clone(), entry.key) {
+                let problem = entry.problem(format!("the name `{name}` already belongs to the model `{owner}`"));
+                return Err(problem.hint("give each name and alias once"));
+            }
+        }
+        models.push(model);
+    }
+    if models.is_empty() {
+        let hint = "add a line [models.chat], and under it: source = \"HuggingFaceTB/SmolLM2-360M-Instruct\"";
+        return Err(Problem::new("names no model").hint(hint));
+    }
+    Ok(models)
+}
+
+fn model(entry: &Entry<'_>, pool: &Pool, base: &Path) -> Result<Model, Problem> {
+    let table = MODEL.open(entry, "models")?;
+    let Some(source) = table.get("source", |value| parse_source(&string(value)?, base))? else {
+        return Err(entry
+            .problem(format!("the model `{}` has no `source`", entry.key))
+            .hint("give it a hub id or a folder"));
+    };
+    let source = table.get("revision", |value| at_revision(source.clone(), string(value)?))?.unwrap_or(source);
+    table.get("pools", |value| match &strings(value)?[..] {
+        [] => Err(Problem::new("is empty, so the model could run nowhere")),
+        names => {
+            names.iter().find(|&name| *name != pool.name).map_or(Ok(()), |name| Err(not_one_of(name, &[&pool.name])))
+        }
+    })?;
+
+    let default = Model::new(entry.key.to_owned(), source);
+    let tokens = table.get("batch_tokens", count(1..=65_536))?.unwrap_or(default.batch.tokens);
+    let sequences = table.get("batch_sequences", |value| {
+        count(1..=tokens)(value)
+            .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
+    })?;
+    Ok(Model {
+        aliases: table.get("aliases", strings)?.unwrap_or_default(),
+        precision: table.get("precision", name)?.unwrap_or(default.precision),
+        context: table.get("context", count(2..=1 << 26))?,
+        kv_cache_bytes: table.get("kv_cache", bytes)?,
+        batch: BatchLimits { tokens, sequences: sequences.unwrap_or(default.batch.sequences.min(tokens)) },
+        max_queue: table.get("max_queue", count(0..=1_000_000))?.unwrap_or(default.max_queue),
+        queue_timeout: table.get("queue_timeout", duration)?.unwrap_or(default.queue_timeout),
+        ..default
+    })
+}
+
+impl Section {
+    /// The table `[parent.NAME]`.
+    fn open<'a>(&self, entry: &Entry<'a>, parent: &str) -> Result<Table<'a>, Problem> {
+        let table = entry.table(&format!("{parent}.NAME"))?;
+        if let Some(rest) = self.rest_of_dotted_name(&table) {
+            let name = format!("{}.{rest}", entry.key);
+            let problem = entry.problem(format!("TOML reads the dot in `{name}` as a table within a table"));
+            return Err(problem.hint(format!("quote the name: [{parent}.\"{name}\"]")));
+        }
+        self.check(&table).map(|()| table)
+    }
+
+    /// The rest of a name that its dots split into tables, with this section's keys in the last.
+    fn rest_of_dotted_name(&self, table: &Table<'_>) -> Option<String> {
+        table.entries.iter().filter(|entry| !self.keys.contains(&entry.key)).find_map(|entry| {
+            let inner = entry.table("").ok()?;
+            let holds_settings = inner.entries.iter().any(|entry| self.keys.contains(&entry.key));
+            let deeper = self.rest_of_dotted_name(&inner).map(|rest| format!("{}.{rest}", entry.key));
+            deeper.or(holds_settings.then(|| entry.key.to_owned()))
+        })
+    }
+
+    fn check(&self, table: &Table<'_>) -> Result<(), Problem> {
+        let Some(stray) = table.entries.iter().find(|entry| !self.keys.contains(&entry.key)) else { return Ok(()) };
+        let hint = match [SERVER, CACHE, MODEL, POOL].iter().find(|section| section.keys.contains(&stray.key)) {
+            Some(section) => format!("it belongs under {}", section.header),
+            None => suggest(stray.key, self.keys),
+        };
+        Err(stray.problem(format!("unknown key `{}` in {}", stray.key, self.header)).hint(hint))
+    }
+}
+
+fn syntax_problem(text: &str, error: &toml::de::Error) -> Problem {
+    let span = error.span().unwrap_or(0..0);
+    let line_start = text[..text.floor_char_boundary(span.start)].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[line_start..].lines().next().unwrap_or("");
+    let hint = if line.contains(['“', '”', '‘', '’']) {
+        "use straight quotes: \""
+    } else if line.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) {
+        "this line has a no-break space; type a plain one"
+    } else if text.contains('\r') && !text.contains('\n') {
+        "save the file with LF or CRLF line endings"
+    } else if error.message().contains("duplicate") {
+        "a key or a table may be given only once"
+    } else if line.trim_start().starts_with('[') {
+        "a name with spaces, dots or slashes needs quotes: [models.\"my/model\"]"
+    } else if line.contains('\\') {
+        "write a backslash twice, or put the text in single quotes"
+    } else {
+        "each line is `key = value`; text, sizes and times go in double quotes, and decimals take a point"
+    };
+    Problem::new(format!("invalid TOML: {}", error.message())).at(span).hint(hint)
+}

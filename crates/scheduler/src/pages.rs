@@ -1,0 +1,118 @@
+//! Who holds each KV page, and which pages hold which prefixes.
+
+use std::collections::{BTreeMap, HashMap};
+
+use aloft_types::TokenId;
+use aloft_types::model::PageId;
+
+/// Names a full page's contents: its tokens and all the tokens before them. The hash is
+/// cryptographic because a collision would hand one client another's context.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Prefix(blake3::Hash);
+
+impl Prefix {
+    pub fn new(before: Option<&Self>, tokens: &[TokenId]) -> Self {
+        let key = before.map_or(&[0; 32], |prefix| prefix.0.as_bytes());
+        Self(blake3::keyed_hash(key, bytemuck::cast_slice(tokens)))
+    }
+}
+
+/// A page is *held* by sequences, *idle* with a prefix that may be wanted again, or *blank*.
+pub struct Pages {
+    capacity: usize,
+    /// Grows on demand: a page that was never used takes no memory, here or in the model.
+    pages: Vec<Page>,
+    blank: Vec<PageId>,
+    /// By when they were released, so the first is the one to evict.
+    idle: BTreeMap<u64, PageId>,
+    by_prefix: HashMap<Prefix, PageId>,
+    releases: u64,
+}
+
+#[derive(Default)]
+struct Page {
+    holders: usize,
+    prefix: Option<Prefix>,
+    released_at: u64,
+}
+
+impl Pages {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            pages: Vec::new(),
+            blank: Vec::new(),
+            idle: BTreeMap::new(),
+            by_prefix: HashMap::new(),
+            releases: 0,
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Pages that no sequence holds.
+    pub fn available(&self) -> usize {
+        self.capacity - self.pages.len() + self.blank.len() + self.idle.len()
+    }
+
+    /// A page for the caller alone to write.
+    pub fn allocate(&mut self) -> Option<PageId> {
+        let id = self.blank.pop().or_else(|| self.grow()).or_else(|| self.evict())?;
+        self.pages[id as usize].holders = 1;
+        Some(id)
+    }
+
+    pub fn find(&self, prefix: &Prefix) -> Option<PageId> {
+        self.by_prefix.get(prefix).copied()
+    }
+
+    pub fn is_held(&self, id: PageId) -> bool {
+        self.pages[id as usize].holders > 0
+    }
+
+    /// Takes a page from [`Self::find`], to read.
+    pub fn share(&mut self, id: PageId) {
+        let page = &mut self.pages[id as usize];
+        if page.holders == 0 {
+            self.idle.remove(&page.released_at);
+        }
+        page.holders += 1;
+    }
+
+    /// Offers a full page to later sequences, unless another page already has its prefix.
+    pub fn publish(&mut self, id: PageId, prefix: Prefix) {
+        if *self.by_prefix.entry(prefix).or_insert(id) == id {
+            self.pages[id as usize].prefix = Some(prefix);
+        }
+    }
+
+    pub fn release(&mut self, id: PageId) {
+        let page = &mut self.pages[id as usize];
+        page.holders -= 1;
+        match (page.holders, page.prefix) {
+            (0, None) => self.blank.push(id),
+            (0, Some(_)) => {
+                self.releases += 1;
+                page.released_at = self.releases;
+                self.idle.insert(self.releases, id);
+            }
+            _ => {}
+        }
+    }
+
+    fn grow(&mut self) -> Option<PageId> {
+        let id = self.pages.len();
+        (id < self.capacity).then(|| {
+            self.pages.push(Page::default());
+            id as PageId
+        })
+    }
+
+    fn evict(&mut self) -> Option<PageId> {
+        let (_, id) = self.idle.pop_first()?;
+        self.by_prefix.remove(&self.pages[id as usize].prefix.take()?);
+        Some(id)
+    }
+}

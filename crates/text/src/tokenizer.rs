@@ -1,0 +1,94 @@
+//! Text to tokens.
+//!
+//! A message that spells out `<|im_end|>` must not end its turn. So before the template runs, each
+//! such spelling is *defused* by a mark after its first character. The tokenizer then finds only the
+//! template's own special tokens, and the marks are dropped before the rest is tokenized.
+
+use std::collections::HashSet;
+
+use aho_corasick::AhoCorasick;
+use aloft_types::TokenId;
+use serde_json::Value;
+use tokenizers::{Model, OffsetType, PreTokenizer, Result};
+
+/// Marks come from this private-use plane.
+const MARKS: std::ops::RangeInclusive<char> = '\u{100000}'..='\u{10fffd}';
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    special_spellings: AhoCorasick,
+}
+
+impl Tokenizer {
+    pub fn parse(json: &str) -> Result<Self> {
+        let mut inner = tokenizers::Tokenizer::from_bytes(json)?;
+        // Stored settings would silently cut or pad prompts.
+        inner.with_truncation(None)?.with_padding(None);
+        let added = inner.get_added_tokens_decoder();
+        let special = added.values().filter(|token| token.special).map(|token| &token.content);
+        Ok(Self { special_spellings: AhoCorasick::new(special)?, inner })
+    }
+
+    pub fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
+    }
+
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<TokenId>> {
+        let encoding = self.inner.encode_fast(text, true)?;
+        // A prompt that spells out its own BOS does not get a second.
+        let doubled = matches!(
+            (encoding.get_special_tokens_mask(), encoding.get_ids()),
+            ([1, 0, ..], [added, own, ..]) if added == own
+        );
+        Ok(encoding.get_ids()[usize::from(doubled)..].to_vec())
+    }
+
+    /// Marks every special token's spelling within `value`, and returns the mark.
+    pub fn defuse(&self, value: &mut Value) -> Result<char> {
+        let mut taken = HashSet::new();
+        edit_strings(value, &mut |text| taken.extend(text.chars().filter(|letter| MARKS.contains(letter))));
+        let mark = MARKS.rev().find(|mark| !taken.contains(mark)).ok_or("it holds every private-use character")?;
+        edit_strings(value, &mut |text| {
+            let starts: HashSet<usize> =
+                self.special_spellings.find_overlapping_iter(text.as_str()).map(|found| found.start()).collect();
+            if !starts.is_empty() {
+                let marked =
+                    text.char_indices().flat_map(|(at, letter)| [Some(letter), starts.contains(&at).then_some(mark)]);
+                *text = marked.flatten().collect();
+            }
+        });
+        Ok(mark)
+    }
+
+    /// The tokenizer's own pipeline, with the marks dropped in the middle. It adds no tokens.
+    pub fn encode_defused(&self, text: &str, mark: char) -> Result<Vec<TokenId>> {
+        let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        pieces.normalize(|piece| {
+            if piece.get().contains(mark) {
+                piece.filter(|letter| letter != mark);
+            }
+            Ok(())
+        })?;
+        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
+        Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+}
+
+/// Visits every string in `value`, object keys included.
+fn edit_strings(value: &mut Value, edit: &mut impl FnMut(&mut String)) {
+    match value {
+        Value::String(text) => edit(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| edit_strings(item, edit)),
+        Value::Object(fields) => {
+            for (mut key, mut field) in std::mem::take(fields) {
+                edit(&mut key);
+                edit_strings(&mut field, edit);
+                fields.insert(key, field);
+            }
+        }
+        _ => {}
+    }
+}

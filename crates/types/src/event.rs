@@ -1,0 +1,105 @@
+use std::sync::Arc;
+
+use crate::NanoUsd;
+
+/// One piece of an answer. Every wire format is rendered from a stream of these.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    Delta {
+        choice: usize,
+        delta: Delta,
+    },
+    /// The last event of one choice.
+    Finish {
+        choice: usize,
+        reason: FinishReason,
+    },
+    /// The last event of a whole answer.
+    Done(Usage),
+}
+
+/// New text, and the logprobs of new tokens. The two need not line up: text is held back while it
+/// may be the start of a character or of a stop string.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Delta {
+    pub text: String,
+    pub logprobs: Vec<TokenLogprob>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TokenLogprob {
+    pub bytes: Arc<[u8]>,
+    /// `None` for a prompt's first token, which nothing predicts.
+    pub logprob: Option<f32>,
+    pub top: Vec<Candidate>,
+    /// Characters of the choice's text that come before this token.
+    pub text_offset: usize,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Candidate {
+    pub bytes: Arc<[u8]>,
+    pub logprob: f32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FinishReason {
+    Stop,
+    Length,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    /// Prompt tokens that a cache spared the engine.
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    /// `None` where no price is configured.
+    pub cost: Option<NanoUsd>,
+}
+
+impl Usage {
+    pub fn total_tokens(&self) -> usize {
+        self.prompt_tokens + self.completion_tokens
+    }
+
+    /// The usage of a request that was given this answer without the engine working for it.
+    #[must_use]
+    pub fn reused(self) -> Self {
+        Self { cached_tokens: self.prompt_tokens, cost: self.cost.map(|_| NanoUsd(0)), ..self }
+    }
+}
+
+/// A whole answer: the event stream, folded.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Answer {
+    pub choices: Vec<Choice>,
+    pub usage: Usage,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Choice {
+    pub content: Delta,
+    pub finish: Option<FinishReason>,
+}
+
+impl Answer {
+    pub fn absorb(&mut self, event: Event) {
+        match event {
+            Event::Delta { choice, delta } => {
+                let content = &mut self.choice(choice).content;
+                content.text.push_str(&delta.text);
+                content.logprobs.extend(delta.logprobs);
+            }
+            Event::Finish { choice, reason } => self.choice(choice).finish = Some(reason),
+            Event::Done(usage) => self.usage = usage,
+        }
+    }
+
+    fn choice(&mut self, index: usize) -> &mut Choice {
+        if self.choices.len() <= index {
+            self.choices.resize_with(index + 1, Choice::default);
+        }
+        &mut self.choices[index]
+    }
+}

@@ -1,0 +1,18 @@
+//! The vocabulary that the other crates share. Nothing here does I/O.
+
+mod error;
+mod event;
+pub mod model;
+mod money;
+pub mod protocol;
+mod request;
+mod settings;
+
+pub use error::{ApiError, ErrorKind};
+pub use event::{Answer, Candidate, Choice, Delta, Event, FinishReason, TokenLogprob, Usage};
+pub use money::{HourlyRate, NanoUsd};
+pub use request::{Conversation, Input, Message, Prompt, Request, Role, Sampling, ToolCall};
+pub use settings::{BatchLimits, Kernels, Named, Precision, Source};
+
+/// An index into a model's vocabulary.
+pub type TokenId = u32;

@@ -1,0 +1,69 @@
+//! The seam between the step loop and the arithmetic. No tensor crosses it.
+
+use std::ops::Range;
+
+use crate::TokenId;
+
+/// Positions in one page of the KV cache.
+pub const PAGE_TOKENS: usize = 16;
+
+/// The most rows of logits that a model holds at once.
+pub const LOGIT_ROWS: usize = 32;
+
+pub type PageId = u32;
+
+pub type ModelError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A loaded model and its KV cache.
+pub trait Model: Send {
+    /// Runs one step, and hands each wanted row of logits to `emit`, in the order of `chunks`.
+    ///
+    /// A chunk may read pages that an earlier chunk of the same step writes.
+    fn forward(&mut self, chunks: &[Chunk<'_>], emit: &mut dyn FnMut(&[f32])) -> Result<(), ModelError>;
+
+    fn work(&self) -> Work;
+}
+
+/// The tokens of one sequence that a step computes.
+#[derive(Debug, Clone, Copy)]
+pub struct Chunk<'a> {
+    pub tokens: &'a [TokenId],
+    /// The position of `tokens[0]`. Every earlier position is in the KV cache.
+    pub start: usize,
+    /// The sequence's KV pages, in position order, at least to the end of this chunk.
+    pub pages: &'a [PageId],
+    /// Logits are wanted for this many of the last tokens.
+    pub logits: usize,
+}
+
+impl Chunk<'_> {
+    pub fn end(&self) -> usize {
+        self.start + self.tokens.len()
+    }
+
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.end()
+    }
+
+    pub fn logit_positions(&self) -> Range<usize> {
+        self.end() - self.logits..self.end()
+    }
+}
+
+/// The multiply-adds that a model spends on each thing that it does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Work {
+    pub per_token: u64,
+    /// For each token, and each position that it attends to.
+    pub per_attended_position: u64,
+    pub per_logit_row: u64,
+}
+
+impl Work {
+    pub fn of(&self, chunk: &Chunk<'_>) -> u64 {
+        let attended: usize = chunk.positions().map(|position| position + 1).sum();
+        self.per_token * chunk.tokens.len() as u64
+            + self.per_attended_position * attended as u64
+            + self.per_logit_row * chunk.logits as u64
+    }
+}

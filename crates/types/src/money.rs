@@ -1,0 +1,70 @@
+use std::time::Duration;
+
+const NANOS_PER_UNIT: f64 = 1e9;
+const NANOSECONDS_PER_HOUR: u128 = 3_600_000_000_000;
+
+/// Billionths of a dollar. Money is an integer so that sums are exact.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NanoUsd(pub u64);
+
+impl NanoUsd {
+    pub fn usd(self) -> f64 {
+        self.0 as f64 / NANOS_PER_UNIT
+    }
+
+    pub fn usd_per_million(self, tokens: usize) -> Option<f64> {
+        (tokens > 0).then(|| (self.0 as f64 * 1e6 / tokens as f64).round() / NANOS_PER_UNIT)
+    }
+}
+
+/// What one machine costs for an hour.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct HourlyRate(NanoUsd);
+
+impl HourlyRate {
+    pub const MAX_USD: f64 = 1e6;
+
+    /// `None` unless `usd` is from 0 to [`Self::MAX_USD`].
+    pub fn from_usd(usd: f64) -> Option<Self> {
+        let nanos = NanoUsd((usd * NANOS_PER_UNIT).round() as u64);
+        (0.0..=Self::MAX_USD).contains(&usd).then_some(Self(nanos))
+    }
+
+    pub fn usd(self) -> f64 {
+        self.0.usd()
+    }
+
+    /// The cost of this much of the machine's time, rounded once, half up.
+    pub fn cost(self, time: Duration) -> NanoUsd {
+        let exact = time.as_nanos().saturating_mul(self.0.0.into());
+        let rounded = exact.saturating_add(NANOSECONDS_PER_HOUR / 2) / NANOSECONDS_PER_HOUR;
+        NanoUsd(rounded.try_into().unwrap_or(u64::MAX))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cost_is_time_times_rate_rounded_once() {
+        let rate = HourlyRate::from_usd(0.10).unwrap();
+        assert_eq!(rate.cost(Duration::from_secs(3600)), NanoUsd(100_000_000));
+        assert_eq!(rate.cost(Duration::from_secs(1)), NanoUsd(27_778));
+        assert_eq!(rate.cost(Duration::from_nanos(17_999)), NanoUsd(0));
+        assert_eq!(rate.cost(Duration::from_nanos(18_000)), NanoUsd(1));
+    }
+
+    #[test]
+    fn a_rate_is_finite_and_not_negative() {
+        for usd in [-0.01, f64::NAN, f64::INFINITY, 2e6] {
+            assert_eq!(HourlyRate::from_usd(usd), None);
+        }
+    }
+
+    #[test]
+    fn price_per_million_needs_tokens() {
+        assert_eq!(NanoUsd(5_000).usd_per_million(50), Some(0.1));
+        assert_eq!(NanoUsd(5_000).usd_per_million(0), None);
+    }
+}

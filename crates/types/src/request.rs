@@ -1,0 +1,150 @@
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::TokenId;
+
+/// A validated request, whatever wire format it came in.
+///
+/// It holds all that affects the answer and nothing else, so its serialized form is the response
+/// cache's key.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Request {
+    pub input: Input,
+    /// Answers wanted for each prompt.
+    pub choices: usize,
+    /// `None` runs to the end token or the end of the context.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    pub seed: Option<u64>,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    /// Report each token's logprob, with this many of the likeliest alternatives.
+    pub logprobs: Option<usize>,
+    /// Start each answer with its prompt.
+    pub echo: bool,
+}
+
+impl Request {
+    /// How many sequences the engine runs for this request.
+    pub fn sequences(&self) -> usize {
+        match &self.input {
+            Input::Chat(_) => self.choices,
+            Input::Prompts(prompts) => prompts.len() * self.choices,
+        }
+    }
+
+    /// Whether asking again would give the same answer.
+    pub fn is_repeatable(&self) -> bool {
+        self.sampling.is_greedy() || self.seed.is_some()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub enum Input {
+    Chat(Conversation),
+    Prompts(Vec<Prompt>),
+}
+
+impl Input {
+    /// The request field that errors about this input name.
+    pub fn param(&self) -> &'static str {
+        match self {
+            Self::Chat(_) => "messages",
+            Self::Prompts(_) => "prompt",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<TokenId>),
+}
+
+impl Prompt {
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Tokens(_) => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    /// Tool definitions, as the client wrote them.
+    pub tools: Vec<Value>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+    pub name: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), name: None, tool_calls: Vec::new(), tool_call_id: None }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// JSON text, though a model may have written it badly.
+    pub arguments: String,
+}
+
+/// How a token is picked from the logits. The default leaves the model's distribution as it is.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Sampling {
+    pub temperature: f32,
+    pub top_p: f32,
+    pub top_k: Option<usize>,
+    pub min_p: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub repetition_penalty: f32,
+    pub logit_bias: BTreeMap<TokenId, f32>,
+}
+
+impl Sampling {
+    pub fn greedy() -> Self {
+        Self { temperature: 0.0, ..Self::default() }
+    }
+
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: None,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: BTreeMap::new(),
+        }
+    }
+}

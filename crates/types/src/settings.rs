@@ -1,0 +1,99 @@
+//! Choices that an operator makes and more than one crate acts on.
+
+use std::fmt;
+use std::path::PathBuf;
+
+/// An enum that operators spell out in `models.toml` or on the command line.
+pub trait Named: Copy + 'static {
+    const ALL: &[Self];
+
+    fn name(self) -> &'static str;
+
+    /// Ignores letter case, and takes `_` for `-`.
+    fn from_name(text: &str) -> Option<Self> {
+        let text = text.trim().replace('_', "-");
+        Self::ALL.iter().copied().find(|value| value.name().eq_ignore_ascii_case(&text))
+    }
+
+    fn names() -> Vec<&'static str> {
+        Self::ALL.iter().map(|value| value.name()).collect()
+    }
+}
+
+/// Where a model's files are.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Source {
+    Hub { repo: String, revision: String },
+    Folder(PathBuf),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hub { repo, .. } => f.write_str(repo),
+            Self::Folder(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// How weights are held in memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// 8-bit weights in blocks of 32, and an f16 KV cache.
+    #[default]
+    Q8,
+    F32,
+}
+
+impl Named for Precision {
+    const ALL: &[Self] = &[Self::Q8, Self::F32];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Q8 => "q8",
+            Self::F32 => "f32",
+        }
+    }
+}
+
+/// Which code does the arithmetic.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Kernels {
+    /// The fastest that the CPU runs.
+    #[default]
+    Auto,
+    Avx512Vnni,
+    Avx2,
+    Portable,
+    /// Plain candle operations: slow, and the standard that the others are tested against.
+    Reference,
+}
+
+impl Named for Kernels {
+    const ALL: &[Self] = &[Self::Auto, Self::Avx512Vnni, Self::Avx2, Self::Portable, Self::Reference];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::Avx2 => "avx2",
+            Self::Portable => "portable",
+            Self::Reference => "reference",
+        }
+    }
+}
+
+/// The most that one engine step takes on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BatchLimits {
+    /// Prompt and generated tokens together.
+    pub tokens: usize,
+    /// At most `tokens`, so that every running sequence moves in every step.
+    pub sequences: usize,
+}
+
+impl Default for BatchLimits {
+    fn default() -> Self {
+        Self { tokens: 256, sequences: 64 }
+    }
+}

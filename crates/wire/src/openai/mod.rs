@@ -1,0 +1,48 @@
+//! OpenAI's chat and text completions.
+
+mod logprobs;
+mod messages;
+mod reply;
+mod request;
+mod unsupported;
+
+use aloft_types::{ApiError, Request};
+use serde_json::{Value, json};
+
+pub use reply::Reply;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Endpoint {
+    Chat,
+    Completions,
+}
+
+/// A request, and how its answer is to be sent.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Call {
+    pub endpoint: Endpoint,
+    pub model: String,
+    pub request: Request,
+    pub stream: bool,
+    pub stream_usage: bool,
+}
+
+/// The body of an error reply, which is also the frame that ends a failed stream.
+pub fn error(error: &ApiError) -> Value {
+    let kind = match error.kind.status() {
+        403 => "permission_error",
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
+    json!({ "error": { "message": error.message, "type": kind, "param": error.param, "code": error.kind.code() } })
+}
+
+/// One entry of `/v1/models`. `max_model_len` is vLLM's name for the context, which tools look for.
+pub fn model(name: &str, created: i64, context: usize) -> Value {
+    json!({ "id": name, "object": "model", "created": created, "owned_by": "aloft", "max_model_len": context })
+}
+
+pub fn list(items: impl Iterator<Item = Value>) -> Value {
+    json!({ "object": "list", "data": items.collect::<Value>() })
+}

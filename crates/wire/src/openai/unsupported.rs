@@ -1,0 +1,51 @@
+//! Fields that would change the answer, and that aloft cannot honour. Ignoring one would give a
+//! wrong answer that looks right, so each is refused unless its value asks for nothing.
+
+use aloft_types::ApiError;
+use serde_json::{Value, json};
+
+use crate::field::Field;
+
+const NO_TOOLS: &str = "aloft does not make tool calls";
+const NO_GRAMMAR: &str = "aloft does not constrain the form of an answer";
+const TEXT_ONLY: &str = "aloft answers in text only";
+const NO_SETTING: &str = "aloft has no such setting";
+
+pub fn check(body: Field<'_>, choices: usize) -> Result<(), ApiError> {
+    let refuse_if = |key: &str, reason: &str, asks: &dyn Fn(&Value) -> bool| {
+        let field = body.get(key);
+        if !is_blank(field.value) && asks(field.value) { Err(field.unsupported(reason)) } else { Ok(()) }
+    };
+    for (tools, choice) in [("tools", "tool_choice"), ("functions", "function_call")] {
+        refuse_if(tools, NO_TOOLS, &|_| tools == "functions" || body.value[choice] != "none")?;
+        refuse_if(choice, NO_TOOLS, &|choice| choice != "none" && choice != "auto")?;
+    }
+    refuse_if("response_format", NO_GRAMMAR, &|format| format["type"] != "text")?;
+    refuse_if("modalities", TEXT_ONLY, &|modalities| *modalities != json!(["text"]))?;
+    refuse_if("reasoning_effort", NO_SETTING, &|effort| effort != "none")?;
+    refuse_if("verbosity", NO_SETTING, &|verbosity| verbosity != "medium")?;
+    refuse_if("best_of", "it must equal `n`", &|best_of| *best_of != choices)?;
+    for (key, reason) in [
+        ("audio", TEXT_ONLY),
+        ("moderation", NO_SETTING),
+        ("web_search_options", "aloft does not search the web"),
+        ("suffix", "aloft does not fill in the middle of a text"),
+        // vLLM's own, which programs that move from it may send.
+        ("structured_outputs", NO_GRAMMAR),
+        ("guided_json", NO_GRAMMAR),
+        ("guided_regex", NO_GRAMMAR),
+        ("guided_choice", NO_GRAMMAR),
+        ("guided_grammar", NO_GRAMMAR),
+        ("stop_token_ids", "use `stop`"),
+        ("min_tokens", "use `ignore_eos`"),
+        ("use_beam_search", NO_SETTING),
+        ("continue_final_message", "use /v1/completions"),
+    ] {
+        refuse_if(key, reason, &|_| true)?;
+    }
+    Ok(())
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || *value == false || *value == 0 || value == "" || value.as_array().is_some_and(Vec::is_empty)
+}

@@ -1,0 +1,64 @@
+//! What one sequence makes of the logits that the model gives it.
+
+use std::time::Duration;
+
+use aloft_types::protocol::{Ending, Report, Sequence, Update};
+use aloft_types::{FinishReason, TokenId};
+
+use crate::logits;
+use crate::sampler::Sampler;
+
+pub struct Generation {
+    sequence: Sequence,
+    sampler: Sampler,
+    started: bool,
+    /// Its share of every step so far.
+    pub used: Duration,
+}
+
+pub enum Outcome {
+    Continue(TokenId),
+    End(Ending),
+}
+
+impl Generation {
+    pub fn new(sequence: Sequence) -> Self {
+        Self { sampler: Sampler::new(&sequence), sequence, started: false, used: Duration::ZERO }
+    }
+
+    /// Reports the first step that the sequence is in, which begins at `position`.
+    pub fn note_start(&mut self, position: usize, report: &mut Report) {
+        if !std::mem::replace(&mut self.started, true) {
+            let cached_tokens = position.min(self.sequence.prompt.len());
+            report.push((self.sequence.id, Update::Started { cached_tokens }));
+        }
+    }
+
+    /// Takes the logits that follow `position`. There is an outcome once they follow the last token.
+    pub fn absorb(&mut self, position: usize, logits: &[f32], report: &mut Report) -> Option<Outcome> {
+        let Sequence { id, prompt, generated, max_tokens, end_tokens, logprobs, .. } = &mut self.sequence;
+        if !logits::are_finite(logits) {
+            return Some(Outcome::End(Ending::Failed("the model produced logits that are not numbers".into())));
+        }
+        if let Some(&next) = prompt.get(position + 1) {
+            report.push((*id, Update::PromptScore(logits::score(logits, next, logprobs.unwrap_or(0)))));
+        }
+        if position + 1 < prompt.len() + generated.len() {
+            return None;
+        }
+
+        if generated.len() < *max_tokens {
+            let token = self.sampler.sample(logits, position + 1);
+            generated.push(token);
+            report
+                .push((*id, Update::Token { id: token, score: logprobs.map(|top| logits::score(logits, token, top)) }));
+            if end_tokens.contains(&token) {
+                return Some(Outcome::End(Ending::Finished(FinishReason::Stop)));
+            }
+            if generated.len() < *max_tokens {
+                return Some(Outcome::Continue(token));
+            }
+        }
+        Some(Outcome::End(Ending::Finished(FinishReason::Length)))
+    }
+}
