@@ -55,14 +55,22 @@ impl Engine {
         }
     }
 
-    pub fn step(&mut self, report: &mut Report) {
+    /// Sends two reports: who has left the queue, and then what came of the step.
+    pub fn step(&mut self, send: &mut impl FnMut(Report)) {
         let started = Instant::now();
         let plan = self.scheduler.plan();
         if plan.is_empty() {
             return;
         }
+        send(
+            plan.iter()
+                .filter_map(|planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start))
+                .collect(),
+        );
+
+        let mut report = Report::new();
         let chunks = self.scheduler.chunks(&plan);
-        let outcomes = execute(&mut *self.model, &plan, &chunks, &mut self.generations, report);
+        let outcomes = execute(&mut *self.model, &plan, &chunks, &mut self.generations, &mut report);
 
         let work: Vec<u64> = chunks.iter().map(|chunk| self.work.of(chunk)).collect();
         for (planned, share) in plan.iter().zip(shares(started.elapsed(), &work)) {
@@ -72,14 +80,15 @@ impl Engine {
         match outcomes {
             Ok(outcomes) => outcomes.into_iter().for_each(|(id, outcome)| match outcome {
                 Outcome::Continue(token) => self.scheduler.push(id, token),
-                Outcome::End(ending) => self.end(id, ending, report),
+                Outcome::End(ending) => self.end(id, ending, &mut report),
             }),
             Err(error) => {
                 tracing::error!(%error, sequences = plan.len(), "a step failed");
-                plan.iter().for_each(|planned| self.end(planned.id, Ending::Failed(error.to_string()), report));
+                plan.iter().for_each(|planned| self.end(planned.id, Ending::Failed(error.to_string()), &mut report));
                 self.scheduler.forget_pages();
             }
         }
+        send(report);
     }
 }
 
@@ -91,9 +100,6 @@ fn execute(
     generations: &mut HashMap<SequenceId, Generation>,
     report: &mut Report,
 ) -> Result<Vec<(SequenceId, Outcome)>, ModelError> {
-    for planned in plan {
-        generations.entry(planned.id).and_modify(|generation| generation.note_start(planned.positions.start, report));
-    }
     let mut rows =
         plan.iter().zip(chunks).flat_map(|(planned, chunk)| chunk.logit_positions().map(|at| (planned.id, at)));
     let mut outcomes = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aloft_types::protocol::{Ending, Report, Sequence, Update};
+use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{FinishReason, TokenId};
 
 use crate::logits;
@@ -26,12 +26,10 @@ impl Generation {
         Self { sampler: Sampler::new(&sequence), sequence, started: false, used: Duration::ZERO }
     }
 
-    /// Reports the first step that the sequence is in, which begins at `position`.
-    pub fn note_start(&mut self, position: usize, report: &mut Report) {
-        if !std::mem::replace(&mut self.started, true) {
-            let cached_tokens = position.min(self.sequence.prompt.len());
-            report.push((self.sequence.id, Update::Started { cached_tokens }));
-        }
+    /// Something to report the first time that the sequence is in a step, which begins at `position`.
+    pub fn start(&mut self, position: usize) -> Option<(SequenceId, Update)> {
+        let started = Update::Started { cached_tokens: position.min(self.sequence.prompt.len()) };
+        (!std::mem::replace(&mut self.started, true)).then_some((self.sequence.id, started))
     }
 
     /// Takes the logits that follow `position`. There is an outcome once they follow the last token.

@@ -30,33 +30,30 @@ impl Worker {
     pub fn run(mut self, commands: &Receiver<Command>, mut send: impl FnMut(Report)) {
         let mut turns = self.engines.keys().cloned().collect::<Vec<_>>().into_iter().cycle();
         loop {
-            let mut report = Report::new();
             let command = if self.engines.values().all(Engine::is_idle) {
                 commands.recv().map_err(|_| TryRecvError::Disconnected)
             } else {
                 commands.try_recv()
             };
             match command {
-                Ok(command) => self.obey(command, &mut report),
+                Ok(command) => send(self.obey(command)),
                 Err(TryRecvError::Empty) => {
                     if let Some(engine) = turns.next().and_then(|model| self.engines.get_mut(&model)) {
-                        engine.step(&mut report);
+                        engine.step(&mut send);
                     }
                 }
                 Err(TryRecvError::Disconnected) => return,
             }
-            if !report.is_empty() {
-                send(report);
-            }
         }
     }
 
-    fn obey(&mut self, command: Command, report: &mut Report) {
+    fn obey(&mut self, command: Command) -> Report {
+        let mut report = Report::new();
         match command {
             Command::Start(sequences) => {
                 for sequence in sequences {
                     if let Some(engine) = self.engines.get_mut(&sequence.model) {
-                        engine.start(sequence, report);
+                        engine.start(sequence, &mut report);
                     } else {
                         let ending = Ending::Failed(format!("the model `{}` is not loaded", sequence.model));
                         report.push((sequence.id, Update::Ended { ending, used: Duration::ZERO }));
@@ -64,8 +61,9 @@ impl Worker {
                 }
             }
             Command::Cancel(id) => {
-                self.engines.values_mut().for_each(|engine| engine.end(id, Ending::Cancelled, report))
+                self.engines.values_mut().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report));
             }
         }
+        report
     }
 }

@@ -56,11 +56,12 @@ impl<E: Element> Kernel for Attend<'_, E> {
             // Later tiles find the pages in the CPU's cache.
             let cold = first == 0;
             with_const_rows!(rows, ROWS => {
-                let scores = scores.as_chunks_mut::<ROWS>().0;
-                self.score(simd, &vectors.as_chunks().0[..squares], scores, cold);
+                let (vectors, scores) = (&mut vectors.as_chunks_mut::<ROWS>().0[..squares], scores.as_chunks_mut().0);
+                self.score(simd, vectors, scores, cold);
                 let scores = &mut scores[..plan.pages(run).len()];
                 let totals = exponentiate(simd, &queries, scores);
-                self.sum_values(simd, &queries, scores, totals, cold);
+                self.sum_values(simd, queries[ROWS - 1].position, scores, vectors, cold);
+                self.write(simd, &queries, vectors, totals);
             });
         }
     }
@@ -118,19 +119,17 @@ impl<E: Element> Attend<'_, E> {
         }
     }
 
-    /// Writes each query's output: the values, weighted by `weights` and divided by `totals`.
+    /// Fills `results[square][row]` with the weighted sum of the values up to `last_position`.
     #[inline(always)]
     fn sum_values<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        queries: &[Query; MAX_TILE_ROWS],
+        last_position: usize,
         weights: &[[Lanes; ROWS]],
-        totals: [f32; ROWS],
+        results: &mut [[Lanes; ROWS]],
         cold: bool,
     ) {
-        let heads = self.task.geometry.heads;
-        let positions = queries[ROWS - 1].position + 1;
-        for first in (0..heads.squares()).step_by(S::ATTENTION_WIDTH) {
+        for first in (0..results.len()).step_by(S::ATTENTION_WIDTH) {
             let mut sums = [[simd.splat(0.0); ROWS]; MAX_TILE_WIDTH];
             for page in 0..weights.len() {
                 let (values, next_values) = (self.slot(page).1, self.slot(page + VALUES_AHEAD).1);
@@ -143,7 +142,7 @@ impl<E: Element> Attend<'_, E> {
                     }
                 }
                 // Stops at the last query's position: past it lies whatever the page held before.
-                for lane in 0..PAGE_TOKENS.min(positions - page * PAGE_TOKENS) {
+                for lane in 0..PAGE_TOKENS.min(last_position + 1 - page * PAGE_TOKENS) {
                     for across in 0..S::ATTENTION_WIDTH {
                         let value = E::widen(simd, &squares[across][lane]);
                         for row in 0..ROWS {
@@ -153,15 +152,35 @@ impl<E: Element> Attend<'_, E> {
                     }
                 }
             }
-            for row in 0..ROWS {
-                let mut results = [[0.0; LANES]; MAX_TILE_WIDTH];
-                for across in 0..S::ATTENTION_WIDTH {
-                    results[across] = simd.to_lanes(simd.mul(sums[across][row], simd.splat(totals[row].recip())));
+            for across in 0..S::ATTENTION_WIDTH {
+                if let Some(result) = results.get_mut(first + across) {
+                    for row in 0..ROWS {
+                        result[row] = simd.to_lanes(sums[across][row]);
+                    }
                 }
-                let offset = (queries[row].row * heads.query + queries[row].head) * heads.dim + first * LANES;
-                let len = (S::ATTENTION_WIDTH * LANES).min(heads.dim - first * LANES);
-                // SAFETY: this lies within one head of one row, and only this task has that pair.
-                unsafe { self.output.part(offset, len) }.copy_from_slice(&results.as_flattened()[..len]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write<S: Simd, const ROWS: usize>(
+        &self,
+        simd: S,
+        queries: &[Query; MAX_TILE_ROWS],
+        sums: &[[Lanes; ROWS]],
+        totals: [f32; ROWS],
+    ) {
+        let heads = self.task.geometry.heads;
+        for row in 0..ROWS {
+            let offset = (queries[row].row * heads.query + queries[row].head) * heads.dim;
+            // SAFETY: this is one head of one row, and only this task has that pair.
+            let (vectors, tail) = unsafe { self.output.part(offset, heads.dim) }.as_chunks_mut();
+            for square in 0..sums.len() {
+                let result = simd.to_lanes(simd.mul(simd.load(&sums[square][row]), simd.splat(totals[row].recip())));
+                match vectors.get_mut(square) {
+                    Some(vector) => *vector = result,
+                    None => tail.copy_from_slice(&result[..tail.len()]),
+                }
             }
         }
     }
