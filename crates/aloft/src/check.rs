@@ -50,7 +50,7 @@ fn as_text(config: &Path, Registry { pool, models, .. }: &Registry, plan: &Plan)
     let price =
         pool.rate.map_or("no price, so replies carry no cost".into(), |rate| format!("${} an hour", rate.usd()));
     let mut text = format!(
-        "{} is valid.\n\npool {}: {} of memory, {} threads, {} kernels, {}, {price}\n",
+        "{} is valid.\n\npool {}: memory {}, threads {}, kernels {}, {}, {price}\n",
         config.display(),
         pool.name,
         ByteSize(plan.machine.memory_bytes),

@@ -18,7 +18,7 @@ struct Section {
     keys: &'static [&'static str],
 }
 
-const TOP: Section = Section { header: "the top of the file", keys: &["server", "cache", "models", "pools"] };
+const TOP: Section = Section { header: "this file", keys: &["server", "cache", "models", "pools"] };
 const SERVER: Section = Section {
     header: "[server]",
     keys: &["listen", "data_dir", "allow_unauthenticated", "max_body", "max_connections"],

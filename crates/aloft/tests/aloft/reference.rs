@@ -1,0 +1,58 @@
+//! Real models, through the real server, against transformers.
+
+use std::path::Path;
+
+use aloft_testkit::reference::{self, DEFAULT, SMALL};
+use serde_json::json;
+
+use crate::process::Serving;
+
+fn serve(repo: &str, precision: &str) -> Serving {
+    reference::checkpoint(repo);
+    Serving::start(Path::new("."), &["--model", repo, "--precision", precision])
+}
+
+fn mean_logprob_error(server: &Serving, repo: &str) -> f64 {
+    let mut errors = Vec::new();
+    for case in reference::cases(repo) {
+        let request = json!({ "model": repo, "prompt": case.scored_ids, "echo": true, "logprobs": 0, "max_tokens": 0 });
+        let reply = server.client.post("/v1/completions", &request).ok();
+        let logprobs = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
+        assert_eq!(logprobs.len(), case.scored_logprobs.len());
+        errors.extend(
+            logprobs
+                .iter()
+                .zip(case.scored_logprobs)
+                .skip(1)
+                .map(|(ours, theirs)| (ours.as_f64().unwrap() - theirs.unwrap()).abs()),
+        );
+    }
+    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+    println!("{repo}: mean logprob error {mean:.6}");
+    mean
+}
+
+#[test]
+fn f32_gives_the_same_greedy_text() {
+    for repo in [SMALL, DEFAULT] {
+        let server = serve(repo, "f32");
+        for case in reference::cases(repo) {
+            let request = json!({ "model": repo, "messages": case.messages, "temperature": 0, "max_tokens": 24 });
+            let reply = server.client.post("/v1/chat/completions", &request);
+            assert_eq!(reply.texts(), [case.greedy_text]);
+            let usage = reply.ok()["usage"].take();
+            assert_eq!(
+                [&usage["prompt_tokens"], &usage["completion_tokens"]],
+                [case.prompt_ids.len(), case.greedy_ids.len()]
+            );
+        }
+        assert!(mean_logprob_error(&server, repo) < 0.001);
+    }
+}
+
+#[test]
+fn q8_keeps_its_logprob_error_within_bounds() {
+    for repo in [SMALL, DEFAULT] {
+        assert!(mean_logprob_error(&serve(repo, "q8"), repo) <= 0.075);
+    }
+}

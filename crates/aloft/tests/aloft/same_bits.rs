@@ -1,0 +1,108 @@
+//! On real weights, a request gets the same tokens and logprobs alone or in any batch, cold or warm,
+//! decoded or recomputed.
+
+use std::collections::BTreeMap;
+
+use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
+use aloft_models::Compute;
+use aloft_testkit::{reference, sequence};
+use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
+use aloft_types::{BatchLimits, Kernels, Precision, Sampling};
+use aloft_worker::Engine;
+
+fn engine(
+    checkpoint: &Checkpoint,
+    precision: Precision,
+    threads: usize,
+    limits: BatchLimits,
+    kv_pages: usize,
+) -> Engine {
+    let memory =
+        Allotment { footprint: Footprint::of(&checkpoint.architecture, precision, limits), kv_pages, context: 0 };
+    let model = Compute::new(Kernels::Auto, threads).unwrap().load(checkpoint, precision, &memory).unwrap();
+    Engine::new(model, limits, kv_pages)
+}
+
+/// Chat prompts, which share their system message. Half are sampled and penalized.
+fn requests() -> Vec<Sequence> {
+    let sampled = Sampling {
+        temperature: 1.2,
+        top_p: 0.95,
+        frequency_penalty: 0.5,
+        repetition_penalty: 1.1,
+        ..Sampling::default()
+    };
+    let cases = reference::cases(reference::SMALL);
+    let request = |id: usize| Sequence {
+        sampling: if id.is_multiple_of(2) { Sampling::greedy() } else { sampled.clone() }.into(),
+        seed: 11,
+        logprobs: Some(3),
+        score_prompt: id == 3,
+        ..sequence(id as u64, &cases[id % cases.len()].prompt_ids, 20 + 4 * id)
+    };
+    (0..6).map(request).collect()
+}
+
+/// Every token and logprob, by sequence.
+fn answers(report: Report) -> BTreeMap<SequenceId, Vec<Update>> {
+    let mut answers = BTreeMap::<_, Vec<_>>::new();
+    for (id, update) in
+        report.into_iter().filter(|(_, update)| matches!(update, Update::Token { .. } | Update::PromptScore(_)))
+    {
+        answers.entry(id).or_default().push(update);
+    }
+    answers
+}
+
+fn check(precision: Precision, seeds: u64) {
+    let checkpoint = reference::checkpoint(reference::SMALL);
+    let mut report = Report::new();
+    let mut alone = engine(&checkpoint, precision, 1, BatchLimits::default(), 8);
+    for request in requests() {
+        // Scoring a prompt recomputes all of it, so each of these starts cold.
+        let mut own = Report::new();
+        alone.start(Sequence { score_prompt: true, ..request.clone() }, &mut own);
+        while !alone.is_idle() {
+            alone.step(&mut |more| own.extend(more));
+        }
+        report.extend(
+            own.into_iter().filter(|(_, update)| request.score_prompt || !matches!(update, Update::PromptScore(_))),
+        );
+    }
+    let expected = answers(report);
+
+    let (mut preemptions, mut warm_starts) = (0, 0);
+    for seed in 0..seeds {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let limits = BatchLimits { tokens: random.usize(8..70), sequences: 8 };
+        let mut crowded = engine(&checkpoint, precision, 2, limits, random.usize(11..15));
+        let (mut waiting, mut report) = (requests(), Report::new());
+        waiting.push(Sequence { id: SequenceId(99), ..waiting[1].clone() });
+        random.shuffle(&mut waiting);
+        while !(waiting.is_empty() && crowded.is_idle()) {
+            if let Some(request) = waiting.pop_if(|_| random.bool()) {
+                crowded.start(request, &mut report);
+            }
+            crowded.step(&mut |more| report.extend(more));
+            if random.u8(..20) == 0 {
+                crowded.end(SequenceId(99), Ending::Cancelled, &mut report);
+            }
+        }
+        preemptions += crowded.load().preemptions;
+        warm_starts +=
+            report.iter().filter(|(_, update)| matches!(update, Update::Started { cached_tokens: 1.. })).count();
+        report.retain(|(id, _)| *id != SequenceId(99));
+        assert!(answers(report) == expected, "seed {seed}");
+    }
+    assert!(preemptions > 0 && warm_starts > 0, "the runs must reach both: {preemptions} and {warm_starts}");
+}
+
+#[test]
+fn at_q8() {
+    check(Precision::Q8, 4);
+}
+
+#[test]
+fn at_f32() {
+    check(Precision::F32, 2);
+}

@@ -1,0 +1,113 @@
+use std::fs;
+
+use aloft_checkpoint::{Checkpoint, Hub};
+use aloft_testkit::tiny;
+use aloft_types::Source;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::fake_hub::{COMMIT, FakeHub};
+
+struct Setup {
+    origin: TempDir,
+    fake: FakeHub,
+    hub: Hub,
+    _cache: TempDir,
+}
+
+impl Setup {
+    fn new() -> Self {
+        let (origin, cache) = (tiny::folder(&json!({}), 0), TempDir::new().unwrap());
+        let fake = FakeHub::serving(origin.path());
+        let hub = Hub { endpoint: fake.endpoint.clone(), token: None, cache: cache.path().to_owned(), offline: false };
+        Self { origin, fake, hub, _cache: cache }
+    }
+
+    fn open_with(&self, hub: &Hub) -> Result<Checkpoint, String> {
+        Checkpoint::open(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, hub)
+            .map_err(|error| error.to_string())
+    }
+
+    fn open(&self) -> Result<Checkpoint, String> {
+        self.open_with(&self.hub)
+    }
+
+    fn open_offline(&self) -> Result<Checkpoint, String> {
+        self.open_with(&Hub { offline: true, ..self.hub.clone() })
+    }
+
+    /// Returns the size of the weights.
+    #[track_caller]
+    fn assert_opens_whole(&self) -> usize {
+        let weights = fs::read(self.origin.path().join("model.safetensors")).unwrap();
+        assert!(fs::read(self.open().unwrap().folder.join("model.safetensors")).unwrap() == weights);
+        weights.len()
+    }
+}
+
+#[test]
+fn a_fetched_model_is_in_the_standard_layout_and_needs_no_network() {
+    let setup = Setup::new();
+    assert!(setup.open_offline().err().unwrap().contains("HF_HUB_OFFLINE"));
+    let (checkpoint, root) = (setup.open().unwrap(), setup.hub.cache.join("models--org--tiny"));
+    assert_eq!(checkpoint.folder, root.join("snapshots").join(COMMIT));
+    assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
+    assert!(fs::read_link(checkpoint.folder.join("config.json")).unwrap().starts_with("../../blobs"));
+
+    let requests = setup.fake.state.lock().requests;
+    setup.assert_opens_whole();
+    // As another client leaves the cache.
+    fs::remove_dir_all(root.join(".no_exist")).unwrap();
+    setup.open_offline().unwrap();
+    assert_eq!(setup.fake.state.lock().requests, requests);
+}
+
+#[test]
+fn an_interrupted_download_is_no_model_and_resumes_where_it_stopped() {
+    for ignore_ranges in [false, true] {
+        let setup = Setup::new();
+        setup.fake.state.lock().stall_at = Some(5_000);
+        assert!(setup.open().err().unwrap().contains("after 5000 of"));
+        assert!(setup.open_offline().err().unwrap().contains("model.safetensors"));
+
+        setup.fake.state.lock().stall_at = None;
+        setup.fake.state.lock().ignore_ranges = ignore_ranges;
+        let size = setup.assert_opens_whole();
+        assert_eq!(setup.fake.state.lock().weight_bytes_sent, if ignore_ranges { 5_000 + size } else { size });
+    }
+}
+
+#[test]
+fn a_connection_that_keeps_dropping_still_finishes_once_for_two_processes() {
+    let setup = Setup::new();
+    setup.fake.state.lock().bytes_per_connection = Some(9_000);
+    let sizes = std::thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| setup.assert_opens_whole())).map(|t| t.join().unwrap())
+    });
+    assert_eq!(setup.fake.state.lock().weight_bytes_sent, sizes[0]);
+}
+
+#[test]
+fn a_corrupt_download_is_discarded() {
+    let setup = Setup::new();
+    setup.fake.state.lock().corrupt = true;
+    assert!(setup.open().err().unwrap().contains("checksum"));
+    setup.fake.state.lock().corrupt = false;
+    setup.assert_opens_whole();
+}
+
+#[test]
+fn a_gated_model_needs_the_token() {
+    let setup = Setup::new();
+    setup.fake.state.lock().required_token = Some("secret");
+    assert!(setup.open().err().unwrap().contains("HF_TOKEN"));
+    setup.open_with(&Hub { token: Some("secret".into()), ..setup.hub.clone() }).unwrap();
+}
+
+#[test]
+fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
+    let setup = Setup::new();
+    tiny::write_json(setup.origin.path(), "config.json", &json!({ "model_type": "t5" }));
+    assert!(setup.open().err().unwrap().contains("`t5`"));
+    assert_eq!(setup.fake.state.lock().weight_bytes_sent, 0);
+}

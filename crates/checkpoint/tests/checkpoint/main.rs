@@ -1,0 +1,4 @@
+mod fake_hub;
+mod files;
+mod hub;
+mod memory;

@@ -1,0 +1,70 @@
+use aloft_checkpoint::{Allotment, Architecture, Demand, allot};
+use aloft_testkit::tiny;
+use aloft_types::{BatchLimits, Precision};
+use bytesize::{GIB, MIB};
+use serde_json::json;
+
+/// Llama 3.1 8B.
+fn architecture() -> Architecture {
+    Architecture::from_config(tiny::config(&json!({
+        "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+    })))
+    .unwrap()
+}
+
+fn demand(architecture: &Architecture) -> Demand<'_> {
+    Demand {
+        name: "m",
+        architecture,
+        precision: Precision::Q8,
+        context: None,
+        kv_bytes: None,
+        batch: BatchLimits::default(),
+    }
+}
+
+#[test]
+fn spare_memory_becomes_kv_cache_and_sets_the_default_context() {
+    let architecture = architecture();
+    let fixed = Demand { kv_bytes: Some(100 * MIB), ..demand(&architecture) };
+    let given = allot(&[demand(&architecture), fixed], 20 * GIB).unwrap();
+    // 8.03 billion weights at 8.5 bits.
+    assert_eq!(given[0].footprint.weights / 10_000_000, 853);
+    let spare = 20 * GIB - given.iter().map(Allotment::total_bytes).sum::<u64>();
+    assert!(spare < given[0].footprint.kv_page);
+    assert_eq!((given[0].context, given[1].context), (given[0].kv_pages * 16, 784));
+}
+
+#[test]
+fn a_misfit_gives_the_numbers_and_settings_that_do_fit() {
+    let architecture = architecture();
+    let long = Demand { context: Some(131_072), ..demand(&architecture) };
+    let misfit = allot(&[long], 16 * GIB).unwrap_err();
+    assert!(misfit.problem.contains("16.0 GiB") && misfit.problem.contains("weights 7.9 GiB"), "{misfit}");
+    let number_after = |text: &str| -> u64 {
+        misfit
+            .remedy
+            .split_once(text)
+            .unwrap()
+            .1
+            .split(|letter: char| !letter.is_ascii_digit())
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    assert!(allot(&[long], number_after("memory = \"") * MIB).is_ok());
+    let with_context = |context| allot(&[Demand { context: Some(context as usize), ..long }], 16 * GIB);
+    assert!(with_context(number_after("context = ")).is_ok() && with_context(number_after("context = ") + 1).is_err());
+
+    let full = Demand { precision: Precision::F32, ..demand(&architecture) };
+    assert!(allot(&[full], 16 * GIB).unwrap_err().remedy.contains("precision = \"q8\""));
+    assert!(
+        allot(&[Demand { context: Some(200_000), ..long }], 900 * GIB)
+            .unwrap_err()
+            .problem
+            .contains("trained for 131072")
+    );
+    assert!(allot(&[Demand { kv_bytes: Some(GIB), ..long }], 900 * GIB).unwrap_err().remedy.contains("context = 8160"));
+}

@@ -1,0 +1,56 @@
+mod tiers;
+mod transformers;
+
+use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
+use aloft_kernels::Tier;
+use aloft_models::Compute;
+use aloft_types::model::{Chunk, Model, PAGE_TOKENS};
+use aloft_types::{BatchLimits, Kernels, Precision, TokenId};
+
+const KV_PAGES: usize = 48;
+
+fn tiers() -> Vec<Kernels> {
+    Tier::available().into_iter().map(Tier::kernels).collect()
+}
+
+fn load(checkpoint: &Checkpoint, kernels: Kernels, precision: Precision, threads: usize) -> Box<dyn Model> {
+    let footprint = Footprint::of(&checkpoint.architecture, precision, BatchLimits::default());
+    let memory = Allotment { footprint, kv_pages: KV_PAGES, context: KV_PAGES * PAGE_TOKENS };
+    Compute::new(kernels, threads).unwrap().load(checkpoint, precision, &memory).unwrap()
+}
+
+/// The logits at every position of every sequence. `seed` picks the pages, and how the sequences are
+/// cut into chunks and mixed into steps.
+fn all_logits(model: &mut dyn Model, sequences: &[Vec<TokenId>], seed: u64) -> Vec<Vec<Vec<f32>>> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut pages: Vec<u32> = (0..KV_PAGES as u32).collect();
+    random.shuffle(&mut pages);
+    let tables: Vec<&[u32]> = pages.chunks(KV_PAGES / sequences.len()).collect();
+    let mut logits = vec![Vec::new(); sequences.len()];
+    while logits.iter().zip(sequences).any(|(done, tokens)| done.len() < tokens.len()) {
+        let (mut chunks, mut owners) = (Vec::new(), Vec::new());
+        for (index, tokens) in sequences.iter().enumerate() {
+            let start = logits[index].len();
+            let count = random.choice([0, 1, 1, 2, 5, 16, 41]).unwrap().min(tokens.len() - start);
+            chunks.extend((count > 0).then(|| Chunk {
+                tokens: &tokens[start..start + count],
+                start,
+                pages: tables[index],
+                logits: count,
+            }));
+            owners.extend([index].repeat(count));
+        }
+        let mut owners = owners.into_iter();
+        if !chunks.is_empty() {
+            model.forward(&chunks, &mut |row| logits[owners.next().unwrap()].push(row.to_vec())).unwrap();
+        }
+    }
+    logits
+}
+
+/// The root mean square of the difference, as a share of that of `expected`.
+fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let difference: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (difference / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}

@@ -1,0 +1,68 @@
+//! Every kernel tier that this CPU runs, against the plain candle path.
+
+use aloft_testkit::tiny;
+use aloft_types::{Kernels, Precision, TokenId};
+use candle_core::Device;
+use serde_json::{Value, json};
+
+use crate::{KV_PAGES, all_logits, load, relative_error, tiers};
+
+/// Sizes that miss the kernels' blocks, tiles and vectors in every way.
+fn awkward_configs() -> impl Iterator<Item = Value> {
+    [(33, 17, 1, 1, 2), (50, 100, 7, 1, 18), (64, 96, 6, 2, 64), (70, 31, 4, 4, 80), (40, 65, 4, 2, 128)]
+        .into_iter()
+        .map(|(hidden, wide, heads, kv_heads, head_dim)| {
+            json!({
+                "hidden_size": hidden, "intermediate_size": wide, "num_attention_heads": heads,
+                "num_key_value_heads": kv_heads, "head_dim": head_dim, "attention_bias": hidden == 50,
+                "mlp_bias": hidden == 70, "tie_word_embeddings": hidden == 64,
+            })
+        })
+}
+
+fn sequences() -> Vec<Vec<TokenId>> {
+    let mut random = fastrand::Rng::with_seed(6);
+    [1, 16, 33, 150].map(|length| (0..length).map(|_| random.u32(..tiny::VOCABULARY as u32)).collect()).into()
+}
+
+#[test]
+fn each_tier_agrees_with_the_reference() {
+    for config in awkward_configs() {
+        let folder = tiny::folder(&config, 1);
+        let checkpoint = tiny::open(folder.path()).unwrap();
+        let mut reference = aloft_models::load_plain(&checkpoint, Device::Cpu, KV_PAGES).unwrap();
+        let expected = all_logits(&mut reference, &sequences(), 0).concat();
+        for kernels in tiers() {
+            let logits =
+                |precision| all_logits(&mut *load(&checkpoint, kernels, precision, 2), &sequences(), 1).concat();
+            for (row, (actual, expected)) in logits(Precision::F32).iter().zip(&expected).enumerate() {
+                let error = relative_error(actual, expected);
+                assert!(error < 1e-5, "{kernels:?} f32, row {row}: {error} with {config}");
+            }
+            // This allows for rounding to 8 bits. The kernels' own tests pin the q8 arithmetic exactly.
+            let error = relative_error(&logits(Precision::Q8).concat(), &expected.concat());
+            assert!(error < 0.05, "{kernels:?} q8: {error} with {config}");
+        }
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_the_batch_the_pages_or_the_threads() {
+    let bits = |logits: Vec<Vec<Vec<f32>>>| logits.concat().concat().into_iter().map(f32::to_bits).collect::<Vec<_>>();
+    let tuned = tiers().into_iter().flat_map(|kernels| [(kernels, Precision::Q8), (kernels, Precision::F32)]);
+    for (kernels, precision) in tuned.chain([(Kernels::Reference, Precision::F32)]) {
+        for config in awkward_configs() {
+            let folder = tiny::folder(&config, 2);
+            let checkpoint = tiny::open(folder.path()).unwrap();
+            let expected = bits(all_logits(&mut *load(&checkpoint, kernels, precision, 1), &sequences(), 0));
+            // One model for all three runs, so later ones find stale data in their pages.
+            let mut model = load(&checkpoint, kernels, precision, 3);
+            for seed in 1..4 {
+                assert!(
+                    bits(all_logits(&mut *model, &sequences(), seed)) == expected,
+                    "{kernels:?} {precision:?} {config}"
+                );
+            }
+        }
+    }
+}

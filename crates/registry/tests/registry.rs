@@ -1,0 +1,117 @@
+use std::path::Path;
+use std::time::Duration;
+
+use aloft_registry::{Error, Model, Registry, Tier};
+use aloft_types::{HourlyRate, Precision, Source};
+
+const SHIPPED: &str = include_str!("../../../models.toml");
+const MODEL: &str = "[models.chat]\nsource = \"org/model\"\n";
+
+fn parse(text: &str) -> Result<Registry, Error> {
+    Registry::parse(text, Path::new("models.toml"))
+}
+
+#[test]
+fn a_model_with_a_source_is_a_whole_registry() {
+    let source = Source::Hub { repo: "org/model".into(), revision: "main".into() };
+    assert_eq!(parse(MODEL).unwrap(), Registry::single(Model::new("chat".into(), source)));
+}
+
+#[test]
+fn the_shipped_file_is_valid_with_or_without_its_commented_keys() {
+    assert!(parse(SHIPPED).unwrap().pool.rate.is_some());
+    let uncommented = ["revision", "context", "memory", "threads"]
+        .iter()
+        .fold(SHIPPED.to_owned(), |text, key| text.replace(&format!("# {key} ="), &format!("{key} =")));
+    assert_eq!(parse(&uncommented).unwrap().pool.threads, Some(2));
+}
+
+#[test]
+fn a_file_is_read_as_it_was_meant() {
+    let text = "\u{feff}[server]\nlisten = \"localhost:9000\"\n[cache]\nsize = \"1gib\"\nttl = \"5 min\"\n\
+        [models.\"qwen2.5\"]\nsource = \" https://huggingface.co/org/model/ \"\nprecision = \"Q8\"\ncontext = 8_192\n\
+        aliases = \"one\"\nqueue_timeout = \"2M\"\nbatch_tokens = \"32\"\n\
+        [pools.box]\ntier = \"On_Demand\"\nhourly_usd = 2\nmemory = \"80GB\"\n";
+    let Registry { server, cache, models, pool } = parse(&text.replace('\n', "\r\n")).unwrap();
+    assert_eq!(server.listen.to_string(), "127.0.0.1:9000");
+    assert_eq!((cache.bytes, cache.ttl), (1 << 30, Duration::from_secs(300)));
+    assert_eq!(
+        (pool.tier, pool.rate, pool.memory_bytes),
+        (Tier::OnDemand, HourlyRate::from_usd(2.0), Some(80_000_000_000))
+    );
+    let model = &models[0];
+    assert_eq!(
+        (&*model.name, model.source.to_string(), &model.aliases[..]),
+        ("qwen2.5", "org/model".into(), &["one".to_owned()][..])
+    );
+    assert_eq!((model.precision, model.context, model.queue_timeout.as_secs()), (Precision::Q8, Some(8192), 120));
+    assert_eq!((model.batch.tokens, model.batch.sequences), (32, 32));
+}
+
+#[test]
+fn a_folder_is_found_from_the_file_and_wins_over_a_hub_id() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir_all(folder.path().join("org/model")).unwrap();
+    let registry = Registry::parse(MODEL, &folder.path().join("models.toml")).unwrap();
+    assert_eq!(registry.models[0].source, Source::Folder(folder.path().join("org/model")));
+}
+
+#[test]
+fn errors_show_the_line_and_a_hint() {
+    let after_model = [
+        "precison = \"q8\"",
+        "precision = \"q4\"",
+        "precision = q8",
+        "precision = “q8”",
+        "context = \"8k\"",
+        "kv_cache = 512",
+        "hourly_usd = 0.1",
+        "source = \"org/other\"",
+        "revision = \"../main\"",
+        "aliases = [\"a\", 4]",
+        "pools = [\"locl\"]",
+        "batch_sequences = 300",
+        "[models.qwen2.5]\nsource = \"org/model\"",
+        "[models.other]\nsource = \"org/model\"\naliases = [\"chat\"]",
+        "[models.other]\ncontext = 512",
+        "[models.other]\nsource = \"./absent\"",
+        "[cache]\nttl = 60",
+        "[server]\nlisten = \":8080\"",
+        "[pools.a]\nhourly_usd = -1",
+        "[pools.a]\nprovider = \"ec2\"",
+        "[pools.a]\n[pools.b]",
+    ];
+    let whole = ["", "[model.chat]", "[[models]]\nsource = \"org/model\"", "[models]\nsource = \"org/model\""];
+    let files = after_model.iter().map(|rest| format!("{MODEL}{rest}\n")).chain(whole.map(String::from));
+    insta::assert_snapshot!(files.map(|text| parse(&text).unwrap_err().to_string()).collect::<Vec<_>>().join("\n\n"));
+}
+
+#[test]
+fn a_file_that_is_not_utf8_says_so() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let utf16: Vec<u8> = MODEL.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (bytes, complaint) in [(&utf16[..], "UTF-16"), (b"# one\n# caf\xe9\n", "not UTF-8 on line 2")] {
+        std::fs::write(file.path(), bytes).unwrap();
+        assert!(Registry::read(file.path()).unwrap_err().to_string().contains(complaint));
+    }
+}
+
+#[test]
+fn any_damage_to_a_file_gives_a_registry_or_a_printable_error() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let noise: Vec<char> = "[]\"'=.#\n\r\t\\{},-é東 0ex".chars().collect();
+    for _ in 0..3_000 {
+        let mut letters: Vec<char> = SHIPPED.chars().collect();
+        for _ in 0..random.usize(1..6) {
+            let at = random.usize(..letters.len() - 3);
+            letters.splice(at..at + random.usize(..3), random.choice(noise.iter().copied()));
+        }
+        let text: String = letters[..random.usize(letters.len() / 2..=letters.len())].iter().collect();
+        match parse(&text) {
+            Ok(registry) => assert!(!registry.models.is_empty()),
+            Err(error) => {
+                assert!(error.to_string().contains("models.toml") && error.line() <= Some(text.split('\n').count()))
+            }
+        }
+    }
+}

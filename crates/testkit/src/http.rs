@@ -1,0 +1,115 @@
+//! A blocking client for a server on loopback.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use serde_json::Value;
+use ureq::http::{HeaderMap, Request};
+
+#[derive(Clone, Copy)]
+pub struct Client(pub SocketAddr);
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: String,
+}
+
+/// A reply whose headers have come, and whose body is still to be read.
+pub struct Pending(ureq::http::Response<ureq::Body>);
+
+impl Client {
+    pub fn get(self, path: &str) -> Reply {
+        self.send("GET", path, &[], b"").finish()
+    }
+
+    pub fn post(self, path: &str, body: &Value) -> Reply {
+        self.begin(path, body).finish()
+    }
+
+    pub fn begin(self, path: &str, body: &Value) -> Pending {
+        self.send("POST", path, &[], body.to_string().as_bytes())
+    }
+
+    pub fn send(self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Pending {
+        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let agent: ureq::Agent = config.timeout_global(Some(Duration::from_secs(300))).build().into();
+        let request = Request::builder().method(method).uri(format!("http://{}{path}", self.0));
+        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let sent =
+            if body.is_empty() { agent.run(request.body(()).unwrap()) } else { agent.run(request.body(body).unwrap()) };
+        Pending(sent.unwrap())
+    }
+
+    /// Posts and reads nothing. Dropping the socket hangs up.
+    pub fn post_and_hold(self, path: &str, body: &Value) -> TcpStream {
+        let (mut socket, body) = (TcpStream::connect(self.0).unwrap(), body.to_string());
+        write!(socket, "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        socket
+    }
+}
+
+impl Pending {
+    pub fn finish(self) -> Reply {
+        let (head, mut body) = self.0.into_parts();
+        Reply {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: body.with_config().read_to_string().unwrap(),
+        }
+    }
+}
+
+impl Reply {
+    #[track_caller]
+    pub fn header(&self, name: &str) -> &str {
+        self.headers[name].to_str().unwrap()
+    }
+
+    #[track_caller]
+    pub fn ok(&self) -> Value {
+        assert_eq!(self.status, 200, "{}", self.body);
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    /// Checks the status, the code and OpenAI's shape, and returns the `error` object.
+    #[track_caller]
+    pub fn error(&self, status: u16, code: &str) -> Value {
+        let error = serde_json::from_str::<Value>(&self.body).unwrap()["error"].take();
+        assert_eq!((self.status, error["code"].as_str()), (status, Some(code)), "{}", self.body);
+        assert!(error["message"].is_string() && error["type"].is_string() && error.get("param").is_some());
+        error
+    }
+
+    /// Every `data:` frame of a stream.
+    #[track_caller]
+    pub fn frames(&self) -> Vec<&str> {
+        assert_eq!((self.status, self.header("content-type")), (200, "text/event-stream"), "{}", self.body);
+        self.body.split_terminator("\n\n").filter_map(|frame| frame.strip_prefix("data: ")).collect()
+    }
+
+    /// The chunks of a stream that ended properly.
+    #[track_caller]
+    pub fn chunks(&self) -> Vec<Value> {
+        let mut frames = self.frames();
+        assert_eq!(frames.pop(), Some("[DONE]"));
+        frames.into_iter().map(|frame| serde_json::from_str(frame).unwrap()).collect()
+    }
+
+    /// The text of each choice, from either endpoint, streamed or not.
+    #[track_caller]
+    pub fn texts(&self) -> Vec<String> {
+        let bodies = if self.body.starts_with("data:") { self.chunks() } else { vec![self.ok()] };
+        let mut texts = Vec::new();
+        for choice in bodies.iter().flat_map(|body| body["choices"].as_array().unwrap()) {
+            let index = choice["index"].as_u64().unwrap() as usize;
+            texts.resize(texts.len().max(index + 1), String::new());
+            let text = [&choice["text"], &choice["message"]["content"], &choice["delta"]["content"]];
+            texts[index].extend(text.into_iter().filter_map(Value::as_str));
+        }
+        texts
+    }
+}

@@ -1,0 +1,52 @@
+//! Test support. Nothing in the product depends on this crate.
+
+pub mod http;
+pub mod reference;
+pub mod scripted;
+pub mod tiny;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use aloft_types::protocol::{Sequence, SequenceId};
+use aloft_types::{Sampling, TokenId};
+use serde::de::DeserializeOwned;
+
+/// A path within `tests/fixtures`.
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> T {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// Polls until `find` has something. The limit is there to end a hung test, not to time anything.
+#[track_caller]
+pub fn eventually<T>(mut find: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(found) = find() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A greedy sequence with no end token.
+pub fn sequence(id: u64, prompt: &[TokenId], max_tokens: usize) -> Sequence {
+    Sequence {
+        id: SequenceId(id),
+        model: "m".into(),
+        prompt: prompt.into(),
+        generated: Vec::new(),
+        max_tokens,
+        end_tokens: Vec::new(),
+        sampling: Sampling::greedy().into(),
+        seed: 0,
+        choice: 0,
+        logprobs: None,
+        score_prompt: false,
+    }
+}

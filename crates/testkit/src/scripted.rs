@@ -1,0 +1,131 @@
+//! A model over the tiny tokenizer that says what it is told to, when it is told to.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use aloft_types::TokenId;
+use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId, Work};
+use parking_lot::{Condvar, Mutex};
+
+use crate::tiny::{END, VOCABULARY};
+
+/// It keeps tokens where a real model keeps keys and values, and reads its context back from there.
+/// So a mistake in paging changes what it says.
+pub struct Scripted {
+    script: Option<Vec<TokenId>>,
+    pages: HashMap<PageId, [TokenId; PAGE_TOKENS]>,
+    controls: Controls,
+}
+
+#[derive(Clone, Default)]
+pub struct Controls(Arc<(Mutex<State>, Condvar)>);
+
+#[derive(Default)]
+struct State {
+    /// `None` for no limit.
+    allowed_steps: Option<usize>,
+    fault: Option<Fault>,
+    /// For each step that has begun, the number of tokens in each chunk.
+    steps: Vec<Vec<usize>>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Error,
+    NotANumber,
+    Panic,
+}
+
+impl Scripted {
+    /// Says `script`, then the end token.
+    pub fn saying(script: &[TokenId]) -> Self {
+        Self { script: Some(script.to_vec()), ..Self::babbling() }
+    }
+
+    /// Says letters for ever, with odds that depend on the whole context.
+    pub fn babbling() -> Self {
+        Self { script: None, pages: HashMap::new(), controls: Controls::default() }
+    }
+
+    pub fn controls(&self) -> Controls {
+        self.controls.clone()
+    }
+
+    fn logits(&self, context: &[TokenId]) -> Vec<f32> {
+        let mut logits = vec![-50.0; VOCABULARY];
+        if let Some(script) = &self.script {
+            let said = (0..=script.len()).rfind(|&count| context.ends_with(&script[..count])).unwrap_or(0);
+            logits[script.get(said).copied().unwrap_or(END) as usize] = 0.0;
+        } else {
+            let mut hasher = DefaultHasher::new();
+            context.hash(&mut hasher);
+            let mut random = fastrand::Rng::with_seed(hasher.finish());
+            logits[usize::from(b'a')..=usize::from(b'z')].fill_with(|| random.f32() * 3.0);
+        }
+        logits
+    }
+}
+
+impl Model for Scripted {
+    fn forward(&mut self, chunks: &[Chunk<'_>], emit: &mut dyn FnMut(&[f32])) -> Result<(), ModelError> {
+        let fault = self.controls.begin_step(chunks);
+        for chunk in chunks {
+            match fault {
+                Some(Fault::Error) => return Err("scripted fault".into()),
+                Some(Fault::Panic) => panic!("scripted fault"),
+                Some(Fault::NotANumber) | None => {}
+            }
+            for (position, &token) in chunk.positions().zip(chunk.tokens) {
+                self.pages.entry(chunk.pages[position / PAGE_TOKENS]).or_default()[position % PAGE_TOKENS] = token;
+            }
+            let context: Vec<TokenId> =
+                chunk.pages[..chunk.end().div_ceil(PAGE_TOKENS)].iter().flat_map(|page| self.pages[page]).collect();
+            for position in chunk.logit_positions() {
+                emit(&if fault.is_some() { vec![f32::NAN; VOCABULARY] } else { self.logits(&context[..=position]) });
+            }
+        }
+        Ok(())
+    }
+
+    fn work(&self) -> Work {
+        Work { per_token: 1_000, per_attended_position: 1, per_logit_row: 100 }
+    }
+}
+
+impl Controls {
+    /// Lets the model run until `steps` steps in all have ended. The next one begins, and waits.
+    pub fn allow_until(&self, steps: usize) {
+        self.edit(|state| state.allowed_steps = Some(steps));
+    }
+
+    pub fn allow_all(&self) {
+        self.edit(|state| state.allowed_steps = None);
+    }
+
+    /// The next step to be let through goes wrong.
+    pub fn inject(&self, fault: Fault) {
+        self.edit(|state| state.fault = Some(fault));
+    }
+
+    /// For each step that has begun, the number of tokens in each chunk.
+    pub fn steps(&self) -> Vec<Vec<usize>> {
+        self.0.0.lock().steps.clone()
+    }
+
+    pub fn await_steps_begun(&self, count: usize) {
+        crate::eventually(|| (self.steps().len() >= count).then_some(()));
+    }
+
+    fn edit(&self, edit: impl FnOnce(&mut State)) {
+        edit(&mut self.0.0.lock());
+        self.0.1.notify_all();
+    }
+
+    fn begin_step(&self, chunks: &[Chunk<'_>]) -> Option<Fault> {
+        let mut state = self.0.0.lock();
+        state.steps.push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
+        self.0.1.wait_while(&mut state, |state| state.allowed_steps.is_some_and(|allowed| state.steps.len() > allowed));
+        state.fault.take()
+    }
+}

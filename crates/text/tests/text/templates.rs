@@ -1,0 +1,58 @@
+use aloft_testkit::{fixture, read_json, tiny};
+use aloft_text::ChatTemplate;
+use aloft_types::{ErrorKind, Message, Role, ToolCall};
+use serde_json::{Value, json};
+
+use crate::{CONTEXT, load, user};
+
+#[test]
+fn templates_render_byte_for_byte_as_in_transformers() {
+    let fixture: Value = read_json(&fixture("templates.json"));
+    for case in fixture["cases"].as_array().unwrap() {
+        // The guard gets these past the trial at load, whose one message they cannot index.
+        let source =
+            format!("{{% if tools %}}{}{{% endif %}}", case["template"].as_str().unwrap().trim_end_matches('\n'));
+        let template = ChatTemplate::compile(&source, [("bos_token".into(), "<s>".into())].into()).unwrap();
+        assert_eq!(template.render(&fixture["variables"]).unwrap(), case["text"], "{source}");
+    }
+}
+
+#[test]
+fn a_broken_template_fails_at_load() {
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    for source in ["{% for message in messages %}", "{{ messages | no_such_filter }}", endless] {
+        let error = load(&[("chat_template.jinja", json!(source))]).err().unwrap().to_string();
+        assert!(error.contains("chat_template.jinja: the chat template is broken"), "{error}");
+    }
+}
+
+#[test]
+fn a_templates_own_exception_is_the_clients_error() {
+    let text = load(&[("chat_template.jinja", json!("{{ raise_exception('start with a system message') }}"))]).unwrap();
+    let error = text.encode_chat(&user("hi"), CONTEXT).unwrap_err();
+    assert_eq!(error.kind, ErrorKind::InvalidValue);
+    assert!(error.message.ends_with(": start with a system message"), "{error}");
+}
+
+#[test]
+fn the_template_is_found_wherever_it_is_kept() {
+    let named = json!({ "chat_template": [{ "name": "tool_use", "template": "no" }, { "name": "default", "template": "yes" }] });
+    for file in [("chat_template.jinja", json!("\u{feff}yes\n")), ("tokenizer_config.json", named)] {
+        assert_eq!(load(&[file]).unwrap().encode_chat(&user("hi"), CONTEXT).unwrap(), tiny::bytes("yes"));
+    }
+    let base_model = load(&[("tokenizer_config.json", json!({}))]).unwrap();
+    assert!(base_model.encode_chat(&user("hi"), CONTEXT).unwrap_err().message.contains("no chat template"));
+}
+
+#[test]
+fn earlier_tool_calls_reach_the_template_as_objects() {
+    let source = "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.arguments | tojson }}{% endfor %}";
+    let text = load(&[("chat_template.jinja", json!(source))]).unwrap();
+    for (arguments, rendered) in [(r#"{"z":1,"a":"<"}"#, r#"{"z": 1, "a": "<"}"#), ("", "{}"), ("{oops", r#""{oops""#)]
+    {
+        let mut conversation = user("hi");
+        let call = ToolCall { id: "1".into(), name: "f".into(), arguments: arguments.into() };
+        conversation.messages.push(Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") });
+        assert_eq!(text.encode_chat(&conversation, CONTEXT).unwrap(), tiny::bytes(rendered));
+    }
+}

@@ -1,0 +1,79 @@
+use std::time::{Duration, Instant};
+
+use aloft_testkit::scripted::{Fault, Scripted};
+use aloft_testkit::sequence;
+use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
+use aloft_types::{BatchLimits, FinishReason, Sampling, TokenId};
+use aloft_worker::Engine;
+
+fn engine(model: Scripted, kv_pages: usize) -> Engine {
+    Engine::new(Box::new(model), BatchLimits { tokens: 2048, sequences: 16 }, kv_pages)
+}
+
+fn run(engine: &mut Engine, sequences: impl IntoIterator<Item = Sequence>) -> Report {
+    let mut report = Report::new();
+    sequences.into_iter().for_each(|sequence| engine.start(sequence, &mut report));
+    while !engine.is_idle() {
+        engine.step(&mut |more| report.extend(more));
+    }
+    assert_eq!(engine.load().pages_held, 0);
+    report
+}
+
+fn tokens(report: &Report, id: u64) -> Vec<TokenId> {
+    let own = report.iter().filter(|(owner, _)| *owner == SequenceId(id));
+    own.filter_map(|(_, update)| if let Update::Token { id, .. } = update { Some(*id) } else { None }).collect()
+}
+
+fn end(report: &Report, id: u64) -> (Ending, Duration) {
+    match report.iter().rfind(|(owner, _)| *owner == SequenceId(id)) {
+        Some((_, Update::Ended { ending, used })) => (ending.clone(), *used),
+        other => panic!("the last update was {other:?}"),
+    }
+}
+
+#[test]
+fn a_sequence_resumed_elsewhere_goes_on_as_it_would_have() {
+    let sampling =
+        Sampling { presence_penalty: 0.5, frequency_penalty: 0.5, repetition_penalty: 1.5, ..Sampling::default() };
+    let original = Sequence { sampling: sampling.into(), seed: 9, choice: 1, ..sequence(0, &[97, 98], 40) };
+    let whole = tokens(&run(&mut engine(Scripted::babbling(), 8), [original.clone()]), 0);
+    for delivered in [1, 17, 39, 40] {
+        let resumed = Sequence { generated: whole[..delivered].to_vec(), ..original.clone() };
+        assert_eq!(tokens(&run(&mut engine(Scripted::babbling(), 8), [resumed]), 0), whole[delivered..]);
+    }
+}
+
+#[test]
+fn a_steps_time_is_shared_by_work_and_never_exceeds_the_clock() {
+    let started = Instant::now();
+    let report = run(&mut engine(Scripted::babbling(), 80), [sequence(0, &[1; 1000], 1), sequence(1, &[2; 10], 1)]);
+    let (long, short) = (end(&report, 0).1, end(&report, 1).1);
+    assert!(long + short <= started.elapsed());
+    // The scripted model's work: 1,000 a token, 1 a position attended to, 100 a row of logits.
+    let expected = (1_000_000.0 + 500_500.0 + 100.0) / (10_000.0 + 55.0 + 100.0);
+    assert!((long.div_duration_f64(short) / expected - 1.0).abs() < 0.1, "{long:?} and {short:?}");
+}
+
+#[test]
+fn a_failed_step_ends_its_sequences_and_poisons_no_later_one() {
+    let expected = tokens(&run(&mut engine(Scripted::babbling(), 8), [sequence(1, &[1; 40], 5)]), 1);
+    for fault in [Fault::Error, Fault::NotANumber] {
+        let model = Scripted::babbling();
+        model.controls().inject(fault);
+        let mut engine = engine(model, 8);
+        assert!(matches!(end(&run(&mut engine, [sequence(0, &[1; 40], 5)]), 0).0, Ending::Failed(_)));
+        assert_eq!(tokens(&run(&mut engine, [sequence(1, &[1; 40], 5)]), 1), expected);
+    }
+}
+
+#[test]
+fn a_sequence_that_can_never_fit_fails_and_the_rest_finish() {
+    let small = (2..12).map(|id| sequence(id, &[id as TokenId; 3], 20));
+    let report = run(
+        &mut engine(Scripted::babbling(), 4),
+        [sequence(0, &[0; 60], 5), sequence(1, &[1; 40], 24)].into_iter().chain(small),
+    );
+    assert!(matches!(end(&report, 0), (Ending::Failed(_), Duration::ZERO)));
+    assert!((1..12).all(|id| end(&report, id).0 == Ending::Finished(FinishReason::Length)));
+}
