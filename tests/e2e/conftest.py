@@ -14,15 +14,34 @@ aliases = ["gpt-4o-mini"]
 
 [pools.local]
 hourly_usd = 0.10
+
+[workloads.limited]
+limits = { requests_per_minute = 1 }
+
+[workloads.broke]
+budget = { usd = 0 }
 """
 # Long enough for the first run's download.
 START_LIMIT_SECONDS = 900
 
 
 @pytest.fixture(scope="session")
-def base_url(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("aloft")
     (folder / "models.toml").write_text(REGISTRY)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def aloft(folder):
+    def run(*arguments):
+        return subprocess.run([os.environ["ALOFT_BINARY"], *arguments], cwd=folder, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def base_url(folder):
     log = folder / "log"
     with log.open("w") as stderr:
         command = [os.environ["ALOFT_BINARY"], "serve", "--listen", "127.0.0.1:0"]
@@ -39,5 +58,13 @@ def base_url(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def client(base_url):
-    return openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0)
+def client_of(aloft, base_url):
+    def client_of(workload):
+        return openai.OpenAI(base_url=base_url, api_key=aloft("keys", "create", workload).stdout.strip(), max_retries=0)
+
+    return client_of
+
+
+@pytest.fixture(scope="session")
+def client(client_of):
+    return client_of("default")

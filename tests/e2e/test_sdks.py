@@ -77,6 +77,21 @@ def test_errors_become_the_sdks_own_exceptions(client):
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt")
 
 
-def test_the_node_sdk(base_url):
-    environment = os.environ | {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "unused"}
+def test_keys_limits_and_budgets_become_the_sdks_own_exceptions(client, client_of):
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
+    limited = client_of("limited").chat.completions.with_raw_response
+    assert (
+        limited.create(model="chat", messages=QUESTION, max_tokens=1).headers["x-ratelimit-remaining-requests"] == "0"
+    )
+    with pytest.raises(openai.RateLimitError, match="1 requests a minute"):
+        limited.create(model="chat", messages=QUESTION)
+    with pytest.raises(openai.RateLimitError) as refusal:
+        client_of("broke").with_options(max_retries=5).chat.completions.create(model="chat", messages=QUESTION)
+    assert refusal.value.code == "insufficient_quota"
+    assert refusal.value.request.headers["x-stainless-retry-count"] == "0"
+
+
+def test_the_node_sdk(base_url, client):
+    environment = os.environ | {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": client.api_key}
     subprocess.run(["node", "--test", "sdk.test.js"], cwd=Path(__file__).parent, env=environment, check=True)

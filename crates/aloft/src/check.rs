@@ -1,19 +1,19 @@
 //! `aloft check`.
 
-use std::io::Write;
 use std::path::Path;
 
 use aloft_checkpoint::{Allotment, Checkpoint, Hub};
 use aloft_registry::{Model, Registry};
 use aloft_text::ModelText;
 use aloft_types::model::PAGE_TOKENS;
-use aloft_types::{HourlyRate, Named, Source};
+use aloft_types::{HourlyRate, Named, Source, Workload};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
 use crate::embedded::{Plan, about};
 use crate::serve::check_exposure;
+use crate::{Config, block_on, data_dir, output};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,7 +22,8 @@ pub struct Options {
     json: bool,
 }
 
-pub fn run(config: &Path, options: &Options) -> Result<()> {
+pub fn run(config: &Config, options: &Options) -> Result<()> {
+    let config = config.path();
     let outcome = check(config);
     let report = match (&outcome, options.json) {
         (Ok((registry, plan)), false) => as_text(config, registry, plan),
@@ -30,13 +31,16 @@ pub fn run(config: &Path, options: &Options) -> Result<()> {
         (Err(error), true) => format!("{:#}\n", failure_as_json(error)),
         (Err(_), false) => String::new(),
     };
-    std::io::stdout().write_all(report.as_bytes())?;
+    output::print(&report)?;
     outcome.map(drop)
 }
 
 fn check(config: &Path) -> Result<(Registry, Plan)> {
     let (registry, hub) = (Registry::read(config)?, Hub::from_env());
-    check_exposure(&registry.server)?;
+    block_on(async {
+        let ledger = data_dir::existing_ledger(&registry.server.data_dir).await?;
+        check_exposure(&registry.server, ledger.as_ref()).await
+    })?;
     let plan = Plan::make(&registry, &hub)?;
     // A folder's other files are at hand, so they can be checked without a download.
     for model in registry.models.iter().filter(|model| matches!(model.source, Source::Folder(_))) {
@@ -47,8 +51,7 @@ fn check(config: &Path) -> Result<(Registry, Plan)> {
 }
 
 fn as_text(config: &Path, Registry { pool, models, .. }: &Registry, plan: &Plan) -> String {
-    let price =
-        pool.rate.map_or("no price, so replies carry no cost".into(), |rate| format!("${} an hour", rate.usd()));
+    let price = pool.rate.map_or("no price, so replies carry no cost".into(), |rate| format!("{} an hour", rate.0));
     let mut text = format!(
         "{} is valid.\n\npool {}: memory {}, threads {}, kernels {}, {}, {price}\n",
         config.display(),
@@ -69,7 +72,7 @@ fn as_text(config: &Path, Registry { pool, models, .. }: &Registry, plan: &Plan)
     text
 }
 
-fn as_json(Registry { pool, models, .. }: &Registry, plan: &Plan) -> Value {
+fn as_json(Registry { server, cache, pool, models, workloads, retention, .. }: &Registry, plan: &Plan) -> Value {
     let model = |(model, memory): (&Model, &Allotment)| {
         json!({
             "name": model.name,
@@ -89,6 +92,10 @@ fn as_json(Registry { pool, models, .. }: &Registry, plan: &Plan) -> Value {
     };
     json!({
         "ok": true,
+        "server": { "listen": server.listen.to_string(), "max_body_bytes": server.max_body_bytes },
+        "cache": { "size_bytes": cache.bytes, "ttl_seconds": cache.ttl.as_secs_f64() },
+        "ledger": { "retention_seconds": retention.as_secs_f64() },
+        "workloads": workloads.iter().map(workload_json).collect::<Value>(),
         "pools": [{
             "name": pool.name,
             "tier": pool.tier.name(),
@@ -98,6 +105,16 @@ fn as_json(Registry { pool, models, .. }: &Registry, plan: &Plan) -> Value {
             "kernels": plan.compute.kernels().name(),
         }],
         "models": models.iter().zip(&plan.allotments).map(model).collect::<Value>(),
+    })
+}
+
+fn workload_json(workload: &Workload) -> Value {
+    json!({
+        "name": workload.name,
+        "owner": workload.owner,
+        "priority": workload.priority.name(),
+        "limits": { "requests_per_minute": workload.requests_per_minute, "tokens_per_minute": workload.tokens_per_minute },
+        "budget": workload.budget.map(|budget| json!({ "usd": budget.limit.usd(), "per": budget.per.name(), "action": budget.action.name() })),
     })
 }
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::thread;
 
 use aloft_checkpoint::{Allotment, Checkpoint, Hub};
-use aloft_gateway::{Catalog, Gateway, ServedModel, WorkerLink};
+use aloft_gateway::{Catalog, Gateway, Loaded, ServedModel, WorkerLink};
 use aloft_models::{ARITHMETIC_VERSION, Compute};
 use aloft_registry::{Model, Registry};
 use aloft_text::ModelText;
 use aloft_types::Named;
 use aloft_types::model::PAGE_TOKENS;
-use aloft_worker::{Engine, Worker};
+use aloft_worker::{Engine, Worker, measure_speed};
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 
@@ -46,7 +46,7 @@ pub fn about(model: &Model) -> impl FnOnce() -> String {
 pub fn run(registry: &Registry, gateway: &Gateway, ready: impl FnOnce()) -> Result<()> {
     let hub = Hub::from_env();
     let Plan { compute, allotments, machine } = Plan::make(registry, &hub)?;
-    let (link, end) = WorkerLink::channel(format!("{}-0", registry.pool.name), registry.pool.rate);
+    let (link, end) = WorkerLink::channel(format!("{}-0", registry.pool.name), registry.pool.clone());
     let (mut worker, mut served) = (Worker::default(), Vec::new());
     for (model, memory) in registry.models.iter().zip(&allotments) {
         let (engine, offer) = load(model, memory, &hub, &compute, &link).with_context(about(model))?;
@@ -85,7 +85,10 @@ fn load(
 
     let digest = blake3::hash(format!("{identity} {ARITHMETIC_VERSION}").as_bytes()).to_hex();
     let fingerprint = format!("fp_{}_{}_{}", &digest[..12], model.precision.name(), compute.kernels().name());
-    let vocabulary = checkpoint.architecture.vocabulary;
-    let served = ServedModel::new(model.clone(), text, vocabulary, memory.context, fingerprint, Arc::clone(link));
-    Ok((Engine::new(weights?, model.batch, memory.kv_pages), served))
+    let mut weights = weights?;
+    let speed =
+        measure_speed(&mut *weights, memory.kv_pages).map_err(|error| anyhow!("its first step failed: {error}"))?;
+    let loaded =
+        Loaded { text, vocabulary: checkpoint.architecture.vocabulary, context: memory.context, fingerprint, speed };
+    Ok((Engine::new(weights, model.batch, memory.kv_pages), ServedModel::new(model.clone(), loaded, Arc::clone(link))))
 }

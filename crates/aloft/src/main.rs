@@ -1,13 +1,20 @@
 //! The command line. It wires the other crates together, and decides nothing itself.
 
+mod admin;
+mod budget;
 mod check;
+mod cost;
+mod data_dir;
 mod embedded;
+mod keys;
 mod machine;
+mod output;
 mod serve;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use aloft_registry::Registry;
 use clap::{Parser, Subcommand};
 
 /// A step frees and allocates megabytes of activations, which the system allocator would hand back
@@ -32,14 +39,44 @@ enum Command {
     Serve(serve::Options),
     /// Validate the registry, and say whether its models fit. Loads no weights
     Check(check::Options),
+    /// The bill, broken down. Works whether or not the gateway is running
+    Cost(cost::Options),
+    /// Create, list and revoke API keys
+    Keys(keys::Options),
+    /// See how much of each budget is spent, or add to one
+    Budget(budget::Options),
+}
+
+/// The `--config` option.
+struct Config(Option<PathBuf>);
+
+impl Config {
+    fn path(&self) -> &Path {
+        self.0.as_deref().unwrap_or(Path::new("models.toml"))
+    }
+
+    /// For the commands that need no model: `aloft serve --model` leaves them no file to read.
+    fn read_or_default(&self, data_dir: Option<PathBuf>) -> anyhow::Result<Registry> {
+        let absent = self.0.is_none() && !self.path().exists();
+        let mut registry = if absent { Registry::default() } else { Registry::read(self.path())? };
+        registry.server.data_dir = data_dir.unwrap_or(registry.server.data_dir);
+        Ok(registry)
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 fn main() -> ExitCode {
     let Cli { config, command } = Cli::parse();
-    let config = config.unwrap_or("models.toml".into());
+    let config = Config(config);
     let outcome = match command {
         Command::Serve(options) => serve::run(&config, options),
         Command::Check(options) => check::run(&config, &options),
+        Command::Cost(options) => cost::run(&config, options),
+        Command::Keys(options) => keys::run(&config, options),
+        Command::Budget(options) => budget::run(&config, options),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");

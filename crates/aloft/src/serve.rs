@@ -6,18 +6,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aloft_gateway::Gateway;
+use aloft_ledger::Ledger;
 use aloft_registry::{Model, Registry, Server, parse_address, parse_name, parse_rate, parse_source};
 use aloft_types::{HourlyRate, Precision};
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
-use crate::embedded;
+use crate::admin::notifier;
+use crate::data_dir::DataDir;
+use crate::{Config, embedded};
 
 /// Connections that may wait to be accepted. The usual 128 drops some of a burst.
 const BACKLOG: u32 = 4096;
+/// Room for every row that the ledger may have to leave in the log.
+const MAX_WAITING_LOG_LINES: usize = 128_000;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -33,10 +39,10 @@ pub struct Options {
     /// Where to listen [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     listen: Option<SocketAddr>,
-    /// The folder for the gateway's own files [default: .aloft]
+    /// The folder for the ledger and the admin key [default: .aloft]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Answer anyone who can reach the address, not only this machine
+    /// While there are no keys, answer anyone who can reach the address
     #[arg(long)]
     allow_unauthenticated: bool,
     /// [default: text on a terminal, json anywhere else]
@@ -50,21 +56,24 @@ enum LogFormat {
     Json,
 }
 
-pub fn run(config: &Path, options: Options) -> Result<()> {
-    start_logging(options.log_format);
-    let registry = registry(config, options)?;
-    check_exposure(&registry.server)?;
+pub fn run(config: &Config, options: Options) -> Result<()> {
+    let _flush_logs = start_logging(options.log_format);
+    let registry = registry(config.path(), options)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(serve(registry));
     runtime.shutdown_background();
     outcome
 }
 
-pub fn check_exposure(server: &Server) -> Result<()> {
-    if !server.listen.ip().is_loopback() && !server.allow_unauthenticated {
+pub async fn check_exposure(server: &Server, ledger: Option<&Ledger>) -> Result<()> {
+    let has_keys = match ledger {
+        Some(ledger) => !ledger.keys().await?.is_empty(),
+        None => false,
+    };
+    if !(server.listen.ip().is_loopback() || has_keys || server.allow_unauthenticated) {
         bail!(
-            "listening on {} would let anyone who can reach this machine use it\n  help: listen on 127.0.0.1, \
-             or opt in with --allow-unauthenticated or `allow_unauthenticated = true` under [server]",
+            "listening on {} with no keys would let anyone who can reach this machine use it\n  help: make a key with \
+             `aloft keys create default`, or opt out with --allow-unauthenticated or `allow_unauthenticated = true` under [server]",
             server.listen
         );
     }
@@ -90,9 +99,21 @@ fn registry(config: &Path, options: Options) -> Result<Registry> {
 
 async fn serve(registry: Registry) -> Result<()> {
     let settings = registry.server.clone();
+    let Some(data_dir) = DataDir::claim(&settings.data_dir)? else {
+        bail!(
+            "another gateway is using {}\n  help: stop it, or give this one a --data-dir of its own",
+            settings.data_dir.display()
+        );
+    };
+    let ledger = data_dir.ledger().await?;
+    check_exposure(&settings, Some(&ledger)).await?;
+    let (notifier, _courier) = notifier(&registry)?;
     let listener = listen(settings.listen).with_context(|| format!("cannot listen on {}", settings.listen))?;
     let url = format!("http://{}/v1", listener.local_addr()?);
-    let gateway = Gateway::new(&registry.cache);
+    let gateway = Gateway::start(&registry, ledger.clone(), &data_dir.admin_key()?, notifier)
+        .await
+        .context("cannot write the ledger")?;
+    data_dir.announce(listener.local_addr()?)?;
 
     let (stopped, worker_outcome) = oneshot::channel();
     let for_worker = Arc::clone(&gateway);
@@ -110,11 +131,20 @@ async fn serve(registry: Registry) -> Result<()> {
         let _ = drain.send(());
         next_signal().await;
     };
-    tokio::select! {
-        () = aloft_gateway::serve(gateway, &settings, listener, draining) => Ok(()),
+    let outcome = tokio::select! {
+        () = aloft_gateway::serve(Arc::clone(&gateway), &settings, listener, draining) => Ok(()),
         () = signals => Ok(()),
         outcome = worker_outcome => outcome.unwrap_or_else(|_| Err(anyhow!("the worker crashed"))),
-    }
+    };
+    let recorded = gateway.close().await;
+    ledger.close().await;
+    outcome.and_then(|()| {
+        if recorded {
+            Ok(())
+        } else {
+            Err(anyhow!("the ledger could not be written; the log has the rows that it lacks"))
+        }
+    })
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
@@ -124,12 +154,16 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-fn start_logging(format: Option<LogFormat>) {
+/// Lines are written by a thread of their own, so a stalled reader of stderr loses lines, not requests.
+fn start_logging(format: Option<LogFormat>) -> WorkerGuard {
+    let (writer, flush) =
+        NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_LOG_LINES).finish(std::io::stderr());
     let terminal = std::io::stderr().is_terminal();
     let filter = EnvFilter::try_from_env("ALOFT_LOG").unwrap_or_else(|_| "warn,aloft=info".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_target(false);
     match format.unwrap_or(if terminal { LogFormat::Text } else { LogFormat::Json }) {
         LogFormat::Text => logs.with_ansi(terminal && std::env::var_os("NO_COLOR").is_none()).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
+    flush
 }

@@ -76,14 +76,14 @@ impl Checkpoint {
         })
     }
 
-    /// Changes whenever a file that affects answers does: the hub's commit, or a hash of the contents.
+    /// Changes whenever a file that affects answers does. A hub's commit stands in for the weights,
+    /// which would take long to hash.
     pub fn identity(&self) -> Result<String, Error> {
-        if let Some(commit) = &self.commit {
-            return Ok(commit.clone());
-        }
         let text_files = [CONFIG, TOKENIZER].iter().chain(&OPTIONAL_TEXT_FILES).map(|name| self.folder.join(name));
+        let weights = self.tensors.paths().filter(|_| self.commit.is_none());
         let mut hasher = blake3::Hasher::new();
-        for path in text_files.filter(|path| path.exists()).chain(self.tensors.paths()) {
+        hasher.update(self.commit.as_deref().unwrap_or_default().as_bytes());
+        for path in text_files.filter(|path| path.exists()).chain(weights) {
             let hashed = File::open(&path).and_then(|file| hasher.update_reader(file).map(drop));
             hashed.map_err(|error| Error::file(&path, error))?;
         }

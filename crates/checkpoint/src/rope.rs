@@ -77,8 +77,9 @@ impl Rope {
     /// Each pair's cosine at `position`, then each pair's sine.
     pub fn rotation(&self, position: usize) -> impl Iterator<Item = f32> {
         // The angle is an f32, as in transformers: it is what the model was trained with.
-        let angles = self.frequencies.iter().map(move |frequency| position as f32 * frequency);
-        angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.magnitude)
+        // Its sine is taken in f64 and then rounded, which hides the differences between C libraries.
+        let angles = self.frequencies.iter().map(move |frequency| f64::from(position as f32 * frequency));
+        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32 * self.magnitude)
     }
 }
 

@@ -72,9 +72,15 @@ impl ResponseCache {
         Arc::new(Self { finished: (settings.bytes > 0).then(|| finished.build()), in_flight: Mutex::default() })
     }
 
-    pub fn look_up(self: &Arc<Self>, model: &ServedModel, request: &Request, control: CacheControl) -> Lookup {
+    pub fn look_up(
+        self: &Arc<Self>,
+        workload: &str,
+        model: &ServedModel,
+        request: &Request,
+        control: CacheControl,
+    ) -> Lookup {
         let storable = self.finished.is_some() && request.is_repeatable() && control != CacheControl::Avoid;
-        let key = storable.then(|| key(model, request));
+        let key = storable.then(|| key(workload, model, request));
         let shared_key = key.filter(|_| control == CacheControl::Use);
 
         let mut in_flight = self.in_flight.lock();
@@ -91,8 +97,9 @@ impl ResponseCache {
     }
 }
 
-fn key(model: &ServedModel, request: &Request) -> Key {
-    let identity = (model.name(), &model.fingerprint, model.context, request);
+/// Workloads share nothing: a hit would tell one what another had asked.
+fn key(workload: &str, model: &ServedModel, request: &Request) -> Key {
+    let identity = (workload, model.name(), &model.loaded.fingerprint, model.loaded.context, request);
     blake3::hash(&serde_json::to_vec(&identity).expect("a request's map keys are strings or integers"))
 }
 
@@ -113,6 +120,10 @@ impl Flight {
         if !events.is_empty() {
             self.writer.send_modify(|transcript| transcript.events.append(events));
         }
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.writer.borrow().heap_bytes()
     }
 
     /// Completes when the last reader has left. From then on no other can join.

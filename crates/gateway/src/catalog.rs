@@ -1,36 +1,37 @@
 //! The models on offer, and the queue in front of each.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use aloft_policy::{Queue, Size, Ticket};
 use aloft_text::ModelText;
-use aloft_types::{ApiError, ErrorKind};
-use tokio::sync::{Semaphore, SemaphorePermit, TryAcquireError};
+use aloft_types::model::Speed;
+use aloft_types::{ApiError, DeviceTime, ErrorKind, Request, Usage, Workload};
+use parking_lot::Mutex;
 
 use crate::WorkerLink;
 
+/// What is known of a model once it has loaded.
+pub struct Loaded {
+    pub text: ModelText,
+    pub vocabulary: usize,
+    pub context: usize,
+    /// Changes whenever the model's answers could.
+    pub fingerprint: String,
+    pub speed: Speed,
+}
+
 pub struct ServedModel {
     pub(crate) settings: aloft_registry::Model,
-    pub(crate) text: ModelText,
-    pub(crate) vocabulary: usize,
-    pub(crate) context: usize,
-    pub(crate) fingerprint: String,
+    pub(crate) loaded: Loaded,
     pub(crate) worker: Arc<WorkerLink>,
-    /// One for each sequence that may be running or waiting.
-    seats: Semaphore,
+    queue: Mutex<Queue>,
 }
 
 impl ServedModel {
-    /// `fingerprint` must change whenever the model's answers could.
-    pub fn new(
-        settings: aloft_registry::Model,
-        text: ModelText,
-        vocabulary: usize,
-        context: usize,
-        fingerprint: String,
-        worker: Arc<WorkerLink>,
-    ) -> Self {
-        let seats = Semaphore::new(settings.batch.sequences + settings.max_queue);
-        Self { settings, text, vocabulary, context, fingerprint, worker, seats }
+    pub fn new(settings: aloft_registry::Model, loaded: Loaded, worker: Arc<WorkerLink>) -> Self {
+        let queue = Mutex::new(Queue::new(&settings.name, settings.batch.sequences, settings.max_queue, loaded.speed));
+        Self { settings, loaded, worker, queue }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -42,21 +43,38 @@ impl ServedModel {
         [&self.settings.name].into_iter().chain(&self.settings.aliases).map(String::as_str)
     }
 
-    /// Seats all of a request's sequences, or none.
-    pub(crate) fn admit(&self, sequences: usize) -> Result<SemaphorePermit<'_>, ApiError> {
-        let (name, capacity) = (self.name(), self.settings.batch.sequences + self.settings.max_queue);
-        if sequences > capacity {
-            let message = format!(
-                "this request needs {sequences} sequences (prompts × n), but `{name}` takes at most {capacity}"
-            );
-            return Err(ApiError::invalid("n", message));
-        }
-        self.seats.try_acquire_many(sequences as u32).map_err(|_: TryAcquireError| {
-            ApiError::new(
-                ErrorKind::QueueFull,
-                format!("the queue for `{name}` is full ({capacity} sequences); try again shortly"),
-            )
-        })
+    pub(crate) fn seat(&self, workload: &Workload, request: &Request) -> Result<Seats<'_>, ApiError> {
+        let blame = |error: ApiError| match error.kind {
+            ErrorKind::InvalidValue => error.at(if request.choices > 1 { "n" } else { request.input.param() }),
+            _ => error,
+        };
+        Ok(Seats { queue: &self.queue, ticket: self.queue.lock().enter(workload, request.sequences()).map_err(blame)? })
+    }
+}
+
+/// A request's place in a model's [`Queue`], until this is dropped.
+pub struct Seats<'a> {
+    queue: &'a Mutex<Queue>,
+    ticket: Ticket,
+}
+
+impl Seats<'_> {
+    pub fn weigh(&self, size: Size, wait_limit: Duration) -> Result<Duration, ApiError> {
+        self.queue.lock().weigh(self.ticket, size, wait_limit)
+    }
+
+    pub fn start(&self) {
+        self.queue.lock().start(self.ticket);
+    }
+
+    pub fn learn(&self, usage: &Usage, time: DeviceTime) {
+        self.queue.lock().learn(self.ticket, usage, time);
+    }
+}
+
+impl Drop for Seats<'_> {
+    fn drop(&mut self) {
+        self.queue.lock().leave(self.ticket);
     }
 }
 

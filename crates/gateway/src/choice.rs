@@ -1,10 +1,10 @@
 //! One choice of an answer: a worker's updates in, events out.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use aloft_text::Transcriber;
 use aloft_types::protocol::{Ending, Score, Sequence, SequenceId, Update};
-use aloft_types::{ApiError, Delta, ErrorKind, Event, FinishReason, Input, Request, TokenId};
+use aloft_types::{ApiError, Delta, DeviceTime, ErrorKind, Event, FinishReason, Input, Request, TokenId};
 
 use crate::ServedModel;
 
@@ -13,26 +13,29 @@ pub struct Choice<'a> {
     index: usize,
     id: SequenceId,
     end_tokens: Vec<TokenId>,
+    is_chat: bool,
     transcriber: Transcriber<'a>,
     /// The prompt, until it has been written out.
     echo: Option<Echo<'a>>,
     /// The client has had this choice's last event. The worker may still be a step or two ahead.
     finished: bool,
-    /// Its share of the engine's time, once the worker has let go of it.
-    pub used: Option<Duration>,
-    pub cached_tokens: usize,
+    /// The worker has let go of it.
+    pub ended: bool,
+    pub used: DeviceTime,
+    /// `None` until the engine has begun on it.
+    pub cached_tokens: Option<usize>,
     pub completion_tokens: usize,
 }
 
 struct Echo<'a> {
-    tokens: std::sync::Arc<[TokenId]>,
+    tokens: Arc<[TokenId]>,
     text: Option<&'a str>,
     scores: Option<Vec<Score>>,
 }
 
 impl<'a> Choice<'a> {
     pub fn new(model: &'a ServedModel, request: &'a Request, index: usize, sequence: &Sequence) -> Self {
-        let (vocabulary, stops) = (model.text.vocabulary(), request.stop.clone());
+        let (vocabulary, stops) = (model.loaded.text.vocabulary(), request.stop.clone());
         let (transcriber, text) = match &request.input {
             Input::Chat(_) => (Transcriber::fresh(vocabulary, stops), None),
             Input::Prompts(prompts) => {
@@ -44,6 +47,7 @@ impl<'a> Choice<'a> {
             index,
             id: sequence.id,
             end_tokens: sequence.end_tokens.clone(),
+            is_chat: matches!(request.input, Input::Chat(_)),
             transcriber,
             echo: request.echo.then(|| Echo {
                 tokens: sequence.prompt.clone(),
@@ -51,47 +55,50 @@ impl<'a> Choice<'a> {
                 scores: sequence.score_prompt.then(Vec::new),
             }),
             finished: false,
-            used: None,
-            cached_tokens: 0,
+            ended: false,
+            used: DeviceTime::default(),
+            cached_tokens: None,
             completion_tokens: 0,
         }
     }
 
     pub fn cancel(&self) {
-        if self.used.is_none() {
+        if !self.ended {
             self.model.worker.cancel(self.id);
         }
     }
 
     pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<(), ApiError> {
-        if let Update::Ended { used, .. } = update {
-            self.used = Some(used);
-        }
+        self.ended |= matches!(update, Update::Ended(_));
         match update {
+            Update::Used(time) => self.used += time,
             _ if self.finished => {}
-            Update::Started { cached_tokens } => self.cached_tokens = cached_tokens,
+            Update::Started { cached_tokens } => self.cached_tokens = Some(cached_tokens),
             Update::PromptScore(score) => {
                 if let Some(Echo { scores: Some(scores), .. }) = &mut self.echo {
                     scores.push(score);
                 }
             }
             Update::Token { id, score } => self.token(id, score, events),
-            Update::Ended { ending: Ending::Finished(reason), .. } => self.finish(reason, events),
-            Update::Ended { ending: Ending::Cancelled, .. } => return Err(cancelled()),
-            Update::Ended { ending: Ending::Failed(reason), .. } => {
+            Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
+            Update::Ended(Ending::Cancelled) => return Err(cancelled()),
+            Update::Ended(Ending::Failed(reason)) => {
                 return Err(ApiError::new(ErrorKind::Internal, format!("the model failed: {reason}")));
             }
         }
         Ok(())
     }
 
-    /// The token that ends an answer is counted, but is no part of its text or its logprobs.
+    /// The token that ends an answer is counted, but is no part of its text. It has a logprob in text
+    /// completions, whose clients count on one for each token, and none in chat, as at OpenAI.
     fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) {
         self.completion_tokens += 1;
         self.write_echo(events);
         if !self.end_tokens.contains(&id) {
             let delta = self.transcriber.push(id, score);
             self.write(delta, events);
+        } else if !self.is_chat {
+            self.write(self.transcriber.unwritten(id, score), events);
         }
         if self.transcriber.stopped() {
             self.finish(FinishReason::Stop, events);

@@ -1,11 +1,15 @@
-//! The path of a request: wire format, response cache, admission, text, worker, and back as events.
+//! The path of a request: key, wire format, limits, response cache, admission, text, worker, and back
+//! as events, with a row in the ledger before the last of them.
 
+mod accounts;
+mod backlog;
 mod cache;
 mod catalog;
 mod choice;
 mod generate;
 mod http;
 mod link;
+mod notify;
 mod prompt;
 mod record;
 mod transcript;
@@ -13,35 +17,66 @@ mod transcript;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_types::{ApiError, ErrorKind, Request};
+use aloft_ledger::{Ledger, Machine, Recorder};
+use aloft_registry::Registry;
+use aloft_types::{ApiError, ErrorKind, Named, Request};
+use jiff::Timestamp;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
-pub use catalog::{Catalog, ServedModel};
+pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
+pub use catalog::{Catalog, Loaded, ServedModel};
 pub use http::serve;
 pub use link::{WorkerEnd, WorkerLink};
+pub use notify::Notifier;
 
+use accounts::Caller;
 use cache::{CacheControl, CacheState, Lookup, ResponseCache};
-use prompt::Tokenizing;
 use record::Record;
 use transcript::Reader;
 
 /// How long a request waits for the models to load.
 const LOAD_WAIT: Duration = Duration::from_secs(60);
+/// How long shutdown waits for workers to let go of cancelled requests.
+const RECORD_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Gateway {
     /// `None` until the models have loaded.
     catalog: watch::Sender<Option<Arc<Catalog>>>,
     cache: Arc<ResponseCache>,
-    tokenizing: Tokenizing,
+    accounts: Accounts,
+    admin_key: blake3::Hash,
+    recorder: Recorder,
+    /// Set to end every generation. Each request holds a receiver until it is recorded.
+    stopping: watch::Sender<bool>,
 }
 
 impl Gateway {
-    pub fn new(cache: &aloft_registry::Cache) -> Arc<Self> {
-        Arc::new(Self {
+    /// The bill for this machine starts here.
+    pub async fn start(
+        registry: &Registry,
+        ledger: Ledger,
+        admin_key: &str,
+        notifier: Notifier,
+    ) -> Result<Arc<Self>, aloft_ledger::Error> {
+        let machine = Machine {
+            id: new_id(),
+            pool: registry.pool.name.clone(),
+            tier: registry.pool.tier.name().into(),
+            rate: registry.pool.rate,
+            started_at: Timestamp::now(),
+        };
+        let accounts = Accounts::open(ledger.clone(), &registry.workloads, notifier.clone()).await?;
+        let recorder = Recorder::start(ledger, machine, registry.retention).await?;
+        tokio::spawn(announce_ledger_failures(recorder.failure(), notifier));
+        Ok(Arc::new(Self {
             catalog: watch::Sender::new(None),
-            cache: ResponseCache::new(cache),
-            tokenizing: Tokenizing::new(),
-        })
+            cache: ResponseCache::new(&registry.cache),
+            accounts,
+            admin_key: blake3::hash(admin_key.as_bytes()),
+            recorder,
+            stopping: watch::Sender::new(false),
+        }))
     }
 
     /// New requests go to these models. Those under way finish on the ones that they began on.
@@ -49,16 +84,36 @@ impl Gateway {
         self.catalog.send_replace(Some(Arc::new(catalog)));
     }
 
+    /// Ends the requests under way and records them. False if the ledger could not take every row.
+    pub async fn close(&self) -> bool {
+        self.stop_requests().await;
+        self.recorder.close().await
+    }
+
+    async fn stop_requests(&self) {
+        self.stopping.send_replace(true);
+        let _ = timeout(RECORD_WAIT, self.stopping.closed()).await;
+    }
+
     fn catalog_now(&self) -> Result<Arc<Catalog>, ApiError> {
         self.catalog
             .borrow()
             .clone()
-            .ok_or_else(|| ApiError::new(ErrorKind::Unavailable, "the models are still loading"))
+            .ok_or_else(|| ApiError::passing(ErrorKind::Unavailable, "the models are still loading"))
     }
 
     async fn catalog(&self) -> Result<Arc<Catalog>, ApiError> {
-        let _ = tokio::time::timeout(LOAD_WAIT, self.catalog.subscribe().wait_for(Option::is_some)).await;
+        let _ = timeout(LOAD_WAIT, self.catalog.subscribe().wait_for(Option::is_some)).await;
         self.catalog_now()
+    }
+
+    /// No work is taken on that could not be recorded.
+    fn check_ledger(&self) -> Result<(), ApiError> {
+        self.recorder.failure().borrow().as_ref().map_or(Ok(()), |_| Err(record::ledger_unavailable()))
+    }
+
+    fn open_record(&self, request_id: String, caller: Caller) -> Record {
+        Record::new(request_id, caller, self.recorder.clone(), self.stopping.subscribe())
     }
 
     /// Finds the answer to `request`, or sets about generating it. Dropping the last reader cancels it.
@@ -69,20 +124,32 @@ impl Gateway {
         control: CacheControl,
         record: &Record,
     ) -> (Reader, CacheState) {
-        let (state, transcript) = match self.cache.look_up(model, &request, control) {
+        let lookup = self.cache.look_up(&record.tenant().workload.name, model, &request, control);
+        let (state, transcript) = match lookup {
             Lookup::Found(transcript) => (CacheState::Hit, transcript),
             Lookup::Absent { state, transcript, flight } => {
-                tokio::spawn(generate::generate(
-                    Arc::clone(model),
-                    request,
-                    self.tokenizing.clone(),
-                    flight,
-                    record.clone(),
-                ));
+                tokio::spawn(generate::generate(Arc::clone(model), request, flight, record.clone()));
                 (state, transcript)
             }
         };
         record.note(|facts| facts.cache = Some(state));
         (Reader::new(transcript, state == CacheState::Hit, record.clone()), state)
+    }
+}
+
+/// Unique, and in order of time.
+fn new_id() -> String {
+    uuid::Uuid::now_v7().simple().to_string()
+}
+
+async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String>>, notifier: Notifier) {
+    while failure.changed().await.is_ok() {
+        let error = failure.borrow_and_update().clone();
+        if let Some(error) = error {
+            tracing::error!(error, "the ledger cannot be written");
+            notifier.send(&format!("The ledger cannot be written, so requests are refused until it can: {error}"));
+        } else {
+            notifier.send("The ledger can be written again, and the rows that were waiting are in it.");
+        }
     }
 }

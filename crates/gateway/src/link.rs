@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
+use aloft_registry::Pool;
 use aloft_types::protocol::{Command, Report, Sequence, SequenceId, Update};
-use aloft_types::{ApiError, ErrorKind, HourlyRate};
+use aloft_types::{ApiError, ErrorKind};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -18,7 +19,7 @@ type Routes = Arc<Mutex<Option<HashMap<SequenceId, (usize, UnboundedSender<(usiz
 
 pub struct WorkerLink {
     pub(crate) id: String,
-    pub(crate) rate: Option<HourlyRate>,
+    pub(crate) pool: Pool,
     commands: mpsc::Sender<Command>,
     routes: Routes,
     next_sequence: AtomicU64,
@@ -32,10 +33,10 @@ pub struct WorkerEnd {
 
 impl WorkerLink {
     /// A link to a worker in this process.
-    pub fn channel(id: String, rate: Option<HourlyRate>) -> (Arc<Self>, WorkerEnd) {
+    pub fn channel(id: String, pool: Pool) -> (Arc<Self>, WorkerEnd) {
         let (sender, commands) = mpsc::channel();
         let routes = Arc::new(Mutex::new(Some(HashMap::new())));
-        let link = Self { id, rate, commands: sender, routes: Arc::clone(&routes), next_sequence: AtomicU64::new(0) };
+        let link = Self { id, pool, commands: sender, routes: Arc::clone(&routes), next_sequence: AtomicU64::new(0) };
         (Arc::new(link), WorkerEnd { commands, routes })
     }
 
@@ -44,7 +45,7 @@ impl WorkerLink {
     }
 
     pub(crate) fn lost(&self) -> ApiError {
-        ApiError::new(ErrorKind::Unavailable, format!("the worker {} has stopped", self.id))
+        ApiError::passing(ErrorKind::Unavailable, format!("the worker {} has stopped", self.id))
     }
 
     pub(crate) fn new_sequence_id(&self) -> SequenceId {
@@ -71,7 +72,7 @@ impl WorkerEnd {
         let mut routes = self.routes.lock();
         let Some(routes) = routes.as_mut() else { return };
         for (id, update) in report {
-            let ended = matches!(update, Update::Ended { .. });
+            let ended = matches!(update, Update::Ended(_));
             if let Some((index, request)) = routes.get(&id) {
                 let _ = request.send((*index, update));
             }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use aloft_types::{ApiError, ErrorKind, Input, Prompt, Request, TokenId};
 use tokio::sync::Semaphore;
 
-use crate::ServedModel;
+use crate::{Loaded, ServedModel};
 
-/// Tokenizing takes some hundred times its input's size in memory, so long inputs take turns.
+/// Tokenizing takes some hundred times its input's size in memory, so a workload's long inputs
+/// take turns.
 const LONG_INPUT_BYTES: usize = 32 << 10;
 /// Logprobs in one answer, alternatives included.
 const MAX_LOGPROBS: usize = 4_000_000;
@@ -18,26 +19,19 @@ pub struct Fitted {
     pub max_tokens: usize,
 }
 
-#[derive(Clone)]
-pub struct Tokenizing {
-    long_input_turn: Arc<Semaphore>,
-}
-
-impl Tokenizing {
-    pub fn new() -> Self {
-        Self { long_input_turn: Arc::new(Semaphore::new(1)) }
-    }
-
-    pub async fn prompts(self, model: &Arc<ServedModel>, request: &Arc<Request>) -> Result<Vec<Fitted>, ApiError> {
-        let long = text_bytes(&request.input) > LONG_INPUT_BYTES;
-        let turn = if long { self.long_input_turn.acquire_owned().await.ok() } else { None };
-        let (model, request) = (Arc::clone(model), Arc::clone(request));
-        let work = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            fit_all(&model, &request)
-        });
-        work.await.map_err(|_| ApiError::new(ErrorKind::Internal, "the tokenizer failed on this input"))?
-    }
+pub async fn fit(
+    model: &Arc<ServedModel>,
+    request: &Arc<Request>,
+    turns: &Arc<Semaphore>,
+) -> Result<Vec<Fitted>, ApiError> {
+    let long = text_bytes(&request.input) > LONG_INPUT_BYTES;
+    let turn = if long { Arc::clone(turns).acquire_owned().await.ok() } else { None };
+    let (model, request) = (Arc::clone(model), Arc::clone(request));
+    let work = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        fit_all(&model.loaded, &request)
+    });
+    work.await.map_err(|_| ApiError::new(ErrorKind::Internal, "the tokenizer failed on this input"))?
 }
 
 fn text_bytes(input: &Input) -> usize {
@@ -51,9 +45,9 @@ fn text_bytes(input: &Input) -> usize {
     }
 }
 
-fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiError> {
+fn fit_all(model: &Loaded, request: &Request) -> Result<Vec<Fitted>, ApiError> {
     check_ids(model, request.sampling.logit_bias.keys()).map_err(|error| error.at("logit_bias"))?;
-    let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit(model, tokens?, request.max_tokens);
+    let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request.max_tokens);
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
         Input::Chat(conversation) => {
             fit(model.text.encode_chat(conversation, model.context)).map(|prompt| vec![prompt])
@@ -63,7 +57,15 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiErr
                 Prompt::Text(text) => model.text.encode_prompt(text, model.context),
                 Prompt::Tokens(tokens) => Ok(tokens.clone()),
             };
-            prompts.iter().map(encode).map(fit).collect()
+            let numbered = |index, error: ApiError| match prompts.len() {
+                1 => error,
+                _ => ApiError { message: format!("`prompt[{index}]`: {error}"), ..error },
+            };
+            prompts
+                .iter()
+                .enumerate()
+                .map(|(index, prompt)| fit(encode(prompt)).map_err(|error| numbered(index, error)))
+                .collect()
         }
     };
     let prompts = prompts.map_err(|error| error.at(request.input.param()))?;
@@ -80,7 +82,7 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiErr
     Ok(prompts)
 }
 
-fn fit(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<Fitted, ApiError> {
+fn fit_one(model: &Loaded, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<Fitted, ApiError> {
     if tokens.is_empty() {
         return Err(ApiError::new(
             ErrorKind::InvalidValue,
@@ -101,7 +103,7 @@ fn fit(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<
     Ok(Fitted { tokens: tokens.into(), max_tokens })
 }
 
-fn check_ids<'a>(model: &ServedModel, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), ApiError> {
+fn check_ids<'a>(model: &Loaded, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), ApiError> {
     let Some(id) = ids.find(|&&id| id as usize >= model.vocabulary) else { return Ok(()) };
     Err(ApiError::new(
         ErrorKind::InvalidValue,

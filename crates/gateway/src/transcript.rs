@@ -61,8 +61,10 @@ impl Reader {
             self.record.note_first_token();
         }
         if let Event::Done(usage) = &mut event {
+            let saved = usage.cost.filter(|_| self.reused).unwrap_or_default();
             *usage = if self.reused { usage.reused() } else { *usage };
-            self.record.note(|facts| (facts.usage, facts.outcome) = (Some(*usage), Some(Ok(()))));
+            self.record.note(|facts| (facts.usage, facts.saved, facts.outcome) = (Some(*usage), saved, Some(Ok(()))));
+            self.record.commit().await?;
         }
         Ok(event)
     }

@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::{Architecture, Checkpoint};
 use aloft_types::TokenId;
-use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Work};
+use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
 use candle_core::{Result, Tensor};
 
 use crate::backend::{Backend, read_all};
@@ -55,8 +55,12 @@ impl<B: Backend> Decoder<B> {
         })
     }
 
-    /// The final state of the tokens whose logits are wanted, if there are any.
-    fn hidden_states(&mut self, chunks: &[Chunk<'_>]) -> Result<Option<Tensor>> {
+    fn pass(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass> {
         let Self { backend, architecture, layers, .. } = self;
         let epsilon = architecture.norm_epsilon;
         let tokens: Vec<TokenId> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
@@ -65,13 +69,16 @@ impl<B: Backend> Decoder<B> {
 
         let mut hidden = backend.embed(&tokens, &self.embedding)?;
         for (index, layer) in layers.iter().enumerate() {
+            if interrupt() {
+                return Ok(Pass::Interrupted);
+            }
             let qkv = backend.matmul(&backend.rms_norm(&hidden, &layer.attention_norm, epsilon)?, &layer.qkv)?;
             let mut attended = backend.attend(&qkv, index, &step)?;
             // Once the last keys and values are stored, only the rows that give logits matter.
             if index == layers.len() - 1 {
                 let wanted = wanted_rows(chunks);
                 if wanted.is_empty() {
-                    return Ok(None);
+                    return Ok(Pass::Complete);
                 }
                 let wanted = Tensor::new(wanted, backend.device())?;
                 (hidden, attended) = (hidden.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
@@ -80,19 +87,25 @@ impl<B: Backend> Decoder<B> {
             let gated = backend.matmul(&backend.rms_norm(&hidden, &layer.mlp_norm, epsilon)?, &layer.gate_up)?;
             hidden = backend.add_matmul(hidden, &gated, &layer.down)?;
         }
-        backend.rms_norm(&hidden, &self.final_norm, epsilon).map(Some)
+
+        let hidden = backend.rms_norm(&hidden, &self.final_norm, epsilon)?;
+        let (head, rows) = (self.head.as_ref().unwrap_or(&self.embedding), hidden.dim(0)?);
+        for first in (0..rows).step_by(LOGIT_ROWS) {
+            let logits = backend.matmul(&hidden.narrow(0, first, LOGIT_ROWS.min(rows - first))?, head)?;
+            logits.flatten_all()?.to_vec1()?.chunks_exact(architecture.vocabulary).for_each(&mut *emit);
+        }
+        Ok(Pass::Complete)
     }
 }
 
 impl<B: Backend> Model for Decoder<B> {
-    fn forward(&mut self, chunks: &[Chunk<'_>], emit: &mut dyn FnMut(&[f32])) -> std::result::Result<(), ModelError> {
-        let Some(hidden) = self.hidden_states(chunks)? else { return Ok(()) };
-        let (head, rows) = (self.head.as_ref().unwrap_or(&self.embedding), hidden.dim(0)?);
-        for first in (0..rows).step_by(LOGIT_ROWS) {
-            let logits = self.backend.matmul(&hidden.narrow(0, first, LOGIT_ROWS.min(rows - first))?, head)?;
-            logits.flatten_all()?.to_vec1()?.chunks_exact(self.architecture.vocabulary).for_each(&mut *emit);
-        }
-        Ok(())
+    fn forward(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> std::result::Result<Pass, ModelError> {
+        Ok(self.pass(chunks, emit, interrupt)?)
     }
 
     fn work(&self) -> Work {

@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::{Architecture, Linear, Tensors};
 use aloft_types::TokenId;
-use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Work};
+use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Work};
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::backend::{Backend, read_all};
@@ -146,14 +146,19 @@ impl Backend for Plain {
 pub struct OneTokenAtATime<M>(pub M);
 
 impl<M: Model> Model for OneTokenAtATime<M> {
-    fn forward(&mut self, chunks: &[Chunk<'_>], emit: &mut dyn FnMut(&[f32])) -> std::result::Result<(), ModelError> {
+    fn forward(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        _interrupt: &mut dyn FnMut() -> bool,
+    ) -> std::result::Result<Pass, ModelError> {
         for chunk in chunks {
             for (start, tokens) in chunk.positions().zip(chunk.tokens.chunks(1)) {
                 let logits = usize::from(chunk.logit_positions().contains(&start));
-                self.0.forward(&[Chunk { tokens, start, pages: chunk.pages, logits }], emit)?;
+                self.0.forward(&[Chunk { tokens, start, pages: chunk.pages, logits }], emit, &mut || false)?;
             }
         }
-        Ok(())
+        Ok(Pass::Complete)
     }
 
     fn work(&self) -> Work {

@@ -5,12 +5,13 @@ mod sections;
 mod source;
 mod table;
 mod values;
+mod workloads;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aloft_types::{BatchLimits, HourlyRate, Kernels, Named, Precision, Source};
+use aloft_types::{BatchLimits, HourlyRate, Kernels, Named, Precision, Source, Workload};
 
 pub use error::{Error, Problem};
 pub use source::parse_source;
@@ -22,10 +23,15 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct Registry {
     pub server: Server,
     pub cache: Cache,
-    /// In the file's order. Never empty, and no name or alias stands twice.
+    /// In the file's order. No name or alias stands twice.
     pub models: Vec<Model>,
     /// The machine that the gateway itself runs on.
     pub pool: Pool,
+    /// One of them is [`Workload::DEFAULT`].
+    pub workloads: Vec<Workload>,
+    /// How long the ledger keeps each request's own row.
+    pub retention: Duration,
+    pub webhook: Option<Webhook>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -66,6 +72,14 @@ pub struct Pool {
     pub kernels: Kernels,
 }
 
+/// Where notifications go.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Webhook {
+    Url(String),
+    /// The name of an environment variable that holds the URL.
+    FromEnvironment(String),
+}
+
 /// How a pool's machines are paid for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tier {
@@ -89,7 +103,7 @@ impl Registry {
 
     /// One model, and every default.
     pub fn single(model: Model) -> Self {
-        Self { server: Server::default(), cache: Cache::default(), models: vec![model], pool: Pool::default() }
+        Self { models: vec![model], ..Self::default() }
     }
 }
 
@@ -126,6 +140,21 @@ impl Model {
             batch: BatchLimits::default(),
             max_queue: 256,
             queue_timeout: Duration::from_secs(300),
+        }
+    }
+}
+
+/// Every default, and no model.
+impl Default for Registry {
+    fn default() -> Self {
+        Self {
+            server: Server::default(),
+            cache: Cache::default(),
+            models: Vec::new(),
+            pool: Pool::default(),
+            workloads: vec![Workload::new(Workload::DEFAULT)],
+            retention: Duration::from_secs(30 * 24 * 3600),
+            webhook: None,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::time::Duration;
 
 use aloft_types::BatchLimits;
 use toml::de::DeTable;
@@ -9,21 +10,27 @@ use toml::de::DeTable;
 use crate::source::{at_revision, is_plain_path, parse_source, resolve_path};
 use crate::table::{Entry, Table, suggest};
 use crate::values::{address, boolean, bytes, count, duration, name, not_one_of, one_of, rate, string, strings};
-use crate::{Cache, Model, Pool, Problem, Registry, Server};
+use crate::workloads::{BUDGET, LIMITS, WORKLOAD, workloads};
+use crate::{Cache, Model, Pool, Problem, Registry, Server, Webhook};
 
 const MAX_NAME_BYTES: usize = 256;
 
-struct Section {
-    header: &'static str,
-    keys: &'static [&'static str],
+pub struct Section {
+    pub header: &'static str,
+    pub keys: &'static [&'static str],
 }
 
-const TOP: Section = Section { header: "this file", keys: &["server", "cache", "models", "pools"] };
+const TOP: Section = Section {
+    header: "this file",
+    keys: &["server", "cache", "models", "pools", "workloads", "ledger", "notifications"],
+};
 const SERVER: Section = Section {
     header: "[server]",
     keys: &["listen", "data_dir", "allow_unauthenticated", "max_body", "max_connections"],
 };
 const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
+const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
+const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
 const MODEL: Section = Section {
     header: "[models.NAME]",
     keys: &[
@@ -45,6 +52,18 @@ const POOL: Section = Section {
     keys: &["provider", "tier", "hourly_usd", "device", "memory", "threads", "kernels"],
 };
 
+/// vLLM's and LiteLLM's names for our keys.
+const OTHER_NAMES: [(&str, &str); 8] = [
+    ("model", "source"),
+    ("max_model_len", "context"),
+    ("dtype", "precision"),
+    ("quantization", "precision"),
+    ("max_num_seqs", "batch_sequences"),
+    ("max_num_batched_tokens", "batch_tokens"),
+    ("rpm", "requests_per_minute"),
+    ("tpm", "tokens_per_minute"),
+];
+
 pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let document = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
     let top = Table::new(document.get_ref());
@@ -54,6 +73,9 @@ pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
         server: server(&top.table("server", "server")?, base)?,
         cache: cache(&top.table("cache", "cache")?)?,
         models: models(&top.table("models", "models.NAME")?, &pool, base)?,
+        workloads: workloads(&top.table("workloads", "workloads.NAME")?, &pool)?,
+        retention: retention(&top.table("ledger", "ledger")?)?,
+        webhook: webhook(&top.table("notifications", "notifications")?)?,
         pool,
     })
 }
@@ -83,6 +105,24 @@ fn cache(table: &Table<'_>) -> Result<Cache, Problem> {
     })
 }
 
+fn retention(table: &Table<'_>) -> Result<Duration, Problem> {
+    LEDGER.check(table)?;
+    Ok(table.get("retention", duration)?.unwrap_or(Registry::default().retention))
+}
+
+fn webhook(table: &Table<'_>) -> Result<Option<Webhook>, Problem> {
+    NOTIFICATIONS.check(table)?;
+    let url = table.get("webhook_url", |value| match string(value)? {
+        url if url.starts_with("https://") || url.starts_with("http://") => Ok(Webhook::Url(url)),
+        _ => Err(Problem::new("must start with https:// or http://")),
+    })?;
+    let variable = table.get("webhook_url_env", |value| match url {
+        None => string(value).map(Webhook::FromEnvironment),
+        Some(_) => Err(Problem::new("cannot stand beside `webhook_url`").hint("keep one of them")),
+    })?;
+    Ok(variable.or(url))
+}
+
 fn pool(pools: &Table<'_>) -> Result<Pool, Problem> {
     let mut embedded = None;
     for entry in &pools.entries {
@@ -94,9 +134,7 @@ fn pool(pools: &Table<'_>) -> Result<Pool, Problem> {
                 .problem("there can be only one embedded pool")
                 .hint("it is the machine that aloft runs on"));
         }
-        if !is_plain_path(entry.key) || entry.key.len() > MAX_NAME_BYTES {
-            return Err(entry.problem("a pool's name may hold only letters, digits, `.`, `_` and `-`"));
-        }
+        check_name(entry)?;
         let default = Pool::default();
         embedded = Some(Pool {
             name: entry.key.to_owned(),
@@ -108,6 +146,14 @@ fn pool(pools: &Table<'_>) -> Result<Pool, Problem> {
         });
     }
     Ok(embedded.unwrap_or_default())
+}
+
+/// The name of a pool or a workload goes into headers, URLs and commands as it is.
+pub fn check_name(entry: &Entry<'_>) -> Result<(), Problem> {
+    if !is_plain_path(entry.key) || entry.key.contains('/') || entry.key.len() > MAX_NAME_BYTES {
+        return Err(entry.problem("this name may hold only letters, digits, `.`, `_` and `-`"));
+    }
+    Ok(())
 }
 
 fn models(tables: &Table<'_>, pool: &Pool, base: &Path) -> Result<Vec<Model>, Problem> {
@@ -170,7 +216,7 @@ fn model(entry: &Entry<'_>, pool: &Pool, base: &Path) -> Result<Model, Problem> 
 
 impl Section {
     /// The table `[parent.NAME]`.
-    fn open<'a>(&self, entry: &Entry<'a>, parent: &str) -> Result<Table<'a>, Problem> {
+    pub fn open<'a>(&self, entry: &Entry<'a>, parent: &str) -> Result<Table<'a>, Problem> {
         let table = entry.table(&format!("{parent}.NAME"))?;
         if let Some(rest) = self.rest_of_dotted_name(&table) {
             let name = format!("{}.{rest}", entry.key);
@@ -190,11 +236,17 @@ impl Section {
         })
     }
 
-    fn check(&self, table: &Table<'_>) -> Result<(), Problem> {
+    pub fn check(&self, table: &Table<'_>) -> Result<(), Problem> {
         let Some(stray) = table.entries.iter().find(|entry| !self.keys.contains(&entry.key)) else { return Ok(()) };
-        let hint = match [SERVER, CACHE, MODEL, POOL].iter().find(|section| section.keys.contains(&stray.key)) {
+        let hint = match [SERVER, CACHE, LEDGER, NOTIFICATIONS, MODEL, POOL, WORKLOAD, BUDGET, LIMITS]
+            .iter()
+            .find(|section| section.keys.contains(&stray.key))
+        {
             Some(section) => format!("it belongs under {}", section.header),
-            None => suggest(stray.key, self.keys),
+            None => match OTHER_NAMES.iter().find(|(theirs, ours)| *theirs == stray.key && self.keys.contains(ours)) {
+                Some((_, ours)) => format!("aloft calls it `{ours}`"),
+                None => suggest(stray.key, self.keys),
+            },
         };
         Err(stray.problem(format!("unknown key `{}` in {}", stray.key, self.header)).hint(hint))
     }

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use aloft_types::{HourlyRate, Named};
+use aloft_types::{HourlyRate, Named, NanoUsd};
 use bytesize::ByteSize;
 use toml::de::DeValue;
 
@@ -74,6 +74,12 @@ pub fn parse_rate(text: &str) -> Result<HourlyRate, Problem> {
     text.trim_start_matches('$').parse().ok().and_then(HourlyRate::from_usd).ok_or_else(|| {
         Problem::new(format!("must be a number of dollars from 0 to {}", HourlyRate::MAX_USD))
             .hint("write it like 0.10")
+    })
+}
+
+pub fn dollars(value: &DeValue<'_>) -> Result<NanoUsd, Problem> {
+    spelling(value).trim_start_matches('$').parse().ok().and_then(NanoUsd::from_usd).ok_or_else(|| {
+        Problem::new(format!("must be a number of dollars from 0 to {}, not {}", NanoUsd::MAX_USD, describe(value)))
     })
 }
 

@@ -2,7 +2,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use aloft_registry::{Error, Model, Registry, Tier};
-use aloft_types::{HourlyRate, Precision, Source};
+use aloft_types::{Budget, BudgetAction, HourlyRate, NanoUsd, Period, Precision, Priority, Source, Workload};
 
 const SHIPPED: &str = include_str!("../../../models.toml");
 const MODEL: &str = "[models.chat]\nsource = \"org/model\"\n";
@@ -20,10 +20,11 @@ fn a_model_with_a_source_is_a_whole_registry() {
 #[test]
 fn the_shipped_file_is_valid_with_or_without_its_commented_keys() {
     assert!(parse(SHIPPED).unwrap().pool.rate.is_some());
-    let uncommented = ["revision", "context", "memory", "threads"]
-        .iter()
-        .fold(SHIPPED.to_owned(), |text, key| text.replace(&format!("# {key} ="), &format!("{key} =")));
-    assert_eq!(parse(&uncommented).unwrap().pool.threads, Some(2));
+    let is_setting = |line: &&str| line.starts_with('[') || line.split(' ').nth(1) == Some("=");
+    let lines: Vec<_> =
+        SHIPPED.lines().map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line)).collect();
+    let uncommented = parse(&lines.join("\n")).unwrap();
+    assert_eq!((uncommented.pool.threads, uncommented.workloads.len()), (Some(2), 2));
 }
 
 #[test]
@@ -32,7 +33,7 @@ fn a_file_is_read_as_it_was_meant() {
         [models.\"qwen2.5\"]\nsource = \" https://huggingface.co/org/model/ \"\nprecision = \"Q8\"\ncontext = 8_192\n\
         aliases = \"one\"\nqueue_timeout = \"2M\"\nbatch_tokens = \"32\"\n\
         [pools.box]\ntier = \"On_Demand\"\nhourly_usd = 2\nmemory = \"80GB\"\n";
-    let Registry { server, cache, models, pool } = parse(&text.replace('\n', "\r\n")).unwrap();
+    let Registry { server, cache, models, pool, .. } = parse(&text.replace('\n', "\r\n")).unwrap();
     assert_eq!(server.listen.to_string(), "127.0.0.1:9000");
     assert_eq!((cache.bytes, cache.ttl), (1 << 30, Duration::from_secs(300)));
     assert_eq!(
@@ -46,6 +47,21 @@ fn a_file_is_read_as_it_was_meant() {
     );
     assert_eq!((model.precision, model.context, model.queue_timeout.as_secs()), (Precision::Q8, Some(8192), 120));
     assert_eq!((model.batch.tokens, model.batch.sequences), (32, 32));
+}
+
+#[test]
+fn workloads_are_read_and_there_is_always_a_default_one() {
+    let text = "[pools.local]\nhourly_usd = 2\n[workloads.search]\nowner = \"search@example.com\"\npriority = \"Critical\"\n\
+        budget = { usd = 200, per = \"Day\", action = \"warn\" }\nlimits = { requests_per_minute = 600, tokens_per_minute = 200_000 }";
+    let search = Workload {
+        owner: Some("search@example.com".into()),
+        priority: Priority::Critical,
+        budget: Some(Budget { limit: NanoUsd(200_000_000_000), per: Period::Day, action: BudgetAction::Warn }),
+        requests_per_minute: Some(600),
+        tokens_per_minute: Some(200_000),
+        ..Workload::new("search")
+    };
+    assert_eq!(parse(&format!("{MODEL}{text}")).unwrap().workloads, [search, Workload::new("default")]);
 }
 
 #[test]
@@ -80,6 +96,14 @@ fn errors_show_the_line_and_a_hint() {
         "[pools.a]\nhourly_usd = -1",
         "[pools.a]\nprovider = \"ec2\"",
         "[pools.a]\n[pools.b]",
+        "max_model_len = 4096",
+        "[workloads.search]\nbudget = { usd = 200 }",
+        "[workloads.search]\nbudget = 200",
+        "[workloads.search]\nbudget = { usd = 200, per = \"week\" }",
+        "[workloads.search]\nlimits = { rpm = 60 }",
+        "[workloads.search]\ntokens_per_minute = 60",
+        "[workloads.\"two words\"]",
+        "[notifications]\nwebhook_url = \"hooks.example.com\"",
     ];
     let whole = ["", "[model.chat]", "[[models]]\nsource = \"org/model\"", "[models]\nsource = \"org/model\""];
     let files = after_model.iter().map(|rest| format!("{MODEL}{rest}\n")).chain(whole.map(String::from));

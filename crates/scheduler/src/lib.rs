@@ -1,35 +1,53 @@
 //! Decides what each engine step computes. A plain state machine: no tensors, threads or clocks.
 //!
-//! Sequences are served in order of arrival, under one token budget for prompts and answers alike.
-//! When KV pages run out, the newest sequence gives up its own and is recomputed later. So the oldest
-//! always moves, and every sequence in time becomes the oldest.
+//! One token budget covers prompts and answers alike. It goes to priorities in order; within one, to
+//! the workload that has had the fewest tokens; and within a workload, in order of arrival. When seats
+//! or KV pages run out, a sequence gives up its own and is recomputed later.
 
+mod lane;
 mod pages;
+mod preemption;
 mod sequence;
 
-use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use aloft_types::model::{Chunk, PAGE_TOKENS};
 use aloft_types::protocol::SequenceId;
-use aloft_types::{BatchLimits, TokenId};
+use aloft_types::{BatchLimits, Named, Priority, TokenId};
 
+use lane::Lanes;
 use pages::Pages;
 use sequence::Sequence;
+
+/// Background work joins a step that has other work only up to this many tokens in all. So small a
+/// step waits on memory, not arithmetic, and the extra rows hardly slow it.
+const SHARED_STEP_TOKENS: usize = 12;
 
 pub struct Scheduler {
     limits: BatchLimits,
     pages: Pages,
-    /// Oldest first, and all older than any that wait. Only the last can be part-way through a prompt.
+    lanes: Lanes,
     running: Vec<Sequence>,
-    waiting: VecDeque<Sequence>,
+    arrivals: u64,
     preemptions: u64,
+}
+
+pub struct Arrival {
+    pub id: SequenceId,
+    /// Workloads take turns, and never share a page.
+    pub workload: Arc<str>,
+    pub priority: Priority,
+    pub tokens: Vec<TokenId>,
+    /// Steps will ask for logits at every position from this one on, once each.
+    pub logits_from: usize,
 }
 
 /// One sequence's part in a step.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Planned {
     pub id: SequenceId,
+    pub priority: Priority,
     pub positions: Range<usize>,
     /// Logits are wanted for this many of the last positions.
     pub logits: usize,
@@ -44,10 +62,25 @@ pub struct Load {
     pub preemptions: u64,
 }
 
+/// A plan in the making.
+struct Step {
+    plan: Vec<Planned>,
+    budget: usize,
+    /// The next in line did not fit. None may overtake it, or a large one could wait for ever.
+    blocked: bool,
+}
+
 impl Scheduler {
     pub fn new(limits: BatchLimits, kv_pages: usize) -> Self {
         assert!((1..=limits.tokens).contains(&limits.sequences));
-        Self { limits, pages: Pages::new(kv_pages), running: Vec::new(), waiting: VecDeque::new(), preemptions: 0 }
+        Self {
+            limits,
+            pages: Pages::new(kv_pages),
+            lanes: Lanes::default(),
+            running: Vec::new(),
+            arrivals: 0,
+            preemptions: 0,
+        }
     }
 
     /// The most tokens that one sequence may ever be planned with.
@@ -55,98 +88,136 @@ impl Scheduler {
         self.pages.capacity() * PAGE_TOKENS
     }
 
-    /// Queues a sequence. Steps will ask for logits at every position from `logits_from` on, once each.
-    pub fn add(&mut self, id: SequenceId, tokens: Vec<TokenId>, logits_from: usize) {
-        assert!(logits_from < tokens.len() && tokens.len() <= self.longest_sequence());
-        self.waiting.push_back(Sequence::new(id, tokens, logits_from));
+    pub fn add(&mut self, arrival: Arrival) {
+        assert!(arrival.logits_from < arrival.tokens.len() && arrival.tokens.len() <= self.longest_sequence());
+        self.arrivals += 1;
+        let lane = self.lanes.join(&arrival.workload, arrival.priority);
+        self.lanes[lane].waiting.push_back(Sequence::new(arrival, lane, self.arrivals));
     }
 
     /// Gives a running sequence the token that its last logits led to.
     pub fn push(&mut self, id: SequenceId, token: TokenId) {
-        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
-            sequence.push(token);
+        if let Some(index) = self.position(id) {
+            self.running[index].push(token);
         }
     }
 
     /// Ends a sequence, wherever it is. Its full pages stay cached until the room is needed.
     pub fn remove(&mut self, id: SequenceId) {
-        match self.running.iter().position(|sequence| sequence.id == id) {
+        match self.position(id) {
             Some(index) => self.running.remove(index).release(&mut self.pages),
-            None => self.waiting.retain(|sequence| sequence.id != id),
+            None => self.lanes.remove(id),
         }
     }
 
     /// Plans the next step, and from then on counts it as computed. The caller runs it, and then
     /// either pushes a token to or removes each sequence that it took to the end of its tokens.
     pub fn plan(&mut self) -> Vec<Planned> {
+        self.running.iter_mut().for_each(|sequence| sequence.newly_admitted = false);
         self.make_room();
-        let mut plan = Vec::new();
-        let mut budget = self.limits.tokens;
-        while budget > 0 && (plan.len() < self.running.len() || self.admit()) {
-            let sequence = &mut self.running[plan.len()];
-            let start = sequence.computed;
-            let count = budget.min(sequence.tokens.len() - start);
-            sequence.advance(count, &mut self.pages);
-            let logits = sequence.computed.saturating_sub(sequence.logits_from);
-            sequence.logits_from += logits;
-            plan.push(Planned { id: sequence.id, positions: start..start + count, logits });
-            budget -= count;
+        let mut step = Step { plan: Vec::new(), budget: self.limits.tokens, blocked: false };
+        for &priority in Priority::ALL {
+            let spent = self.limits.tokens - step.budget;
+            if priority == Priority::Background && spent > 0 {
+                step.budget = step.budget.min(SHARED_STEP_TOKENS.saturating_sub(spent));
+            }
+            self.plan_prompts(priority, &mut step);
+            self.plan_answers(priority, &mut step);
         }
-        plan
+        step.plan
     }
 
     /// The model's input for the plan that was just made.
     pub fn chunks(&self, plan: &[Planned]) -> Vec<Chunk<'_>> {
-        let planned = plan.iter().zip(&self.running).map(|(planned, sequence)| Chunk {
-            tokens: &sequence.tokens[planned.positions.clone()],
-            start: planned.positions.start,
-            pages: &sequence.pages,
-            logits: planned.logits,
-        });
-        planned.collect()
+        let chunk = |planned: &Planned| {
+            let Sequence { tokens, pages, .. } = &self.running[self.position(planned.id)?];
+            let Planned { ref positions, logits, .. } = *planned;
+            Some(Chunk { tokens: &tokens[positions.clone()], start: positions.start, pages, logits })
+        };
+        plan.iter().filter_map(chunk).collect()
+    }
+
+    /// Takes back the plan that was just made, for a step that was stopped part-way.
+    pub fn undo(&mut self, plan: &[Planned]) {
+        for planned in plan {
+            if let Some(index) = self.position(planned.id) {
+                self.running[index].retreat(planned, &mut self.pages);
+            }
+        }
+        // These may count on pages that the step was to fill.
+        while let Some(index) = self.running.iter().position(|sequence| sequence.newly_admitted) {
+            self.preempt(index);
+        }
     }
 
     /// After a step that failed, no page can be trusted. Running sequences go back to the queue.
     pub fn forget_pages(&mut self) {
-        while self.preempt_newest() {}
+        (0..self.running.len()).rev().for_each(|index| self.preempt(index));
         self.pages = Pages::new(self.pages.capacity());
+    }
+
+    /// The highest priority that has a sequence.
+    pub fn urgency(&self) -> Option<Priority> {
+        let waiting = self.lanes.iter().filter(|lane| !lane.waiting.is_empty()).map(|lane| lane.priority);
+        waiting.chain(self.running.iter().map(|sequence| sequence.priority)).min()
     }
 
     pub fn load(&self) -> Load {
         Load {
             running: self.running.len(),
-            waiting: self.waiting.len(),
+            waiting: self.lanes.iter().map(|lane| lane.waiting.len()).sum(),
             pages_held: self.pages.capacity() - self.pages.available(),
             preemptions: self.preemptions,
         }
     }
 
-    /// Finds a page for each running sequence that has outgrown its last.
-    fn make_room(&mut self) {
-        let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.try_grow(&mut self.pages) {
-                index += 1;
-            } else {
-                self.preempt_newest();
+    fn position(&self, id: SequenceId) -> Option<usize> {
+        self.running.iter().position(|sequence| sequence.id == id)
+    }
+
+    /// Reads prompts, with what the budget has left once every answer has its token.
+    fn plan_prompts(&mut self, priority: Priority, step: &mut Step) {
+        loop {
+            let reading =
+                |lane| self.running.iter().position(|sequence| sequence.lane == lane && sequence.uncomputed() > 1);
+            let wants_turn = |lane| reading(lane).is_some() || !(step.blocked || self.lanes[lane].waiting.is_empty());
+            let Some(lane) = self.lanes.least_served(priority, wants_turn) else { return };
+            let spare = step.budget.saturating_sub(self.answering(priority).count());
+            match reading(lane) {
+                Some(index) if spare > 0 => {
+                    self.advance(index, spare, step);
+                    if self.running[index].uncomputed() > 0 {
+                        return;
+                    }
+                }
+                // With every seat taken, admitting means preempting, and that frees budget too.
+                None if spare > 0 || self.running.len() == self.limits.sequences => {
+                    step.blocked = !self.admit(lane, &step.plan)
+                }
+                _ => return,
             }
         }
     }
 
-    fn preempt_newest(&mut self) -> bool {
-        let Some(mut sequence) = self.running.pop() else { return false };
-        sequence.release(&mut self.pages);
-        self.waiting.push_front(sequence);
-        self.preemptions += 1;
-        true
+    fn plan_answers(&mut self, priority: Priority, step: &mut Step) {
+        let is_planned = |index: &usize| step.plan.iter().any(|planned| planned.id == self.running[*index].id);
+        let mut answering: Vec<usize> = self.answering(priority).filter(|index| !is_planned(index)).collect();
+        answering.sort_by_key(|&index| (self.lanes[self.running[index].lane].served, self.running[index].arrival));
+        answering.truncate(step.budget);
+        answering.into_iter().for_each(|index| self.advance(index, 1, step));
     }
 
-    /// Starts the oldest waiting sequence. None overtakes it, or a large one could wait for ever.
-    fn admit(&mut self) -> bool {
-        // A spare page for each running sequence, so that the newcomer is not preempted at once.
-        let headroom = self.running.len();
-        let has_seat = self.running.len() < self.limits.sequences;
-        let admitted = self.waiting.pop_front_if(|next| has_seat && next.try_claim(&mut self.pages, headroom));
-        admitted.map(|sequence| self.running.push(sequence)).is_some()
+    /// The running sequences that need just one token.
+    fn answering(&self, priority: Priority) -> impl Iterator<Item = usize> {
+        (0..self.running.len())
+            .filter(move |&index| self.running[index].priority == priority && self.running[index].uncomputed() == 1)
+    }
+
+    fn advance(&mut self, index: usize, most: usize, step: &mut Step) {
+        let sequence = &mut self.running[index];
+        let planned = sequence.advance(most, &mut self.pages);
+        self.lanes[sequence.lane].served += planned.positions.len() as u64;
+        step.budget -= planned.positions.len();
+        step.plan.push(planned);
     }
 }

@@ -11,9 +11,13 @@ use aloft_types::model::PageId;
 pub struct Prefix(blake3::Hash);
 
 impl Prefix {
-    pub fn new(before: Option<&Self>, tokens: &[TokenId]) -> Self {
-        let key = before.map_or(&[0; 32], |prefix| prefix.0.as_bytes());
-        Self(blake3::keyed_hash(key, bytemuck::cast_slice(tokens)))
+    /// What comes before a sequence's first page. It keeps each workload's pages apart.
+    pub fn root(workload: &str) -> Self {
+        Self(blake3::hash(workload.as_bytes()))
+    }
+
+    pub fn followed_by(&self, tokens: &[TokenId]) -> Self {
+        Self(blake3::keyed_hash(self.0.as_bytes(), bytemuck::cast_slice(tokens)))
     }
 }
 
@@ -88,6 +92,12 @@ impl Pages {
         }
     }
 
+    pub fn unpublish(&mut self, id: PageId) {
+        if let Some(prefix) = self.pages[id as usize].prefix.take() {
+            self.by_prefix.remove(&prefix);
+        }
+    }
+
     pub fn release(&mut self, id: PageId) {
         let page = &mut self.pages[id as usize];
         page.holders -= 1;
@@ -112,7 +122,7 @@ impl Pages {
 
     fn evict(&mut self) -> Option<PageId> {
         let (_, id) = self.idle.pop_first()?;
-        self.by_prefix.remove(&self.pages[id as usize].prefix.take()?);
+        self.unpublish(id);
         Some(id)
     }
 }

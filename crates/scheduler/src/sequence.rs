@@ -1,26 +1,48 @@
 //! One sequence's tokens, and its claim on the KV cache.
 
-use aloft_types::TokenId;
+use std::ops::Range;
+
 use aloft_types::model::{PAGE_TOKENS, PageId};
 use aloft_types::protocol::SequenceId;
+use aloft_types::{Priority, TokenId};
 
 use crate::pages::{Pages, Prefix};
+use crate::{Arrival, Planned};
 
 pub struct Sequence {
     pub id: SequenceId,
+    pub priority: Priority,
+    pub lane: usize,
+    /// Counts up from the first sequence to arrive.
+    pub arrival: u64,
+    /// It claimed its pages for the latest plan.
+    pub newly_admitted: bool,
     pub tokens: Vec<TokenId>,
     /// Positions that are in the KV cache, or will be when the planned step has run.
-    pub computed: usize,
+    computed: usize,
     /// The first position whose logits are still wanted. No page from there on can be reused.
-    pub logits_from: usize,
+    logits_from: usize,
     pub pages: Vec<PageId>,
+    root: Prefix,
     /// One for each full page of `tokens`.
     prefixes: Vec<Prefix>,
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, tokens: Vec<TokenId>, logits_from: usize) -> Self {
-        let mut sequence = Self { id, tokens, computed: 0, logits_from, pages: Vec::new(), prefixes: Vec::new() };
+    pub fn new(Arrival { id, workload, priority, tokens, logits_from }: Arrival, lane: usize, arrival: u64) -> Self {
+        let mut sequence = Self {
+            id,
+            priority,
+            lane,
+            arrival,
+            newly_admitted: false,
+            tokens,
+            computed: 0,
+            logits_from,
+            pages: Vec::new(),
+            root: Prefix::root(&workload),
+            prefixes: Vec::new(),
+        };
         sequence.name_full_pages();
         sequence
     }
@@ -28,6 +50,10 @@ impl Sequence {
     pub fn push(&mut self, token: TokenId) {
         self.tokens.push(token);
         self.name_full_pages();
+    }
+
+    pub fn uncomputed(&self) -> usize {
+        self.tokens.len() - self.computed
     }
 
     pub fn missing_pages(&self) -> usize {
@@ -45,6 +71,7 @@ impl Sequence {
         found.iter().for_each(|&page| pages.share(page));
         self.computed = found.len() * PAGE_TOKENS;
         self.pages = found;
+        self.newly_admitted = true;
         self.try_grow(pages)
     }
 
@@ -55,13 +82,22 @@ impl Sequence {
         self.missing_pages() == 0
     }
 
-    /// Counts `count` more positions as computed. Pages that this fills are published at once, so
+    /// Counts up to `most` more positions as computed. Pages that this fills are published at once, so
     /// requests that arrive together share their prefix within the very step that computes it.
-    pub fn advance(&mut self, count: usize, pages: &mut Pages) {
-        for page in self.computed / PAGE_TOKENS..(self.computed + count) / PAGE_TOKENS {
-            pages.publish(self.pages[page], self.prefixes[page]);
-        }
-        self.computed += count;
+    pub fn advance(&mut self, most: usize, pages: &mut Pages) -> Planned {
+        let positions = self.computed..self.computed + most.min(self.uncomputed());
+        filled_pages(&positions).for_each(|page| pages.publish(self.pages[page], self.prefixes[page]));
+        let logits = positions.end.saturating_sub(self.logits_from);
+        self.computed = positions.end;
+        self.logits_from += logits;
+        Planned { id: self.id, priority: self.priority, positions, logits }
+    }
+
+    /// Takes back [`Self::advance`].
+    pub fn retreat(&mut self, planned: &Planned, pages: &mut Pages) {
+        filled_pages(&planned.positions).for_each(|page| pages.unpublish(self.pages[page]));
+        self.computed = planned.positions.start;
+        self.logits_from -= planned.logits;
     }
 
     /// The last page goes first: a prefix's end is of no use without its start.
@@ -72,7 +108,11 @@ impl Sequence {
 
     fn name_full_pages(&mut self) {
         for page in self.tokens.chunks_exact(PAGE_TOKENS).skip(self.prefixes.len()) {
-            self.prefixes.push(Prefix::new(self.prefixes.last(), page));
+            self.prefixes.push(self.prefixes.last().unwrap_or(&self.root).followed_by(page));
         }
     }
+}
+
+fn filled_pages(positions: &Range<usize>) -> Range<usize> {
+    positions.start / PAGE_TOKENS..positions.end / PAGE_TOKENS
 }

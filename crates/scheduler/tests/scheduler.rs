@@ -1,9 +1,17 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use aloft_scheduler::{Planned, Scheduler};
+use aloft_scheduler::{Arrival, Planned, Scheduler};
 use aloft_types::model::{PAGE_TOKENS, PageId};
 use aloft_types::protocol::SequenceId;
-use aloft_types::{BatchLimits, TokenId};
+use aloft_types::{BatchLimits, Priority, TokenId};
+
+type Workload = (&'static str, Priority);
+
+const APP: Workload = ("app", Priority::Interactive);
+const OTHER_APP: Workload = ("other-app", Priority::Interactive);
+const ALERTS: Workload = ("alerts", Priority::Critical);
+const BATCH: Workload = ("batch", Priority::Background);
+const OTHER_BATCH: Workload = ("other-batch", Priority::Background);
 
 /// Plays the worker and the model, and checks every step that the scheduler plans.
 struct World {
@@ -11,12 +19,14 @@ struct World {
     limits: BatchLimits,
     /// In order of arrival.
     live: BTreeMap<SequenceId, Live>,
-    /// For each slot of the KV cache, the whole context that it was computed from.
-    slots: HashMap<(PageId, usize), Vec<TokenId>>,
+    /// For each slot of the KV cache, the workload and the whole context that it was computed from.
+    slots: HashMap<(PageId, usize), (Workload, Vec<TokenId>)>,
     arrivals: u64,
+    only_app: bool,
 }
 
 struct Live {
+    workload: Workload,
     tokens: Vec<TokenId>,
     next_logits: usize,
     final_length: usize,
@@ -31,15 +41,55 @@ impl World {
             live: BTreeMap::new(),
             slots: HashMap::new(),
             arrivals: 0,
+            only_app: true,
         }
     }
 
     fn add(&mut self, tokens: Vec<TokenId>, new_tokens: usize, score_prompt: bool) -> SequenceId {
+        self.add_for(APP, tokens, new_tokens, score_prompt)
+    }
+
+    fn add_for(
+        &mut self,
+        workload: Workload,
+        tokens: Vec<TokenId>,
+        new_tokens: usize,
+        score_prompt: bool,
+    ) -> SequenceId {
         self.arrivals += 1;
-        let (id, next_logits) = (SequenceId(self.arrivals), if score_prompt { 0 } else { tokens.len() - 1 });
-        self.scheduler.add(id, tokens.clone(), next_logits);
-        self.live.insert(id, Live { final_length: tokens.len() + new_tokens, tokens, next_logits });
+        self.only_app &= workload == APP;
+        let (id, logits_from) = (SequenceId(self.arrivals), if score_prompt { 0 } else { tokens.len() - 1 });
+        self.scheduler.add(Arrival {
+            id,
+            workload: workload.0.into(),
+            priority: workload.1,
+            tokens: tokens.clone(),
+            logits_from,
+        });
+        self.live
+            .insert(id, Live { workload, final_length: tokens.len() + new_tokens, tokens, next_logits: logits_from });
         id
+    }
+
+    /// A step that is stopped part-way, and leaves rubbish where it was to write.
+    fn interrupted_step(&mut self) {
+        let plan = self.scheduler.plan();
+        for chunk in self.scheduler.chunks(&plan) {
+            chunk
+                .positions()
+                .for_each(|at| drop(self.slots.remove(&(chunk.pages[at / PAGE_TOKENS], at % PAGE_TOKENS))));
+        }
+        self.scheduler.undo(&plan);
+    }
+
+    /// The tokens that each workload gets in the next `steps` steps.
+    fn tokens_over(&mut self, steps: usize) -> HashMap<&'static str, usize> {
+        let owners: HashMap<_, _> = self.live.iter().map(|(&id, live)| (id, live.workload.0)).collect();
+        let mut tokens = HashMap::new();
+        (0..steps)
+            .flat_map(|_| self.step())
+            .for_each(|planned| *tokens.entry(owners[&planned.id]).or_default() += planned.positions.len());
+        tokens
     }
 
     fn remove(&mut self, id: SequenceId) {
@@ -51,11 +101,13 @@ impl World {
         let plan = self.scheduler.plan();
         assert!(plan.len() <= self.limits.sequences);
         assert!(plan.iter().map(|planned| planned.positions.len()).sum::<usize>() <= self.limits.tokens);
-        // Nobody starves: each step advances the oldest sequences, and skips none of them.
-        assert_eq!(plan.is_empty(), self.live.is_empty());
-        assert!(
-            plan.iter().zip(self.live.keys()).all(|(planned, &id)| planned.id == id && !planned.positions.is_empty())
-        );
+        assert!(plan.iter().all(|planned| !planned.positions.is_empty()));
+        // The highest priority always moves; and where one workload has had the engine to itself, its oldest do.
+        assert_eq!(plan.first().map(|planned| planned.priority), self.live.values().map(|live| live.workload.1).min());
+        let is_planned = |id| plan.iter().any(|planned| planned.id == id);
+        if self.only_app {
+            assert!(self.live.keys().take(plan.len()).all(|&id| is_planned(id)));
+        }
 
         let (mut held, mut written) = (HashSet::<PageId>::new(), HashMap::new());
         for (planned, chunk) in plan.iter().zip(self.scheduler.chunks(&plan)) {
@@ -64,19 +116,21 @@ impl World {
             assert_eq!(chunk.tokens, &live.tokens[chunk.positions()]);
             for position in chunk.positions() {
                 assert_eq!(*written.entry(slot(position).0).or_insert(planned.id), planned.id, "two writers");
-                self.slots.insert(slot(position), live.tokens[..=position].to_vec());
+                self.slots.insert(slot(position), (live.workload, live.tokens[..=position].to_vec()));
             }
-            assert!(
-                (0..chunk.end()).all(|position| self.slots[&slot(position)] == live.tokens[..=position]),
-                "stale KV"
-            );
+            for position in 0..chunk.end() {
+                let (workload, context) = &self.slots[&slot(position)];
+                assert!(*workload == live.workload && *context == live.tokens[..=position], "stale or foreign KV");
+            }
             for position in chunk.logit_positions() {
                 assert_eq!(position, live.next_logits, "logits are asked for once each, in order");
                 live.next_logits += 1;
             }
             held.extend(chunk.pages);
         }
-        assert_eq!(self.scheduler.load().pages_held, held.len(), "a page leaked");
+        if plan.len() == self.scheduler.load().running {
+            assert_eq!(self.scheduler.load().pages_held, held.len(), "a page leaked");
+        }
 
         for planned in &plan {
             let live = self.live.get_mut(&planned.id).unwrap();
@@ -97,7 +151,8 @@ impl World {
 
     /// Runs until every sequence has ended, and returns the tokens computed.
     fn drain(&mut self) -> usize {
-        let work_bound: usize = self.live.values().map(|live| live.final_length).sum();
+        // Nobody starves: at one token a step, this is time enough for all, with room for recomputing.
+        let work_bound: usize = self.live.values().map(|live| 3 * live.final_length).sum();
         let computed = (0..work_bound).flat_map(|_| self.step()).map(|planned| planned.positions.len()).sum();
         assert!(self.live.is_empty());
         assert_eq!(self.scheduler.load().pages_held, 0);
@@ -108,11 +163,12 @@ impl World {
 #[test]
 fn random_arrivals_cancels_and_preemptions_leak_nothing_and_starve_nobody() {
     let mut preemptions = 0;
-    for seed in 0..200 {
+    for seed in 0..400 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (budget, kv_pages) = (random.usize(1..80), random.usize(1..14));
         let mut world = World::new(budget, random.usize(1..=budget.min(9)), kv_pages);
         let room = kv_pages * PAGE_TOKENS;
+        let workloads = &[APP, OTHER_APP, BATCH, OTHER_BATCH, ALERTS][..random.usize(1..=5)];
         for _ in 0..200 {
             match random.u8(..50) {
                 0..10 => {
@@ -120,13 +176,19 @@ fn random_arrivals_cancels_and_preemptions_leak_nothing_and_starve_nobody() {
                     let (length, family) = (random.usize(1..=longest), random.u32(..2));
                     let shared = random.usize(..=length);
                     let tokens = (0..length).map(|at| if at < shared { family } else { random.u32(..3) }).collect();
-                    world.add(tokens, random.usize(..=(room - length).min(60)), random.u8(..5) == 0);
+                    world.add_for(
+                        *random.choice(workloads).unwrap(),
+                        tokens,
+                        random.usize(..=(room - length).min(60)),
+                        random.u8(..5) == 0,
+                    );
                 }
                 10..13 => random.choice(world.live.keys().copied()).into_iter().for_each(|id| world.remove(id)),
                 13 if random.bool() => {
                     world.scheduler.forget_pages();
                     world.slots.clear();
                 }
+                14..18 => world.interrupted_step(),
                 _ => drop(world.step()),
             }
         }
@@ -158,7 +220,7 @@ fn a_running_sequence_gets_a_token_in_every_step_of_a_long_prefill() {
     world.step();
     world.add(vec![2; 310], 1, false);
     for _ in 0..10 {
-        assert_eq!(world.step().iter().map(|planned| planned.positions.len()).collect::<Vec<_>>(), [1, 31]);
+        assert_eq!(world.step().iter().map(|planned| planned.positions.len()).collect::<Vec<_>>(), [31, 1]);
     }
 }
 
@@ -170,4 +232,33 @@ fn the_least_recently_used_prefix_is_evicted_first() {
         world.drain()
     };
     assert_eq!([run(1), run(2), run(1), run(3), run(1), run(2)], [33, 33, 1, 33, 1, 33]);
+}
+
+#[test]
+fn urgent_work_takes_the_seats_and_pages_of_background_work_at_once() {
+    for (seats, kv_pages) in [(4, 64), (16, 12)] {
+        let mut world = World::new(64, seats, kv_pages);
+        (0..20).for_each(|own| _ = world.add_for(BATCH, vec![own; 20], 25, false));
+        world.tokens_over(4);
+        world.add_for(APP, vec![99; 60], 5, false);
+        assert_eq!(world.tokens_over(1), [("app", 60)].into());
+        // While it answers, background work rides along in what a small step has to spare.
+        let shared = world.tokens_over(1);
+        assert!(shared["app"] == 1 && (1..12).contains(&shared["batch"]), "{shared:?}");
+        world.drain();
+    }
+}
+
+#[test]
+fn a_flood_gets_no_more_tokens_than_a_workload_that_comes_after_it() {
+    // Short of seats, of pages, and of budget for prompts.
+    for (seats, kv_pages, prompt, answer) in [(8, 999, 4, 900), (64, 60, 40, 100), (64, 999, 500, 1)] {
+        let mut world = World::new(64, seats, kv_pages);
+        (0..200).for_each(|own| _ = world.add_for(APP, vec![own; prompt], answer, false));
+        world.tokens_over(50);
+        (0..40).for_each(|own| _ = world.add_for(OTHER_APP, vec![own; prompt], answer, false));
+        assert!(world.tokens_over(3).contains_key("other-app"), "it starts at once");
+        let tokens = world.tokens_over(300);
+        assert!((0.8..1.25).contains(&(tokens["other-app"] as f64 / tokens["app"] as f64)), "{tokens:?}");
+    }
 }

@@ -7,8 +7,11 @@ use std::time::Duration;
 use serde_json::Value;
 use ureq::http::{HeaderMap, Request};
 
-#[derive(Clone, Copy)]
-pub struct Client(pub SocketAddr);
+#[derive(Clone)]
+pub struct Client {
+    pub address: SocketAddr,
+    headers: Vec<(String, String)>,
+}
 
 #[derive(Debug)]
 pub struct Reply {
@@ -21,31 +24,52 @@ pub struct Reply {
 pub struct Pending(ureq::http::Response<ureq::Body>);
 
 impl Client {
-    pub fn get(self, path: &str) -> Reply {
-        self.send("GET", path, &[], b"").finish()
+    pub fn new(address: SocketAddr) -> Self {
+        Self { address, headers: Vec::new() }
     }
 
-    pub fn post(self, path: &str, body: &Value) -> Reply {
+    pub fn with_header(&self, name: &str, value: &str) -> Self {
+        Self { headers: [&self.headers[..], &[(name.into(), value.into())]].concat(), ..*self }
+    }
+
+    pub fn with_key(&self, key: &str) -> Self {
+        self.with_header("authorization", &format!("Bearer {key}"))
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        self.send("GET", path, b"").finish()
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Reply {
         self.begin(path, body).finish()
     }
 
-    pub fn begin(self, path: &str, body: &Value) -> Pending {
-        self.send("POST", path, &[], body.to_string().as_bytes())
+    pub fn begin(&self, path: &str, body: &Value) -> Pending {
+        self.send("POST", path, body.to_string().as_bytes())
     }
 
-    pub fn send(self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Pending {
+    pub fn send(&self, method: &str, path: &str, body: &[u8]) -> Pending {
+        self.try_send(method, path, body).unwrap()
+    }
+
+    /// `None` if the connection is refused or cut.
+    pub fn try_post(&self, path: &str, body: &Value) -> Option<Reply> {
+        self.try_send("POST", path, body.to_string().as_bytes()).and_then(Pending::try_finish).ok()
+    }
+
+    fn try_send(&self, method: &str, path: &str, body: &[u8]) -> Result<Pending, ureq::Error> {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent: ureq::Agent = config.timeout_global(Some(Duration::from_secs(300))).build().into();
-        let request = Request::builder().method(method).uri(format!("http://{}{path}", self.0));
-        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request = self.headers.iter().fold(request, |request, (name, value)| request.header(name, value));
         let sent =
             if body.is_empty() { agent.run(request.body(()).unwrap()) } else { agent.run(request.body(body).unwrap()) };
-        Pending(sent.unwrap())
+        sent.map(Pending)
     }
 
     /// Posts and reads nothing. Dropping the socket hangs up.
-    pub fn post_and_hold(self, path: &str, body: &Value) -> TcpStream {
-        let (mut socket, body) = (TcpStream::connect(self.0).unwrap(), body.to_string());
+    pub fn post_and_hold(&self, path: &str, body: &Value) -> TcpStream {
+        let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
         write!(socket, "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
             .unwrap();
         socket
@@ -54,12 +78,12 @@ impl Client {
 
 impl Pending {
     pub fn finish(self) -> Reply {
+        self.try_finish().unwrap()
+    }
+
+    fn try_finish(self) -> Result<Reply, ureq::Error> {
         let (head, mut body) = self.0.into_parts();
-        Reply {
-            status: head.status.as_u16(),
-            headers: head.headers,
-            body: body.with_config().read_to_string().unwrap(),
-        }
+        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: body.with_config().read_to_string()? })
     }
 }
 

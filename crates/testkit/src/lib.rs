@@ -4,12 +4,13 @@ pub mod http;
 pub mod reference;
 pub mod scripted;
 pub mod tiny;
+pub mod webhook;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use aloft_types::protocol::{Sequence, SequenceId};
-use aloft_types::{Sampling, TokenId};
+use aloft_types::{Priority, Sampling, TokenId};
 use serde::de::DeserializeOwned;
 
 /// A path within `tests/fixtures`.
@@ -39,6 +40,8 @@ pub fn sequence(id: u64, prompt: &[TokenId], max_tokens: usize) -> Sequence {
     Sequence {
         id: SequenceId(id),
         model: "m".into(),
+        workload: "default".into(),
+        priority: Priority::Interactive,
         prompt: prompt.into(),
         generated: Vec::new(),
         max_tokens,

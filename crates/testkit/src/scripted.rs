@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use aloft_types::TokenId;
-use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId, Work};
+use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId, Pass, Work};
 use parking_lot::{Condvar, Mutex};
 
 use crate::tiny::{END, VOCABULARY};
@@ -68,8 +68,16 @@ impl Scripted {
 }
 
 impl Model for Scripted {
-    fn forward(&mut self, chunks: &[Chunk<'_>], emit: &mut dyn FnMut(&[f32])) -> Result<(), ModelError> {
+    fn forward(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass, ModelError> {
         let fault = self.controls.begin_step(chunks);
+        if interrupt() {
+            return Ok(Pass::Interrupted);
+        }
         for chunk in chunks {
             match fault {
                 Some(Fault::Error) => return Err("scripted fault".into()),
@@ -85,7 +93,7 @@ impl Model for Scripted {
                 emit(&if fault.is_some() { vec![f32::NAN; VOCABULARY] } else { self.logits(&context[..=position]) });
             }
         }
-        Ok(())
+        Ok(Pass::Complete)
     }
 
     fn work(&self) -> Work {

@@ -51,12 +51,17 @@ impl<'a> Transcriber<'a> {
 
     /// Special tokens have a logprob but no text.
     pub fn push(&mut self, id: TokenId, score: Option<Score>) -> Delta {
-        let logprobs = score.map(|score| self.logprob(id, Some(score))).into_iter().collect();
+        let Delta { logprobs, .. } = self.unwritten(id, score);
         let text =
             if self.vocabulary.is_special(id) { String::new() } else { self.decoder.push(&self.vocabulary.bytes(id)) };
         let (text, stopped) = self.stops.push(&text);
         self.stopped = stopped;
         Delta { text, logprobs }
+    }
+
+    /// A token's logprob, without its text.
+    pub fn unwritten(&self, id: TokenId, score: Option<Score>) -> Delta {
+        Delta { text: String::new(), logprobs: score.map(|score| self.logprob(id, Some(score))).into_iter().collect() }
     }
 
     /// Whether the last token completed a stop string.

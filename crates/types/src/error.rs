@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 /// Why a request was not answered. Each wire format renders it in its own shape.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{message}")]
@@ -6,6 +8,8 @@ pub struct ApiError {
     pub message: String,
     /// The request field at fault, such as `messages[2].role`.
     pub param: Option<String>,
+    /// When trying again may work. `None` where waiting will not help.
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,7 +18,9 @@ pub enum ErrorKind {
     InvalidValue,
     Unsupported,
     ContextLengthExceeded,
+    InvalidKey,
     Forbidden,
+    NotFound,
     ModelNotFound,
     UnknownUrl,
     MethodNotAllowed,
@@ -22,17 +28,31 @@ pub enum ErrorKind {
     BodyTooLarge,
     QueueFull,
     QueueTimeout,
+    Overloaded,
+    RateLimited,
+    OverBudget,
     Internal,
     Unavailable,
+    LedgerUnavailable,
 }
 
 impl ApiError {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None }
+        Self { kind, message: message.into(), param: None, retry_after: None }
     }
 
     pub fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidValue, message).at(param)
+    }
+
+    /// A refusal that may be gone in a moment.
+    pub fn passing(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::new(kind, message).retry_after(Duration::from_secs(1))
+    }
+
+    #[must_use]
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
     }
 
     #[must_use]
@@ -57,7 +77,9 @@ impl ErrorKind {
             Self::InvalidValue => (400, "invalid_value"),
             Self::Unsupported => (400, "unsupported_parameter"),
             Self::ContextLengthExceeded => (400, "context_length_exceeded"),
+            Self::InvalidKey => (401, "invalid_api_key"),
             Self::Forbidden => (403, "forbidden"),
+            Self::NotFound => (404, "not_found"),
             Self::ModelNotFound => (404, "model_not_found"),
             Self::UnknownUrl => (404, "unknown_url"),
             Self::MethodNotAllowed => (405, "method_not_allowed"),
@@ -65,8 +87,12 @@ impl ErrorKind {
             Self::BodyTooLarge => (413, "request_too_large"),
             Self::QueueFull => (429, "queue_full"),
             Self::QueueTimeout => (429, "queue_timeout"),
+            Self::Overloaded => (429, "overloaded"),
+            Self::RateLimited => (429, "rate_limit_exceeded"),
+            Self::OverBudget => (429, "insufficient_quota"),
             Self::Internal => (500, "internal_error"),
             Self::Unavailable => (503, "unavailable"),
+            Self::LedgerUnavailable => (503, "ledger_unavailable"),
         }
     }
 }

@@ -7,12 +7,14 @@ mod money;
 pub mod protocol;
 mod request;
 mod settings;
+mod workload;
 
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Candidate, Choice, Delta, Event, FinishReason, TokenLogprob, Usage};
-pub use money::{HourlyRate, NanoUsd};
+pub use money::{DeviceTime, HourlyRate, NanoUsd};
 pub use request::{Conversation, Input, Message, Prompt, Request, Role, Sampling, ToolCall};
 pub use settings::{BatchLimits, Kernels, Named, Precision, Source};
+pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.
 pub type TokenId = u32;

@@ -1,6 +1,7 @@
 //! The seam between the step loop and the arithmetic. No tensor crosses it.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::TokenId;
 
@@ -19,9 +20,29 @@ pub trait Model: Send {
     /// Runs one step, and hands each wanted row of logits to `emit`, in the order of `chunks`.
     ///
     /// A chunk may read pages that an earlier chunk of the same step writes.
-    fn forward(&mut self, chunks: &[Chunk<'_>], emit: &mut dyn FnMut(&[f32])) -> Result<(), ModelError>;
+    /// Until the first row is out, the model now and then asks `interrupt` whether to give up.
+    fn forward(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass, ModelError>;
 
     fn work(&self) -> Work;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    Complete,
+    /// No logits came out, and the chunks' positions hold nothing of use.
+    Interrupted,
+}
+
+/// The time that a model takes over one token, with no other in the batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Speed {
+    pub per_input_token: Duration,
+    pub per_output_token: Duration,
 }
 
 /// The tokens of one sequence that a step computes.

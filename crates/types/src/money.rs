@@ -1,3 +1,5 @@
+use std::fmt;
+use std::ops::AddAssign;
 use std::time::Duration;
 
 const NANOS_PER_UNIT: f64 = 1e9;
@@ -8,6 +10,20 @@ const NANOSECONDS_PER_HOUR: u128 = 3_600_000_000_000;
 pub struct NanoUsd(pub u64);
 
 impl NanoUsd {
+    pub const MAX_USD: f64 = 1e9;
+
+    /// `None` unless `usd` is from 0 to [`Self::MAX_USD`].
+    pub fn from_usd(usd: f64) -> Option<Self> {
+        (0.0..=Self::MAX_USD).contains(&usd).then_some(Self((usd * NANOS_PER_UNIT).round() as u64))
+    }
+
+    /// This amount times `part / whole`, rounded down. Nothing of a `whole` of zero.
+    #[must_use]
+    pub fn share(self, part: u64, whole: u64) -> Self {
+        let exact = (u128::from(self.0) * u128::from(part)).checked_div(whole.into()).unwrap_or(0);
+        Self(exact.try_into().unwrap_or(u64::MAX))
+    }
+
     pub fn usd(self) -> f64 {
         self.0 as f64 / NANOS_PER_UNIT
     }
@@ -17,17 +33,48 @@ impl NanoUsd {
     }
 }
 
+/// Dollars for people to read: whole cents, or three significant digits of an amount under a dollar.
+impl fmt::Display for NanoUsd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let decimals = self.0.checked_ilog10().map_or(2, |digits| 11usize.saturating_sub(digits as usize).clamp(2, 9));
+        let text = format!("{:.decimals$}", self.usd());
+        let shortest = text.len() - (decimals - 2);
+        write!(f, "${}", &text[..text.trim_end_matches('0').len().max(shortest)])
+    }
+}
+
+/// A machine's time, by what it went on.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct DeviceTime {
+    /// Reading prompts.
+    pub input: Duration,
+    /// Writing answers.
+    pub output: Duration,
+}
+
+impl DeviceTime {
+    pub fn total(self) -> Duration {
+        self.input + self.output
+    }
+}
+
+impl AddAssign for DeviceTime {
+    fn add_assign(&mut self, other: Self) {
+        self.input += other.input;
+        self.output += other.output;
+    }
+}
+
 /// What one machine costs for an hour.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct HourlyRate(NanoUsd);
+pub struct HourlyRate(pub NanoUsd);
 
 impl HourlyRate {
     pub const MAX_USD: f64 = 1e6;
 
     /// `None` unless `usd` is from 0 to [`Self::MAX_USD`].
     pub fn from_usd(usd: f64) -> Option<Self> {
-        let nanos = NanoUsd((usd * NANOS_PER_UNIT).round() as u64);
-        (0.0..=Self::MAX_USD).contains(&usd).then_some(Self(nanos))
+        NanoUsd::from_usd(usd).filter(|_| usd <= Self::MAX_USD).map(Self)
     }
 
     pub fn usd(self) -> f64 {
@@ -60,6 +107,12 @@ mod tests {
         for usd in [-0.01, f64::NAN, f64::INFINITY, 2e6] {
             assert_eq!(HourlyRate::from_usd(usd), None);
         }
+    }
+
+    #[test]
+    fn amounts_read_well_at_any_size() {
+        let shown = [0, 7, 27_778, 100_000_000, 123_456_789, 200_004_000_000].map(|nanos| NanoUsd(nanos).to_string());
+        assert_eq!(shown, ["$0.00", "$0.000000007", "$0.0000278", "$0.10", "$0.123", "$200.00"]);
     }
 
     #[test]

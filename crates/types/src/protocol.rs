@@ -1,9 +1,8 @@
 //! What a gateway and a worker say to each other. It is tokens only: the gateway owns text.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::{FinishReason, Sampling, TokenId};
+use crate::{DeviceTime, FinishReason, Priority, Sampling, TokenId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SequenceId(pub u64);
@@ -21,6 +20,9 @@ pub enum Command {
 pub struct Sequence {
     pub id: SequenceId,
     pub model: String,
+    /// Workloads take turns on the engine, and share no cached prefix.
+    pub workload: Arc<str>,
+    pub priority: Priority,
     pub prompt: Arc<[TokenId]>,
     /// Tokens generated so far. They count towards `max_tokens`.
     pub generated: Vec<TokenId>,
@@ -51,11 +53,10 @@ pub enum Update {
         id: TokenId,
         score: Option<Score>,
     },
-    /// Sent exactly once for every sequence, last. `used` is its share of the steps it was in.
-    Ended {
-        ending: Ending,
-        used: Duration,
-    },
+    /// The sequence's share of a step.
+    Used(DeviceTime),
+    /// Sent exactly once for every sequence, last.
+    Ended(Ending),
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -18,7 +18,10 @@ pub fn parse(body: &[u8]) -> Result<Value, ApiError> {
         let path = tracked.err().map(|error| error.path().to_string()).filter(|path| !path.starts_with(['.', '?']));
         let param = path.map(|path| shortened(path.trim_end_matches(".?")));
         let place = param.as_ref().map(|param| format!(" in `{param}`")).unwrap_or_default();
-        ApiError { kind: ErrorKind::InvalidJson, message: format!("the body is not valid JSON{place}: {error}"), param }
+        ApiError {
+            param,
+            ..ApiError::new(ErrorKind::InvalidJson, format!("the body is not valid JSON{place}: {error}"))
+        }
     })?;
     if value.is_object() {
         Ok(value)

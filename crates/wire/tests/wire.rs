@@ -18,14 +18,14 @@ fn chat(changes: Value) -> Call {
 
 const OPTIONAL: &str = "n stop seed stream stream_options temperature top_p top_k min_p presence_penalty frequency_penalty \
     repetition_penalty logit_bias logprobs top_logprobs max_tokens max_completion_tokens echo ignore_eos tools \
-    tool_choice response_format suffix best_of";
+    tool_choice response_format suffix best_of metadata";
 
 #[test]
 fn nulls_unknown_fields_and_requests_for_nothing_change_nothing() {
     let nulls: Value = OPTIONAL.split(' ').map(|key| (key, Value::Null)).collect();
     let idle = json!({
-        "tools": [], "tool_choice": "auto", "response_format": { "type": "text" }, "modalities": ["text"], "suffix": "",
-        "best_of": 1, "top_k": -1, "n": 1.0, "user": "u", "metadata": { "a": "b" }, "store": true, "novel": [1],
+        "tools": [], "tool_choice": "auto", "response_format": { "type": "text" }, "modalities": ["text"], "suffix": "", "stop": "", "logprobs": false, "skip_special_tokens": true,
+        "best_of": 1, "top_k": -1, "n": 1.0, "user": "u", "metadata": {}, "store": true, "novel": [1],
     });
     for endpoint in [Endpoint::Chat, Endpoint::Completions] {
         let plain = parse(endpoint, &json!({})).unwrap();
@@ -96,6 +96,11 @@ fn a_bad_or_unsupported_field_is_named() {
         ("tools", json!([{ "type": "function" }]), ""),
         ("tool_choice", json!("required"), ""),
         ("response_format", json!({ "type": "json_object" }), ""),
+        ("metadata", json!({ "a": [] }), ".a"),
+        ("metadata", json!({ "a": "x".repeat(513) }), ""),
+        ("bad_words", json!(["a"]), ""),
+        ("add_generation_prompt", json!(false), ""),
+        ("echo", json!(true), ""),
         ("guided_json", json!({}), ""),
     ];
     let completion_fields = [

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use aloft_scheduler::{Load, Planned, Scheduler};
-use aloft_types::model::{Chunk, Model, ModelError, Work};
+use aloft_scheduler::{Arrival, Load, Planned, Scheduler};
+use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Speed, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, FinishReason};
+use aloft_types::{BatchLimits, FinishReason, Priority};
 
 use crate::generation::{Generation, Outcome};
 
@@ -22,8 +22,9 @@ impl Engine {
         Self { work: model.work(), model, scheduler: Scheduler::new(limits, kv_pages), generations: HashMap::new() }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.generations.is_empty()
+    /// The highest priority that has work. `None` when idle.
+    pub fn urgency(&self) -> Option<Priority> {
+        self.scheduler.urgency()
     }
 
     pub fn load(&self) -> Load {
@@ -40,78 +41,92 @@ impl Engine {
         } else {
             let tokens = [&sequence.prompt[..], &sequence.generated].concat();
             let logits_from = if sequence.score_prompt { 0 } else { tokens.len() - 1 };
-            self.scheduler.add(id, tokens, logits_from);
+            let (workload, priority) = (sequence.workload.clone(), sequence.priority);
+            self.scheduler.add(Arrival { id, workload, priority, tokens, logits_from });
             self.generations.insert(id, Generation::new(sequence));
             return;
         };
-        report.push((id, Update::Ended { ending, used: Duration::ZERO }));
+        report.push((id, Update::Ended(ending)));
     }
 
     /// Does nothing to a sequence that has already ended.
     pub fn end(&mut self, id: SequenceId, ending: Ending, report: &mut Report) {
-        if let Some(generation) = self.generations.remove(&id) {
+        if self.generations.remove(&id).is_some() {
             self.scheduler.remove(id);
-            report.push((id, Update::Ended { ending, used: generation.used }));
+            report.push((id, Update::Ended(ending)));
         }
     }
 
-    /// Sends two reports: who has left the queue, and then what came of the step.
-    pub fn step(&mut self, send: &mut impl FnMut(Report)) {
+    /// Sends two reports: who has left the queue, and then what came of the step. A step of background
+    /// work alone is given up as soon as `urgent_work_waits`.
+    pub fn step(&mut self, send: &mut impl FnMut(Report), urgent_work_waits: &mut impl FnMut() -> bool) {
         let started = Instant::now();
         let plan = self.scheduler.plan();
         if plan.is_empty() {
             return;
         }
-        send(
-            plan.iter()
-                .filter_map(|planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start))
-                .collect(),
-        );
+        let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
+        send(plan.iter().filter_map(start).collect());
 
-        let mut report = Report::new();
+        let (mut report, mut outcomes) = (Report::new(), Vec::new());
         let chunks = self.scheduler.chunks(&plan);
-        let outcomes = execute(&mut *self.model, &plan, &chunks, &mut self.generations, &mut report);
+        let mut rows =
+            plan.iter().zip(&chunks).flat_map(|(planned, chunk)| chunk.logit_positions().map(|at| (planned.id, at)));
+        let mut absorb = |logits: &[f32]| {
+            if let Some((id, position)) = rows.next()
+                && let Some(generation) = self.generations.get_mut(&id)
+            {
+                outcomes.extend(generation.absorb(position, logits, &mut report).map(|outcome| (id, outcome)));
+            }
+        };
+        let can_wait = plan.iter().all(|planned| planned.priority == Priority::Background);
+        let pass = match self.model.forward(&chunks, &mut absorb, &mut || can_wait && urgent_work_waits()) {
+            Ok(Pass::Complete) if rows.next().is_some() => Err("the model gave too few rows of logits".into()),
+            pass => pass,
+        };
 
         let work: Vec<u64> = chunks.iter().map(|chunk| self.work.of(chunk)).collect();
         for (planned, share) in plan.iter().zip(shares(started.elapsed(), &work)) {
-            self.generations.entry(planned.id).and_modify(|generation| generation.used += share);
+            report
+                .push((planned.id, Update::Used(self.generations[&planned.id].spent(planned.positions.start, share))));
         }
+        self.apply(&plan, pass, outcomes, &mut report);
+        send(report);
+    }
 
-        match outcomes {
-            Ok(outcomes) => outcomes.into_iter().for_each(|(id, outcome)| match outcome {
+    fn apply(
+        &mut self,
+        plan: &[Planned],
+        pass: Result<Pass, ModelError>,
+        outcomes: Vec<(SequenceId, Outcome)>,
+        report: &mut Report,
+    ) {
+        match pass {
+            Ok(Pass::Complete) => outcomes.into_iter().for_each(|(id, outcome)| match outcome {
                 Outcome::Continue(token) => self.scheduler.push(id, token),
-                Outcome::End(ending) => self.end(id, ending, &mut report),
+                Outcome::End(ending) => self.end(id, ending, report),
             }),
+            Ok(Pass::Interrupted) => self.scheduler.undo(plan),
             Err(error) => {
                 tracing::error!(%error, sequences = plan.len(), "a step failed");
-                plan.iter().for_each(|planned| self.end(planned.id, Ending::Failed(error.to_string()), &mut report));
+                plan.iter().for_each(|planned| self.end(planned.id, Ending::Failed(error.to_string()), report));
                 self.scheduler.forget_pages();
             }
         }
-        send(report);
     }
 }
 
-/// Runs the model, and hands each row of logits to the sequence that it belongs to.
-fn execute(
-    model: &mut dyn Model,
-    plan: &[Planned],
-    chunks: &[Chunk<'_>],
-    generations: &mut HashMap<SequenceId, Generation>,
-    report: &mut Report,
-) -> Result<Vec<(SequenceId, Outcome)>, ModelError> {
-    let mut rows =
-        plan.iter().zip(chunks).flat_map(|(planned, chunk)| chunk.logit_positions().map(|at| (planned.id, at)));
-    let mut outcomes = Vec::new();
-    model.forward(chunks, &mut |logits| {
-        if let Some((id, position)) = rows.next()
-            && let Some(generation) = generations.get_mut(&id)
-            && let Some(outcome) = generation.absorb(position, logits, report)
-        {
-            outcomes.push((id, outcome));
-        }
-    })?;
-    if rows.next().is_some() { Err("the model gave too few rows of logits".into()) } else { Ok(outcomes) }
+/// Times a short prompt and a short answer, on a model that has not yet been given to an engine.
+pub fn measure_speed(model: &mut dyn Model, kv_pages: usize) -> Result<Speed, ModelError> {
+    const PAGES: [u32; 2] = [0, 1];
+    let mut time = |tokens: &[u32]| {
+        let started = Instant::now();
+        model.forward(&[Chunk { tokens, start: 0, pages: &PAGES, logits: 1 }], &mut |_| (), &mut || false)?;
+        Ok::<_, ModelError>(started.elapsed() / tokens.len() as u32)
+    };
+    // The first pass also pays for touching the memory.
+    let per_output_token = time(&[0])?.min(time(&[0])?).min(time(&[0])?);
+    Ok(Speed { per_output_token, per_input_token: time(&vec![0; kv_pages.min(PAGES.len()) * PAGE_TOKENS])? })
 }
 
 /// Splits `time` in proportion to `work`. The shares add up to `time` exactly.

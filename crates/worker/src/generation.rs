@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{FinishReason, TokenId};
+use aloft_types::{DeviceTime, FinishReason, TokenId};
 
 use crate::logits;
 use crate::sampler::Sampler;
@@ -12,8 +12,6 @@ pub struct Generation {
     sequence: Sequence,
     sampler: Sampler,
     started: bool,
-    /// Its share of every step so far.
-    pub used: Duration,
 }
 
 pub enum Outcome {
@@ -23,13 +21,20 @@ pub enum Outcome {
 
 impl Generation {
     pub fn new(sequence: Sequence) -> Self {
-        Self { sampler: Sampler::new(&sequence), sequence, started: false, used: Duration::ZERO }
+        Self { sampler: Sampler::new(&sequence), sequence, started: false }
     }
 
     /// Something to report the first time that the sequence is in a step, which begins at `position`.
     pub fn start(&mut self, position: usize) -> Option<(SequenceId, Update)> {
         let started = Update::Started { cached_tokens: position.min(self.sequence.prompt.len()) };
         (!std::mem::replace(&mut self.started, true)).then_some((self.sequence.id, started))
+    }
+
+    /// Books `time` for a chunk that begins at `position`.
+    pub fn spent(&self, position: usize, time: Duration) -> DeviceTime {
+        let (input, output) =
+            if position < self.sequence.prompt.len() { (time, Duration::ZERO) } else { (Duration::ZERO, time) };
+        DeviceTime { input, output }
     }
 
     /// Takes the logits that follow `position`. There is an outcome once they follow the last token.

@@ -8,43 +8,49 @@ mod generation;
 mod logits;
 mod sampler;
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Duration;
 
+use aloft_types::Priority;
 use aloft_types::protocol::{Command, Ending, Report, Update};
 
-pub use engine::Engine;
+pub use engine::{Engine, measure_speed};
 
 #[derive(Default)]
 pub struct Worker {
-    engines: BTreeMap<String, Engine>,
+    /// By name. The one that has waited longest for a step is first.
+    engines: Vec<(String, Engine)>,
 }
 
 impl Worker {
     pub fn add(&mut self, model: &str, engine: Engine) {
-        self.engines.insert(model.to_owned(), engine);
+        self.engines.push((model.to_owned(), engine));
     }
 
     /// Works until the sender of `commands` is dropped. `send` must not block.
     pub fn run(mut self, commands: &Receiver<Command>, mut send: impl FnMut(Report)) {
-        let mut turns = self.engines.keys().cloned().collect::<Vec<_>>().into_iter().cycle();
+        // Commands that were read in the middle of a step.
+        let mut inbox = VecDeque::new();
         loop {
-            let command = if self.engines.values().all(Engine::is_idle) {
-                commands.recv().map_err(|_| TryRecvError::Disconnected)
-            } else {
-                commands.try_recv()
-            };
-            match command {
-                Ok(command) => send(self.obey(command)),
-                Err(TryRecvError::Empty) => {
-                    if let Some(engine) = turns.next().and_then(|model| self.engines.get_mut(&model)) {
-                        engine.step(&mut send);
-                    }
+            let command = inbox.pop_front().map_or_else(|| commands.try_recv(), Ok);
+            match (command, self.next_engine()) {
+                (Ok(command), _) => send(self.obey(command)),
+                (Err(TryRecvError::Empty), None) => inbox.extend(commands.recv()),
+                (Err(TryRecvError::Empty), Some(index)) => {
+                    self.engines[index].1.step(&mut send, &mut || {
+                        inbox.extend(commands.try_iter());
+                        inbox.iter().any(is_urgent)
+                    });
+                    self.engines[index..].rotate_left(1);
                 }
-                Err(TryRecvError::Disconnected) => return,
+                (Err(TryRecvError::Disconnected), _) => return,
             }
         }
+    }
+
+    fn next_engine(&self) -> Option<usize> {
+        let busy = self.engines.iter().enumerate().filter_map(|(index, (_, engine))| Some((engine.urgency()?, index)));
+        busy.min().map(|(_, index)| index)
     }
 
     fn obey(&mut self, command: Command) -> Report {
@@ -52,18 +58,22 @@ impl Worker {
         match command {
             Command::Start(sequences) => {
                 for sequence in sequences {
-                    if let Some(engine) = self.engines.get_mut(&sequence.model) {
+                    if let Some((_, engine)) = self.engines.iter_mut().find(|(name, _)| *name == sequence.model) {
                         engine.start(sequence, &mut report);
                     } else {
                         let ending = Ending::Failed(format!("the model `{}` is not loaded", sequence.model));
-                        report.push((sequence.id, Update::Ended { ending, used: Duration::ZERO }));
+                        report.push((sequence.id, Update::Ended(ending)));
                     }
                 }
             }
             Command::Cancel(id) => {
-                self.engines.values_mut().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report));
+                self.engines.iter_mut().for_each(|(_, engine)| engine.end(id, Ending::Cancelled, &mut report));
             }
         }
         report
     }
+}
+
+fn is_urgent(command: &Command) -> bool {
+    matches!(command, Command::Start(sequences) if sequences.iter().any(|sequence| sequence.priority < Priority::Background))
 }

@@ -122,26 +122,13 @@ fn reach(tokens: impl Iterator<Item = (TokenId, f32)>, enough: impl Fn(f64) -> b
 
 #[cfg(test)]
 mod tests {
-    use aloft_types::protocol::SequenceId;
-
     use super::*;
 
     const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
     fn sampler(sampling: Sampling, prompt: &[TokenId], generated: &[TokenId]) -> Sampler {
-        Sampler::new(&Sequence {
-            id: SequenceId(0),
-            model: String::new(),
-            prompt: prompt.into(),
-            generated: generated.to_vec(),
-            max_tokens: 1,
-            end_tokens: Vec::new(),
-            sampling: Arc::new(sampling),
-            seed: 7,
-            choice: 0,
-            logprobs: None,
-            score_prompt: false,
-        })
+        let sequence = aloft_testkit::sequence(0, prompt, 1);
+        Sampler::new(&Sequence { generated: generated.to_vec(), sampling: Arc::new(sampling), ..sequence })
     }
 
     #[track_caller]

@@ -13,8 +13,8 @@ fn engine(model: Scripted, kv_pages: usize) -> Engine {
 fn run(engine: &mut Engine, sequences: impl IntoIterator<Item = Sequence>) -> Report {
     let mut report = Report::new();
     sequences.into_iter().for_each(|sequence| engine.start(sequence, &mut report));
-    while !engine.is_idle() {
-        engine.step(&mut |more| report.extend(more));
+    while engine.urgency().is_some() {
+        engine.step(&mut |more| report.extend(more), &mut || false);
     }
     assert_eq!(engine.load().pages_held, 0);
     report
@@ -26,8 +26,10 @@ fn tokens(report: &Report, id: u64) -> Vec<TokenId> {
 }
 
 fn end(report: &Report, id: u64) -> (Ending, Duration) {
-    match report.iter().rfind(|(owner, _)| *owner == SequenceId(id)) {
-        Some((_, Update::Ended { ending, used })) => (ending.clone(), *used),
+    let own = report.iter().filter(|(owner, _)| *owner == SequenceId(id)).map(|(_, update)| update);
+    let used = own.clone().filter_map(|update| if let Update::Used(time) = update { Some(time.total()) } else { None });
+    match own.clone().next_back() {
+        Some(Update::Ended(ending)) => (ending.clone(), used.sum()),
         other => panic!("the last update was {other:?}"),
     }
 }

@@ -1,19 +1,8 @@
 use std::process::Command;
 
-use aloft_testkit::tiny;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::process::{Serving, aloft};
-
-const POOL: &str = "[pools.local]\nhourly_usd = 0.1\nmemory = '64 MiB'\nthreads = 1\nkernels = 'portable'\n";
-
-/// A tiny model's folder, with a `models.toml` in it.
-fn project(registry: &str) -> TempDir {
-    let folder = tiny::folder(&json!({}), 0);
-    std::fs::write(folder.path().join("models.toml"), registry).unwrap();
-    folder
-}
+use crate::process::{POOL, Serving, aloft, project};
 
 fn transcript(registry: &str, arguments: &[&str]) -> String {
     let output = aloft(project(registry).path(), arguments).output().unwrap();

@@ -1,15 +1,15 @@
 //! Real models, through the real server, against transformers.
 
-use std::path::Path;
-
 use aloft_testkit::reference::{self, DEFAULT, SMALL};
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::process::Serving;
 
-fn serve(repo: &str, precision: &str) -> Serving {
+fn serve(repo: &str, precision: &str) -> (Serving, TempDir) {
     reference::checkpoint(repo);
-    Serving::start(Path::new("."), &["--model", repo, "--precision", precision])
+    let folder = TempDir::new().unwrap();
+    (Serving::start(folder.path(), &["--model", repo, "--precision", precision]), folder)
 }
 
 fn mean_logprob_error(server: &Serving, repo: &str) -> f64 {
@@ -35,7 +35,7 @@ fn mean_logprob_error(server: &Serving, repo: &str) -> f64 {
 #[test]
 fn f32_gives_the_same_greedy_text() {
     for repo in [SMALL, DEFAULT] {
-        let server = serve(repo, "f32");
+        let (server, _folder) = serve(repo, "f32");
         for case in reference::cases(repo) {
             let request = json!({ "model": repo, "messages": case.messages, "temperature": 0, "max_tokens": 24 });
             let reply = server.client.post("/v1/chat/completions", &request);
@@ -53,6 +53,6 @@ fn f32_gives_the_same_greedy_text() {
 #[test]
 fn q8_keeps_its_logprob_error_within_bounds() {
     for repo in [SMALL, DEFAULT] {
-        assert!(mean_logprob_error(&serve(repo, "q8"), repo) <= 0.075);
+        assert!(mean_logprob_error(&serve(repo, "q8").0, repo) <= 0.075);
     }
 }

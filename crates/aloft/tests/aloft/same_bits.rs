@@ -7,7 +7,7 @@ use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
 use aloft_models::Compute;
 use aloft_testkit::{reference, sequence};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, Kernels, Precision, Sampling};
+use aloft_types::{BatchLimits, Kernels, Precision, Priority, Sampling};
 use aloft_worker::Engine;
 
 fn engine(
@@ -23,7 +23,8 @@ fn engine(
     Engine::new(model, limits, kv_pages)
 }
 
-/// Chat prompts, which share their system message. Half are sampled and penalized.
+/// Chat prompts, which share their system message. Half are sampled and penalized, and some are
+/// in the background.
 fn requests() -> Vec<Sequence> {
     let sampled = Sampling {
         temperature: 1.2,
@@ -36,6 +37,7 @@ fn requests() -> Vec<Sequence> {
     let request = |id: usize| Sequence {
         sampling: if id.is_multiple_of(2) { Sampling::greedy() } else { sampled.clone() }.into(),
         seed: 11,
+        priority: if id < 4 { Priority::Background } else { Priority::Interactive },
         logprobs: Some(3),
         score_prompt: id == 3,
         ..sequence(id as u64, &cases[id % cases.len()].prompt_ids, 20 + 4 * id)
@@ -62,8 +64,8 @@ fn check(precision: Precision, seeds: u64) {
         // Scoring a prompt recomputes all of it, so each of these starts cold.
         let mut own = Report::new();
         alone.start(Sequence { score_prompt: true, ..request.clone() }, &mut own);
-        while !alone.is_idle() {
-            alone.step(&mut |more| own.extend(more));
+        while alone.urgency().is_some() {
+            alone.step(&mut |more| own.extend(more), &mut || false);
         }
         report.extend(
             own.into_iter().filter(|(_, update)| request.score_prompt || !matches!(update, Update::PromptScore(_))),
@@ -79,11 +81,12 @@ fn check(precision: Precision, seeds: u64) {
         let (mut waiting, mut report) = (requests(), Report::new());
         waiting.push(Sequence { id: SequenceId(99), ..waiting[1].clone() });
         random.shuffle(&mut waiting);
-        while !(waiting.is_empty() && crowded.is_idle()) {
+        while !(waiting.is_empty() && crowded.urgency().is_none()) {
             if let Some(request) = waiting.pop_if(|_| random.bool()) {
                 crowded.start(request, &mut report);
             }
-            crowded.step(&mut |more| report.extend(more));
+            // Now and then, a step of background work is given up between two layers.
+            crowded.step(&mut |more| report.extend(more), &mut || random.u8(..100) == 0);
             if random.u8(..20) == 0 {
                 crowded.end(SequenceId(99), Ending::Cancelled, &mut report);
             }

@@ -93,10 +93,13 @@ impl Snapshot {
         self.require(TOKENIZER)?;
         let has_weights = [WEIGHTS, INDEX].iter().any(|name| self.folder().join(name).exists());
         for name in OPTIONAL_TEXT_FILES.into_iter().chain([INDEX]) {
-            match self.fetch(name) {
-                Ok(_) => {}
+            match self.fetch_optional(name) {
+                Ok(()) => {}
                 // Other clients fetch a model without noting which files the hub lacks.
-                Err(RemoteError::Offline | RemoteError::Unreachable(_)) if has_weights => break,
+                Err(error) if has_weights => {
+                    tracing::warn!(repo = self.repo, file = name, %error, "using the cached files, which may not be all");
+                    break;
+                }
                 Err(error) => return Err(self.failed(name, error)),
             }
         }
@@ -113,20 +116,28 @@ impl Snapshot {
         path.ok_or_else(|| self.error(format!("the hub has no {name} for this model at commit {}", self.commit)))
     }
 
+    /// Notes a file that the repository lacks, so that the next start need not ask.
+    fn fetch_optional(&self, name: &str) -> Result<(), RemoteError> {
+        let absence = self.root.join(".no_exist").join(&self.commit).join(name);
+        if absence.exists() || self.fetch(name)?.is_some() {
+            return Ok(());
+        }
+        // A mistyped endpoint has no file at all, and must not be believed for ever.
+        self.remote
+            .describe(&self.commit, CONFIG)?
+            .ok_or(RemoteError::Unexpected("the hub does not have this commit".into()))?;
+        // The cache may be read-only.
+        let _ = write_whole(&absence, "");
+        Ok(())
+    }
+
     /// `None` when the repository has no such file.
     fn fetch(&self, name: &str) -> Result<Option<PathBuf>, RemoteError> {
-        let (path, absence) = (self.folder().join(name), self.root.join(".no_exist").join(&self.commit).join(name));
+        let path = self.folder().join(name);
         if path.exists() {
             return Ok(Some(path));
         }
-        if absence.exists() {
-            return Ok(None);
-        }
-        let Some(file) = self.remote.describe(&self.commit, name)? else {
-            // The note only saves asking again, and the cache may be read-only.
-            let _ = write_whole(&absence, "");
-            return Ok(None);
-        };
+        let Some(file) = self.remote.describe(&self.commit, name)? else { return Ok(None) };
         self.store(&file, &path)?;
         Ok(Some(path))
     }

@@ -17,6 +17,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const RESPONSE_LIMIT: Duration = Duration::from_secs(60);
 /// A longer transfer goes on in a new request, so a stalled one is noticed within this time.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
+/// Before asking a busy hub again.
+const BUSY_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
 const MAX_REDIRECTS: u32 = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -72,12 +74,17 @@ impl Remote {
     /// `None` when the hub has no such file.
     pub fn describe(&self, revision: &str, name: &str) -> Result<Option<RemoteFile>, RemoteError> {
         let mut url = self.url(revision, name);
+        let mut pauses = BUSY_PAUSES.into_iter();
         for _ in 0..MAX_REDIRECTS {
             let response = self.send(Request::builder().method(Method::HEAD).uri(&url), 0)?;
             let value = |key: &str| response.headers().get(key)?.to_str().ok();
             // The redirect that leaves the hub for a storage host is the one that describes the file.
             if let Some(path) = value("location").filter(|location| location.starts_with('/')) {
                 url = format!("{}{path}", self.origin);
+                continue;
+            }
+            if let Some(pause) = pauses.next().filter(|_| is_busy(response.status())) {
+                std::thread::sleep(pause);
                 continue;
             }
             if response.status() == StatusCode::NOT_FOUND {
@@ -137,9 +144,13 @@ fn check_status(status: StatusCode) -> Result<(), RemoteError> {
     match status.as_u16() {
         200..=399 => Ok(()),
         401 | 403 => Err(RemoteError::Refused(status)),
-        429 | 500.. => Err(RemoteError::Unreachable(format!("it answered {status}"))),
+        _ if is_busy(status) => Err(RemoteError::Unreachable(format!("it answered {status}"))),
         _ => Err(RemoteError::Unexpected(format!("the hub answered {status}"))),
     }
+}
+
+fn is_busy(status: StatusCode) -> bool {
+    status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error()
 }
 
 pub fn is_hex(text: &str, digits: usize) -> bool {

@@ -105,6 +105,24 @@ fn a_gated_model_needs_the_token() {
 }
 
 #[test]
+fn a_wrong_or_refusing_endpoint_spoils_nothing() {
+    let (setup, nothing) = (Setup::new(), TempDir::new().unwrap());
+    let wrong = Hub { endpoint: FakeHub::serving(nothing.path()).endpoint, ..setup.hub.clone() };
+    Checkpoint::describe(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, &setup.hub).unwrap();
+    assert!(setup.open_with(&wrong).is_err());
+    let checkpoint = setup.open().unwrap();
+    let identity = checkpoint.identity().unwrap();
+
+    // Weights without their template, as another client may leave them.
+    fs::remove_file(checkpoint.folder.join("tokenizer_config.json")).unwrap();
+    assert_ne!(setup.open_with(&wrong).unwrap().identity().unwrap(), identity);
+    setup.fake.state.lock().required_token = Some("secret");
+    setup.open().unwrap();
+    setup.fake.state.lock().required_token = None;
+    assert_eq!(setup.open().unwrap().identity().unwrap(), identity);
+}
+
+#[test]
 fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let setup = Setup::new();
     tiny::write_json(setup.origin.path(), "config.json", &json!({ "model_type": "t5" }));

@@ -42,7 +42,10 @@ impl BodyLimits {
                 bytes.extend_from_slice(&chunk);
                 continue;
             } else {
-                ApiError::new(ErrorKind::QueueFull, "too many large requests are arriving at once; try again shortly")
+                ApiError::passing(
+                    ErrorKind::QueueFull,
+                    "too many large requests are arriving at once; try again shortly",
+                )
             };
             // Most clients read no reply until they have sent everything, and would see only a reset.
             drop((bytes, room));

@@ -1,10 +1,13 @@
 //! `/v1/chat/completions` and `/v1/completions`.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
-use aloft_types::{Answer, ApiError, Event};
+use aloft_types::{Answer, ApiError, Event, Tags};
 use aloft_wire::openai::{self, Call, Endpoint, Reply};
-use axum::extract::{Request, State};
+use axum::body::Bytes;
+use axum::extract::{Extension, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
@@ -12,40 +15,66 @@ use futures_util::{StreamExt, stream};
 
 use super::layers::RequestId;
 use super::{App, Failure};
+use crate::accounts::Caller;
+use crate::backlog::{Backlog, Unread};
 use crate::cache::CacheControl;
 use crate::record::Record;
 use crate::transcript::Reader;
 
-pub async fn handle(endpoint: Endpoint, State(app): State<App>, mut request: Request) -> Result<Response, Failure> {
-    let RequestId(id) = request.extensions_mut().remove().unwrap_or_default();
-    let record = Record::new(id);
+const TAGS_HEADER: &str = "x-aloft-tags";
+
+pub async fn handle(
+    endpoint: Endpoint,
+    State(app): State<App>,
+    Extension(RequestId(id)): Extension<RequestId>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, Failure> {
+    let record = app.gateway.open_record(id, caller);
     Ok(respond(endpoint, &app, request, &record).await.inspect_err(|error| record.note_failure(error))?)
 }
 
 async fn respond(endpoint: Endpoint, app: &App, request: Request, record: &Record) -> Result<Response, ApiError> {
-    let control = cache_control(request.headers());
+    let (Parts { headers, .. }, body) = request.into_parts();
     let catalog = app.gateway.catalog().await?;
-    let call = Call::parse(endpoint, &app.bodies.read(request.into_body()).await?)?;
-    let model = catalog.find(&call.model)?;
-    record.note(|facts| (facts.model, facts.worker) = (Some(model.name().to_owned()), Some(model.worker.id.clone())));
+    let call = Call::parse(endpoint, &app.bodies.read(body).await?)?;
+    let (model, tags) = (catalog.find(&call.model)?, with_header_tags(call.tags.clone(), &headers)?);
+    record.note(|facts| (facts.model, facts.tags) = (Some(Arc::clone(model)), tags));
+    app.gateway.check_ledger()?;
+    record.tenant().enter()?;
 
     let now = jiff::Timestamp::now().as_second();
-    let reply = Reply::new(&call, record.request_id(), now, model.name(), &model.fingerprint);
-    let (mut reader, cache) = app.gateway.answer(model, call.request, control, record);
+    let reply = Reply::new(&call, record.request_id(), now, model.name(), &model.loaded.fingerprint);
+    let (mut reader, cache) = app.gateway.answer(model, call.request, cache_control(&headers), record);
     reader.accepted().await?;
-    let body = if call.stream { streamed(reader, reply) } else { whole(reader, &reply).await? };
+    let body =
+        if call.stream { streamed(reader, reply) } else { whole(reader, &reply, &record.tenant().backlog).await? };
     Ok(([("x-aloft-cache", cache.name()), ("x-aloft-worker", &model.worker.id)], body).into_response())
 }
 
-async fn whole(mut reader: Reader, reply: &Reply) -> Result<Response, ApiError> {
+async fn whole(mut reader: Reader, reply: &Reply, backlog: &Backlog) -> Result<Response, ApiError> {
     let mut answer = Answer::default();
     loop {
         let event = reader.next().await?;
         let done = matches!(event, Event::Done(_));
         answer.absorb(event);
         if done {
-            return Ok(([(header::CONTENT_TYPE, "application/json")], reply.whole(&answer)).into_response());
+            let json = reply.whole(&answer);
+            let body = Bytes::from_owner(CountedBody { _unread: backlog.hold(json.len()), json });
+            return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
         }
+    }
+}
+
+/// Counts against its workload's backlog until the socket has taken it.
+struct CountedBody {
+    json: String,
+    _unread: Unread,
+}
+
+impl AsRef<[u8]> for CountedBody {
+    fn as_ref(&self) -> &[u8] {
+        self.json.as_bytes()
     }
 }
 
@@ -75,4 +104,18 @@ fn cache_control(headers: &HeaderMap) -> CacheControl {
             _ => CacheControl::Use,
         });
     directives.max().unwrap_or(CacheControl::Use)
+}
+
+/// Reads `key=value,key=value`. A tag here replaces one of the same key from the body.
+fn with_header_tags(mut tags: Tags, headers: &HeaderMap) -> Result<Tags, ApiError> {
+    let invalid = |complaint: &str| ApiError::invalid(TAGS_HEADER, format!("the {TAGS_HEADER} header {complaint}"));
+    for value in headers.get_all(TAGS_HEADER) {
+        let text = str::from_utf8(value.as_bytes()).map_err(|_| invalid("must be UTF-8"))?;
+        for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
+            let (key, value) =
+                pair.split_once('=').ok_or_else(|| invalid("must be like `experiment=42,feature=search`"))?;
+            tags.insert(key.trim(), value.trim()).map_err(|complaint| invalid(&complaint))?;
+        }
+    }
+    Ok(tags)
 }

@@ -1,38 +1,85 @@
+//! What a request passes through before its handler.
+
 use std::net::IpAddr;
 
+use aloft_policy::Allowance;
 use aloft_types::{ApiError, ErrorKind};
-use axum::extract::Request;
-use axum::http::{HeaderValue, Uri, header};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Uri, header};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 
-use super::Failure;
+use super::{App, Failure};
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct RequestId(pub String);
 
 pub async fn request_id(mut request: Request, next: Next) -> Response {
-    let id = uuid::Uuid::now_v7().simple().to_string();
+    let id = crate::new_id();
     request.extensions_mut().insert(RequestId(id.clone()));
     ([("x-request-id", id)], next.run(request).await).into_response()
 }
 
-/// Listening on loopback is not enough: any web page can post to it, or rebind its own name to it.
-pub async fn local_only(request: Request, next: Next) -> Result<Response, Failure> {
-    for name in [header::HOST, header::ORIGIN] {
-        if !request.headers().get_all(&name).iter().all(names_this_machine) {
-            let message = format!(
-                "the {name} header names another machine, and this server has no keys; \
-                 set `allow_unauthenticated = true` under [server] to answer anyone"
-            );
-            return Err(ApiError::new(ErrorKind::Forbidden, message).into());
-        }
+/// Finds the request's workload, and tells it what is left of its limits.
+pub async fn identify(State(app): State<App>, mut request: Request, next: Next) -> Result<Response, Failure> {
+    let accounts = &app.gateway.accounts;
+    if !accounts.require_keys() && !app.allow_unauthenticated {
+        check_local(request.headers())?;
     }
-    Ok(next.run(request).await)
+    let caller = accounts.identify(secret(request.headers()))?;
+    request.extensions_mut().insert(caller.clone());
+    let response = next.run(request).await;
+    let allowances = ["requests", "tokens"].into_iter().zip(caller.tenant.allowances());
+    let headers = allowances
+        .flat_map(|(unit, allowance)| allowance.map(|allowance| rate_limit_headers(unit, allowance)))
+        .flatten();
+    Ok((AppendHeaders(headers), response).into_response())
+}
+
+pub async fn admin_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
+    // blake3 compares hashes in constant time.
+    if secret(request.headers()).is_none_or(|secret| blake3::hash(secret.as_bytes()) != app.gateway.admin_key) {
+        let message = "this needs the admin key, which is in admin.key in the gateway's data_dir";
+        return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
+    }
+    Ok(([(header::CACHE_CONTROL, "no-store")], next.run(request).await).into_response())
+}
+
+fn secret(headers: &HeaderMap) -> Option<&str> {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let bearer = text("authorization")
+        .and_then(|value| value.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    bearer.map(|(_, secret)| secret).or(text("x-api-key")).map(str::trim)
+}
+
+/// Listening on loopback is not enough: any web page can post to it, or rebind its own name to it.
+fn check_local(headers: &HeaderMap) -> Result<(), ApiError> {
+    let foreign =
+        [header::HOST, header::ORIGIN].into_iter().find(|name| !headers.get_all(name).iter().all(names_this_machine));
+    foreign.map_or(Ok(()), |name| {
+        let message = format!(
+            "the {name} header names another machine, and this server has no keys; \
+             make one with `aloft keys create`, or set `allow_unauthenticated = true` under [server]"
+        );
+        Err(ApiError::new(ErrorKind::Forbidden, message))
+    })
 }
 
 fn names_this_machine(value: &HeaderValue) -> bool {
     let uri = Uri::try_from(value.as_bytes()).unwrap_or_default();
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+fn rate_limit_headers(unit: &str, Allowance { limit, remaining, reset }: Allowance) -> [(String, String); 3] {
+    // OpenAI writes these times as Go does.
+    let reset = match reset.as_millis() {
+        0 => "0s".to_owned(),
+        millis @ ..1_000 => format!("{millis}ms"),
+        millis @ ..60_000 => format!("{}s", millis as f64 / 1e3),
+        millis => format!("{}m{}s", millis / 60_000, (millis % 60_000) as f64 / 1e3),
+    };
+    let values = [("limit", limit.to_string()), ("remaining", remaining.to_string()), ("reset", reset)];
+    values.map(|(name, value)| (format!("x-ratelimit-{name}-{unit}"), value))
 }

@@ -10,6 +10,7 @@ use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 
 use crate::Gateway;
 
@@ -21,6 +22,8 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 #[cfg(target_os = "linux")]
 const SEND_LIMIT: Duration = Duration::from_secs(120);
 const DRAIN_LIMIT: Duration = Duration::from_secs(30);
+/// For the errors that tell clients why their replies ended.
+const LAST_WORD_LIMIT: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 /// Serves until `shutdown` completes, and then lets the replies under way finish.
@@ -30,7 +33,7 @@ pub async fn serve(
     listener: TcpListener,
     shutdown: impl Future,
 ) {
-    let service = TowerToHyperService::new(super::router(gateway, settings));
+    let service = TowerToHyperService::new(super::router(Arc::clone(&gateway), settings));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT).max_buf_size(MAX_HEADER_BYTES);
     let (places, connections) = (Arc::new(Semaphore::new(settings.max_connections)), GracefulShutdown::new());
@@ -48,8 +51,11 @@ pub async fn serve(
         });
     }
     drop(listener);
-    if tokio::time::timeout(DRAIN_LIMIT, connections.shutdown()).await.is_err() {
-        tracing::warn!("cutting off the replies that did not finish within {DRAIN_LIMIT:?}");
+    let mut drained = pin!(connections.shutdown());
+    if timeout(DRAIN_LIMIT, &mut drained).await.is_err() {
+        tracing::warn!("ending the replies that did not finish within {DRAIN_LIMIT:?}");
+        gateway.stop_requests().await;
+        let _ = timeout(LAST_WORD_LIMIT, drained).await;
     }
 }
 

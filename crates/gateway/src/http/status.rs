@@ -20,6 +20,7 @@ pub async fn ready(
     State(app): State<App>,
     Query(query): Query<HashMap<String, String>>,
 ) -> Result<Json<Value>, Failure> {
+    app.gateway.check_ledger()?;
     let catalog = app.gateway.catalog_now()?;
     match query.get("model") {
         Some(name) => catalog.find(name)?.worker.check_alive()?,
@@ -32,12 +33,12 @@ pub async fn models(State(app): State<App>) -> Result<Json<Value>, Failure> {
     let catalog = app.gateway.catalog().await?;
     let entries = catalog
         .models()
-        .flat_map(|model| model.names().map(|name| openai::model(name, catalog.created, model.context)));
+        .flat_map(|model| model.names().map(|name| openai::model(name, catalog.created, model.loaded.context)));
     Ok(Json(openai::list(entries)))
 }
 
 pub async fn model(State(app): State<App>, name: Result<Path<String>, PathRejection>) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
     let catalog = app.gateway.catalog().await?;
-    Ok(Json(openai::model(&name, catalog.created, catalog.find(&name)?.context)))
+    Ok(Json(openai::model(&name, catalog.created, catalog.find(&name)?.loaded.context)))
 }

@@ -88,6 +88,21 @@ fn a_client_that_stops_reading_holds_nobody_up() {
 }
 
 #[test]
+fn shutting_down_ends_a_stream_with_an_error_and_bills_it() {
+    let server = Server::babbling("");
+    server.model().allow_until(2);
+    let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
+    server.model().await_steps_begun(3);
+    std::thread::scope(|scope| {
+        let closing = scope.spawn(|| server.close());
+        server.await_cancel();
+        server.model().allow_all();
+        assert!(stream.finish().frames().last().unwrap().contains("shutting down") && closing.join().unwrap());
+    });
+    assert_eq!(server.sql("SELECT outcome FROM requests WHERE used_nano_usd > 0"), ["unavailable"]);
+}
+
+#[test]
 fn in_a_tiny_kv_cache_all_that_can_fit_is_answered_as_if_alone() {
     let server = Server::babbling("[cache]\nsize = 0");
     server.complete(json!({ "max_tokens": CONTEXT })).error(400, "context_length_exceeded");

@@ -30,7 +30,7 @@ fn any_field_that_affects_the_answer_makes_a_miss_and_nothing_else_does() {
     }
     assert_eq!(state(CHAT, json!({ "model": "org/alias", "user": "someone", "top_p": 1 })), "hit");
     let reordered = br#"{"max_tokens":4,"seed":1,"messages":[{"content":"hi","role":"user"}],"model":"m"}"#;
-    assert_eq!(server.client.send("POST", CHAT, &[], reordered).finish().header("x-aloft-cache"), "hit");
+    assert_eq!(server.client.send("POST", CHAT, reordered).finish().header("x-aloft-cache"), "hit");
 }
 
 #[test]
@@ -61,8 +61,7 @@ fn a_sampled_request_with_no_seed_is_never_cached() {
 fn cache_control_is_honoured() {
     let server = Server::babbling("");
     let state = |control| {
-        let body = completion(json!({})).to_string();
-        let reply = server.client.send("POST", COMPLETIONS, &[("cache-control", control)], body.as_bytes()).finish();
+        let reply = server.client.with_header("cache-control", control).post(COMPLETIONS, &completion(json!({})));
         reply.header("x-aloft-cache").to_owned()
     };
     assert_eq!(

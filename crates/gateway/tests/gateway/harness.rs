@@ -1,34 +1,48 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
-use aloft_gateway::{Catalog, Gateway, ServedModel, WorkerLink};
+use aloft_gateway::{Catalog, Gateway, Loaded, Notifier, ServedModel, WorkerLink};
+use aloft_ledger::Ledger;
 use aloft_registry::Registry;
 use aloft_testkit::http::{Client, Reply};
 use aloft_testkit::scripted::{Controls, Scripted};
+use aloft_testkit::webhook::Webhook;
 use aloft_testkit::{eventually, tiny};
 use aloft_text::ModelText;
+use aloft_types::model::Speed;
 use aloft_types::protocol::Command;
 use aloft_worker::{Engine, Worker};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use sqlx::{Connection, SqliteConnection};
+use tempfile::TempDir;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 /// The model's context, and all that its KV cache holds.
 pub const CONTEXT: usize = 512;
 
+/// The pool costs a dollar a second, so before any request has ended, the gateway expects a token to
+/// cost a tenth of a cent.
+const SPEED: Speed = Speed { per_input_token: Duration::from_millis(1), per_output_token: Duration::from_millis(1) };
+const ADMIN_KEY: &str = "the-admin-key";
+
 static LOG: Mutex<Vec<Value>> = Mutex::new(Vec::new());
 
 pub struct Server {
     pub client: Client,
-    pub gateway: Arc<Gateway>,
+    pub admin: Client,
+    pub webhook: Webhook,
+    gateway: Arc<Gateway>,
     registry: Registry,
     /// Those of each model that was loaded, in order.
     controls: Mutex<Vec<Controls>>,
     /// Commands that the worker has been handed.
     commands: Arc<Mutex<Vec<Command>>>,
-    _runtime: tokio::runtime::Runtime,
+    runtime: tokio::runtime::Runtime,
+    data_dir: Arc<TempDir>,
 }
 
 impl Server {
@@ -44,6 +58,22 @@ impl Server {
 
     /// `settings` is TOML that continues the table of the model `m`.
     pub fn unloaded(settings: &str) -> Self {
+        Self::on(Arc::new(TempDir::new().unwrap()), settings)
+    }
+
+    /// Shuts down, and starts again on the same ledger.
+    pub fn restarted(self, settings: &str) -> Self {
+        assert!(self.close());
+        let server = Self::on(self.data_dir, settings);
+        server.load(Scripted::babbling(), "fp_first");
+        server
+    }
+
+    pub fn close(&self) -> bool {
+        self.runtime.block_on(self.gateway.close())
+    }
+
+    fn on(data_dir: Arc<TempDir>, settings: &str) -> Self {
         static LOGGING: Once = Once::new();
         LOGGING.call_once(|| tracing_subscriber::fmt().json().flatten_event(true).with_writer(|| LogLine).init());
         // The pool's name tells this server's log lines from those of other tests.
@@ -55,17 +85,21 @@ impl Server {
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (client, gateway) = (Client(listener.local_addr().unwrap()), Gateway::new(&registry.cache));
+        let (client, webhook) = (Client::new(listener.local_addr().unwrap()), Webhook::start());
+        let (notifier, _) = Notifier::webhook(webhook.url.clone()).unwrap();
+        let ledger = runtime.block_on(Ledger::open(data_dir.path())).unwrap();
+        let gateway = runtime.block_on(Gateway::start(&registry, ledger, ADMIN_KEY, notifier)).unwrap();
         let (serving, settings) = (Arc::clone(&gateway), registry.server.clone());
         runtime.spawn(
             async move { aloft_gateway::serve(serving, &settings, listener, std::future::pending::<()>()).await },
         );
-        Self { client, gateway, registry, controls: Mutex::default(), commands: Arc::default(), _runtime: runtime }
+        let (admin, controls, commands) = (client.with_key(ADMIN_KEY), Mutex::default(), Arc::default());
+        Self { client, admin, webhook, gateway, registry, controls, commands, runtime, data_dir }
     }
 
     pub fn load(&self, model: Scripted, fingerprint: &str) {
         let settings = self.registry.models[0].clone();
-        let (link, mut end) = WorkerLink::channel(self.registry.pool.name.clone(), self.registry.pool.rate);
+        let (link, mut end) = WorkerLink::channel(self.registry.pool.name.clone(), self.registry.pool.clone());
         self.controls.lock().push(model.controls());
         let mut worker = Worker::default();
         worker.add("m", Engine::new(Box::new(model), settings.batch, CONTEXT / 16));
@@ -80,7 +114,14 @@ impl Server {
         std::thread::spawn(move || worker.run(&end.commands, |report| end.deliver(report)));
 
         let text = ModelText::load(tiny::folder(&json!({}), 0).path()).unwrap();
-        let served = ServedModel::new(settings, text, tiny::VOCABULARY, CONTEXT, fingerprint.into(), link);
+        let loaded = Loaded {
+            text,
+            vocabulary: tiny::VOCABULARY,
+            context: CONTEXT,
+            fingerprint: fingerprint.into(),
+            speed: SPEED,
+        };
+        let served = ServedModel::new(settings, loaded, link);
         self.gateway.publish(Catalog::new(vec![served]));
     }
 
@@ -94,6 +135,21 @@ impl Server {
 
     pub fn complete(&self, changes: Value) -> Reply {
         self.client.post(COMPLETIONS, &completion(changes))
+    }
+
+    /// A client with a new key.
+    pub fn client_of(&self, workload: &str) -> Client {
+        self.client
+            .with_key(self.admin.post("/admin/keys", &json!({ "workload": workload })).ok()["key"].as_str().unwrap())
+    }
+
+    /// Runs SQL on the ledger's file, and returns the first column.
+    pub fn sql(&self, statement: &'static str) -> Vec<String> {
+        self.runtime.block_on(async {
+            let mut connection =
+                SqliteConnection::connect(&self.data_dir.path().join("aloft.db").to_string_lossy()).await.unwrap();
+            sqlx::query_scalar(statement).fetch_all(&mut connection).await.unwrap()
+        })
     }
 
     /// Requests that have reached the worker.
@@ -138,4 +194,9 @@ impl std::io::Write for LogLine {
     fn flush(&mut self) -> std::io::Result<()> {
         Ok(())
     }
+}
+
+/// Whether any server has logged such a line.
+pub fn logged(wanted: impl Fn(&Value) -> bool) -> bool {
+    LOG.lock().iter().any(wanted)
 }

@@ -117,7 +117,7 @@ fn a_failure_in_mid_stream_is_an_error_frame_and_is_not_cached() {
 #[test]
 fn malformed_requests_get_openai_errors_that_name_the_cause() {
     let server = Server::babbling("[server]\nmax_body = '64 KiB'");
-    let raw = |body: &[u8]| server.client.send("POST", CHAT, &[], body).finish();
+    let raw = |body: &[u8]| server.client.send("POST", CHAT, body).finish();
     raw(b"{\"model\": ").error(400, "invalid_json");
     raw(b"[]").error(400, "invalid_json");
     raw(b"{\"model\": \"\xff\"}").error(400, "invalid_json");
@@ -149,6 +149,13 @@ fn logprobs_are_finite_at_a_tiny_temperature_and_alternatives_come_only_when_ask
     let top = content(json!({ "logprobs": true, "top_logprobs": 2 }))[1]["top_logprobs"].take();
     assert_eq!([&top[0]["bytes"], &top[1]["logprob"], &top[2]], [&json!([0xa9]), &json!(-50.0), &Value::Null]);
     assert_eq!(content(json!({})), Value::Null);
+
+    // Evaluation harnesses count on a logprob for every token of a text completion, the end token too.
+    let completion = server.complete(json!({ "logprobs": 0 })).ok();
+    assert_eq!(
+        (&completion["choices"][0]["logprobs"]["tokens"][2], &completion["choices"][0]["text"]),
+        (&json!("<|im_end|>"), &json!("é"))
+    );
 }
 
 #[test]
@@ -209,7 +216,7 @@ fn it_is_healthy_at_once_and_ready_when_its_models_are() {
 #[test]
 fn other_hosts_and_origins_are_refused_unless_the_operator_opts_out() {
     let (closed, open) = (Server::babbling(""), Server::babbling("[server]\nallow_unauthenticated = true"));
-    let status = |server: &Server, path, header| server.client.send("GET", path, &[header], b"").finish().status;
+    let status = |server: &Server, path, (name, value)| server.client.with_header(name, value).get(path).status;
     for header in [("host", "localhost.example.com"), ("origin", "https://example.com"), ("origin", "null")] {
         assert_eq!(
             [

@@ -42,7 +42,9 @@ fn all_logits(model: &mut dyn Model, sequences: &[Vec<TokenId>], seed: u64) -> V
         }
         let mut owners = owners.into_iter();
         if !chunks.is_empty() {
-            model.forward(&chunks, &mut |row| logits[owners.next().unwrap()].push(row.to_vec())).unwrap();
+            model
+                .forward(&chunks, &mut |row| logits[owners.next().unwrap()].push(row.to_vec()), &mut || false)
+                .unwrap();
         }
     }
     logits

@@ -6,7 +6,7 @@ mod reply;
 mod request;
 mod unsupported;
 
-use aloft_types::{ApiError, Request};
+use aloft_types::{ApiError, ErrorKind, Request, Tags};
 use serde_json::{Value, json};
 
 pub use reply::Reply;
@@ -23,6 +23,7 @@ pub struct Call {
     pub endpoint: Endpoint,
     pub model: String,
     pub request: Request,
+    pub tags: Tags,
     pub stream: bool,
     pub stream_usage: bool,
 }
@@ -30,7 +31,9 @@ pub struct Call {
 /// The body of an error reply, which is also the frame that ends a failed stream.
 pub fn error(error: &ApiError) -> Value {
     let kind = match error.kind.status() {
+        401 => "authentication_error",
         403 => "permission_error",
+        429 if error.kind == ErrorKind::OverBudget => "insufficient_quota",
         429 => "rate_limit_error",
         500.. => "server_error",
         _ => "invalid_request_error",

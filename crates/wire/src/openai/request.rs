@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use aloft_types::{ApiError, Input, Prompt, Request, Sampling, TokenId};
+use aloft_types::{ApiError, Input, Prompt, Request, Sampling, Tags, TokenId};
 use serde_json::Value;
 
 use super::{Call, Endpoint, messages, unsupported};
@@ -27,10 +27,18 @@ impl Call {
             Endpoint::Chat => chat(body)?,
             Endpoint::Completions => completion(body)?,
         };
-        unsupported::check(body, request.choices)?;
+        unsupported::check(endpoint, body, request.choices)?;
         let stream_usage =
             body.optional("stream_options", |options| options.object().and(options.flag("include_usage")))?;
-        Ok(Self { endpoint, model, request, stream: body.flag("stream")?, stream_usage: stream_usage == Some(true) })
+        let tags = body.optional("metadata", tags)?.unwrap_or_default();
+        Ok(Self {
+            endpoint,
+            model,
+            request,
+            tags,
+            stream: body.flag("stream")?,
+            stream_usage: stream_usage == Some(true),
+        })
     }
 }
 
@@ -50,7 +58,10 @@ fn completion(body: Field<'_>) -> Result<Request, ApiError> {
     let cap = |key| body.optional(key, |cap| cap.integer(0..=MAX_TOKENS));
     Ok(Request {
         max_tokens: cap("max_tokens")?.or(cap("max_completion_tokens")?).or(Some(DEFAULT_COMPLETION_TOKENS)),
-        logprobs: body.optional("logprobs", |count| count.integer(0..=MAX_TOP_LOGPROBS))?,
+        logprobs: match body.value["logprobs"] {
+            Value::Bool(wanted) => wanted.then_some(0),
+            _ => body.optional("logprobs", |count| count.integer(0..=MAX_TOP_LOGPROBS))?,
+        },
         echo: body.flag("echo")?,
         ..shared
     })
@@ -97,12 +108,26 @@ fn logit_bias(biases: Field<'_>) -> Result<BTreeMap<TokenId, f32>, ApiError> {
     biases.object()?.keys().map(entry).collect()
 }
 
+fn tags(metadata: Field<'_>) -> Result<Tags, ApiError> {
+    let mut tags = Tags::default();
+    for (key, value) in metadata.object()? {
+        let text = match value {
+            Value::Null => continue,
+            Value::Number(_) | Value::Bool(_) => value.to_string(),
+            _ => metadata.get(key).string()?,
+        };
+        tags.insert(key, &text).map_err(|complaint| metadata.invalid(complaint))?;
+    }
+    Ok(tags)
+}
+
 fn stops(field: Field<'_>) -> Result<Vec<String>, ApiError> {
     let stop = |stop: Field<'_>| match stop.string()? {
         text if (1..=MAX_STOP_BYTES).contains(&text.len()) => Ok(text),
         _ => Err(stop.invalid(format!("must be from 1 to {MAX_STOP_BYTES} bytes long"))),
     };
     match field.value {
+        Value::String(text) if text.is_empty() => Ok(Vec::new()),
         Value::String(_) => Ok(vec![stop(field)?]),
         Value::Array(items) if items.len() <= MAX_STOPS => field.list(stop),
         Value::Array(items) => Err(field.invalid(format!("may hold {MAX_STOPS} strings, not {}", items.len()))),

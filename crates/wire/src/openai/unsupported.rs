@@ -4,14 +4,16 @@
 use aloft_types::ApiError;
 use serde_json::{Value, json};
 
+use super::Endpoint;
 use crate::field::Field;
 
 const NO_TOOLS: &str = "aloft does not make tool calls";
 const NO_GRAMMAR: &str = "aloft does not constrain the form of an answer";
 const TEXT_ONLY: &str = "aloft answers in text only";
+const OWN_PROMPT: &str = "write the prompt yourself, and send it to /v1/completions";
 const NO_SETTING: &str = "aloft has no such setting";
 
-pub fn check(body: Field<'_>, choices: usize) -> Result<(), ApiError> {
+pub fn check(endpoint: Endpoint, body: Field<'_>, choices: usize) -> Result<(), ApiError> {
     let refuse_if = |key: &str, reason: &str, asks: &dyn Fn(&Value) -> bool| {
         let field = body.get(key);
         if !is_blank(field.value) && asks(field.value) { Err(field.unsupported(reason)) } else { Ok(()) }
@@ -39,9 +41,25 @@ pub fn check(body: Field<'_>, choices: usize) -> Result<(), ApiError> {
         ("stop_token_ids", "use `stop`"),
         ("min_tokens", "use `ignore_eos`"),
         ("use_beam_search", NO_SETTING),
-        ("continue_final_message", "use /v1/completions"),
+        ("bad_words", "use `logit_bias`"),
+        ("allowed_token_ids", "use `logit_bias`"),
+        ("prompt_logprobs", "use `echo` with `logprobs`"),
+        ("truncate_prompt_tokens", "aloft never truncates a prompt"),
+        ("include_stop_str_in_output", NO_SETTING),
+        ("continue_final_message", OWN_PROMPT),
+        ("chat_template", OWN_PROMPT),
     ] {
         refuse_if(key, reason, &|_| true)?;
+    }
+    refuse_if("chat_template_kwargs", OWN_PROMPT, &|arguments| *arguments != json!({}))?;
+    let is_chat = endpoint == Endpoint::Chat;
+    refuse_if("echo", OWN_PROMPT, &|_| is_chat)?;
+    for (key, usual) in
+        [("add_generation_prompt", true), ("skip_special_tokens", true), ("add_special_tokens", !is_chat)]
+    {
+        if body.value[key] == !usual {
+            return Err(body.get(key).unsupported(&format!("it is always {usual} here")));
+        }
     }
     Ok(())
 }

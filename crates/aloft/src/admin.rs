@@ -1,0 +1,116 @@
+//! Making an admin call: of the running gateway, or on the ledger itself when there is none.
+
+use std::path::PathBuf;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use aloft_gateway::{Accounts, AdminCall, Notifier};
+use aloft_registry::{Registry, Webhook};
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::{Value, json};
+use ureq::http::{Method, Request};
+use ureq::tls::{RootCerts, TlsConfig};
+
+use crate::data_dir::{self, DataDir};
+use crate::{Config, block_on};
+
+const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The gateway to ask [default: the one that is running on the data_dir, if any]
+    #[arg(long, global = true)]
+    url: Option<String>,
+    /// In place of the registry's data_dir
+    #[arg(long, global = true, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Target {
+    pub fn call(&self, config: &Config, call: AdminCall) -> Result<Value> {
+        let registry = config.read_or_default(self.data_dir.clone())?;
+        let folder = &registry.server.data_dir;
+        let url = match &self.url {
+            Some(url) => url.clone(),
+            None => match DataDir::claim(folder)? {
+                Some(data_dir) => return call_directly(&registry, &data_dir, call),
+                None => data_dir::gateway_url(folder).context("the gateway has just stopped; try again")?,
+            },
+        };
+        let from_environment = std::env::var("ALOFT_ADMIN_KEY").ok().filter(|key| !key.is_empty());
+        let key = from_environment
+            .map_or_else(|| data_dir::read_admin_key(folder).context("ALOFT_ADMIN_KEY is not set"), Ok)?;
+        call_gateway(&url, key.trim(), &call)
+    }
+}
+
+fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Result<Value> {
+    let notifies = matches!(call, AdminCall::OverrideBudget(_));
+    let (notifier, courier) = if notifies { notifier(registry)? } else { Default::default() };
+    let answer = block_on(async {
+        let ledger = data_dir.ledger().await?;
+        let answer = Accounts::open(ledger.clone(), &registry.workloads, notifier).await?.administer(call).await;
+        ledger.close().await;
+        Ok(answer?)
+    });
+    if let Some(courier) = courier {
+        // All that the courier logs is a failure.
+        tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+        let _ = courier.join();
+    }
+    answer
+}
+
+fn call_gateway(url: &str, key: &str, call: &AdminCall) -> Result<Value> {
+    let (method, path, body) = match call {
+        AdminCall::CreateKey(new) => (Method::POST, "keys".into(), json!(new).to_string()),
+        AdminCall::ListKeys => (Method::GET, "keys".into(), String::new()),
+        AdminCall::RevokeKey { id } => (Method::DELETE, format!("keys/{id}"), String::new()),
+        AdminCall::ListWorkloads => (Method::GET, "workloads".into(), String::new()),
+        AdminCall::OverrideBudget(new) => (Method::POST, "overrides".into(), json!(new).to_string()),
+    };
+    let base = url.trim_end_matches('/').trim_end_matches("/v1");
+    let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
+    let request = Request::builder()
+        .method(method)
+        .uri(format!("{base}/admin/{path}"))
+        .header("authorization", format!("Bearer {key}"));
+    let (status, answer) = exchange(request, body).with_context(|| format!("cannot reach the gateway at {base}"))?;
+    match answer["error"]["message"].as_str() {
+        Some(message) => bail!("{message}"),
+        None if status == 200 && answer.is_object() => Ok(answer),
+        None => bail!("{base} answered {status}, and not as aloft does"),
+    }
+}
+
+/// Sends JSON, and returns the status and the JSON that came back, or null.
+pub fn exchange(request: ureq::http::request::Builder, body: String) -> Result<(u16, Value)> {
+    let request = request.header("content-type", "application/json").body(body)?;
+    let config = ureq::Agent::config_builder()
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .http_status_as_error(false)
+        .allow_non_standard_methods(true)
+        .max_redirects(0)
+        .timeout_global(Some(REQUEST_LIMIT));
+    // A secret in the clear goes through no proxy.
+    let config = if request.uri().scheme_str() == Some("http") { config.proxy(None) } else { config };
+    let mut response = ureq::Agent::from(config.build()).run(request)?;
+    Ok((response.status().as_u16(), serde_json::from_str(&response.body_mut().read_to_string()?).unwrap_or_default()))
+}
+
+/// The registry's notifier, and the thread that delivers for it.
+pub fn notifier(registry: &Registry) -> Result<(Notifier, Option<JoinHandle<()>>)> {
+    let url = match &registry.webhook {
+        None => return Ok(Default::default()),
+        Some(Webhook::Url(url)) => url.clone(),
+        Some(Webhook::FromEnvironment(name)) => {
+            let url = std::env::var(name).ok().filter(|url| url.starts_with("http"));
+            url.ok_or_else(|| anyhow!("`webhook_url_env` names the variable {name}, which does not hold a URL"))?
+        }
+    };
+    let (notifier, courier) = Notifier::webhook(url.trim().to_owned())?;
+    Ok((notifier, Some(courier)))
+}

@@ -1,0 +1,81 @@
+//! `aloft budget`.
+
+use aloft_gateway::{AdminCall, NewOverride};
+use aloft_types::NanoUsd;
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::Config;
+use crate::admin::Target;
+use crate::output::{self, cell};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    target: Target,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Each budget, how much of it is spent, and every override
+    List,
+    /// Add to a workload's budget for its current day or month. It is recorded, and the owner is told
+    Override {
+        workload: String,
+        /// Dollars to add
+        #[arg(long)]
+        usd: f64,
+        #[arg(long)]
+        reason: Option<String>,
+        /// Who is granting it
+        #[arg(long, value_name = "NAME", env = "USER", hide_env_values = true)]
+        by: Option<String>,
+    },
+}
+
+pub fn run(config: &Config, Options { target, action }: Options) -> Result<()> {
+    let call = match action.unwrap_or(Action::List) {
+        Action::List => AdminCall::ListWorkloads,
+        Action::Override { workload, usd, reason, by } => {
+            AdminCall::OverrideBudget(NewOverride { workload, usd, by, reason })
+        }
+    };
+    let answer = target.call(config, call)?;
+    let workloads = answer["workloads"].as_array().map_or(std::slice::from_ref(&answer), Vec::as_slice);
+    Ok(if target.json { output::print_json(&answer) } else { output::print(&as_text(workloads)) }?)
+}
+
+fn as_text(workloads: &[Value]) -> String {
+    let budgets: Vec<_> = workloads.iter().filter(|workload| !workload["budget"].is_null()).map(budget_row).collect();
+    if budgets.is_empty() {
+        return "No workload has a budget.\n".into();
+    }
+    let mut overrides = Vec::new();
+    for workload in workloads {
+        overrides.extend(workload["overrides"].as_array().into_iter().flatten().map(|grant| {
+            let texts = [&grant["granted_at"], &workload["name"], &grant["by"], &grant["reason"]].map(cell);
+            texts.into_iter().chain([dollars(&grant["usd"]).to_string()]).collect()
+        }));
+    }
+    let text = output::table(&["workload", "owner", "per", "renews", "action", "spent", "budget", "used"], 5, budgets);
+    if overrides.is_empty() {
+        text
+    } else {
+        text + "\n" + &output::table(&["override", "workload", "by", "reason", "added"], 4, overrides)
+    }
+}
+
+fn budget_row(workload: &Value) -> Vec<String> {
+    let budget = &workload["budget"];
+    let (spent, limit) = (dollars(&budget["spent_usd"]), dollars(&budget["limit_usd"]));
+    let percent = if limit.0 == 0 { 100 } else { spent.share(100, limit.0).0 };
+    let texts =
+        [&workload["name"], &workload["owner"], &budget["per"], &budget["renews_at"], &budget["action"]].map(cell);
+    texts.into_iter().chain([spent.to_string(), limit.to_string(), format!("{percent}%")]).collect()
+}
+
+fn dollars(usd: &Value) -> NanoUsd {
+    usd.as_f64().and_then(NanoUsd::from_usd).unwrap_or_default()
+}

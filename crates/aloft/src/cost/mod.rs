@@ -1,0 +1,96 @@
+//! `aloft cost`.
+
+mod focus;
+mod mlflow;
+mod table;
+
+use std::path::PathBuf;
+
+use aloft_ledger::report::{Figures, Query, Report};
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::{Config, block_on, data_dir, output};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("output").args(["json", "csv", "focus", "mlflow"]))]
+pub struct Options {
+    /// Any of workload, owner, model, pool, tier, day, tag and tag:KEY, with commas between [default: workload]
+    #[arg(long, value_name = "KEYS", conflicts_with_all = ["focus", "mlflow"])]
+    by: Option<String>,
+    /// Such as 7d, today, month, 2026-12-01 or 2026-12-01T09:00+09:00. UTC unless it says otherwise [default: the beginning]
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// The end, which is not included [default: now]
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+    /// In place of the registry's data_dir
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+    /// Print CSV in the FinOps FOCUS 1.0 format
+    #[arg(long)]
+    focus: bool,
+    /// Write the cost of each mlflow_run_id tag onto that run, at this tracking server
+    #[arg(long, value_name = "URL")]
+    mlflow: Option<String>,
+}
+
+pub fn run(config: &Config, options: Options) -> Result<()> {
+    let by =
+        options.by.as_deref().or(options.focus.then_some(focus::BY)).or(options.mlflow.is_some().then_some(mlflow::BY));
+    let query = Query::parse(by, options.since.as_deref(), options.until.as_deref(), Timestamp::now())
+        .map_err(|error| anyhow!(error))?;
+    let folder = config.read_or_default(options.data_dir)?.server.data_dir;
+    let report = block_on(async {
+        let absent = || {
+            format!(
+                "there is no ledger in {}\n  help: run `aloft serve` first, or name its --data-dir",
+                folder.display()
+            )
+        };
+        let ledger = data_dir::existing_ledger(&folder).await?.with_context(absent)?;
+        ledger.report(&query).await.context("cannot read the ledger")
+    })?;
+    let text = match options.mlflow {
+        Some(url) => return mlflow::write(&url, &report),
+        None if options.json => format!("{:#}\n", report.to_json()),
+        None if options.csv => rows_as_csv(&report)?,
+        None if options.focus => focus::export(&report)?,
+        None => table::render(&report),
+    };
+    Ok(output::print(&text)?)
+}
+
+fn rows_as_csv(report: &Report) -> Result<String> {
+    let header = report.row_fields(&vec![None; report.by.len()], &Figures::default());
+    let rows = report
+        .ranked_rows()
+        .into_iter()
+        .map(|(keys, figures)| report.row_fields(keys, figures).into_values().collect());
+    csv(header.keys().map(String::as_str), rows)
+}
+
+fn csv<'a>(header: impl Iterator<Item = &'a str>, rows: impl Iterator<Item = Vec<Value>>) -> Result<String> {
+    let field = |value: &Value| match value {
+        // A spreadsheet would run such a cell as a formula, and clients choose their tags.
+        Value::String(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => format!("'{text}"),
+        Value::String(text) => text.clone(),
+        // Never with an exponent, which not every importer reads.
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    };
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(header)?;
+    for row in rows {
+        writer.write_record(row.iter().map(field))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}

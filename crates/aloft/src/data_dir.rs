@@ -1,0 +1,103 @@
+//! The folder that holds the ledger and the admin key.
+//!
+//! Whoever changes keys or budgets holds its lock: a gateway for as long as it runs, or a command
+//! for a moment. A gateway leaves its address in the lock file, so that commands can ask it instead.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use aloft_ledger::Ledger;
+use anyhow::{Context, Result, bail};
+
+const LOCK_FILE: &str = "gateway.lock";
+const ADMIN_KEY_FILE: &str = "admin.key";
+const MIN_ADMIN_KEY_BYTES: usize = 16;
+/// For a command that has the lock, or a gateway that has not yet left its address.
+const LOCK_WAIT: Duration = Duration::from_secs(10);
+
+pub struct DataDir {
+    path: PathBuf,
+    lock: File,
+}
+
+impl DataDir {
+    /// `None` if a gateway is running on it.
+    pub fn claim(path: &Path) -> Result<Option<Self>> {
+        let unusable = || format!("cannot use {} as the data_dir", path.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
+        let lock = File::options().create(true).append(true).open(path.join(LOCK_FILE)).with_context(unusable)?;
+        let started = Instant::now();
+        loop {
+            match lock.try_lock() {
+                // The address of a gateway that has ended goes with it.
+                Ok(()) => {
+                    return lock.set_len(0).map(|()| Some(Self { path: path.to_owned(), lock })).with_context(unusable);
+                }
+                Err(TryLockError::WouldBlock) if gateway_url(path).is_some() => return Ok(None),
+                Err(TryLockError::WouldBlock) if started.elapsed() < LOCK_WAIT => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                Err(error) => return Err(error).with_context(unusable),
+            }
+        }
+    }
+
+    pub fn announce(&self, mut address: SocketAddr) -> Result<()> {
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() {
+                IpAddr::from(Ipv4Addr::LOCALHOST)
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        Ok((&self.lock).write_all(format!("http://{address}").as_bytes())?)
+    }
+
+    pub async fn ledger(&self) -> Result<Ledger> {
+        open_ledger(&self.path).await
+    }
+
+    /// Made on first use, for its owner's eyes only.
+    pub fn admin_key(&self) -> Result<String> {
+        let path = self.path.join(ADMIN_KEY_FILE);
+        if fs::metadata(&path).map_or(true, |file| file.len() == 0) {
+            let key = aloft_gateway::new_secret("aloft-admin-")?;
+            let file = File::options().create(true).append(true).mode(0o600).open(&path);
+            file.and_then(|mut file| file.write_all(format!("{key}\n").as_bytes()))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        read_admin_key(&self.path)
+    }
+}
+
+pub fn gateway_url(data_dir: &Path) -> Option<String> {
+    fs::read_to_string(data_dir.join(LOCK_FILE)).ok().filter(|url| !url.is_empty())
+}
+
+pub fn read_admin_key(data_dir: &Path) -> Result<String> {
+    let path = data_dir.join(ADMIN_KEY_FILE);
+    let text =
+        fs::read_to_string(&path).with_context(|| format!("cannot read the admin key from {}", path.display()))?;
+    match text.trim_start_matches('\u{feff}').trim() {
+        key if key.len() >= MIN_ADMIN_KEY_BYTES && key.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            Ok(key.to_owned())
+        }
+        _ => bail!(
+            "{} must hold one key of {MIN_ADMIN_KEY_BYTES} or more ASCII characters\n  help: delete it to get a new one",
+            path.display()
+        ),
+    }
+}
+
+/// For reading, which needs no lock.
+pub async fn existing_ledger(data_dir: &Path) -> Result<Option<Ledger>> {
+    if Ledger::exists(data_dir) { open_ledger(data_dir).await.map(Some) } else { Ok(None) }
+}
+
+async fn open_ledger(data_dir: &Path) -> Result<Ledger> {
+    Ledger::open(data_dir).await.with_context(|| format!("cannot open the ledger in {}", data_dir.display()))
+}

@@ -1,0 +1,80 @@
+use std::time::Duration;
+
+use aloft_ledger::{Labels, Ledger, Machine, Measures, RequestRow};
+use aloft_types::HourlyRate;
+use jiff::Timestamp;
+use tempfile::TempDir;
+
+use crate::process::{aloft, stdout};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// Three days at $2 an hour, over a month's end in UTC. The third has no use.
+fn ledger() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let started_at: Timestamp = "2026-11-30T00:00Z".parse().unwrap();
+    let machine = Machine {
+        id: "m".into(),
+        pool: "local".into(),
+        tier: "reserved".into(),
+        rate: HourlyRate::from_usd(2.0),
+        started_at,
+    };
+    let row = |hour: u32, workload: &str, hours_used: u64, tags: &str| RequestRow {
+        id: hour.to_string(),
+        ended_at: started_at + HOUR * hour,
+        labels: Labels {
+            workload: workload.into(),
+            owner: format!("{workload}@example.com"),
+            model: "chat".into(),
+            pool: "local".into(),
+            tier: "reserved".into(),
+        },
+        tags: tags.into(),
+        measures: Measures {
+            requests: 10_000 * hours_used,
+            cache_hits: 500,
+            input_tokens: 5_000_000 * hours_used,
+            prefix_tokens: 1_000_000 * hours_used,
+            computed_input_tokens: 4_000_000 * hours_used,
+            output_tokens: 1_000_000 * hours_used,
+            useful_tokens: 1_000_000 * hours_used,
+            used_ns: 3_600_000_000_000 * hours_used,
+            used_nano_usd: 2_000_000_000 * hours_used,
+            input_nano_usd: 500_000_000 * hours_used,
+            saved_nano_usd: 100_000_000,
+            failures: 0,
+        },
+        ..RequestRow::default()
+    };
+    let rows = [
+        row(10, "search", 6, r#"{"run":"=1+1"}"#),
+        row(23, "ads", 2, r#"{"run":"a,\"b\"\u001b[2J"}"#),
+        row(30, "search", 4, ""),
+    ];
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        Ledger::open(folder.path()).await.unwrap().write(&machine, started_at + HOUR * 72, &rows).await.unwrap();
+    });
+    folder
+}
+
+#[test]
+fn the_bill_in_every_form_is_in_utc_and_treats_tags_as_text() {
+    let folder = ledger();
+    let cost = |arguments: &str| {
+        let mut command = aloft(folder.path(), &["cost", "--data-dir", ".", "--until", "2026-12-08"]);
+        format!(
+            "$ aloft cost {arguments}\n{}",
+            stdout(command.args(arguments.split(' ')).env("TZ", "JST-9")).replace('\u{1b}', "<ESC>")
+        )
+    };
+    let forms = [
+        "--by workload,owner",
+        "--by day,tag:run",
+        "--by tag:run --csv",
+        "--since 2026-12-01 --json",
+        "--focus",
+        "--since 2026-12-07",
+    ];
+    insta::assert_snapshot!(forms.map(cost).join("\n"));
+}

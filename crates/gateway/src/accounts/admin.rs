@@ -1,0 +1,176 @@
+//! What an operator can ask for. The admin API makes these calls, and so does the command line when
+//! no gateway is running.
+
+use aloft_ledger::report::Query;
+use aloft_ledger::{Key, Override};
+use aloft_types::{ApiError, ErrorKind, Named, NanoUsd};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Accounts, Tenant, hash, new_secret};
+
+const KEY_PREFIX: &str = "sk-aloft-";
+/// A key's id is this many of its first digits, so a key in hand can be found in the list.
+const ID_DIGITS: usize = 12;
+const MAX_NOTE_CHARACTERS: usize = 256;
+
+pub enum AdminCall {
+    CreateKey(NewKey),
+    ListKeys,
+    RevokeKey { id: String },
+    ListWorkloads,
+    OverrideBudget(NewOverride),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    pub workload: String,
+    pub name: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewOverride {
+    pub workload: String,
+    pub usd: f64,
+    pub by: Option<String>,
+    pub reason: Option<String>,
+}
+
+impl AdminCall {
+    /// Takes a key's id, or the key itself. `None` if it could be neither.
+    pub fn revoke(id_or_key: &str) -> Option<Self> {
+        let id = id_or_key.strip_prefix(KEY_PREFIX).map_or(Some(id_or_key), |digits| digits.get(..ID_DIGITS))?;
+        (id.len() == ID_DIGITS && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            .then(|| Self::RevokeKey { id: id.to_lowercase() })
+    }
+}
+
+impl Accounts {
+    /// Each change is in the ledger before it takes effect.
+    pub async fn administer(&self, call: AdminCall) -> Result<Value, ApiError> {
+        match call {
+            AdminCall::CreateKey(new) => self.create_key(new).await,
+            AdminCall::RevokeKey { id } => self.revoke_key(&id).await,
+            AdminCall::OverrideBudget(new) => self.override_budget(new).await,
+            AdminCall::ListKeys => {
+                let mut keys: Vec<Key> = self.keys.read().values().cloned().collect();
+                keys.sort_by_key(|key| key.created_at);
+                Ok(json!({ "keys": keys.iter().map(key_json).collect::<Value>() }))
+            }
+            AdminCall::ListWorkloads => {
+                let mut workloads = Vec::new();
+                for tenant in self.tenants.values() {
+                    workloads.push(self.workload_json(tenant).await?);
+                }
+                Ok(json!({ "workloads": workloads }))
+            }
+        }
+    }
+
+    pub(crate) async fn cost(&self, query: &Query) -> Result<Value, ApiError> {
+        Ok(self.ledger.report(query).await.map_err(ledger_failed)?.to_json())
+    }
+
+    async fn create_key(&self, NewKey { workload, name }: NewKey) -> Result<Value, ApiError> {
+        self.tenant(&workload)?;
+        let secret = new_secret(KEY_PREFIX).map_err(|error| ApiError::new(ErrorKind::Internal, error.to_string()))?;
+        let key = Key {
+            id: secret[KEY_PREFIX.len()..][..ID_DIGITS].to_owned(),
+            hash: hash(&secret),
+            workload,
+            name: note("name", name)?,
+            created_at: Timestamp::now(),
+            revoked_at: None,
+        };
+        self.ledger.add_key(&key).await.map_err(ledger_failed)?;
+        let mut created = key_json(&key);
+        created["key"] = secret.into();
+        self.keys.write().insert(key.hash.clone(), key);
+        Ok(created)
+    }
+
+    async fn revoke_key(&self, id: &str) -> Result<Value, ApiError> {
+        let now = Timestamp::now();
+        // The one change that takes effect first: a leaked key must stop even if the disk is full.
+        let revoked = self.keys.write().values_mut().find(|key| key.id == id).map(|key| {
+            key.revoked_at.get_or_insert(now);
+            key_json(key)
+        });
+        let revoked =
+            revoked.ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("there is no key with the id {id}")))?;
+        self.ledger.revoke_key(id, now).await.map_err(ledger_failed)?;
+        Ok(revoked)
+    }
+
+    async fn override_budget(&self, NewOverride { workload, usd, by, reason }: NewOverride) -> Result<Value, ApiError> {
+        let tenant = self.tenant(&workload)?;
+        if tenant.workload.budget.is_none() {
+            return Err(ApiError::invalid("workload", format!("the workload `{workload}` has no budget to add to")));
+        }
+        let amount = NanoUsd::from_usd(usd).filter(|amount| amount.0 > 0);
+        let grant = Override {
+            granted_at: Timestamp::now(),
+            workload,
+            amount: amount.ok_or_else(|| {
+                ApiError::invalid("usd", format!("`usd` must be above 0 and at most {}", NanoUsd::MAX_USD))
+            })?,
+            granted_by: note("by", by)?.unwrap_or("admin".into()),
+            reason: note("reason", reason)?,
+        };
+        self.ledger.add_override(&grant).await.map_err(ledger_failed)?;
+        tenant.grant(&grant);
+        self.workload_json(&tenant).await
+    }
+
+    async fn workload_json(&self, tenant: &Tenant) -> Result<Value, ApiError> {
+        let workload = &tenant.workload;
+        let overrides = self.ledger.overrides(&workload.name).await.map_err(ledger_failed)?;
+        let grant = |grant: &Override| json!({ "granted_at": to_second(grant.granted_at), "usd": grant.amount.usd(), "by": grant.granted_by, "reason": grant.reason });
+        let budget = tenant.standing().map(|standing| {
+            json!({
+                "usd": standing.budget.limit.usd(),
+                "per": standing.budget.per.name(),
+                "action": standing.budget.action.name(),
+                "override_usd": standing.extra.usd(),
+                "limit_usd": standing.limit().usd(),
+                "spent_usd": standing.spent.usd(),
+                "spent_nano_usd": standing.spent.0,
+                "reserved_usd": standing.reserved.usd(),
+                "renews_at": to_second(standing.period.end),
+            })
+        });
+        Ok(json!({
+            "name": workload.name,
+            "owner": workload.owner,
+            "priority": workload.priority.name(),
+            "limits": { "requests_per_minute": workload.requests_per_minute, "tokens_per_minute": workload.tokens_per_minute },
+            "budget": budget,
+            "overrides": overrides.iter().map(grant).collect::<Value>(),
+        }))
+    }
+}
+
+fn key_json(key: &Key) -> Value {
+    let (created_at, revoked_at) = (to_second(key.created_at), key.revoked_at.map(to_second));
+    json!({ "id": key.id, "workload": key.workload, "name": key.name, "created_at": created_at, "revoked_at": revoked_at })
+}
+
+fn to_second(time: Timestamp) -> String {
+    format!("{time:.0}")
+}
+
+fn note(field: &str, text: Option<String>) -> Result<Option<String>, ApiError> {
+    match text {
+        Some(text) if text.chars().count() > MAX_NOTE_CHARACTERS || text.contains(char::is_control) => Err(
+            ApiError::invalid(field, format!("`{field}` must be one line of at most {MAX_NOTE_CHARACTERS} characters")),
+        ),
+        text => Ok(text),
+    }
+}
+
+fn ledger_failed(error: aloft_ledger::Error) -> ApiError {
+    ApiError::passing(ErrorKind::LedgerUnavailable, format!("the ledger failed: {error}"))
+}

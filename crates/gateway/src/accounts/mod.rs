@@ -1,0 +1,92 @@
+//! Who is asking: workloads, their keys, and what each may still use.
+
+mod admin;
+mod tenant;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use aloft_ledger::{Key, Ledger};
+use aloft_types::{ApiError, ErrorKind, Workload};
+use parking_lot::RwLock;
+
+pub use admin::{AdminCall, NewKey, NewOverride};
+pub use tenant::Tenant;
+
+use crate::Notifier;
+
+/// Keys and spending are read from the ledger once, so only one of these may be open on it at a time.
+pub struct Accounts {
+    ledger: Ledger,
+    tenants: BTreeMap<Arc<str>, Arc<Tenant>>,
+    /// By hash. Revoked keys stay.
+    keys: RwLock<HashMap<String, Key>>,
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub tenant: Arc<Tenant>,
+    pub key_id: Option<String>,
+}
+
+impl Accounts {
+    pub async fn open(ledger: Ledger, workloads: &[Workload], notifier: Notifier) -> Result<Self, aloft_ledger::Error> {
+        let mut tenants = BTreeMap::new();
+        for workload in workloads {
+            tenants.insert(
+                Arc::clone(&workload.name),
+                Arc::new(Tenant::open(workload.clone(), &ledger, notifier.clone()).await?),
+            );
+        }
+        let keys = ledger.keys().await?.into_iter().map(|key| (key.hash.clone(), key)).collect();
+        Ok(Self { ledger, tenants, keys: RwLock::new(keys) })
+    }
+
+    /// True once a key has existed, even if all are revoked: losing the last must not open the door.
+    pub(crate) fn require_keys(&self) -> bool {
+        !self.keys.read().is_empty()
+    }
+
+    /// While there are no keys, any or none will do: the SDKs insist on sending one.
+    pub(crate) fn identify(&self, secret: Option<&str>) -> Result<Caller, ApiError> {
+        let keys = self.keys.read();
+        if keys.is_empty() {
+            return Ok(Caller { tenant: self.tenant(Workload::DEFAULT)?, key_id: None });
+        }
+        let refused = |message: &str| ApiError::new(ErrorKind::InvalidKey, message);
+        let secret = secret.ok_or_else(|| refused("this server needs an API key, as `Authorization: Bearer KEY`"))?;
+        let key = keys.get(&hash(secret)).ok_or_else(|| refused("this API key is not one of this server's"))?;
+        if key.revoked_at.is_some() {
+            return Err(refused("this API key has been revoked"));
+        }
+        let retired = |_| {
+            ApiError::new(
+                ErrorKind::Forbidden,
+                format!("this key's workload `{}` is not in the registry", key.workload),
+            )
+        };
+        Ok(Caller { tenant: self.tenant(&key.workload).map_err(retired)?, key_id: Some(key.id.clone()) })
+    }
+
+    fn tenant(&self, name: &str) -> Result<Arc<Tenant>, ApiError> {
+        self.tenants.get(name).cloned().ok_or_else(|| {
+            let known = self.tenants.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");
+            let message = format!(
+                "there is no workload `{name}`, only: {known}; add it to the registry under [workloads.NAME], and restart a running gateway"
+            );
+            ApiError::new(ErrorKind::NotFound, message).at("workload")
+        })
+    }
+}
+
+/// 192 random bits after `prefix`.
+pub fn new_secret(prefix: &str) -> std::io::Result<String> {
+    let mut bytes = [0; 24];
+    getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+    Ok(bytes.iter().fold(prefix.to_owned(), |text, byte| text + &format!("{byte:02x}")))
+}
+
+/// A fast hash is enough, because a key is random and far too long to guess.
+fn hash(secret: &str) -> String {
+    blake3::hash(secret.as_bytes()).to_string()
+}

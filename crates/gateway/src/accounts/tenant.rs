@@ -1,0 +1,95 @@
+//! A workload, and all that the gateway keeps for it.
+
+use std::sync::Arc;
+
+use aloft_ledger::{Ledger, Override};
+use aloft_policy::{Account, Alert, Allowance, Estimate, Reservation, Standing};
+use aloft_types::{ApiError, BudgetAction, Named, NanoUsd, Workload};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::Notifier;
+use crate::backlog::Backlog;
+
+pub struct Tenant {
+    pub workload: Workload,
+    pub backlog: Backlog,
+    /// Held while a long input is tokenized.
+    pub tokenizing_turn: Arc<Semaphore>,
+    account: Mutex<Account>,
+    notifier: Notifier,
+}
+
+impl Tenant {
+    pub(super) async fn open(
+        workload: Workload,
+        ledger: &Ledger,
+        notifier: Notifier,
+    ) -> Result<Self, aloft_ledger::Error> {
+        let now = Timestamp::now();
+        let mut account = Account::new(&workload, now);
+        if let Some(standing) = account.standing(now) {
+            standing.spent = ledger.spent(&workload.name, &standing.period).await?;
+            let overrides = ledger.overrides(&workload.name).await?;
+            overrides.iter().for_each(|grant| add_if_current(standing, grant));
+        }
+        let (backlog, tokenizing_turn) = (Backlog::default(), Arc::new(Semaphore::new(1)));
+        Ok(Self { workload, backlog, tokenizing_turn, account: Mutex::new(account), notifier })
+    }
+
+    pub fn enter(&self) -> Result<(), ApiError> {
+        self.backlog.check()?;
+        self.account.lock().enter(Timestamp::now())
+    }
+
+    pub fn reserve(&self, estimate: Estimate) -> Result<Reservation, ApiError> {
+        self.account.lock().reserve(Timestamp::now(), estimate)
+    }
+
+    pub fn settle(&self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) {
+        let alert = self.account.lock().settle(now, reservation, tokens, cost);
+        let Some((alert, standing)) = alert.and_then(|alert| Some((alert, self.standing()?))) else { return };
+        let consequence = match (alert, standing.budget.action) {
+            (Alert::NearlySpent, BudgetAction::Block) => "At 100% its requests will be refused.".to_owned(),
+            (Alert::Spent, BudgetAction::Block) => {
+                format!(
+                    "Its requests are refused until then. To add to it: aloft budget override {} --usd AMOUNT",
+                    self.workload.name
+                )
+            }
+            (_, BudgetAction::Warn) => "This budget only warns, so its requests will still be served.".to_owned(),
+        };
+        let (spent, limit, per, renewal) =
+            (standing.spent, standing.limit(), standing.budget.per.name(), standing.period.end);
+        let share = if alert == Alert::Spent { "all" } else { "over 80%" };
+        self.notify(&format!(
+            "has used {share} of its budget for the {per}: {spent} of {limit}. It renews at {renewal}. {consequence}"
+        ));
+    }
+
+    pub fn allowances(&self) -> [Option<Allowance>; 2] {
+        self.account.lock().allowances(Timestamp::now())
+    }
+
+    pub(super) fn standing(&self) -> Option<Standing> {
+        self.account.lock().standing(Timestamp::now()).cloned()
+    }
+
+    pub(super) fn grant(&self, grant: &Override) {
+        self.account.lock().standing(Timestamp::now()).into_iter().for_each(|standing| add_if_current(standing, grant));
+        let reason = grant.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
+        self.notify(&format!("was given {} more for this period by {}.{reason}", grant.amount, grant.granted_by));
+    }
+
+    fn notify(&self, news: &str) {
+        let Workload { name, owner, .. } = &self.workload;
+        self.notifier.send(&format!("The workload {name} (owner: {}) {news}", owner.as_deref().unwrap_or("not set")));
+    }
+}
+
+fn add_if_current(standing: &mut Standing, grant: &Override) {
+    if standing.period.contains(&grant.granted_at) {
+        standing.extra.0 = standing.extra.0.saturating_add(grant.amount.0);
+    }
+}

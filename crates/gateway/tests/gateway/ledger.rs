@@ -1,0 +1,102 @@
+use aloft_testkit::eventually;
+use aloft_testkit::scripted::Fault;
+use serde_json::{Value, json};
+
+use crate::harness::{COMPLETIONS, Server, completion};
+
+const FILL_THE_DISK: &str =
+    "CREATE TRIGGER full BEFORE INSERT ON requests BEGIN SELECT RAISE(ABORT, 'disk is full'); END";
+
+#[test]
+fn every_request_has_a_row_however_it_ended() {
+    let server = Server::babbling("");
+    server.complete(json!({})).ok();
+    server.complete(json!({})).ok();
+    server.complete(json!({ "n": 0 })).error(400, "invalid_value");
+    server.model().inject(Fault::Error);
+    server.complete(json!({ "prompt": "fails" })).error(500, "internal_error");
+    let steps = server.model().steps().len();
+    server.model().allow_until(steps);
+    let socket = server.client.post_and_hold(COMPLETIONS, &completion(json!({ "prompt": "hangs up" })));
+    server.model().await_steps_begun(steps + 1);
+    drop(socket);
+    server.await_cancel();
+    server.model().allow_all();
+
+    assert!(server.close());
+    let rows = server
+        .sql("SELECT outcome || ' ' || COALESCE(cache, '-') || ' ' || (used_nano_usd > 0) FROM requests ORDER BY id");
+    assert_eq!(rows, ["ok miss 1", "ok hit 0", "invalid_value - 0", "internal_error miss 1", "cancelled miss 1"]);
+}
+
+#[test]
+fn the_report_adds_up_what_clients_were_told_and_what_the_caches_saved() {
+    let server = Server::babbling("[workloads.default]\nowner = 'ops@example.com'");
+    let usage = |ending: &str| server.complete(json!({ "prompt": "p".repeat(64) + ending })).ok()["usage"].take();
+    let nanos = |usage: &Value| (usage["cost"].as_f64().unwrap() * 1e9).round() as u64;
+    let [first, warm, hit] = ["a", "b", "a"].map(usage);
+
+    let report = server.admin.get("/admin/cost?by=owner,model").ok();
+    let [row] = &report["rows"].as_array().unwrap()[..] else { panic!("{report}") };
+    assert_eq!([&row["owner"], &row["model"]], ["ops@example.com", "m"]);
+    assert_eq!(
+        ["requests", "cache_hits", "input_tokens", "output_tokens", "prefix_cached_tokens"]
+            .map(|key| row[key].as_u64().unwrap()),
+        [3, 1, 195, 48, 64]
+    );
+    assert_eq!(
+        [&row["used_nano_usd"], &row["response_cache_saved_nano_usd"]],
+        [nanos(&first) + nanos(&warm) + nanos(&hit), nanos(&first)]
+    );
+    assert!(
+        row["prefix_cache_saved_nano_usd"].as_u64() > Some(0)
+            && row["usd_per_million_input_tokens"].as_f64() > Some(0.0)
+    );
+    assert_eq!(row["allocated_nano_usd"], report["billed_nano_usd"]);
+}
+
+#[test]
+fn tags_come_from_the_header_and_the_metadata_and_do_not_split_the_cache() {
+    let server = Server::babbling("");
+    let tagged = |tags: &str, metadata| {
+        server.client.with_header("x-aloft-tags", tags).post(COMPLETIONS, &completion(json!({ "metadata": metadata })))
+    };
+    tagged(" experiment = 42, url=a=b,", json!({ "experiment": "replaced", "seed": 7 })).ok();
+    assert_eq!(tagged("", json!({ "experiment": "'); DROP TABLE requests; --" })).header("x-aloft-cache"), "hit");
+    server.complete(json!({})).ok();
+    assert_eq!(tagged("no-value", json!({})).error(400, "invalid_value")["param"], "x-aloft-tags");
+
+    let keys = |by: &str| {
+        let rows = server.admin.get(&format!("/admin/cost?by={by}")).ok()["rows"].take();
+        rows.as_array().unwrap().iter().map(|row| row[by].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(keys("tag:experiment"), [json!("42"), Value::Null, json!("'); DROP TABLE requests; --")]);
+    assert_eq!(keys("tag")[0], "experiment=42,seed=7,url=a=b");
+}
+
+#[test]
+fn while_the_ledger_fails_no_answer_ends_and_no_row_is_lost() {
+    let server = Server::babbling("");
+    server.sql(FILL_THE_DISK);
+    std::thread::scope(|scope| {
+        let held = scope.spawn(|| server.complete(json!({})));
+        assert!(server.webhook.texts(1)[0].contains("disk is full"));
+        server.client.get("/ready").error(503, "ledger_unavailable");
+        server.complete(json!({ "prompt": "new work" })).error(503, "ledger_unavailable");
+        assert!(!held.is_finished());
+        server.sql("DROP TRIGGER full");
+        held.join().unwrap().ok();
+    });
+    assert!(server.webhook.texts(2)[1].contains("can be written again"));
+    eventually(|| (server.client.get("/ready").status == 200).then_some(()));
+    assert_eq!(server.sql("SELECT outcome FROM requests"), ["ok"]);
+}
+
+#[test]
+fn rows_that_are_unwritten_at_shutdown_go_to_the_log() {
+    let server = Server::babbling("");
+    server.sql(FILL_THE_DISK);
+    let id = server.complete(json!({ "n": 0 })).header("x-request-id").to_owned();
+    assert!(!server.close());
+    assert!(crate::harness::logged(|line| line["level"] == "ERROR" && line["row"].to_string().contains(&id)));
+}

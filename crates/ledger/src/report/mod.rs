@@ -1,0 +1,162 @@
+//! The bill for a period. All of its arithmetic is in whole nano-dollars, and two sums always hold:
+//! used + idle = billed, and allocated + unallocated = billed.
+
+mod figures;
+mod json;
+mod query;
+mod read;
+
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, Range};
+use std::time::Duration;
+
+use aloft_types::{NanoUsd, Tags};
+use jiff::Timestamp;
+
+pub use figures::{Bill, Figures};
+pub use query::{Dimension, Query};
+
+use crate::{Error, Ledger, Measures, timestamp};
+use read::{Cell, Lifetime, MICROS_PER_DAY};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Report {
+    pub period: Range<Timestamp>,
+    pub by: Vec<Dimension>,
+    /// By their keys, one for each of `by`. A key is `None` for requests that lack it.
+    pub rows: BTreeMap<Vec<Option<String>>, Figures>,
+    /// Idle time is allocated within each of these.
+    pub pool_days: BTreeMap<PoolDay, Bill>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PoolDay {
+    pub pool: String,
+    pub tier: String,
+    /// Its midnight, in UTC.
+    pub day: Timestamp,
+}
+
+impl Ledger {
+    pub async fn report(&self, query: &Query) -> Result<Report, Error> {
+        // One transaction is one moment, whatever a running gateway writes meanwhile.
+        let mut snapshot = self.pool.begin().await?;
+        let period = read::period(&mut snapshot, query).await?;
+        let lifetimes = read::lifetimes(&mut snapshot, &period).await?;
+        let cells = read::cells(&mut snapshot, &query.by, &period).await?;
+        Ok(Report::new(query.by.clone(), &period, &lifetimes, &cells))
+    }
+}
+
+impl Report {
+    fn new(by: Vec<Dimension>, period: &Range<i64>, lifetimes: &[Lifetime], cells: &[Cell]) -> Self {
+        let (rows, pool_days) = (BTreeMap::new(), BTreeMap::new());
+        let mut report = Self { period: timestamp(period.start)..timestamp(period.end), by, rows, pool_days };
+        lifetimes.iter().for_each(|lifetime| report.bill(lifetime, period));
+
+        let mut groups = BTreeMap::<_, Vec<&Cell>>::new();
+        for cell in cells {
+            groups.entry(PoolDay::new(&cell.labels.pool, &cell.labels.tier, cell.day)).or_default().push(cell);
+        }
+        groups.into_iter().for_each(|(pool_day, cells)| report.allocate(pool_day, &cells));
+        // Requests that were refused before they reached a pool.
+        report.pool_days.retain(|pool_day, _| !pool_day.pool.is_empty());
+        for bill in report.pool_days.values_mut().filter(|bill| bill.used.0 == 0) {
+            bill.unallocated = bill.billed;
+        }
+        report
+    }
+
+    fn bill(&mut self, lifetime: &Lifetime, period: &Range<i64>) {
+        let (start, end) = (lifetime.micros.start.max(period.start), lifetime.micros.end.min(period.end));
+        // Differences of a running total, so that the parts of a lifetime add up to the whole.
+        let age = |time: i64| Duration::from_micros((time - lifetime.micros.start) as u64);
+        for day in (start / MICROS_PER_DAY..).take_while(|day| start.max(day * MICROS_PER_DAY) < end) {
+            let (from, to) = (age(start.max(day * MICROS_PER_DAY)), age(end.min((day + 1) * MICROS_PER_DAY)));
+            let bill = self.pool_days.entry(PoolDay::new(&lifetime.pool, &lifetime.tier, day)).or_default();
+            bill.machine_time += to - from;
+            bill.billed.0 += lifetime.rate.cost(to).0 - lifetime.rate.cost(from).0;
+        }
+    }
+
+    fn allocate(&mut self, pool_day: PoolDay, cells: &[&Cell]) {
+        let mut by_model = BTreeMap::<_, Measures>::new();
+        let bill = self.pool_days.entry(pool_day).or_default();
+        for Cell { labels, measures, .. } in cells {
+            *by_model.entry(&labels.model).or_default() += *measures;
+            bill.used.0 += measures.used_nano_usd;
+            bill.used_time += Duration::from_nanos(measures.used_ns);
+            bill.useful_tokens += measures.useful_tokens;
+        }
+        // A request counts where it ends. In a short period, those that began before it can have used
+        // more than the period holds.
+        bill.billed = bill.billed.max(bill.used);
+        bill.machine_time = bill.machine_time.max(bill.used_time);
+
+        let mut used_so_far = 0;
+        for cell in cells {
+            let before = bill.billed.share(used_so_far, bill.used.0);
+            used_so_far += cell.measures.used_nano_usd;
+            let model = by_model[&cell.labels.model];
+            *self.rows.entry(cell.keys(&self.by)).or_default() += Figures {
+                measures: cell.measures,
+                allocated: NanoUsd(bill.billed.share(used_so_far, bill.used.0).0 - before.0),
+                prefix_saving: NanoUsd(model.input_nano_usd)
+                    .share(cell.measures.prefix_tokens, model.computed_input_tokens),
+            };
+        }
+    }
+
+    /// Days in order, and otherwise the dearest first.
+    pub fn ranked_rows(&self) -> Vec<(&[Option<String>], &Figures)> {
+        let day = self.by.iter().position(|dimension| *dimension == Dimension::Day);
+        let mut rows: Vec<_> = self.rows.iter().map(|(keys, figures)| (&keys[..], figures)).collect();
+        rows.sort_by_key(|&(keys, figures)| (day.map(|day| &keys[day]), std::cmp::Reverse(figures.allocated)));
+        rows
+    }
+
+    pub fn all_requests(&self) -> Figures {
+        sum(self.rows.values())
+    }
+
+    pub fn all_machines(&self) -> Bill {
+        sum(self.pool_days.values())
+    }
+
+    /// By pool and tier.
+    pub fn pools(&self) -> BTreeMap<(&str, &str), Bill> {
+        let mut pools = BTreeMap::<_, Bill>::new();
+        self.pool_days.iter().for_each(|(key, bill)| *pools.entry((&*key.pool, &*key.tier)).or_default() += *bill);
+        pools
+    }
+}
+
+fn sum<'a, T: Default + AddAssign + Copy + 'a>(items: impl Iterator<Item = &'a T>) -> T {
+    items.fold(T::default(), |mut sum, item| {
+        sum += *item;
+        sum
+    })
+}
+
+impl PoolDay {
+    fn new(pool: &str, tier: &str, day: i64) -> Self {
+        Self { pool: pool.to_owned(), tier: tier.to_owned(), day: timestamp(day * MICROS_PER_DAY) }
+    }
+}
+
+impl Cell {
+    fn keys(&self, by: &[Dimension]) -> Vec<Option<String>> {
+        let tags = Tags::decode(&self.tags);
+        let key = |dimension: &Dimension| match dimension {
+            Dimension::Workload => self.labels.workload.clone(),
+            Dimension::Owner => self.labels.owner.clone(),
+            Dimension::Model => self.labels.model.clone(),
+            Dimension::Pool => self.labels.pool.clone(),
+            Dimension::Tier => self.labels.tier.clone(),
+            Dimension::Day => timestamp(self.day * MICROS_PER_DAY).strftime("%F").to_string(),
+            Dimension::Tags => tags.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","),
+            Dimension::Tag(key) => tags.get(key).unwrap_or_default().to_owned(),
+        };
+        by.iter().map(|dimension| Some(key(dimension)).filter(|key| !key.is_empty())).collect()
+    }
+}

@@ -1,0 +1,192 @@
+//! Writing requests, their hourly sums and their machine's lifetime, all in one transaction.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use aloft_types::HourlyRate;
+use jiff::Timestamp;
+use sqlx::QueryBuilder;
+use sqlx::query_builder::Separated;
+
+use crate::{Connection, Database, Error, Ledger, start_of_hour};
+
+/// Keeps a statement well under both databases' limits on parameters.
+const ROWS_PER_STATEMENT: usize = 256;
+const LABELS: &str = "workload, owner, model, pool, tier";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Machine {
+    pub id: String,
+    pub pool: String,
+    pub tier: String,
+    pub rate: Option<HourlyRate>,
+    pub started_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct RequestRow {
+    pub id: String,
+    pub ended_at: Timestamp,
+    pub key_id: Option<String>,
+    /// `ok`, `cancelled`, or an error's code.
+    pub outcome: &'static str,
+    pub cache: Option<&'static str>,
+    pub queued: Option<Duration>,
+    pub first_token: Option<Duration>,
+    pub total: Duration,
+    pub labels: Labels,
+    /// As [`aloft_types::Tags::encode`] writes them.
+    pub tags: String,
+    pub measures: Measures,
+}
+
+/// What reports can group by. One that a request lacks is empty.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Labels {
+    pub workload: String,
+    pub owner: String,
+    pub model: String,
+    pub pool: String,
+    pub tier: String,
+}
+
+/// Declares each measure once, as a field and as a column of every table that counts.
+macro_rules! measures {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// What is counted for one request, and summed over many.
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+        pub struct Measures {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl Measures {
+            pub(crate) const COLUMNS: &[&str] = &[$(stringify!($name)),*];
+
+            /// Asks for each value in the order of [`Self::COLUMNS`].
+            pub(crate) fn read<E>(mut next: impl FnMut() -> Result<i64, E>) -> Result<Self, E> {
+                Ok(Self { $($name: next()? as u64),* })
+            }
+
+            fn values(&self) -> impl Iterator<Item = i64> {
+                [$(self.$name as i64),*].into_iter()
+            }
+        }
+
+        impl AddAssign for Measures {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$name += other.$name;)*
+            }
+        }
+    };
+}
+
+measures! {
+    requests,
+    /// Requests that were refused, failed or were cancelled.
+    failures,
+    /// Requests that were given an answer generated for another.
+    cache_hits,
+    input_tokens,
+    output_tokens,
+    /// Input tokens that a cached prefix spared the engine.
+    prefix_tokens,
+    /// Input tokens that the engine did read.
+    computed_input_tokens,
+    /// Output tokens that the engine generated for answers that were delivered whole.
+    useful_tokens,
+    used_ns,
+    used_nano_usd,
+    /// The part of the used cost that went on reading prompts.
+    input_nano_usd,
+    /// For cache hits, what their answers cost to generate.
+    saved_nano_usd,
+}
+
+impl Ledger {
+    /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
+    pub async fn write(&self, machine: &Machine, seen_at: Timestamp, rows: &[RequestRow]) -> Result<(), Error> {
+        let mut transaction = self.pool.begin().await?;
+        let upsert = sqlx::query(
+            "INSERT INTO machines (id, pool, tier, hourly_nano_usd, started_at, seen_at) VALUES ($1, $2, $3, $4, $5, $6) \
+             ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at WHERE excluded.seen_at > machines.seen_at",
+        );
+        let upsert = upsert
+            .bind(&machine.id)
+            .bind(&machine.pool)
+            .bind(&machine.tier)
+            .bind(machine.rate.map(|rate| rate.0.0 as i64));
+        upsert
+            .bind(machine.started_at.as_microsecond())
+            .bind(seen_at.as_microsecond())
+            .execute(&mut *transaction)
+            .await?;
+
+        for rows in rows.chunks(ROWS_PER_STATEMENT) {
+            let mut inserted = insert(&mut transaction, &machine.id, rows).await?;
+            let rows: Vec<_> = rows.iter().filter(|row| inserted.remove(&row.id)).collect();
+            roll_up(&mut transaction, &rows, false).await?;
+            roll_up(&mut transaction, &rows, true).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Deletes up to `most` requests' own rows, and says how many. The hourly sums stay.
+    pub async fn prune(&self, before: Timestamp, most: u32) -> Result<u64, Error> {
+        let delete =
+            sqlx::query("DELETE FROM requests WHERE id IN (SELECT id FROM requests WHERE ended_at < $1 LIMIT $2)");
+        Ok(delete.bind(before.as_microsecond()).bind(i64::from(most)).execute(&self.pool).await?.rows_affected())
+    }
+}
+
+/// Returns the ids that were new.
+async fn insert(connection: &mut Connection, machine: &str, rows: &[RequestRow]) -> Result<HashSet<String>, Error> {
+    let micros = |time: Duration| time.as_micros() as i64;
+    let mut insert = QueryBuilder::<Database>::new(format!(
+        "INSERT INTO requests (id, ended_at, machine, key_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
+        Measures::COLUMNS.join(", ")
+    ));
+    insert.push_values(rows, |mut values, row| {
+        values.push_bind(&row.id).push_bind(row.ended_at.as_microsecond()).push_bind(machine).push_bind(&row.key_id);
+        values.push_bind(row.outcome).push_bind(row.cache).push_bind(row.queued.map(micros));
+        values.push_bind(row.first_token.map(micros)).push_bind(micros(row.total)).push_bind(&row.tags);
+        bind_counts(&mut values, &row.labels, &row.measures);
+    });
+    insert.push(" ON CONFLICT (id) DO NOTHING RETURNING id");
+    Ok(insert.build_query_scalar().fetch_all(connection).await?.into_iter().collect())
+}
+
+async fn roll_up(connection: &mut Connection, rows: &[&RequestRow], by_tags: bool) -> Result<(), Error> {
+    let mut sums = BTreeMap::<_, Measures>::new();
+    for row in rows {
+        let hour = start_of_hour(row.ended_at.as_microsecond());
+        *sums.entry((hour, &row.labels, by_tags.then_some(&row.tags))).or_default() += row.measures;
+    }
+    if sums.is_empty() {
+        return Ok(());
+    }
+    let (table, tag_columns, tag_key) =
+        if by_tags { ("hourly_by_tags", "tags, tags_digest, ", ", tags_digest") } else { ("hourly", "", "") };
+    let mut upsert = QueryBuilder::<Database>::new(format!(
+        "INSERT INTO {table} (hour, {tag_columns}{LABELS}, {}) ",
+        Measures::COLUMNS.join(", ")
+    ));
+    upsert.push_values(sums, |mut values, ((hour, labels, tags), measures)| {
+        values.push_bind(hour);
+        if let Some(tags) = tags {
+            values.push_bind(tags).push_bind(&blake3::hash(tags.as_bytes()).to_hex()[..32]);
+        }
+        bind_counts(&mut values, labels, &measures);
+    });
+    let additions: Vec<_> =
+        Measures::COLUMNS.iter().map(|column| format!("{column} = {table}.{column} + excluded.{column}")).collect();
+    upsert.push(format!(" ON CONFLICT (hour, {LABELS}{tag_key}) DO UPDATE SET {}", additions.join(", ")));
+    upsert.build().execute(connection).await?;
+    Ok(())
+}
+
+fn bind_counts(values: &mut Separated<'_, Database, &str>, labels: &Labels, measures: &Measures) {
+    let Labels { workload, owner, model, pool, tier } = labels;
+    values.push_bind(workload).push_bind(owner).push_bind(model).push_bind(pool).push_bind(tier);
+    measures.values().for_each(|value| _ = values.push_bind(value));
+}

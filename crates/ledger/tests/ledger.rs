@@ -1,0 +1,178 @@
+use std::time::Duration;
+
+use aloft_ledger::report::{Dimension, Query, Report};
+use aloft_ledger::{Error, Labels, Ledger, Machine, Measures, Recorder, RequestRow};
+use aloft_types::{HourlyRate, NanoUsd};
+use jiff::Timestamp;
+use sqlx::{Connection, SqliteConnection};
+use tempfile::TempDir;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn at(time: &str) -> Timestamp {
+    time.parse().unwrap()
+}
+
+async fn open() -> (Ledger, TempDir) {
+    let folder = TempDir::new().unwrap();
+    (Ledger::open(folder.path()).await.unwrap(), folder)
+}
+
+fn machine(pool: &str, hourly_usd: f64, started_at: Timestamp) -> Machine {
+    let (id, rate) = (format!("{pool} {started_at}"), HourlyRate::from_usd(hourly_usd));
+    Machine { id, pool: pool.into(), tier: "reserved".into(), rate, started_at }
+}
+
+fn row(id: impl ToString, machine: &Machine, workload: &str, ended_at: Timestamp, used_nano_usd: u64) -> RequestRow {
+    let labels = Labels {
+        workload: workload.into(),
+        pool: machine.pool.clone(),
+        tier: machine.tier.clone(),
+        ..Labels::default()
+    };
+    let measures = Measures { requests: 1, used_nano_usd, ..Measures::default() };
+    RequestRow { id: id.to_string(), ended_at, labels, measures, ..RequestRow::default() }
+}
+
+async fn report(ledger: &Ledger, by: &str, since: Timestamp, until: Timestamp) -> Report {
+    ledger.report(&Query { since: Some(since), ..Query::parse(Some(by), None, None, until).unwrap() }).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_books_balance_for_any_period_and_any_grouping() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let ((ledger, _folder), start) = (open().await, at("2026-11-29T20:00Z"));
+    let some_time = |random: &mut fastrand::Rng, from: Timestamp, span: Duration| {
+        from + Duration::from_micros(random.u64(..span.as_micros() as u64))
+    };
+    let (mut rows, mut whole_bill) = (Vec::new(), 0);
+    for pool in ["a", "a", "b", "unused"] {
+        let machine = machine(pool, random.f64() * 9.0, some_time(&mut random, start, HOUR * 20));
+        let lifetime = Duration::from_micros(random.u64(100_000_000_000..200_000_000_000));
+        whole_bill += machine.rate.unwrap().cost(lifetime).0;
+        let own: Vec<_> = (0..if pool == "unused" { 0 } else { 300 })
+            .map(|index| RequestRow {
+                tags: random.choice(["", r#"{"x":"1"}"#, r#"{"x":"2","y":"3"}"#]).unwrap().into(),
+                ..row(
+                    rows.len() + index,
+                    &machine,
+                    ["w", "v"][index % 2],
+                    some_time(&mut random, machine.started_at, lifetime),
+                    random.u64(..999),
+                )
+            })
+            .collect();
+        // Twice, as after a commit whose fate was unknown.
+        for _ in 0..2 {
+            ledger.write(&machine, machine.started_at + lifetime, &own).await.unwrap();
+        }
+        rows.extend(own);
+    }
+
+    let end = start + HOUR * 99;
+    for by in ["workload", "day,pool", "tag", "tag:x,owner,model,tier"].repeat(15) {
+        let cut = some_time(&mut random, start, HOUR * 60);
+        let span = random.choice([HOUR / 9, HOUR * 2, HOUR * 30]).unwrap();
+        let until = some_time(&mut random, cut, span);
+        let mut billed = 0;
+        for (since, until) in [(start, cut), (cut, until), (until, end)] {
+            let report = report(&ledger, by, since, until).await;
+            let (bill, requests) = (report.all_machines(), report.all_requests());
+            let within = rows.iter().filter(|row| (since..until).contains(&row.ended_at));
+            assert_eq!(requests.measures.requests, within.clone().count() as u64);
+            assert_eq!(
+                [bill.used.0, requests.used().0],
+                [within.map(|row| row.measures.used_nano_usd).sum::<u64>(); 2]
+            );
+            assert_eq!([bill.used.0 + bill.idle().0, requests.allocated.0 + bill.unallocated.0], [bill.billed.0; 2]);
+            billed += bill.billed.0;
+        }
+        assert_eq!(billed, whole_bill);
+    }
+}
+
+#[tokio::test]
+async fn idle_follows_use_within_a_day_and_is_never_negative() {
+    let ((ledger, _folder), midnight) = (open().await, at("2026-12-01T00:00Z"));
+    let machine = machine("a", 1.0, midnight);
+    let noon = midnight + HOUR * 12;
+    let rows = [row(0, &machine, "large", noon, 3_000_000_000), row(1, &machine, "small", noon, 1_000_000_000)];
+    ledger.write(&machine, midnight + HOUR * 30, &rows).await.unwrap();
+
+    let two_days = report(&ledger, "workload", midnight, midnight + HOUR * 48).await;
+    assert_eq!(
+        two_days.ranked_rows().iter().map(|(_, figures)| figures.allocated.usd()).collect::<Vec<_>>(),
+        [18.0, 6.0]
+    );
+    let bill = two_days.all_machines();
+    assert_eq!([bill.billed, bill.idle(), bill.unallocated].map(NanoUsd::usd), [30.0, 26.0, 6.0]);
+
+    let one_hour = report(&ledger, "workload", noon, noon + HOUR).await.all_machines();
+    assert_eq!([one_hour.billed, one_hour.idle()].map(NanoUsd::usd), [4.0, 0.0]);
+}
+
+#[tokio::test]
+async fn a_million_tiny_charges_add_up_exactly() {
+    let ((ledger, _folder), start) = (open().await, at("2026-12-01T00:00Z"));
+    let machine = machine("a", 0.1, start);
+    let charge = machine.rate.unwrap().cost(Duration::from_micros(250));
+    // A row for each thousand, summed as the gateway's own rows are, keeps this test quick.
+    let rows = (0..1_000u32).map(|index| {
+        let mut thousand = Measures::default();
+        (0..1_000).for_each(|_| thousand += Measures { requests: 1, used_nano_usd: charge.0, ..Measures::default() });
+        RequestRow { measures: thousand, ..row(index, &machine, "w", start + HOUR / 7 * index, 0) }
+    });
+    ledger.write(&machine, start + HOUR * 200, &rows.collect::<Vec<_>>()).await.unwrap();
+    let json = report(&ledger, "workload", start, start + HOUR * 200).await.to_json();
+    assert_eq!((charge.0, &json["used_nano_usd"], &json["used_usd"]), (7, &7_000_000.into(), &0.007.into()));
+    assert_eq!(ledger.spent("w", &(start..start + HOUR * 200)).await.unwrap(), NanoUsd(7_000_000));
+}
+
+#[tokio::test]
+async fn old_rows_go_but_their_cost_stays() {
+    let ((ledger, _folder), now) = (open().await, Timestamp::now());
+    let old = machine("a", 1.0, at("2026-01-01T00:00Z"));
+    ledger.write(&old, old.started_at + HOUR, &[row(0, &old, "w", old.started_at + HOUR / 4, 5)]).await.unwrap();
+    let second_half = async || report(&ledger, "workload", old.started_at + HOUR / 2, now + HOUR).await;
+    assert_eq!(second_half().await.all_requests().used(), NanoUsd(0));
+
+    let recorder = Recorder::start(ledger.clone(), machine("a", 1.0, now), HOUR).await.unwrap();
+    recorder.record(row(1, &old, "w", now, 100)).await.unwrap();
+    assert!(recorder.close().await);
+    // Only the whole hour is known now, and the report says so.
+    let widened = second_half().await;
+    assert_eq!((widened.period.start, widened.all_requests().used()), (old.started_at, NanoUsd(105)));
+    assert_eq!(ledger.prune(now + HOUR, 9).await.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn a_ledger_from_a_newer_version_is_refused() {
+    let (_ledger, folder) = open().await;
+    let mut connection = SqliteConnection::connect(&folder.path().join("aloft.db").to_string_lossy()).await.unwrap();
+    sqlx::query("UPDATE _sqlx_migrations SET version = 999").execute(&mut connection).await.unwrap();
+    assert!(matches!(Ledger::open(folder.path()).await, Err(Error::TooNew)));
+}
+
+#[test]
+fn times_are_in_utc_unless_they_say_otherwise() {
+    // In UTC+9 it is already January.
+    let now = at("2027-01-01T08:30+09:00");
+    for (text, expected) in [
+        ("month", "2026-12-01T00:00Z"),
+        ("Today", "2026-12-31T00:00Z"),
+        ("7d", "2026-12-24T23:30Z"),
+        ("90 min", "2026-12-31T22:00Z"),
+        ("2026-12-05", "2026-12-05T00:00Z"),
+        ("2026-12-05 10:15", "2026-12-05T10:15Z"),
+        ("2026-12-05T09:00+09:00", "2026-12-05T00:00Z"),
+    ] {
+        assert_eq!(Query::parse(None, Some(text), None, now).unwrap().since, Some(at(expected)), "{text}");
+    }
+    for text in ["12/05/2026", "7", "2027-02-01", "99999999y"] {
+        assert!(Query::parse(None, Some(text), None, now).is_err(), "{text}");
+    }
+    assert_eq!(
+        Query::parse(Some("Day, tag:Run,day"), None, None, now).unwrap().by,
+        [Dimension::Day, Dimension::Tag("Run".into())]
+    );
+}

@@ -1,0 +1,126 @@
+//! One workload's rate limits and budget.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_types::{ApiError, BudgetAction, ErrorKind, Named, NanoUsd, Workload};
+use jiff::Timestamp;
+
+use crate::bucket::{Allowance, Bucket};
+use crate::spending::{Alert, Standing};
+
+/// A request enters, reserves what it may use, and at its end settles for what it did use.
+pub struct Account {
+    workload: Arc<str>,
+    requests: Option<Bucket>,
+    tokens: Option<Bucket>,
+    standing: Option<Standing>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Estimate {
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub cost: NanoUsd,
+}
+
+/// The default is that of a request which reserved nothing, such as a cache hit.
+#[derive(Debug, Default)]
+pub struct Reservation {
+    tokens: u64,
+    cost: NanoUsd,
+}
+
+impl Account {
+    pub fn new(workload: &Workload, now: Timestamp) -> Self {
+        Self {
+            workload: Arc::clone(&workload.name),
+            requests: workload.requests_per_minute.map(|limit| Bucket::new(limit, now)),
+            tokens: workload.tokens_per_minute.map(|limit| Bucket::new(limit, now)),
+            standing: workload.budget.map(|budget| Standing::new(budget, now)),
+        }
+    }
+
+    /// Counts one request, before anything is known of its size.
+    pub fn enter(&mut self, now: Timestamp) -> Result<(), ApiError> {
+        self.check_budget(now, false)?;
+        check_rate(&self.workload, &mut self.tokens, "tokens", now, 1)?;
+        check_rate(&self.workload, &mut self.requests, "requests", now, 1)?;
+        self.requests.iter_mut().for_each(|bucket| bucket.add(now, -1.0));
+        Ok(())
+    }
+
+    /// A request is let in while any of the budget is neither spent nor reserved. So the whole budget
+    /// can be used, and it is overrun by about one request however many arrive at once.
+    pub fn reserve(&mut self, now: Timestamp, estimate: Estimate) -> Result<Reservation, ApiError> {
+        self.check_budget(now, true)?;
+        let limit = self.tokens.as_ref().map_or(u64::MAX, Bucket::limit);
+        if estimate.input_tokens > limit {
+            let (name, asked) = (&self.workload, estimate.input_tokens);
+            let message =
+                format!("the prompt has {asked} tokens, and the workload `{name}` is limited to {limit} a minute");
+            return Err(ApiError::new(ErrorKind::RateLimited, message));
+        }
+        let tokens = limit.min(estimate.input_tokens + estimate.output_tokens);
+        check_rate(&self.workload, &mut self.tokens, "tokens", now, tokens)?;
+        self.tokens.iter_mut().for_each(|bucket| bucket.add(now, -(tokens as f64)));
+        self.standing.iter_mut().for_each(|standing| standing.reserved.0 += estimate.cost.0);
+        Ok(Reservation { tokens, cost: estimate.cost })
+    }
+
+    pub fn settle(&mut self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) -> Option<Alert> {
+        self.tokens.iter_mut().for_each(|bucket| bucket.add(now, reservation.tokens as f64 - tokens as f64));
+        let standing = self.standing(now)?;
+        let before = standing.alert();
+        standing.reserved.0 -= reservation.cost.0;
+        standing.spent.0 += cost.0;
+        standing.alert().filter(|&alert| Some(alert) > before)
+    }
+
+    /// The budget in the period that holds `now`.
+    pub fn standing(&mut self, now: Timestamp) -> Option<&mut Standing> {
+        self.standing.as_mut().map(|standing| standing.roll_over(now))
+    }
+
+    /// For requests, and for tokens.
+    pub fn allowances(&mut self, now: Timestamp) -> [Option<Allowance>; 2] {
+        [&mut self.requests, &mut self.tokens].map(|bucket| bucket.as_mut().map(|bucket| bucket.allowance(now)))
+    }
+
+    fn check_budget(&mut self, now: Timestamp, count_reserved: bool) -> Result<(), ApiError> {
+        let name = Arc::clone(&self.workload);
+        let Some(standing) = self.standing(now).filter(|standing| standing.budget.action == BudgetAction::Block) else {
+            return Ok(());
+        };
+        let (limit, per) = (standing.limit(), standing.budget.per.name());
+        if standing.spent >= limit {
+            let message = format!(
+                "the workload `{name}` has spent its budget of {limit} a {per}; it renews at {}, or an operator can \
+                 add to it with `aloft budget override {name} --usd AMOUNT`",
+                standing.period.end
+            );
+            return Err(ApiError::new(ErrorKind::OverBudget, message));
+        }
+        if count_reserved && standing.spent.0 + standing.reserved.0 >= limit.0 {
+            let message = format!(
+                "the workload `{name}` has requests in flight that may use the rest of its budget of {limit} a {per}"
+            );
+            return Err(ApiError::new(ErrorKind::OverBudget, message).retry_after(Duration::from_secs(1)));
+        }
+        Ok(())
+    }
+}
+
+fn check_rate(
+    workload: &str,
+    bucket: &mut Option<Bucket>,
+    unit: &str,
+    now: Timestamp,
+    amount: u64,
+) -> Result<(), ApiError> {
+    let Some(bucket) = bucket else { return Ok(()) };
+    let Some(wait) = bucket.wait_for(now, amount) else { return Ok(()) };
+    let message =
+        format!("the workload `{workload}` is limited to {} {unit} a minute; try again in {wait:?}", bucket.limit());
+    Err(ApiError::new(ErrorKind::RateLimited, message).retry_after(wait))
+}

@@ -1,0 +1,61 @@
+//! How fast a model has lately been, learnt from the requests that it finished.
+
+use aloft_types::model::Speed;
+use aloft_types::{DeviceTime, Usage};
+
+/// How much of the past each finished request leaves standing.
+const DECAY: f64 = 0.9;
+/// The measurement at load counts as much as a request of this many tokens.
+const SEED_TOKENS: f64 = 32.0;
+
+pub struct Pace {
+    pub seconds_per_input_token: Ratio,
+    pub seconds_per_output_token: Ratio,
+    /// The share of their estimated length that answers really have.
+    pub fill: Ratio,
+    alone: Speed,
+}
+
+/// One decaying sum over another.
+pub struct Ratio(f64, f64);
+
+impl Ratio {
+    fn seeded(value: f64) -> Self {
+        Self(value * SEED_TOKENS, SEED_TOKENS)
+    }
+
+    pub fn get(&self) -> f64 {
+        self.0 / self.1
+    }
+
+    fn observe(&mut self, amount: f64, per: usize) {
+        if per > 0 {
+            *self = Self(self.0 * DECAY + amount, self.1 * DECAY + per as f64);
+        }
+    }
+}
+
+impl Pace {
+    pub fn new(alone: Speed) -> Self {
+        Self {
+            seconds_per_input_token: Ratio::seeded(alone.per_input_token.as_secs_f64()),
+            seconds_per_output_token: Ratio::seeded(alone.per_output_token.as_secs_f64()),
+            // Until answers have been seen, nobody is refused on the guess that they will be long.
+            fill: Ratio::seeded(0.0),
+            alone,
+        }
+    }
+
+    pub fn observe(&mut self, usage: &Usage, time: DeviceTime, estimated_output_tokens: usize) {
+        self.seconds_per_input_token.observe(time.input.as_secs_f64(), usage.prompt_tokens);
+        // The first token of an answer comes out of its prompt's step.
+        self.seconds_per_output_token.observe(time.output.as_secs_f64(), usage.completion_tokens.saturating_sub(1));
+        self.fill.observe(usage.completion_tokens as f64, estimated_output_tokens);
+    }
+
+    /// In a full batch a token is cheaper than it may lately have been, though never than a prompt's.
+    pub fn seconds_per_batched_token(&self, batch: usize) -> f64 {
+        let best = (self.alone.per_output_token / batch as u32).max(self.alone.per_input_token);
+        self.seconds_per_output_token.get().min(best.as_secs_f64())
+    }
+}

@@ -1,0 +1,53 @@
+//! A budget, over its current day or month.
+
+use std::ops::Range;
+
+use aloft_types::{Budget, NanoUsd};
+use jiff::Timestamp;
+
+const WARNING_PERCENT: u64 = 80;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Standing {
+    pub budget: Budget,
+    pub period: Range<Timestamp>,
+    /// Added by overrides, for this period alone.
+    pub extra: NanoUsd,
+    pub spent: NanoUsd,
+    /// Set aside for the requests in flight.
+    pub reserved: NanoUsd,
+}
+
+/// A line that spending has just crossed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Alert {
+    NearlySpent,
+    Spent,
+}
+
+impl Standing {
+    pub fn new(budget: Budget, now: Timestamp) -> Self {
+        let zero = NanoUsd(0);
+        Self { budget, period: budget.per.around(now), extra: zero, spent: zero, reserved: zero }
+    }
+
+    pub fn limit(&self) -> NanoUsd {
+        NanoUsd(self.budget.limit.0.saturating_add(self.extra.0))
+    }
+
+    pub(crate) fn alert(&self) -> Option<Alert> {
+        if self.spent >= self.limit() {
+            Some(Alert::Spent)
+        } else {
+            (self.spent >= self.limit().share(WARNING_PERCENT, 100)).then_some(Alert::NearlySpent)
+        }
+    }
+
+    /// Requests in flight carry over: they are charged to the period that they end in.
+    pub(crate) fn roll_over(&mut self, now: Timestamp) -> &mut Self {
+        if now >= self.period.end {
+            *self = Self { reserved: self.reserved, ..Self::new(self.budget, now) };
+        }
+        self
+    }
+}

@@ -1,0 +1,57 @@
+//! `[workloads.NAME]`.
+
+use aloft_types::{Budget, BudgetAction, Period, Workload};
+
+use crate::sections::{Section, check_name};
+use crate::table::{Entry, Table};
+use crate::values::{count, dollars, duration, name, string};
+use crate::{Pool, Problem};
+
+const MAX_PER_MINUTE: usize = 1_000_000_000_000;
+
+pub const WORKLOAD: Section =
+    Section { header: "[workloads.NAME]", keys: &["owner", "priority", "budget", "limits", "queue_timeout"] };
+pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &["usd", "per", "action"] };
+pub const LIMITS: Section =
+    Section { header: "[workloads.NAME.limits]", keys: &["requests_per_minute", "tokens_per_minute"] };
+
+pub fn workloads(tables: &Table<'_>, pool: &Pool) -> Result<Vec<Workload>, Problem> {
+    let mut workloads = tables.entries.iter().map(|entry| workload(entry, pool)).collect::<Result<Vec<_>, _>>()?;
+    if tables.entry(Workload::DEFAULT).is_none() {
+        workloads.push(Workload::new(Workload::DEFAULT));
+    }
+    Ok(workloads)
+}
+
+fn workload(entry: &Entry<'_>, pool: &Pool) -> Result<Workload, Problem> {
+    let table = WORKLOAD.open(entry, "workloads")?;
+    check_name(entry)?;
+    let limits = table.table("limits", "workloads.NAME.limits")?;
+    LIMITS.check(&limits)?;
+    let limit = |key| Ok::<_, Problem>(limits.get(key, count(1..=MAX_PER_MINUTE))?.map(|limit| limit as u64));
+    Ok(Workload {
+        name: entry.key.into(),
+        owner: table.get("owner", string)?,
+        priority: table.get("priority", name)?.unwrap_or_default(),
+        budget: table.entry("budget").map(|entry| budget(entry, pool)).transpose()?,
+        requests_per_minute: limit("requests_per_minute")?,
+        tokens_per_minute: limit("tokens_per_minute")?,
+        queue_timeout: table.get("queue_timeout", duration)?,
+    })
+}
+
+fn budget(entry: &Entry<'_>, pool: &Pool) -> Result<Budget, Problem> {
+    let example = |problem: Problem| problem.hint("write it like: budget = { usd = 200, per = \"month\" }");
+    let table = entry.table("").map_err(example)?;
+    BUDGET.check(&table)?;
+    let budget = Budget {
+        limit: table.get("usd", dollars)?.ok_or_else(|| example(entry.problem("this budget has no `usd`")))?,
+        per: table.get("per", name)?.unwrap_or(Period::Month),
+        action: table.get("action", name)?.unwrap_or(BudgetAction::Block),
+    };
+    if pool.rate.is_none() {
+        let problem = entry.problem("this budget could never be spent, because the machine has no price");
+        return Err(problem.hint(format!("set `hourly_usd` under [pools.{}]", pool.name)));
+    }
+    Ok(budget)
+}
