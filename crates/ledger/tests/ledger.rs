@@ -116,13 +116,11 @@ async fn a_million_tiny_charges_add_up_exactly() {
     let ((ledger, _folder), start) = (open().await, at("2026-12-01T00:00Z"));
     let machine = machine("a", 0.1, start);
     let charge = machine.rate.unwrap().cost(Duration::from_micros(250));
-    // A row for each thousand, summed as the gateway's own rows are, keeps this test quick.
-    let rows = (0..1_000u32).map(|index| {
-        let mut thousand = Measures::default();
-        (0..1_000).for_each(|_| thousand += Measures { requests: 1, used_nano_usd: charge.0, ..Measures::default() });
-        RequestRow { measures: thousand, ..row(index, &machine, "w", start + HOUR / 7 * index, 0) }
-    });
-    ledger.write(&machine, start + HOUR * 200, &rows.collect::<Vec<_>>()).await.unwrap();
+    for first in (0..1_000_000).step_by(10_000) {
+        let rows = (first..first + 10_000)
+            .map(|index| row(format!("{index:07}"), &machine, "w", start + HOUR / 7_000 * index, charge.0));
+        ledger.write(&machine, start + HOUR * 200, &rows.collect::<Vec<_>>()).await.unwrap();
+    }
     let json = report(&ledger, "workload", start, start + HOUR * 200).await.to_json();
     assert_eq!((charge.0, &json["used_nano_usd"], &json["used_usd"]), (7, &7_000_000.into(), &0.007.into()));
     assert_eq!(ledger.spent("w", &(start..start + HOUR * 200)).await.unwrap(), NanoUsd(7_000_000));

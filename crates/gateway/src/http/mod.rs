@@ -7,6 +7,7 @@ mod layers;
 mod server;
 mod status;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use aloft_types::{ApiError, ErrorKind};
@@ -17,6 +18,8 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use tower::ServiceBuilder;
+use tower_http::catch_panic::CatchPanicLayer;
 
 pub use server::serve;
 
@@ -52,7 +55,7 @@ fn router(gateway: Arc<Gateway>, settings: &aloft_registry::Server) -> Router {
         .route("/ready", get(status::ready))
         .fallback(unknown_url)
         .method_not_allowed_fallback(wrong_method)
-        .layer(from_fn(layers::request_id))
+        .layer(ServiceBuilder::new().layer(from_fn(layers::request_id)).layer(CatchPanicLayer::custom(panicked)))
         .with_state(app)
 }
 
@@ -65,6 +68,11 @@ async fn unknown_url(request: Request) -> Failure {
 async fn wrong_method(request: Request) -> Failure {
     ApiError::new(ErrorKind::MethodNotAllowed, format!("{} does not take {}", request.uri().path(), request.method()))
         .into()
+}
+
+fn panicked(_: Box<dyn Any + Send>) -> Response {
+    Failure(ApiError::new(ErrorKind::Internal, "the gateway failed on this request; its log says where"))
+        .into_response()
 }
 
 /// The one way that an error becomes an HTTP response.

@@ -27,7 +27,7 @@ pub fn add_to<F: Format>(cpu: &Cpu, matrix: &Matrix, blocks: &[F::Block], input:
     let output = Divided::new(output);
     let tasks = matrix.strips().min(cpu.pool.threads() * TASKS_PER_THREAD);
     cpu.pool.for_each(tasks, |task| {
-        let strips = share(matrix.strips(), tasks, task);
+        let strips = dwindling_share(matrix.strips(), tasks, task);
         cpu.tier.run(Multiply::<F> { matrix, blocks, strips, rows, inputs: &prepared, output: &output });
     });
 }
@@ -36,6 +36,12 @@ pub fn add_to<F: Format>(cpu: &Cpu, matrix: &Matrix, blocks: &[F::Block], input:
 #[inline(always)]
 fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
     total * index / parts..total * (index + 1) / parts
+}
+
+/// Like [`share`], but each run is shorter than the last, so that the threads finish together.
+fn dwindling_share(total: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| total - (total - parts) * (parts - index).pow(2) / parts.pow(2) - (parts - index);
+    start(index)..start(index + 1)
 }
 
 struct Prepare<'a, F: Format> {
