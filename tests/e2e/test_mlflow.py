@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from datetime import UTC, datetime
 
 import mlflow
 import pytest
@@ -50,11 +51,12 @@ def test_each_runs_cost_is_written_onto_it(aloft, client, mlflow_url):
     }
     assert aloft("cost", "--mlflow", mlflow_url).returncode == 0
 
-    # Writing again brings a run up to date, and a run that MLflow lacks does not stop the others.
+    # Writing again gives a run its whole cost, and a run that MLflow lacks does not stop the others.
+    since = datetime.now(UTC).isoformat()
     costs[first] += ask(metadata={"mlflow_run_id": first})
     ask(metadata={"mlflow_run_id": "0" * 32})
-    again = aloft("cost", "--mlflow", mlflow_url)
-    assert again.returncode == 1 and "refused 1 of 3 runs" in again.stderr
+    again = aloft("cost", "--mlflow", mlflow_url, "--since", since)
+    assert again.returncode == 1 and "refused 1 of 2 runs" in again.stderr
     for run, requests in [(first, 2), (second, 1)]:
         metrics = tracking.get_run(run).data.metrics
         assert metrics["aloft.used_usd"] == pytest.approx(costs[run], abs=1e-12)

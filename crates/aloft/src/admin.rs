@@ -1,10 +1,10 @@
 //! Making an admin call: of the running gateway, or on the ledger itself when there is none.
 
 use std::path::PathBuf;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use aloft_gateway::{Accounts, AdminCall, Notifier};
+use aloft_ledger::Ledger;
 use aloft_registry::{Registry, Webhook};
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Value, json};
@@ -35,6 +35,9 @@ impl Target {
         let folder = &registry.server.data_dir;
         let url = match &self.url {
             Some(url) => url.clone(),
+            None if self.data_dir.is_some() && !Ledger::exists(folder) && !matches!(call, AdminCall::CreateKey(_)) => {
+                bail!("there is no ledger in {}", folder.display())
+            }
             None => match DataDir::claim(folder)? {
                 Some(data_dir) => return call_directly(&registry, &data_dir, call),
                 None => data_dir::gateway_url(folder).context("the gateway has just stopped; try again")?,
@@ -48,19 +51,31 @@ impl Target {
 }
 
 fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Result<Value> {
-    let notifies = matches!(call, AdminCall::OverrideBudget(_));
-    let (notifier, courier) = if notifies { notifier(registry)? } else { Default::default() };
+    if !Ledger::exists(&registry.server.data_dir) {
+        eprintln!("Starting a new ledger in {}.", registry.server.data_dir.display());
+    }
+    let notifier = match call {
+        AdminCall::OverrideBudget(_) => {
+            notifier(registry).inspect_err(|error| eprintln!("warning: the owner is not told: {error}")).ok()
+        }
+        _ => None,
+    };
+    let notifier = notifier.unwrap_or_default();
+    // So that a webhook's failure is seen.
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::ERROR)
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false)
+        .init();
     let answer = block_on(async {
         let ledger = data_dir.ledger().await?;
-        let answer = Accounts::open(ledger.clone(), &registry.workloads, notifier).await?.administer(call).await;
+        let answer =
+            Accounts::open(ledger.clone(), &registry.workloads, notifier.clone()).await?.administer(call).await;
         ledger.close().await;
         Ok(answer?)
     });
-    if let Some(courier) = courier {
-        // All that the courier logs is a failure.
-        tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
-        let _ = courier.join();
-    }
+    notifier.flush();
     answer
 }
 
@@ -101,16 +116,14 @@ pub fn exchange(request: ureq::http::request::Builder, body: String) -> Result<(
     Ok((response.status().as_u16(), serde_json::from_str(&response.body_mut().read_to_string()?).unwrap_or_default()))
 }
 
-/// The registry's notifier, and the thread that delivers for it.
-pub fn notifier(registry: &Registry) -> Result<(Notifier, Option<JoinHandle<()>>)> {
+pub fn notifier(registry: &Registry) -> Result<Notifier> {
     let url = match &registry.webhook {
-        None => return Ok(Default::default()),
+        None => return Ok(Notifier::default()),
         Some(Webhook::Url(url)) => url.clone(),
         Some(Webhook::FromEnvironment(name)) => {
             let url = std::env::var(name).ok().filter(|url| url.starts_with("http"));
             url.ok_or_else(|| anyhow!("`webhook_url_env` names the variable {name}, which does not hold a URL"))?
         }
     };
-    let (notifier, courier) = Notifier::webhook(url.trim().to_owned())?;
-    Ok((notifier, Some(courier)))
+    Ok(Notifier::webhook(url.trim().to_owned())?)
 }

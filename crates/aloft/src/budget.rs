@@ -24,8 +24,8 @@ enum Action {
     /// Add to a workload's budget for its current day or month. It is recorded, and the owner is told
     Override {
         workload: String,
-        /// Dollars to add
-        #[arg(long)]
+        /// Dollars to add. A negative amount takes back what was added
+        #[arg(long, allow_negative_numbers = true, value_parser = finite)]
         usd: f64,
         #[arg(long)]
         reason: Option<String>,
@@ -47,6 +47,14 @@ pub fn run(config: &Config, Options { target, action }: Options) -> Result<()> {
     Ok(if target.json { output::print_json(&answer) } else { output::print(&as_text(workloads)) }?)
 }
 
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.trim_start_matches('$')
+        .parse()
+        .ok()
+        .filter(|usd: &f64| usd.is_finite())
+        .ok_or("it must be a number of dollars")
+}
+
 fn as_text(workloads: &[Value]) -> String {
     let budgets: Vec<_> = workloads.iter().filter(|workload| !workload["budget"].is_null()).map(budget_row).collect();
     if budgets.is_empty() {
@@ -56,10 +64,15 @@ fn as_text(workloads: &[Value]) -> String {
     for workload in workloads {
         overrides.extend(workload["overrides"].as_array().into_iter().flatten().map(|grant| {
             let texts = [&grant["granted_at"], &workload["name"], &grant["by"], &grant["reason"]].map(cell);
-            texts.into_iter().chain([dollars(&grant["usd"]).to_string()]).collect()
+            let sign = if grant["usd"].as_f64() < Some(0.0) { "-" } else { "" };
+            texts.into_iter().chain([format!("{sign}{}", dollars(&grant["usd"]))]).collect()
         }));
     }
-    let text = output::table(&["workload", "owner", "per", "renews", "action", "spent", "budget", "used"], 5, budgets);
+    let text = output::table(
+        &["workload", "owner", "per", "renews", "action", "reserved", "spent", "budget", "used"],
+        5,
+        budgets,
+    );
     if overrides.is_empty() {
         text
     } else {
@@ -73,9 +86,17 @@ fn budget_row(workload: &Value) -> Vec<String> {
     let percent = if limit.0 == 0 { 100 } else { spent.share(100, limit.0).0 };
     let texts =
         [&workload["name"], &workload["owner"], &budget["per"], &budget["renews_at"], &budget["action"]].map(cell);
-    texts.into_iter().chain([spent.to_string(), limit.to_string(), format!("{percent}%")]).collect()
+    texts
+        .into_iter()
+        .chain([
+            dollars(&budget["reserved_usd"]).to_string(),
+            spent.to_string(),
+            limit.to_string(),
+            format!("{percent}%"),
+        ])
+        .collect()
 }
 
 fn dollars(usd: &Value) -> NanoUsd {
-    usd.as_f64().and_then(NanoUsd::from_usd).unwrap_or_default()
+    usd.as_f64().map(f64::abs).and_then(NanoUsd::from_usd).unwrap_or_default()
 }

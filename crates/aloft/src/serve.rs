@@ -107,10 +107,10 @@ async fn serve(registry: Registry) -> Result<()> {
     };
     let ledger = data_dir.ledger().await?;
     check_exposure(&settings, Some(&ledger)).await?;
-    let (notifier, _courier) = notifier(&registry)?;
+    let notifier = notifier(&registry)?;
     let listener = listen(settings.listen).with_context(|| format!("cannot listen on {}", settings.listen))?;
     let url = format!("http://{}/v1", listener.local_addr()?);
-    let gateway = Gateway::start(&registry, ledger.clone(), &data_dir.admin_key()?, notifier)
+    let gateway = Gateway::start(&registry, ledger.clone(), &data_dir.admin_key()?, notifier.clone())
         .await
         .context("cannot write the ledger")?;
     data_dir.announce(listener.local_addr()?)?;
@@ -138,6 +138,7 @@ async fn serve(registry: Registry) -> Result<()> {
     };
     let recorded = gateway.close().await;
     ledger.close().await;
+    notifier.flush();
     outcome.and_then(|()| {
         if recorded {
             Ok(())

@@ -22,8 +22,7 @@ pub struct Choice<'a> {
     /// The worker has let go of it.
     pub ended: bool,
     pub used: DeviceTime,
-    /// `None` until the engine has begun on it.
-    pub cached_tokens: Option<usize>,
+    pub cached_tokens: usize,
     pub completion_tokens: usize,
 }
 
@@ -57,7 +56,7 @@ impl<'a> Choice<'a> {
             finished: false,
             ended: false,
             used: DeviceTime::default(),
-            cached_tokens: None,
+            cached_tokens: 0,
             completion_tokens: 0,
         }
     }
@@ -73,7 +72,7 @@ impl<'a> Choice<'a> {
         match update {
             Update::Used(time) => self.used += time,
             _ if self.finished => {}
-            Update::Started { cached_tokens } => self.cached_tokens = Some(cached_tokens),
+            Update::Started { cached_tokens } => self.cached_tokens = cached_tokens,
             Update::PromptScore(score) => {
                 if let Some(Echo { scores: Some(scores), .. }) = &mut self.echo {
                     scores.push(score);

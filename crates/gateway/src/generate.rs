@@ -65,11 +65,11 @@ impl Generation<'_> {
 
         let (mut usage, mut used) = (Usage::default(), DeviceTime::default());
         for (prompt, choices) in prompts.iter().zip(choices.chunks(request.choices)) {
-            // A prompt counts once however many choices it has, and not at all if it was cut off in the queue.
-            if outcome.is_ok() || choices[0].cached_tokens.is_some() {
-                usage.prompt_tokens += prompt.tokens.len();
-                usage.cached_tokens += choices[0].cached_tokens.unwrap_or(0);
-            }
+            // A prompt counts once however many choices it has, and only as far as it was read.
+            let (cached, length) = (choices[0].cached_tokens, prompt.tokens.len());
+            usage.prompt_tokens +=
+                if outcome.is_ok() { length } else { length.min(cached + choices[0].used.tokens_read) };
+            usage.cached_tokens += cached;
             usage.completion_tokens += choices.iter().map(|choice| choice.completion_tokens).sum::<usize>();
             choices.iter().for_each(|choice| used += choice.used);
         }
@@ -85,6 +85,7 @@ impl Generation<'_> {
         let size = Size { prompts: prompts.iter().map(|prompt| Arc::clone(&prompt.tokens)).collect(), output_tokens };
         let time = seats.weigh(size, self.wait_limit())?;
         let reservation = self.record.tenant().reserve(Estimate {
+            sequences: request.sequences() as u64,
             input_tokens: prompts.iter().map(|prompt| prompt.tokens.len() as u64).sum(),
             output_tokens: output_tokens as u64,
             cost: self.model.worker.pool.rate.map(|rate| rate.cost(time)).unwrap_or_default(),

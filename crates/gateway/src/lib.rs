@@ -67,6 +67,7 @@ impl Gateway {
             started_at: Timestamp::now(),
         };
         let accounts = Accounts::open(ledger.clone(), &registry.workloads, notifier.clone()).await?;
+        accounts.announce_standings();
         let recorder = Recorder::start(ledger, machine, registry.retention).await?;
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier));
         Ok(Arc::new(Self {

@@ -1,7 +1,6 @@
 //! Messages for people: always to the log, and to a Slack-compatible webhook where there is one.
 
 use std::sync::mpsc::{self, SyncSender};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ureq::tls::{RootCerts, TlsConfig};
@@ -13,25 +12,43 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// The default only logs.
 #[derive(Clone, Default)]
-pub struct Notifier(Option<SyncSender<String>>);
+pub struct Notifier(Option<SyncSender<Errand>>);
+
+enum Errand {
+    Deliver(String),
+    Acknowledge(SyncSender<()>),
+}
 
 impl Notifier {
-    /// The thread ends when every clone is gone and every message has had its attempts.
-    pub fn webhook(url: String) -> std::io::Result<(Self, JoinHandle<()>)> {
+    pub fn webhook(url: String) -> std::io::Result<Self> {
         let config = ureq::Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             // Nothing is sent to an address that the registry does not name.
             .max_redirects(0)
             .timeout_global(Some(ATTEMPT_LIMIT));
         let agent = config.build().into();
-        let (sender, messages) = mpsc::sync_channel::<String>(MAX_WAITING);
-        let courier = std::thread::Builder::new().name("webhook".into());
-        Ok((Self(Some(sender)), courier.spawn(move || messages.iter().for_each(|text| deliver(&agent, &url, &text)))?))
+        let (sender, errands) = mpsc::sync_channel(MAX_WAITING);
+        std::thread::Builder::new().name("webhook".into()).spawn(move || {
+            errands.iter().for_each(|errand| match errand {
+                Errand::Deliver(text) => deliver(&agent, &url, &text),
+                Errand::Acknowledge(done) => _ = done.send(()),
+            });
+        })?;
+        Ok(Self(Some(sender)))
+    }
+
+    /// Gives the messages that are waiting a last few seconds, before the program ends.
+    pub fn flush(&self) {
+        let (done, flushed) = mpsc::sync_channel(1);
+        let Some(webhook) = &self.0 else { return };
+        if webhook.try_send(Errand::Acknowledge(done)).is_err() || flushed.recv_timeout(ATTEMPT_LIMIT).is_err() {
+            tracing::error!("the webhook has not taken the latest notifications");
+        }
     }
 
     pub fn send(&self, text: &str) {
         tracing::warn!(text, "notification");
-        if self.0.as_ref().is_some_and(|webhook| webhook.try_send(text.to_owned()).is_err()) {
+        if self.0.as_ref().is_some_and(|webhook| webhook.try_send(Errand::Deliver(text.to_owned())).is_err()) {
             tracing::error!(text, "the webhook is too far behind to be sent this notification");
         }
     }

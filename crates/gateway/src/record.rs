@@ -156,7 +156,7 @@ fn measures(facts: &Facts) -> Measures {
         input_tokens: usage.prompt_tokens as u64,
         output_tokens: usage.completion_tokens as u64,
         prefix_tokens: if_generated(usage.cached_tokens),
-        computed_input_tokens: if_generated(usage.prompt_tokens - usage.cached_tokens),
+        computed_input_tokens: used.tokens_read as u64,
         useful_tokens: if whole { if_generated(usage.completion_tokens) } else { 0 },
         used_ns,
         used_nano_usd: cost.0,

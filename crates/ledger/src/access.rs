@@ -23,7 +23,8 @@ pub struct Key {
 pub struct Override {
     pub granted_at: Timestamp,
     pub workload: String,
-    pub amount: NanoUsd,
+    /// Negative where it takes back an earlier one.
+    pub nano_usd: i64,
     pub granted_by: String,
     pub reason: Option<String>,
 }
@@ -60,7 +61,7 @@ impl Ledger {
         let insert = sqlx::query(
             "INSERT INTO budget_overrides (granted_at, workload, nano_usd, granted_by, reason) VALUES ($1, $2, $3, $4, $5)",
         );
-        let insert = insert.bind(grant.granted_at.as_microsecond()).bind(&grant.workload).bind(grant.amount.0 as i64);
+        let insert = insert.bind(grant.granted_at.as_microsecond()).bind(&grant.workload).bind(grant.nano_usd);
         insert.bind(&grant.granted_by).bind(&grant.reason).execute(&self.pool).await?;
         Ok(())
     }
@@ -70,10 +71,10 @@ impl Ledger {
         let select = sqlx::query_as(
             "SELECT granted_at, nano_usd, granted_by, reason FROM budget_overrides WHERE workload = $1 ORDER BY granted_at",
         );
-        let grant = |(granted_at, amount, granted_by, reason): (i64, i64, _, _)| Override {
+        let grant = |(granted_at, nano_usd, granted_by, reason)| Override {
             granted_at: timestamp(granted_at),
             workload: workload.to_owned(),
-            amount: NanoUsd(amount as u64),
+            nano_usd,
             granted_by,
             reason,
         };

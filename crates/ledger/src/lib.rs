@@ -8,7 +8,8 @@ mod recorder;
 pub mod report;
 mod requests;
 
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -30,8 +31,10 @@ const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}")]
+    #[error("{0}{hint}", hint = if .0.to_string().contains("disk I/O") { "; is the disk full?" } else { "" })]
     Database(sqlx::Error),
+    #[error("its file, {}, has been deleted or replaced; restart the gateway", .0.display())]
+    Replaced(PathBuf),
     #[error("it was written by a newer version of aloft")]
     TooNew,
 }
@@ -45,6 +48,8 @@ impl From<sqlx::Error> for Error {
 #[derive(Clone)]
 pub struct Ledger {
     pool: sqlx::Pool<Database>,
+    path: PathBuf,
+    inode: Option<u64>,
 }
 
 impl Ledger {
@@ -54,10 +59,11 @@ impl Ledger {
 
     /// Creates the database, or brings it up to date.
     pub async fn open(data_dir: &Path) -> Result<Self, Error> {
+        let path = data_dir.join(FILE_NAME);
         // A commit survives the death of the process without waiting for the disk. A power cut can
         // lose the latest commits, but does not damage the file.
         let options = SqliteConnectOptions::new()
-            .filename(data_dir.join(FILE_NAME))
+            .filename(&path)
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Normal)
@@ -67,10 +73,15 @@ impl Ledger {
             Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
         };
         match Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect()).run(&pool).await {
-            Ok(()) => Ok(Self { pool }),
+            Ok(()) => Ok(Self { pool, inode: inode(&path), path }),
             Err(MigrateError::VersionMissing(_)) => Err(Error::TooNew),
             Err(error) => Err(Error::Database(error.into())),
         }
+    }
+
+    /// SQLite would go on writing to a deleted file without complaint.
+    fn check_in_place(&self) -> Result<(), Error> {
+        if inode(&self.path) == self.inode { Ok(()) } else { Err(Error::Replaced(self.path.clone())) }
     }
 
     /// Folds the write-ahead log into the database file.
@@ -80,6 +91,10 @@ impl Ledger {
 }
 
 const MICROS_PER_HOUR: i64 = 3_600_000_000;
+
+fn inode(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|file| file.ino())
+}
 
 fn timestamp(micros: i64) -> Timestamp {
     Timestamp::from_microsecond(micros).unwrap_or(Timestamp::MAX)

@@ -106,6 +106,7 @@ measures! {
 impl Ledger {
     /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
     pub async fn write(&self, machine: &Machine, seen_at: Timestamp, rows: &[RequestRow]) -> Result<(), Error> {
+        self.check_in_place()?;
         let mut transaction = self.pool.begin().await?;
         let upsert = sqlx::query(
             "INSERT INTO machines (id, pool, tier, hourly_nano_usd, started_at, seen_at) VALUES ($1, $2, $3, $4, $5, $6) \

@@ -107,8 +107,30 @@ async fn idle_follows_use_within_a_day_and_is_never_negative() {
     let bill = two_days.all_machines();
     assert_eq!([bill.billed, bill.idle(), bill.unallocated].map(NanoUsd::usd), [30.0, 26.0, 6.0]);
 
-    let one_hour = report(&ledger, "workload", noon, noon + HOUR).await.all_machines();
-    assert_eq!([one_hour.billed, one_hour.idle()].map(NanoUsd::usd), [4.0, 0.0]);
+    let one_hour = report(&ledger, "workload", noon, noon + HOUR).await;
+    assert_eq!(
+        [one_hour.all_machines().billed, one_hour.all_machines().idle(), one_hour.carried_in].map(NanoUsd::usd),
+        [4.0, 0.0, 3.0]
+    );
+}
+
+#[tokio::test]
+async fn a_request_that_crosses_midnight_adds_nothing_to_the_bill() {
+    let ((ledger, _folder), evening) = (open().await, at("2026-12-01T20:00Z"));
+    let (machine, end) = (machine("a", 1.0, evening), evening + HOUR * 5);
+    ledger.write(&machine, end, &[row(0, &machine, "w", end, 3_000_000_000)]).await.unwrap();
+    let report = report(&ledger, "day", evening, end + HOUR).await;
+    assert_eq!(
+        [report.all_machines().billed, report.all_machines().idle(), report.carried_in].map(NanoUsd::usd),
+        [5.0, 2.0, 0.0]
+    );
+}
+
+#[tokio::test]
+async fn writing_to_a_deleted_file_is_an_error() {
+    let ((ledger, folder), now) = (open().await, Timestamp::now());
+    std::fs::remove_file(folder.path().join("aloft.db")).unwrap();
+    assert!(matches!(ledger.write(&machine("a", 1.0, now), now, &[]).await, Err(Error::Replaced(_))));
 }
 
 #[tokio::test]
@@ -158,6 +180,9 @@ fn times_are_in_utc_unless_they_say_otherwise() {
     for (text, expected) in [
         ("month", "2026-12-01T00:00Z"),
         ("Today", "2026-12-31T00:00Z"),
+        ("last-month", "2026-11-01T00:00Z"),
+        ("yesterday", "2026-12-30T00:00Z"),
+        ("2026-10", "2026-10-01T00:00Z"),
         ("7d", "2026-12-24T23:30Z"),
         ("90 min", "2026-12-31T22:00Z"),
         ("2026-12-05", "2026-12-05T00:00Z"),
@@ -166,7 +191,7 @@ fn times_are_in_utc_unless_they_say_otherwise() {
     ] {
         assert_eq!(Query::parse(None, Some(text), None, now).unwrap().since, Some(at(expected)), "{text}");
     }
-    for text in ["12/05/2026", "7", "2027-02-01", "99999999y"] {
+    for text in ["12/05/2026", "7", "1M", "2027-02-01", "99999999y"] {
         assert!(Query::parse(None, Some(text), None, now).is_err(), "{text}");
     }
     assert_eq!(

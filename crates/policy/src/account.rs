@@ -19,6 +19,7 @@ pub struct Account {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Estimate {
+    pub sequences: u64,
     pub input_tokens: u64,
     pub output_tokens: u64,
     pub cost: NanoUsd,
@@ -43,17 +44,17 @@ impl Account {
 
     /// Counts one request, before anything is known of its size.
     pub fn enter(&mut self, now: Timestamp) -> Result<(), ApiError> {
-        self.check_budget(now, false)?;
+        self.check_budget(now, None)?;
         check_rate(&self.workload, &mut self.tokens, "tokens", now, 1)?;
         check_rate(&self.workload, &mut self.requests, "requests", now, 1)?;
         self.requests.iter_mut().for_each(|bucket| bucket.add(now, -1.0));
         Ok(())
     }
 
-    /// A request is let in while any of the budget is neither spent nor reserved. So the whole budget
-    /// can be used, and it is overrun by about one request however many arrive at once.
+    /// A request is let in if what is neither spent nor reserved covers all but one of its sequences.
+    /// So the whole budget can be used, and is overrun by about one answer however many arrive at once.
     pub fn reserve(&mut self, now: Timestamp, estimate: Estimate) -> Result<Reservation, ApiError> {
-        self.check_budget(now, true)?;
+        self.check_budget(now, Some(&estimate))?;
         let limit = self.tokens.as_ref().map_or(u64::MAX, Bucket::limit);
         if estimate.input_tokens > limit {
             let (name, asked) = (&self.workload, estimate.input_tokens);
@@ -87,7 +88,7 @@ impl Account {
         [&mut self.requests, &mut self.tokens].map(|bucket| bucket.as_mut().map(|bucket| bucket.allowance(now)))
     }
 
-    fn check_budget(&mut self, now: Timestamp, count_reserved: bool) -> Result<(), ApiError> {
+    fn check_budget(&mut self, now: Timestamp, estimate: Option<&Estimate>) -> Result<(), ApiError> {
         let name = Arc::clone(&self.workload);
         let Some(standing) = self.standing(now).filter(|standing| standing.budget.action == BudgetAction::Block) else {
             return Ok(());
@@ -101,7 +102,15 @@ impl Account {
             );
             return Err(ApiError::new(ErrorKind::OverBudget, message));
         }
-        if count_reserved && standing.spent.0 + standing.reserved.0 >= limit.0 {
+        let Some(&Estimate { sequences, cost, .. }) = estimate else { return Ok(()) };
+        let (needed, left) = (cost.share(sequences - 1, sequences), NanoUsd(limit.0 - standing.spent.0));
+        if needed >= left {
+            let message = format!(
+                "this request may cost {cost}, and the workload `{name}` has {left} of its budget left; ask for fewer prompts, choices or tokens"
+            );
+            return Err(ApiError::new(ErrorKind::OverBudget, message));
+        }
+        if needed.0 + standing.reserved.0 >= left.0 {
             let message = format!(
                 "the workload `{name}` has requests in flight that may use the rest of its budget of {limit} a {per}"
             );

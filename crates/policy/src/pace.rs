@@ -9,6 +9,7 @@ const DECAY: f64 = 0.9;
 const SEED_TOKENS: f64 = 32.0;
 
 pub struct Pace {
+    /// For each that is read, and not found in the prefix cache.
     pub seconds_per_input_token: Ratio,
     pub seconds_per_output_token: Ratio,
     /// The share of their estimated length that answers really have.
@@ -20,7 +21,7 @@ pub struct Pace {
 pub struct Ratio(f64, f64);
 
 impl Ratio {
-    fn seeded(value: f64) -> Self {
+    pub fn seeded(value: f64) -> Self {
         Self(value * SEED_TOKENS, SEED_TOKENS)
     }
 
@@ -28,7 +29,7 @@ impl Ratio {
         self.0 / self.1
     }
 
-    fn observe(&mut self, amount: f64, per: usize) {
+    pub fn observe(&mut self, amount: f64, per: usize) {
         if per > 0 {
             *self = Self(self.0 * DECAY + amount, self.1 * DECAY + per as f64);
         }
@@ -47,10 +48,15 @@ impl Pace {
     }
 
     pub fn observe(&mut self, usage: &Usage, time: DeviceTime, estimated_output_tokens: usize) {
-        self.seconds_per_input_token.observe(time.input.as_secs_f64(), usage.prompt_tokens);
+        self.seconds_per_input_token.observe(time.input.as_secs_f64(), time.tokens_read);
         // The first token of an answer comes out of its prompt's step.
         self.seconds_per_output_token.observe(time.output.as_secs_f64(), usage.completion_tokens.saturating_sub(1));
         self.fill.observe(usage.completion_tokens as f64, estimated_output_tokens);
+    }
+
+    /// A long queue is read in full steps, whatever short prompts have lately cost.
+    pub fn seconds_per_queued_input_token(&self) -> f64 {
+        self.seconds_per_input_token.get().min(self.alone.per_input_token.as_secs_f64())
     }
 
     /// In a full batch a token is cheaper than it may lately have been, though never than a prompt's.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aloft_types::model::Speed;
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Priority, TokenId, Usage, Workload};
 
-use crate::pace::Pace;
+use crate::pace::{Pace, Ratio};
 
 pub struct Queue {
     model: String,
@@ -15,6 +15,8 @@ pub struct Queue {
     /// For each workload, so that one flood leaves room for the others.
     capacity: usize,
     pace: Pace,
+    /// For each workload, the share of its prompts' tokens that the prefix cache has lately not had.
+    uncached: BTreeMap<Arc<str>, Ratio>,
     entries: BTreeMap<Ticket, Entry>,
     issued: u64,
 }
@@ -34,7 +36,7 @@ struct Entry {
     priority: Priority,
     sequences: usize,
     size: Size,
-    /// Prompt tokens still to be read, less those that the prompt before has in common with them.
+    /// Prompt tokens still to be read, less those that the prefix cache is likely to have.
     unread_tokens: usize,
 }
 
@@ -46,6 +48,7 @@ impl Queue {
             batch_sequences,
             capacity,
             pace: Pace::new(speed),
+            uncached: BTreeMap::new(),
             entries: BTreeMap::new(),
             issued: 0,
         }
@@ -99,6 +102,8 @@ impl Queue {
             entry.unread_tokens += prompt.len() - prompt.iter().zip(previous).take_while(|(a, b)| a == b).count();
             previous = prompt;
         }
+        let usually_unread = self.uncached.get(&entry.workload).map_or(1.0, Ratio::get) * input_tokens as f64;
+        entry.unread_tokens = entry.unread_tokens.min(usually_unread as usize);
         self.entries.insert(ticket, Entry { size, ..entry });
         Ok(Duration::from_secs_f64(seconds))
     }
@@ -112,6 +117,8 @@ impl Queue {
     pub fn learn(&mut self, ticket: Ticket, usage: &Usage, time: DeviceTime) {
         if let Some(entry) = self.entries.get(&ticket) {
             self.pace.observe(usage, time, entry.size.output_tokens);
+            let uncached = self.uncached.entry(Arc::clone(&entry.workload)).or_insert(Ratio::seeded(1.0));
+            uncached.observe((usage.prompt_tokens - usage.cached_tokens) as f64, usage.prompt_tokens);
         }
     }
 
@@ -130,7 +137,7 @@ impl Queue {
         let unseated_share = (1.0 - self.batch_sequences as f64 / sequences).max(0.0);
         let output_tokens = total(|entry| entry.size.output_tokens) * self.pace.fill.get() * unseated_share;
         Duration::from_secs_f64(
-            total(|entry| entry.unread_tokens) * self.pace.seconds_per_input_token.get()
+            total(|entry| entry.unread_tokens) * self.pace.seconds_per_queued_input_token()
                 + output_tokens * self.pace.seconds_per_batched_token(self.batch_sequences),
         )
     }

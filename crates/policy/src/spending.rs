@@ -35,11 +35,12 @@ impl Standing {
         NanoUsd(self.budget.limit.0.saturating_add(self.extra.0))
     }
 
-    pub(crate) fn alert(&self) -> Option<Alert> {
+    /// The highest line that spending has crossed.
+    pub fn alert(&self) -> Option<Alert> {
         if self.spent >= self.limit() {
             Some(Alert::Spent)
         } else {
-            (self.spent >= self.limit().share(WARNING_PERCENT, 100)).then_some(Alert::NearlySpent)
+            (self.spent.share(100, self.limit().0).0 >= WARNING_PERCENT).then_some(Alert::NearlySpent)
         }
     }
 

@@ -57,6 +57,7 @@ fn in_any_interleaving_limits_and_budgets_hold_and_nothing_stays_reserved() {
             now += Duration::from_millis(random.u64(..400));
             if turn < 600 && random.bool() {
                 let estimate = Estimate {
+                    sequences: 1 + random.u64(..3),
                     input_tokens: random.u64(..50),
                     output_tokens: random.u64(..50),
                     cost: NanoUsd(random.u64(..=500)),
@@ -132,4 +133,35 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
     let usage = Usage { completion_tokens: 100, ..Usage::default() };
     (0..50).for_each(|_| queue.learn(tickets[0], &usage, DeviceTime { output: second * 99, ..DeviceTime::default() }));
     assert!(submit(&mut queue, &app, &[], 95).is_none() && submit(&mut queue, &app, &[], 101).is_some());
+}
+
+#[test]
+fn one_large_request_cannot_run_far_past_a_budget() {
+    let now = at("2026-12-15T12:00Z");
+    let reserve = |sequences, nanos| {
+        with_budget(100, Period::Day, now)
+            .reserve(now, Estimate { sequences, input_tokens: 0, output_tokens: 0, cost: NanoUsd(nanos) })
+            .is_ok()
+    };
+    assert_eq!([reserve(1, 500), reserve(4, 120), reserve(16, 500)], [true, true, false]);
+}
+
+#[test]
+fn cached_prompts_make_no_other_prompt_look_cheap() {
+    let second = Duration::from_secs(1);
+    let mut queue = Queue::new("m", 9, 9, Speed { per_input_token: second, per_output_token: second });
+    let cached = queue.enter(&Workload::new("chat"), 1).unwrap();
+    let usage = Usage { prompt_tokens: 600, cached_tokens: 595, ..Usage::default() };
+    (0..60).for_each(|_| {
+        queue.learn(cached, &usage, DeviceTime { input: second * 5, tokens_read: 5, ..DeviceTime::default() })
+    });
+    let mut submit = |workload: &str, token: u32| {
+        let ticket = queue.enter(&Workload::new(workload), 1).unwrap();
+        queue.weigh(ticket, Size { prompts: vec![[token; 600].into()], output_tokens: 0 }, second * 100).ok()
+    };
+    assert_eq!(
+        [submit("fresh", 1), submit("fresh", 2)].map(|time| time.map(|time| time.as_secs_f64().round())),
+        [Some(600.0), None]
+    );
+    assert!(submit("chat", 1).is_some() && submit("chat", 2).is_some());
 }

@@ -50,6 +50,8 @@ pub struct DeviceTime {
     pub input: Duration,
     /// Writing answers.
     pub output: Duration,
+    /// The prompt tokens that were read in that time.
+    pub tokens_read: usize,
 }
 
 impl DeviceTime {
@@ -62,6 +64,7 @@ impl AddAssign for DeviceTime {
     fn add_assign(&mut self, other: Self) {
         self.input += other.input;
         self.output += other.output;
+        self.tokens_read += other.tokens_read;
     }
 }
 

@@ -57,14 +57,12 @@ impl Engine {
         }
     }
 
-    /// Sends two reports: who has left the queue, and then what came of the step. A step of background
-    /// work alone is given up as soon as `urgent_work_waits`.
-    pub fn step(&mut self, send: &mut impl FnMut(Report), urgent_work_waits: &mut impl FnMut() -> bool) {
+    /// Sends two reports: who has left the queue, and then what came of the step. The step is given up
+    /// as soon as `outranked` says that work has come which outranks its highest priority.
+    pub fn step(&mut self, send: &mut impl FnMut(Report), outranked: &mut impl FnMut(Priority) -> bool) {
         let started = Instant::now();
         let plan = self.scheduler.plan();
-        if plan.is_empty() {
-            return;
-        }
+        let Some(priority) = plan.iter().map(|planned| planned.priority).min() else { return };
         let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
         send(plan.iter().filter_map(start).collect());
 
@@ -79,16 +77,14 @@ impl Engine {
                 outcomes.extend(generation.absorb(position, logits, &mut report).map(|outcome| (id, outcome)));
             }
         };
-        let can_wait = plan.iter().all(|planned| planned.priority == Priority::Background);
-        let pass = match self.model.forward(&chunks, &mut absorb, &mut || can_wait && urgent_work_waits()) {
+        let pass = match self.model.forward(&chunks, &mut absorb, &mut || outranked(priority)) {
             Ok(Pass::Complete) if rows.next().is_some() => Err("the model gave too few rows of logits".into()),
             pass => pass,
         };
 
         let work: Vec<u64> = chunks.iter().map(|chunk| self.work.of(chunk)).collect();
         for (planned, share) in plan.iter().zip(shares(started.elapsed(), &work)) {
-            report
-                .push((planned.id, Update::Used(self.generations[&planned.id].spent(planned.positions.start, share))));
+            report.push((planned.id, Update::Used(self.generations[&planned.id].spent(&planned.positions, share))));
         }
         self.apply(&plan, pass, outcomes, &mut report);
         send(report);

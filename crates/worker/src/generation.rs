@@ -1,5 +1,6 @@
 //! What one sequence makes of the logits that the model gives it.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
@@ -30,11 +31,12 @@ impl Generation {
         (!std::mem::replace(&mut self.started, true)).then_some((self.sequence.id, started))
     }
 
-    /// Books `time` for a chunk that begins at `position`.
-    pub fn spent(&self, position: usize, time: Duration) -> DeviceTime {
-        let (input, output) =
-            if position < self.sequence.prompt.len() { (time, Duration::ZERO) } else { (Duration::ZERO, time) };
-        DeviceTime { input, output }
+    /// Books the `time` of a chunk at `positions`.
+    pub fn spent(&self, positions: &Range<usize>, time: Duration) -> DeviceTime {
+        match positions.end.min(self.sequence.prompt.len()).saturating_sub(positions.start) {
+            0 => DeviceTime { output: time, ..DeviceTime::default() },
+            tokens_read => DeviceTime { input: time, tokens_read, ..DeviceTime::default() },
+        }
     }
 
     /// Takes the logits that follow `position`. There is an outcome once they follow the last token.

@@ -37,9 +37,9 @@ impl Worker {
                 (Ok(command), _) => send(self.obey(command)),
                 (Err(TryRecvError::Empty), None) => inbox.extend(commands.recv()),
                 (Err(TryRecvError::Empty), Some(index)) => {
-                    self.engines[index].1.step(&mut send, &mut || {
+                    self.engines[index].1.step(&mut send, &mut |priority| {
                         inbox.extend(commands.try_iter());
-                        inbox.iter().any(is_urgent)
+                        inbox.iter().any(|command| outranks(command, priority))
                     });
                     self.engines[index..].rotate_left(1);
                 }
@@ -74,6 +74,6 @@ impl Worker {
     }
 }
 
-fn is_urgent(command: &Command) -> bool {
-    matches!(command, Command::Start(sequences) if sequences.iter().any(|sequence| sequence.priority < Priority::Background))
+fn outranks(command: &Command, priority: Priority) -> bool {
+    matches!(command, Command::Start(sequences) if sequences.iter().any(|sequence| sequence.priority < priority))
 }

@@ -14,7 +14,7 @@ fn run(engine: &mut Engine, sequences: impl IntoIterator<Item = Sequence>) -> Re
     let mut report = Report::new();
     sequences.into_iter().for_each(|sequence| engine.start(sequence, &mut report));
     while engine.urgency().is_some() {
-        engine.step(&mut |more| report.extend(more), &mut || false);
+        engine.step(&mut |more| report.extend(more), &mut |_| false);
     }
     assert_eq!(engine.load().pages_held, 0);
     report

@@ -56,7 +56,15 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
             )
         };
         let ledger = data_dir::existing_ledger(&folder).await?.with_context(absent)?;
-        ledger.report(&query).await.context("cannot read the ledger")
+        let read = async |query: &Query| ledger.report(query).await.context("cannot read the ledger");
+        let report = read(&query).await?;
+        if options.mlflow.is_none() {
+            return Ok(report);
+        }
+        // The period picks the runs. Each gets its whole cost, which a part must not overwrite.
+        let mut whole = read(&Query { since: None, until: Timestamp::now(), ..query.clone() }).await?;
+        whole.rows.retain(|run, _| report.rows.contains_key(run));
+        Ok(whole)
     })?;
     let text = match options.mlflow {
         Some(url) => return mlflow::write(&url, &report),

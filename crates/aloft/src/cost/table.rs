@@ -5,8 +5,8 @@ use aloft_types::NanoUsd;
 
 use crate::output::table;
 
-const FIGURES: [&str; 9] =
-    ["requests", "tokens in", "tokens out", "used", "allocated", "a request", "1M tokens", "1M in", "1M out"];
+const FIGURES: [&str; 10] =
+    ["requests", "failed", "tokens in", "tokens out", "used", "allocated", "an answer", "1M tokens", "1M in", "1M out"];
 
 pub fn render(report: &Report) -> String {
     let minute = |time: jiff::Timestamp| time.strftime("%F %R").to_string();
@@ -20,6 +20,12 @@ pub fn render(report: &Report) -> String {
     text += "Allocated is used cost plus a share of the idle, and the unit prices are of that.\n";
     if unallocated.0 > 0 {
         text += &format!("{unallocated} is unallocated: a pool was idle, with no use that day to follow.\n");
+    }
+    if report.carried_in.0 > 0 {
+        text += &format!(
+            "{} of the bill is time before this period, used by requests that ended in it.\n",
+            report.carried_in
+        );
     }
     let measures = all.measures;
     text + &format!(
@@ -37,7 +43,8 @@ fn requests(report: &Report) -> String {
     let row = |mut cells: Vec<String>, figures: &Figures| {
         cells.resize(names.len(), String::new());
         let measures = figures.measures;
-        cells.extend([measures.requests, measures.input_tokens, measures.output_tokens].map(grouped));
+        cells
+            .extend([measures.requests, measures.failures, measures.input_tokens, measures.output_tokens].map(grouped));
         cells.extend([figures.used(), figures.allocated].map(|amount| amount.to_string()));
         let prices = [
             figures.per_request(),

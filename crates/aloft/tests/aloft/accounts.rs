@@ -68,12 +68,11 @@ fn one_command_overrides_a_budget_and_tells_the_owner() {
     ask().error(429, "insufficient_quota");
     grant();
     ask().ok();
-    webhook.texts(1);
+    assert!(webhook.texts(2)[0].contains("has used all of its budget"));
     drop(server);
     assert!(grant().contains("$5.00"));
     assert!(
-        webhook
-            .texts(2)
+        webhook.texts(3)[1..]
             .iter()
             .all(|text| text.contains("ops@example.com") && text.contains("$2.50 more for this period by finance"))
     );

@@ -65,7 +65,7 @@ fn check(precision: Precision, seeds: u64) {
         let mut own = Report::new();
         alone.start(Sequence { score_prompt: true, ..request.clone() }, &mut own);
         while alone.urgency().is_some() {
-            alone.step(&mut |more| own.extend(more), &mut || false);
+            alone.step(&mut |more| own.extend(more), &mut |_| false);
         }
         report.extend(
             own.into_iter().filter(|(_, update)| request.score_prompt || !matches!(update, Update::PromptScore(_))),
@@ -85,8 +85,8 @@ fn check(precision: Precision, seeds: u64) {
             if let Some(request) = waiting.pop_if(|_| random.bool()) {
                 crowded.start(request, &mut report);
             }
-            // Now and then, a step of background work is given up between two layers.
-            crowded.step(&mut |more| report.extend(more), &mut || random.u8(..100) == 0);
+            // Now and then, a step is given up between two layers.
+            crowded.step(&mut |more| report.extend(more), &mut |_| random.u8(..200) == 0);
             if random.u8(..20) == 0 {
                 crowded.end(SequenceId(99), Ending::Cancelled, &mut report);
             }

@@ -1,6 +1,8 @@
 //! What an operator can ask for. The admin API makes these calls, and so does the command line when
 //! no gateway is running.
 
+use std::time::Duration;
+
 use aloft_ledger::report::Query;
 use aloft_ledger::{Key, Override};
 use aloft_types::{ApiError, ErrorKind, Named, NanoUsd};
@@ -13,6 +15,7 @@ use super::{Accounts, Tenant, hash, new_secret};
 const KEY_PREFIX: &str = "sk-aloft-";
 /// A key's id is this many of its first digits, so a key in hand can be found in the list.
 const ID_DIGITS: usize = 12;
+const REVOKE_RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_NOTE_CHARACTERS: usize = 256;
 
 pub enum AdminCall {
@@ -34,6 +37,7 @@ pub struct NewKey {
 #[serde(deny_unknown_fields)]
 pub struct NewOverride {
     pub workload: String,
+    /// A negative amount takes back what earlier overrides added.
     pub usd: f64,
     pub by: Option<String>,
     pub reason: Option<String>,
@@ -101,22 +105,39 @@ impl Accounts {
         });
         let revoked =
             revoked.ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("there is no key with the id {id}")))?;
-        self.ledger.revoke_key(id, now).await.map_err(ledger_failed)?;
+        if let Err(error) = self.ledger.revoke_key(id, now).await {
+            let (ledger, id) = (self.ledger.clone(), id.to_owned());
+            tokio::spawn(async move {
+                while ledger.revoke_key(&id, now).await.is_err() {
+                    tokio::time::sleep(REVOKE_RETRY_PAUSE).await;
+                }
+            });
+            let message = format!(
+                "the revocation is not saved ({error}), so it lasts only while this gateway runs; repeat it until it succeeds"
+            );
+            return Err(ApiError::passing(ErrorKind::LedgerUnavailable, message));
+        }
         Ok(revoked)
     }
 
     async fn override_budget(&self, NewOverride { workload, usd, by, reason }: NewOverride) -> Result<Value, ApiError> {
         let tenant = self.tenant(&workload)?;
-        if tenant.workload.budget.is_none() {
-            return Err(ApiError::invalid("workload", format!("the workload `{workload}` has no budget to add to")));
-        }
-        let amount = NanoUsd::from_usd(usd).filter(|amount| amount.0 > 0);
+        let standing = tenant.standing().ok_or_else(|| {
+            ApiError::invalid("workload", format!("the workload `{workload}` has no budget to add to"))
+        })?;
+        let amount =
+            NanoUsd::from_usd(usd.abs()).filter(|&amount| amount.0 > 0 && (usd > 0.0 || amount <= standing.extra));
+        let amount = amount.ok_or_else(|| {
+            let (most, added) = (NanoUsd::MAX_USD, standing.extra);
+            ApiError::invalid(
+                "usd",
+                format!("`usd` must add up to ${most}, or take back some of the {added} added this period"),
+            )
+        })?;
         let grant = Override {
             granted_at: Timestamp::now(),
             workload,
-            amount: amount.ok_or_else(|| {
-                ApiError::invalid("usd", format!("`usd` must be above 0 and at most {}", NanoUsd::MAX_USD))
-            })?,
+            nano_usd: amount.0 as i64 * usd.signum() as i64,
             granted_by: note("by", by)?.unwrap_or("admin".into()),
             reason: note("reason", reason)?,
         };
@@ -128,7 +149,7 @@ impl Accounts {
     async fn workload_json(&self, tenant: &Tenant) -> Result<Value, ApiError> {
         let workload = &tenant.workload;
         let overrides = self.ledger.overrides(&workload.name).await.map_err(ledger_failed)?;
-        let grant = |grant: &Override| json!({ "granted_at": to_second(grant.granted_at), "usd": grant.amount.usd(), "by": grant.granted_by, "reason": grant.reason });
+        let grant = |grant: &Override| json!({ "granted_at": to_second(grant.granted_at), "usd": grant.nano_usd as f64 / 1e9, "by": grant.granted_by, "reason": grant.reason });
         let budget = tenant.standing().map(|standing| {
             json!({
                 "usd": standing.budget.limit.usd(),

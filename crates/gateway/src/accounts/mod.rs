@@ -42,6 +42,11 @@ impl Accounts {
         Ok(Self { ledger, tenants, keys: RwLock::new(keys) })
     }
 
+    /// A budget may have been added or lowered since the last run, and so be spent with no line crossed.
+    pub(crate) fn announce_standings(&self) {
+        self.tenants.values().for_each(|tenant| tenant.announce_standing());
+    }
+
     /// True once a key has existed, even if all are revoked: losing the last must not open the door.
     pub(crate) fn require_keys(&self) -> bool {
         !self.keys.read().is_empty()

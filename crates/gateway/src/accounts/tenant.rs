@@ -49,7 +49,16 @@ impl Tenant {
 
     pub fn settle(&self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) {
         let alert = self.account.lock().settle(now, reservation, tokens, cost);
-        let Some((alert, standing)) = alert.and_then(|alert| Some((alert, self.standing()?))) else { return };
+        if alert.is_some() {
+            self.announce_standing();
+        }
+    }
+
+    /// Tells the owner if the budget is nearly or wholly spent.
+    pub(super) fn announce_standing(&self) {
+        let Some((alert, standing)) = self.standing().and_then(|standing| Some((standing.alert()?, standing))) else {
+            return;
+        };
         let consequence = match (alert, standing.budget.action) {
             (Alert::NearlySpent, BudgetAction::Block) => "At 100% its requests will be refused.".to_owned(),
             (Alert::Spent, BudgetAction::Block) => {
@@ -79,7 +88,9 @@ impl Tenant {
     pub(super) fn grant(&self, grant: &Override) {
         self.account.lock().standing(Timestamp::now()).into_iter().for_each(|standing| add_if_current(standing, grant));
         let reason = grant.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
-        self.notify(&format!("was given {} more for this period by {}.{reason}", grant.amount, grant.granted_by));
+        let (amount, direction) =
+            (NanoUsd(grant.nano_usd.unsigned_abs()), if grant.nano_usd > 0 { "more" } else { "less" });
+        self.notify(&format!("was given {amount} {direction} for this period by {}.{reason}", grant.granted_by));
     }
 
     fn notify(&self, news: &str) {
@@ -90,6 +101,6 @@ impl Tenant {
 
 fn add_if_current(standing: &mut Standing, grant: &Override) {
     if standing.period.contains(&grant.granted_at) {
-        standing.extra.0 = standing.extra.0.saturating_add(grant.amount.0);
+        standing.extra.0 = standing.extra.0.saturating_add_signed(grant.nano_usd);
     }
 }

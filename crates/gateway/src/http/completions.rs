@@ -37,11 +37,16 @@ pub async fn handle(
 async fn respond(endpoint: Endpoint, app: &App, request: Request, record: &Record) -> Result<Response, ApiError> {
     let (Parts { headers, .. }, body) = request.into_parts();
     let catalog = app.gateway.catalog().await?;
-    let call = Call::parse(endpoint, &app.bodies.read(body).await?)?;
-    let (model, tags) = (catalog.find(&call.model)?, with_header_tags(call.tags.clone(), &headers)?);
-    record.note(|facts| (facts.model, facts.tags) = (Some(Arc::clone(model)), tags));
+    let parsed = app.bodies.read(body).await.and_then(|body| {
+        let call = Call::parse(endpoint, &body)?;
+        Ok((catalog.find(&call.model)?, with_header_tags(call.tags.clone(), &headers)?, call))
+    });
+    record.note(|facts| facts.model = parsed.as_ref().ok().map(|(model, ..)| Arc::clone(model)));
+    // Bad requests count against the limits too, and the tags of those past a limit are not stored.
     app.gateway.check_ledger()?;
     record.tenant().enter()?;
+    let (model, tags, call) = parsed?;
+    record.note(|facts| facts.tags = tags);
 
     let now = jiff::Timestamp::now().as_second();
     let reply = Reply::new(&call, record.request_id(), now, model.name(), &model.loaded.fingerprint);

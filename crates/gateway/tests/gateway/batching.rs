@@ -18,7 +18,10 @@ fn a_hang_up_stops_work_within_a_step_frees_every_page_and_is_billed() {
         let line = server.log(1).remove(0);
         assert_eq!(server.model().steps().len(), held_step);
         assert!(line["outcome"] == "cancelled" && line["cost_usd"].as_f64() > Some(0.0), "{line}");
-        assert_eq!(line["completion_tokens"], held_step.saturating_sub(3));
+        assert_eq!(
+            [&line["prompt_tokens"], &line["completion_tokens"]],
+            [64.min(16 * held_step), held_step.saturating_sub(3)]
+        );
         server.complete(json!({ "prompt": "q".repeat(CONTEXT - 1), "max_tokens": 1 })).ok();
     }
 }

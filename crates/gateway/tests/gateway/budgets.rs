@@ -81,13 +81,20 @@ fn a_spent_budget_blocks_across_restarts_until_a_recorded_override() {
         .post("/admin/overrides", &json!({ "workload": "default", "usd": 50, "by": "finance", "reason": "launch" }))
         .ok();
     server.complete(json!({})).ok();
-    assert!(server.webhook.texts(1)[0].contains("was given $50.00 more for this period by finance. Reason: launch"));
+    let notices = server.webhook.texts(2);
+    assert!(
+        notices[0].contains("has used all")
+            && notices[1].contains("given $50.00 more for this period by finance. Reason: launch")
+    );
 
     let server = server.restarted(settings);
     server.complete(json!({})).ok();
     let workload = server.admin.get("/admin/workloads").ok()["workloads"][0].take();
     assert_eq!([&workload["overrides"][0]["by"], &workload["overrides"][0]["reason"]], ["finance", "launch"]);
     assert_eq!(workload["budget"]["spent_nano_usd"], server.admin.get("/admin/cost").ok()["used_nano_usd"]);
+
+    server.admin.post("/admin/overrides", &json!({ "workload": "default", "usd": -50 })).ok();
+    server.complete(json!({})).error(429, "insufficient_quota");
 }
 
 #[test]

@@ -86,7 +86,7 @@ impl Server {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (client, webhook) = (Client::new(listener.local_addr().unwrap()), Webhook::start());
-        let (notifier, _) = Notifier::webhook(webhook.url.clone()).unwrap();
+        let notifier = Notifier::webhook(webhook.url.clone()).unwrap();
         let ledger = runtime.block_on(Ledger::open(data_dir.path())).unwrap();
         let gateway = runtime.block_on(Gateway::start(&registry, ledger, ADMIN_KEY, notifier)).unwrap();
         let (serving, settings) = (Arc::clone(&gateway), registry.server.clone());

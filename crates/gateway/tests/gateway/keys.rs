@@ -81,3 +81,16 @@ fn workloads_share_neither_answers_nor_prefixes() {
     });
     assert_eq!(seen, ["miss 0", "miss 0", "hit 200"]);
 }
+
+#[test]
+fn a_revocation_holds_on_a_full_disk_and_is_saved_when_there_is_room() {
+    let server = Server::babbling("");
+    let created = server.admin.post("/admin/keys", &json!({ "workload": "default" })).ok();
+    server.sql("CREATE TRIGGER full BEFORE UPDATE ON api_keys BEGIN SELECT RAISE(ABORT, 'disk is full'); END");
+    let refusal =
+        server.admin.send("DELETE", &format!("/admin/keys/{}", created["id"].as_str().unwrap()), b"").finish();
+    assert!(refusal.error(503, "ledger_unavailable")["message"].to_string().contains("not saved"));
+    server.client.with_key(created["key"].as_str().unwrap()).get("/v1/models").error(401, "invalid_api_key");
+    server.sql("DROP TRIGGER full");
+    aloft_testkit::eventually(|| server.sql("SELECT id FROM api_keys WHERE revoked_at IS NOT NULL").pop());
+}

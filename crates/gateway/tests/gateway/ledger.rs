@@ -71,7 +71,7 @@ fn tags_come_from_the_header_and_the_metadata_and_do_not_split_the_cache() {
         rows.as_array().unwrap().iter().map(|row| row[by].clone()).collect::<Vec<_>>()
     };
     assert_eq!(keys("tag:experiment"), [json!("42"), Value::Null, json!("'); DROP TABLE requests; --")]);
-    assert_eq!(keys("tag")[0], "experiment=42,seed=7,url=a=b");
+    assert_eq!(keys("tag")[0], r#"experiment=42,seed=7,url="a=b""#);
 }
 
 #[test]

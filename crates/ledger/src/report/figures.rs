@@ -39,9 +39,9 @@ impl Figures {
         self.measures.input_tokens + self.measures.output_tokens
     }
 
-    /// Like the three below, this is of the allocated cost, so it includes idle time.
+    /// For each request that was answered. Like the three below, it includes idle time.
     pub fn per_request(&self) -> Option<NanoUsd> {
-        per(self.allocated, 1, self.measures.requests)
+        per(self.allocated, 1, self.measures.requests - self.measures.failures)
     }
 
     pub fn per_million_tokens(&self) -> Option<NanoUsd> {
@@ -86,7 +86,7 @@ impl Bill {
     pub fn utilization(&self) -> f64 {
         match self.billed.0 {
             0 if self.machine_time.is_zero() => 0.0,
-            0 => self.used_time.div_duration_f64(self.machine_time),
+            0 => self.used_time.div_duration_f64(self.machine_time).min(1.0),
             billed => self.used.0 as f64 / billed as f64,
         }
     }

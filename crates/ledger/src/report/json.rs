@@ -58,6 +58,7 @@ impl Report {
             .with("since", self.period.start.to_string())
             .with("until", self.period.end.to_string())
             .bill(&self.all_machines())
+            .money("carried_in", self.carried_in)
             .figures(&self.all_requests())
             .with("pools", self.pools().into_iter().map(pool).collect::<Value>())
             .with(

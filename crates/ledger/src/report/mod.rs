@@ -27,6 +27,8 @@ pub struct Report {
     pub rows: BTreeMap<Vec<Option<String>>, Figures>,
     /// Idle time is allocated within each of these.
     pub pool_days: BTreeMap<PoolDay, Bill>,
+    /// Machine time from before the period that is billed in it: see [`Self::cover_use`].
+    pub carried_in: NanoUsd,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,14 +53,27 @@ impl Ledger {
 impl Report {
     fn new(by: Vec<Dimension>, period: &Range<i64>, lifetimes: &[Lifetime], cells: &[Cell]) -> Self {
         let (rows, pool_days) = (BTreeMap::new(), BTreeMap::new());
-        let mut report = Self { period: timestamp(period.start)..timestamp(period.end), by, rows, pool_days };
+        let mut report = Self {
+            period: timestamp(period.start)..timestamp(period.end),
+            by,
+            rows,
+            pool_days,
+            carried_in: NanoUsd(0),
+        };
         lifetimes.iter().for_each(|lifetime| report.bill(lifetime, period));
 
         let mut groups = BTreeMap::<_, Vec<&Cell>>::new();
         for cell in cells {
             groups.entry(PoolDay::new(&cell.labels.pool, &cell.labels.tier, cell.day)).or_default().push(cell);
         }
-        groups.into_iter().for_each(|(pool_day, cells)| report.allocate(pool_day, &cells));
+        for (pool_day, cells) in &groups {
+            let (bill, used) =
+                (report.pool_days.entry(pool_day.clone()).or_default(), sum(cells.iter().map(|cell| &cell.measures)));
+            (bill.used.0, bill.used_time, bill.useful_tokens) =
+                (used.used_nano_usd, Duration::from_nanos(used.used_ns), used.useful_tokens);
+        }
+        report.cover_use();
+        groups.iter().for_each(|(pool_day, cells)| report.allocate(report.pool_days[pool_day], cells));
         // Requests that were refused before they reached a pool.
         report.pool_days.retain(|pool_day, _| !pool_day.pool.is_empty());
         for bill in report.pool_days.values_mut().filter(|bill| bill.used.0 == 0) {
@@ -79,20 +94,22 @@ impl Report {
         }
     }
 
-    fn allocate(&mut self, pool_day: PoolDay, cells: &[&Cell]) {
-        let mut by_model = BTreeMap::<_, Measures>::new();
-        let bill = self.pool_days.entry(pool_day).or_default();
-        for Cell { labels, measures, .. } in cells {
-            *by_model.entry(&labels.model).or_default() += *measures;
-            bill.used.0 += measures.used_nano_usd;
-            bill.used_time += Duration::from_nanos(measures.used_ns);
-            bill.useful_tokens += measures.useful_tokens;
+    /// A request counts on the day that it ends, so a day's use can exceed its bill. The excess was
+    /// spent earlier, and moves here from earlier days' idle, or else from before the period.
+    fn cover_use(&mut self) {
+        let mut owed = BTreeMap::<_, u64>::new();
+        for (PoolDay { pool, tier, .. }, bill) in self.pool_days.iter_mut().rev() {
+            let owed = owed.entry((pool, tier)).or_default();
+            let covered = bill.billed.0.saturating_sub(*owed).max(bill.used.0);
+            *owed = *owed + covered - bill.billed.0;
+            bill.billed.0 = covered;
         }
-        // A request counts where it ends. In a short period, those that began before it can have used
-        // more than the period holds.
-        bill.billed = bill.billed.max(bill.used);
-        bill.machine_time = bill.machine_time.max(bill.used_time);
+        self.carried_in = NanoUsd(owed.into_values().sum());
+    }
 
+    fn allocate(&mut self, bill: Bill, cells: &[&Cell]) {
+        let mut by_model = BTreeMap::<_, Measures>::new();
+        cells.iter().for_each(|cell| *by_model.entry(&cell.labels.model).or_default() += cell.measures);
         let mut used_so_far = 0;
         for cell in cells {
             let before = bill.billed.share(used_so_far, bill.used.0);
@@ -154,9 +171,18 @@ impl Cell {
             Dimension::Pool => self.labels.pool.clone(),
             Dimension::Tier => self.labels.tier.clone(),
             Dimension::Day => timestamp(self.day * MICROS_PER_DAY).strftime("%F").to_string(),
-            Dimension::Tags => tags.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","),
+            Dimension::Tags => tags
+                .iter()
+                .map(|(key, value)| format!("{}={}", quoted(key), quoted(value)))
+                .collect::<Vec<_>>()
+                .join(","),
             Dimension::Tag(key) => tags.get(key).unwrap_or_default().to_owned(),
         };
         by.iter().map(|dimension| Some(key(dimension)).filter(|key| !key.is_empty())).collect()
     }
+}
+
+/// Keeps one tag that spells out two from being taken for them.
+fn quoted(text: &str) -> String {
+    if text.contains([',', '=', '"']) { format!("{text:?}") } else { text.to_owned() }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use aloft_types::Period;
 use jiff::Timestamp;
@@ -63,18 +64,24 @@ impl Query {
 
 /// A time with no offset is in UTC, whatever the machine's own zone.
 fn parse_time(text: &str, now: Timestamp) -> Result<Timestamp, String> {
+    let before = |period: Period| period.around(period.around(now).start - Duration::from_secs(1)).start;
     let time = match &*text.trim().to_lowercase() {
         "now" => Some(now),
         "today" => Some(Period::Day.around(now).start),
         "month" => Some(Period::Month.around(now).start),
+        "yesterday" => Some(before(Period::Day)),
+        "last-month" => Some(before(Period::Month)),
+        // Months to some, and minutes to others.
+        _ if text.trim().ends_with('M') => None,
         text => {
             let ago = || now.checked_sub(humantime::parse_duration(text).ok()?).ok();
-            let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+            let in_utc =
+                || Offset::UTC.to_timestamp(text.parse::<DateTime>().or(format!("{text}-01").parse()).ok()?).ok();
             text.parse().ok().or_else(in_utc).or_else(ago)
         }
     };
     time.ok_or_else(|| {
-        format!("{text:?} is not a time; write one like 7d, 12h, today, month, 2026-12-01 or 2026-12-01T09:00+09:00")
+        format!("{text:?} is not a time; write one like 7d, 30min, today, month, last-month, 2026-12-01 or 2026-12-01T09:00+09:00")
     })
 }
 
