@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import time
+from contextlib import contextmanager
 
 import openai
 import pytest
@@ -42,6 +43,12 @@ def aloft(folder):
 
 @pytest.fixture(scope="session")
 def base_url(folder):
+    with serving(folder) as url:
+        yield url
+
+
+@contextmanager
+def serving(folder):
     log = folder / "log"
     with log.open("w") as stderr:
         command = [os.environ["ALOFT_BINARY"], "serve", "--listen", "127.0.0.1:0"]

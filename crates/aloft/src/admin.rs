@@ -1,6 +1,6 @@
 //! Making an admin call: of the running gateway, or on the ledger itself when there is none.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aloft_gateway::{Accounts, AdminCall, Notifier};
@@ -31,7 +31,7 @@ pub struct Target {
 
 impl Target {
     pub fn call(&self, config: &Config, call: AdminCall) -> Result<Value> {
-        let registry = config.read_or_default(self.data_dir.clone())?;
+        let registry = self.registry(config)?;
         let folder = &registry.server.data_dir;
         let url = match &self.url {
             Some(url) => url.clone(),
@@ -43,11 +43,37 @@ impl Target {
                 None => data_dir::gateway_url(folder).context("the gateway has just stopped; try again")?,
             },
         };
-        let from_environment = std::env::var("ALOFT_ADMIN_KEY").ok().filter(|key| !key.is_empty());
-        let key = from_environment
-            .map_or_else(|| data_dir::read_admin_key(folder).context("ALOFT_ADMIN_KEY is not set"), Ok)?;
-        call_gateway(&url, key.trim(), &call)
+        let (method, path, body) = match call {
+            AdminCall::CreateKey(new) => (Method::POST, "keys".into(), json!(new).to_string()),
+            AdminCall::ListKeys => (Method::GET, "keys".into(), String::new()),
+            AdminCall::RevokeKey { id } => (Method::DELETE, format!("keys/{id}"), String::new()),
+            AdminCall::ListWorkloads => (Method::GET, "workloads".into(), String::new()),
+            AdminCall::OverrideBudget(new) => (Method::POST, "overrides".into(), json!(new).to_string()),
+        };
+        call_gateway(&url, folder, (method, &path), body)
     }
+
+    /// For what only a running gateway knows. `None` if none is running on the data_dir.
+    pub fn ask(&self, registry: &Registry, method: Method, path: &str) -> Result<Option<Value>> {
+        let folder = &registry.server.data_dir;
+        let url = match &self.url {
+            Some(url) => Some(url.clone()),
+            None if Ledger::exists(folder) => {
+                DataDir::claim(folder)?.is_none().then(|| data_dir::gateway_url(folder)).flatten()
+            }
+            // Away from the data_dir, the registry's address is all there is to go by.
+            None => key_from_environment().map(|_| data_dir::reachable(registry.server.listen)),
+        };
+        url.map(|url| call_gateway(&url, folder, (method, path), String::new())).transpose()
+    }
+
+    pub fn registry(&self, config: &Config) -> Result<Registry> {
+        config.read_or_default(self.data_dir.clone())
+    }
+}
+
+fn key_from_environment() -> Option<String> {
+    std::env::var("ALOFT_ADMIN_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
 }
 
 fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Result<Value> {
@@ -70,8 +96,7 @@ fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Re
         .init();
     let answer = block_on(async {
         let ledger = data_dir.ledger().await?;
-        let answer =
-            Accounts::open(ledger.clone(), &registry.workloads, notifier.clone()).await?.administer(call).await;
+        let answer = Accounts::open(ledger.clone(), registry, notifier.clone()).await?.administer(call).await;
         ledger.close().await;
         Ok(answer?)
     });
@@ -79,14 +104,9 @@ fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Re
     answer
 }
 
-fn call_gateway(url: &str, key: &str, call: &AdminCall) -> Result<Value> {
-    let (method, path, body) = match call {
-        AdminCall::CreateKey(new) => (Method::POST, "keys".into(), json!(new).to_string()),
-        AdminCall::ListKeys => (Method::GET, "keys".into(), String::new()),
-        AdminCall::RevokeKey { id } => (Method::DELETE, format!("keys/{id}"), String::new()),
-        AdminCall::ListWorkloads => (Method::GET, "workloads".into(), String::new()),
-        AdminCall::OverrideBudget(new) => (Method::POST, "overrides".into(), json!(new).to_string()),
-    };
+fn call_gateway(url: &str, data_dir: &Path, (method, path): (Method, &str), body: String) -> Result<Value> {
+    let key = key_from_environment()
+        .map_or_else(|| data_dir::read_admin_key(data_dir).context("ALOFT_ADMIN_KEY is not set"), Ok)?;
     let base = url.trim_end_matches('/').trim_end_matches("/v1");
     let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
     let request = Request::builder()

@@ -2,18 +2,21 @@
 
 use std::path::Path;
 
-use aloft_checkpoint::{Allotment, Checkpoint, Hub};
+use aloft_checkpoint::{Allotment, Hub, Misfit};
+use aloft_fleet::Sizing;
+use aloft_models::Compute;
 use aloft_registry::{Model, Registry};
-use aloft_text::ModelText;
 use aloft_types::model::PAGE_TOKENS;
-use aloft_types::{HourlyRate, Named, Source, Workload};
-use anyhow::{Context, Result};
+use aloft_types::{HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
+use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use crate::embedded::{Plan, about};
 use crate::serve::check_exposure;
-use crate::{Config, block_on, data_dir, output};
+use crate::{Config, block_on, data_dir, output, startup};
+
+/// `None` where the pool's memory is not known until a worker joins.
+type Fit = Option<Result<Allotment, Misfit>>;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,8 +29,8 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let config = config.path();
     let outcome = check(config);
     let report = match (&outcome, options.json) {
-        (Ok((registry, plan)), false) => as_text(config, registry, plan),
-        (Ok((registry, plan)), true) => format!("{:#}\n", as_json(registry, plan)),
+        (Ok((registry, sizing)), false) => as_text(config, registry, sizing),
+        (Ok((registry, sizing)), true) => format!("{:#}\n", as_json(registry, sizing)),
         (Err(error), true) => format!("{:#}\n", failure_as_json(error)),
         (Err(_), false) => String::new(),
     };
@@ -35,59 +38,86 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     outcome.map(drop)
 }
 
-fn check(config: &Path) -> Result<(Registry, Plan)> {
-    let (registry, hub) = (Registry::read(config)?, Hub::from_env());
+fn check(config: &Path) -> Result<(Registry, Sizing)> {
+    let (mut registry, hub) = (Registry::read(config)?, Hub::from_env());
     block_on(async {
         let ledger = data_dir::existing_ledger(&registry.server.data_dir).await?;
         check_exposure(&registry.server, ledger.as_ref()).await
     })?;
-    let plan = Plan::make(&registry, &hub)?;
+    let sizing = startup::size(&mut registry, &hub)?;
     // A folder's other files are at hand, so they can be checked without a download.
     for model in registry.models.iter().filter(|model| matches!(model.source, Source::Folder(_))) {
-        let checkpoint = Checkpoint::open(&model.source, &hub).with_context(about(model))?;
-        ModelText::load(&checkpoint.folder).with_context(about(model))?;
+        startup::describe(model, &hub)?;
     }
-    Ok((registry, plan))
+    Ok((registry, sizing))
 }
 
-fn as_text(config: &Path, Registry { pool, models, .. }: &Registry, plan: &Plan) -> String {
-    let price = pool.rate.map_or("no price, so replies carry no cost".into(), |rate| format!("{} an hour", rate.0));
-    let mut text = format!(
-        "{} is valid.\n\npool {}: memory {}, threads {}, kernels {}, {}, {price}\n",
-        config.display(),
-        pool.name,
-        ByteSize(plan.machine.memory_bytes),
-        plan.machine.threads,
-        plan.compute.kernels().name(),
-        pool.tier.name(),
-    );
-    for (model, memory) in models.iter().zip(&plan.allotments) {
-        let [weights, scratch, kv] =
-            [memory.footprint.weights, memory.footprint.scratch, memory.kv_bytes()].map(ByteSize);
-        let Model { name, source, precision, .. } = model;
-        text += &format!("\nmodel {name} fits: {source} at {}, context {}\n", precision.name(), memory.context);
-        text += &format!("  weights   {weights}\n  scratch   {scratch}\n");
-        text += &format!("  KV cache  up to {kv}, for {} tokens\n", memory.kv_pages * PAGE_TOKENS);
+/// For each pool that the model may run in.
+fn fits<'a>(registry: &'a Registry, sizing: &Sizing, model: usize) -> Vec<(&'a Pool, Fit)> {
+    let pools = registry.pools.iter().filter(|pool| registry.models[model].may_run_on(pool));
+    pools
+        .map(|pool| (pool, pool.hardware.memory_bytes.and_then(|memory| sizing.on(pool, memory).swap_remove(model))))
+        .collect()
+}
+
+/// What `auto` comes to, where the machine is this one.
+fn kernels(pool: &Pool) -> Kernels {
+    let here = Compute::new(pool.hardware.kernels, 1).ok().filter(|_| pool.provider.is_local());
+    here.map_or(pool.hardware.kernels, |compute| compute.kernels())
+}
+
+fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
+    let mut text = format!("{} is valid.\n\n", config.display());
+    text.extend(registry.pools.iter().map(pool_text));
+    for (index, Model { name, source, precision, .. }) in registry.models.iter().enumerate() {
+        text += &format!("\nmodel {name}: {source} at {}, context {}\n", precision.name(), sizing.context(index));
+        for (Pool { name: pool, .. }, fit) in fits(registry, sizing, index) {
+            text += &match fit {
+                Some(Ok(memory)) => {
+                    let [weights, scratch, kv] =
+                        [memory.footprint.weights, memory.footprint.scratch, memory.kv_bytes()].map(ByteSize);
+                    let tokens = memory.kv_pages * PAGE_TOKENS;
+                    format!(
+                        "  fits {pool}: weights {weights}, scratch {scratch}, KV cache up to {kv} for {tokens} tokens\n"
+                    )
+                }
+                Some(Err(misfit)) => format!("  does not fit {}\n", misfit.to_string().replace('\n', "\n  ")),
+                None => format!("  may fit {pool}: set the pool's `memory` to know before a worker joins\n"),
+            };
+        }
     }
     text
 }
 
-fn as_json(Registry { server, cache, pool, models, workloads, retention, .. }: &Registry, plan: &Plan) -> Value {
-    let model = |(model, memory): (&Model, &Allotment)| {
+fn pool_text(pool: &Pool) -> String {
+    let mut facts = vec![pool.provider.name().to_owned()];
+    facts.extend(pool.hardware.memory_bytes.map(|bytes| format!("memory {}", ByteSize(bytes))));
+    facts.extend(pool.hardware.threads.map(|threads| format!("threads {threads}")));
+    facts.extend([format!("kernels {}", kernels(pool).name()), pool.tier.name().into()]);
+    facts.push(pool.rate.map_or("no price, so replies carry no cost".into(), |rate| format!("{} an hour", rate.0)));
+    if pool.provider.rents() {
+        let fate = if pool.when_idle == WhenIdle::End { "ended" } else { "reported" };
+        facts.push(format!(
+            "{} to {} machines, {fate} after {} idle",
+            pool.min_machines,
+            pool.max_machines,
+            Span(pool.idle_timeout)
+        ));
+    }
+    format!("pool {}: {}\n", pool.name, facts.join(", "))
+}
+
+fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
+    let Registry { server, cache, pools, fleet, models, workloads, retention, .. } = registry;
+    let model = |(index, model): (usize, &Model)| {
         json!({
             "name": model.name,
             "aliases": model.aliases,
             "source": model.source.to_string(),
             "precision": model.precision.name(),
-            "pools": [{
-                "name": pool.name,
-                "fits": true,
-                "context": memory.context,
-                "weights_bytes": memory.footprint.weights,
-                "scratch_bytes": memory.footprint.scratch,
-                "kv_cache_bytes": memory.kv_bytes(),
-                "kv_cache_tokens": memory.kv_pages * PAGE_TOKENS,
-            }],
+            "min_replicas": model.replication.min,
+            "slo": { "first_token_seconds": model.slo.first_token.as_secs_f64(), "per_token_seconds": model.slo.per_token.as_secs_f64() },
+            "pools": fits(registry, sizing, index).into_iter().map(fit_json).collect::<Value>(),
         })
     };
     json!({
@@ -95,16 +125,44 @@ fn as_json(Registry { server, cache, pool, models, workloads, retention, .. }: &
         "server": { "listen": server.listen.to_string(), "max_body_bytes": server.max_body_bytes },
         "cache": { "size_bytes": cache.bytes, "ttl_seconds": cache.ttl.as_secs_f64() },
         "ledger": { "retention_seconds": retention.as_secs_f64() },
+        "fleet": { "max_hourly_usd": fleet.max_rate.map(HourlyRate::usd), "join_url": fleet.join_url, "audit_at": fleet.audit_at },
         "workloads": workloads.iter().map(workload_json).collect::<Value>(),
-        "pools": [{
+        "pools": pools.iter().map(pool_json).collect::<Value>(),
+        "models": models.iter().enumerate().map(model).collect::<Value>(),
+    })
+}
+
+fn fit_json((pool, fit): (&Pool, Fit)) -> Value {
+    match fit {
+        Some(Ok(memory)) => json!({
             "name": pool.name,
-            "tier": pool.tier.name(),
-            "hourly_usd": pool.rate.map(HourlyRate::usd),
-            "memory_bytes": plan.machine.memory_bytes,
-            "threads": plan.machine.threads,
-            "kernels": plan.compute.kernels().name(),
-        }],
-        "models": models.iter().zip(&plan.allotments).map(model).collect::<Value>(),
+            "fits": true,
+            "context": memory.context,
+            "weights_bytes": memory.footprint.weights,
+            "scratch_bytes": memory.footprint.scratch,
+            "kv_cache_bytes": memory.kv_bytes(),
+            "kv_cache_tokens": memory.kv_pages * PAGE_TOKENS,
+        }),
+        Some(Err(misfit)) => {
+            json!({ "name": pool.name, "fits": false, "problem": misfit.problem, "hint": misfit.remedy })
+        }
+        None => json!({ "name": pool.name, "fits": null }),
+    }
+}
+
+fn pool_json(pool: &Pool) -> Value {
+    json!({
+        "name": pool.name,
+        "provider": pool.provider.name(),
+        "tier": pool.tier.name(),
+        "hourly_usd": pool.rate.map(HourlyRate::usd),
+        "memory_bytes": pool.hardware.memory_bytes,
+        "threads": pool.hardware.threads,
+        "kernels": kernels(pool).name(),
+        "min_machines": pool.min_machines,
+        "max_machines": pool.max_machines,
+        "idle_timeout_seconds": (pool.provider != Provider::Embedded).then_some(pool.idle_timeout.as_secs_f64()),
+        "max_lifetime_seconds": pool.max_lifetime.map(|lifetime| lifetime.as_secs_f64()),
     })
 }
 

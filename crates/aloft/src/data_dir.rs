@@ -46,15 +46,8 @@ impl DataDir {
         }
     }
 
-    pub fn announce(&self, mut address: SocketAddr) -> Result<()> {
-        if address.ip().is_unspecified() {
-            address.set_ip(if address.is_ipv4() {
-                IpAddr::from(Ipv4Addr::LOCALHOST)
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
-        }
-        Ok((&self.lock).write_all(format!("http://{address}").as_bytes())?)
+    pub fn announce(&self, address: SocketAddr) -> Result<()> {
+        Ok((&self.lock).write_all(reachable(address).as_bytes())?)
     }
 
     pub async fn ledger(&self) -> Result<Ledger> {
@@ -72,6 +65,14 @@ impl DataDir {
         }
         read_admin_key(&self.path)
     }
+}
+
+/// The URL at which this machine reaches a gateway that listens on `address`.
+pub fn reachable(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    format!("http://{address}")
 }
 
 pub fn gateway_url(data_dir: &Path) -> Option<String> {

@@ -21,7 +21,11 @@ enum Action {
     /// Make a key and print it, once. From the first key on, every request needs one
     Create {
         /// A workload in the registry, or `default`
-        workload: String,
+        #[arg(required_unless_present = "pool")]
+        workload: Option<String>,
+        /// Make a join token instead, for the workers of this manual pool
+        #[arg(long, value_name = "NAME", conflicts_with = "workload")]
+        pool: Option<String>,
         /// A note of what the key is for
         #[arg(long)]
         name: Option<String>,
@@ -37,12 +41,12 @@ enum Action {
 
 pub fn run(config: &Config, Options { target, action }: Options) -> Result<()> {
     let (call, as_text): (_, fn(&Value) -> String) = match action {
-        Action::Create { workload, name } => (AdminCall::CreateKey(NewKey { workload, name }), created),
+        Action::Create { workload, pool, name } => (AdminCall::CreateKey(NewKey { workload, pool, name }), created),
         Action::List => (AdminCall::ListKeys, list),
         Action::Revoke { id } => {
             let call = AdminCall::revoke(id.trim())
                 .context("that is neither a key nor its id\n  help: see `aloft keys list`")?;
-            (call, |key| format!("Revoked the key {} of the workload {}.\n", cell(&key["id"]), cell(&key["workload"])))
+            (call, |key| format!("Revoked {}.\n", named(key)))
         }
     };
     let answer = target.call(config, call)?;
@@ -51,20 +55,24 @@ pub fn run(config: &Config, Options { target, action }: Options) -> Result<()> {
 
 /// Only the key goes to stdout, so that a script can capture it.
 fn created(key: &Value) -> String {
-    eprintln!(
-        "Made the key {} for the workload {}. It is shown only this once.",
-        cell(&key["id"]),
-        cell(&key["workload"])
-    );
+    eprintln!("Made {}. It is shown only this once.", named(key));
     cell(&key["key"]) + "\n"
 }
 
+fn named(key: &Value) -> String {
+    match key["pool"].as_str() {
+        Some(pool) => format!("the join token {} of the pool {pool}", cell(&key["id"])),
+        None => format!("the key {} of the workload {}", cell(&key["id"]), cell(&key["workload"])),
+    }
+}
+
 fn list(answer: &Value) -> String {
-    let row =
-        |key: &Value| ["id", "workload", "name", "created_at", "revoked_at"].map(|field| cell(&key[field])).into();
+    let row = |key: &Value| {
+        ["id", "workload", "pool", "name", "created_at", "revoked_at"].map(|field| cell(&key[field])).into()
+    };
     match answer["keys"].as_array() {
         Some(keys) if !keys.is_empty() => {
-            output::table(&["id", "workload", "name", "created", "revoked"], 5, keys.iter().map(row))
+            output::table(&["id", "workload", "pool", "name", "created", "revoked"], 6, keys.iter().map(row))
         }
         _ => "There are no keys, so requests need none.\n".into(),
     }

@@ -1,15 +1,19 @@
 //! The command line. It wires the other crates together, and decides nothing itself.
 
 mod admin;
+mod audit;
 mod budget;
 mod check;
 mod cost;
 mod data_dir;
-mod embedded;
 mod keys;
+mod logging;
 mod machine;
 mod output;
 mod serve;
+mod startup;
+mod status;
+mod worker;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -39,9 +43,17 @@ enum Command {
     Serve(serve::Options),
     /// Validate the registry, and say whether its models fit. Loads no weights
     Check(check::Options),
+    /// Run a worker for a gateway on another machine, or in another process
+    Worker(worker::Options),
+    /// Models, workers, queues, and the latest scaling decisions with their reasons
+    Status(admin::Target),
+    /// Every machine that is costing money, with idle and orphaned ones marked
+    Audit(admin::Target),
+    /// Move a worker's requests elsewhere, and end it
+    Drain(status::Drain),
     /// The bill, broken down. Works whether or not the gateway is running
     Cost(cost::Options),
-    /// Create, list and revoke API keys
+    /// Create, list and revoke API keys and join tokens
     Keys(keys::Options),
     /// See how much of each budget is spent, or add to one
     Budget(budget::Options),
@@ -74,6 +86,10 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(options) => serve::run(&config, options),
         Command::Check(options) => check::run(&config, &options),
+        Command::Worker(options) => worker::run(&options),
+        Command::Status(target) => status::run(&config, &target),
+        Command::Audit(target) => audit::run(&config, &target),
+        Command::Drain(options) => status::drain(&config, &options),
         Command::Cost(options) => cost::run(&config, options),
         Command::Keys(options) => keys::run(&config, options),
         Command::Budget(options) => budget::run(&config, options),

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use aloft_types::NanoUsd;
 use comfy_table::{CellAlignment, Table};
 use serde_json::Value;
 
@@ -35,6 +36,16 @@ pub fn table(header: &[&str], text_columns: usize, rows: impl IntoIterator<Item 
 /// A JSON string as a cell.
 pub fn cell(value: &Value) -> String {
     value.as_str().unwrap_or("-").to_owned()
+}
+
+/// A JSON number as a cell.
+pub fn dollars(value: &Value) -> String {
+    value.as_f64().and_then(NanoUsd::from_usd).map_or("-".into(), |amount| amount.to_string())
+}
+
+/// The items of a JSON list.
+pub fn items(list: &Value) -> std::slice::Iter<'_, Value> {
+    list.as_array().map_or(&[][..], Vec::as_slice).iter()
 }
 
 /// Clients choose their tags, and a terminal would obey control characters in them.

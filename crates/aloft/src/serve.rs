@@ -1,6 +1,5 @@
 //! `aloft serve`.
 
-use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,22 +7,19 @@ use std::sync::Arc;
 use aloft_gateway::Gateway;
 use aloft_ledger::Ledger;
 use aloft_registry::{Model, Registry, Server, parse_address, parse_name, parse_rate, parse_source};
-use aloft_types::{HourlyRate, Precision};
+use aloft_types::{HourlyRate, Precision, Provider};
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::EnvFilter;
 
 use crate::admin::notifier;
 use crate::data_dir::DataDir;
-use crate::{Config, embedded};
+use crate::logging::{self, LogFormat};
+use crate::{Config, startup};
 
 /// Connections that may wait to be accepted. The usual 128 drops some of a burst.
 const BACKLOG: u32 = 4096;
-/// Room for every row that the ledger may have to leave in the log.
-const MAX_WAITING_LOG_LINES: usize = 128_000;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,14 +46,8 @@ pub struct Options {
     log_format: Option<LogFormat>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
-}
-
 pub fn run(config: &Config, options: Options) -> Result<()> {
-    let _flush_logs = start_logging(options.log_format);
+    let _flush_logs = logging::start(options.log_format);
     let registry = registry(config.path(), options)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(serve(registry));
@@ -67,7 +57,7 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
 
 pub async fn check_exposure(server: &Server, ledger: Option<&Ledger>) -> Result<()> {
     let has_keys = match ledger {
-        Some(ledger) => !ledger.keys().await?.is_empty(),
+        Some(ledger) => ledger.keys().await?.iter().any(|key| key.holder.workload().is_some()),
         None => false,
     };
     if !(server.listen.ip().is_loopback() || has_keys || server.allow_unauthenticated) {
@@ -93,7 +83,10 @@ fn registry(config: &Path, options: Options) -> Result<Registry> {
     server.listen = options.listen.unwrap_or(server.listen);
     server.data_dir = options.data_dir.unwrap_or(server.data_dir.clone());
     server.allow_unauthenticated |= options.allow_unauthenticated;
-    registry.pool.rate = options.hourly_usd.or(registry.pool.rate);
+    if let Some(rate) = options.hourly_usd {
+        let embedded = registry.pools.iter_mut().find(|pool| pool.provider == Provider::Embedded);
+        embedded.context("--hourly-usd prices the embedded pool, and this registry has none")?.rate = Some(rate);
+    }
     Ok(registry)
 }
 
@@ -109,17 +102,13 @@ async fn serve(registry: Registry) -> Result<()> {
     check_exposure(&settings, Some(&ledger)).await?;
     let notifier = notifier(&registry)?;
     let listener = listen(settings.listen).with_context(|| format!("cannot listen on {}", settings.listen))?;
-    let url = format!("http://{}/v1", listener.local_addr()?);
-    let gateway = Gateway::start(&registry, ledger.clone(), &data_dir.admin_key()?, notifier.clone())
+    let (address, admin_key) = (listener.local_addr()?, data_dir.admin_key()?);
+    let site = startup::site(&registry, &ledger, address, admin_key.clone()).await?;
+    let gateway = Gateway::start(&registry, ledger.clone(), &admin_key, notifier.clone())
         .await
-        .context("cannot write the ledger")?;
-    data_dir.announce(listener.local_addr()?)?;
-
-    let (stopped, worker_outcome) = oneshot::channel();
-    let for_worker = Arc::clone(&gateway);
-    std::thread::Builder::new().name("worker".into()).spawn(move || {
-        let _ = stopped.send(embedded::run(&registry, &for_worker, || tracing::info!(url, "ready")));
-    })?;
+        .context("cannot read the ledger")?;
+    data_dir.announce(address)?;
+    let url = format!("http://{address}/v1");
 
     // The first signal lets replies finish, and the second does not.
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -134,7 +123,7 @@ async fn serve(registry: Registry) -> Result<()> {
     let outcome = tokio::select! {
         () = aloft_gateway::serve(Arc::clone(&gateway), &settings, listener, draining) => Ok(()),
         () = signals => Ok(()),
-        outcome = worker_outcome => outcome.unwrap_or_else(|_| Err(anyhow!("the worker crashed"))),
+        outcome = startup::run(registry, &gateway, site, || tracing::info!(url, "ready")) => outcome,
     };
     let recorded = gateway.close().await;
     ledger.close().await;
@@ -153,18 +142,4 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
-}
-
-/// Lines are written by a thread of their own, so a stalled reader of stderr loses lines, not requests.
-fn start_logging(format: Option<LogFormat>) -> WorkerGuard {
-    let (writer, flush) =
-        NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_LOG_LINES).finish(std::io::stderr());
-    let terminal = std::io::stderr().is_terminal();
-    let filter = EnvFilter::try_from_env("ALOFT_LOG").unwrap_or_else(|_| "warn,aloft=info".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_target(false);
-    match format.unwrap_or(if terminal { LogFormat::Text } else { LogFormat::Json }) {
-        LogFormat::Text => logs.with_ansi(terminal && std::env::var_os("NO_COLOR").is_none()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
-    flush
 }

@@ -2,11 +2,12 @@
 
 mod architecture;
 mod hub;
+mod manifest;
 mod memory;
+mod mirror;
 mod rope;
 mod tensors;
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +16,9 @@ use serde::de::DeserializeOwned;
 
 pub use architecture::{Architecture, Layer, Linear};
 pub use hub::Hub;
+pub use manifest::Manifest;
 pub use memory::{Allotment, Demand, Footprint, Misfit, allot};
+pub use mirror::Mirror;
 pub use rope::Rope;
 pub use tensors::{StoredTensor, Tensors};
 
@@ -44,20 +47,20 @@ pub struct Checkpoint {
     pub folder: PathBuf,
     pub architecture: Architecture,
     pub tensors: Tensors,
-    commit: Option<String>,
 }
 
 impl Checkpoint {
     /// Downloads whatever the hub cache lacks.
     pub fn open(source: &Source, hub: &Hub) -> Result<Self, Error> {
-        let (folder, commit) = match source {
-            Source::Folder(folder) => (folder.clone(), None),
+        let folder = match source {
+            Source::Folder(folder) => folder.clone(),
             Source::Hub { repo, revision } => {
                 let snapshot = hub.snapshot(repo, revision)?;
                 // An architecture that cannot run is refused before its weights are downloaded.
                 Architecture::read(&snapshot.require(CONFIG)?)?;
-                snapshot.fetch_model()?;
-                (snapshot.folder(), Some(snapshot.commit().to_owned()))
+                snapshot.fetch_text()?;
+                snapshot.fetch_weights()?;
+                snapshot.folder()
             }
         };
         let architecture = Architecture::read(&folder.join(CONFIG))?;
@@ -65,7 +68,7 @@ impl Checkpoint {
         for (name, shape) in architecture.tensors() {
             tensors.get(&name, &shape)?;
         }
-        Ok(Self { folder, architecture, tensors, commit })
+        Ok(Self { folder, architecture, tensors })
     }
 
     /// Reads a model's config alone.
@@ -74,20 +77,6 @@ impl Checkpoint {
             Source::Folder(folder) => folder.join(CONFIG),
             Source::Hub { repo, revision } => hub.snapshot(repo, revision)?.require(CONFIG)?,
         })
-    }
-
-    /// Changes whenever a file that affects answers does. A hub's commit stands in for the weights,
-    /// which would take long to hash.
-    pub fn identity(&self) -> Result<String, Error> {
-        let text_files = [CONFIG, TOKENIZER].iter().chain(&OPTIONAL_TEXT_FILES).map(|name| self.folder.join(name));
-        let weights = self.tensors.paths().filter(|_| self.commit.is_none());
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(self.commit.as_deref().unwrap_or_default().as_bytes());
-        for path in text_files.filter(|path| path.exists()).chain(weights) {
-            let hashed = File::open(&path).and_then(|file| hasher.update_reader(file).map(drop));
-            hashed.map_err(|error| Error::file(&path, error))?;
-        }
-        Ok(hasher.finalize().to_string())
     }
 }
 

@@ -128,7 +128,7 @@ impl Demand<'_> {
 
 fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Misfit {
     let needed = total(least);
-    let mut problem = format!("the pool's memory is {}, and its models need {}", ByteSize(budget), ByteSize(needed));
+    let mut problem = format!("its memory is {}, and its models need {}", ByteSize(budget), ByteSize(needed));
     let mut remedies = vec![format!("set the pool's `memory = \"{}\"` on a machine that has it", rounded_up(needed))];
     for (demand, allotment) in demands.iter().zip(least) {
         let (name, Footprint { weights, scratch, kv_page }) = (demand.name, allotment.footprint);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::ServedModel;
-use crate::transcript::Transcript;
+use crate::transcript::{Origin, Transcript};
 
 /// The key, the channel and moka's bookkeeping, for each entry.
 const ENTRY_OVERHEAD: usize = 1024;
@@ -99,7 +99,7 @@ impl ResponseCache {
 
 /// Workloads share nothing: a hit would tell one what another had asked.
 fn key(workload: &str, model: &ServedModel, request: &Request) -> Key {
-    let identity = (workload, model.name(), &model.loaded.fingerprint, model.loaded.context, request);
+    let identity = (workload, model.name(), &model.identity, model.settings.precision, model.context, request);
     blake3::hash(&serde_json::to_vec(&identity).expect("a request's map keys are strings or integers"))
 }
 
@@ -112,8 +112,8 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn accept(&self) {
-        self.writer.send_modify(|transcript| transcript.accepted = true);
+    pub fn accept(&self, origin: Origin) {
+        self.writer.send_modify(|transcript| transcript.origin = Some(origin));
     }
 
     pub fn write(&self, events: &mut Vec<Event>) {
@@ -139,9 +139,9 @@ impl Flight {
     }
 
     /// The answer is stored before its readers see it end, so that their next request finds it.
-    pub fn finish(self, usage: Usage) {
+    pub fn finish(self, usage: Usage, is_repeatable: bool) {
         self.writer.send_modify(|transcript| transcript.events.reserve_exact(1));
-        if let (Some(finished), Some(key)) = (&self.cache.finished, self.key) {
+        if let (Some(finished), Some(key)) = (&self.cache.finished, self.key.filter(|_| is_repeatable)) {
             finished.insert(key, self.writer.subscribe());
             // moka evicts lazily; this keeps it within its size at all times.
             finished.run_pending_tasks();

@@ -1,40 +1,34 @@
 //! One choice of an answer: a worker's updates in, events out.
 
-use std::sync::Arc;
-
 use aloft_text::Transcriber;
-use aloft_types::protocol::{Ending, Score, Sequence, SequenceId, Update};
-use aloft_types::{ApiError, Delta, DeviceTime, ErrorKind, Event, FinishReason, Input, Request, TokenId};
+use aloft_types::protocol::{Ending, Score, Sequence, Update};
+use aloft_types::{ApiError, Delta, ErrorKind, Event, FinishReason, Input, Request, TokenId};
 
 use crate::ServedModel;
 
 pub struct Choice<'a> {
-    model: &'a ServedModel,
     index: usize,
-    id: SequenceId,
-    end_tokens: Vec<TokenId>,
+    /// With every token so far, so that it is all that another worker needs to go on.
+    sequence: Sequence,
     is_chat: bool,
     transcriber: Transcriber<'a>,
     /// The prompt, until it has been written out.
     echo: Option<Echo<'a>>,
     /// The client has had this choice's last event. The worker may still be a step or two ahead.
-    finished: bool,
-    /// The worker has let go of it.
-    pub ended: bool,
-    pub used: DeviceTime,
-    pub cached_tokens: usize,
-    pub completion_tokens: usize,
+    pub finished: bool,
+    /// As the first worker to begin on it found.
+    pub cached_tokens: Option<usize>,
+    pub tokens_read: usize,
 }
 
 struct Echo<'a> {
-    tokens: Arc<[TokenId]>,
     text: Option<&'a str>,
     scores: Option<Vec<Score>>,
 }
 
 impl<'a> Choice<'a> {
-    pub fn new(model: &'a ServedModel, request: &'a Request, index: usize, sequence: &Sequence) -> Self {
-        let (vocabulary, stops) = (model.loaded.text.vocabulary(), request.stop.clone());
+    pub fn new(model: &'a ServedModel, request: &'a Request, index: usize, sequence: Sequence) -> Self {
+        let (vocabulary, stops) = (model.text.vocabulary(), request.stop.clone());
         let (transcriber, text) = match &request.input {
             Input::Chat(_) => (Transcriber::fresh(vocabulary, stops), None),
             Input::Prompts(prompts) => {
@@ -42,67 +36,68 @@ impl<'a> Choice<'a> {
             }
         };
         Self {
-            model,
             index,
-            id: sequence.id,
-            end_tokens: sequence.end_tokens.clone(),
             is_chat: matches!(request.input, Input::Chat(_)),
             transcriber,
-            echo: request.echo.then(|| Echo {
-                tokens: sequence.prompt.clone(),
-                text,
-                scores: sequence.score_prompt.then(Vec::new),
-            }),
+            echo: request.echo.then(|| Echo { text, scores: sequence.score_prompt.then(Vec::new) }),
+            sequence,
             finished: false,
-            ended: false,
-            used: DeviceTime::default(),
-            cached_tokens: 0,
-            completion_tokens: 0,
+            cached_tokens: None,
+            tokens_read: 0,
         }
     }
 
-    pub fn cancel(&self) {
-        if !self.ended {
-            self.model.worker.cancel(self.id);
-        }
+    pub fn completion_tokens(&self) -> usize {
+        self.sequence.generated.len()
     }
 
-    pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<(), ApiError> {
-        self.ended |= matches!(update, Update::Ended(_));
+    /// What is left to do, with the choice's number. A prompt that was being scored is scored afresh.
+    pub fn remainder(&mut self) -> Option<(usize, Sequence)> {
+        let scores = self.echo.as_mut().and_then(|echo| echo.scores.as_mut());
+        self.sequence.score_prompt = scores.map(Vec::clear).is_some();
+        (!self.finished).then(|| (self.index, self.sequence.clone()))
+    }
+
+    /// Returns whether the worker should be told to stop, because a stop string has ended the choice.
+    pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<bool, ApiError> {
         match update {
-            Update::Used(time) => self.used += time,
+            Update::Used(time) => self.tokens_read += time.tokens_read,
             _ if self.finished => {}
-            Update::Started { cached_tokens } => self.cached_tokens = cached_tokens,
+            Update::Started { cached_tokens } => _ = self.cached_tokens.get_or_insert(cached_tokens),
             Update::PromptScore(score) => {
                 if let Some(Echo { scores: Some(scores), .. }) = &mut self.echo {
                     scores.push(score);
                 }
             }
-            Update::Token { id, score } => self.token(id, score, events),
+            Update::Token { id, score } => return Ok(self.token(id, score, events)),
             Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
-            Update::Ended(Ending::Cancelled) => return Err(cancelled()),
+            Update::Ended(Ending::Cancelled) => {}
             Update::Ended(Ending::Failed(reason)) => {
                 return Err(ApiError::new(ErrorKind::Internal, format!("the model failed: {reason}")));
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     /// The token that ends an answer is counted, but is no part of its text. It has a logprob in text
     /// completions, whose clients count on one for each token, and none in chat, as at OpenAI.
-    fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) {
-        self.completion_tokens += 1;
+    ///
+    /// That token ends the choice here, since the worker may be lost before it says so itself.
+    fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) -> bool {
+        self.sequence.generated.push(id);
         self.write_echo(events);
-        if !self.end_tokens.contains(&id) {
+        let is_end = self.sequence.end_tokens.contains(&id);
+        if !is_end {
             let delta = self.transcriber.push(id, score);
             self.write(delta, events);
         } else if !self.is_chat {
             self.write(self.transcriber.unwritten(id, score), events);
         }
-        if self.transcriber.stopped() {
+        let stopped = self.transcriber.stopped();
+        if is_end || stopped {
             self.finish(FinishReason::Stop, events);
-            self.cancel();
         }
+        stopped
     }
 
     fn finish(&mut self, reason: FinishReason, events: &mut Vec<Event>) {
@@ -114,8 +109,8 @@ impl<'a> Choice<'a> {
     }
 
     fn write_echo(&mut self, events: &mut Vec<Event>) {
-        if let Some(Echo { tokens, text, scores }) = self.echo.take() {
-            let delta = self.transcriber.echo(&tokens, text, scores);
+        if let Some(Echo { text, scores }) = self.echo.take() {
+            let delta = self.transcriber.echo(&self.sequence.prompt, text, scores);
             self.write(delta, events);
         }
     }

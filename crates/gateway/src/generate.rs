@@ -1,28 +1,24 @@
-//! Generating one answer: admit it, fan it out to a worker, gather the updates, and price the work.
+//! Generating one answer: admit it, have it relayed, and price the work.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use aloft_policy::fleet::{Ask, Prefixes};
 use aloft_policy::{Estimate, Size};
-use aloft_types::protocol::{Sequence, Update};
-use aloft_types::{ApiError, DeviceTime, ErrorKind, Request, Usage};
-use tokio::time::{Instant, sleep_until};
+use aloft_types::protocol::{Sequence, SequenceId};
+use aloft_types::{ApiError, DeviceTime, NanoUsd, Request, Usage};
+use tokio::time::Instant;
 
 use crate::ServedModel;
 use crate::cache::Flight;
 use crate::catalog::Seats;
-use crate::choice::{Choice, cancelled};
-use crate::link::Updates;
+use crate::choice::Choice;
 use crate::prompt::{self, Fitted};
-use crate::record::Record;
+use crate::record::{Leg, Record};
+use crate::relay::{Relay, Waiting};
 
 /// What an answer with no `max_tokens` is taken to need. Its whole context would tie up far more of
 /// a budget than it is likely to use.
 const UNCAPPED_ESTIMATE_TOKENS: usize = 512;
-
-/// Once a request has begun it may go this long without a step, as after preemption, however short
-/// its wait limit is.
-const LEAST_PAUSE_LIMIT: Duration = Duration::from_secs(300);
 
 /// Runs as a task of its own, so that it outlives the client that asked while others still read.
 pub async fn generate(model: Arc<ServedModel>, request: Request, flight: Flight, record: Record) {
@@ -31,79 +27,86 @@ pub async fn generate(model: Arc<ServedModel>, request: Request, flight: Flight,
     let unread = record.tenant().backlog.hold(flight.heap_bytes());
     record.note(|facts| facts.unread = Some(unread));
     match outcome {
-        Ok(usage) => flight.finish(usage),
+        Ok((usage, is_repeatable)) => flight.finish(usage, is_repeatable),
         Err(error) => flight.fail(error),
     }
 }
 
-struct Generation<'a> {
-    model: &'a Arc<ServedModel>,
-    flight: &'a Flight,
-    record: &'a Record,
-    admitted: Instant,
+pub struct Generation<'a> {
+    pub model: &'a Arc<ServedModel>,
+    pub flight: &'a Flight,
+    pub record: &'a Record,
+    pub admitted: Instant,
 }
 
 impl Generation<'_> {
-    async fn run(&self, request: Arc<Request>) -> Result<Usage, ApiError> {
+    /// Also says whether the answer is all of one fingerprint, and so would come again.
+    async fn run(&self, request: Arc<Request>) -> Result<(Usage, bool), ApiError> {
         let (model, tenant) = (self.model, self.record.tenant());
         let seats = model.seat(&tenant.workload, &request)?;
         let prompts = tokio::select! {
             prompts = prompt::fit(model, &request, &tenant.tokenizing_turn) => prompts?,
-            error = self.interruption(true) => return Err(error),
+            error = self.interruption(Waiting::InQueue) => return Err(error),
         };
-        self.reserve(&seats, &request, &prompts)?;
+        let job = model.dispatcher.open_job(self.reserve(&seats, &request, &prompts)?);
+        let sequences = self.sequences(&request, &prompts).into_iter().enumerate();
+        let choices = sequences.map(|(index, sequence)| Choice::new(model, &request, index, sequence)).collect();
+        let mut relay = Relay::new(self, job, &seats, choices);
+        let outcome = relay.run().await;
+        let (choices, legs) = relay.finish();
 
-        let sequences = self.sequences(&request, &prompts);
-        let mut choices: Vec<Choice<'_>> = sequences
-            .iter()
-            .enumerate()
-            .map(|(index, sequence)| Choice::new(model, &request, index, sequence))
-            .collect();
-        let updates = model.worker.start(sequences)?;
-        self.flight.accept();
-        let outcome = self.gather(updates, &mut choices, &seats).await;
-
-        let (mut usage, mut used) = (Usage::default(), DeviceTime::default());
+        let mut usage = Usage::default();
         for (prompt, choices) in prompts.iter().zip(choices.chunks(request.choices)) {
             // A prompt counts once however many choices it has, and only as far as it was read.
-            let (cached, length) = (choices[0].cached_tokens, prompt.tokens.len());
-            usage.prompt_tokens +=
-                if outcome.is_ok() { length } else { length.min(cached + choices[0].used.tokens_read) };
+            let (cached, length) = (choices[0].cached_tokens.unwrap_or(0), prompt.tokens.len());
+            usage.prompt_tokens += if outcome.is_ok() { length } else { length.min(cached + choices[0].tokens_read) };
             usage.cached_tokens += cached;
-            usage.completion_tokens += choices.iter().map(|choice| choice.completion_tokens).sum::<usize>();
-            choices.iter().for_each(|choice| used += choice.used);
+            usage.completion_tokens += choices.iter().map(Choice::completion_tokens).sum::<usize>();
         }
-        usage.cost = model.worker.pool.rate.map(|rate| rate.cost(used.total()));
-        self.record.note(|facts| (facts.usage, facts.used) = (Some(usage), Some(used)));
-        outcome.map(|()| seats.learn(&usage, used)).map(|()| usage)
+        let is_priced = legs.iter().any(|leg| leg.host.rate.is_some()) || (legs.is_empty() && model.rate.is_some());
+        usage.cost = is_priced.then(|| NanoUsd(legs.iter().map(|leg| leg.cost().0).sum()));
+        let mut used = DeviceTime::default();
+        legs.iter().for_each(|leg| used += leg.used);
+        let is_like_the_first = |leg: &Leg| model.fingerprint(&leg.host) == model.fingerprint(&legs[0].host);
+        let is_repeatable = legs.iter().skip(1).all(is_like_the_first);
+        self.record.note(|facts| (facts.usage, facts.legs) = (Some(usage), legs));
+        outcome.map(|()| seats.learn(&usage, used)).map(|()| (usage, is_repeatable))
     }
 
     /// Checks that the request can start in time, and sets aside the tokens and money that it may use.
-    fn reserve(&self, seats: &Seats<'_>, request: &Request, prompts: &[Fitted]) -> Result<(), ApiError> {
-        let most = request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS);
+    fn reserve(&self, seats: &Seats<'_>, request: &Request, prompts: &[Fitted]) -> Result<Ask, ApiError> {
+        let (most, tenant) = (request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS), self.record.tenant());
+        let input_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let output_tokens = prompts.iter().map(|prompt| prompt.max_tokens.min(most) * request.choices).sum();
         let size = Size { prompts: prompts.iter().map(|prompt| Arc::clone(&prompt.tokens)).collect(), output_tokens };
         let time = seats.weigh(size, self.wait_limit())?;
-        let reservation = self.record.tenant().reserve(Estimate {
+        let reservation = tenant.reserve(Estimate {
             sequences: request.sequences() as u64,
-            input_tokens: prompts.iter().map(|prompt| prompt.tokens.len() as u64).sum(),
+            input_tokens: input_tokens as u64,
             output_tokens: output_tokens as u64,
-            cost: self.model.worker.pool.rate.map(|rate| rate.cost(time)).unwrap_or_default(),
+            cost: self.model.rate.map(|rate| rate.cost(time)).unwrap_or_default(),
         })?;
         self.record.note(|facts| facts.reservation = reservation);
-        Ok(())
+        Ok(Ask {
+            model: self.model.index,
+            priority: tenant.workload.priority,
+            sequences: request.sequences(),
+            input_tokens,
+            output_tokens,
+            prefixes: Prefixes::of(&tenant.workload.name, &prompts[0].tokens),
+        })
     }
 
     /// Every choice of the first prompt, then every choice of the next.
     fn sequences(&self, request: &Request, prompts: &[Fitted]) -> Vec<Sequence> {
         let (model, workload) = (self.model, &self.record.tenant().workload);
         let sampling = Arc::new(request.sampling.clone());
-        let end_tokens = if request.ignore_eos { &[] } else { model.loaded.text.end_tokens() };
+        let end_tokens = if request.ignore_eos { &[] } else { model.text.end_tokens() };
         let mut sequences = Vec::new();
         for prompt in prompts {
             let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
             sequences.extend((0..request.choices).map(|choice| Sequence {
-                id: model.worker.new_sequence_id(),
+                id: SequenceId::default(),
                 model: model.name().to_owned(),
                 workload: Arc::clone(&workload.name),
                 priority: workload.priority,
@@ -119,56 +122,5 @@ impl Generation<'_> {
             }));
         }
         sequences
-    }
-
-    /// Returns only once the worker has let go of every sequence, so that all its work is counted.
-    async fn gather(
-        &self,
-        mut updates: Updates,
-        choices: &mut [Choice<'_>],
-        seats: &Seats<'_>,
-    ) -> Result<(), ApiError> {
-        let (mut queued, mut failure, mut batch, mut events) = (true, None, Vec::new(), Vec::new());
-        loop {
-            let mut outcome = tokio::select! {
-                biased;
-                count = updates.recv_many(&mut batch, 1024) => if count == 0 { break } else { Ok(()) },
-                error = self.interruption(queued), if failure.is_none() => Err(error),
-            };
-            for (index, update) in batch.drain(..) {
-                if matches!(update, Update::Started { .. }) && std::mem::take(&mut queued) {
-                    seats.start();
-                    self.record.note(|facts| facts.queued = Some(self.admitted.elapsed()));
-                }
-                if matches!(update, Update::Token { .. }) {
-                    self.record.note_first_token();
-                }
-                outcome = outcome.and(choices[index].apply(update, &mut events));
-            }
-            if failure.is_none() {
-                self.flight.write(&mut events);
-                failure = outcome.err().inspect(|_| choices.iter().for_each(Choice::cancel));
-            }
-        }
-        let lost = choices.iter().any(|choice| !choice.ended);
-        failure.or(lost.then(|| self.model.worker.lost())).map_or(Ok(()), Err)
-    }
-
-    /// Completes if every client leaves, the gateway stops, or the engine has no time for the request.
-    async fn interruption(&self, queued: bool) -> ApiError {
-        let limit = if queued { self.wait_limit() } else { self.wait_limit().max(LEAST_PAUSE_LIMIT) };
-        let waiting_since = if queued { self.admitted } else { Instant::now() };
-        tokio::select! {
-            () = self.flight.abandoned() => cancelled(),
-            () = self.record.stopping() => ApiError::passing(ErrorKind::Unavailable, "the gateway is shutting down"),
-            () = sleep_until(waiting_since + limit) => {
-                let message = format!("the request waited {limit:?} in the queue for `{}`; try again later", self.model.name());
-                ApiError::passing(ErrorKind::QueueTimeout, message)
-            }
-        }
-    }
-
-    fn wait_limit(&self) -> Duration {
-        self.record.tenant().workload.queue_timeout.unwrap_or(self.model.settings.queue_timeout)
     }
 }

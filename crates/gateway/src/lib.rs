@@ -6,88 +6,117 @@ mod backlog;
 mod cache;
 mod catalog;
 mod choice;
+mod dispatch;
 mod generate;
 mod http;
-mod link;
 mod notify;
 mod prompt;
 mod record;
+mod relay;
 mod transcript;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::{Ledger, Machine, Recorder};
+use aloft_fleet::{Site, Sizing};
+use aloft_ledger::{Ledger, Recorder};
 use aloft_registry::Registry;
-use aloft_types::{ApiError, ErrorKind, Named, Request};
-use jiff::Timestamp;
+use aloft_types::{ApiError, ErrorKind, Request};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
-pub use catalog::{Catalog, Loaded, ServedModel};
+pub use catalog::{Catalog, Described};
+pub use dispatch::{Finding, Session, audit_json};
 pub use http::serve;
-pub use link::{WorkerEnd, WorkerLink};
 pub use notify::Notifier;
 
 use accounts::Caller;
 use cache::{CacheControl, CacheState, Lookup, ResponseCache};
+use catalog::ServedModel;
+use dispatch::{Dispatcher, Parts};
 use record::Record;
 use transcript::Reader;
 
-/// How long a request waits for the models to load.
+/// How long a request waits for the models' tokenizers to be read.
 const LOAD_WAIT: Duration = Duration::from_secs(60);
 /// How long shutdown waits for workers to let go of cancelled requests.
 const RECORD_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Gateway {
-    /// `None` until the models have loaded.
+    /// `None` until the models' tokenizers have been read.
     catalog: watch::Sender<Option<Arc<Catalog>>>,
     cache: Arc<ResponseCache>,
     accounts: Accounts,
     admin_key: blake3::Hash,
+    ledger: Ledger,
     recorder: Recorder,
+    notifier: Notifier,
     /// Set to end every generation. Each request holds a receiver until it is recorded.
     stopping: watch::Sender<bool>,
 }
 
 impl Gateway {
-    /// The bill for this machine starts here.
     pub async fn start(
         registry: &Registry,
         ledger: Ledger,
         admin_key: &str,
         notifier: Notifier,
     ) -> Result<Arc<Self>, aloft_ledger::Error> {
-        let machine = Machine {
-            id: new_id(),
-            pool: registry.pool.name.clone(),
-            tier: registry.pool.tier.name().into(),
-            rate: registry.pool.rate,
-            started_at: Timestamp::now(),
-        };
-        let accounts = Accounts::open(ledger.clone(), &registry.workloads, notifier.clone()).await?;
+        let accounts = Accounts::open(ledger.clone(), registry, notifier.clone()).await?;
         accounts.announce_standings();
-        let recorder = Recorder::start(ledger, machine, registry.retention).await?;
-        tokio::spawn(announce_ledger_failures(recorder.failure(), notifier));
+        let recorder = Recorder::start(ledger.clone(), registry.retention);
+        tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
         Ok(Arc::new(Self {
             catalog: watch::Sender::new(None),
             cache: ResponseCache::new(&registry.cache),
             accounts,
             admin_key: blake3::hash(admin_key.as_bytes()),
+            ledger,
             recorder,
+            notifier,
             stopping: watch::Sender::new(false),
         }))
     }
 
+    /// Takes over the machines that an earlier gateway left. `models` are the registry's, in order.
+    pub async fn prepare(
+        &self,
+        registry: &Registry,
+        models: Vec<Described>,
+        sizing: Sizing,
+        site: Site,
+    ) -> Result<Catalog, aloft_ledger::Error> {
+        let files = models.iter().map(|model| model.manifest.files.clone()).collect();
+        let contexts: Vec<usize> = (0..models.len()).map(|model| sizing.context(model)).collect();
+        let (ledger, recorder, notifier) = (&self.ledger, self.recorder.clone(), self.notifier.clone());
+        let dispatcher = Dispatcher::start(Parts { registry, sizing, files, site, ledger, recorder, notifier }).await?;
+        let served = registry.models.iter().enumerate().zip(models).zip(contexts);
+        Ok(Catalog::new(
+            served.map(|((settings, model), context)| ServedModel::new(settings, model, context, &dispatcher)),
+            &dispatcher,
+        ))
+    }
+
     /// New requests go to these models. Those under way finish on the ones that they began on.
     pub fn publish(&self, catalog: Catalog) {
+        catalog.dispatcher.begin();
         self.catalog.send_replace(Some(Arc::new(catalog)));
+    }
+
+    /// Completes when the embedded worker, if there is one, has its first models.
+    pub async fn started(&self) {
+        let Ok(catalog) = self.catalog_now() else { return };
+        let mut ticks = catalog.dispatcher.ticks();
+        while catalog.dispatcher.is_starting() && ticks.changed().await.is_ok() {}
     }
 
     /// Ends the requests under way and records them. False if the ledger could not take every row.
     pub async fn close(&self) -> bool {
         self.stop_requests().await;
+        if let Ok(catalog) = self.catalog_now() {
+            catalog.dispatcher.close().await;
+        }
         self.recorder.close().await
     }
 
@@ -97,10 +126,7 @@ impl Gateway {
     }
 
     fn catalog_now(&self) -> Result<Arc<Catalog>, ApiError> {
-        self.catalog
-            .borrow()
-            .clone()
-            .ok_or_else(|| ApiError::passing(ErrorKind::Unavailable, "the models are still loading"))
+        self.catalog.borrow().clone().ok_or_else(still_loading)
     }
 
     async fn catalog(&self) -> Result<Arc<Catalog>, ApiError> {
@@ -136,6 +162,10 @@ impl Gateway {
         record.note(|facts| facts.cache = Some(state));
         (Reader::new(transcript, state == CacheState::Hit, record.clone()), state)
     }
+}
+
+fn still_loading() -> ApiError {
+    ApiError::passing(ErrorKind::Unavailable, "the models are still loading")
 }
 
 /// Unique, and in order of time.

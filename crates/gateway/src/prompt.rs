@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aloft_types::{ApiError, ErrorKind, Input, Prompt, Request, TokenId};
 use tokio::sync::Semaphore;
 
-use crate::{Loaded, ServedModel};
+use crate::ServedModel;
 
 /// Tokenizing takes some hundred times its input's size in memory, so a workload's long inputs
 /// take turns.
@@ -29,7 +29,7 @@ pub async fn fit(
     let (model, request) = (Arc::clone(model), Arc::clone(request));
     let work = tokio::task::spawn_blocking(move || {
         let _turn = turn;
-        fit_all(&model.loaded, &request)
+        fit_all(&model, &request)
     });
     work.await.map_err(|_| ApiError::new(ErrorKind::Internal, "the tokenizer failed on this input"))?
 }
@@ -45,7 +45,7 @@ fn text_bytes(input: &Input) -> usize {
     }
 }
 
-fn fit_all(model: &Loaded, request: &Request) -> Result<Vec<Fitted>, ApiError> {
+fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiError> {
     check_ids(model, request.sampling.logit_bias.keys()).map_err(|error| error.at("logit_bias"))?;
     let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request.max_tokens);
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
@@ -82,7 +82,7 @@ fn fit_all(model: &Loaded, request: &Request) -> Result<Vec<Fitted>, ApiError> {
     Ok(prompts)
 }
 
-fn fit_one(model: &Loaded, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<Fitted, ApiError> {
+fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<Fitted, ApiError> {
     if tokens.is_empty() {
         return Err(ApiError::new(
             ErrorKind::InvalidValue,
@@ -103,7 +103,7 @@ fn fit_one(model: &Loaded, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<F
     Ok(Fitted { tokens: tokens.into(), max_tokens })
 }
 
-fn check_ids<'a>(model: &Loaded, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), ApiError> {
+fn check_ids<'a>(model: &ServedModel, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), ApiError> {
     let Some(id) = ids.find(|&&id| id as usize >= model.vocabulary) else { return Ok(()) };
     Err(ApiError::new(
         ErrorKind::InvalidValue,

@@ -1,5 +1,5 @@
 //! What happened to a request. It is closed once: settled with its workload, logged as one line, and
-//! written to the ledger as one row.
+//! written to the ledger, with a row for each machine that worked on it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ use crate::ServedModel;
 use crate::accounts::{Caller, Tenant};
 use crate::backlog::Unread;
 use crate::cache::CacheState;
+use crate::dispatch::Host;
 
 /// How long a finished answer waits for its row to be committed.
 const COMMIT_LIMIT: Duration = Duration::from_secs(10);
@@ -44,12 +45,27 @@ pub struct Facts {
     pub usage: Option<Usage>,
     pub queued: Option<Duration>,
     pub first_token: Option<Duration>,
-    /// The request's share of the engine's steps.
-    pub used: Option<DeviceTime>,
+    /// The first worker of the answer, which for a cache hit did no work for this request.
+    pub worker: Option<Arc<str>>,
+    pub legs: Vec<Leg>,
     /// For a cache hit, what the answer cost to generate.
     pub saved: NanoUsd,
     pub reservation: Reservation,
     pub unread: Option<Unread>,
+}
+
+/// One machine's part in a request.
+pub struct Leg {
+    pub host: Arc<Host>,
+    /// The request's share of its steps.
+    pub used: DeviceTime,
+    pub output_tokens: usize,
+}
+
+impl Leg {
+    pub fn cost(&self) -> NanoUsd {
+        self.host.rate.map(|rate| rate.cost(self.used.total())).unwrap_or_default()
+    }
 }
 
 impl Record {
@@ -106,24 +122,28 @@ impl Drop for Shared {
 
 impl Shared {
     fn close(&self) -> Option<Receipt> {
-        let facts = self.facts.lock().take()?;
-        let row = self.row(&facts);
-        log(&row, &facts);
-        let Measures { input_tokens, output_tokens, used_nano_usd, .. } = row.measures;
+        let mut facts = self.facts.lock().take()?;
+        let (request, usage) = (self.row(&facts), facts.usage.unwrap_or_default());
+        log(&request, &facts);
+        let tokens = usage.total_tokens() as u64;
         self.caller.tenant.settle(
-            row.ended_at,
-            facts.reservation,
-            input_tokens + output_tokens,
-            NanoUsd(used_nano_usd),
+            request.ended_at,
+            std::mem::take(&mut facts.reservation),
+            tokens,
+            usage.cost.unwrap_or_default(),
         );
         // These come as fast as clients can retry, and would crowd out the rows that are waiting.
-        (facts.outcome != Some(Err(ErrorKind::LedgerUnavailable))).then(|| self.recorder.record(row))
+        (facts.outcome != Some(Err(ErrorKind::LedgerUnavailable)))
+            .then(|| self.recorder.record(by_leg(request, &facts)))
     }
 
+    /// The whole request, on no machine.
     fn row(&self, facts: &Facts) -> RequestRow {
         let (workload, model) = (&self.caller.tenant.workload, facts.model.as_ref());
         RequestRow {
             id: self.request_id.clone(),
+            leg: 0,
+            machine: String::new(),
             ended_at: Timestamp::now(),
             key_id: self.caller.key_id.clone(),
             outcome: facts.outcome.map_or("cancelled", |outcome| outcome.map_or_else(ErrorKind::code, |()| "ok")),
@@ -135,8 +155,7 @@ impl Shared {
                 workload: workload.name.to_string(),
                 owner: workload.owner.clone().unwrap_or_default(),
                 model: model.map_or("", |model| model.name()).to_owned(),
-                pool: model.map_or("", |model| &model.worker.pool.name).to_owned(),
-                tier: model.map_or("", |model| model.worker.pool.tier.name()).to_owned(),
+                ..Labels::default()
             },
             tags: facts.tags.encode(),
             measures: measures(facts),
@@ -145,35 +164,53 @@ impl Shared {
 }
 
 fn measures(facts: &Facts) -> Measures {
-    let (usage, used) = (facts.usage.unwrap_or_default(), facts.used.unwrap_or_default());
+    let usage = facts.usage.unwrap_or_default();
     let (whole, reused) = (facts.outcome == Some(Ok(())), facts.cache == Some(CacheState::Hit));
-    let if_generated = |tokens: usize| if reused { 0 } else { tokens as u64 };
-    let (cost, used_ns) = (usage.cost.unwrap_or_default(), used.total().as_nanos() as u64);
     Measures {
         requests: 1,
         failures: u64::from(!whole),
         cache_hits: u64::from(whole && reused),
         input_tokens: usage.prompt_tokens as u64,
         output_tokens: usage.completion_tokens as u64,
-        prefix_tokens: if_generated(usage.cached_tokens),
-        computed_input_tokens: used.tokens_read as u64,
-        useful_tokens: if whole { if_generated(usage.completion_tokens) } else { 0 },
-        used_ns,
-        used_nano_usd: cost.0,
-        input_nano_usd: cost.share(used.input.as_nanos() as u64, used_ns).0,
+        prefix_tokens: if reused { 0 } else { usage.cached_tokens as u64 },
         saved_nano_usd: facts.saved.0,
+        ..Measures::default()
     }
 }
 
+/// Each machine's row has the time and the answer's tokens that were its own. The first has all the rest.
+fn by_leg(request: RequestRow, facts: &Facts) -> Vec<RequestRow> {
+    let worked = || facts.legs.iter().filter(|leg| !leg.used.total().is_zero());
+    let legs: Vec<&Leg> =
+        if worked().next().is_some() { worked().collect() } else { facts.legs.iter().take(1).collect() };
+    let row = |(number, leg): (u32, &Leg)| {
+        let (cost, used_ns, output_tokens) = (leg.cost(), leg.used.total().as_nanos() as u64, leg.output_tokens as u64);
+        let measures = Measures {
+            output_tokens,
+            computed_input_tokens: leg.used.tokens_read as u64,
+            useful_tokens: if request.measures.failures == 0 { output_tokens } else { 0 },
+            used_ns,
+            used_nano_usd: cost.0,
+            input_nano_usd: cost.share(leg.used.input.as_nanos() as u64, used_ns).0,
+            ..if number == 0 { request.measures } else { Measures::default() }
+        };
+        let labels =
+            Labels { pool: leg.host.pool.clone(), tier: leg.host.tier.name().into(), ..request.labels.clone() };
+        RequestRow { leg: number, machine: leg.host.id.to_string(), labels, measures, ..request.clone() }
+    };
+    if legs.is_empty() { vec![request] } else { (0..).zip(legs).map(row).collect() }
+}
+
 /// None of this is text from a client.
-fn log(row: &RequestRow, Facts { model, usage, used, .. }: &Facts) {
+fn log(row: &RequestRow, Facts { model, usage, worker, legs, .. }: &Facts) {
     let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
     let cost = usage.and_then(|usage| usage.cost);
     tracing::info!(
         request_id = row.id,
         workload = row.labels.workload,
         model = model.as_ref().map(|model| model.name()),
-        worker = model.as_ref().map(|model| &model.worker.id),
+        worker = worker.as_deref().or(legs.first().map(|leg| &*leg.host.id)),
+        workers = (legs.len() > 1).then_some(legs.len()),
         outcome = row.outcome,
         cache = row.cache,
         prompt_tokens = usage.map(|usage| usage.prompt_tokens),
@@ -182,7 +219,7 @@ fn log(row: &RequestRow, Facts { model, usage, used, .. }: &Facts) {
         queue_ms = row.queued.map(milliseconds),
         first_token_ms = row.first_token.map(milliseconds),
         total_ms = milliseconds(row.total),
-        used_ms = used.map(|used| milliseconds(used.total())),
+        used_ms = (!legs.is_empty()).then(|| milliseconds(legs.iter().map(|leg| leg.used.total()).sum())),
         cost_usd = cost.map(NanoUsd::usd),
         usd_per_million_tokens = cost.zip(*usage).and_then(|(cost, usage)| cost.usd_per_million(usage.total_tokens())),
         "request",

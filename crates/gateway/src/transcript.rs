@@ -1,5 +1,7 @@
 //! An answer as a log of events, written once and read by any number of clients at their own pace.
 
+use std::sync::Arc;
+
 use aloft_types::{ApiError, Candidate, ErrorKind, Event, TokenLogprob};
 use tokio::sync::watch;
 
@@ -10,11 +12,18 @@ const ALLOCATION_OVERHEAD: usize = 16;
 
 #[derive(Default)]
 pub struct Transcript {
-    /// The request has passed every check, and is with a worker.
-    pub accepted: bool,
+    /// Set once the request has passed every check, and is with a worker.
+    pub origin: Option<Origin>,
     /// A whole answer ends in [`Event::Done`].
     pub events: Vec<Event>,
     pub failure: Option<ApiError>,
+}
+
+/// The first worker that an answer was sent to.
+#[derive(Clone)]
+pub struct Origin {
+    pub worker: Arc<str>,
+    pub fingerprint: String,
 }
 
 impl Transcript {
@@ -48,8 +57,8 @@ impl Reader {
     }
 
     /// Waits until the request is accepted or refused, which is before any byte of a reply is sent.
-    pub async fn accepted(&mut self) -> Result<(), ApiError> {
-        self.wait_for(|transcript| transcript.accepted.then_some(())).await
+    pub async fn accepted(&mut self) -> Result<Origin, ApiError> {
+        self.wait_for(|transcript| transcript.origin.clone()).await
     }
 
     /// Nothing follows [`Event::Done`] or an error.

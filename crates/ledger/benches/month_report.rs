@@ -59,7 +59,7 @@ async fn run() -> Outcome {
     let (clock, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
     for first in (0..REQUESTS).step_by(GROUP as usize) {
         let rows: Vec<_> = (first..first + GROUP).map(|index| row(index, started_at, &mut random)).collect();
-        ledger.write(&machine, started_at + MONTH, &rows).await?;
+        ledger.write(&[(machine.clone(), started_at + MONTH)], &rows).await?;
     }
     println!("wrote {REQUESTS} requests at {:.0} a second", f64::from(REQUESTS) / clock.elapsed().as_secs_f64());
 

@@ -11,8 +11,24 @@ CREATE TABLE machines (
     seen_at BIGINT NOT NULL
 );
 
+-- One row. Its id is on every machine that this ledger's gateways launch.
+CREATE TABLE deployment (
+    singleton BIGINT PRIMARY KEY,
+    id TEXT NOT NULL
+);
+
+-- The rented machines that may exist: a row is made before the launch, and deleted after the end.
+CREATE TABLE rentals (
+    machine TEXT PRIMARY KEY,
+    -- The provider's name for it, once a launch has answered.
+    instance TEXT,
+    ending BIGINT NOT NULL
+);
+
+-- A request has a leg for each machine that worked on it. Leg 0 is the one that counts it.
 CREATE TABLE requests (
-    id TEXT PRIMARY KEY,
+    id TEXT NOT NULL,
+    leg BIGINT NOT NULL,
     ended_at BIGINT NOT NULL,
     machine TEXT NOT NULL,
     key_id TEXT,
@@ -38,7 +54,8 @@ CREATE TABLE requests (
     used_ns BIGINT NOT NULL,
     used_nano_usd BIGINT NOT NULL,
     input_nano_usd BIGINT NOT NULL,
-    saved_nano_usd BIGINT NOT NULL
+    saved_nano_usd BIGINT NOT NULL,
+    PRIMARY KEY (id, leg)
 );
 CREATE INDEX requests_by_end ON requests (ended_at);
 
@@ -94,7 +111,9 @@ CREATE TABLE hourly_by_tags (
 CREATE TABLE api_keys (
     id TEXT PRIMARY KEY,
     hash TEXT NOT NULL UNIQUE,
-    workload TEXT NOT NULL,
+    -- An API key has a workload, and a join token has a pool.
+    workload TEXT,
+    pool TEXT,
     name TEXT,
     created_at BIGINT NOT NULL,
     revoked_at BIGINT

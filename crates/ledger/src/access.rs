@@ -1,4 +1,4 @@
-//! API keys and budget overrides. Neither is ever deleted.
+//! API keys, join tokens and budget overrides. None is ever deleted.
 
 use std::ops::Range;
 
@@ -12,10 +12,28 @@ pub struct Key {
     pub id: String,
     /// The key itself is stored nowhere.
     pub hash: String,
-    pub workload: String,
+    pub holder: Holder,
     pub name: Option<String>,
     pub created_at: Timestamp,
     pub revoked_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Holder {
+    /// An API key.
+    Workload(String),
+    /// A join token.
+    Pool(String),
+}
+
+impl Holder {
+    pub fn workload(&self) -> Option<&str> {
+        if let Self::Workload(name) = self { Some(name) } else { None }
+    }
+
+    pub fn pool(&self) -> Option<&str> {
+        if let Self::Pool(name) = self { Some(name) } else { None }
+    }
 }
 
 /// Money added to a workload's budget, for the period in which it was granted.
@@ -31,10 +49,11 @@ pub struct Override {
 
 impl Ledger {
     pub async fn add_key(&self, key: &Key) -> Result<(), Error> {
-        let insert =
-            sqlx::query("INSERT INTO api_keys (id, hash, workload, name, created_at) VALUES ($1, $2, $3, $4, $5)");
-        let insert = insert.bind(&key.id).bind(&key.hash).bind(&key.workload).bind(&key.name);
-        insert.bind(key.created_at.as_microsecond()).execute(&self.pool).await?;
+        let insert = sqlx::query(
+            "INSERT INTO api_keys (id, hash, workload, pool, name, created_at) VALUES ($1, $2, $3, $4, $5, $6)",
+        );
+        let insert = insert.bind(&key.id).bind(&key.hash).bind(key.holder.workload()).bind(key.holder.pool());
+        insert.bind(&key.name).bind(key.created_at.as_microsecond()).execute(&self.pool).await?;
         Ok(())
     }
 
@@ -45,15 +64,17 @@ impl Ledger {
     }
 
     pub async fn keys(&self) -> Result<Vec<Key>, Error> {
-        let select = sqlx::query_as("SELECT id, hash, workload, name, created_at, revoked_at FROM api_keys");
-        let key = |(id, hash, workload, name, created_at, revoked_at): (_, _, _, _, i64, Option<i64>)| Key {
-            id,
-            hash,
-            workload,
-            name,
-            created_at: timestamp(created_at),
-            revoked_at: revoked_at.map(timestamp),
-        };
+        let select =
+            sqlx::query_as("SELECT id, hash, COALESCE(workload, ''), pool, name, created_at, revoked_at FROM api_keys");
+        let key =
+            |(id, hash, workload, pool, name, created_at, revoked_at): (_, _, _, Option<_>, _, i64, Option<i64>)| Key {
+                id,
+                hash,
+                holder: pool.map_or(Holder::Workload(workload), Holder::Pool),
+                name,
+                created_at: timestamp(created_at),
+                revoked_at: revoked_at.map(timestamp),
+            };
         Ok(select.fetch_all(&self.pool).await?.into_iter().map(key).collect())
     }
 

@@ -4,6 +4,7 @@
 //! knows which of them it is.
 
 mod access;
+mod machines;
 mod recorder;
 pub mod report;
 mod requests;
@@ -17,9 +18,10 @@ use sqlx::SqlSafeStr;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 
-pub use access::{Key, Override};
-pub use recorder::{Receipt, Recorder};
-pub use requests::{Labels, Machine, Measures, RequestRow};
+pub use access::{Holder, Key, Override};
+pub use machines::{Machine, Rental};
+pub use recorder::{Meter, Receipt, Recorder};
+pub use requests::{Labels, Measures, RequestRow};
 
 type Database = sqlx::Sqlite;
 type Connection = sqlx::SqliteConnection;

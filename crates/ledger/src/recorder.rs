@@ -3,14 +3,16 @@
 //! No row is dropped unseen. One that cannot be written is tried again until it can; and one that
 //! finds the queue full, or is still unwritten at shutdown, goes to the log whole.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{Error, Ledger, Machine, RequestRow};
+use crate::{Ledger, Machine, RequestRow};
 
 const MAX_QUEUED_ROWS: usize = 100_000;
 const MAX_GROUP_ROWS: usize = 1_024;
@@ -21,21 +23,33 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// Few enough that no commit waits long behind them.
 const PRUNE_ROWS: u32 = 2_000;
 
-/// Completes when its row is committed.
+/// Completes when its rows are committed.
 pub type Receipt = oneshot::Receiver<()>;
 
-type Entry = (RequestRow, oneshot::Sender<()>);
+type Entry = (Vec<RequestRow>, oneshot::Sender<()>);
+/// Each machine that is being billed, and when its bill ended, once it has.
+type Bills = Arc<Mutex<Vec<(Machine, Arc<OnceLock<Timestamp>>)>>>;
+
+/// A machine's bill runs for as long as one of these is held for it.
+pub struct Meter(Arc<OnceLock<Timestamp>>);
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        let _ = self.0.set(Timestamp::now());
+    }
+}
 
 #[derive(Clone)]
 pub struct Recorder {
     queue: mpsc::Sender<Entry>,
+    bills: Bills,
     failure: watch::Receiver<Option<String>>,
     closing: Arc<watch::Sender<bool>>,
 }
 
 struct Writer {
     ledger: Ledger,
-    machine: Machine,
+    bills: Bills,
     retention: Duration,
     queue: mpsc::Receiver<Entry>,
     failure: watch::Sender<Option<String>>,
@@ -43,23 +57,27 @@ struct Writer {
 }
 
 impl Recorder {
-    /// Starts `machine`'s bill. Requests' own rows are kept for `retention`.
-    pub async fn start(ledger: Ledger, machine: Machine, retention: Duration) -> Result<Self, Error> {
-        ledger.write(&machine, Timestamp::now(), &[]).await?;
-        let (sender, queue) = mpsc::channel(MAX_QUEUED_ROWS);
-        let (failure, closing) = (watch::Sender::new(None), watch::Sender::new(false));
-        let recorder = Self { queue: sender, failure: failure.subscribe(), closing: Arc::new(closing) };
-        tokio::spawn(
-            Writer { ledger, machine, retention, queue, failure, closing: recorder.closing.subscribe() }.run(),
-        );
-        Ok(recorder)
+    /// Requests' own rows are kept for `retention`.
+    pub fn start(ledger: Ledger, retention: Duration) -> Self {
+        let ((sender, queue), bills) = (mpsc::channel(MAX_QUEUED_ROWS), Bills::default());
+        let (failure, closing) = (watch::Sender::new(None), Arc::new(watch::Sender::new(false)));
+        let recorder = Self { queue: sender, bills: Arc::clone(&bills), failure: failure.subscribe(), closing };
+        tokio::spawn(Writer { ledger, bills, retention, queue, failure, closing: recorder.closing.subscribe() }.run());
+        recorder
     }
 
-    /// Never waits.
-    pub fn record(&self, row: RequestRow) -> Receipt {
+    /// Bills `machine` from its start.
+    pub fn meter(&self, machine: Machine) -> Meter {
+        let ended_at = Arc::default();
+        self.bills.lock().push((machine, Arc::clone(&ended_at)));
+        Meter(ended_at)
+    }
+
+    /// The legs of one request, which are committed together. It never waits.
+    pub fn record(&self, legs: Vec<RequestRow>) -> Receipt {
         let (committed, receipt) = oneshot::channel();
-        if let Err(refused) = self.queue.try_send((row, committed)) {
-            log_unrecorded(&refused.into_inner().0);
+        if let Err(refused) = self.queue.try_send((legs, committed)) {
+            refused.into_inner().0.iter().for_each(log_unrecorded);
         }
         receipt
     }
@@ -69,7 +87,7 @@ impl Recorder {
         self.failure.clone()
     }
 
-    /// Writes what is queued, ends the machine's bill, and returns whether all of that worked.
+    /// Writes what is queued, ends every bill, and returns whether all of that worked.
     pub async fn close(&self) -> bool {
         self.closing.send_replace(true);
         self.closing.closed().await;
@@ -79,19 +97,23 @@ impl Recorder {
 
 impl Writer {
     async fn run(mut self) {
-        let mut next_prune = Instant::now();
+        let (mut next_prune, mut next_heartbeat) = (Instant::now(), Instant::now());
         loop {
             let mut group = Vec::new();
             let ended = tokio::select! {
                 biased;
                 _ = self.closing.wait_for(|&closing| closing), if !self.queue.is_closed() => None,
-                count = timeout(HEARTBEAT, self.queue.recv_many(&mut group, MAX_GROUP_ROWS)) => Some(count == Ok(0)),
+                count = timeout_at(next_heartbeat, self.queue.recv_many(&mut group, MAX_GROUP_ROWS)) => Some(count == Ok(0)),
             };
             let Some(ended) = ended else {
                 self.queue.close();
                 continue;
             };
-            if !self.commit(group).await || ended {
+            let every_machine = ended || Instant::now() >= next_heartbeat;
+            if every_machine {
+                next_heartbeat = Instant::now() + HEARTBEAT;
+            }
+            if !self.commit(group, every_machine).await || ended {
                 break;
             }
             if Instant::now() >= next_prune && !self.prune().await {
@@ -99,18 +121,27 @@ impl Writer {
             }
         }
         self.queue.close();
-        while let Some((row, _)) = self.queue.recv().await {
-            log_unrecorded(&row);
+        while let Some((legs, _)) = self.queue.recv().await {
+            legs.iter().for_each(log_unrecorded);
         }
     }
 
-    /// Keeps trying, and gives up only at shutdown.
-    async fn commit(&self, group: Vec<Entry>) -> bool {
-        let (rows, receipts): (Vec<_>, Vec<_>) = group.into_iter().unzip();
+    /// Keeps trying, and gives up only at shutdown. The machines that the rows used are always billed with them.
+    async fn commit(&self, group: Vec<Entry>, every_machine: bool) -> bool {
+        let (legs, receipts): (Vec<_>, Vec<_>) = group.into_iter().unzip();
+        let rows: Vec<RequestRow> = legs.into_iter().flatten().collect();
+        let used: HashSet<&str> = rows.iter().map(|row| &*row.machine).collect();
+        let mut seen = Vec::new();
+        self.bills.lock().retain(|(machine, ended_at)| {
+            let ended_at = ended_at.get().copied();
+            if every_machine || ended_at.is_some() || used.contains(&*machine.id) {
+                seen.push((machine.clone(), ended_at.unwrap_or_else(Timestamp::now)));
+            }
+            ended_at.is_none()
+        });
         loop {
             let last_try = *self.closing.borrow();
-            let failure =
-                self.ledger.write(&self.machine, Timestamp::now(), &rows).await.err().map(|error| error.to_string());
+            let failure = self.ledger.write(&seen, &rows).await.err().map(|error| error.to_string());
             self.failure
                 .send_if_modified(|known| std::mem::replace(known, failure.clone()).is_some() != failure.is_some());
             if failure.is_none() {

@@ -1,32 +1,26 @@
-//! Writing requests, their hourly sums and their machine's lifetime, all in one transaction.
+//! Writing requests, their hourly sums and machines' lifetimes, all in one transaction.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use aloft_types::HourlyRate;
 use jiff::Timestamp;
 use sqlx::QueryBuilder;
 use sqlx::query_builder::Separated;
 
-use crate::{Connection, Database, Error, Ledger, start_of_hour};
+use crate::{Connection, Database, Error, Ledger, Machine, machines, start_of_hour};
 
 /// Keeps a statement well under both databases' limits on parameters.
 const ROWS_PER_STATEMENT: usize = 256;
 const LABELS: &str = "workload, owner, model, pool, tier";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Machine {
-    pub id: String,
-    pub pool: String,
-    pub tier: String,
-    pub rate: Option<HourlyRate>,
-    pub started_at: Timestamp,
-}
-
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RequestRow {
     pub id: String,
+    /// A request has a row for each machine that worked on it. The first, 0, is the one that counts it.
+    pub leg: u32,
+    /// Empty where none did.
+    pub machine: String,
     pub ended_at: Timestamp,
     pub key_id: Option<String>,
     /// `ok`, `cancelled`, or an error's code.
@@ -105,27 +99,15 @@ measures! {
 
 impl Ledger {
     /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
-    pub async fn write(&self, machine: &Machine, seen_at: Timestamp, rows: &[RequestRow]) -> Result<(), Error> {
+    pub async fn write(&self, seen: &[(Machine, Timestamp)], rows: &[RequestRow]) -> Result<(), Error> {
         self.check_in_place()?;
         let mut transaction = self.pool.begin().await?;
-        let upsert = sqlx::query(
-            "INSERT INTO machines (id, pool, tier, hourly_nano_usd, started_at, seen_at) VALUES ($1, $2, $3, $4, $5, $6) \
-             ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at WHERE excluded.seen_at > machines.seen_at",
-        );
-        let upsert = upsert
-            .bind(&machine.id)
-            .bind(&machine.pool)
-            .bind(&machine.tier)
-            .bind(machine.rate.map(|rate| rate.0.0 as i64));
-        upsert
-            .bind(machine.started_at.as_microsecond())
-            .bind(seen_at.as_microsecond())
-            .execute(&mut *transaction)
-            .await?;
-
+        for (machine, seen_at) in seen {
+            machines::extend(&mut transaction, machine, *seen_at).await?;
+        }
         for rows in rows.chunks(ROWS_PER_STATEMENT) {
-            let mut inserted = insert(&mut transaction, &machine.id, rows).await?;
-            let rows: Vec<_> = rows.iter().filter(|row| inserted.remove(&row.id)).collect();
+            let mut inserted = insert(&mut transaction, rows).await?;
+            let rows: Vec<_> = rows.iter().filter(|row| inserted.remove(&(row.id.clone(), row.leg.into()))).collect();
             roll_up(&mut transaction, &rows, false).await?;
             roll_up(&mut transaction, &rows, true).await?;
         }
@@ -140,21 +122,22 @@ impl Ledger {
     }
 }
 
-/// Returns the ids that were new.
-async fn insert(connection: &mut Connection, machine: &str, rows: &[RequestRow]) -> Result<HashSet<String>, Error> {
+/// Returns the ids and legs that were new.
+async fn insert(connection: &mut Connection, rows: &[RequestRow]) -> Result<HashSet<(String, i64)>, Error> {
     let micros = |time: Duration| time.as_micros() as i64;
     let mut insert = QueryBuilder::<Database>::new(format!(
-        "INSERT INTO requests (id, ended_at, machine, key_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
+        "INSERT INTO requests (id, leg, ended_at, machine, key_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
         Measures::COLUMNS.join(", ")
     ));
     insert.push_values(rows, |mut values, row| {
-        values.push_bind(&row.id).push_bind(row.ended_at.as_microsecond()).push_bind(machine).push_bind(&row.key_id);
+        values.push_bind(&row.id).push_bind(i64::from(row.leg)).push_bind(row.ended_at.as_microsecond());
+        values.push_bind(&row.machine).push_bind(&row.key_id);
         values.push_bind(row.outcome).push_bind(row.cache).push_bind(row.queued.map(micros));
         values.push_bind(row.first_token.map(micros)).push_bind(micros(row.total)).push_bind(&row.tags);
         bind_counts(&mut values, &row.labels, &row.measures);
     });
-    insert.push(" ON CONFLICT (id) DO NOTHING RETURNING id");
-    Ok(insert.build_query_scalar().fetch_all(connection).await?.into_iter().collect())
+    insert.push(" ON CONFLICT (id, leg) DO NOTHING RETURNING id, leg");
+    Ok(insert.build_query_as().fetch_all(connection).await?.into_iter().collect())
 }
 
 async fn roll_up(connection: &mut Connection, rows: &[&RequestRow], by_tags: bool) -> Result<(), Error> {

@@ -64,7 +64,7 @@ async fn the_books_balance_for_any_period_and_any_grouping() {
             .collect();
         // Twice, as after a commit whose fate was unknown.
         for _ in 0..2 {
-            ledger.write(&machine, machine.started_at + lifetime, &own).await.unwrap();
+            ledger.write(&[(machine.clone(), machine.started_at + lifetime)], &own).await.unwrap();
         }
         rows.extend(own);
     }
@@ -97,7 +97,7 @@ async fn idle_follows_use_within_a_day_and_is_never_negative() {
     let machine = machine("a", 1.0, midnight);
     let noon = midnight + HOUR * 12;
     let rows = [row(0, &machine, "large", noon, 3_000_000_000), row(1, &machine, "small", noon, 1_000_000_000)];
-    ledger.write(&machine, midnight + HOUR * 30, &rows).await.unwrap();
+    ledger.write(&[(machine.clone(), midnight + HOUR * 30)], &rows).await.unwrap();
 
     let two_days = report(&ledger, "workload", midnight, midnight + HOUR * 48).await;
     assert_eq!(
@@ -118,7 +118,7 @@ async fn idle_follows_use_within_a_day_and_is_never_negative() {
 async fn a_request_that_crosses_midnight_adds_nothing_to_the_bill() {
     let ((ledger, _folder), evening) = (open().await, at("2026-12-01T20:00Z"));
     let (machine, end) = (machine("a", 1.0, evening), evening + HOUR * 5);
-    ledger.write(&machine, end, &[row(0, &machine, "w", end, 3_000_000_000)]).await.unwrap();
+    ledger.write(&[(machine.clone(), end)], &[row(0, &machine, "w", end, 3_000_000_000)]).await.unwrap();
     let report = report(&ledger, "day", evening, end + HOUR).await;
     assert_eq!(
         [report.all_machines().billed, report.all_machines().idle(), report.carried_in].map(NanoUsd::usd),
@@ -130,7 +130,7 @@ async fn a_request_that_crosses_midnight_adds_nothing_to_the_bill() {
 async fn writing_to_a_deleted_file_is_an_error() {
     let ((ledger, folder), now) = (open().await, Timestamp::now());
     std::fs::remove_file(folder.path().join("aloft.db")).unwrap();
-    assert!(matches!(ledger.write(&machine("a", 1.0, now), now, &[]).await, Err(Error::Replaced(_))));
+    assert!(matches!(ledger.write(&[(machine("a", 1.0, now), now)], &[]).await, Err(Error::Replaced(_))));
 }
 
 #[tokio::test]
@@ -141,7 +141,7 @@ async fn a_million_tiny_charges_add_up_exactly() {
     for first in (0..1_000_000).step_by(10_000) {
         let rows = (first..first + 10_000)
             .map(|index| row(format!("{index:07}"), &machine, "w", start + HOUR / 7_000 * index, charge.0));
-        ledger.write(&machine, start + HOUR * 200, &rows.collect::<Vec<_>>()).await.unwrap();
+        ledger.write(&[(machine.clone(), start + HOUR * 200)], &rows.collect::<Vec<_>>()).await.unwrap();
     }
     let json = report(&ledger, "workload", start, start + HOUR * 200).await.to_json();
     assert_eq!((charge.0, &json["used_nano_usd"], &json["used_usd"]), (7, &7_000_000.into(), &0.007.into()));
@@ -152,12 +152,15 @@ async fn a_million_tiny_charges_add_up_exactly() {
 async fn old_rows_go_but_their_cost_stays() {
     let ((ledger, _folder), now) = (open().await, Timestamp::now());
     let old = machine("a", 1.0, at("2026-01-01T00:00Z"));
-    ledger.write(&old, old.started_at + HOUR, &[row(0, &old, "w", old.started_at + HOUR / 4, 5)]).await.unwrap();
+    ledger
+        .write(&[(old.clone(), old.started_at + HOUR)], &[row(0, &old, "w", old.started_at + HOUR / 4, 5)])
+        .await
+        .unwrap();
     let second_half = async || report(&ledger, "workload", old.started_at + HOUR / 2, now + HOUR).await;
     assert_eq!(second_half().await.all_requests().used(), NanoUsd(0));
 
-    let recorder = Recorder::start(ledger.clone(), machine("a", 1.0, now), HOUR).await.unwrap();
-    recorder.record(row(1, &old, "w", now, 100)).await.unwrap();
+    let recorder = Recorder::start(ledger.clone(), HOUR);
+    recorder.record(vec![row(1, &old, "w", now, 100)]).await.unwrap();
     assert!(recorder.close().await);
     // Only the whole hour is known now, and the report says so.
     let widened = second_half().await;

@@ -1,7 +1,10 @@
-//! Whether a request may run. These are plain state machines: they do no I/O, and are handed the time.
+//! Whether a request may run, where, and on how many machines.
+//!
+//! These are plain state machines: they do no I/O, and are handed the time.
 
 mod account;
 mod bucket;
+pub mod fleet;
 mod pace;
 mod queue;
 mod spending;

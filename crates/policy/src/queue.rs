@@ -11,9 +11,13 @@ use crate::pace::{Pace, Ratio};
 
 pub struct Queue {
     model: String,
+    /// In one replica's batch.
     batch_sequences: usize,
     /// For each workload, so that one flood leaves room for the others.
-    capacity: usize,
+    max_queue: usize,
+    /// Those that serve the model or soon will.
+    replicas: usize,
+    measured: bool,
     pace: Pace,
     /// For each workload, the share of its prompts' tokens that the prefix cache has lately not had.
     uncached: BTreeMap<Arc<str>, Ratio>,
@@ -41,12 +45,14 @@ struct Entry {
 }
 
 impl Queue {
+    /// `speed` may be a guess.
     pub fn new(model: &str, batch_sequences: usize, max_queue: usize, speed: Speed) -> Self {
-        let capacity = batch_sequences + max_queue;
         Self {
             model: model.into(),
             batch_sequences,
-            capacity,
+            max_queue,
+            replicas: 1,
+            measured: false,
             pace: Pace::new(speed),
             uncached: BTreeMap::new(),
             entries: BTreeMap::new(),
@@ -54,17 +60,26 @@ impl Queue {
         }
     }
 
+    /// The first measured speed replaces the guess. From then on the queue learns from its requests.
+    pub fn resize(&mut self, replicas: usize, speed: Option<Speed>) {
+        self.replicas = replicas;
+        if let Some(speed) = speed.filter(|_| !self.measured) {
+            (self.pace, self.measured) = (Pace::new(speed), true);
+        }
+    }
+
     /// Takes all of a request's sequences, or none. It needs no tokens, so it bounds tokenizing too.
     pub fn enter(&mut self, workload: &Workload, sequences: usize) -> Result<Ticket, ApiError> {
-        let Self { model, capacity, .. } = &*self;
-        if sequences > *capacity {
+        let (model, capacity) = (&self.model, self.batch_sequences + self.max_queue);
+        if sequences > capacity {
             let message = format!(
                 "this request needs {sequences} sequences (prompts × n), but `{model}` takes at most {capacity}"
             );
             return Err(ApiError::new(ErrorKind::InvalidValue, message));
         }
+        let capacity = self.batch_sequences * self.replicas.max(1) + self.max_queue;
         let own = self.entries.values().filter(|entry| entry.workload == workload.name);
-        if own.map(|entry| entry.sequences).sum::<usize>() + sequences > *capacity {
+        if own.map(|entry| entry.sequences).sum::<usize>() + sequences > capacity {
             let message = format!("the queue for `{model}` is full ({capacity} sequences); try again shortly");
             return Err(ApiError::passing(ErrorKind::QueueFull, message));
         }
@@ -130,9 +145,12 @@ impl Queue {
     /// surely goes first: higher priorities, and the workload's own earlier requests. Their prompts
     /// must be read, and as many answers must end as there are sequences without a seat.
     fn least_wait(&self, newcomer: &Entry) -> Duration {
+        if self.replicas == 0 {
+            return Duration::ZERO;
+        }
         let goes_first = |entry: &&Entry| entry.priority < newcomer.priority || entry.workload == newcomer.workload;
         let ahead = || self.entries.values().filter(goes_first).filter(|entry| !entry.size.prompts.is_empty());
-        let total = |measure: fn(&Entry) -> usize| ahead().map(measure).sum::<usize>() as f64;
+        let total = |measure: fn(&Entry) -> usize| ahead().map(measure).sum::<usize>() as f64 / self.replicas as f64;
         let sequences = total(|entry| entry.sequences);
         let unseated_share = (1.0 - self.batch_sequences as f64 / sequences).max(0.0);
         let output_tokens = total(|entry| entry.size.output_tokens) * self.pace.fill.get() * unseated_share;

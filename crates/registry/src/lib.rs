@@ -1,6 +1,8 @@
 //! `models.toml`, read into settings that need no more checking.
 
 mod error;
+mod models;
+mod pools;
 mod sections;
 mod source;
 mod table;
@@ -11,11 +13,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aloft_types::{BatchLimits, HourlyRate, Kernels, Named, Precision, Source, Workload};
+use aloft_types::{BatchLimits, HourlyRate, Pool, Precision, Provider, Replication, Slo, Source, Workload};
+use jiff::civil::Time;
 
 pub use error::{Error, Problem};
 pub use source::parse_source;
-pub use values::{parse_address, parse_name, parse_rate};
+pub use values::{parse_address, parse_bytes, parse_duration, parse_name, parse_rate, parse_url};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -25,8 +28,9 @@ pub struct Registry {
     pub cache: Cache,
     /// In the file's order. No name or alias stands twice.
     pub models: Vec<Model>,
-    /// The machine that the gateway itself runs on.
-    pub pool: Pool,
+    /// At least one, of which at most one is embedded.
+    pub pools: Vec<Pool>,
+    pub fleet: Fleet,
     /// One of them is [`Workload::DEFAULT`].
     pub workloads: Vec<Workload>,
     /// How long the ledger keeps each request's own row.
@@ -60,16 +64,20 @@ pub struct Model {
     pub batch: BatchLimits,
     pub max_queue: usize,
     pub queue_timeout: Duration,
+    pub replication: Replication,
+    pub slo: Slo,
+    /// Where it may run. `None` for every pool that it fits.
+    pub pools: Option<Vec<String>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Pool {
-    pub name: String,
-    pub tier: Tier,
-    pub rate: Option<HourlyRate>,
-    pub memory_bytes: Option<u64>,
-    pub threads: Option<usize>,
-    pub kernels: Kernels,
+pub struct Fleet {
+    /// No machine is rented that would take all of them together past this.
+    pub max_rate: Option<HourlyRate>,
+    /// Where rented machines reach the gateway. `None` for the address that it listens on.
+    pub join_url: Option<String>,
+    /// When the daily audit is sent, in UTC.
+    pub audit_at: Time,
 }
 
 /// Where notifications go.
@@ -78,14 +86,6 @@ pub enum Webhook {
     Url(String),
     /// The name of an environment variable that holds the URL.
     FromEnvironment(String),
-}
-
-/// How a pool's machines are paid for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Tier {
-    Reserved,
-    OnDemand,
-    Spot,
 }
 
 impl Registry {
@@ -140,7 +140,14 @@ impl Model {
             batch: BatchLimits::default(),
             max_queue: 256,
             queue_timeout: Duration::from_secs(300),
+            replication: Replication::default(),
+            slo: Slo::default(),
+            pools: None,
         }
+    }
+
+    pub fn may_run_on(&self, pool: &Pool) -> bool {
+        self.pools.as_ref().is_none_or(|names| names.contains(&pool.name))
     }
 }
 
@@ -151,7 +158,8 @@ impl Default for Registry {
             server: Server::default(),
             cache: Cache::default(),
             models: Vec::new(),
-            pool: Pool::default(),
+            pools: vec![Pool::new("local", Provider::Embedded)],
+            fleet: Fleet::default(),
             workloads: vec![Workload::new(Workload::DEFAULT)],
             retention: Duration::from_secs(30 * 24 * 3600),
             webhook: None,
@@ -177,27 +185,8 @@ impl Default for Cache {
     }
 }
 
-impl Default for Pool {
+impl Default for Fleet {
     fn default() -> Self {
-        Self {
-            name: "local".into(),
-            tier: Tier::Reserved,
-            rate: None,
-            memory_bytes: None,
-            threads: None,
-            kernels: Kernels::Auto,
-        }
-    }
-}
-
-impl Named for Tier {
-    const ALL: &[Self] = &[Self::Reserved, Self::OnDemand, Self::Spot];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Reserved => "reserved",
-            Self::OnDemand => "on-demand",
-            Self::Spot => "spot",
-        }
+        Self { max_rate: None, join_url: None, audit_at: Time::constant(9, 0, 0, 0) }
     }
 }

@@ -1,19 +1,19 @@
 //! Each table of the file, and the rules that span tables.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::BatchLimits;
 use toml::de::DeTable;
 
-use crate::source::{at_revision, is_plain_path, parse_source, resolve_path};
+use crate::models::{MODEL, SLO, models};
+use crate::pools::{COMMAND, FLEET, POOL, fleet, pools};
+use crate::source::{is_plain_path, resolve_path};
 use crate::table::{Entry, Table, suggest};
-use crate::values::{address, boolean, bytes, count, duration, name, not_one_of, one_of, rate, string, strings};
+use crate::values::{address, boolean, bytes, count, duration, string};
 use crate::workloads::{BUDGET, LIMITS, WORKLOAD, workloads};
-use crate::{Cache, Model, Pool, Problem, Registry, Server, Webhook};
+use crate::{Cache, Problem, Registry, Server, Webhook};
 
-const MAX_NAME_BYTES: usize = 256;
+pub const MAX_NAME_BYTES: usize = 256;
 
 pub struct Section {
     pub header: &'static str,
@@ -22,7 +22,7 @@ pub struct Section {
 
 const TOP: Section = Section {
     header: "this file",
-    keys: &["server", "cache", "models", "pools", "workloads", "ledger", "notifications"],
+    keys: &["server", "cache", "models", "pools", "fleet", "workloads", "ledger", "notifications"],
 };
 const SERVER: Section = Section {
     header: "[server]",
@@ -31,26 +31,6 @@ const SERVER: Section = Section {
 const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
 const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
 const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
-const MODEL: Section = Section {
-    header: "[models.NAME]",
-    keys: &[
-        "source",
-        "revision",
-        "precision",
-        "context",
-        "aliases",
-        "pools",
-        "kv_cache",
-        "batch_tokens",
-        "batch_sequences",
-        "max_queue",
-        "queue_timeout",
-    ],
-};
-const POOL: Section = Section {
-    header: "[pools.NAME]",
-    keys: &["provider", "tier", "hourly_usd", "device", "memory", "threads", "kernels"],
-};
 
 /// vLLM's and LiteLLM's names for our keys.
 const OTHER_NAMES: [(&str, &str); 8] = [
@@ -68,15 +48,16 @@ pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let document = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
     let top = Table::new(document.get_ref());
     TOP.check(&top)?;
-    let pool = pool(&top.table("pools", "pools.NAME")?)?;
+    let pools = pools(&top.table("pools", "pools.NAME")?, base)?;
     Ok(Registry {
         server: server(&top.table("server", "server")?, base)?,
         cache: cache(&top.table("cache", "cache")?)?,
-        models: models(&top.table("models", "models.NAME")?, &pool, base)?,
-        workloads: workloads(&top.table("workloads", "workloads.NAME")?, &pool)?,
+        models: models(&top.table("models", "models.NAME")?, &pools, base)?,
+        workloads: workloads(&top.table("workloads", "workloads.NAME")?, &pools)?,
         retention: retention(&top.table("ledger", "ledger")?)?,
         webhook: webhook(&top.table("notifications", "notifications")?)?,
-        pool,
+        fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,
+        pools,
     })
 }
 
@@ -123,95 +104,12 @@ fn webhook(table: &Table<'_>) -> Result<Option<Webhook>, Problem> {
     Ok(variable.or(url))
 }
 
-fn pool(pools: &Table<'_>) -> Result<Pool, Problem> {
-    let mut embedded = None;
-    for entry in &pools.entries {
-        let table = POOL.open(entry, "pools")?;
-        table.get("provider", one_of(&["embedded"]))?;
-        table.get("device", one_of(&["auto", "cpu"]))?;
-        if embedded.is_some() {
-            return Err(entry
-                .problem("there can be only one embedded pool")
-                .hint("it is the machine that aloft runs on"));
-        }
-        check_name(entry)?;
-        let default = Pool::default();
-        embedded = Some(Pool {
-            name: entry.key.to_owned(),
-            tier: table.get("tier", name)?.unwrap_or(default.tier),
-            rate: table.get("hourly_usd", rate)?,
-            memory_bytes: table.get("memory", bytes)?,
-            threads: table.get("threads", count(1..=1024))?,
-            kernels: table.get("kernels", name)?.unwrap_or(default.kernels),
-        });
-    }
-    Ok(embedded.unwrap_or_default())
-}
-
 /// The name of a pool or a workload goes into headers, URLs and commands as it is.
 pub fn check_name(entry: &Entry<'_>) -> Result<(), Problem> {
     if !is_plain_path(entry.key) || entry.key.contains('/') || entry.key.len() > MAX_NAME_BYTES {
         return Err(entry.problem("this name may hold only letters, digits, `.`, `_` and `-`"));
     }
     Ok(())
-}
-
-fn models(tables: &Table<'_>, pool: &Pool, base: &Path) -> Result<Vec<Model>, Problem> {
-    let mut owners = HashMap::new();
-    let mut models = Vec::new();
-    for entry in &tables.entries {
-        let model = model(entry, pool, base)?;
-        for name in [&model.name].into_iter().chain(&model.aliases) {
-            if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-                return Err(
-                    entry.problem(format!("{name:?} must be from 1 to {MAX_NAME_BYTES} bytes of printable text"))
-                );
-            }
-            if let Some(owner) = owners.insert(name.clone(), entry.key) {
-                let problem = entry.problem(format!("the name `{name}` already belongs to the model `{owner}`"));
-                return Err(problem.hint("give each name and alias once"));
-            }
-        }
-        models.push(model);
-    }
-    if models.is_empty() {
-        let hint = "add a line [models.chat], and under it: source = \"HuggingFaceTB/SmolLM2-360M-Instruct\"";
-        return Err(Problem::new("names no model").hint(hint));
-    }
-    Ok(models)
-}
-
-fn model(entry: &Entry<'_>, pool: &Pool, base: &Path) -> Result<Model, Problem> {
-    let table = MODEL.open(entry, "models")?;
-    let Some(source) = table.get("source", |value| parse_source(&string(value)?, base))? else {
-        return Err(entry
-            .problem(format!("the model `{}` has no `source`", entry.key))
-            .hint("give it a hub id or a folder"));
-    };
-    let source = table.get("revision", |value| at_revision(source.clone(), string(value)?))?.unwrap_or(source);
-    table.get("pools", |value| match &strings(value)?[..] {
-        [] => Err(Problem::new("is empty, so the model could run nowhere")),
-        names => {
-            names.iter().find(|&name| *name != pool.name).map_or(Ok(()), |name| Err(not_one_of(name, &[&pool.name])))
-        }
-    })?;
-
-    let default = Model::new(entry.key.to_owned(), source);
-    let tokens = table.get("batch_tokens", count(1..=65_536))?.unwrap_or(default.batch.tokens);
-    let sequences = table.get("batch_sequences", |value| {
-        count(1..=tokens)(value)
-            .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
-    })?;
-    Ok(Model {
-        aliases: table.get("aliases", strings)?.unwrap_or_default(),
-        precision: table.get("precision", name)?.unwrap_or(default.precision),
-        context: table.get("context", count(2..=1 << 26))?,
-        kv_cache_bytes: table.get("kv_cache", bytes)?,
-        batch: BatchLimits { tokens, sequences: sequences.unwrap_or(default.batch.sequences.min(tokens)) },
-        max_queue: table.get("max_queue", count(0..=1_000_000))?.unwrap_or(default.max_queue),
-        queue_timeout: table.get("queue_timeout", duration)?.unwrap_or(default.queue_timeout),
-        ..default
-    })
 }
 
 impl Section {
@@ -238,16 +136,19 @@ impl Section {
 
     pub fn check(&self, table: &Table<'_>) -> Result<(), Problem> {
         let Some(stray) = table.entries.iter().find(|entry| !self.keys.contains(&entry.key)) else { return Ok(()) };
-        let hint = match [SERVER, CACHE, LEDGER, NOTIFICATIONS, MODEL, POOL, WORKLOAD, BUDGET, LIMITS]
-            .iter()
-            .find(|section| section.keys.contains(&stray.key))
-        {
-            Some(section) => format!("it belongs under {}", section.header),
-            None => match OTHER_NAMES.iter().find(|(theirs, ours)| *theirs == stray.key && self.keys.contains(ours)) {
-                Some((_, ours)) => format!("aloft calls it `{ours}`"),
-                None => suggest(stray.key, self.keys),
-            },
-        };
+        let hint =
+            match [SERVER, CACHE, LEDGER, NOTIFICATIONS, MODEL, SLO, POOL, COMMAND, FLEET, WORKLOAD, BUDGET, LIMITS]
+                .iter()
+                .find(|section| section.keys.contains(&stray.key))
+            {
+                Some(section) => format!("it belongs under {}", section.header),
+                None => {
+                    match OTHER_NAMES.iter().find(|(theirs, ours)| *theirs == stray.key && self.keys.contains(ours)) {
+                        Some((_, ours)) => format!("aloft calls it `{ours}`"),
+                        None => suggest(stray.key, self.keys),
+                    }
+                }
+            };
         Err(stray.problem(format!("unknown key `{}` in {}", stray.key, self.header)).hint(hint))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aloft_types::{HourlyRate, Named, NanoUsd};
 use bytesize::ByteSize;
+use jiff::civil::Time;
 use toml::de::DeValue;
 
 use crate::Problem;
@@ -47,23 +48,49 @@ pub fn count(range: RangeInclusive<usize>) -> impl FnOnce(&DeValue<'_>) -> Resul
 }
 
 pub fn bytes(value: &DeValue<'_>) -> Result<u64, Problem> {
-    let text = spelling(value);
+    parse_bytes(&spelling(value)).map_err(|problem| problem.but_was(value))
+}
+
+pub fn parse_bytes(text: &str) -> Result<u64, Problem> {
     // A bare 256 could be bytes or megabytes.
     let has_unit = text == "0" || text.ends_with(char::is_alphabetic);
     let size = text.parse::<ByteSize>().ok().filter(|size| has_unit && size.0 <= MAX_BYTES);
     size.map(|size| size.0).ok_or_else(|| {
-        Problem::new(format!("must be a size with a unit, up to 64 TiB, not {}", describe(value)))
-            .hint("write it like \"256 MiB\" or \"80GB\"")
+        Problem::new("must be a size with a unit, up to 64 TiB").hint("write it like \"256 MiB\" or \"80GB\"")
     })
 }
 
 pub fn duration(value: &DeValue<'_>) -> Result<Duration, Problem> {
+    parse_duration(&spelling(value)).map_err(|problem| problem.but_was(value))
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, Problem> {
     // In lower case, because to the parser "5M" is five months.
-    let duration = humantime::parse_duration(&spelling(value).to_lowercase()).ok();
+    let duration = humantime::parse_duration(&text.to_lowercase()).ok();
     duration.filter(|duration| !duration.is_zero() && *duration <= MAX_DURATION).ok_or_else(|| {
-        Problem::new(format!("must be a time with a unit, above zero and up to a year, not {}", describe(value)))
+        Problem::new("must be a time with a unit, above zero and up to a year")
             .hint("write it like \"30s\", \"5 min\" or \"1h\"")
     })
+}
+
+pub fn time_of_day(value: &DeValue<'_>) -> Result<Time, Problem> {
+    let text = value.as_datetime().map_or_else(|| spelling(value), ToString::to_string);
+    let time = ["%H:%M", "%H:%M:%S"].iter().find_map(|form| Time::strptime(form, &text).ok());
+    time.ok_or_else(|| Problem::new("must be a time of day in UTC").but_was(value).hint("write it like \"17:30\""))
+}
+
+/// A gateway's address, as an HTTP URL with no slash or `/v1` at its end.
+pub fn parse_url(text: &str) -> Result<String, Problem> {
+    let (scheme, rest) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+    let rest = rest.trim_end_matches('/').trim_end_matches("/v1");
+    let is_plain = rest.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
+        && rest.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._:/[]".contains(letter));
+    match &*scheme.to_lowercase() {
+        "http" | "ws" if is_plain => Ok(format!("http://{rest}")),
+        "https" | "wss" if is_plain => Ok(format!("https://{rest}")),
+        _ => Err(Problem::new("must be the gateway's URL")
+            .hint("write it like \"https://aloft.example.com\" or \"ws://10.0.0.5:8080\"")),
+    }
 }
 
 pub fn rate(value: &DeValue<'_>) -> Result<HourlyRate, Problem> {
@@ -107,11 +134,11 @@ pub fn parse_name<T: Named>(text: &str) -> Result<T, Problem> {
     T::from_name(text).ok_or_else(|| not_one_of(text, &T::names()))
 }
 
-/// For a key whose every allowed value means the same.
-pub fn one_of(choices: &[&str]) -> impl FnOnce(&DeValue<'_>) -> Result<(), Problem> {
-    move |value| match string(value)? {
-        text if choices.iter().any(|choice| choice.eq_ignore_ascii_case(&text)) => Ok(()),
-        text => Err(not_one_of(&text, choices)),
+pub fn one_of<'a>(choices: &[&'a str]) -> impl FnOnce(&DeValue<'_>) -> Result<&'a str, Problem> {
+    move |value| {
+        let text = string(value)?;
+        let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(&text));
+        choice.copied().ok_or_else(|| not_one_of(&text, choices))
     }
 }
 
@@ -126,6 +153,13 @@ fn spelling(value: &DeValue<'_>) -> String {
         DeValue::Integer(integer) => integer.to_string(),
         DeValue::Float(float) => float.to_string(),
         _ => String::new(),
+    }
+}
+
+impl Problem {
+    fn but_was(mut self, value: &DeValue<'_>) -> Self {
+        self.message += &format!(", not {}", describe(value));
+        self
     }
 }
 

@@ -1,11 +1,11 @@
 //! `[workloads.NAME]`.
 
-use aloft_types::{Budget, BudgetAction, Period, Workload};
+use aloft_types::{Budget, BudgetAction, Period, Pool, Workload};
 
+use crate::Problem;
 use crate::sections::{Section, check_name};
 use crate::table::{Entry, Table};
 use crate::values::{count, dollars, duration, name, string};
-use crate::{Pool, Problem};
 
 const MAX_PER_MINUTE: usize = 1_000_000_000_000;
 
@@ -15,15 +15,15 @@ pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &
 pub const LIMITS: Section =
     Section { header: "[workloads.NAME.limits]", keys: &["requests_per_minute", "tokens_per_minute"] };
 
-pub fn workloads(tables: &Table<'_>, pool: &Pool) -> Result<Vec<Workload>, Problem> {
-    let mut workloads = tables.entries.iter().map(|entry| workload(entry, pool)).collect::<Result<Vec<_>, _>>()?;
+pub fn workloads(tables: &Table<'_>, pools: &[Pool]) -> Result<Vec<Workload>, Problem> {
+    let mut workloads = tables.entries.iter().map(|entry| workload(entry, pools)).collect::<Result<Vec<_>, _>>()?;
     if tables.entry(Workload::DEFAULT).is_none() {
         workloads.push(Workload::new(Workload::DEFAULT));
     }
     Ok(workloads)
 }
 
-fn workload(entry: &Entry<'_>, pool: &Pool) -> Result<Workload, Problem> {
+fn workload(entry: &Entry<'_>, pools: &[Pool]) -> Result<Workload, Problem> {
     let table = WORKLOAD.open(entry, "workloads")?;
     check_name(entry)?;
     let limits = table.table("limits", "workloads.NAME.limits")?;
@@ -33,14 +33,14 @@ fn workload(entry: &Entry<'_>, pool: &Pool) -> Result<Workload, Problem> {
         name: entry.key.into(),
         owner: table.get("owner", string)?,
         priority: table.get("priority", name)?.unwrap_or_default(),
-        budget: table.entry("budget").map(|entry| budget(entry, pool)).transpose()?,
+        budget: table.entry("budget").map(|entry| budget(entry, pools)).transpose()?,
         requests_per_minute: limit("requests_per_minute")?,
         tokens_per_minute: limit("tokens_per_minute")?,
         queue_timeout: table.get("queue_timeout", duration)?,
     })
 }
 
-fn budget(entry: &Entry<'_>, pool: &Pool) -> Result<Budget, Problem> {
+fn budget(entry: &Entry<'_>, pools: &[Pool]) -> Result<Budget, Problem> {
     let example = |problem: Problem| problem.hint("write it like: budget = { usd = 200, per = \"month\" }");
     let table = entry.table("").map_err(example)?;
     BUDGET.check(&table)?;
@@ -49,9 +49,9 @@ fn budget(entry: &Entry<'_>, pool: &Pool) -> Result<Budget, Problem> {
         per: table.get("per", name)?.unwrap_or(Period::Month),
         action: table.get("action", name)?.unwrap_or(BudgetAction::Block),
     };
-    if pool.rate.is_none() {
-        let problem = entry.problem("this budget could never be spent, because the machine has no price");
-        return Err(problem.hint(format!("set `hourly_usd` under [pools.{}]", pool.name)));
+    if pools.iter().all(|pool| pool.rate.is_none()) {
+        let problem = entry.problem("this budget could never be spent, because no pool has a price");
+        return Err(problem.hint(format!("set `hourly_usd` under [pools.{}]", pools[0].name)));
     }
     Ok(budget)
 }

@@ -1,8 +1,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_registry::{Error, Model, Registry, Tier};
-use aloft_types::{Budget, BudgetAction, HourlyRate, NanoUsd, Period, Precision, Priority, Source, Workload};
+use aloft_registry::{Error, Model, Registry};
+use aloft_types::{
+    Budget, BudgetAction, HourlyRate, NanoUsd, Period, Precision, Priority, Provider, Source, Tier, WhenIdle, Workload,
+};
 
 const SHIPPED: &str = include_str!("../../../models.toml");
 const MODEL: &str = "[models.chat]\nsource = \"org/model\"\n";
@@ -19,12 +21,12 @@ fn a_model_with_a_source_is_a_whole_registry() {
 
 #[test]
 fn the_shipped_file_is_valid_with_or_without_its_commented_keys() {
-    assert!(parse(SHIPPED).unwrap().pool.rate.is_some());
+    assert!(parse(SHIPPED).unwrap().pools[0].rate.is_some());
     let is_setting = |line: &&str| line.starts_with('[') || line.split(' ').nth(1) == Some("=");
     let lines: Vec<_> =
         SHIPPED.lines().map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line)).collect();
     let uncommented = parse(&lines.join("\n")).unwrap();
-    assert_eq!((uncommented.pool.threads, uncommented.workloads.len()), (Some(2), 2));
+    assert_eq!((uncommented.pools[0].hardware.threads, uncommented.workloads.len()), (Some(2), 2));
 }
 
 #[test]
@@ -33,11 +35,11 @@ fn a_file_is_read_as_it_was_meant() {
         [models.\"qwen2.5\"]\nsource = \" https://huggingface.co/org/model/ \"\nprecision = \"Q8\"\ncontext = 8_192\n\
         aliases = \"one\"\nqueue_timeout = \"2M\"\nbatch_tokens = \"32\"\n\
         [pools.box]\ntier = \"On_Demand\"\nhourly_usd = 2\nmemory = \"80GB\"\n";
-    let Registry { server, cache, models, pool, .. } = parse(&text.replace('\n', "\r\n")).unwrap();
+    let Registry { server, cache, models, pools, .. } = parse(&text.replace('\n', "\r\n")).unwrap();
     assert_eq!(server.listen.to_string(), "127.0.0.1:9000");
     assert_eq!((cache.bytes, cache.ttl), (1 << 30, Duration::from_secs(300)));
     assert_eq!(
-        (pool.tier, pool.rate, pool.memory_bytes),
+        (pools[0].tier, pools[0].rate, pools[0].hardware.memory_bytes),
         (Tier::OnDemand, HourlyRate::from_usd(2.0), Some(80_000_000_000))
     );
     let model = &models[0];
@@ -62,6 +64,23 @@ fn workloads_are_read_and_there_is_always_a_default_one() {
         ..Workload::new("search")
     };
     assert_eq!(parse(&format!("{MODEL}{text}")).unwrap().workloads, [search, Workload::new("default")]);
+}
+
+#[test]
+fn a_fleet_is_read_and_has_no_embedded_pool_unless_it_names_one() {
+    let text = "min_replicas = 0\nslo = { first_token = \"500 ms\" }\n[fleet]\njoin_url = \"WSS://gateway.example.com/v1/\"\n\
+        audit_at = 17:30:00\n[pools.cloud]\nprovider = \"Command\"\nmin_machines = 2\nwhen_idle = \"Notify\"\n\
+        [pools.cloud.command]\nlaunch = \"./up --fast\"\nlist = [\"./ls\", \"-l\"]\nterminate = \"./down\"";
+    let Registry { models, pools, fleet, .. } = parse(&format!("{MODEL}{text}")).unwrap();
+    assert_eq!((models[0].replication.min, models[0].slo.first_token.as_millis()), (0, 500));
+    assert_eq!(
+        (fleet.join_url.unwrap(), fleet.audit_at.to_string()),
+        ("https://gateway.example.com".into(), "17:30:00".into())
+    );
+    let [pool] = &pools[..] else { panic!("{pools:?}") };
+    assert_eq!((pool.tier, pool.max_machines, pool.when_idle), (Tier::OnDemand, 2, WhenIdle::Notify));
+    let Provider::Command(programs) = &pool.provider else { panic!("{pool:?}") };
+    assert!(programs.launch == ["sh", "-c", "./up --fast"] && programs.list == ["./ls", "-l"]);
 }
 
 #[test]
@@ -96,6 +115,18 @@ fn errors_show_the_line_and_a_hint() {
         "[pools.a]\nhourly_usd = -1",
         "[pools.a]\nprovider = \"ec2\"",
         "[pools.a]\n[pools.b]",
+        "[pools.a]\nmax_machines = 2",
+        "[pools.a]\nprovider = \"manual\"\nmax_lifetime = \"1h\"",
+        "[pools.a]\nprovider = \"process\"\nmin_machines = 3\nmax_machines = 2",
+        "[pools.a]\nprovider = \"command\"\ncommand = { launch = \"up\", list = \"ls\" }",
+        "[pools.a]\nprovider = \"process\"\n[fleet]\nmax_hourly_usd = 5",
+        "[pools.a]\nhourly_usd = 6\n[fleet]\nmax_hourly_usd = 5",
+        "[fleet]\naudit_at = \"9am\"",
+        "[fleet]\njoin_url = \"ftp://host\"",
+        "min_replicas = 2",
+        "idle_timeout = \"5m\"",
+        "slo = \"2s\"",
+        "slo = { ttft = \"2s\" }",
         "max_model_len = 4096",
         "[workloads.search]\nbudget = { usd = 200 }",
         "[workloads.search]\nbudget = 200",

@@ -1,5 +1,6 @@
 //! Test support. Nothing in the product depends on this crate.
 
+pub mod cloud;
 pub mod http;
 pub mod reference;
 pub mod scripted;
@@ -33,6 +34,12 @@ pub fn eventually<T>(mut find: impl FnMut() -> Option<T>) -> T {
         assert!(Instant::now() < deadline, "gave up waiting");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Sends a signal, such as `KILL`, to a process that the test has caused to start.
+pub fn signal(pid: impl ToString, name: &str) -> bool {
+    let mut kill = std::process::Command::new("sh");
+    kill.args(["-c", r#"kill -s "$0" "$1""#, name, &pid.to_string()]).output().unwrap().status.success()
 }
 
 /// A greedy sequence with no end token.

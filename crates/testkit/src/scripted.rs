@@ -74,6 +74,10 @@ impl Model for Scripted {
         emit: &mut dyn FnMut(&[f32]),
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass, ModelError> {
+        // A worker times a new model on token 0, and that is no step.
+        if chunks.iter().flat_map(|chunk| chunk.tokens).all(|&token| token == 0) {
+            return Ok(Pass::Complete);
+        }
         let fault = self.controls.begin_step(chunks);
         if interrupt() {
             return Ok(Pass::Interrupted);

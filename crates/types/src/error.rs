@@ -33,6 +33,8 @@ pub enum ErrorKind {
     OverBudget,
     Internal,
     Unavailable,
+    NoWorker,
+    WorkersLost,
     LedgerUnavailable,
 }
 
@@ -92,6 +94,8 @@ impl ErrorKind {
             Self::OverBudget => (429, "insufficient_quota"),
             Self::Internal => (500, "internal_error"),
             Self::Unavailable => (503, "unavailable"),
+            Self::NoWorker => (503, "no_worker"),
+            Self::WorkersLost => (503, "workers_lost"),
             Self::LedgerUnavailable => (503, "ledger_unavailable"),
         }
     }

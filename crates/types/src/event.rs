@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::NanoUsd;
 
 /// One piece of an answer. Every wire format is rendered from a stream of these.
@@ -42,7 +44,7 @@ pub struct Candidate {
     pub logprob: f32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FinishReason {
     Stop,
     Length,

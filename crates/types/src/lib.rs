@@ -4,6 +4,7 @@ mod error;
 mod event;
 pub mod model;
 mod money;
+mod pool;
 pub mod protocol;
 mod request;
 mod settings;
@@ -12,8 +13,9 @@ mod workload;
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Candidate, Choice, Delta, Event, FinishReason, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd};
+pub use pool::{Hardware, Pool, Programs, Provider, Tier, WhenIdle};
 pub use request::{Conversation, Input, Message, Prompt, Request, Role, Sampling, ToolCall};
-pub use settings::{BatchLimits, Kernels, Named, Precision, Source};
+pub use settings::{BatchLimits, Kernels, Named, Precision, Replication, Slo, Source, Span};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::TokenId;
 
 /// Positions in one page of the KV cache.
@@ -39,7 +41,7 @@ pub enum Pass {
 }
 
 /// The time that a model takes over one token, with no other in the batch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Speed {
     pub per_input_token: Duration,
     pub per_output_token: Duration,

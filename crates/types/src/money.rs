@@ -2,6 +2,8 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 const NANOS_PER_UNIT: f64 = 1e9;
 const NANOSECONDS_PER_HOUR: u128 = 3_600_000_000_000;
 
@@ -44,7 +46,7 @@ impl fmt::Display for NanoUsd {
 }
 
 /// A machine's time, by what it went on.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceTime {
     /// Reading prompts.
     pub input: Duration,

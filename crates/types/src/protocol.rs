@@ -1,22 +1,98 @@
 //! What a gateway and a worker say to each other. It is tokens only: the gateway owns text.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::{DeviceTime, FinishReason, Priority, Sampling, TokenId};
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+use crate::model::Speed;
+use crate::{BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, Precision, Priority, Sampling, Source, TokenId};
+
+/// Raise it with any change to a type in this file, or to one that they hold.
+pub const VERSION: u32 = 1;
+
+/// The gateway's first word.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The worker's, from now on.
+    pub id: String,
+    pub hardware: Hardware,
+    pub orphan_timeout: Option<Duration>,
+}
+
+/// The worker's answer: what it has to offer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Hello {
+    pub device: String,
+    /// For weights, scratch and KV caches.
+    pub memory_bytes: u64,
+    pub threads: usize,
+    pub kernels: Kernels,
+    /// Workers with the same kernels and the same number here give the same bits.
+    pub arithmetic: u32,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SequenceId(pub u64);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Command {
     /// Sequences that join the queue together.
     Start(Vec<Sequence>),
     /// Ends a sequence before the next step. One that has already ended is ignored.
     Cancel(SequenceId),
+    /// Every model that the worker is to have. It unloads the others first, and answers for each of these.
+    Hold(Vec<Replica>),
+    /// The machine is no longer wanted.
+    Dismiss,
+}
+
+/// From a worker.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Message {
+    Report(Report),
+    Loaded {
+        model: String,
+        speed: Speed,
+    },
+    LoadFailed {
+        model: String,
+        problem: String,
+    },
+    /// The machine is about to go, and gives up all its sequences.
+    Leaving,
+}
+
+/// One worker's copy of a model.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub model: String,
+    pub files: Files,
+    pub precision: Precision,
+    pub batch: BatchLimits,
+    pub context: usize,
+    pub kv_pages: usize,
+}
+
+/// Names the same bytes on every machine.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Files {
+    /// A hub model at one commit, or a folder on the gateway's machine.
+    pub source: Source,
+    /// For a folder, what a worker needs from it.
+    pub digests: Vec<FileDigest>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileDigest {
+    pub name: String,
+    pub bytes: u64,
+    /// BLAKE3, in hexadecimal.
+    pub digest: String,
 }
 
 /// All that a worker needs to start a sequence, or to resume one that another began.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Sequence {
     pub id: SequenceId,
     pub model: String,
@@ -41,7 +117,7 @@ pub struct Sequence {
 /// What happened to each sequence during one turn of the worker's loop.
 pub type Report = Vec<(SequenceId, Update)>;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Update {
     /// The sequence left the queue, and found this much of its prompt already computed.
     Started {
@@ -59,7 +135,7 @@ pub enum Update {
     Ended(Ending),
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Ending {
     Finished(FinishReason),
     Cancelled,
@@ -67,7 +143,7 @@ pub enum Ending {
 }
 
 /// A token's logprob under the model, before any bias, penalty or temperature.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Score {
     pub logprob: f32,
     /// The likeliest tokens at this position, best first.

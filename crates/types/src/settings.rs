@@ -2,6 +2,9 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 /// An enum that operators spell out in `models.toml` or on the command line.
 pub trait Named: Copy + 'static {
@@ -21,7 +24,7 @@ pub trait Named: Copy + 'static {
 }
 
 /// Where a model's files are.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Hub { repo: String, revision: String },
     Folder(PathBuf),
@@ -37,7 +40,7 @@ impl fmt::Display for Source {
 }
 
 /// How weights are held in memory.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
     /// 8-bit weights in blocks of 32, and an f16 KV cache.
     #[default]
@@ -57,7 +60,7 @@ impl Named for Precision {
 }
 
 /// Which code does the arithmetic.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kernels {
     /// The fastest that the CPU runs.
     #[default]
@@ -84,7 +87,7 @@ impl Named for Kernels {
 }
 
 /// The most that one engine step takes on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchLimits {
     /// Prompt and generated tokens together.
     pub tokens: usize,
@@ -95,5 +98,50 @@ pub struct BatchLimits {
 impl Default for BatchLimits {
     fn default() -> Self {
         Self { tokens: 256, sequences: 64 }
+    }
+}
+
+/// The latency that a model's requests should get.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slo {
+    pub first_token: Duration,
+    pub per_token: Duration,
+}
+
+impl Default for Slo {
+    fn default() -> Self {
+        Self { first_token: Duration::from_secs(2), per_token: Duration::from_millis(100) }
+    }
+}
+
+/// How many workers hold a model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Replication {
+    /// With 0, the model loads on demand.
+    pub min: usize,
+    pub max: usize,
+    /// How long a model that loads on demand stays where it is not needed.
+    pub idle_timeout: Duration,
+}
+
+impl Default for Replication {
+    fn default() -> Self {
+        Self { min: 1, max: usize::MAX, idle_timeout: Duration::from_secs(5 * 60) }
+    }
+}
+
+/// A length of time for people to read.
+pub struct Span(pub Duration);
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tenths = |seconds: f64| (self.0.as_secs_f64() / seconds * 10.0).round() / 10.0;
+        match self.0.as_secs() {
+            0 => write!(f, "{} ms", self.0.as_millis()),
+            1..120 => write!(f, "{} s", tenths(1.0)),
+            120..7_200 => write!(f, "{} min", tenths(60.0)),
+            7_200..172_800 => write!(f, "{} h", tenths(3_600.0)),
+            _ => write!(f, "{} days", tenths(86_400.0)),
+        }
     }
 }

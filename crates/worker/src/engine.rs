@@ -57,6 +57,11 @@ impl Engine {
         }
     }
 
+    pub fn end_all(&mut self, report: &mut Report) {
+        let ids: Vec<SequenceId> = self.generations.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.end(id, Ending::Cancelled, report));
+    }
+
     /// Sends two reports: who has left the queue, and then what came of the step. The step is given up
     /// as soon as `outranked` says that work has come which outranks its highest priority.
     pub fn step(&mut self, send: &mut impl FnMut(Report), outranked: &mut impl FnMut(Priority) -> bool) {

@@ -1,4 +1,4 @@
-//! Runs models for a gateway: commands come in, reports go out.
+//! Runs models for a gateway: commands come in, messages go out.
 //!
 //! All of a worker's models take turns on one thread. The machine does one step at a time, so no
 //! moment of its time is charged twice.
@@ -6,59 +6,123 @@
 mod engine;
 mod generation;
 mod logits;
+pub mod remote;
 mod sampler;
+mod shelf;
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
 
 use aloft_types::Priority;
-use aloft_types::protocol::{Command, Ending, Report, Update};
+use aloft_types::model::Model;
+use aloft_types::protocol::{Command, Ending, Message, Replica, Report, Update};
 
 pub use engine::{Engine, measure_speed};
 
-#[derive(Default)]
+use shelf::Shelf;
+
+/// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
+pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send + Sync>;
+
+/// Where a worker's messages go. It must not block.
+pub type Outlet = Box<dyn FnMut(Message) + Send>;
+
+/// The handle on a worker's thread. Dropping it stops the worker.
 pub struct Worker {
-    /// By name. The one that has waited longest for a step is first.
-    engines: Vec<(String, Engine)>,
+    inputs: Sender<Input>,
+    thread: JoinHandle<()>,
+    pulse: Arc<Pulse>,
+}
+
+enum Input {
+    Command(Command),
+    Connect(Outlet),
+    Loaded(Replica, Result<Box<dyn Model>, String>),
+    Stop,
 }
 
 impl Worker {
-    pub fn add(&mut self, model: &str, engine: Engine) {
-        self.engines.push((model.to_owned(), engine));
+    pub fn spawn(loader: Loader) -> std::io::Result<Self> {
+        let ((inputs, inbox), pulse) = (mpsc::channel(), Arc::<Pulse>::default());
+        let steps =
+            Steps { shelf: Shelf::new(loader, inputs.clone()), outlet: Box::new(drop), pulse: Arc::clone(&pulse) };
+        let thread = thread::Builder::new().name("worker".into()).spawn(move || steps.run(&inbox))?;
+        Ok(Self { inputs, thread, pulse })
     }
 
-    /// Works until the sender of `commands` is dropped. `send` must not block.
-    pub fn run(mut self, commands: &Receiver<Command>, mut send: impl FnMut(Report)) {
-        // Commands that were read in the middle of a step.
-        let mut inbox = VecDeque::new();
+    /// Ends the sequences of the connection before, and keeps its models. A crash drops `outlet`.
+    pub fn connect(&self, outlet: Outlet) {
+        let _ = self.inputs.send(Input::Connect(outlet));
+    }
+
+    pub fn obey(&self, command: Command) {
+        let _ = self.inputs.send(Input::Command(command));
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// How many calls in a row, this one included, have found the worker in the same layer of one step.
+    fn stalled_checks(&self) -> u32 {
+        self.pulse.0.fetch_update(Relaxed, Relaxed, |count| (count > 0).then_some(count + 1)).unwrap_or(0)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.inputs.send(Input::Stop);
+    }
+}
+
+/// 0 between steps. A step sets it to 1 at every layer, and whoever watches counts it up.
+#[derive(Default)]
+struct Pulse(AtomicU32);
+
+struct Steps {
+    shelf: Shelf,
+    outlet: Outlet,
+    pulse: Arc<Pulse>,
+}
+
+impl Steps {
+    fn run(mut self, inbox: &Receiver<Input>) {
+        // Inputs that were read in the middle of a step.
+        let mut early = VecDeque::new();
         loop {
-            let command = inbox.pop_front().map_or_else(|| commands.try_recv(), Ok);
-            match (command, self.next_engine()) {
-                (Ok(command), _) => send(self.obey(command)),
-                (Err(TryRecvError::Empty), None) => inbox.extend(commands.recv()),
-                (Err(TryRecvError::Empty), Some(index)) => {
-                    self.engines[index].1.step(&mut send, &mut |priority| {
-                        inbox.extend(commands.try_iter());
-                        inbox.iter().any(|command| outranks(command, priority))
-                    });
-                    self.engines[index..].rotate_left(1);
+            match early.pop_front().or_else(|| inbox.try_recv().ok()) {
+                Some(Input::Stop) => return,
+                Some(Input::Command(command)) => self.obey(command),
+                Some(Input::Loaded(replica, outcome)) => self.shelf.receive(replica, outcome, &mut self.outlet),
+                Some(Input::Connect(outlet)) => {
+                    self.shelf.engines().for_each(|engine| engine.end_all(&mut Report::new()));
+                    self.outlet = outlet;
                 }
-                (Err(TryRecvError::Disconnected), _) => return,
+                None => match self.shelf.next_turn() {
+                    None => early.extend(inbox.recv()),
+                    Some(engine) => {
+                        self.pulse.0.store(1, Relaxed);
+                        engine.step(&mut |report| send(&mut self.outlet, report), &mut |priority| {
+                            self.pulse.0.store(1, Relaxed);
+                            early.extend(inbox.try_iter());
+                            early.iter().any(|input| outranks(input, priority))
+                        });
+                        self.pulse.0.store(0, Relaxed);
+                    }
+                },
             }
         }
     }
 
-    fn next_engine(&self) -> Option<usize> {
-        let busy = self.engines.iter().enumerate().filter_map(|(index, (_, engine))| Some((engine.urgency()?, index)));
-        busy.min().map(|(_, index)| index)
-    }
-
-    fn obey(&mut self, command: Command) -> Report {
+    fn obey(&mut self, command: Command) {
         let mut report = Report::new();
         match command {
             Command::Start(sequences) => {
                 for sequence in sequences {
-                    if let Some((_, engine)) = self.engines.iter_mut().find(|(name, _)| *name == sequence.model) {
+                    if let Some(engine) = self.shelf.engine(&sequence.model) {
                         engine.start(sequence, &mut report);
                     } else {
                         let ending = Ending::Failed(format!("the model `{}` is not loaded", sequence.model));
@@ -67,13 +131,21 @@ impl Worker {
                 }
             }
             Command::Cancel(id) => {
-                self.engines.iter_mut().for_each(|(_, engine)| engine.end(id, Ending::Cancelled, &mut report));
+                self.shelf.engines().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report))
             }
+            Command::Hold(replicas) => self.shelf.hold(replicas, &mut self.outlet),
+            Command::Dismiss => self.shelf.hold(Vec::new(), &mut self.outlet),
         }
-        report
+        send(&mut self.outlet, report);
     }
 }
 
-fn outranks(command: &Command, priority: Priority) -> bool {
-    matches!(command, Command::Start(sequences) if sequences.iter().any(|sequence| sequence.priority < priority))
+fn send(outlet: &mut Outlet, report: Report) {
+    if !report.is_empty() {
+        outlet(Message::Report(report));
+    }
+}
+
+fn outranks(input: &Input, priority: Priority) -> bool {
+    matches!(input, Input::Command(Command::Start(sequences)) if sequences.iter().any(|sequence| sequence.priority < priority))
 }

@@ -1,8 +1,10 @@
-use std::process::Command;
-
+use aloft_testkit::signal;
 use serde_json::{Value, json};
 
 use crate::process::{POOL, Serving, aloft, project};
+
+const MORE_POOLS: &str = "[pools.small]\nprovider = 'process'\nmemory = '500 KiB'\nthreads = 1\nkernels = 'portable'\n\
+    [pools.mine]\nprovider = 'manual'\n";
 
 fn transcript(registry: &str, arguments: &[&str]) -> String {
     let output = aloft(project(registry).path(), arguments).output().unwrap();
@@ -22,19 +24,23 @@ fn check_reports_the_fit_or_the_fault() {
             transcript(&valid.replace("portable", "reference"), &["check"]),
             transcript(&valid.replace("'.'", "'org/never-fetched'"), &["check"]),
             transcript(&valid, &["check", "--config", "absent.toml"]),
+            transcript(&format!("{valid}{MORE_POOLS}"), &["check"]),
         ]
         .join("\n")
     );
 }
 
 #[test]
-fn serve_refuses_what_it_should_not_start_with() {
+fn commands_refuse_what_they_should_not_start_with() {
     let valid = format!("{POOL}[models.chat]\nsource = '.'\n");
     insta::assert_snapshot!(
         [
             transcript(&valid, &["serve", "--listen", "0.0.0.0:0"]),
             transcript(&valid, &["serve", "--model", "./absent"]),
             transcript(&format!("{valid}context = 513"), &["serve", "--listen", "0"]),
+            transcript(&valid, &["status"]),
+            transcript(&valid, &["worker", "--join", "ws://127.0.0.1:1", "--pool", "mine"]),
+            transcript(&valid, &["keys", "create", "--pool", "local"]),
         ]
         .join("\n")
     );
@@ -61,7 +67,7 @@ fn sigterm_lets_a_stream_finish_and_exits_cleanly() {
     let request =
         json!({ "model": ".", "prompt": "hi", "max_tokens": 500, "n": 32, "ignore_eos": true, "stream": true });
     let stream = server.client.begin("/v1/completions", &request);
-    assert!(Command::new("sh").args(["-c", &format!("kill {}", server.child.id())]).status().unwrap().success());
+    assert!(signal(server.child.id(), "TERM"));
     assert_eq!(stream.finish().texts().len(), 32);
     assert!(server.child.wait().unwrap().success());
 }

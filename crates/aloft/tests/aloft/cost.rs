@@ -53,7 +53,12 @@ fn ledger() -> TempDir {
         row(30, "search", 4, ""),
     ];
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        Ledger::open(folder.path()).await.unwrap().write(&machine, started_at + HOUR * 72, &rows).await.unwrap();
+        Ledger::open(folder.path())
+            .await
+            .unwrap()
+            .write(&[(machine.clone(), started_at + HOUR * 72)], &rows)
+            .await
+            .unwrap();
     });
     folder
 }

@@ -3,6 +3,9 @@
 mod accounts;
 mod cli;
 mod cost;
+mod failover;
+mod fleet;
 mod process;
 mod reference;
+mod rentals;
 mod same_bits;

@@ -3,7 +3,7 @@
 //! A file appears in a snapshot only once it is whole and checked, and the cache is always asked
 //! before the network. So a model that was fetched once starts offline, at the same commit.
 
-mod download;
+pub(crate) mod download;
 mod remote;
 
 use std::path::{Path, PathBuf};
@@ -24,10 +24,7 @@ pub struct Hub {
 impl Hub {
     /// Reads the variables that the hub's own clients do.
     pub fn from_env() -> Self {
-        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
-        let caches = variable("XDG_CACHE_HOME")
-            .map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from);
-        let home = variable("HF_HOME").map_or_else(|| caches.join("huggingface"), PathBuf::from);
+        let home = variable("HF_HOME").map_or_else(|| caches().join("huggingface"), PathBuf::from);
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home.join("token")).ok());
         let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         Self {
@@ -68,6 +65,14 @@ impl Hub {
     }
 }
 
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub(crate) fn caches() -> PathBuf {
+    variable("XDG_CACHE_HOME").map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
+}
+
 const FOLDER_HINT: &str = "check the spelling, or start a folder's path with ./";
 
 /// One commit of one repository.
@@ -88,8 +93,8 @@ impl Snapshot {
         self.root.join("snapshots").join(&self.commit)
     }
 
-    /// The weights come last, so where they are whole, everything else is.
-    pub fn fetch_model(&self) -> Result<(), Error> {
+    /// All but the weights. Those come last, so where they are whole, everything else is.
+    pub fn fetch_text(&self) -> Result<(), Error> {
         self.require(TOKENIZER)?;
         let has_weights = [WEIGHTS, INDEX].iter().any(|name| self.folder().join(name).exists());
         for name in OPTIONAL_TEXT_FILES.into_iter().chain([INDEX]) {
@@ -103,6 +108,10 @@ impl Snapshot {
                 Err(error) => return Err(self.failed(name, error)),
             }
         }
+        Ok(())
+    }
+
+    pub fn fetch_weights(&self) -> Result<(), Error> {
         let index = self.folder().join(INDEX);
         if index.exists() {
             Index::read(&index)?.shards().into_iter().try_for_each(|shard| self.require(shard).map(drop))

@@ -1,7 +1,9 @@
 use std::fs;
 use std::path::Path;
 
+use aloft_checkpoint::{Hub, Manifest};
 use aloft_testkit::tiny;
+use aloft_types::Source;
 use serde_json::{Map, json};
 
 fn refusal(folder: &Path) -> String {
@@ -63,7 +65,7 @@ fn a_config_that_cannot_run_is_refused_by_name() {
 
 #[test]
 fn identity_follows_contents_not_place() {
-    let identity = |folder: &Path| tiny::open(folder).unwrap().identity().unwrap();
+    let identity = |folder: &Path| Manifest::of(&Source::Folder(folder.into()), &Hub::from_env()).unwrap().identity;
     let [first, same, other_weights] = [0, 0, 1].map(|seed| tiny::folder(&json!({}), seed));
     assert_eq!(identity(first.path()), identity(same.path()));
     assert_ne!(identity(first.path()), identity(other_weights.path()));

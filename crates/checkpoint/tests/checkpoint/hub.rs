@@ -1,6 +1,6 @@
 use std::fs;
 
-use aloft_checkpoint::{Checkpoint, Hub};
+use aloft_checkpoint::{Checkpoint, Hub, Manifest};
 use aloft_testkit::tiny;
 use aloft_types::Source;
 use serde_json::json;
@@ -111,15 +111,17 @@ fn a_wrong_or_refusing_endpoint_spoils_nothing() {
     Checkpoint::describe(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, &setup.hub).unwrap();
     assert!(setup.open_with(&wrong).is_err());
     let checkpoint = setup.open().unwrap();
-    let identity = checkpoint.identity().unwrap();
+    let source = Source::Hub { repo: "org/tiny".into(), revision: "main".into() };
+    let identity = |hub| Manifest::of(&source, hub).unwrap().identity;
+    let whole = identity(&setup.hub);
 
     // Weights without their template, as another client may leave them.
     fs::remove_file(checkpoint.folder.join("tokenizer_config.json")).unwrap();
-    assert_ne!(setup.open_with(&wrong).unwrap().identity().unwrap(), identity);
+    assert_ne!(identity(&wrong), whole);
     setup.fake.state.lock().required_token = Some("secret");
     setup.open().unwrap();
     setup.fake.state.lock().required_token = None;
-    assert_eq!(setup.open().unwrap().identity().unwrap(), identity);
+    assert_eq!(identity(&setup.hub), whole);
 }
 
 #[test]
@@ -127,5 +129,13 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let setup = Setup::new();
     tiny::write_json(setup.origin.path(), "config.json", &json!({ "model_type": "t5" }));
     assert!(setup.open().err().unwrap().contains("`t5`"));
+    assert_eq!(setup.fake.state.lock().weight_bytes_sent, 0);
+}
+
+#[test]
+fn a_gateway_pins_a_commit_and_fetches_no_weights() {
+    let setup = Setup::new();
+    let manifest = Manifest::of(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, &setup.hub).unwrap();
+    assert!(matches!(manifest.files.source, Source::Hub { revision, .. } if revision.len() == 40));
     assert_eq!(setup.fake.state.lock().weight_bytes_sent, 0);
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use aloft_ledger::report::Query;
-use aloft_ledger::{Key, Override};
+use aloft_ledger::{Holder, Key, Override};
 use aloft_types::{ApiError, ErrorKind, Named, NanoUsd};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{Accounts, Tenant, hash, new_secret};
 
 const KEY_PREFIX: &str = "sk-aloft-";
+const JOIN_TOKEN_PREFIX: &str = "aloft-join-";
 /// A key's id is this many of its first digits, so a key in hand can be found in the list.
 const ID_DIGITS: usize = 12;
 const REVOKE_RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -29,7 +30,10 @@ pub enum AdminCall {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NewKey {
-    pub workload: String,
+    /// For an API key.
+    pub workload: Option<String>,
+    /// For a join token.
+    pub pool: Option<String>,
     pub name: Option<String>,
 }
 
@@ -46,7 +50,10 @@ pub struct NewOverride {
 impl AdminCall {
     /// Takes a key's id, or the key itself. `None` if it could be neither.
     pub fn revoke(id_or_key: &str) -> Option<Self> {
-        let id = id_or_key.strip_prefix(KEY_PREFIX).map_or(Some(id_or_key), |digits| digits.get(..ID_DIGITS))?;
+        let id = id_or_key
+            .strip_prefix(KEY_PREFIX)
+            .or(id_or_key.strip_prefix(JOIN_TOKEN_PREFIX))
+            .map_or(Some(id_or_key), |digits| digits.get(..ID_DIGITS))?;
         (id.len() == ID_DIGITS && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
             .then(|| Self::RevokeKey { id: id.to_lowercase() })
     }
@@ -60,7 +67,8 @@ impl Accounts {
             AdminCall::RevokeKey { id } => self.revoke_key(&id).await,
             AdminCall::OverrideBudget(new) => self.override_budget(new).await,
             AdminCall::ListKeys => {
-                let mut keys: Vec<Key> = self.keys.read().values().cloned().collect();
+                let mut keys: Vec<Key> =
+                    self.keys.read().values().chain(self.join_tokens.read().values()).cloned().collect();
                 keys.sort_by_key(|key| key.created_at);
                 Ok(json!({ "keys": keys.iter().map(key_json).collect::<Value>() }))
             }
@@ -78,13 +86,26 @@ impl Accounts {
         Ok(self.ledger.report(query).await.map_err(ledger_failed)?.to_json())
     }
 
-    async fn create_key(&self, NewKey { workload, name }: NewKey) -> Result<Value, ApiError> {
-        self.tenant(&workload)?;
-        let secret = new_secret(KEY_PREFIX).map_err(|error| ApiError::new(ErrorKind::Internal, error.to_string()))?;
+    async fn create_key(&self, NewKey { workload, pool, name }: NewKey) -> Result<Value, ApiError> {
+        let (holder, prefix) = match (workload, pool) {
+            (Some(workload), None) => self.tenant(&workload).map(|_| (Holder::Workload(workload), KEY_PREFIX))?,
+            (None, Some(pool)) if self.manual_pools.contains(&pool) => (Holder::Pool(pool), JOIN_TOKEN_PREFIX),
+            (None, Some(pool)) => {
+                let known = if self.manual_pools.is_empty() { "none".into() } else { self.manual_pools.join(", ") };
+                let message = format!(
+                    "`{pool}` is not a pool with provider = \"manual\"; those are: {known}. A machine that aloft launches gets a token of its own"
+                );
+                return Err(ApiError::new(ErrorKind::NotFound, message).at("pool"));
+            }
+            _ => {
+                return Err(ApiError::invalid("workload", "give `workload` for an API key, or `pool` for a join token"));
+            }
+        };
+        let secret = new_secret(prefix).map_err(|error| ApiError::new(ErrorKind::Internal, error.to_string()))?;
         let key = Key {
-            id: secret[KEY_PREFIX.len()..][..ID_DIGITS].to_owned(),
+            id: secret[prefix.len()..][..ID_DIGITS].to_owned(),
             hash: hash(&secret),
-            workload,
+            holder,
             name: note("name", name)?,
             created_at: Timestamp::now(),
             revoked_at: None,
@@ -92,16 +113,18 @@ impl Accounts {
         self.ledger.add_key(&key).await.map_err(ledger_failed)?;
         let mut created = key_json(&key);
         created["key"] = secret.into();
-        self.keys.write().insert(key.hash.clone(), key);
+        self.table_of(&key.holder).write().insert(key.hash.clone(), key);
         Ok(created)
     }
 
     async fn revoke_key(&self, id: &str) -> Result<Value, ApiError> {
         let now = Timestamp::now();
         // The one change that takes effect first: a leaked key must stop even if the disk is full.
-        let revoked = self.keys.write().values_mut().find(|key| key.id == id).map(|key| {
+        let revoked = [&self.keys, &self.join_tokens].into_iter().find_map(|table| {
+            let mut table = table.write();
+            let key = table.values_mut().find(|key| key.id == id)?;
             key.revoked_at.get_or_insert(now);
-            key_json(key)
+            Some(key_json(key))
         });
         let revoked =
             revoked.ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("there is no key with the id {id}")))?;
@@ -176,7 +199,7 @@ impl Accounts {
 
 fn key_json(key: &Key) -> Value {
     let (created_at, revoked_at) = (to_second(key.created_at), key.revoked_at.map(to_second));
-    json!({ "id": key.id, "workload": key.workload, "name": key.name, "created_at": created_at, "revoked_at": revoked_at })
+    json!({ "id": key.id, "workload": key.holder.workload(), "pool": key.holder.pool(), "name": key.name, "created_at": created_at, "revoked_at": revoked_at })
 }
 
 fn to_second(time: Timestamp) -> String {

@@ -6,8 +6,9 @@ mod tenant;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use aloft_ledger::{Key, Ledger};
-use aloft_types::{ApiError, ErrorKind, Workload};
+use aloft_ledger::{Holder, Key, Ledger};
+use aloft_registry::Registry;
+use aloft_types::{ApiError, ErrorKind, Provider, Workload};
 use parking_lot::RwLock;
 
 pub use admin::{AdminCall, NewKey, NewOverride};
@@ -21,6 +22,9 @@ pub struct Accounts {
     tenants: BTreeMap<Arc<str>, Arc<Tenant>>,
     /// By hash. Revoked keys stay.
     keys: RwLock<HashMap<String, Key>>,
+    /// Likewise. They are apart so that making one does not close the API.
+    join_tokens: RwLock<HashMap<String, Key>>,
+    manual_pools: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -30,16 +34,19 @@ pub struct Caller {
 }
 
 impl Accounts {
-    pub async fn open(ledger: Ledger, workloads: &[Workload], notifier: Notifier) -> Result<Self, aloft_ledger::Error> {
+    pub async fn open(ledger: Ledger, registry: &Registry, notifier: Notifier) -> Result<Self, aloft_ledger::Error> {
         let mut tenants = BTreeMap::new();
-        for workload in workloads {
+        for workload in &registry.workloads {
             tenants.insert(
                 Arc::clone(&workload.name),
                 Arc::new(Tenant::open(workload.clone(), &ledger, notifier.clone()).await?),
             );
         }
-        let keys = ledger.keys().await?.into_iter().map(|key| (key.hash.clone(), key)).collect();
-        Ok(Self { ledger, tenants, keys: RwLock::new(keys) })
+        let all = ledger.keys().await?.into_iter().map(|key| (key.hash.clone(), key));
+        let (keys, join_tokens) = all.partition(|(_, key)| key.holder.workload().is_some());
+        let manual = registry.pools.iter().filter(|pool| pool.provider == Provider::Manual);
+        let manual_pools = manual.map(|pool| pool.name.clone()).collect();
+        Ok(Self { ledger, tenants, keys: RwLock::new(keys), join_tokens: RwLock::new(join_tokens), manual_pools })
     }
 
     /// A budget may have been added or lowered since the last run, and so be spent with no line crossed.
@@ -64,13 +71,21 @@ impl Accounts {
         if key.revoked_at.is_some() {
             return Err(refused("this API key has been revoked"));
         }
-        let retired = |_| {
-            ApiError::new(
-                ErrorKind::Forbidden,
-                format!("this key's workload `{}` is not in the registry", key.workload),
-            )
-        };
-        Ok(Caller { tenant: self.tenant(&key.workload).map_err(retired)?, key_id: Some(key.id.clone()) })
+        let workload = key.holder.workload().unwrap_or_default();
+        let retired =
+            |_| ApiError::new(ErrorKind::Forbidden, format!("this key's workload `{workload}` is not in the registry"));
+        Ok(Caller { tenant: self.tenant(workload).map_err(retired)?, key_id: Some(key.id.clone()) })
+    }
+
+    /// The id and the pool of a join token that has not been revoked.
+    pub(crate) fn join_token(&self, secret: &str) -> Option<(String, String)> {
+        let tokens = self.join_tokens.read();
+        let token = tokens.get(&hash(secret)).filter(|token| token.revoked_at.is_none())?;
+        Some((token.id.clone(), token.holder.pool()?.to_owned()))
+    }
+
+    fn table_of(&self, holder: &Holder) -> &RwLock<HashMap<String, Key>> {
+        if holder.pool().is_some() { &self.join_tokens } else { &self.keys }
     }
 
     fn tenant(&self, name: &str) -> Result<Arc<Tenant>, ApiError> {

@@ -11,7 +11,7 @@ use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{App, Failure};
 use crate::AdminCall;
@@ -28,6 +28,9 @@ pub fn routes() -> Router<App> {
         .route("/admin/workloads", get(|app| answer(app, AdminCall::ListWorkloads)))
         .route("/admin/overrides", post(|app, body| with_body(app, body, AdminCall::OverrideBudget)))
         .route("/admin/cost", get(cost))
+        .route("/admin/status", get(status))
+        .route("/admin/audit", get(audit))
+        .route("/admin/workers/{id}", delete(drain))
 }
 
 /// The call runs as a task of its own, so a hang-up cannot leave a change half made.
@@ -46,6 +49,20 @@ async fn with_body<T: DeserializeOwned>(app: State<App>, body: Body, call: fn(T)
 async fn revoke(app: State<App>, uri: Uri) -> Answer {
     let call = uri.path().rsplit('/').next().and_then(AdminCall::revoke);
     answer(app, call.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "a key's id is 12 hexadecimal digits"))?).await
+}
+
+async fn status(app: State<App>) -> Answer {
+    Ok(Json(app.gateway.catalog_now()?.dispatcher.status()))
+}
+
+async fn audit(app: State<App>) -> Answer {
+    Ok(Json(app.gateway.catalog_now()?.dispatcher.audit()))
+}
+
+async fn drain(app: State<App>, uri: Uri) -> Answer {
+    let id = uri.path().rsplit('/').next().unwrap_or_default();
+    app.gateway.catalog_now()?.dispatcher.drain(id)?;
+    Ok(Json(json!({ "id": id, "state": "draining" })))
 }
 
 async fn cost(app: State<App>, Query(options): Query<HashMap<String, String>>) -> Answer {

@@ -49,12 +49,14 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, record: &Recor
     record.note(|facts| facts.tags = tags);
 
     let now = jiff::Timestamp::now().as_second();
-    let reply = Reply::new(&call, record.request_id(), now, model.name(), &model.loaded.fingerprint);
+    let reply = Reply::new(&call, record.request_id(), now, model.name());
     let (mut reader, cache) = app.gateway.answer(model, call.request, cache_control(&headers), record);
-    reader.accepted().await?;
+    let origin = reader.accepted().await?;
+    record.note(|facts| facts.worker = Some(Arc::clone(&origin.worker)));
+    let reply = reply.with_fingerprint(origin.fingerprint);
     let body =
         if call.stream { streamed(reader, reply) } else { whole(reader, &reply, &record.tenant().backlog).await? };
-    Ok(([("x-aloft-cache", cache.name()), ("x-aloft-worker", &model.worker.id)], body).into_response())
+    Ok(([("x-aloft-cache", cache.name()), ("x-aloft-worker", &origin.worker)], body).into_response())
 }
 
 async fn whole(mut reader: Reader, reply: &Reply, backlog: &Backlog) -> Result<Response, ApiError> {

@@ -45,7 +45,7 @@ pub async fn admin_only(State(app): State<App>, request: Request, next: Next) ->
     Ok(([(header::CACHE_CONTROL, "no-store")], next.run(request).await).into_response())
 }
 
-fn secret(headers: &HeaderMap) -> Option<&str> {
+pub fn secret(headers: &HeaderMap) -> Option<&str> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let bearer = text("authorization")
         .and_then(|value| value.split_once(' '))

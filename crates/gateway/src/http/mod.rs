@@ -6,6 +6,7 @@ mod completions;
 mod layers;
 mod server;
 mod status;
+mod workers;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -51,6 +52,7 @@ fn router(gateway: Arc<Gateway>, settings: &aloft_registry::Server) -> Router {
     Router::new()
         .merge(api.route_layer(from_fn_with_state(app.clone(), layers::identify)))
         .merge(admin::routes().route_layer(from_fn_with_state(app.clone(), layers::admin_only)))
+        .merge(workers::routes())
         .route("/health", get(status::health))
         .route("/ready", get(status::ready))
         .fallback(unknown_url)

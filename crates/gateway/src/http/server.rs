@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::Gateway;
@@ -36,22 +35,32 @@ pub async fn serve(
     let service = TowerToHyperService::new(super::router(Arc::clone(&gateway), settings));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT).max_buf_size(MAX_HEADER_BYTES);
-    let (places, connections) = (Arc::new(Semaphore::new(settings.max_connections)), GracefulShutdown::new());
+    // Each connection holds a receiver until it closes, or becomes a worker's link.
+    let (places, draining) = (Arc::new(Semaphore::new(settings.max_connections)), watch::Sender::new(()));
     let mut shutdown = pin!(shutdown);
     loop {
         let (stream, place) = tokio::select! {
             accepted = accept(&listener, &places) => accepted,
             _ = &mut shutdown => break,
         };
-        let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service.clone()));
+        let connection = http.serve_connection(TokioIo::new(stream), service.clone()).with_upgrades();
+        let mut draining = draining.subscribe();
         tokio::spawn(async move {
+            let mut connection = pin!(connection);
             // An error here is the client's own: it left, or did not speak HTTP.
-            let _ = connection.await;
+            tokio::select! {
+                _ = connection.as_mut() => {}
+                _ = draining.changed() => {
+                    connection.as_mut().graceful_shutdown();
+                    let _ = connection.await;
+                }
+            }
             drop(place);
         });
     }
     drop(listener);
-    let mut drained = pin!(connections.shutdown());
+    draining.send_replace(());
+    let mut drained = pin!(draining.closed());
     if timeout(DRAIN_LIMIT, &mut drained).await.is_err() {
         tracing::warn!("ending the replies that did not finish within {DRAIN_LIMIT:?}");
         gateway.stop_requests().await;

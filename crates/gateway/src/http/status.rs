@@ -15,16 +15,18 @@ pub async fn health() -> Json<Value> {
     Json(json!({ "status": "ok" }))
 }
 
-/// Whether every model, or the one that `?model=` names, can answer now.
+/// Whether the gateway takes requests, or the model that `?model=` names can answer now. A gateway with
+/// no worker is ready, since it is a request that brings one.
 pub async fn ready(
     State(app): State<App>,
     Query(query): Query<HashMap<String, String>>,
 ) -> Result<Json<Value>, Failure> {
     app.gateway.check_ledger()?;
     let catalog = app.gateway.catalog_now()?;
-    match query.get("model") {
-        Some(name) => catalog.find(name)?.worker.check_alive()?,
-        None => catalog.models().try_for_each(|model| model.worker.check_alive())?,
+    match query.get("model").map(|name| catalog.find(name)).transpose()? {
+        Some(model) if catalog.dispatcher.coverage(model.index).ready == 0 => return Err(model.no_worker(None).into()),
+        None if catalog.dispatcher.is_starting() => return Err(crate::still_loading().into()),
+        _ => {}
     }
     Ok(Json(json!({ "status": "ready" })))
 }
@@ -33,12 +35,12 @@ pub async fn models(State(app): State<App>) -> Result<Json<Value>, Failure> {
     let catalog = app.gateway.catalog().await?;
     let entries = catalog
         .models()
-        .flat_map(|model| model.names().map(|name| openai::model(name, catalog.created, model.loaded.context)));
+        .flat_map(|model| model.names().map(|name| openai::model(name, catalog.created, model.context)));
     Ok(Json(openai::list(entries)))
 }
 
 pub async fn model(State(app): State<App>, name: Result<Path<String>, PathRejection>) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
     let catalog = app.gateway.catalog().await?;
-    Ok(Json(openai::model(&name, catalog.created, catalog.find(&name)?.loaded.context)))
+    Ok(Json(openai::model(&name, catalog.created, catalog.find(&name)?.context)))
 }

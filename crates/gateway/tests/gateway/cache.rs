@@ -68,7 +68,7 @@ fn cache_control_is_honoured() {
         ["no-cache, No-Store", "", "no-store", "no-cache", ""].map(state),
         ["bypass", "miss", "bypass", "bypass", "hit"]
     );
-    server.load(Scripted::babbling(), "fp_empty");
+    server.load(Scripted::babbling(), 1);
     assert_eq!(["no-cache", ""].map(state), ["bypass", "hit"]);
     assert_eq!(server.generations(), 5);
 }
@@ -98,7 +98,7 @@ fn other_weights_under_the_same_name_share_neither_cache() {
     let server = Server::start(Scripted::saying(&tiny::bytes("old")), "");
     let ask = || server.complete(json!({ "prompt": "p".repeat(100) }));
     assert_eq!(ask().texts(), ["old"]);
-    server.load(Scripted::saying(&tiny::bytes("new")), "fp_second");
+    server.load(Scripted::saying(&tiny::bytes("new")), 1);
     let reply = ask();
     assert_eq!(
         (reply.texts().remove(0), &reply.ok()["usage"]["prompt_tokens_details"]["cached_tokens"]),

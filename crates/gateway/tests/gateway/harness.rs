@@ -3,7 +3,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use aloft_gateway::{Catalog, Gateway, Loaded, Notifier, ServedModel, WorkerLink};
+use aloft_checkpoint::{Hub, Manifest};
+use aloft_fleet::{Site, Sizing};
+use aloft_gateway::{Described, Gateway, Notifier};
 use aloft_ledger::Ledger;
 use aloft_registry::Registry;
 use aloft_testkit::http::{Client, Reply};
@@ -11,9 +13,10 @@ use aloft_testkit::scripted::{Controls, Scripted};
 use aloft_testkit::webhook::Webhook;
 use aloft_testkit::{eventually, tiny};
 use aloft_text::ModelText;
-use aloft_types::model::Speed;
-use aloft_types::protocol::Command;
-use aloft_worker::{Engine, Worker};
+use aloft_types::model::{Model, Speed};
+use aloft_types::protocol::{Command, Hello, Message};
+use aloft_types::{Kernels, Source};
+use aloft_worker::Worker;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sqlx::{Connection, SqliteConnection};
@@ -52,7 +55,7 @@ impl Server {
 
     pub fn start(model: Scripted, settings: &str) -> Self {
         let server = Self::unloaded(settings);
-        server.load(model, "fp_first");
+        server.load(model, 0);
         server
     }
 
@@ -65,7 +68,7 @@ impl Server {
     pub fn restarted(self, settings: &str) -> Self {
         assert!(self.close());
         let server = Self::on(self.data_dir, settings);
-        server.load(Scripted::babbling(), "fp_first");
+        server.load(Scripted::babbling(), 0);
         server
     }
 
@@ -80,7 +83,8 @@ impl Server {
         static SERVERS: AtomicUsize = AtomicUsize::new(0);
         let pool = format!("[pools.test{}]", SERVERS.fetch_add(1, Ordering::Relaxed));
         let price = if settings.contains("# no price") { "" } else { "hourly_usd = 3600" };
-        let text = format!("{pool}\n{price}\n[models.m]\nsource = 'unused'\naliases = ['org/alias']\n{settings}");
+        let model = format!("source = 'unused'\naliases = ['org/alias']\ncontext = {CONTEXT}\nkv_cache = '96 KiB'");
+        let text = format!("{pool}\n{price}\n[models.m]\n{model}\n{settings}");
         let registry = Registry::parse(&text, Path::new("models.toml")).unwrap();
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
@@ -97,32 +101,40 @@ impl Server {
         Self { client, admin, webhook, gateway, registry, controls, commands, runtime, data_dir }
     }
 
-    pub fn load(&self, model: Scripted, fingerprint: &str) {
-        let settings = self.registry.models[0].clone();
-        let (link, mut end) = WorkerLink::channel(self.registry.pool.name.clone(), self.registry.pool.clone());
-        self.controls.lock().push(model.controls());
-        let mut worker = Worker::default();
-        worker.add("m", Engine::new(Box::new(model), settings.batch, CONTEXT / 16));
-
-        let (forward, forwarded) = std::sync::mpsc::channel();
-        let (commands, seen) = (std::mem::replace(&mut end.commands, forwarded), Arc::clone(&self.commands));
-        std::thread::spawn(move || {
-            commands
-                .into_iter()
-                .try_for_each(|command| forward.send(command.clone()).map(|()| seen.lock().push(command)))
-        });
-        std::thread::spawn(move || worker.run(&end.commands, |report| end.deliver(report)));
-
-        let text = ModelText::load(tiny::folder(&json!({}), 0).path()).unwrap();
-        let loaded = Loaded {
-            text,
-            vocabulary: tiny::VOCABULARY,
-            context: CONTEXT,
-            fingerprint: fingerprint.into(),
-            speed: SPEED,
+    /// Models with one `seed` have the same files.
+    pub fn load(&self, model: Scripted, seed: u64) {
+        let folder = tiny::folder(&json!({}), seed);
+        let manifest = Manifest::of(&Source::Folder(folder.path().into()), &Hub::from_env()).unwrap();
+        let sizing = Sizing::new(&self.registry, vec![manifest.architecture.clone()]).unwrap();
+        let described = Described { text: ModelText::load(folder.path()).unwrap(), manifest };
+        let (url, data_dir) = (format!("http://{}", self.client.address), self.data_dir.path().into());
+        let site = Site {
+            deployment: "test".into(),
+            join_url: url.clone(),
+            local_url: url,
+            secret: ADMIN_KEY.into(),
+            data_dir,
         };
-        let served = ServedModel::new(settings, loaded, link);
-        self.gateway.publish(Catalog::new(vec![served]));
+        let catalog =
+            self.runtime.block_on(self.gateway.prepare(&self.registry, vec![described], sizing, site)).unwrap();
+
+        self.controls.lock().push(model.controls());
+        let (hello, worker) = worker_with(model);
+        let (worker, seen) = (Arc::new(worker), Arc::clone(&self.commands));
+        let obedient = Arc::clone(&worker);
+        let obey = move |command: Command| {
+            obedient.obey(command.clone());
+            seen.lock().push(command);
+        };
+        let session = catalog.embed(hello, obey).unwrap();
+        worker.connect(Box::new(move |message| match message {
+            Message::Loaded { model, .. } => session.deliver(Message::Loaded { model, speed: SPEED }),
+            message => session.deliver(message),
+        }));
+        self.runtime.block_on(async {
+            self.gateway.publish(catalog);
+            self.gateway.started().await;
+        });
     }
 
     pub fn model(&self) -> Controls {
@@ -167,12 +179,25 @@ impl Server {
 
     /// Waits for this server to have logged `count` requests.
     pub fn log(&self, count: usize) -> Vec<Value> {
+        let pool = format!("{}-", self.registry.pools[0].name);
         eventually(|| {
-            let own: Vec<_> =
-                LOG.lock().iter().filter(|line| line["worker"] == self.registry.pool.name).cloned().collect();
+            let own: Vec<_> = LOG
+                .lock()
+                .iter()
+                .filter(|line| line["worker"].as_str().is_some_and(|worker| worker.starts_with(&pool)))
+                .cloned()
+                .collect();
             (own.len() >= count).then_some(own)
         })
     }
+}
+
+/// A worker that loads `model` the first time that it is asked for any.
+pub fn worker_with(model: Scripted) -> (Hello, Worker) {
+    let model = Mutex::new(Some(Box::new(model) as Box<dyn Model>));
+    let hello =
+        Hello { device: "test".into(), memory_bytes: 64 << 20, threads: 1, kernels: Kernels::Portable, arithmetic: 1 };
+    (hello, Worker::spawn(Arc::new(move |_| model.lock().take().ok_or("it was loaded before".into()))).unwrap())
 }
 
 pub fn chat(changes: Value) -> Value {

@@ -9,3 +9,4 @@ mod ledger;
 mod priorities;
 mod text;
 mod wire;
+mod workers;

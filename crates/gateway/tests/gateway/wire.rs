@@ -14,10 +14,8 @@ fn a_reply_carries_its_usage_cost_and_headers_and_is_logged_without_its_prompt()
     let reply = server.chat(json!({ "model": "org/alias", "messages": [{ "role": "user", "content": "a secret" }] }));
     let body = reply.ok();
     assert_eq!(body["choices"][0]["message"], json!({ "role": "assistant", "content": "yes", "refusal": null }));
-    assert_eq!(
-        [&body["choices"][0]["finish_reason"], &body["model"], &body["system_fingerprint"]],
-        ["stop", "m", "fp_first"]
-    );
+    assert_eq!([&body["choices"][0]["finish_reason"], &body["model"]], ["stop", "m"]);
+    assert!(body["system_fingerprint"].as_str().unwrap().ends_with("_q8_portable"));
     assert_eq!(
         [&body["usage"]["prompt_tokens"], &body["usage"]["completion_tokens"], &body["usage"]["total_tokens"]],
         [16, 4, 20]
@@ -93,8 +91,8 @@ fn chat_runs_to_the_end_of_the_context_and_completions_to_16() {
 
 #[test]
 fn a_failure_in_mid_stream_is_an_error_frame_and_is_not_cached() {
-    for (fault, code) in [(Fault::Error, "internal_error"), (Fault::Panic, "unavailable")] {
-        let server = Server::babbling("");
+    for (fault, code) in [(Fault::Error, "internal_error"), (Fault::Panic, "no_worker")] {
+        let server = Server::babbling("queue_timeout = '1s'");
         server.model().allow_until(2);
         let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
         server.model().await_steps_begun(3);
@@ -105,8 +103,8 @@ fn a_failure_in_mid_stream_is_an_error_frame_and_is_not_cached() {
         let frames: Vec<Value> = reply.frames().iter().map(|frame| serde_json::from_str(frame).unwrap()).collect();
         assert_eq!((frames.len(), &frames[2]["error"]["code"]), (3, &json!(code)));
         assert!(frames.iter().all(|frame| frame["choices"][0]["finish_reason"].is_null()));
-        if code == "unavailable" {
-            server.client.get("/ready").error(503, code);
+        if code == "no_worker" {
+            server.client.get("/ready?model=m").error(503, code);
             server.complete(json!({})).error(503, code);
         } else {
             assert_eq!(server.complete(json!({})).header("x-aloft-cache"), "miss");
@@ -202,7 +200,7 @@ fn it_is_healthy_at_once_and_ready_when_its_models_are() {
     server.client.get("/ready").error(503, "unavailable");
     std::thread::scope(|scope| {
         let early = scope.spawn(|| server.complete(json!({})));
-        server.load(Scripted::babbling(), "fp");
+        server.load(Scripted::babbling(), 0);
         early.join().unwrap().ok();
     });
     server.client.get("/ready").ok();

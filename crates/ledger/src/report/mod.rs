@@ -74,7 +74,7 @@ impl Report {
         }
         report.cover_use();
         groups.iter().for_each(|(pool_day, cells)| report.allocate(report.pool_days[pool_day], cells));
-        // Requests that were refused before they reached a pool.
+        // Cache hits, and requests that were refused before they reached a pool.
         report.pool_days.retain(|pool_day, _| !pool_day.pool.is_empty());
         for bill in report.pool_days.values_mut().filter(|bill| bill.used.0 == 0) {
             bill.unallocated = bill.billed;

@@ -52,7 +52,7 @@ async fn is_pruned(connection: &mut Connection, time: i64) -> Result<bool, Error
     let hour = start_of_hour(time);
     let missing = sqlx::query_scalar(
         "SELECT CAST(COALESCE(SUM(requests), 0) AS BIGINT) \
-         - (SELECT COUNT(*) FROM requests WHERE ended_at >= $1 AND ended_at < $2) FROM hourly WHERE hour = $1",
+         - (SELECT COUNT(*) FROM requests WHERE leg = 0 AND ended_at >= $1 AND ended_at < $2) FROM hourly WHERE hour = $1",
     );
     let missing: i64 = missing.bind(hour).bind(hour + MICROS_PER_HOUR).fetch_one(connection).await?;
     Ok(time != hour && missing > 0)

@@ -58,19 +58,25 @@ enum Content<'a> {
 
 impl Reply {
     /// `created` is in Unix seconds, and `model` is the one that answers.
-    pub fn new(call: &Call, request_id: &str, created: i64, model: &str, fingerprint: &str) -> Self {
+    pub fn new(call: &Call, request_id: &str, created: i64, model: &str) -> Self {
         let prefix = if call.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         Self {
             endpoint: call.endpoint,
             id: format!("{prefix}-{request_id}"),
             created,
             model: model.to_owned(),
-            fingerprint: fingerprint.to_owned(),
+            fingerprint: String::new(),
             choices: call.request.sequences(),
             logprobs: call.request.logprobs.is_some(),
             stream: call.stream,
             stream_usage: call.stream_usage,
         }
+    }
+
+    /// It is known only once a worker has the request.
+    #[must_use]
+    pub fn with_fingerprint(self, fingerprint: String) -> Self {
+        Self { fingerprint, ..self }
     }
 
     pub fn whole(&self, answer: &Answer) -> String {

@@ -1,0 +1,83 @@
+//! `aloft status` and `aloft drain`.
+
+use aloft_registry::Registry;
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use serde_json::Value;
+use ureq::http::Method;
+
+use crate::Config;
+use crate::admin::Target;
+use crate::output::{self, cell, dollars, items, printable};
+
+/// `--json` has more.
+const SHOWN_DECISIONS: usize = 15;
+
+#[derive(clap::Args)]
+pub struct Drain {
+    /// Its id, from `aloft status`
+    #[arg(value_parser = worker_id)]
+    worker: String,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(config: &Config, target: &Target) -> Result<()> {
+    let status = ask(target, &target.registry(config)?, Method::GET, "status")?;
+    Ok(if target.json { output::print_json(&status) } else { output::print(&as_text(&status)) }?)
+}
+
+pub fn drain(config: &Config, Drain { worker, target }: &Drain) -> Result<()> {
+    let answer = ask(target, &target.registry(config)?, Method::DELETE, &format!("workers/{worker}"))?;
+    let text = format!("{worker} takes no more requests, and ends once those that it has are finished or moved.\n");
+    Ok(if target.json { output::print_json(&answer) } else { output::print(&text) }?)
+}
+
+fn ask(target: &Target, registry: &Registry, method: Method, path: &str) -> Result<Value> {
+    target.ask(registry, method, path)?.with_context(|| {
+        let folder = registry.server.data_dir.display();
+        format!("no gateway is running on {folder}\n  help: start one with `aloft serve`, or name one with --url or --data-dir")
+    })
+}
+
+fn worker_id(text: &str) -> Result<String, &'static str> {
+    let is_plain =
+        !text.is_empty() && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
+    is_plain.then(|| text.to_owned()).ok_or("a worker's id is like burst-3fa9c1d2")
+}
+
+fn as_text(status: &Value) -> String {
+    let model = |model: &Value| {
+        let replicas = match (&model["replicas"], &model["expected_replicas"]) {
+            (ready, expected) if ready == expected => ready.to_string(),
+            (ready, expected) => format!("{ready} of {expected}"),
+        };
+        vec![cell(&model["name"]), replicas, model["running"].to_string(), model["queued"].to_string()]
+    };
+    let worker = |worker: &Value| {
+        let mut row = ["id", "pool", "tier", "state", "instance", "device"].map(|field| cell(&worker[field])).to_vec();
+        row.push(items(&worker["models"]).map(cell).collect::<Vec<_>>().join(","));
+        row.push(worker["memory_bytes"].as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string()));
+        row.extend([worker["sequences"].to_string(), dollars(&worker["hourly_usd"])]);
+        row
+    };
+    let mut text = output::table(&["model", "replicas", "running", "queued"], 1, items(&status["models"]).map(model));
+    let header = ["worker", "pool", "tier", "state", "instance", "device", "models", "memory", "sequences", "an hour"];
+    text += &match items(&status["workers"]).next() {
+        Some(_) => format!("\n{}", output::table(&header, 7, items(&status["workers"]).map(worker))),
+        None => "\nThere are no workers.\n".into(),
+    };
+    let cap = status["max_hourly_usd"].as_f64().map(|_| format!(", of at most {}", dollars(&status["max_hourly_usd"])));
+    text += &format!("\nThe fleet costs {} an hour{}.\n", dollars(&status["hourly_usd"]), cap.unwrap_or_default());
+    for (kind, list) in [("model", "models"), ("pool", "pools")] {
+        for item in items(&status[list]).filter(|item| item["problem"].is_string()) {
+            text += &(printable(&format!("{kind} {}: {}", cell(&item["name"]), cell(&item["problem"]))) + "\n");
+        }
+    }
+    let decision = |decision: &Value| {
+        let at = cell(&decision["at"]).get(..19).unwrap_or_default().replace('T', " ");
+        [at].into_iter().chain(["action", "subject", "reason"].map(|field| cell(&decision[field]))).collect()
+    };
+    let latest = items(&status["decisions"]).take(SHOWN_DECISIONS).rev().map(decision);
+    text + "\n" + &output::table(&["time (UTC)", "decision", "on", "reason"], 4, latest)
+}

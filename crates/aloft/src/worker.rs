@@ -1,0 +1,114 @@
+//! `aloft worker`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aloft_checkpoint::Mirror;
+use aloft_link::{FILES_PATH, Introduction};
+use aloft_registry::{parse_bytes, parse_duration, parse_name, parse_url};
+use aloft_types::{Hardware, Kernels};
+use aloft_worker::remote::{self, Parting, Terms};
+use anyhow::{Context, Result, anyhow};
+use sysinfo::System;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::logging::{self, LogFormat};
+use crate::{block_on, machine};
+
+#[derive(clap::Args)]
+#[command(after_help = "The join token is read from ALOFT_JOIN_TOKEN. `aloft keys create --pool NAME` makes one.")]
+pub struct Options {
+    /// The gateway, as an http, https, ws or wss URL
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
+    join: String,
+    /// The pool that this machine belongs to
+    #[arg(long, value_name = "NAME")]
+    pool: String,
+    /// What `aloft status` calls a manual machine [default: HOST:PID]
+    #[arg(long, value_name = "NAME")]
+    instance: Option<String>,
+    /// For weights, scratch and KV caches [default: the pool's, or half of this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    memory: Option<u64>,
+    /// [default: the pool's, or every core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// [default: the pool's]
+    #[arg(long, value_name = "NAME", value_parser = parse_name::<Kernels>)]
+    kernels: Option<Kernels>,
+    /// Where to keep models that come from the gateway [default: ~/.cache/aloft/models]
+    #[arg(long, value_name = "DIR")]
+    model_cache: Option<PathBuf>,
+    /// Stop after this long with no gateway [default: the pool's, or never]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    orphan_timeout: Option<Duration>,
+    /// Hand over and stop after this long
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_lifetime: Option<Duration>,
+    /// A shell command that ends this machine. It is run when the worker stops for any reason but a signal
+    #[arg(long, value_name = "COMMAND")]
+    shutdown: Option<String>,
+    /// [default: text on a terminal, json anywhere else]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+    /// How the `process` provider knows its own
+    #[arg(long, hide = true)]
+    mark: Option<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let _flush_logs = logging::start(options.log_format);
+    let parting = block_on(work(options));
+    if let Some(command) = options.shutdown.as_ref().filter(|_| !matches!(parting, Ok(Parting::Notice))) {
+        match std::process::Command::new("sh").args(["-c", command]).env_remove("ALOFT_JOIN_TOKEN").status() {
+            Ok(status) if status.success() => {}
+            outcome => tracing::error!(?outcome, "the --shutdown command failed, so this machine may still be running"),
+        }
+    }
+    let reason = match parting? {
+        Parting::Notice => "it was told to",
+        Parting::Dismissed => "the gateway no longer wants it",
+        Parting::Expired => "it has reached its max_lifetime",
+        Parting::Failed(problem) => return Err(anyhow!(problem)),
+    };
+    tracing::info!(reason, "stopping");
+    Ok(())
+}
+
+async fn work(options: &Options) -> Result<Parting> {
+    let token =
+        std::env::var("ALOFT_JOIN_TOKEN").ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
+    let token = token.with_context(|| {
+        format!(
+            "ALOFT_JOIN_TOKEN is not set\n  help: on the gateway, `aloft keys create --pool {}` makes a token",
+            options.pool
+        )
+    })?;
+    let host = || format!("{}:{}", System::host_name().unwrap_or_default(), std::process::id());
+    let terms = Terms {
+        gateway: options.join.clone(),
+        token,
+        introduction: Introduction {
+            pool: options.pool.clone(),
+            instance: options.instance.clone().unwrap_or_else(host),
+            process: aloft_gateway::new_secret("")?,
+        },
+        orphan_timeout: options.orphan_timeout,
+        max_lifetime: options.max_lifetime,
+    };
+    let start = |pool: Hardware| {
+        let hardware = Hardware {
+            memory_bytes: options.memory.or(pool.memory_bytes),
+            threads: options.threads.map(usize::from).or(pool.threads),
+            kernels: options.kernels.unwrap_or(pool.kernels),
+        };
+        let mirror =
+            Mirror::new(format!("{}{FILES_PATH}", terms.gateway), terms.token.clone(), options.model_cache.clone());
+        machine::start_worker(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
+    };
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let notice = async {
+        tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () }
+    };
+    Ok(remote::work(&terms, &start, notice).await)
+}

@@ -1,0 +1,214 @@
+//! Makes the machines that exist the ones that were decided on.
+//!
+//! Each rental is a task of its own (see `rental.rs`), and each pool has one that lists. A listed machine
+//! that no rental answers for is an orphan, and becomes a rental that is ending.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_ledger::{Ledger, Machine, Recorder, Rental};
+use aloft_types::{Named, Pool};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::lister::{Lister, Listing};
+use crate::provider::{self, Instance, Provider, Site};
+use crate::rental::Tenancy;
+
+const TOKEN_PREFIX: &str = "aloft-launch-";
+/// At shutdown, for the machines that do not outlive the gateway.
+const CLOSE_LIMIT: Duration = Duration::from_secs(5);
+
+/// What the reconciler has found out. A `String` alone is a machine's id.
+#[derive(Debug)]
+pub enum News {
+    /// Left by an earlier gateway.
+    Inherited(Rental),
+    /// It carries this deployment's id and nobody answers for it, so it is being ended.
+    Orphan(Rental),
+    Launched {
+        machine: String,
+        instance: String,
+    },
+    LaunchFailed {
+        machine: String,
+        problem: String,
+    },
+    /// The provider does not list it.
+    Missing(String),
+    /// The last news of a machine.
+    Gone(String),
+    /// A person should hear of it.
+    Trouble {
+        subject: String,
+        problem: String,
+    },
+}
+
+pub struct Reconciler {
+    /// By pool.
+    suppliers: HashMap<String, Arc<Supplier>>,
+    site: Site,
+}
+
+/// One pool that aloft rents in.
+pub(crate) struct Supplier {
+    pub pool: Pool,
+    pub site: Site,
+    pub provider: Box<dyn Provider>,
+    pub lister: Lister,
+    pub ledger: Ledger,
+    pub recorder: Recorder,
+    /// By machine, as each one's task has it now.
+    pub rentals: Mutex<HashMap<String, watch::Sender<Rental>>>,
+    news: UnboundedSender<News>,
+}
+
+impl Reconciler {
+    /// By the time that it returns, `news` has every machine that was inherited.
+    pub async fn start(
+        pools: &[Pool],
+        site: Site,
+        ledger: &Ledger,
+        recorder: &Recorder,
+        news: UnboundedSender<News>,
+    ) -> Result<Self, aloft_ledger::Error> {
+        let supplier = |pool: &Pool| {
+            let supplier = Supplier {
+                provider: provider::open(pool, &site)?,
+                pool: pool.clone(),
+                site: site.clone(),
+                lister: Lister::new(),
+                ledger: ledger.clone(),
+                recorder: recorder.clone(),
+                rentals: Mutex::default(),
+                news: news.clone(),
+            };
+            Some((pool.name.clone(), Arc::new(supplier)))
+        };
+        let suppliers: HashMap<_, _> = pools.iter().filter_map(supplier).collect();
+        for rental in ledger.rentals().await? {
+            if let Some(supplier) = suppliers.get(&rental.machine.pool) {
+                supplier.tell(News::Inherited(rental.clone()));
+                supplier.keep(rental);
+            } else {
+                let Machine { id, pool, .. } = &rental.machine;
+                let problem = format!(
+                    "its pool `{pool}` is no longer one that aloft rents in, so aloft cannot end it. Its worker is refused and \
+                     will end itself; check that the provider no longer has {}",
+                    rental.instance.as_deref().unwrap_or(id)
+                );
+                let _ = news.send(News::Trouble { subject: id.clone(), problem });
+                ledger.close_rental(id).await?;
+            }
+        }
+        suppliers.values().for_each(|supplier| _ = tokio::spawn(Arc::clone(supplier).watch()));
+        Ok(Self { suppliers, site })
+    }
+
+    pub fn launch(&self, machine: Machine) {
+        if let Some(supplier) = self.suppliers.get(&machine.pool) {
+            supplier.keep(Rental { machine, instance: None, ending: false });
+        }
+    }
+
+    /// False if the machine is not a rented one.
+    pub fn end(&self, machine: &str) -> bool {
+        let end = |rental: &watch::Sender<Rental>| rental.send_modify(|rental| rental.ending = true);
+        self.suppliers.values().any(|supplier| supplier.rentals.lock().get(machine).map(end).is_some())
+    }
+
+    /// Lists a pool soon, because one of its machines may have gone.
+    pub fn look(&self, pool: &str) {
+        self.suppliers.get(pool).inspect(|supplier| supplier.lister.hurry());
+    }
+
+    /// Why a pool's machines could not be listed, the last time.
+    pub fn problem(&self, pool: &str) -> Option<String> {
+        self.suppliers.get(pool)?.lister.problem()
+    }
+
+    /// The machine that a launch's token was made for, while it is wanted.
+    pub fn machine_of(&self, token: &str) -> Option<Machine> {
+        let (id, _) = token.strip_prefix(TOKEN_PREFIX)?.rsplit_once('-')?;
+        // blake3 compares hashes in constant time.
+        (blake3::hash(token.as_bytes()) == blake3::hash(self.site.join_token(id).as_bytes())).then_some(())?;
+        let rental =
+            self.suppliers.values().find_map(|supplier| Some(supplier.rentals.lock().get(id)?.borrow().clone()))?;
+        (!rental.ending).then_some(rental.machine)
+    }
+
+    /// Ends the machines that do not outlive the gateway, and returns the ids of those that are left.
+    pub async fn close(&self) -> Vec<String> {
+        let ids = |wanted: fn(&Supplier) -> bool| -> Vec<String> {
+            let suppliers = self.suppliers.values().filter(|supplier| wanted(supplier));
+            suppliers.flat_map(|supplier| supplier.rentals.lock().keys().cloned().collect::<Vec<_>>()).collect()
+        };
+        let mortal = || ids(|supplier| !supplier.provider.habits().outlives_gateway);
+        mortal().iter().for_each(|id| _ = self.end(id));
+        let ended = async {
+            while !mortal().is_empty() {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let _ = timeout(CLOSE_LIMIT, ended).await;
+        ids(|_| true)
+    }
+}
+
+impl Site {
+    pub(crate) fn join_token(&self, machine: &str) -> String {
+        let key = blake3::derive_key("aloft 2026 join tokens", self.secret.as_bytes());
+        format!("{TOKEN_PREFIX}{machine}-{}", &blake3::keyed_hash(&key, machine.as_bytes()).to_hex()[..48])
+    }
+}
+
+impl Supplier {
+    pub fn tell(&self, news: News) {
+        // Nobody listens once the gateway has stopped.
+        let _ = self.news.send(news);
+    }
+
+    fn keep(self: &Arc<Self>, rental: Rental) {
+        let (id, rental) = (rental.machine.id.clone(), watch::Sender::new(rental));
+        self.rentals.lock().insert(id, rental.clone());
+        tokio::spawn(Tenancy::new(Arc::clone(self), rental).run());
+    }
+
+    async fn watch(self: Arc<Self>) {
+        let mut was_failing = false;
+        let inspect = |listing: &Listing| {
+            match &listing.instances {
+                Ok(instances) => instances.iter().for_each(|instance| self.claim(instance)),
+                Err(problem) if !was_failing => {
+                    let problem = format!("its machines cannot be listed, so none is launched: {problem}");
+                    self.tell(News::Trouble { subject: self.pool.name.clone(), problem });
+                }
+                Err(_) => {}
+            }
+            was_failing = listing.instances.is_err();
+        };
+        self.lister.run(&*self.provider, inspect).await;
+    }
+
+    /// A second machine with one token is an orphan too: it comes of a launch that was not idempotent.
+    fn claim(self: &Arc<Self>, Instance { instance, machine }: &Instance) {
+        let answers_for_it = |rental: &watch::Sender<Rental>| {
+            let rental = rental.borrow();
+            rental.instance.as_ref().map_or(rental.machine.id == *machine, |known| known == instance)
+        };
+        if !self.rentals.lock().values().any(answers_for_it) {
+            let Pool { name, tier, rate, .. } = &self.pool;
+            let started_at = Timestamp::now();
+            let id = format!("{name}-{}", &blake3::hash(format!("{instance} {started_at}").as_bytes()).to_hex()[..8]);
+            let machine = Machine { id, pool: name.clone(), tier: tier.name().into(), rate: *rate, started_at };
+            let rental = Rental { machine, instance: Some(instance.clone()), ending: true };
+            self.tell(News::Orphan(rental.clone()));
+            self.keep(rental);
+        }
+    }
+}

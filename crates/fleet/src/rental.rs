@@ -1,0 +1,183 @@
+//! The life of one rented machine. Every step is stored before it is taken and is safe to take twice,
+//! so a gateway that is killed anywhere in here leaves the next one able to carry on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_ledger::{Meter, Rental};
+use aloft_types::Pool;
+use jiff::Timestamp;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::lister::Listing;
+use crate::provider::{LaunchError, Order};
+use crate::reconciler::{News, Supplier};
+
+/// Between attempts to end a machine: the first, and the longest.
+const END_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
+/// A person is told of a machine that is still there after this many.
+const NOTABLE_END_ATTEMPTS: u32 = 10;
+
+pub struct Tenancy {
+    supplier: Arc<Supplier>,
+    rental: watch::Sender<Rental>,
+    /// Until this time, the machine may exist without being listed.
+    unlisted_until: Instant,
+    /// Started once the machine is known to exist, and back-dated to its launch.
+    meter: Option<Meter>,
+}
+
+impl Tenancy {
+    pub fn new(supplier: Arc<Supplier>, rental: watch::Sender<Rental>) -> Self {
+        let lag = supplier.provider.habits().list_lag;
+        let mut tenancy = Self { supplier, rental, unlisted_until: Instant::now(), meter: None };
+        tenancy.unlisted_until +=
+            if tenancy.now().instance.is_none() { lag } else { lag.saturating_sub(tenancy.age()) };
+        tenancy
+    }
+
+    pub async fn run(mut self) {
+        let id = self.now().machine.id;
+        match self.launch().await {
+            Ok(()) => {
+                self.watch().await;
+                self.end().await;
+            }
+            Err(LaunchError::Unknown(problem)) => {
+                self.supplier.tell(News::LaunchFailed { machine: id.clone(), problem });
+                self.end().await;
+            }
+            Err(LaunchError::Refused(problem)) => {
+                self.supplier.tell(News::LaunchFailed { machine: id.clone(), problem })
+            }
+        }
+        // If this fails, the next gateway finds that the machine is gone.
+        let _ = self.supplier.ledger.close_rental(&id).await;
+        self.supplier.rentals.lock().remove(&id);
+        self.supplier.tell(News::Gone(id));
+    }
+
+    async fn launch(&mut self) -> Result<(), LaunchError> {
+        if self.now().instance.is_some() || self.now().ending {
+            return Ok(());
+        }
+        // What cannot be listed could be forgotten. The list also shows a launch whose answer was lost.
+        let listing = self.supplier.lister.fresh().await;
+        let instance = match self.find_in(&listing).map_err(LaunchError::Refused)? {
+            Some(instance) => instance,
+            None if self.now().ending => return Ok(()),
+            None => {
+                let saved = self.supplier.ledger.save_rental(&self.now()).await;
+                saved.map_err(|error| LaunchError::Refused(format!("the ledger cannot be written: {error}")))?;
+                let outcome = self.supplier.provider.launch(&self.order()).await;
+                self.unlisted_until = Instant::now() + self.supplier.provider.habits().list_lag;
+                outcome?
+            }
+        };
+        self.start_meter();
+        self.rental.send_modify(|rental| rental.instance = Some(instance.clone()));
+        self.save().await;
+        self.supplier.tell(News::Launched { machine: self.now().machine.id, instance });
+        Ok(())
+    }
+
+    /// Returns when the machine is to end.
+    async fn watch(&mut self) {
+        let (mut rental, mut listed_at) = (self.rental.subscribe(), Instant::now());
+        if self.meter.is_none() {
+            self.supplier.lister.hurry();
+        }
+        loop {
+            let listing = tokio::select! {
+                listing = self.supplier.lister.after(listed_at) => listing,
+                _ = rental.wait_for(|rental| rental.ending) => return,
+            };
+            listed_at = listing.began_at;
+            if self.find_in(&listing) == Ok(None) && listed_at >= self.unlisted_until {
+                self.supplier.tell(News::Missing(self.now().machine.id));
+            }
+        }
+    }
+
+    /// Returns only once a list shows that the machine is gone.
+    async fn end(&mut self) {
+        self.rental.send_modify(|rental| rental.ending = true);
+        self.save().await;
+        let (mut instance, mut pause) = (self.now().instance, END_PAUSES[0]);
+        for attempt in 1.. {
+            let refusal = match &instance {
+                Some(instance) => self.supplier.provider.terminate(instance).await.err(),
+                None => None,
+            };
+            let listing = self.supplier.lister.fresh().await;
+            let problem = match self.find_in(&listing) {
+                Ok(None) if listing.began_at >= self.unlisted_until => return,
+                Ok(None) => {
+                    sleep(self.unlisted_until.saturating_duration_since(Instant::now())).await;
+                    continue;
+                }
+                Ok(Some(found)) if instance.replace(found.clone()).is_none() => continue,
+                Ok(Some(_)) => refusal.unwrap_or("its provider still lists it".into()),
+                Err(problem) => problem,
+            };
+            if attempt == NOTABLE_END_ATTEMPTS {
+                let problem = format!("it will not end, and is still being tried: {problem}");
+                self.supplier.tell(News::Trouble { subject: self.now().machine.id, problem });
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(END_PAUSES[1]);
+        }
+    }
+
+    /// The machine's instance, if it is listed. That is proof that it exists, and can be listed.
+    fn find_in(&mut self, listing: &Listing) -> Result<Option<String>, String> {
+        let Rental { machine, instance, .. } = self.now();
+        let mut listed = listing.instances.as_ref()?.iter();
+        let found =
+            listed.find(|listed| instance.as_ref().map_or(listed.machine == machine.id, |own| *own == listed.instance));
+        if found.is_some() {
+            self.unlisted_until = listing.began_at;
+            self.start_meter();
+        }
+        Ok(found.map(|found| found.instance.clone()))
+    }
+
+    fn start_meter(&mut self) {
+        if self.meter.is_none() {
+            self.meter = Some(self.supplier.recorder.meter(self.now().machine));
+        }
+    }
+
+    fn order(&self) -> Order {
+        let (Pool { name, provider, orphan_timeout, max_lifetime, .. }, site) =
+            (&self.supplier.pool, &self.supplier.site);
+        let url = if provider.is_local() { &site.local_url } else { &site.join_url };
+        let mut arguments = ["worker", "--join", url, "--pool", name].map(String::from).to_vec();
+        for (flag, time) in [("--orphan-timeout", orphan_timeout), ("--max-lifetime", max_lifetime)] {
+            arguments.extend(time.iter().flat_map(|time| [flag.into(), format!("{}ms", time.as_millis())]));
+        }
+        let machine = self.now().machine.id;
+        Order {
+            join_token: site.join_token(&machine),
+            machine,
+            worker_arguments: arguments,
+            max_lifetime_seconds: max_lifetime.map(|lifetime| lifetime.as_secs_f64().ceil() as u64),
+        }
+    }
+
+    /// Once the intent is stored, the provider's list can make up for any later write that fails.
+    async fn save(&self) {
+        if let Err(error) = self.supplier.ledger.save_rental(&self.now()).await {
+            tracing::error!(%error, machine = self.now().machine.id, "cannot store a rental");
+        }
+    }
+
+    fn now(&self) -> Rental {
+        self.rental.borrow().clone()
+    }
+
+    fn age(&self) -> Duration {
+        Timestamp::now().duration_since(self.now().machine.started_at).try_into().unwrap_or_default()
+    }
+}

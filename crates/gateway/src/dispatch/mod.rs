@@ -1,0 +1,296 @@
+//! The fleet policy, joined to the world: requests on one side, workers and providers on the other.
+//!
+//! One lock covers the policy and the links, so an action is carried out before anything can change
+//! the state that it was decided in. Nothing under the lock waits.
+
+mod job;
+mod report;
+mod session;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_fleet::{News, Reconciler, Site, Sizing};
+use aloft_ledger::{Ledger, Recorder, Rental};
+use aloft_policy::fleet::{Action, Contract, Coverage, Decision, Fleet, JobId, MachineId, Service};
+use aloft_registry::Registry;
+use aloft_types::protocol::{Command, Files, Replica};
+use aloft_types::{Named, Pool, Tier};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::mpsc::unbounded_channel;
+use tokio::sync::{Notify, watch};
+use tokio::task::AbortHandle;
+use tokio::time::{sleep, timeout};
+
+pub(crate) use job::{Attempt, Job};
+pub use report::{Finding, audit_json};
+pub use session::Session;
+pub(crate) use session::{Applicant, Host};
+
+use crate::Notifier;
+use session::Link;
+
+const TICK: Duration = Duration::from_millis(250);
+/// An event brings the next tick forward, but no closer to the last than this.
+const LEAST_TICK: Duration = Duration::from_millis(5);
+const KEPT_DECISIONS: usize = 100;
+
+pub struct Dispatcher {
+    registry: Registry,
+    sizing: Sizing,
+    /// For each model.
+    files: Vec<Files>,
+    state: Mutex<State>,
+    reconciler: Reconciler,
+    recorder: Recorder,
+    notifier: Notifier,
+    /// Brings the next tick forward.
+    stirred: Notify,
+    /// Changes after every tick.
+    ticked: watch::Sender<()>,
+    tasks: Mutex<Vec<AbortHandle>>,
+}
+
+struct State {
+    fleet: Fleet,
+    links: HashMap<MachineId, Link>,
+    /// Where each job's sequences are now.
+    attempts: HashMap<JobId, job::Running>,
+    /// Providers' names for their machines, and manual workers' for their own.
+    instances: HashMap<MachineId, String>,
+    orphans: Vec<MachineId>,
+    decisions: VecDeque<Decision>,
+    /// Numbers links and sequences.
+    serial: u64,
+}
+
+/// All that a dispatcher is made from.
+pub(crate) struct Parts<'a> {
+    pub registry: &'a Registry,
+    pub sizing: Sizing,
+    pub files: Vec<Files>,
+    pub site: Site,
+    pub ledger: &'a Ledger,
+    pub recorder: Recorder,
+    pub notifier: Notifier,
+}
+
+impl Dispatcher {
+    pub(crate) async fn start(parts: Parts<'_>) -> Result<Arc<Self>, aloft_ledger::Error> {
+        let Parts { registry, sizing, files, site, ledger, recorder, notifier } = parts;
+        let pools = registry.pools.iter().map(|pool| (pool.clone(), sizing.shape(pool, pool.hardware.memory_bytes)));
+        let services = registry.models.iter().map(|model| Service {
+            name: model.name.clone(),
+            replication: model.replication,
+            slo: model.slo,
+            seats: model.batch.sequences,
+        });
+        let fleet = Fleet::new(
+            pools.collect(),
+            services.collect(),
+            registry.fleet.max_rate,
+            fastrand::u32(..),
+            Timestamp::now(),
+        );
+        let (sender, mut news) = unbounded_channel();
+        let dispatcher = Arc::new(Self {
+            reconciler: Reconciler::start(&registry.pools, site, ledger, &recorder, sender).await?,
+            state: Mutex::new(State {
+                fleet,
+                links: HashMap::new(),
+                attempts: HashMap::new(),
+                instances: HashMap::new(),
+                orphans: Vec::new(),
+                decisions: VecDeque::new(),
+                serial: 0,
+            }),
+            registry: registry.clone(),
+            sizing,
+            files,
+            recorder,
+            notifier,
+            stirred: Notify::new(),
+            ticked: watch::Sender::new(()),
+            tasks: Mutex::default(),
+        });
+        // Inherited machines must be known before their workers dial, and before anything is launched.
+        while let Ok(news) = news.try_recv() {
+            dispatcher.hear(news);
+        }
+        let listener = Arc::clone(&dispatcher);
+        dispatcher.spawn(async move {
+            while let Some(news) = news.recv().await {
+                listener.hear(news);
+            }
+        });
+        Ok(dispatcher)
+    }
+
+    /// Decisions begin. The embedded worker should have joined, or a machine might be rented in its place.
+    pub(crate) fn begin(self: &Arc<Self>) {
+        let (ticker, auditor) = (Arc::clone(self), Arc::clone(self));
+        self.tick();
+        self.spawn(async move { auditor.audit_daily().await });
+        self.spawn(async move {
+            loop {
+                sleep(LEAST_TICK).await;
+                let _ = timeout(TICK, ticker.stirred.notified()).await;
+                ticker.tick();
+            }
+        });
+    }
+
+    /// Stops deciding, and ends the machines that are not to outlive the gateway.
+    pub(crate) async fn close(&self) {
+        self.tasks.lock().drain(..).for_each(|task| task.abort());
+        let left = self.reconciler.close().await;
+        if !left.is_empty() {
+            let machines = left.join(", ");
+            tracing::warn!(
+                machines,
+                "these are left for the next start to adopt, and end themselves after their orphan_timeout"
+            );
+        }
+    }
+
+    pub(crate) fn coverage(&self, model: usize) -> Coverage {
+        self.state.lock().fleet.coverage(model)
+    }
+
+    /// Completes after the next tick.
+    pub(crate) fn ticks(&self) -> watch::Receiver<()> {
+        self.ticked.subscribe()
+    }
+
+    pub(crate) fn pools(&self) -> &[Pool] {
+        &self.registry.pools
+    }
+
+    pub(crate) fn files(&self) -> &[Files] {
+        &self.files
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.lock().push(tokio::spawn(task).abort_handle());
+    }
+
+    fn tick(&self) {
+        let mut state = self.state.lock();
+        state.fleet.tick(Timestamp::now());
+        self.act(&mut state);
+        self.ticked.send_replace(());
+    }
+
+    /// Tells the policy of an event, carries out what it says at once, and has it think again soon.
+    fn update<T>(&self, event: impl FnOnce(&mut State, Timestamp) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = event(&mut state, Timestamp::now());
+        self.act(&mut state);
+        self.stirred.notify_one();
+        outcome
+    }
+
+    fn act(&self, state: &mut State) {
+        for action in state.fleet.take_actions() {
+            match action {
+                Action::Launch(id) => {
+                    state.fleet.machine(&id).inspect(|machine| self.reconciler.launch(self.billed(&machine.contract)));
+                }
+                Action::End(id) => {
+                    state.links.remove(&id).into_iter().for_each(Link::dismiss);
+                    if !self.reconciler.end(&id) {
+                        state.forget(&id);
+                    }
+                }
+                Action::Hold(id, models) => {
+                    if let Some(link) = state.links.get(&id) {
+                        link.send(Command::Hold(
+                            models.iter().filter_map(|&model| self.replica(link, model)).collect(),
+                        ));
+                    }
+                }
+                Action::Recall(job) => state.cancel(job),
+                Action::Tell(decision) => self.tell(state, decision),
+            }
+        }
+    }
+
+    fn hear(&self, news: News) {
+        self.update(|state, now| match news {
+            News::Inherited(rental) => self.take_over(state, now, rental),
+            News::Orphan(rental) => {
+                let (subject, instance) = (rental.machine.id.clone(), rental.instance.clone().unwrap_or_default());
+                let reason = format!(
+                    "{instance} carries this deployment's id, but no launch answers for it, so it is being ended"
+                );
+                self.tell(
+                    state,
+                    Decision { at: now, action: "orphan", subject: subject.clone(), reason, notable: true },
+                );
+                state.orphans.push(subject.into());
+                self.take_over(state, now, rental);
+            }
+            News::Launched { machine, instance } => _ = state.instances.insert(machine.into(), instance),
+            News::LaunchFailed { machine, problem } => state.fleet.launch_failed(now, &machine, &problem),
+            News::Missing(machine) => state.fleet.missing(now, &machine),
+            News::Gone(machine) => state.forget(&machine),
+            News::Trouble { subject, problem } => {
+                self.tell(state, Decision { at: now, action: "trouble", subject, reason: problem, notable: true });
+            }
+        });
+    }
+
+    /// The machine keeps the price that it was rented at, whatever the registry says now.
+    fn take_over(&self, state: &mut State, now: Timestamp, Rental { machine, instance, ending }: Rental) {
+        let Some(pool) = self.pools().iter().position(|pool| pool.name == machine.pool) else { return };
+        let tier = Tier::from_name(&machine.tier).unwrap_or(self.pools()[pool].tier);
+        let contract =
+            Contract { id: machine.id.into(), pool, tier, rate: machine.rate, started_at: machine.started_at };
+        state.instances.extend(instance.map(|instance| (Arc::clone(&contract.id), instance)));
+        if ending { state.fleet.adopt_ending(now, contract) } else { state.fleet.adopt(now, contract) }
+    }
+
+    fn tell(&self, state: &mut State, decision: Decision) {
+        let Decision { action, subject, reason, .. } = &decision;
+        tracing::info!(action, subject, reason, "decision");
+        if decision.notable {
+            self.notifier.send(&format!("{subject}: {reason}"));
+        }
+        state.decisions.truncate(KEPT_DECISIONS - 1);
+        state.decisions.push_front(decision);
+    }
+
+    fn replica(&self, link: &Link, model: usize) -> Option<Replica> {
+        let (settings, allotment) = (&self.registry.models[model], link.fits[model].as_ref()?.as_ref().ok()?);
+        Some(Replica {
+            model: settings.name.clone(),
+            files: self.files[model].clone(),
+            precision: settings.precision,
+            batch: settings.batch,
+            context: allotment.context,
+            kv_pages: allotment.kv_pages,
+        })
+    }
+
+    fn billed(&self, Contract { id, pool, tier, rate, started_at }: &Contract) -> aloft_ledger::Machine {
+        let pool = self.pools()[*pool].name.clone();
+        aloft_ledger::Machine {
+            id: id.to_string(),
+            pool,
+            tier: tier.name().into(),
+            rate: *rate,
+            started_at: *started_at,
+        }
+    }
+}
+
+impl State {
+    fn forget(&mut self, machine: &str) {
+        self.fleet.gone(Timestamp::now(), machine);
+        self.links.remove(machine);
+        self.instances.remove(machine);
+        self.orphans.retain(|orphan| **orphan != *machine);
+    }
+}

@@ -1,0 +1,247 @@
+//! A worker's side of the dispatcher: joining, reporting and leaving.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use aloft_fleet::Fits;
+use aloft_ledger::Meter;
+use aloft_link::Introduction;
+use aloft_policy::fleet::{Contract, Decision, MachineId, State as MachineState};
+use aloft_types::protocol::{Command, Ending, Hello, Message, Report, SequenceId, Update, Welcome};
+use aloft_types::{ApiError, ErrorKind, HourlyRate, Named, Pool, Provider, Tier};
+use jiff::Timestamp;
+
+use super::job::Route;
+use super::{Dispatcher, State};
+
+/// Of a worker's own words, in a decision or a status.
+const MAX_QUOTED_CHARACTERS: usize = 1_000;
+
+/// A worker that has shown its right to join.
+pub(crate) struct Applicant {
+    id: MachineId,
+    pool: usize,
+    /// `None` for a rented machine, which its provider names.
+    instance: Option<String>,
+}
+
+/// What a request needs to know of the machine that it ran on.
+pub(crate) struct Host {
+    pub id: MachineId,
+    pub pool: String,
+    pub tier: Tier,
+    pub rate: Option<HourlyRate>,
+    pub hello: Hello,
+}
+
+pub(super) struct Link {
+    pub host: Arc<Host>,
+    pub fits: Fits,
+    pub routes: HashMap<SequenceId, Route>,
+    commands: Box<dyn Fn(Command) + Send>,
+    /// Tells this link from an earlier one of the same machine.
+    serial: u64,
+    _meter: Meter,
+}
+
+/// One connection of one worker. Dropping it moves the worker's requests elsewhere.
+pub struct Session {
+    dispatcher: Arc<Dispatcher>,
+    id: MachineId,
+    serial: u64,
+    ending: String,
+}
+
+impl Dispatcher {
+    /// The holder of a launch's own token.
+    pub(crate) fn rented_applicant(&self, token: &str) -> Option<Applicant> {
+        let machine = self.reconciler.machine_of(token)?;
+        let pool = self.pools().iter().position(|pool| pool.name == machine.pool)?;
+        Some(Applicant { id: machine.id.into(), pool, instance: None })
+    }
+
+    /// The holder of a pool's token. A worker process is one machine however often it connects, for as
+    /// long as its pool's price stays the same.
+    pub(crate) fn manual_applicant(&self, key: &str, pool: &str, introduction: &Introduction) -> Option<Applicant> {
+        let index = self.pools().iter().position(|known| known.name == pool && known.provider == Provider::Manual)?;
+        let Pool { tier, rate, .. } = &self.pools()[index];
+        let digest = blake3::hash(format!("{key} {} {tier:?} {rate:?}", introduction.process).as_bytes());
+        let id = format!("{pool}-{}", &digest.to_hex()[..8]).into();
+        Some(Applicant { id, pool: index, instance: Some(introduction.instance.clone()) })
+    }
+
+    /// Refuses, before the connection is upgraded, a worker that could not join.
+    pub(crate) fn welcome(&self, applicant: &Applicant, introduction: &Introduction) -> Result<Welcome, ApiError> {
+        let (pool, state) = (&self.pools()[applicant.pool], self.state.lock());
+        let connected = state.links.values().filter(|link| link.host.pool == pool.name).count();
+        if introduction.pool != pool.name {
+            let message = format!("this join token is for the pool `{}`, not `{}`", pool.name, introduction.pool);
+            Err(ApiError::new(ErrorKind::Forbidden, message))
+        } else if state.links.contains_key(&applicant.id) {
+            Err(ApiError::passing(ErrorKind::Unavailable, format!("the worker {} is already connected", applicant.id)))
+        } else if !pool.provider.rents() && connected >= pool.max_machines {
+            let message = format!("the pool `{}` is at its max_machines = {}", pool.name, pool.max_machines);
+            Err(ApiError::passing(ErrorKind::Unavailable, message))
+        } else {
+            Ok(Welcome { id: applicant.id.to_string(), hardware: pool.hardware, orphan_timeout: pool.orphan_timeout })
+        }
+    }
+
+    /// Joins the worker in this process. `None` if the registry has no embedded pool.
+    pub(crate) fn embed(
+        self: &Arc<Self>,
+        hello: Hello,
+        commands: impl Fn(Command) + Send + 'static,
+    ) -> Option<Session> {
+        let pool = self.pools().iter().position(|pool| pool.provider == Provider::Embedded)?;
+        let id = format!("{}-{:08x}", self.pools()[pool].name, fastrand::u32(..)).into();
+        self.join(Applicant { id, pool, instance: Some(std::process::id().to_string()) }, hello, commands)
+    }
+
+    /// `None` if the worker is no longer expected. `commands` is dropped when the gateway is done with it.
+    pub(crate) fn join(
+        self: &Arc<Self>,
+        Applicant { id, pool, instance }: Applicant,
+        mut hello: Hello,
+        commands: impl Fn(Command) + Send + 'static,
+    ) -> Option<Session> {
+        hello.device = quoted(&hello.device);
+        let settings = &self.pools()[pool];
+        let (fits, shape) =
+            (self.sizing.on(settings, hello.memory_bytes), self.sizing.shape(settings, Some(hello.memory_bytes)));
+        let serial = self.update(|state, now| {
+            if let Some(instance) = instance {
+                let contract =
+                    Contract { id: Arc::clone(&id), pool, tier: settings.tier, rate: settings.rate, started_at: now };
+                state.fleet.admit(now, contract).then_some(())?;
+                state.instances.insert(Arc::clone(&id), instance);
+            }
+            let kind = format!("{} {}", hello.kernels.name(), hello.arithmetic);
+            state.fleet.joined(now, &id, shape, &kind).then_some(())?;
+            for misfit in fits.iter().flatten().filter_map(|fit| fit.as_ref().err()) {
+                let reason = quoted(&misfit.to_string());
+                self.tell(
+                    state,
+                    Decision { at: now, action: "misfit", subject: id.to_string(), reason, notable: false },
+                );
+            }
+            let contract = &state.fleet.machine(&id)?.contract;
+            let host = Host {
+                id: Arc::clone(&id),
+                pool: settings.name.clone(),
+                tier: contract.tier,
+                rate: contract.rate,
+                hello,
+            };
+            state.serial += 1;
+            let link = Link {
+                host: Arc::new(host),
+                fits,
+                routes: HashMap::new(),
+                commands: Box::new(commands),
+                serial: state.serial,
+                _meter: self.recorder.meter(self.billed(contract)),
+            };
+            state.links.insert(Arc::clone(&id), link);
+            Some(state.serial)
+        })?;
+        Some(Session { dispatcher: Arc::clone(self), id, serial, ending: "its connection closed".into() })
+    }
+
+    /// True until the embedded worker, if there is one, has its first models.
+    pub(crate) fn is_starting(&self) -> bool {
+        self.state.lock().fleet.machines().any(|machine| {
+            self.pools()[machine.contract.pool].provider == Provider::Embedded
+                && matches!(machine.state, MachineState::Loading { .. })
+        })
+    }
+
+    pub(crate) fn drain(&self, id: &str) -> Result<(), ApiError> {
+        self.update(|state, now| match state.fleet.machine(id).map(|machine| &self.pools()[machine.contract.pool]) {
+            None => {
+                Err(ApiError::new(ErrorKind::NotFound, format!("there is no worker {id}; `aloft audit` lists them")))
+            }
+            Some(pool) if pool.provider == Provider::Embedded => Err(ApiError::new(
+                ErrorKind::InvalidValue,
+                format!("{id} is the gateway's own worker, and ends only with it"),
+            )),
+            Some(_) => {
+                state.fleet.drain(now, id);
+                Ok(())
+            }
+        })
+    }
+}
+
+impl Session {
+    pub fn deliver(&self, message: Message) {
+        let (dispatcher, id) = (&self.dispatcher, &self.id);
+        let index = |name: &str| dispatcher.registry.models.iter().position(|model| model.name == name);
+        match message {
+            // The one message of every step, and it needs no new decision.
+            Message::Report(report) => self.route(&mut dispatcher.state.lock(), report),
+            Message::Loaded { model, speed } => self.update(|state, now| {
+                index(&model).inspect(|&model| state.fleet.loaded(now, id, model, speed));
+            }),
+            Message::LoadFailed { model, problem } => self.update(|state, now| {
+                index(&model).inspect(|&model| state.fleet.load_failed(now, id, model, &quoted(&problem)));
+            }),
+            Message::Leaving => self.update(|state, now| state.fleet.leaving(now, id)),
+        }
+    }
+
+    /// `why` goes into the decision.
+    pub fn end(mut self, why: String) {
+        self.ending = why;
+    }
+
+    fn is_current(&self, state: &State) -> bool {
+        state.links.get(&self.id).is_some_and(|link| link.serial == self.serial)
+    }
+
+    fn update(&self, event: impl FnOnce(&mut State, Timestamp)) {
+        self.dispatcher.update(|state, now| self.is_current(state).then(|| event(state, now)));
+    }
+
+    fn route(&self, state: &mut State, report: Report) {
+        let Some(link) = state.links.get_mut(&self.id).filter(|link| link.serial == self.serial) else { return };
+        let mut shares = Vec::new();
+        for (id, update) in report {
+            let Some(Route { job, number, updates }) = link.routes.get(&id) else { continue };
+            let ended = matches!(update, Update::Ended(_));
+            if let Update::Used(time) = update {
+                shares.push((*job, time));
+            }
+            let _ = updates.send((*number, update));
+            if ended {
+                link.routes.remove(&id);
+            }
+        }
+        state.fleet.stepped(&self.id, &shares);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.update(|state, now| {
+            state.links.remove(&self.id).inspect(|link| self.dispatcher.reconciler.look(&link.host.pool));
+            state.fleet.lost(now, &self.id, &self.ending);
+        });
+    }
+}
+
+impl Link {
+    pub fn send(&self, command: Command) {
+        (self.commands)(command);
+    }
+
+    /// Its sequences are handed back, not lost: no request is to blame.
+    pub fn dismiss(self) {
+        self.send(Command::Dismiss);
+        self.routes.values().for_each(|route| _ = route.updates.send((route.number, Update::Ended(Ending::Cancelled))));
+    }
+}
+
+fn quoted(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_QUOTED_CHARACTERS).collect()
+}

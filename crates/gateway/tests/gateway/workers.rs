@@ -1,0 +1,172 @@
+//! Scripted workers that join over the real WebSocket.
+
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use aloft_link::{Introduction, LINK_PATH};
+use aloft_testkit::eventually;
+use aloft_testkit::scripted::{Controls, Fault, Scripted};
+use aloft_worker::remote::{Parting, Terms, work};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use crate::harness::{COMPLETIONS, Server, completion, worker_with};
+
+/// The embedded worker is left with no model to serve.
+const POOLS: &str = "pools = ['owned', 'spot']\n[cache]\nsize = 0\n\
+    [pools.owned]\nprovider = 'manual'\nhourly_usd = 3600\n[pools.spot]\nprovider = 'manual'\ntier = 'spot'\nhourly_usd = 360\n";
+
+struct Remote {
+    model: Controls,
+    notice: Option<oneshot::Sender<()>>,
+    thread: JoinHandle<Parting>,
+}
+
+impl Remote {
+    fn join(server: &Server, pool: &str) -> Self {
+        let ready = || status(server)["models"][0]["replicas"].as_u64().unwrap();
+        let (before, remote) = (ready(), Self::dial(server, pool, &token(server, pool)));
+        eventually(|| (ready() > before).then_some(remote.model.clone()));
+        remote
+    }
+
+    fn dial(server: &Server, pool: &str, token: &Value) -> Self {
+        let introduction =
+            Introduction { pool: pool.into(), instance: "box".into(), process: fastrand::u64(..).to_string() };
+        let (gateway, token) = (format!("http://{}", server.client.address), token["key"].as_str().unwrap().into());
+        let terms = Terms { gateway, token, introduction, orphan_timeout: None, max_lifetime: None };
+        let (model, (notice, noticed)) = (Scripted::babbling(), oneshot::channel());
+        let (controls, model) = (model.controls(), Mutex::new(Some(model)));
+        let thread = std::thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            runtime
+                .block_on(work(&terms, &|_| Ok(worker_with(model.lock().take().unwrap())), async { _ = noticed.await }))
+        });
+        Self { model: controls, notice: Some(notice), thread }
+    }
+
+    fn failure(self) -> String {
+        match self.thread.join().unwrap() {
+            Parting::Failed(reason) => reason,
+            parting => panic!("{parting:?}"),
+        }
+    }
+}
+
+fn token(server: &Server, pool: &str) -> Value {
+    server.admin.post("/admin/keys", &json!({ "pool": pool })).ok()
+}
+
+fn status(server: &Server) -> Value {
+    server.admin.get("/admin/status").ok()
+}
+
+#[test]
+fn a_request_that_is_cut_at_any_step_goes_on_as_if_it_had_not_been_and_each_tier_is_billed_its_part() {
+    // Three steps of prompt, which is scored, and then answers that may stop in mid-string.
+    let request = completion(json!({
+        "prompt": "p".repeat(40), "echo": true, "logprobs": 2, "n": 2, "max_tokens": 6, "stop": ["e", "zz"],
+        "temperature": 1, "seed": 5, "frequency_penalty": 1,
+    }));
+    let server = Server::babbling(&format!("batch_tokens = 32\n{POOLS}"));
+    let spot = Remote::join(&server, "spot");
+    let undisturbed = server.client.post(COMPLETIONS, &request).ok();
+    let (steps, mut told) = (spot.model.steps().len(), vec![undisturbed["usage"]["cost"].as_f64().unwrap()]);
+
+    for cut in 0..steps {
+        let mut owned = Remote::join(&server, "owned");
+        owned.model.allow_until(cut);
+        let reply = std::thread::scope(|scope| {
+            let reply = scope.spawn(|| server.client.post(COMPLETIONS, &request));
+            owned.model.await_steps_begun(cut + 1);
+            owned.notice.take();
+            reply.join().unwrap()
+        });
+        assert!(reply.header("x-aloft-worker").starts_with("owned-"));
+        assert_eq!(
+            (&reply.ok()["choices"], owned.thread.join().unwrap()),
+            (&undisturbed["choices"], Parting::Notice),
+            "cut at {cut}"
+        );
+        assert_eq!(reply.ok()["usage"]["total_tokens"], undisturbed["usage"]["total_tokens"]);
+        told.push(reply.ok()["usage"]["cost"].as_f64().unwrap());
+    }
+    let report = server.admin.get("/admin/cost?by=tier").ok();
+    let column = |name: &str| {
+        report["rows"].as_array().unwrap().iter().map(|row| row[name].as_u64().unwrap()).collect::<Vec<_>>()
+    };
+    assert!(column("used_nano_usd").len() == 2 && column("used_nano_usd").iter().all(|&used| used > 0));
+    assert_eq!(report["used_nano_usd"], told.iter().map(|usd| (usd * 1e9).round() as u64).sum::<u64>());
+    let completion_tokens = undisturbed["usage"]["completion_tokens"].as_u64().unwrap();
+    assert_eq!(
+        ["requests", "output_tokens"].map(|name| column(name).iter().sum::<u64>()),
+        [1, completion_tokens].map(|each| each * told.len() as u64)
+    );
+}
+
+#[test]
+fn a_request_that_crashes_workers_is_given_up_on_before_it_takes_them_all() {
+    let server = Server::babbling(POOLS);
+    let workers = [(); 4].map(|()| Remote::join(&server, "owned"));
+    workers.iter().for_each(|worker| worker.model.inject(Fault::Panic));
+    server.complete(json!({})).error(503, "workers_lost");
+    assert_eq!(status(&server)["models"][0]["replicas"], 1);
+}
+
+#[test]
+fn neither_a_step_longer_than_the_heartbeat_limit_nor_bad_requests_cost_a_worker_its_place() {
+    let server = Server::babbling(POOLS);
+    let (slow, other) = (Remote::join(&server, "owned"), Remote::join(&server, "spot"));
+    slow.model.allow_until(0);
+    let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
+    (0..50).for_each(|_| _ = server.complete(json!({ "max_tokens": 9_999 })).error(400, "context_length_exceeded"));
+    std::thread::sleep(Duration::from_secs(8));
+    slow.model.allow_all();
+    assert_eq!((stream.finish().texts()[0].len(), slow.model.steps().len(), other.model.steps().len()), (16, 16, 0));
+    assert!(!status(&server)["decisions"].to_string().contains("lost"));
+}
+
+#[test]
+fn a_queue_moves_to_a_worker_that_joins_and_a_drained_worker_is_dismissed() {
+    let server = Server::babbling(&format!("batch_sequences = 1\n{POOLS}"));
+    let busy = Remote::join(&server, "owned");
+    busy.model.allow_until(1);
+    let begin = |prompt| server.client.begin(COMPLETIONS, &completion(json!({ "prompt": prompt, "stream": true })));
+    let (running, queued) = (begin("first"), begin("second"));
+    let idle = Remote::join(&server, "spot");
+    eventually(|| (status(&server)["workers"][2]["sequences"] == 1).then_some(()));
+    busy.model.allow_until(2);
+    assert_eq!((queued.finish().texts()[0].len(), idle.model.steps().len()), (16, 16));
+
+    let id = status(&server)["workers"][1]["id"].as_str().unwrap().to_owned();
+    server.admin.send("DELETE", &format!("/admin/workers/{id}"), b"").finish().ok();
+    assert_eq!(status(&server)["workers"][1]["state"], "draining");
+    busy.model.allow_all();
+    assert_eq!((running.finish().texts()[0].len(), busy.thread.join().unwrap()), (16, Parting::Dismissed));
+}
+
+#[test]
+fn only_a_live_token_for_the_pool_and_the_same_protocol_get_in() {
+    let server = Server::babbling(POOLS);
+    let owned = token(&server, "owned");
+    assert!(Remote::dial(&server, "spot", &owned).failure().contains("is for the pool `owned`"));
+    assert!(
+        Remote::dial(&server, "owned", &json!({ "key": "aloft-launch-owned-0-0" }))
+            .failure()
+            .contains("unknown or revoked")
+    );
+    let refusal = server.client.with_header("x-aloft-protocol", "0").get(LINK_PATH).error(400, "invalid_value");
+    assert!(refusal["message"].to_string().contains("speaks protocol 0"));
+    server.client.get("/fleet/files/00/0").error(401, "invalid_api_key");
+
+    let worker = Remote::dial(&server, "owned", &owned);
+    eventually(|| (server.client.get("/ready?model=m").status == 200).then_some(()));
+    // A join token neither closes the API, nor opens it once it is closed.
+    server.complete(json!({})).ok();
+    let api_key = server.admin.post("/admin/keys", &json!({ "workload": "default" })).ok();
+    server.client.with_key(owned["key"].as_str().unwrap()).get("/v1/models").error(401, "invalid_api_key");
+    assert!(Remote::dial(&server, "owned", &api_key).failure().contains("unknown or revoked"));
+    server.admin.send("DELETE", &format!("/admin/keys/{}", owned["id"].as_str().unwrap()), b"").finish().ok();
+    assert!(worker.failure().contains("revoked"));
+}

@@ -1,0 +1,204 @@
+//! What happens to a machine between its launch and its end, and the deadlines on each stage.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_types::{Span, Tier};
+use jiff::Timestamp;
+
+use super::machine::{Contract, Machine, Retirement, Shape, State};
+use super::supply::Backoff;
+use super::{Action, Fleet, since};
+
+/// How long running requests get to finish where they are, before they are moved.
+pub(super) const DRAIN_GRACE: Duration = Duration::from_secs(10);
+/// How long a worker has to come back.
+const REJOIN_LIMIT: Duration = Duration::from_secs(30);
+/// A spot pool that has lost one machine is likely to lose the next.
+const SHUN: Duration = Duration::from_secs(60);
+/// Failures in a row at which a person is told.
+const NOTABLE_FAILURES: u32 = 3;
+
+impl Fleet {
+    /// A machine that an earlier gateway rented. It counts as capacity while it may yet join.
+    pub fn adopt(&mut self, now: Timestamp, contract: Contract) {
+        let deadline = (contract.started_at + self.pools[contract.pool].settings.boot_timeout).max(now + REJOIN_LIMIT);
+        self.decide(now, "adopt", &contract.id, "it was rented before the gateway started".into());
+        self.insert(now, contract, State::Booting { deadline });
+    }
+
+    /// A machine that is being ended, and counts against the limits until it is gone.
+    pub fn adopt_ending(&mut self, now: Timestamp, contract: Contract) {
+        self.insert(now, contract, State::Ending);
+    }
+
+    /// A machine that aloft did not rent is about to join. False if its pool is full.
+    pub fn admit(&mut self, now: Timestamp, contract: Contract) -> bool {
+        let present =
+            self.in_pool(contract.pool).filter(|other| other.is_connected() && other.contract.id != contract.id);
+        let has_room = present.count() < self.pools[contract.pool].settings.max_machines;
+        if has_room && !self.machines.contains_key(&contract.id) {
+            self.insert(now, contract, State::Booting { deadline: now + REJOIN_LIMIT });
+        }
+        has_room
+    }
+
+    /// False if the machine is not expected. Whatever it had before is forgotten.
+    pub fn joined(&mut self, now: Timestamp, id: &str, shape: Shape, kind: &str) -> bool {
+        let Some(machine) = self.machines.get_mut(id) else { return false };
+        let supply = &mut self.pools[machine.contract.pool];
+        let (deadline, reason) = match machine.state {
+            State::Booting { deadline } if machine.on_trial => (deadline, "its worker has connected"),
+            State::Booting { .. } => (now + supply.settings.boot_timeout, "its worker has connected"),
+            State::Away { .. } => (now + supply.settings.boot_timeout, "its worker has come back"),
+            _ => return false,
+        };
+        supply.shape = shape.clone();
+        (machine.state, machine.shape, machine.kind) = (State::Loading { deadline }, shape, kind.into());
+        self.decide(now, "join", id, reason.into());
+        true
+    }
+
+    /// Its link broke or fell silent.
+    pub fn lost(&mut self, now: Timestamp, id: &str, why: &str) {
+        let Some(machine) = self.machines.get(id).filter(|machine| machine.is_connected()) else { return };
+        let was_draining = !machine.is_working();
+        let moved = self.vacate(now, id);
+        self.decide(now, "lost", id, format!("{why}; {moved} requests move"));
+        if was_draining {
+            self.end(now, id, "it was draining".into());
+        } else {
+            self.shun(now, id);
+            self.edit(id).state = State::Away { since: now };
+        }
+    }
+
+    /// Its worker has been given notice.
+    pub fn leaving(&mut self, now: Timestamp, id: &str) {
+        if self.machines.get(id).is_some_and(Machine::is_connected) {
+            let moved = self.vacate(now, id);
+            self.shun(now, id);
+            self.abandon(now, id, &format!("its worker was told to stop; {moved} requests move"));
+        }
+    }
+
+    /// Its provider no longer lists it. A worker that still answers is believed over the list.
+    pub fn missing(&mut self, now: Timestamp, id: &str) {
+        if self.machines.get(id).is_some_and(|machine| !machine.is_connected()) {
+            self.abandon(now, id, "its provider no longer has it");
+        }
+    }
+
+    pub fn launch_failed(&mut self, now: Timestamp, id: &str, why: &str) {
+        self.abandon(now, id, &format!("its provider could not launch it: {why}"));
+    }
+
+    /// Nothing of the machine is left, and it costs no more.
+    pub fn gone(&mut self, now: Timestamp, id: &str) {
+        self.recall(now, id, None);
+        self.machines.remove(id);
+    }
+
+    /// At an operator's word.
+    pub fn drain(&mut self, now: Timestamp, id: &str) {
+        let reason = "an operator asked for it".into();
+        match self.machines.get(id) {
+            Some(machine) if machine.is_working() => self.start_draining(now, id, reason),
+            Some(machine) if !machine.is_connected() => self.end(now, id, reason),
+            _ => {}
+        }
+    }
+
+    pub(super) fn enforce_deadlines(&mut self, now: Timestamp) {
+        for id in self.ids(|machine| machine.state != State::Ending) {
+            let machine = &self.machines[&id];
+            let (supply, age) = (&self.pools[machine.contract.pool], since(machine.contract.started_at, now));
+            let (pool, boot) = (&supply.settings, supply.expected_boot());
+            let (lifetime, boot_timeout) = (pool.max_lifetime.unwrap_or(Duration::MAX), Span(pool.boot_timeout));
+            match machine.state {
+                _ if age >= lifetime => {
+                    self.end(now, &id, format!("it has reached its max_lifetime of {}", Span(lifetime)))
+                }
+                State::Booting { deadline } if now >= deadline => {
+                    self.abandon(
+                        now,
+                        &id,
+                        &format!("its worker did not join within the boot_timeout of {boot_timeout}"),
+                    );
+                }
+                State::Loading { deadline } if now >= deadline && pool.provider.rents() => {
+                    self.abandon(
+                        now,
+                        &id,
+                        &format!("its models did not load within the boot_timeout of {boot_timeout}"),
+                    );
+                }
+                State::Away { since: lost } if since(lost, now) >= REJOIN_LIMIT => {
+                    self.abandon(now, &id, &format!("its worker did not come back within {}", Span(REJOIN_LIMIT)));
+                }
+                State::Draining { since: began } if machine.sequences() == 0 || since(began, now) >= DRAIN_GRACE => {
+                    self.end(now, &id, "it has drained".into());
+                }
+                // Early enough for a successor to boot, with as long again to spare.
+                State::Ready if age >= lifetime - (boot * 2 + DRAIN_GRACE).min(lifetime / 2) => {
+                    if self.edit(&id).retiring.replace(Retirement::Old) != Some(Retirement::Old) {
+                        self.decide(now, "replace", &id, format!("its max_lifetime of {} is near", Span(lifetime)));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn start_draining(&mut self, now: Timestamp, id: &str, reason: String) {
+        self.decide(now, "drain", id, reason);
+        self.edit(id).state = State::Draining { since: now };
+    }
+
+    pub(super) fn end(&mut self, now: Timestamp, id: &str, reason: String) {
+        if self.machines[id].state != State::Ending {
+            self.vacate(now, id);
+            self.edit(id).state = State::Ending;
+            self.decide(now, "end", id, reason);
+            self.actions.push(Action::End(id.into()));
+        }
+    }
+
+    /// Ends a machine that has failed. One that never got ready counts against its pool.
+    fn abandon(&mut self, now: Timestamp, id: &str, why: &str) {
+        let Some(machine) = self.machines.get(id).filter(|machine| machine.state != State::Ending) else { return };
+        let (on_trial, supply) = (machine.on_trial, &mut self.pools[machine.contract.pool]);
+        if on_trial {
+            let before = supply.backoff.failures;
+            supply.backoff.fail(now, Backoff::LAUNCH, &format!("a machine failed: {why}"));
+            if before < NOTABLE_FAILURES && supply.backoff.failures == NOTABLE_FAILURES {
+                let name = supply.settings.name.clone();
+                let reason = format!(
+                    "{NOTABLE_FAILURES} launches in a row have failed, and will be tried less and less often. The latest: {why}"
+                );
+                self.notify(now, "failing", &name, reason);
+            }
+        }
+        self.end(now, id, why.into());
+    }
+
+    fn shun(&mut self, now: Timestamp, id: &str) {
+        let Contract { pool, tier, .. } = self.machines[id].contract;
+        if tier == Tier::Spot {
+            self.pools[pool].shunned_until = now + SHUN;
+        }
+    }
+
+    fn vacate(&mut self, now: Timestamp, id: &str) -> usize {
+        let moved = self.recall(now, id, None);
+        let machine = self.edit(id);
+        machine.replicas.clear();
+        machine.told = None;
+        moved
+    }
+
+    fn insert(&mut self, now: Timestamp, contract: Contract, state: State) {
+        let (id, shape) = (Arc::clone(&contract.id), self.pools[contract.pool].shape.clone());
+        self.machines.insert(id, Machine::new(contract, state, shape, now));
+    }
+}

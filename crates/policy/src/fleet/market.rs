@@ -1,0 +1,110 @@
+//! Which pool to launch in, and why not in the others.
+
+use aloft_types::{NanoUsd, Provider, Tier};
+use jiff::Timestamp;
+
+use super::{Fleet, State};
+
+/// A spot pool that has all the spot machines counts as this much dearer, since they may go together.
+const CROWDING: f64 = 0.25;
+/// On-demand must be this much cheaper for a token than spot to be chosen over it.
+const ON_DEMAND_HANDICAP: f64 = 1.0 + CROWDING + 0.05;
+
+impl Fleet {
+    /// The pool whose next machine would give the cheapest tokens.
+    pub(super) fn best_pool(&self, now: Timestamp, model: usize) -> Option<usize> {
+        let key =
+            |pool: usize| (now < self.pools[pool].shunned_until, self.weighed_cost(pool, model), self.tier_order(pool));
+        let open = || (0..self.pools.len()).filter(|&pool| self.hindrance_for(now, pool, model).is_none());
+        let cheaper = |best: usize, other: usize| if key(other) < key(best) { other } else { best };
+        let best = open().reduce(cheaper)?;
+        // A pool that is dear by the hour may be cheap by the token, and only a machine can tell.
+        let is_tried = |pool: usize| self.pools[pool].models[model].speed.is_some() || self.pools[pool].boot.is_some();
+        let is_peer = |pool: usize| self.tier_order(pool) == self.tier_order(best) && key(pool).0 == key(best).0;
+        let untried = open().filter(|&pool| is_peer(pool) && !is_tried(pool) && self.in_pool(pool).next().is_none());
+        Some(untried.reduce(cheaper).filter(|_| is_tried(best)).unwrap_or(best))
+    }
+
+    fn tier_order(&self, pool: usize) -> usize {
+        [Tier::Reserved, Tier::Spot].iter().take_while(|&&tier| tier != self.pools[pool].settings.tier).count()
+    }
+
+    pub(super) fn weighed_cost(&self, pool: usize, model: usize) -> f64 {
+        let settings = &self.pools[pool].settings;
+        // The least amount, so that pools with no price still spread.
+        let hourly = settings.rate.map_or(0.0, |rate| rate.usd()).max(NanoUsd(1).usd());
+        let weight = match settings.tier {
+            Tier::Reserved => 1.0,
+            Tier::OnDemand => ON_DEMAND_HANDICAP,
+            Tier::Spot => {
+                let spot = self.machines().filter(|machine| machine.contract.tier == Tier::Spot).count();
+                1.0 + CROWDING * self.in_pool(pool).count() as f64 / spot.max(1) as f64
+            }
+        };
+        hourly * weight * self.seconds_per_token(pool, model).unwrap_or(1.0)
+    }
+
+    /// A pool that has not run the model is taken to be as fast as the fastest that has.
+    fn seconds_per_token(&self, pool: usize, model: usize) -> Option<f64> {
+        let speed = self.pools[pool].models[model].speed.or_else(|| self.best_speed(model))?;
+        Some(self.models[model].demand.seconds_per_token(&self.models[model].service, speed))
+    }
+
+    pub(super) fn why_this_pool(&self, now: Timestamp, model: usize, pool: usize) -> String {
+        let supply = &self.pools[pool];
+        let cost = supply.models[model].speed.and(self.seconds_per_token(pool, model)).zip(supply.settings.rate);
+        let cost = cost.and_then(|(seconds, rate)| NanoUsd::from_usd(rate.usd() * seconds * 1e6 / 3600.0));
+        let mut text =
+            cost.map(|cost| format!(". Its pool costs {cost} a million tokens when full")).unwrap_or_default();
+        let is_spot =
+            |other: usize| self.pools[other].settings.tier == Tier::Spot && self.pools[other].settings.provider.rents();
+        if supply.settings.tier == Tier::OnDemand && (0..self.pools.len()).any(is_spot) {
+            text += &format!(". It is on-demand because {}", self.hindrances(now, model, is_spot));
+        }
+        text
+    }
+
+    /// For each pool that is `wanted`, why it is not the one to launch in.
+    pub(super) fn hindrances(&self, now: Timestamp, model: usize, wanted: impl Fn(usize) -> bool) -> String {
+        let sentence = |pool: usize| {
+            let shunned = now < self.pools[pool].shunned_until;
+            let otherwise = if shunned { "has just lost a machine" } else { "costs more for a token" };
+            let hindrance = self.hindrance_for(now, pool, model).unwrap_or(otherwise.into());
+            format!("the pool `{}` {hindrance}", self.pools[pool].settings.name)
+        };
+        (0..self.pools.len()).filter(|&pool| wanted(pool)).map(sentence).collect::<Vec<_>>().join("; ")
+    }
+
+    fn hindrance_for(&self, now: Timestamp, pool: usize, model: usize) -> Option<String> {
+        let supply = &self.pools[pool];
+        if supply.shape.rooms[model].is_none() {
+            return Some("cannot hold it".into());
+        }
+        let failure = supply.models[model].backoff.reason(now).map(|reason| format!("is paused, because {reason}"));
+        failure.or_else(|| self.hindrance(now, pool))
+    }
+
+    /// Completes a sentence that starts with the pool.
+    pub(super) fn hindrance(&self, now: Timestamp, pool: usize) -> Option<String> {
+        let (supply, count) = (&self.pools[pool], self.in_pool(pool).count());
+        let cost = self.hourly_cost().0 + supply.settings.rate.map_or(0, |rate| rate.0.0);
+        Some(if supply.settings.provider == Provider::Embedded {
+            "is only the gateway's own machine".into()
+        } else if !supply.settings.provider.rents() {
+            let connected = self.in_pool(pool).filter(|machine| machine.is_working()).count();
+            format!("is manual, and has {connected} connected")
+        } else if let Some(reason) = supply.backoff.reason(now) {
+            format!("is paused, because {reason}")
+        } else if count >= supply.settings.max_machines {
+            format!("is at its max_machines = {}", supply.settings.max_machines)
+        } else if let Some(max) = self.max_rate.filter(|max| cost > max.0.0) {
+            format!("would take the fleet past its max_hourly_usd of {}", max.0)
+        } else if supply.backoff.failures > 0
+            && self.in_pool(pool).any(|machine| machine.on_trial && machine.state != State::Ending)
+        {
+            "has been failing, and is trying one launch at a time".into()
+        } else {
+            return None;
+        })
+    }
+}

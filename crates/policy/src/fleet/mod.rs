@@ -1,0 +1,225 @@
+//! Which machines to have, which models to keep on each, and where each request goes.
+//!
+//! The caller reports what has happened, calls [`Fleet::tick`] a few times a second, and carries out
+//! the [`Action`]s that come back. Models and pools are known by their place in the registry.
+
+mod demand;
+mod lifecycle;
+mod machine;
+mod market;
+mod placement;
+mod plan;
+mod prefixes;
+mod routing;
+mod scaling;
+mod supply;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_types::model::Speed;
+use aloft_types::{HourlyRate, NanoUsd, Pool, Replication, Slo, Span};
+use jiff::Timestamp;
+
+pub use machine::{Contract, Machine, Room, Shape, State};
+pub use prefixes::Prefixes;
+pub use routing::{Ask, JobId};
+
+use demand::Demand;
+use routing::Job;
+use supply::Supply;
+
+pub type MachineId = Arc<str>;
+
+/// What the fleet must do for one model.
+#[derive(Debug, Clone)]
+pub struct Service {
+    pub name: String,
+    pub replication: Replication,
+    pub slo: Slo,
+    /// Sequences in one replica's batch.
+    pub seats: usize,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    Launch(MachineId),
+    /// Dismiss its worker, and end it if it is rented. It counts until [`Fleet::gone`].
+    End(MachineId),
+    /// The models that the machine is to have from now on.
+    Hold(MachineId, Vec<usize>),
+    /// Take a job off the machine that it was started on, and route it again.
+    Recall(JobId),
+    Tell(Decision),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Decision {
+    pub at: Timestamp,
+    /// One word, such as `launch` or `drain`.
+    pub action: &'static str,
+    /// A machine, a pool or a model.
+    pub subject: String,
+    pub reason: String,
+    /// A person should hear of it.
+    pub notable: bool,
+}
+
+/// How one model stands.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Coverage {
+    /// Replicas that can answer now.
+    pub ready: usize,
+    /// Those, and the ones that are loading or booting.
+    pub expected: usize,
+    pub speed: Option<Speed>,
+    pub running: usize,
+    pub waiting: usize,
+    /// What keeps it from having the replicas that it needs.
+    pub obstacle: Option<String>,
+}
+
+pub struct Fleet {
+    pools: Vec<Supply>,
+    models: Vec<Model>,
+    max_rate: Option<HourlyRate>,
+    machines: BTreeMap<MachineId, Machine>,
+    jobs: BTreeMap<JobId, Job>,
+    /// Numbers jobs and machines.
+    serial: u64,
+    actions: Vec<Action>,
+}
+
+struct Model {
+    service: Service,
+    demand: Demand,
+    /// How many replicas the latest plan gave it.
+    planned: usize,
+    /// Why no machine could be launched for it.
+    blocked: Option<String>,
+    held_back_at: Timestamp,
+    /// Why it last failed to load, until it next loads.
+    failure: Option<String>,
+}
+
+impl Fleet {
+    /// Each pool comes with what its machines are expected to hold. Machines' ids count up from `seed`.
+    pub fn new(
+        pools: Vec<(Pool, Shape)>,
+        services: Vec<Service>,
+        max_rate: Option<HourlyRate>,
+        seed: u32,
+        now: Timestamp,
+    ) -> Self {
+        let model = |service| Model {
+            service,
+            demand: Demand::new(now),
+            planned: 0,
+            blocked: None,
+            held_back_at: Timestamp::MIN,
+            failure: None,
+        };
+        Self {
+            pools: pools.into_iter().map(|(pool, shape)| Supply::new(pool, shape)).collect(),
+            models: services.into_iter().map(model).collect(),
+            max_rate,
+            machines: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            serial: seed.into(),
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn tick(&mut self, now: Timestamp) {
+        self.measure_demand(now);
+        self.enforce_deadlines(now);
+        self.keep_minimums(now);
+        let plan = self.grow(now);
+        self.place(now, &plan);
+        self.shrink(now, &plan);
+        self.move_back_to_spot(now, &plan);
+        self.rebalance(now);
+        self.announce_holdings(now);
+    }
+
+    /// In the order in which they must be carried out.
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    pub fn machines(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.values()
+    }
+
+    pub fn machine(&self, id: &str) -> Option<&Machine> {
+        self.machines.get(id)
+    }
+
+    /// What every machine together costs an hour, those that are booting or ending included.
+    pub fn hourly_cost(&self) -> NanoUsd {
+        NanoUsd(self.machines().filter_map(|machine| machine.contract.rate).map(|rate| rate.0.0).sum())
+    }
+
+    /// From launch until ready, once it has been measured.
+    pub fn boot_time(&self, pool: usize) -> Option<Duration> {
+        self.pools[pool].boot
+    }
+
+    /// Why a pool is not being launched in just now.
+    pub fn pause(&self, now: Timestamp, pool: usize) -> Option<&str> {
+        self.pools[pool].backoff.reason(now)
+    }
+
+    /// `running` and `waiting` are as of the latest tick.
+    pub fn coverage(&self, model: usize) -> Coverage {
+        let Model { demand, planned, blocked, failure, .. } = &self.models[model];
+        let ready = self.serving(model).count();
+        Coverage {
+            ready,
+            expected: ready.max(*planned),
+            speed: self.best_speed(model),
+            running: demand.jobs - demand.unstarted,
+            waiting: demand.unstarted,
+            obstacle: failure.clone().or(blocked.clone()),
+        }
+    }
+
+    /// The machines that take new jobs for a model.
+    fn serving(&self, model: usize) -> impl Iterator<Item = &Machine> {
+        self.machines().filter(move |machine| machine.serves(model))
+    }
+
+    fn in_pool(&self, pool: usize) -> impl Iterator<Item = &Machine> {
+        self.machines().filter(move |machine| machine.contract.pool == pool)
+    }
+
+    fn ids(&self, wanted: impl Fn(&Machine) -> bool) -> Vec<MachineId> {
+        self.machines().filter(|machine| wanted(machine)).map(|machine| Arc::clone(&machine.contract.id)).collect()
+    }
+
+    fn edit(&mut self, id: &str) -> &mut Machine {
+        self.machines.get_mut(id).expect("the id is of a machine in the fleet")
+    }
+
+    fn best_speed(&self, model: usize) -> Option<Speed> {
+        self.pools.iter().filter_map(|supply| supply.models[model].speed).min_by_key(|speed| speed.per_input_token)
+    }
+
+    fn decide(&mut self, at: Timestamp, action: &'static str, subject: &str, reason: String) {
+        self.actions.push(Action::Tell(Decision { at, action, subject: subject.into(), reason, notable: false }));
+    }
+
+    fn notify(&mut self, at: Timestamp, action: &'static str, subject: &str, reason: String) {
+        self.actions.push(Action::Tell(Decision { at, action, subject: subject.into(), reason, notable: true }));
+    }
+}
+
+/// Zero if the clock has been set back.
+pub fn since(then: Timestamp, now: Timestamp) -> Duration {
+    now.duration_since(then).try_into().unwrap_or_default()
+}
+
+fn span(then: Timestamp, now: Timestamp) -> Span {
+    Span(since(then, now))
+}

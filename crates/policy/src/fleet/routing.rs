@@ -1,0 +1,230 @@
+//! Which machine a request goes to, and when it is better off on another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_types::{DeviceTime, Priority};
+use jiff::Timestamp;
+
+use super::demand::Tokens;
+use super::machine::{Load, Machine};
+use super::{Action, Fleet, MachineId, Prefixes, since};
+
+/// A job may wait this share of `slo.first_token` behind other prompts. The rest is for its own.
+const WAIT_SHARE: f64 = 0.5;
+/// A job that has waited this long on one machine may be moved to another.
+const MOVE_AFTER: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct JobId(u64);
+
+/// A request, as far as routing and scaling care. Its sequences stay together, to share their prompt.
+#[derive(Debug, Clone)]
+pub struct Ask {
+    pub model: usize,
+    pub priority: Priority,
+    pub sequences: usize,
+    pub input_tokens: usize,
+    /// An estimate, for all the sequences together.
+    pub output_tokens: usize,
+    pub prefixes: Prefixes,
+}
+
+pub(super) struct Job {
+    pub ask: Ask,
+    pub expected: Tokens,
+    pub seat: Option<Seat>,
+    /// `None` while a machine is working on it.
+    pub waiting_since: Option<Timestamp>,
+    read: usize,
+    written: usize,
+    /// Of the machine that began it.
+    kind: Option<Arc<str>>,
+}
+
+pub(super) struct Seat {
+    machine: MachineId,
+    load: Load,
+    since: Timestamp,
+}
+
+/// How a job would fare on one machine.
+struct Prospect<'a> {
+    machine: &'a Machine,
+    load: Load,
+    /// Over 1 where the job would miss the `slo`, or find no seat or memory.
+    fullness: f64,
+    first_token_seconds: f64,
+}
+
+impl Fleet {
+    pub fn arrive(&mut self, now: Timestamp, ask: Ask) -> JobId {
+        let demand = &mut self.models[ask.model].demand;
+        let expected = Tokens {
+            read: ask.input_tokens as f64 * demand.uncached.get().min(1.0),
+            written: ask.output_tokens as f64 * demand.fill.get(),
+        };
+        if ask.priority != Priority::Background {
+            demand.add(expected);
+        }
+        self.serial += 1;
+        let job = Job { ask, expected, seat: None, waiting_since: Some(now), read: 0, written: 0, kind: None };
+        self.jobs.insert(JobId(self.serial), job);
+        JobId(self.serial)
+    }
+
+    /// The job's machine. `None` while no replica can take it.
+    pub fn route(&mut self, now: Timestamp, id: JobId) -> Option<MachineId> {
+        let job = self.jobs.get(&id)?;
+        if job.seat.is_none() {
+            let Prospect { machine, load, .. } = self.best_prospect(job)?;
+            self.seat(now, id, Arc::clone(&machine.contract.id), load);
+        }
+        self.jobs[&id].seat.as_ref().map(|seat| Arc::clone(&seat.machine))
+    }
+
+    /// One step of a machine, as each of its sequences' jobs and shares.
+    pub fn stepped(&mut self, machine: &str, shares: &[(JobId, DeviceTime)]) {
+        let Some(machine) = self.machines.get_mut(machine) else { return };
+        let mut model = None;
+        for (id, share) in shares {
+            let Some(job) = self.jobs.get_mut(id) else { continue };
+            job.read += share.tokens_read;
+            job.written += usize::from(share.tokens_read == 0);
+            job.kind.get_or_insert_with(|| Arc::clone(&machine.kind));
+            model = Some(job.ask.model);
+            if let Some(seat) = job.seat.as_mut().filter(|seat| seat.machine == machine.contract.id)
+                && let Some(replica) = machine.replicas.get_mut(&job.ask.model)
+            {
+                let unread_tokens = match share.tokens_read {
+                    0 => 0,
+                    read => seat.load.unread_tokens.saturating_sub(read),
+                };
+                let load = Load { unread_tokens, ..seat.load };
+                replica.replace(job.ask.priority, std::mem::replace(&mut seat.load, load), load);
+                job.waiting_since = None;
+            }
+        }
+        if let Some((model, replica)) = model.and_then(|model| Some((model, machine.replicas.get_mut(&model)?))) {
+            let tokens = shares.iter().map(|(_, share)| share.tokens_read.max(1)).sum();
+            replica.observe_step(tokens, shares.iter().map(|(_, share)| share.total()).sum());
+            self.pools[machine.contract.pool].models[model].speed = Some(replica.speed());
+        }
+    }
+
+    /// However it ended.
+    pub fn finish(&mut self, id: JobId) {
+        self.unseat(id);
+        if let Some(job) = self.jobs.remove(&id).filter(|job| job.read > 0) {
+            let demand = &mut self.models[job.ask.model].demand;
+            demand.just_served = true;
+            demand.uncached.observe(job.read as f64, job.ask.input_tokens);
+            demand.fill.observe(job.written as f64, job.ask.output_tokens);
+        }
+    }
+
+    /// Moves jobs that are queued on a full machine to one with room, such as one that has just joined.
+    pub(super) fn rebalance(&mut self, now: Timestamp) {
+        let is_stuck = |job: &Job| {
+            job.waiting_since.is_some() && job.seat.as_ref().is_some_and(|seat| since(seat.since, now) >= MOVE_AFTER)
+        };
+        let mut stuck: Vec<_> = self
+            .jobs
+            .iter()
+            .filter(|(_, job)| is_stuck(job))
+            .map(|(&id, job)| (job.ask.model, job.ask.priority, id))
+            .collect();
+        // The newest are at the back of their queues, and gain the most.
+        stuck.sort_by_key(|&(model, priority, id)| (model, priority, std::cmp::Reverse(id)));
+        for group in stuck.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
+            for &(_, _, id) in group {
+                let job = &self.jobs[&id];
+                let Some(better) = self.best_prospect(job).filter(|prospect| prospect.fullness <= 1.0) else { break };
+                let here = job.seat.as_ref().map(|seat| &self.machines[&seat.machine]);
+                if here.is_some_and(|here| !here.serves(job.ask.model) || self.prospect(job, here).fullness > 1.0) {
+                    let (machine, load) = (Arc::clone(&better.machine.contract.id), better.load);
+                    self.unseat(id);
+                    self.seat(now, id, machine, load);
+                    self.actions.push(Action::Recall(id));
+                }
+            }
+        }
+    }
+
+    /// Takes back a machine's jobs, or those of one model on it, and says how many there were.
+    pub(super) fn recall(&mut self, now: Timestamp, machine: &str, model: Option<usize>) -> usize {
+        let is_there = |job: &Job| {
+            job.seat.as_ref().is_some_and(|seat| *seat.machine == *machine)
+                && model.is_none_or(|model| model == job.ask.model)
+        };
+        let there = self.jobs.iter_mut().filter(|(_, job)| is_there(job));
+        let recalled: Vec<JobId> = there
+            .map(|(&id, job)| {
+                job.waiting_since.get_or_insert(now);
+                id
+            })
+            .collect();
+        recalled.iter().for_each(|&id| self.unseat(id));
+        self.actions.extend(recalled.iter().copied().map(Action::Recall));
+        recalled.len()
+    }
+
+    /// The first machine in the order of filling that has room, and among equals the one that would
+    /// answer soonest, which is where the load and the cached prefix count. With no room, the least full.
+    fn best_prospect(&self, job: &Job) -> Option<Prospect<'_>> {
+        let key = |Prospect { machine, fullness, first_token_seconds, .. }: &Prospect<'_>| {
+            let unlike = job.kind.as_ref().is_some_and(|kind| *kind != machine.kind);
+            let emptying = machine.spare && machine.rank() > 1;
+            (unlike, fullness.max(1.0), machine.retiring, emptying, machine.rank(), *first_token_seconds)
+        };
+        let prospects = self.serving(job.ask.model).map(|machine| self.prospect(job, machine));
+        prospects.reduce(|best, other| if key(&other) < key(&best) { other } else { best })
+    }
+
+    fn prospect<'a>(&self, job: &Job, machine: &'a Machine) -> Prospect<'a> {
+        let Ask { model, priority, sequences, input_tokens, output_tokens, ref prefixes } = job.ask;
+        let (service, replica) = (&self.models[model].service, &machine.replicas[&model]);
+        let own = job.seat.as_ref().filter(|seat| seat.machine == machine.contract.id).map(|seat| seat.load);
+        let ahead = replica.load(priority).minus(own.unwrap_or_default());
+        let unread_tokens = input_tokens.saturating_sub(replica.prefixes.cached_tokens(prefixes)) + job.written;
+        let load = Load { sequences, unread_tokens, kv_tokens: unread_tokens + output_tokens };
+        let all = ahead.plus(load);
+
+        // A machine's models take turns, so a token waits for a step of each.
+        let others = machine.replicas.iter().filter(|(other, _)| **other != model);
+        let their_steps: f64 = others.map(|(_, other)| other.step_seconds(other.load(priority).sequences)).sum();
+        let (step, speed) = (their_steps + replica.step_seconds(all.sequences), replica.speed());
+        let reading = |tokens: usize| tokens as f64 * speed.per_input_token.as_secs_f64();
+        let limits = [
+            reading(ahead.unread_tokens) / (service.slo.first_token.as_secs_f64() * WAIT_SHARE),
+            step / service.step_limit_seconds(speed),
+            all.sequences as f64 / service.seats as f64,
+            all.kv_tokens as f64 / machine.kv_tokens(model) as f64,
+        ];
+        // A job that is too much for an empty machine is no better off on any other.
+        let is_empty = ahead.sequences == 0 && their_steps == 0.0;
+        let fullness = if is_empty { 0.0 } else { limits.into_iter().fold(0.0, f64::max) };
+        Prospect { machine, load, fullness, first_token_seconds: reading(all.unread_tokens) + step }
+    }
+
+    fn seat(&mut self, now: Timestamp, id: JobId, machine: MachineId, load: Load) {
+        let (Some(job), Some(host)) = (self.jobs.get_mut(&id), self.machines.get_mut(&machine)) else { return };
+        let kv_tokens = host.kv_tokens(job.ask.model);
+        host.used_at = now;
+        if let Some(replica) = host.replicas.get_mut(&job.ask.model) {
+            replica.replace(job.ask.priority, Load::default(), load);
+            replica.prefixes.remember(&job.ask.prefixes, kv_tokens);
+            job.seat = Some(Seat { machine, load, since: now });
+        }
+    }
+
+    fn unseat(&mut self, id: JobId) {
+        if let Some(Job { ask, seat, .. }) = self.jobs.get_mut(&id)
+            && let Some(seat) = seat.take()
+            && let Some(replica) =
+                self.machines.get_mut(&seat.machine).and_then(|host| host.replicas.get_mut(&ask.model))
+        {
+            replica.replace(ask.priority, seat.load, Load::default());
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! When to launch a machine, and when to give one up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_types::{Provider, Span, Tier, WhenIdle};
+use jiff::Timestamp;
+
+use super::machine::{Contract, Machine, Retirement, State};
+use super::plan::{Counting, LAUNCH_FILL, Plan, SPARE_FILL, Shortfall};
+use super::{Action, Fleet, MachineId, since, span};
+
+/// Each launch is followed by a new plan, so this bounds the work of one tick.
+const LAUNCHES_PER_TICK: usize = 16;
+/// Between two reports of a model being held back. A demand that hovers at the limit would fill the log.
+const QUIET: Duration = Duration::from_secs(60);
+
+impl Fleet {
+    pub(super) fn keep_minimums(&mut self, now: Timestamp) {
+        for pool in 0..self.pools.len() {
+            let least = self.pools[pool].settings.min_machines;
+            let stays = |machine: &&Machine| {
+                !matches!(machine.state, State::Draining { .. } | State::Ending)
+                    && machine.retiring != Some(Retirement::Old)
+            };
+            let mut staying: Vec<_> =
+                self.in_pool(pool).filter(stays).map(|machine| machine.contract.clone()).collect();
+            staying.sort_by_key(|contract| contract.started_at);
+            staying.iter().enumerate().for_each(|(index, contract)| self.edit(&contract.id).kept = index < least);
+            for has in staying.len()..least.min(staying.len() + LAUNCHES_PER_TICK) {
+                if self.hindrance(now, pool).is_none() {
+                    self.launch(now, pool, format!("its pool has {has} of its min_machines = {least}"));
+                }
+            }
+        }
+    }
+
+    /// Launches machines until the demand is covered, or no more can be had.
+    pub(super) fn grow(&mut self, now: Timestamp) -> Plan {
+        let mut plan = self.plan(now, Counting::Coming, LAUNCH_FILL);
+        for _ in 0..LAUNCHES_PER_TICK {
+            let chosen = plan.shortfalls.iter().find_map(|short| Some((short, self.best_pool(now, short.model)?)));
+            let Some((Shortfall { model, reason }, pool)) = chosen else { break };
+            self.launch(now, pool, format!("{reason}{}", self.why_this_pool(now, *model, pool)));
+            plan = self.plan(now, Counting::Coming, LAUNCH_FILL);
+        }
+        for model in 0..self.models.len() {
+            let short =
+                plan.shortfalls.iter().find(|short| short.model == model && self.best_pool(now, model).is_none());
+            let blocked = short.map(|_| self.hindrances(now, model, |_| true));
+            let was_blocked = std::mem::replace(&mut self.models[model].blocked, blocked.clone()).is_some();
+            if let Some((short, blocked)) = short.zip(blocked).filter(|_| !was_blocked) {
+                self.hold_back(now, model, format!("{}, but {blocked}", short.reason));
+            }
+        }
+        plan
+    }
+
+    /// Drains the machines that have been replaced, or that the demand has long done without.
+    pub(super) fn shrink(&mut self, now: Timestamp, coming: &Plan) {
+        let needed = self.plan(now, Counting::Present, SPARE_FILL);
+        self.release_replicas(now, &needed, coming);
+        for (id, machine) in &mut self.machines {
+            machine.spare = machine.state == State::Ready && !needed.slots.contains_key(id);
+            if machine.state != State::Ready || machine.sequences() > 0 {
+                machine.used_at = now;
+            }
+            if !machine.spare {
+                (machine.needed_at, machine.idle_reported) = (now, false);
+            }
+        }
+        self.drain_replaced(now, coming);
+        for id in self.ids(|machine| machine.spare && !machine.kept && machine.state == State::Ready) {
+            let machine = &self.machines[&id];
+            let pool = &self.pools[machine.contract.pool].settings;
+            if since(machine.needed_at, now) < pool.idle_timeout || coming.slots.contains_key(&id) {
+                continue;
+            }
+            let price = machine.contract.rate.map(|rate| format!(" at {} an hour", rate.0)).unwrap_or_default();
+            let idle = format!("it has not been needed for {}{price}", Span(pool.idle_timeout));
+            let is_owned =
+                pool.provider == Provider::Embedded || (!pool.provider.rents() && pool.tier == Tier::Reserved);
+            if pool.when_idle == WhenIdle::End {
+                self.notify(now, "drain", &id, format!("{idle}, so it is being ended"));
+                self.edit(&id).state = State::Draining { since: now };
+            } else if !is_owned && !std::mem::replace(&mut self.edit(&id).idle_reported, true) {
+                self.notify(now, "idle", &id, format!("{idle}, and is still running. To end it: aloft drain {id}"));
+            }
+        }
+    }
+
+    /// An on-demand machine is a stopgap. Once it has run for its pool's `idle_timeout`, spot is tried again.
+    pub(super) fn move_back_to_spot(&mut self, now: Timestamp, plan: &Plan) {
+        for (id, slot) in &plan.slots {
+            let machine = &self.machines[id];
+            let pool = &self.pools[machine.contract.pool].settings;
+            let is_stopgap = machine.state == State::Ready
+                && machine.contract.tier == Tier::OnDemand
+                && pool.when_idle == WhenIdle::End
+                && !machine.kept
+                && machine.retiring.is_none()
+                && since(machine.contract.started_at, now) >= pool.idle_timeout;
+            let model = slot.models[0];
+            let is_better = |spot: &usize| {
+                self.pools[*spot].settings.tier == Tier::Spot
+                    && now >= self.pools[*spot].shunned_until
+                    && self.weighed_cost(*spot, model) < self.weighed_cost(machine.contract.pool, model)
+                    && slot.models.iter().all(|&model| self.pools[*spot].shape.rooms[model].is_some())
+            };
+            if let Some(spot) = is_stopgap.then(|| self.best_pool(now, model)).flatten().filter(is_better) {
+                self.launch(now, spot, format!("spot may be back, and would replace the on-demand machine {id}"));
+                self.edit(id).retiring = Some(Retirement::Dearer);
+            }
+        }
+    }
+
+    fn drain_replaced(&mut self, now: Timestamp, coming: &Plan) {
+        let retiring = self.ids(|machine| machine.retiring.is_some() && machine.state == State::Ready);
+        if retiring.is_empty() {
+            return;
+        }
+        let needed = self.plan(now, Counting::Present, LAUNCH_FILL);
+        let is_starting = |machine: &Machine| matches!(machine.state, State::Booting { .. } | State::Loading { .. });
+        for id in retiring {
+            let Machine { contract, retiring, .. } = &self.machines[&id];
+            let successors =
+                self.in_pool(contract.pool).filter(|other| other.state == State::Ready && other.retiring.is_none());
+            let keeps_minimum = successors.count() >= self.pools[contract.pool].settings.min_machines;
+            if keeps_minimum && !needed.slots.contains_key(&id) && !coming.slots.contains_key(&id) {
+                let reason = match retiring {
+                    Some(Retirement::Old) => {
+                        format!("it has run for {}, near its max_lifetime", span(contract.started_at, now))
+                    }
+                    _ => "spot machines can do its work for less".into(),
+                };
+                self.start_draining(now, &id, reason);
+            } else if *retiring == Some(Retirement::Dearer) && !self.machines().any(is_starting) {
+                self.edit(&id).retiring = None;
+            }
+        }
+    }
+
+    fn hold_back(&mut self, now: Timestamp, model: usize, reason: String) {
+        if since(self.models[model].held_back_at, now) >= QUIET {
+            self.models[model].held_back_at = now;
+            self.decide(now, "hold", &self.models[model].service.name.clone(), reason);
+        }
+    }
+
+    fn launch(&mut self, now: Timestamp, pool: usize, reason: String) {
+        self.serial += 1;
+        let supply = &self.pools[pool];
+        let id: MachineId = format!("{}-{:08x}", supply.settings.name, self.serial as u32).into();
+        let contract = Contract {
+            id: Arc::clone(&id),
+            pool,
+            tier: supply.settings.tier,
+            rate: supply.settings.rate,
+            started_at: now,
+        };
+        let state = State::Booting { deadline: now + supply.settings.boot_timeout };
+        let mut machine = Machine::new(contract, state, supply.shape.clone(), now);
+        machine.on_trial = true;
+        self.machines.insert(Arc::clone(&id), machine);
+        self.decide(now, "launch", &id, reason);
+        self.actions.push(Action::Launch(id));
+    }
+}

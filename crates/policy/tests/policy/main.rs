@@ -1,0 +1,5 @@
+mod admission;
+mod faults;
+mod placement;
+mod scaling;
+mod world;

@@ -1,0 +1,361 @@
+//! A simulated cloud, workers and clients around the real fleet policy. Every step checks the invariants.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aloft_policy::fleet::{
+    Action, Ask, Contract, Decision, Fleet, JobId, MachineId, Prefixes, Room, Service, Shape, State, since,
+};
+use aloft_types::model::Speed;
+use aloft_types::{DeviceTime, HourlyRate, Pool, Priority, Provider, Replication, Slo, Tier};
+use jiff::Timestamp;
+
+pub const SECOND: Duration = Duration::from_secs(1);
+/// With these, and a step of at most half a second, a machine of speed 1 gives about 82 tokens a second.
+const ALONE: Duration = Duration::from_millis(100);
+const EACH: Duration = Duration::from_millis(10);
+const STEP_TOKENS: usize = 64;
+
+#[derive(Clone)]
+pub struct Offer {
+    pub pool: Pool,
+    pub shape: Shape,
+    pub boot: Duration,
+    pub speed: u32,
+    pub refuses: bool,
+    /// Its machines are made, and never join.
+    pub hangs: bool,
+    pub fails_loads: bool,
+}
+
+pub struct Vm {
+    pub contract: Contract,
+    pub connected: bool,
+    /// Each model that it was told to hold, and whether that has loaded.
+    pub held: BTreeMap<usize, bool>,
+    joins_at: Option<Timestamp>,
+    ending: bool,
+    /// Time that its last step ran over.
+    debt: Duration,
+}
+
+pub struct Request {
+    pub id: JobId,
+    pub machine: Option<MachineId>,
+    ask: Ask,
+    unread: usize,
+    written: usize,
+}
+
+pub struct World {
+    pub fleet: Fleet,
+    pub now: Timestamp,
+    pub offers: Vec<Offer>,
+    pub vms: BTreeMap<MachineId, Vm>,
+    pub requests: Vec<Request>,
+    pub decisions: Vec<Decision>,
+    pub answered: usize,
+    pub services: Vec<Service>,
+    max_rate: Option<HourlyRate>,
+    restarts: u32,
+}
+
+/// A pool whose machines hold 10 bytes, of which each of three models takes 4.
+pub fn offer(name: &str, tier: Tier, hourly_usd: f64, max_machines: usize) -> Offer {
+    let provider = if tier == Tier::Reserved { Provider::Manual } else { Provider::Process };
+    let pool = Pool {
+        tier,
+        rate: HourlyRate::from_usd(hourly_usd),
+        max_machines,
+        idle_timeout: SECOND * 60,
+        ..Pool::new(name, provider)
+    };
+    let shape = Shape { memory_bytes: 10, rooms: vec![Some(Room { bytes: 4, kv_tokens: 100_000 }); 3] };
+    Offer { pool, shape, boot: SECOND * 10, speed: 1, refuses: false, hangs: false, fails_loads: false }
+}
+
+pub fn service(name: &str, min_replicas: usize) -> Service {
+    Service {
+        name: name.into(),
+        replication: Replication { min: min_replicas, idle_timeout: SECOND * 60, ..Replication::default() },
+        slo: Slo { first_token: SECOND * 4, per_token: SECOND / 2 },
+        seats: 64,
+    }
+}
+
+pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> Ask {
+    Ask {
+        model,
+        priority: Priority::Interactive,
+        sequences: 1,
+        input_tokens,
+        output_tokens,
+        prefixes: Prefixes::default(),
+    }
+}
+
+impl World {
+    /// Each manual pool starts full.
+    pub fn new(mut offers: Vec<Offer>, services: Vec<Service>, max_hourly_usd: Option<f64>) -> Self {
+        offers.iter_mut().for_each(|offer| offer.shape.rooms.truncate(services.len()));
+        let (now, max_rate) = ("2026-12-01T00:00Z".parse().unwrap(), max_hourly_usd.and_then(HourlyRate::from_usd));
+        let fleet = Fleet::new(Vec::new(), Vec::new(), None, 0, now);
+        let (vms, requests, decisions) = Default::default();
+        let mut world =
+            Self { fleet, now, offers, vms, requests, decisions, answered: 0, services, max_rate, restarts: 0 };
+        for (index, Offer { pool, .. }) in
+            world.offers.clone().iter().enumerate().filter(|(_, offer)| !offer.pool.provider.rents())
+        {
+            for number in 0..pool.max_machines {
+                let id = format!("{}-{number}", pool.name).into();
+                world
+                    .create(Contract { id, pool: index, tier: pool.tier, rate: pool.rate, started_at: now }, Some(now));
+            }
+        }
+        world.restart();
+        world.run(2, |_| ());
+        world
+    }
+
+    /// The gateway is killed and started again. Its requests are lost with it.
+    pub fn restart(&mut self) {
+        self.restarts += 1;
+        let pools = self.offers.iter().map(|offer| (offer.pool.clone(), offer.shape.clone())).collect();
+        self.fleet = Fleet::new(pools, self.services.clone(), self.max_rate, self.restarts << 20, self.now);
+        self.requests.clear();
+        for vm in self.vms.values_mut() {
+            if std::mem::take(&mut vm.connected) {
+                vm.joins_at = Some(self.now);
+            }
+            match (self.offers[vm.contract.pool].pool.provider.rents(), vm.ending) {
+                (true, true) => self.fleet.adopt_ending(self.now, vm.contract.clone()),
+                (true, false) => self.fleet.adopt(self.now, vm.contract.clone()),
+                (false, _) => {}
+            }
+        }
+    }
+
+    pub fn submit(&mut self, ask: Ask) -> Option<MachineId> {
+        let id = self.fleet.arrive(self.now, ask.clone());
+        let machine = self.fleet.route(self.now, id);
+        self.requests.push(Request { id, machine: machine.clone(), unread: ask.input_tokens, written: 0, ask });
+        machine
+    }
+
+    /// Requests of 20 tokens in and 20 out, at `rate` a second. A machine keeps up with about 2.2.
+    pub fn offer_load(&mut self, rate: f64) {
+        let due = |second: i64| ((second % 86_400) as f64 * rate) as usize;
+        let second = self.now.as_second();
+        (due(second)..due(second + 1)).for_each(|_| _ = self.submit(ask(0, 20, 20)));
+    }
+
+    pub fn run(&mut self, seconds: usize, mut each_second: impl FnMut(&mut Self)) {
+        for _ in 0..seconds {
+            each_second(self);
+            self.step();
+        }
+    }
+
+    /// The link breaks. The worker comes back after `absence`, or never.
+    pub fn cut(&mut self, id: &str, absence: Option<Duration>) {
+        let vm = self.vms.get_mut(id).unwrap();
+        (vm.connected, vm.joins_at) = (false, absence.map(|absence| self.now + absence));
+        self.fleet.lost(self.now, id, "cut");
+        self.act();
+    }
+
+    pub fn preempt(&mut self, id: &str, with_notice: bool) {
+        if with_notice {
+            self.fleet.leaving(self.now, id);
+        }
+        self.cut(id, None);
+        self.fleet.missing(self.now, id);
+        self.act();
+    }
+
+    pub fn count(&self, pool: &str) -> usize {
+        self.ids(pool).len()
+    }
+
+    pub fn ids(&self, pool: &str) -> Vec<MachineId> {
+        let in_pool = self.vms.values().filter(|vm| self.offers[vm.contract.pool].pool.name == pool && !vm.ending);
+        in_pool.map(|vm| vm.contract.id.clone()).collect()
+    }
+
+    pub fn decided(&self, action: &str) -> Vec<&Decision> {
+        self.decisions.iter().filter(|decision| decision.action == action).collect()
+    }
+
+    fn create(&mut self, contract: Contract, joins_at: Option<Timestamp>) {
+        let vm =
+            Vm { contract, connected: false, held: BTreeMap::new(), joins_at, ending: false, debt: Duration::ZERO };
+        assert!(self.vms.insert(vm.contract.id.clone(), vm).is_none());
+    }
+
+    fn step(&mut self) {
+        self.now += SECOND;
+        self.vms.keys().cloned().collect::<Vec<_>>().into_iter().for_each(|id| self.advance(&id));
+        self.act();
+        self.fleet.tick(self.now);
+        self.act();
+        for request in self.requests.iter_mut().filter(|request| request.machine.is_none()) {
+            request.machine = self.fleet.route(self.now, request.id);
+        }
+        self.check();
+    }
+
+    fn advance(&mut self, id: &MachineId) {
+        let (vm, now) = (self.vms.get_mut(id).unwrap(), self.now);
+        let offer = &self.offers[vm.contract.pool];
+        let speed = Speed { per_input_token: EACH / offer.speed, per_output_token: ALONE / offer.speed };
+        if vm.ending {
+            self.vms.remove(id);
+            return self.fleet.gone(now, id);
+        }
+        if vm.joins_at.take_if(|at| *at <= now).is_some() {
+            assert!(offer.pool.provider.rents() || self.fleet.admit(now, vm.contract.clone()));
+            vm.connected = self.fleet.joined(now, id, offer.shape.clone(), "cpu");
+            assert!(vm.connected, "{id} was not expected");
+            return vm.held.clear();
+        }
+        for (&model, loaded) in vm.held.iter_mut().filter(|(_, loaded)| vm.connected && !**loaded) {
+            *loaded = !offer.fails_loads;
+            if *loaded {
+                self.fleet.loaded(now, id, model, speed)
+            } else {
+                self.fleet.load_failed(now, id, model, "no")
+            }
+        }
+        vm.held.retain(|_, loaded| *loaded);
+        let mut spent = vm.debt;
+        while spent < SECOND {
+            let models: Vec<usize> = self.vms[id].held.keys().copied().collect();
+            let time: Duration = models.into_iter().map(|model| self.run_step(id, model, speed)).sum();
+            spent += if time.is_zero() { SECOND - spent } else { time };
+        }
+        self.vms.get_mut(id).unwrap().debt = spent - SECOND;
+    }
+
+    fn run_step(&mut self, machine: &MachineId, model: usize, speed: Speed) -> Duration {
+        let (mut budget, mut shares, mut tokens) = (STEP_TOKENS, Vec::new(), 0);
+        let here = self
+            .requests
+            .iter_mut()
+            .filter(|request| request.machine.as_ref() == Some(machine) && request.ask.model == model);
+        for request in here.take(self.services[model].seats) {
+            let tokens_read = request.unread.min(budget);
+            if request.unread == 0 || tokens_read > 0 {
+                request.written += usize::from(request.unread == 0);
+                (request.unread, budget, tokens) =
+                    (request.unread - tokens_read, budget - tokens_read, tokens + tokens_read.max(1) as u32);
+                shares.push((request.id, DeviceTime { tokens_read, ..DeviceTime::default() }));
+            }
+        }
+        let Some(first) = shares.first_mut() else { return Duration::ZERO };
+        let time = speed.per_output_token + speed.per_input_token * (tokens - 1);
+        first.1.output = time;
+        self.fleet.stepped(machine, &shares);
+        for request in self.requests.extract_if(.., |request| request.written >= request.ask.output_tokens) {
+            self.fleet.finish(request.id);
+            self.answered += 1;
+        }
+        time
+    }
+
+    fn act(&mut self) {
+        loop {
+            let actions = self.fleet.take_actions();
+            if actions.is_empty() {
+                return;
+            }
+            actions.into_iter().for_each(|action| self.carry_out(action));
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Launch(id) => {
+                let contract = self.fleet.machine(&id).unwrap().contract.clone();
+                let offer = &self.offers[contract.pool];
+                assert!(offer.pool.provider.rents());
+                if offer.refuses {
+                    self.fleet.launch_failed(self.now, &id, "no capacity");
+                    self.fleet.gone(self.now, &id);
+                } else {
+                    self.create(contract, (!offer.hangs).then_some(self.now + offer.boot));
+                }
+            }
+            Action::End(id) => {
+                assert!(
+                    self.requests.iter().all(|request| request.machine.as_ref() != Some(&id)),
+                    "{id} ends with requests on it"
+                );
+                let Some(vm) = self.vms.get_mut(&id) else { return };
+                let was_warned = self.decisions.iter().rev().any(|decision| {
+                    let is_forced = ["max_lifetime", "told to stop", "none of the models"]
+                        .iter()
+                        .any(|cause| decision.reason.contains(cause));
+                    *decision.subject == *id && (decision.action == "drain" || is_forced)
+                });
+                assert!(!vm.connected || was_warned, "{id} was working, and ends without draining");
+                (vm.connected, vm.ending) = (false, true);
+            }
+            Action::Hold(id, models) => {
+                let vm = self.vms.get_mut(&id).unwrap();
+                let shape = &self.offers[vm.contract.pool].shape;
+                assert!(
+                    models.iter().map(|&model| shape.rooms[model].unwrap().bytes).sum::<u64>() <= shape.memory_bytes
+                );
+                vm.held = models.into_iter().map(|model| (model, vm.held.get(&model) == Some(&true))).collect();
+                // A worker answers at once for the models that it has already.
+                for &model in vm.held.iter().filter(|(_, loaded)| **loaded).map(|(model, _)| model) {
+                    let speed = self.offers[vm.contract.pool].speed;
+                    self.fleet.loaded(
+                        self.now,
+                        &id,
+                        model,
+                        Speed { per_input_token: EACH / speed, per_output_token: ALONE / speed },
+                    );
+                }
+            }
+            Action::Recall(id) => {
+                let request = self.requests.iter_mut().find(|request| request.id == id).unwrap();
+                (request.machine, request.unread) = (None, request.ask.input_tokens + request.written);
+            }
+            Action::Tell(decision) => {
+                assert!(decision.reason.split(' ').count() >= 3, "{decision:?}");
+                self.decisions.push(decision);
+            }
+        }
+    }
+
+    fn check(&self) {
+        for (index, Offer { pool, .. }) in self.offers.iter().enumerate() {
+            assert!(self.vms.values().filter(|vm| vm.contract.pool == index).count() <= pool.max_machines);
+        }
+        let cost: u64 = self.vms.values().filter_map(|vm| vm.contract.rate).map(|rate| rate.0.0).sum();
+        assert!(self.max_rate.is_none_or(|max| cost <= max.0.0), "the fleet costs {cost}");
+        for (id, vm) in self.vms.iter().filter(|(_, vm)| self.offers[vm.contract.pool].pool.provider.rents()) {
+            let (known, pool) = (
+                self.fleet.machine(id).unwrap_or_else(|| panic!("{id} is forgotten")),
+                &self.offers[vm.contract.pool].pool,
+            );
+            assert_eq!(known.state == State::Ending, vm.ending);
+            assert!(
+                vm.ending
+                    || pool.max_lifetime.is_none_or(|lifetime| since(vm.contract.started_at, self.now) < lifetime)
+            );
+        }
+        for machine in self.fleet.machines() {
+            let on_it = self.requests.iter().filter(|request| request.machine.as_ref() == Some(&machine.contract.id));
+            assert_eq!(machine.sequences(), on_it.count(), "on {}", machine.contract.id);
+        }
+        for Request { machine, ask, .. } in &self.requests {
+            let vm = machine.as_ref().map(|machine| &self.vms[machine]);
+            assert!(
+                vm.is_none_or(|vm| vm.connected && vm.held.get(&ask.model) == Some(&true)),
+                "{machine:?} cannot serve"
+            );
+        }
+    }
+}

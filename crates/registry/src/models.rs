@@ -1,0 +1,131 @@
+//! `[models.NAME]`.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use aloft_types::{BatchLimits, Pool, Replication, Slo};
+
+use crate::pools::MAX_MACHINES;
+use crate::sections::{MAX_NAME_BYTES, Section};
+use crate::source::{at_revision, parse_source};
+use crate::table::{Entry, Table};
+use crate::values::{bytes, count, duration, name, not_one_of, string, strings};
+use crate::{Model, Problem};
+
+pub const MODEL: Section = Section {
+    header: "[models.NAME]",
+    keys: &[
+        "source",
+        "revision",
+        "precision",
+        "context",
+        "aliases",
+        "pools",
+        "min_replicas",
+        "max_replicas",
+        "idle_timeout",
+        "slo",
+        "kv_cache",
+        "batch_tokens",
+        "batch_sequences",
+        "max_queue",
+        "queue_timeout",
+    ],
+};
+pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
+
+pub fn models(tables: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Vec<Model>, Problem> {
+    let mut owners = HashMap::new();
+    let mut models = Vec::new();
+    for entry in &tables.entries {
+        let model = model(entry, pools, base)?;
+        for name in [&model.name].into_iter().chain(&model.aliases) {
+            if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+                return Err(
+                    entry.problem(format!("{name:?} must be from 1 to {MAX_NAME_BYTES} bytes of printable text"))
+                );
+            }
+            if let Some(owner) = owners.insert(name.clone(), entry.key) {
+                let problem = entry.problem(format!("the name `{name}` already belongs to the model `{owner}`"));
+                return Err(problem.hint("give each name and alias once"));
+            }
+        }
+        models.push(model);
+    }
+    if models.is_empty() {
+        let hint = "add a line [models.chat], and under it: source = \"HuggingFaceTB/SmolLM2-360M-Instruct\"";
+        return Err(Problem::new("names no model").hint(hint));
+    }
+    Ok(models)
+}
+
+fn model(entry: &Entry<'_>, pools: &[Pool], base: &Path) -> Result<Model, Problem> {
+    let table = MODEL.open(entry, "models")?;
+    let Some(source) = table.get("source", |value| parse_source(&string(value)?, base))? else {
+        return Err(entry
+            .problem(format!("the model `{}` has no `source`", entry.key))
+            .hint("give it a hub id or a folder"));
+    };
+    let source = table.get("revision", |value| at_revision(source.clone(), string(value)?))?.unwrap_or(source);
+    let known: Vec<&str> = pools.iter().map(|pool| &*pool.name).collect();
+    let allowed = table.get("pools", |value| match strings(value)? {
+        names if names.is_empty() => Err(Problem::new("is empty, so the model could run nowhere")),
+        names => match names.iter().find(|name| !known.contains(&name.as_str())) {
+            Some(name) => Err(not_one_of(name, &known)),
+            None => Ok(names),
+        },
+    })?;
+
+    let default = Model { pools: allowed, ..Model::new(entry.key.to_owned(), source) };
+    let machines = pools.iter().filter(|pool| default.may_run_on(pool)).map(|pool| pool.max_machines).sum();
+    let tokens = table.get("batch_tokens", count(1..=65_536))?.unwrap_or(default.batch.tokens);
+    let sequences = table.get("batch_sequences", |value| {
+        count(1..=tokens)(value)
+            .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
+    })?;
+    Ok(Model {
+        aliases: table.get("aliases", strings)?.unwrap_or_default(),
+        precision: table.get("precision", name)?.unwrap_or(default.precision),
+        context: table.get("context", count(2..=1 << 26))?,
+        kv_cache_bytes: table.get("kv_cache", bytes)?,
+        batch: BatchLimits { tokens, sequences: sequences.unwrap_or(default.batch.sequences.min(tokens)) },
+        max_queue: table.get("max_queue", count(0..=1_000_000))?.unwrap_or(default.max_queue),
+        queue_timeout: table.get("queue_timeout", duration)?.unwrap_or(default.queue_timeout),
+        replication: replication(&table, machines)?,
+        slo: slo(&table)?,
+        ..default
+    })
+}
+
+/// `machines` is the most that the model's pools can have.
+fn replication(table: &Table<'_>, machines: usize) -> Result<Replication, Problem> {
+    let default = Replication::default();
+    let min = table.get("min_replicas", |value| match count(0..=MAX_MACHINES)(value)? {
+        min if min > machines => {
+            Err(Problem::new(format!("is {min}, but `max_machines` in the model's pools adds up to {machines}"))
+                .hint("a machine holds one replica; lower it, or raise a pool's `max_machines`"))
+        }
+        min => Ok(min),
+    })?;
+    let min = min.unwrap_or(default.min);
+    let idle_timeout = table.get("idle_timeout", |value| match min {
+        0 => duration(value),
+        _ => Err(Problem::new("applies only to a model that loads on demand").hint("set `min_replicas = 0`")),
+    })?;
+    Ok(Replication {
+        min,
+        max: table.get("max_replicas", count(min.max(1)..=MAX_MACHINES))?.unwrap_or(default.max),
+        idle_timeout: idle_timeout.unwrap_or(default.idle_timeout),
+    })
+}
+
+fn slo(model: &Table<'_>) -> Result<Slo, Problem> {
+    let example =
+        |problem: Problem| problem.hint("write it like: slo = { first_token = \"2s\", per_token = \"100ms\" }");
+    let (table, default) = (model.table("slo", "").map_err(example)?, Slo::default());
+    SLO.check(&table)?;
+    Ok(Slo {
+        first_token: table.get("first_token", duration)?.unwrap_or(default.first_token),
+        per_token: table.get("per_token", duration)?.unwrap_or(default.per_token),
+    })
+}

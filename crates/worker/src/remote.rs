@@ -1,0 +1,155 @@
+//! A worker on a machine of its own: joining a gateway, joining it again, and knowing when to stop.
+
+use std::future::pending;
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use aloft_link::{DialError, HEARTBEAT, Introduction, dial};
+use aloft_types::protocol::{Command, Hello, Message, Welcome};
+use aloft_types::{Hardware, Span};
+use tokio::sync::mpsc::unbounded_channel;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::Worker;
+
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
+/// For the gateway to hear that the worker is leaving. It finds out anyway when the connection closes.
+const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+/// Heartbeats that one layer of one step may take. They come from another thread, so a long prompt
+/// never delays them, and a hung device would not stop them either.
+const STALLED_BEATS: u32 = 120;
+
+pub struct Terms {
+    pub gateway: String,
+    pub token: String,
+    pub introduction: Introduction,
+    /// In place of the pool's, which is known only after the first join.
+    pub orphan_timeout: Option<Duration>,
+    pub max_lifetime: Option<Duration>,
+}
+
+/// Why a worker stopped.
+#[derive(Debug, PartialEq)]
+pub enum Parting {
+    Notice,
+    Dismissed,
+    Expired,
+    Failed(String),
+}
+
+/// Makes the worker, at the first join, for the hardware that its pool gives it.
+type Start<'a> = &'a dyn Fn(Hardware) -> Result<(Hello, Worker), String>;
+
+struct Employment<'a> {
+    terms: &'a Terms,
+    start: Start<'a>,
+    worker: Option<(Hello, Worker)>,
+    orphan_timeout: Option<Duration>,
+    /// When the gateway was last there.
+    seen_at: Instant,
+}
+
+/// Works until `notice` completes, or there is another reason to stop.
+pub async fn work(terms: &Terms, start: Start<'_>, notice: impl Future<Output = ()>) -> Parting {
+    let expiry = terms.max_lifetime.map(|lifetime| Instant::now() + lifetime);
+    let mut stop = pin!(async {
+        tokio::select! { () = notice => Parting::Notice, () = until(expiry) => Parting::Expired }
+    });
+    let (orphan_timeout, seen_at) = (terms.orphan_timeout, Instant::now());
+    let mut employment = Employment { terms, start, worker: None, orphan_timeout, seen_at };
+    let (mut pause, mut last_problem) = (RETRY_PAUSES[0], String::new());
+    loop {
+        let before = employment.seen_at;
+        let problem = match employment.connect(stop.as_mut()).await {
+            Ok(parting) => return parting,
+            Err(problem) => problem,
+        };
+        if problem != last_problem || employment.seen_at != before {
+            tracing::warn!(gateway = terms.gateway, problem, "no gateway; trying again");
+        }
+        pause = if employment.seen_at == before { (pause * 2).min(RETRY_PAUSES[1]) } else { RETRY_PAUSES[0] };
+        if let Some(limit) = employment.orphan_timeout.filter(|&limit| employment.seen_at.elapsed() >= limit) {
+            return Parting::Failed(format!(
+                "there has been no gateway at {} for {}: {problem}",
+                terms.gateway,
+                Span(limit)
+            ));
+        }
+        last_problem = problem;
+        // The jitter keeps a fleet from dialling a restarted gateway all at once.
+        if let Ok(parting) = timeout(pause.mul_f64(0.5 + fastrand::f64() / 2.0), stop.as_mut()).await {
+            return parting;
+        }
+    }
+}
+
+impl Employment<'_> {
+    /// One connection. An error is a reason to try another.
+    async fn connect(&mut self, mut stop: Pin<&mut impl Future<Output = Parting>>) -> Result<Parting, String> {
+        let Terms { gateway, token, introduction, .. } = self.terms;
+        let greeting = async {
+            let mut socket = dial(gateway, token, introduction).await?;
+            let welcome: Welcome = socket.receive().await.map_err(|error| DialError::Unavailable(error.to_string()))?;
+            Ok((socket, welcome))
+        };
+        let (mut socket, welcome) = tokio::select! {
+            parting = stop.as_mut() => return Ok(parting),
+            greeting = greeting => match greeting {
+                Ok(greeting) => greeting,
+                Err(DialError::Refused(reason)) => return Ok(Parting::Failed(format!("cannot join {gateway}: {reason}"))),
+                Err(DialError::Unavailable(problem)) => return Err(problem),
+            },
+        };
+        self.orphan_timeout = self.terms.orphan_timeout.or(welcome.orphan_timeout);
+        let (hello, worker) = match &mut self.worker {
+            Some(started) => started,
+            unstarted => match (self.start)(welcome.hardware) {
+                Ok(started) => unstarted.insert(started),
+                Err(problem) => return Ok(Parting::Failed(problem)),
+            },
+        };
+        socket.send(hello).await.map_err(|error| error.to_string())?;
+        tracing::info!(id = welcome.id, gateway, "joined");
+
+        let (outlet, outgoing) = unbounded_channel();
+        let farewell = outlet.clone();
+        worker.connect(Box::new(move |message| _ = outlet.send(message)));
+        let mut link = pin!(socket.pump(outgoing, |command| match command {
+            Command::Dismiss => false,
+            command => {
+                worker.obey(command);
+                true
+            }
+        }));
+        let outcome = tokio::select! {
+            ending = &mut link => ending.map(|()| Parting::Dismissed).map_err(|error| error.to_string()),
+            problem = breakdown(worker) => Ok(Parting::Failed(problem)),
+            parting = stop => {
+                let _ = farewell.send(Message::Leaving);
+                let _ = timeout(FAREWELL_LIMIT, link).await;
+                Ok(parting)
+            }
+        };
+        worker.connect(Box::new(drop));
+        self.seen_at = Instant::now();
+        outcome
+    }
+}
+
+async fn breakdown(worker: &Worker) -> String {
+    loop {
+        sleep(HEARTBEAT).await;
+        if worker.has_crashed() {
+            return "the worker crashed".into();
+        } else if worker.stalled_checks() > STALLED_BEATS {
+            return format!("a step has made no progress for {}", Span(HEARTBEAT * STALLED_BEATS));
+        }
+    }
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}

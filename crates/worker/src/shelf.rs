@@ -1,0 +1,101 @@
+//! The models that a worker has, brought into line with those that it is told to have.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::thread;
+
+use aloft_types::model::{Model, Speed};
+use aloft_types::protocol::{Message, Replica, Report};
+
+use crate::{Engine, Input, Loader, Outlet, measure_speed, send};
+
+pub struct Shelf {
+    /// The one that has waited longest for a step is first.
+    held: Vec<Held>,
+    wanted: Vec<Replica>,
+    /// One at a time, so that a load that is no longer wanted is dropped before the next takes memory.
+    is_loading: bool,
+    loader: Loader,
+    inputs: Sender<Input>,
+}
+
+struct Held {
+    replica: Replica,
+    engine: Engine,
+    speed: Speed,
+}
+
+impl Shelf {
+    pub fn new(loader: Loader, inputs: Sender<Input>) -> Self {
+        Self { held: Vec::new(), wanted: Vec::new(), is_loading: false, loader, inputs }
+    }
+
+    pub fn engines(&mut self) -> impl Iterator<Item = &mut Engine> {
+        self.held.iter_mut().map(|held| &mut held.engine)
+    }
+
+    pub fn engine(&mut self, model: &str) -> Option<&mut Engine> {
+        self.held.iter_mut().find(|held| held.replica.model == model).map(|held| &mut held.engine)
+    }
+
+    /// The engine with the most urgent work. `None` when all are idle.
+    pub fn next_turn(&mut self) -> Option<&mut Engine> {
+        let busy = self.held.iter().enumerate().filter_map(|(index, held)| Some((held.engine.urgency()?, index)));
+        let (_, index) = busy.min()?;
+        self.held[index..].rotate_left(1);
+        self.held.last_mut().map(|held| &mut held.engine)
+    }
+
+    pub fn hold(&mut self, wanted: Vec<Replica>, outlet: &mut Outlet) {
+        let mut report = Report::new();
+        for mut unwanted in self.held.extract_if(.., |held| !wanted.contains(&held.replica)) {
+            unwanted.engine.end_all(&mut report);
+            tracing::info!(model = unwanted.replica.model, "unloaded");
+        }
+        send(outlet, report);
+        self.held.iter().for_each(|held| outlet(held.announcement()));
+        self.wanted = wanted;
+        self.load_next();
+    }
+
+    pub fn receive(&mut self, replica: Replica, outcome: Result<Box<dyn Model>, String>, outlet: &mut Outlet) {
+        self.is_loading = false;
+        match self.wanted.contains(&replica).then_some(outcome).map(|outcome| Held::new(&replica, outcome?)) {
+            Some(Ok(held)) => {
+                outlet(held.announcement());
+                self.held.push(held);
+            }
+            Some(Err(problem)) => {
+                self.wanted.retain(|wanted| *wanted != replica);
+                outlet(Message::LoadFailed { model: replica.model, problem });
+            }
+            None => {}
+        }
+        self.load_next();
+    }
+
+    fn load_next(&mut self) {
+        let missing = self.wanted.iter().find(|wanted| self.held.iter().all(|held| held.replica != **wanted));
+        let Some(replica) = missing.filter(|_| !self.is_loading).cloned() else { return };
+        let (loader, inputs) = (Arc::clone(&self.loader), self.inputs.clone());
+        self.is_loading = true;
+        thread::spawn(move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| loader(&replica)));
+            let _ = inputs.send(Input::Loaded(replica, outcome.unwrap_or_else(|_| Err("the loader crashed".into()))));
+        });
+    }
+}
+
+impl Held {
+    /// Measures on the thread that steps, where nothing else competes with it.
+    fn new(replica: &Replica, mut model: Box<dyn Model>) -> Result<Self, String> {
+        let speed =
+            measure_speed(&mut *model, replica.kv_pages).map_err(|error| format!("its first step failed: {error}"))?;
+        Ok(Self { replica: replica.clone(), engine: Engine::new(model, replica.batch, replica.kv_pages), speed })
+    }
+
+    fn announcement(&self) -> Message {
+        Message::Loaded { model: self.replica.model.clone(), speed: self.speed }
+    }
+}
