@@ -3,6 +3,7 @@ import os
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
 import pytest
@@ -24,6 +25,20 @@ budget = { usd = 0 }
 """
 # Long enough for the first run's download.
 START_LIMIT_SECONDS = 900
+LIMIT_SECONDS = 120
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def run(folder, *arguments):
+    command = [os.environ["ALOFT_BINARY"], *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + LIMIT_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 @pytest.fixture(scope="session")

@@ -5,23 +5,14 @@ import shutil
 import ssl
 import subprocess
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
-from conftest import serving
+from conftest import run, serving, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "deploy" / "command"
-LIMIT_SECONDS = 120
-
-
-def run(folder, *arguments):
-    command = [os.environ["ALOFT_BINARY"], *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-
-
 def ask(base_url):
     client = openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
@@ -35,10 +26,7 @@ def test_the_example_provider_scales_from_zero_and_back(tmp_path):
     (tmp_path / "models.toml").write_text((EXAMPLE / "models.toml").read_text().replace('"30s"', '"1s"'))
     with serving(tmp_path) as base_url:
         assert ask(base_url).startswith("cloud-")
-        deadline = time.monotonic() + LIMIT_SECONDS
-        while json.loads(run(tmp_path, "audit", "--json"))["machines"]:
-            assert time.monotonic() < deadline
-            time.sleep(0.2)
+        wait_until(lambda: not json.loads(run(tmp_path, "audit", "--json"))["machines"])
     assert not list((tmp_path / "machines").glob("*.json"))
 
 

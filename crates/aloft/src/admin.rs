@@ -15,6 +15,8 @@ use crate::data_dir::{self, DataDir};
 use crate::{Config, block_on};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+/// A reload may download and load models.
+const RELOAD_LIMIT: Duration = Duration::from_secs(3 * 3600);
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -69,6 +71,16 @@ impl Target {
 
     pub fn registry(&self, config: &Config) -> Result<Registry> {
         config.read_or_default(self.data_dir.clone())
+    }
+
+    /// For the commands that an operator needs most when the registry is broken. They need only its data_dir.
+    pub fn registry_or_guess(&self, config: &Config) -> Result<Registry> {
+        self.registry(config).or_else(|error| {
+            let mut guess = Registry::default();
+            guess.server.data_dir =
+                self.data_dir.clone().unwrap_or_else(|| aloft_registry::guess_data_dir(config.path()));
+            if self.url.is_some() || Ledger::exists(&guess.server.data_dir) { Ok(guess) } else { Err(error) }
+        })
     }
 }
 
@@ -129,7 +141,12 @@ pub fn exchange(request: ureq::http::request::Builder, body: String) -> Result<(
         .http_status_as_error(false)
         .allow_non_standard_methods(true)
         .max_redirects(0)
-        .timeout_global(Some(REQUEST_LIMIT));
+        .timeout_connect(Some(REQUEST_LIMIT))
+        .timeout_global(Some(if request.uri().path().ends_with("/admin/reload") {
+            RELOAD_LIMIT
+        } else {
+            REQUEST_LIMIT
+        }));
     // A secret in the clear goes through no proxy.
     let config = if request.uri().scheme_str() == Some("http") { config.proxy(None) } else { config };
     let mut response = ureq::Agent::from(config.build()).run(request)?;

@@ -6,7 +6,7 @@ use aloft_gateway::{Finding, audit_json};
 use aloft_ledger::{Machine, Rental};
 use aloft_registry::Registry;
 use aloft_types::{Named, Span};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde_json::Value;
 use ureq::http::Method;
@@ -21,7 +21,9 @@ pub fn run(config: &Config, target: &Target) -> Result<()> {
         Some(audit) => audit,
         None => block_on(ask_providers(&registry))?,
     };
-    Ok(if target.json { output::print_json(&audit) } else { output::print(&as_text(&audit)) }?)
+    if target.json { output::print_json(&audit) } else { output::print(&as_text(&audit)) }?;
+    ensure!(items(&audit["problems"]).next().is_none(), "the audit is not complete");
+    Ok(())
 }
 
 /// With no gateway, every rented machine is an orphan.

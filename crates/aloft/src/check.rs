@@ -5,7 +5,7 @@ use std::path::Path;
 use aloft_checkpoint::{Allotment, Hub, Misfit};
 use aloft_fleet::Sizing;
 use aloft_models::Compute;
-use aloft_registry::{Model, Registry};
+use aloft_registry::{Model, Price, Registry, Split, Upstream};
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
 use anyhow::Result;
@@ -45,8 +45,8 @@ fn check(config: &Path) -> Result<(Registry, Sizing)> {
         check_exposure(&registry.server, ledger.as_ref()).await
     })?;
     let sizing = startup::size(&mut registry, &hub)?;
-    // A folder's other files are at hand, so they can be checked without a download.
-    for model in registry.models.iter().filter(|model| matches!(model.source, Source::Folder(_))) {
+    // A local model's other files are at hand, so they can be checked without a download.
+    for model in registry.models.iter().filter(|model| !matches!(model.source, Source::Hub { .. })) {
         startup::describe(model, &hub)?;
     }
     Ok((registry, sizing))
@@ -56,7 +56,9 @@ fn check(config: &Path) -> Result<(Registry, Sizing)> {
 fn fits<'a>(registry: &'a Registry, sizing: &Sizing, model: usize) -> Vec<(&'a Pool, Fit)> {
     let pools = registry.pools.iter().filter(|pool| registry.models[model].may_run_on(pool));
     pools
-        .map(|pool| (pool, pool.hardware.memory_bytes.and_then(|memory| sizing.on(pool, memory).swap_remove(model))))
+        .map(|pool| {
+            (pool, pool.hardware.memory_bytes.and_then(|memory| sizing.on(pool, memory, &[]).swap_remove(model)))
+        })
         .collect()
 }
 
@@ -86,6 +88,25 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
             };
         }
     }
+    for Upstream { name, urls, model, api_key_env, price, .. } in &registry.upstreams {
+        let price = match price {
+            Some(Price::Tokens(prices)) => format!("{} in and {} out a million tokens", prices.input, prices.output),
+            Some(Price::Hourly(rate)) => format!("{} an hour for each server", rate.0),
+            None => "no price".into(),
+        };
+        text += &format!("\nmodel {name}: {model} at {}, {price}\n", urls.join(", "));
+        if api_key_env.as_ref().is_some_and(|variable| std::env::var_os(variable).is_none()) {
+            text += "  the variable that `api_key_env` names is not set here, and the gateway will need it\n";
+        }
+    }
+    for Split { name, shares, .. } in &registry.splits {
+        let total: usize = shares.iter().map(|(_, weight)| weight).sum();
+        let shares: Vec<_> = shares
+            .iter()
+            .map(|(model, weight)| format!("{:.1}% to {model}", *weight as f64 * 100.0 / total as f64))
+            .collect();
+        text += &format!("\nmodel {name}: {}\n", shares.join(", "));
+    }
     text
 }
 
@@ -94,7 +115,7 @@ fn pool_text(pool: &Pool) -> String {
     facts.extend(pool.hardware.memory_bytes.map(|bytes| format!("memory {}", ByteSize(bytes))));
     facts.extend(pool.hardware.threads.map(|threads| format!("threads {threads}")));
     facts.extend([format!("kernels {}", kernels(pool).name()), pool.tier.name().into()]);
-    facts.push(pool.rate.map_or("no price, so replies carry no cost".into(), |rate| format!("{} an hour", rate.0)));
+    facts.push(pool.rate.map_or("no price, so its replies carry no cost".into(), |rate| format!("{} an hour", rate.0)));
     if pool.provider.rents() {
         let fate = if pool.when_idle == WhenIdle::End { "ended" } else { "reported" };
         facts.push(format!(
@@ -129,6 +150,8 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
         "workloads": workloads.iter().map(workload_json).collect::<Value>(),
         "pools": pools.iter().map(pool_json).collect::<Value>(),
         "models": models.iter().enumerate().map(model).collect::<Value>(),
+        "upstreams": registry.upstreams.iter().map(|Upstream { name, urls, model, .. }| json!({ "name": name, "urls": urls, "model": model })).collect::<Value>(),
+        "splits": registry.splits.iter().map(|Split { name, shares, .. }| json!({ "name": name, "weights": Value::from_iter(shares.iter().cloned()) })).collect::<Value>(),
     })
 }
 

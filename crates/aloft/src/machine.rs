@@ -27,7 +27,7 @@ pub fn share_out(pools: &mut [Pool]) -> Result<()> {
     Ok(())
 }
 
-/// `mirror` is where a worker on a machine of its own gets the folders that it lacks.
+/// `mirror` is where a worker on a machine of its own gets the files that it lacks.
 pub fn start_worker(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Worker)> {
     let threads = hardware.threads.unwrap_or_else(cores);
     let compute = Compute::new(hardware.kernels, threads)?;
@@ -65,7 +65,7 @@ fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result
 }
 
 /// By default the workers share half of the memory: the prefix cache in time fills all that it is given.
-fn memory(asked: Option<u64>, workers: usize) -> Result<u64> {
+pub fn memory(asked: Option<u64>, workers: usize) -> Result<u64> {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()))?;
     let installed = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
@@ -79,6 +79,6 @@ fn memory(asked: Option<u64>, workers: usize) -> Result<u64> {
     Ok(asked.unwrap_or(installed / 2 / workers as u64))
 }
 
-fn cores() -> usize {
+pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }

@@ -10,15 +10,18 @@ mod keys;
 mod logging;
 mod machine;
 mod output;
+mod reload;
 mod serve;
+mod size;
 mod startup;
 mod status;
+mod verify;
 mod worker;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use aloft_registry::Registry;
+use aloft_registry::{Model, Registry, parse_source};
 use clap::{Parser, Subcommand};
 
 /// A step frees and allocates megabytes of activations, which the system allocator would hand back
@@ -43,6 +46,12 @@ enum Command {
     Serve(serve::Options),
     /// Validate the registry, and say whether its models fit. Loads no weights
     Check(check::Options),
+    /// Have the running gateway read its registry again, and wait until the change is live or refused
+    Reload(admin::Target),
+    /// Memory for weights and KV cache at each precision, and which GPUs hold it. Loads no weights
+    Size(size::Options),
+    /// Quality, memory, speed and cost at each precision, on your own prompts
+    Verify(verify::Options),
     /// Run a worker for a gateway on another machine, or in another process
     Worker(worker::Options),
     /// Models, workers, queues, and the latest scaling decisions with their reasons
@@ -67,6 +76,23 @@ impl Config {
         self.0.as_deref().unwrap_or(Path::new("models.toml"))
     }
 
+    /// The registry's model of this name or alias, or else the one at this source.
+    fn model(&self, text: &str) -> anyhow::Result<(Registry, Model)> {
+        let registry = self.read_or_default(None)?;
+        if registry.upstreams.iter().any(|upstream| upstream.name == text)
+            || registry.splits.iter().any(|split| split.name == text)
+        {
+            anyhow::bail!("`{text}` is not a model that aloft runs itself\n  help: name one that has a `source`");
+        }
+        let known = registry
+            .models
+            .iter()
+            .find(|model| model.name == text || model.aliases.iter().any(|alias| alias == text))
+            .cloned();
+        let direct = || parse_source(text, Path::new("")).map(|source| Model::new(text.into(), source));
+        Ok((registry, known.map_or_else(direct, Ok).map_err(|problem| anyhow::anyhow!("`{text}` {problem}"))?))
+    }
+
     /// For the commands that need no model: `aloft serve --model` leaves them no file to read.
     fn read_or_default(&self, data_dir: Option<PathBuf>) -> anyhow::Result<Registry> {
         let absent = self.0.is_none() && !self.path().exists();
@@ -86,6 +112,9 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(options) => serve::run(&config, options),
         Command::Check(options) => check::run(&config, &options),
+        Command::Reload(target) => reload::run(&config, &target),
+        Command::Size(options) => size::run(&config, &options),
+        Command::Verify(options) => verify::run(&config, &options),
         Command::Worker(options) => worker::run(&options),
         Command::Status(target) => status::run(&config, &target),
         Command::Audit(target) => audit::run(&config, &target),

@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 use crate::admin::notifier;
 use crate::data_dir::DataDir;
 use crate::logging::{self, LogFormat};
+use crate::reload::{self, Watched};
 use crate::{Config, startup};
 
 /// Connections that may wait to be accepted. The usual 128 drops some of a burst.
@@ -23,10 +24,10 @@ const BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Serve this one hub id or folder, with no registry file
+    /// Serve this one hub id, folder or GGUF file, with no registry file
     #[arg(long, value_name = "SOURCE", conflicts_with = "config")]
     model: Option<String>,
-    /// How to hold the weights of --model: q8 or f32 [default: q8]
+    /// How to hold the weights of --model: q4, q8, bf16 or f32 [default: q8, or a GGUF file's own]
     #[arg(long, requires = "model", value_parser = parse_name::<Precision>)]
     precision: Option<Precision>,
     /// What this machine costs an hour, for the cost on each reply
@@ -48,9 +49,8 @@ pub struct Options {
 
 pub fn run(config: &Config, options: Options) -> Result<()> {
     let _flush_logs = logging::start(options.log_format);
-    let registry = registry(config.path(), options)?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(serve(registry));
+    let outcome = runtime.block_on(serve(&Watched::new(config.path()), &options));
     runtime.shutdown_background();
     outcome
 }
@@ -71,17 +71,19 @@ pub async fn check_exposure(server: &Server, ledger: Option<&Ledger>) -> Result<
 }
 
 /// The file's settings, with the flags over them.
-fn registry(config: &Path, options: Options) -> Result<Registry> {
-    let mut registry = match options.model {
+fn registry(file: &Watched, options: &Options) -> Result<Registry> {
+    let mut registry = match &options.model {
         Some(name) => {
-            let source = parse_source(&name, Path::new("")).map_err(|problem| anyhow!("--model {problem}"))?;
-            Registry::single(Model { precision: options.precision.unwrap_or_default(), ..Model::new(name, source) })
+            let source = parse_source(name, Path::new("")).map_err(|problem| anyhow!("--model {problem}"))?;
+            let precision = Model::check_precision(&source, options.precision.unwrap_or(source.default_precision()));
+            let precision = precision.map_err(|problem| anyhow!("--precision {problem}"))?;
+            Registry::single(Model { precision, ..Model::new(name.clone(), source) })
         }
-        None => Registry::read(config)?,
+        None => file.read()?,
     };
     let server = &mut registry.server;
     server.listen = options.listen.unwrap_or(server.listen);
-    server.data_dir = options.data_dir.unwrap_or(server.data_dir.clone());
+    server.data_dir = options.data_dir.clone().unwrap_or(server.data_dir.clone());
     server.allow_unauthenticated |= options.allow_unauthenticated;
     if let Some(rate) = options.hourly_usd {
         let embedded = registry.pools.iter_mut().find(|pool| pool.provider == Provider::Embedded);
@@ -90,7 +92,9 @@ fn registry(config: &Path, options: Options) -> Result<Registry> {
     Ok(registry)
 }
 
-async fn serve(registry: Registry) -> Result<()> {
+async fn serve(file: &Watched, options: &Options) -> Result<()> {
+    let (read, hangups) = (|| registry(file, options), signal(SignalKind::hangup())?);
+    let registry = read()?;
     let settings = registry.server.clone();
     let Some(data_dir) = DataDir::claim(&settings.data_dir)? else {
         bail!(
@@ -120,10 +124,14 @@ async fn serve(registry: Registry) -> Result<()> {
         let _ = drain.send(());
         next_signal().await;
     };
+    let once_ready = async {
+        tracing::info!(url, "ready");
+        reload::follow(&gateway, options.model.is_none().then_some(file), hangups, read).await;
+    };
     let outcome = tokio::select! {
         () = aloft_gateway::serve(Arc::clone(&gateway), &settings, listener, draining) => Ok(()),
         () = signals => Ok(()),
-        outcome = startup::run(registry, &gateway, site, || tracing::info!(url, "ready")) => outcome,
+        outcome = startup::run(registry, &gateway, site, once_ready) => outcome,
     };
     let recorded = gateway.close().await;
     ledger.close().await;

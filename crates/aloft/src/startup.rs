@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aloft_checkpoint::{Checkpoint, Hub, Manifest};
 use aloft_fleet::{Site, Sizing};
-use aloft_gateway::{Catalog, Described, Gateway};
+use aloft_gateway::{Catalog, Described, Edition, Gateway};
 use aloft_ledger::Ledger;
 use aloft_models::Compute;
 use aloft_registry::{Model, Registry};
@@ -44,7 +44,24 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
 
 pub fn describe(model: &Model, hub: &Hub) -> Result<Described> {
     let manifest = Manifest::of(&model.source, hub).with_context(about(model))?;
-    Ok(Described { text: ModelText::load(&manifest.folder).with_context(about(model))?, manifest })
+    Ok(Described { text: ModelText::new(&manifest.text_origin, &manifest.text).with_context(about(model))?, manifest })
+}
+
+/// With `fetch`, the weights that this machine may need are downloaded now, and not while requests wait.
+pub async fn edition(mut registry: Registry, fetch: bool) -> Result<Edition> {
+    let reading = spawn_blocking(move || {
+        let hub = Hub::from_env();
+        let sizing = size(&mut registry, &hub)?;
+        let is_needed_here = |model: &&Model| {
+            fetch && registry.pools.iter().any(|pool| pool.provider.is_local() && model.may_run_on(pool))
+        };
+        for model in registry.models.iter().filter(is_needed_here) {
+            Checkpoint::open(&model.source, &hub).with_context(about(model))?;
+        }
+        let models = registry.models.iter().map(|model| describe(model, &hub)).collect::<Result<_>>()?;
+        Ok(Edition { registry, sizing, models })
+    });
+    reading.await.context("a model's files could not be read")?
 }
 
 fn about(model: &Model) -> impl FnOnce() -> String {
@@ -62,31 +79,30 @@ pub async fn site(registry: &Registry, ledger: &Ledger, address: SocketAddr, sec
     })
 }
 
-/// Calls `ready` once requests can be answered, and returns only if the gateway cannot go on.
-pub async fn run(mut registry: Registry, gateway: &Gateway, site: Site, ready: impl FnOnce()) -> Result<()> {
-    let reading = spawn_blocking(move || {
-        let hub = Hub::from_env();
-        let sizing = size(&mut registry, &hub)?;
-        let models = registry.models.iter().map(|model| describe(model, &hub)).collect::<Result<Vec<_>>>()?;
-        anyhow::Ok((registry, sizing, models))
-    });
-    let (registry, sizing, models) = reading.await.context("a model's files could not be read")??;
-    let catalog = gateway.prepare(&registry, models, sizing, site).await.context("cannot read the ledger")?;
-    let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
-    let failures = embedded.map(|pool| embed(pool, &catalog)).transpose()?;
+/// Starts on `afterwards` once requests can be answered, and returns only if the gateway cannot go on.
+pub async fn run(
+    registry: Registry,
+    gateway: &Gateway,
+    site: Site,
+    afterwards: impl Future<Output = ()>,
+) -> Result<()> {
+    let edition = edition(registry, false).await?;
+    let embedded = edition.registry.pools.iter().find(|pool| pool.provider == Provider::Embedded).cloned();
+    let catalog = gateway.prepare(edition, site).await.map_err(|problem| anyhow!(problem))?;
+    let failures = embedded.map(|pool| embed(&pool, &catalog)).transpose()?;
     gateway.publish(catalog);
 
     let Some(mut failures) = failures else {
-        ready();
-        return std::future::pending().await;
+        afterwards.await;
+        return Ok(());
     };
     tokio::select! {
         biased;
         failure = failures.recv() => bail!(failure.unwrap_or("the worker crashed".into())),
-        () = gateway.started() => ready(),
+        () = gateway.started() => {}
     }
     // From here on a model that fails to load is the fleet's to report and to try again.
-    while failures.recv().await.is_some() {}
+    tokio::select! { () = afterwards => {}, () = async { while failures.recv().await.is_some() {} } => {} }
     bail!("the worker crashed")
 }
 
@@ -100,7 +116,7 @@ fn embed(pool: &Pool, catalog: &Catalog) -> Result<UnboundedReceiver<String>> {
         (session.ok_or_else(|| anyhow!("the embedded worker was not let in"))?, unbounded_channel());
     worker.connect(Box::new(move |message| {
         if let Message::LoadFailed { model, problem } = &message {
-            let _ = failed.send(format!("model `{model}`: {problem}"));
+            let _ = failed.send(format!("model `{}`: {problem}", model.rsplit_once('@').unwrap_or_default().0));
         }
         session.deliver(message);
     }));

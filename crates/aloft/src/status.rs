@@ -15,7 +15,7 @@ const SHOWN_DECISIONS: usize = 15;
 
 #[derive(clap::Args)]
 pub struct Drain {
-    /// Its id, from `aloft status`
+    /// Its id or its instance, from `aloft status`
     #[arg(value_parser = worker_id)]
     worker: String,
     #[command(flatten)]
@@ -23,17 +23,17 @@ pub struct Drain {
 }
 
 pub fn run(config: &Config, target: &Target) -> Result<()> {
-    let status = ask(target, &target.registry(config)?, Method::GET, "status")?;
+    let status = ask(target, &target.registry_or_guess(config)?, Method::GET, "status")?;
     Ok(if target.json { output::print_json(&status) } else { output::print(&as_text(&status)) }?)
 }
 
 pub fn drain(config: &Config, Drain { worker, target }: &Drain) -> Result<()> {
-    let answer = ask(target, &target.registry(config)?, Method::DELETE, &format!("workers/{worker}"))?;
+    let answer = ask(target, &target.registry_or_guess(config)?, Method::DELETE, &format!("workers/{worker}"))?;
     let text = format!("{worker} takes no more requests, and ends once those that it has are finished or moved.\n");
     Ok(if target.json { output::print_json(&answer) } else { output::print(&text) }?)
 }
 
-fn ask(target: &Target, registry: &Registry, method: Method, path: &str) -> Result<Value> {
+pub fn ask(target: &Target, registry: &Registry, method: Method, path: &str) -> Result<Value> {
     target.ask(registry, method, path)?.with_context(|| {
         let folder = registry.server.data_dir.display();
         format!("no gateway is running on {folder}\n  help: start one with `aloft serve`, or name one with --url or --data-dir")
@@ -42,7 +42,7 @@ fn ask(target: &Target, registry: &Registry, method: Method, path: &str) -> Resu
 
 fn worker_id(text: &str) -> Result<String, &'static str> {
     let is_plain =
-        !text.is_empty() && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
+        !text.is_empty() && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-:".contains(letter));
     is_plain.then(|| text.to_owned()).ok_or("a worker's id is like burst-3fa9c1d2")
 }
 
@@ -52,7 +52,14 @@ fn as_text(status: &Value) -> String {
             (ready, expected) if ready == expected => ready.to_string(),
             (ready, expected) => format!("{ready} of {expected}"),
         };
-        vec![cell(&model["name"]), replicas, model["running"].to_string(), model["queued"].to_string()]
+        vec![
+            cell(&model["name"]),
+            cell(&model["source"]),
+            cell(&model["precision"]),
+            replicas,
+            model["running"].to_string(),
+            model["queued"].to_string(),
+        ]
     };
     let worker = |worker: &Value| {
         let mut row = ["id", "pool", "tier", "state", "instance", "device"].map(|field| cell(&worker[field])).to_vec();
@@ -61,10 +68,17 @@ fn as_text(status: &Value) -> String {
         row.extend([worker["sequences"].to_string(), dollars(&worker["hourly_usd"])]);
         row
     };
-    let mut text = output::table(&["model", "replicas", "running", "queued"], 1, items(&status["models"]).map(model));
+    let mut text = registry_text(&status["registry"]);
+    text += &output::table(
+        &["model", "source", "precision", "replicas", "running", "queued"],
+        3,
+        items(&status["models"]).map(model),
+    );
+    text += &routes_text(status);
+    let machines = || items(&status["workers"]).chain(items(&status["departing"]));
     let header = ["worker", "pool", "tier", "state", "instance", "device", "models", "memory", "sequences", "an hour"];
-    text += &match items(&status["workers"]).next() {
-        Some(_) => format!("\n{}", output::table(&header, 7, items(&status["workers"]).map(worker))),
+    text += &match machines().next() {
+        Some(_) => format!("\n{}", output::table(&header, 7, machines().map(worker))),
         None => "\nThere are no workers.\n".into(),
     };
     let cap = status["max_hourly_usd"].as_f64().map(|_| format!(", of at most {}", dollars(&status["max_hourly_usd"])));
@@ -80,4 +94,41 @@ fn as_text(status: &Value) -> String {
     };
     let latest = items(&status["decisions"]).take(SHOWN_DECISIONS).rev().map(decision);
     text + "\n" + &output::table(&["time (UTC)", "decision", "on", "reason"], 4, latest)
+}
+
+fn registry_text(registry: &Value) -> String {
+    let mut text = String::new();
+    if let Some(problem) = registry["problem"].as_str() {
+        let lines: Vec<String> = problem.lines().map(printable).collect();
+        text +=
+            &format!("The latest edit was refused, and the last good registry is serving:\n{}\n\n", lines.join("\n"));
+    }
+    if registry["state"] == "reloading" {
+        text += "A reload is under way.\n\n";
+    }
+    let pending: Vec<String> = items(&registry["needs_restart"]).map(cell).collect();
+    if !pending.is_empty() {
+        text += &format!("These changes take a restart: {}.\n\n", pending.join(", "));
+    }
+    text
+}
+
+/// Upstreams and splits.
+fn routes_text(status: &Value) -> String {
+    let (mut text, mut rows) = (String::new(), Vec::new());
+    for upstream in items(&status["upstreams"]) {
+        rows.extend(items(&upstream["servers"]).map(|server| {
+            let health = server["problem"].as_str().map_or("in use".into(), |problem| format!("ejected: it {problem}"));
+            vec![cell(&upstream["name"]), cell(&server["url"]), health, server["running"].to_string()]
+        }));
+    }
+    if !rows.is_empty() {
+        text += &format!("\n{}", output::table(&["upstream", "url", "state", "running"], 3, rows));
+    }
+    for split in items(&status["splits"]) {
+        let weights =
+            split["weights"].as_object().into_iter().flatten().map(|(name, weight)| format!("{name} {weight}"));
+        text += &format!("\n{} is split: {}\n", cell(&split["name"]), weights.collect::<Vec<_>>().join(", "));
+    }
+    text
 }

@@ -1,26 +1,37 @@
 //! A model's files: where they are, what they describe, and how much memory that takes.
 
 mod architecture;
+mod estimate;
+mod gguf;
 mod hub;
 mod manifest;
 mod memory;
 mod mirror;
-mod rope;
+mod place;
 mod tensors;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use aloft_types::Source;
 use serde::de::DeserializeOwned;
 
-pub use architecture::{Architecture, Layer, Linear};
+pub use architecture::{
+    Architecture, Body, Decoder, DecoderLayer, Encoder, EncoderLayer, Encodings, Experts, FeedForward, Linear, Mlp,
+    NameAndShape, Norm, Output, Pooling, Rope, Task,
+};
+pub use estimate::{Estimate, GPUS, Load};
 pub use hub::Hub;
 pub use manifest::Manifest;
 pub use memory::{Allotment, Demand, Footprint, Misfit, allot};
 pub use mirror::Mirror;
-pub use rope::Rope;
 pub use tensors::{StoredTensor, Tensors};
+
+use place::Place;
+
+/// The contents of the files that shape a model's text, by name.
+pub type TextFiles = BTreeMap<&'static str, String>;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -44,6 +55,7 @@ impl Error {
 
 /// A model whose files are all on disk, and whose weights have the shapes that its config says.
 pub struct Checkpoint {
+    /// The folder that holds its files.
     pub folder: PathBuf,
     pub architecture: Architecture,
     pub tensors: Tensors,
@@ -52,31 +64,17 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Downloads whatever the hub cache lacks.
     pub fn open(source: &Source, hub: &Hub) -> Result<Self, Error> {
-        let folder = match source {
-            Source::Folder(folder) => folder.clone(),
-            Source::Hub { repo, revision } => {
-                let snapshot = hub.snapshot(repo, revision)?;
-                // An architecture that cannot run is refused before its weights are downloaded.
-                Architecture::read(&snapshot.require(CONFIG)?)?;
-                snapshot.fetch_text()?;
-                snapshot.fetch_weights()?;
-                snapshot.folder()
-            }
-        };
-        let architecture = Architecture::read(&folder.join(CONFIG))?;
-        let tensors = Tensors::open(&folder)?;
+        let place = Place::of(source, hub)?;
+        let (architecture, tensors) = place.load()?;
         for (name, shape) in architecture.tensors() {
             tensors.get(&name, &shape)?;
         }
-        Ok(Self { folder, architecture, tensors })
+        Ok(Self { folder: place.folder(), architecture, tensors })
     }
 
-    /// Reads a model's config alone.
+    /// Reads a model's config, or a GGUF file's header, and nothing more.
     pub fn describe(source: &Source, hub: &Hub) -> Result<Architecture, Error> {
-        Architecture::read(&match source {
-            Source::Folder(folder) => folder.join(CONFIG),
-            Source::Hub { repo, revision } => hub.snapshot(repo, revision)?.require(CONFIG)?,
-        })
+        Place::of(source, hub)?.architecture()
     }
 }
 

@@ -6,51 +6,47 @@ use std::path::{Path, PathBuf};
 use aloft_types::Source;
 use aloft_types::protocol::{FileDigest, Files};
 
-use crate::tensors::INDEX;
-use crate::{Architecture, CONFIG, Checkpoint, Error, Hub, OPTIONAL_TEXT_FILES, TOKENIZER, unreadable};
+use crate::place::Place;
+use crate::{Architecture, Checkpoint, Error, Hub, TextFiles, unreadable};
 
 pub struct Manifest {
-    /// It has the config and the text files. Of a hub model it may not have the weights.
-    pub folder: PathBuf,
     pub architecture: Architecture,
     pub files: Files,
+    /// The folder or the GGUF file that `text` is from.
+    pub text_origin: PathBuf,
+    pub text: TextFiles,
     /// Changes whenever a file that affects answers does.
     pub identity: String,
 }
 
 impl Manifest {
-    /// A folder's weights are hashed. A hub's commit stands in for its own, which are not downloaded.
+    /// Local weights are hashed. A hub's commit stands in for its own, which are not downloaded.
     pub fn of(source: &Source, hub: &Hub) -> Result<Self, Error> {
-        let mut hasher = blake3::Hasher::new();
-        let (folder, files) = match source {
-            Source::Hub { repo, revision } => {
-                let snapshot = hub.snapshot(repo, revision)?;
-                Architecture::read(&snapshot.require(CONFIG)?)?;
-                snapshot.fetch_text()?;
-                hasher.update(snapshot.commit().as_bytes());
-                let source = Source::Hub { repo: repo.clone(), revision: snapshot.commit().into() };
-                (snapshot.folder(), Files { source, digests: Vec::new() })
+        let (place, mut hasher) = (Place::of(source, hub)?, blake3::Hasher::new());
+        let (architecture, (text_origin, text)) = (place.architecture()?, place.text_files()?);
+        let mut files = Files { source: source.clone(), digests: Vec::new() };
+        match &mut files.source {
+            Source::Hub { revision, gguf, .. } => {
+                place.snapshot.iter().for_each(|snapshot| *revision = snapshot.commit().into());
+                hasher.update(revision.as_bytes()).update(gguf.as_deref().unwrap_or_default().as_bytes());
             }
-            Source::Folder(folder) => {
-                let weights: Vec<PathBuf> = Checkpoint::open(source, hub)?.tensors.paths().collect();
-                let paths = [CONFIG, INDEX].map(|name| folder.join(name)).into_iter().filter(|path| path.exists());
-                let digests = paths.chain(weights).map(|path| digest(&path)).collect::<Result<_, _>>()?;
-                let absolute = std::path::absolute(folder).map_err(|error| Error::file(folder, error))?;
-                (folder.clone(), Files { source: Source::Folder(absolute), digests })
+            Source::Folder(path) | Source::Gguf(path) => {
+                Checkpoint::open(source, hub)?;
+                *path = std::path::absolute(&path).map_err(|error| Error::file(path, error))?;
+                files.digests =
+                    place.needed_files()?.iter().map(|name| digest(&place.folder(), name)).collect::<Result<_, _>>()?;
             }
-        };
-        let text_files = [CONFIG, TOKENIZER].iter().chain(&OPTIONAL_TEXT_FILES).map(|name| folder.join(name));
-        let text_digests =
-            text_files.filter(|path| path.exists()).map(|path| digest(&path)).collect::<Result<Vec<_>, _>>()?;
-        text_digests.iter().chain(&files.digests).for_each(|file| _ = hasher.update(file.digest.as_bytes()));
-        let architecture = Architecture::read(&folder.join(CONFIG))?;
-        Ok(Self { folder, architecture, files, identity: hasher.finalize().to_string() })
+        }
+        text.values().for_each(|contents| _ = hasher.update(blake3::hash(contents.as_bytes()).as_bytes()));
+        files.digests.iter().for_each(|file| _ = hasher.update(file.digest.as_bytes()));
+        Ok(Self { architecture, files, text_origin, text, identity: hasher.finalize().to_string() })
     }
 }
 
-pub(crate) fn digest(path: &Path) -> Result<FileDigest, Error> {
-    let mut hasher = blake3::Hasher::new();
-    File::open(path).and_then(|file| hasher.update_reader(file).map(drop)).map_err(|error| unreadable(path, &error))?;
-    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    Ok(FileDigest { name, bytes: hasher.count(), digest: hasher.finalize().to_string() })
+pub(crate) fn digest(folder: &Path, name: &str) -> Result<FileDigest, Error> {
+    let (path, mut hasher) = (folder.join(name), blake3::Hasher::new());
+    File::open(&path)
+        .and_then(|file| hasher.update_reader(file).map(drop))
+        .map_err(|error| unreadable(&path, &error))?;
+    Ok(FileDigest { name: name.into(), bytes: hasher.count(), digest: hasher.finalize().to_string() })
 }

@@ -1,13 +1,12 @@
 //! Counting memory before anything loads. The loader reserves exactly what is counted here.
 
+use aloft_types::arithmetic::BLOCK;
 use aloft_types::model::{LOGIT_ROWS, PAGE_TOKENS};
-use aloft_types::{BatchLimits, Precision};
+use aloft_types::{BatchLimits, Named, Precision};
 use bytesize::ByteSize;
 
-use crate::Architecture;
+use crate::{Architecture, Body, Encodings, Task};
 
-/// Matrices are padded to this many rows and columns, and a head to half as many dimensions.
-const BLOCK: usize = 32;
 /// A model with no `context` setting gives up context to fit, but keeps at least this much.
 const LEAST_CONTEXT: usize = 1024;
 
@@ -22,21 +21,20 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn of(architecture: &Architecture, precision: Precision, batch: BatchLimits) -> Self {
-        let (block_bytes, kv_value_bytes) = match precision {
-            Precision::Q8 => (BLOCK + 2, 2),
-            Precision::F32 => (BLOCK * 4, 4),
+        let Architecture { hidden, vocabulary, kv_heads, head_dim, .. } = *architecture;
+        let (qkv, mlp, logits) = match &architecture.body {
+            Body::Decoder(decoder) => {
+                let widest = decoder.layers.iter().map(|layer| layer.mlps()[0].up.rows()).max().unwrap_or_default();
+                (decoder.layers[0].qkv.rows(), widest, 2 * LOGIT_ROWS * vocabulary)
+            }
+            Body::Encoder(encoder) => (encoder.layers[0].qkv.rows(), encoder.layers[0].mlp.up.rows(), 0),
         };
-        let Architecture { hidden, vocabulary, kv_heads, head_dim, layers, .. } = architecture;
-        let blocks: usize =
-            architecture.linears().map(|m| m.rows().next_multiple_of(BLOCK) * m.inputs.div_ceil(BLOCK)).sum();
-        let vectors: usize =
-            architecture.tensors().filter(|(_, shape)| shape.len() == 1).map(|(_, shape)| shape[0]).sum();
-        let row_values = 4 * hidden + 2 * layers[0].qkv.rows() + 2 * layers[0].gate_up.rows();
-        // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache.
-        let slots = (layers.len() * kv_heads) | 1;
+        // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache, and pad each head.
+        let slots = (architecture.kv_layers() * kv_heads) | 1;
+        let kv_value_bytes = if precision == Precision::F32 { 4 } else { 2 };
         Self {
-            weights: (blocks * block_bytes + vectors * 4) as u64,
-            scratch: (4 * (batch.tokens * row_values + 2 * LOGIT_ROWS * vocabulary)) as u64,
+            weights: Encodings::new(architecture, precision).bytes(architecture),
+            scratch: (4 * (batch.tokens * (4 * hidden + 2 * qkv + 2 * mlp) + logits)) as u64,
             kv_page: (slots * 2 * head_dim.next_multiple_of(BLOCK / 2) * PAGE_TOKENS * kv_value_bytes) as u64,
         }
     }
@@ -89,7 +87,7 @@ pub fn allot(demands: &[Demand<'_>], budget: u64) -> Result<Vec<Allotment>, Misf
     let sharers = demands.iter().filter(|demand| demand.kv_bytes.is_none()).count() as u64;
     for (demand, allotment) in demands.iter().zip(&mut allotments).filter(|(demand, _)| demand.kv_bytes.is_none()) {
         let context = demand.context.unwrap_or(demand.architecture.max_context);
-        let full_batch = demand.batch.sequences * context.div_ceil(PAGE_TOKENS);
+        let full_batch = demand.full_batch_pages(context);
         let extra = (spare / sharers / allotment.footprint.kv_page) as usize;
         allotment.kv_pages = full_batch.min(allotment.kv_pages + extra);
         allotment.context = context.min(allotment.kv_pages * PAGE_TOKENS);
@@ -98,9 +96,23 @@ pub fn allot(demands: &[Demand<'_>], budget: u64) -> Result<Vec<Allotment>, Misf
 }
 
 impl Demand<'_> {
+    /// An encoder's sequences hold their pages for one step.
+    fn full_batch_pages(&self, context: usize) -> usize {
+        match self.architecture.task() {
+            Task::Generate => self.batch.sequences * context.div_ceil(PAGE_TOKENS),
+            Task::Embed | Task::Rerank => {
+                2 * (self.batch.tokens.max(context).div_ceil(PAGE_TOKENS) + self.batch.sequences)
+            }
+        }
+    }
+
     fn least(&self) -> Result<Allotment, Misfit> {
         let (name, longest) = (self.name, self.architecture.max_context);
-        let footprint = Footprint::of(self.architecture, self.precision, self.batch);
+        let footprint = Footprint::of(
+            self.architecture,
+            self.precision,
+            self.architecture.batch(self.batch, self.context.unwrap_or(longest)),
+        );
         if let Some(context) = self.context.filter(|&context| context > longest) {
             return Err(Misfit {
                 problem: format!("model `{name}` has context = {context}, but it was trained for {longest} tokens"),
@@ -137,10 +149,11 @@ fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Misf
         problem += &format!("\n  `{name}`: weights {weights}, scratch {scratch}, KV cache {kv} for {tokens} tokens");
 
         let others = needed - allotment.total_bytes();
-        let at_q8 = Demand { precision: Precision::Q8, ..*demand }.least();
-        if at_q8.is_ok_and(|smaller| others + smaller.total_bytes() <= budget) {
-            remedies.push(format!("`precision = \"q8\"` for `{name}`"));
-        }
+        let fits = |&precision: &Precision| {
+            Demand { precision, ..*demand }.least().is_ok_and(|smaller| others + smaller.total_bytes() <= budget)
+        };
+        let highest = Precision::CONVERSIONS.into_iter().rfind(fits);
+        remedies.extend(highest.map(|precision| format!("`precision = \"{}\"` for `{name}`", precision.name())));
         let pages = budget.saturating_sub(needed - allotment.kv_bytes()) / kv_page;
         if pages > 0 {
             let no_fixed_size = if demand.kv_bytes.is_some() { " and no `kv_cache`" } else { "" };

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use aloft_types::Source;
@@ -41,8 +41,8 @@ impl Mirror {
 
     /// Where to open `files`: at their own path if it has the same bytes here, or else in a copy.
     pub fn locate(&self, files: &Files) -> Result<Source, Error> {
-        let Source::Folder(original) = &files.source else { return Ok(files.source.clone()) };
-        if files.digests.iter().all(|file| digest(&original.join(&file.name)).is_ok_and(|found| found == *file)) {
+        let Some(original) = files.folder() else { return Ok(files.source.clone()) };
+        if files.digests.iter().all(|file| digest(original, &file.name).is_ok_and(|found| found == *file)) {
             return Ok(files.source.clone());
         }
         let mut hasher = blake3::Hasher::new();
@@ -52,32 +52,37 @@ impl Mirror {
         let _lock = download::lock(&folder.with_extension("lock")).map_err(|error| Error::file(&folder, error))?;
         for file in &files.digests {
             let path = folder.join(&file.name);
-            if path.file_name() != Some(file.name.as_ref()) {
+            if !Path::new(&file.name).components().all(|part| matches!(part, Component::Normal(_))) {
                 return Err(Error::file(&path, "this is not the name of a file"));
             }
-            if !digest(&path).is_ok_and(|found| found == *file) {
-                self.fetch(file, &path)?;
+            if !digest(&folder, &file.name).is_ok_and(|found| found == *file) {
+                self.fetch(file, &folder)?;
             }
         }
-        Ok(Source::Folder(folder))
+        Ok(match &files.source {
+            Source::Gguf(file) => Source::Gguf(folder.join(file.file_name().unwrap_or_default())),
+            _ => Source::Folder(folder),
+        })
     }
 
     /// Resumes a broken download, and gives the file its name only once it is checked.
-    fn fetch(&self, file: &FileDigest, path: &Path) -> Result<(), Error> {
+    fn fetch(&self, file: &FileDigest, folder: &Path) -> Result<(), Error> {
         tracing::info!(file = file.name, size = %ByteSize(file.bytes), "fetching from the gateway");
-        let partial = path.with_added_extension("incomplete");
+        let (path, unfinished) = (&folder.join(&file.name), format!("{}.incomplete", file.name));
+        let partial = folder.join(&unfinished);
         let failed = |error| Error::file(path, format!("cannot fetch it from the gateway: {error}"));
         self.fill(file, &partial).map_err(failed)?;
-        if digest(&partial)?.digest != file.digest {
+        if digest(folder, &unfinished)?.digest != file.digest {
             fs::remove_file(&partial).map_err(failed)?;
             let problem =
-                "what the gateway sent does not match its digest; if the file has changed there, restart the gateway";
+                "what the gateway sent does not match its digest; if the file has changed there, run `aloft reload`";
             return Err(Error::file(path, problem));
         }
         fs::rename(partial, path).map_err(failed)
     }
 
     fn fill(&self, file: &FileDigest, partial: &Path) -> io::Result<()> {
+        partial.parent().map(fs::create_dir_all).transpose()?;
         let mut target = File::options().create(true).append(true).open(partial)?;
         let (mut length, mut pauses) = (target.metadata()?.len(), RETRY_PAUSES.iter());
         while length < file.bytes {

@@ -27,13 +27,13 @@ impl Lister {
     }
 
     /// `inspect` sees each list before anyone else does.
-    pub async fn run(&self, provider: &dyn Provider, mut inspect: impl FnMut(&Listing)) {
+    pub async fn run(&self, provider: impl Fn() -> Arc<dyn Provider>, mut inspect: impl FnMut(&Listing)) {
         loop {
-            let listing = Listing { began_at: Instant::now(), instances: provider.list().await };
+            let listing = Listing { began_at: Instant::now(), instances: provider().list().await };
             inspect(&listing);
             self.latest.send_replace(Some(Arc::new(listing)));
             sleep(LEAST_INTERVAL).await;
-            let _ = timeout(provider.habits().list_interval, self.wanted.notified()).await;
+            let _ = timeout(provider().habits().list_interval, self.wanted.notified()).await;
         }
     }
 

@@ -1,6 +1,7 @@
 //! The three things that aloft asks of whatever rents out machines.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_types::Pool;
@@ -73,11 +74,11 @@ pub struct Instance {
 }
 
 /// `None` for a pool whose machines aloft does not rent.
-pub fn open(pool: &Pool, site: &Site) -> Option<Box<dyn Provider>> {
+pub fn open(pool: &Pool, site: &Site) -> Option<Arc<dyn Provider>> {
     match &pool.provider {
         aloft_types::Provider::Embedded | aloft_types::Provider::Manual => None,
-        aloft_types::Provider::Process => Some(Box::new(Process::new(pool, site))),
-        aloft_types::Provider::Command(programs) => Some(Box::new(Command::new(programs, pool, site))),
+        aloft_types::Provider::Process => Some(Arc::new(Process::new(pool, site))),
+        aloft_types::Provider::Command(programs) => Some(Arc::new(Command::new(programs, pool, site))),
     }
 }
 

@@ -51,15 +51,19 @@ pub enum News {
 
 pub struct Reconciler {
     /// By pool.
-    suppliers: HashMap<String, Arc<Supplier>>,
+    suppliers: Mutex<HashMap<String, Arc<Supplier>>>,
+    /// Rented in pools that the registry no longer has.
+    strays: Mutex<Vec<Rental>>,
     site: Site,
+    ledger: Ledger,
+    recorder: Recorder,
+    news: UnboundedSender<News>,
 }
 
 /// One pool that aloft rents in.
 pub(crate) struct Supplier {
-    pub pool: Pool,
+    terms: Mutex<(Pool, Arc<dyn Provider>)>,
     pub site: Site,
-    pub provider: Box<dyn Provider>,
     pub lister: Lister,
     pub ledger: Ledger,
     pub recorder: Recorder,
@@ -77,41 +81,50 @@ impl Reconciler {
         recorder: &Recorder,
         news: UnboundedSender<News>,
     ) -> Result<Self, aloft_ledger::Error> {
-        let supplier = |pool: &Pool| {
-            let supplier = Supplier {
-                provider: provider::open(pool, &site)?,
-                pool: pool.clone(),
-                site: site.clone(),
-                lister: Lister::new(),
-                ledger: ledger.clone(),
-                recorder: recorder.clone(),
-                rentals: Mutex::default(),
-                news: news.clone(),
-            };
-            Some((pool.name.clone(), Arc::new(supplier)))
+        let (ledger, recorder) = (ledger.clone(), recorder.clone());
+        let reconciler = Self {
+            suppliers: Mutex::default(),
+            strays: Mutex::default(),
+            site,
+            ledger: ledger.clone(),
+            recorder,
+            news: news.clone(),
         };
-        let suppliers: HashMap<_, _> = pools.iter().filter_map(supplier).collect();
+        let suppliers: Vec<_> = pools.iter().filter_map(|pool| reconciler.add(pool)).collect();
         for rental in ledger.rentals().await? {
-            if let Some(supplier) = suppliers.get(&rental.machine.pool) {
+            if let Some(supplier) = reconciler.supplier(&rental.machine.pool) {
+                let Pool { orphan_timeout, max_lifetime, .. } = supplier.pool();
+                if let Some(outliving) = orphan_timeout.filter(|_| rental.instance.is_some() && !rental.ending) {
+                    let expiry = max_lifetime.map_or(Timestamp::MAX, |lifetime| rental.machine.started_at + lifetime);
+                    ledger.presume_running(&rental.machine.id, outliving, expiry.min(Timestamp::now())).await?;
+                }
                 supplier.tell(News::Inherited(rental.clone()));
                 supplier.keep(rental);
             } else {
                 let Machine { id, pool, .. } = &rental.machine;
                 let problem = format!(
                     "its pool `{pool}` is no longer one that aloft rents in, so aloft cannot end it. Its worker is refused and \
-                     will end itself; check that the provider no longer has {}",
+                     will end itself; check that the provider no longer has {}, then clear it with `aloft drain {id}`",
                     rental.instance.as_deref().unwrap_or(id)
                 );
                 let _ = news.send(News::Trouble { subject: id.clone(), problem });
-                ledger.close_rental(id).await?;
+                reconciler.strays.lock().push(rental);
             }
         }
-        suppliers.values().for_each(|supplier| _ = tokio::spawn(Arc::clone(supplier).watch()));
-        Ok(Self { suppliers, site })
+        suppliers.into_iter().for_each(|supplier| _ = tokio::spawn(supplier.watch()));
+        Ok(reconciler)
+    }
+
+    /// Takes on a new pool, or a known one's new settings.
+    pub fn configure(&self, pool: &Pool) {
+        match self.supplier(&pool.name).zip(provider::open(pool, &self.site)) {
+            Some((supplier, provider)) => *supplier.terms.lock() = (pool.clone(), provider),
+            None => _ = self.add(pool).map(|supplier| tokio::spawn(supplier.watch())),
+        }
     }
 
     pub fn launch(&self, machine: Machine) {
-        if let Some(supplier) = self.suppliers.get(&machine.pool) {
+        if let Some(supplier) = self.supplier(&machine.pool) {
             supplier.keep(Rental { machine, instance: None, ending: false });
         }
     }
@@ -119,17 +132,32 @@ impl Reconciler {
     /// False if the machine is not a rented one.
     pub fn end(&self, machine: &str) -> bool {
         let end = |rental: &watch::Sender<Rental>| rental.send_modify(|rental| rental.ending = true);
-        self.suppliers.values().any(|supplier| supplier.rentals.lock().get(machine).map(end).is_some())
+        self.suppliers.lock().values().any(|supplier| supplier.rentals.lock().get(machine).map(end).is_some())
+    }
+
+    pub fn strays(&self) -> Vec<Rental> {
+        self.strays.lock().clone()
+    }
+
+    /// An operator has seen to it. False if it is no stray.
+    pub fn forget_stray(&self, machine: &str) -> bool {
+        let Some(stray) = self.strays.lock().extract_if(.., |stray| stray.machine.id == machine).next() else {
+            return false;
+        };
+        let ledger = self.ledger.clone();
+        // If this fails, the next gateway reports the machine again.
+        tokio::spawn(async move { ledger.close_rental(&stray.machine.id).await });
+        true
     }
 
     /// Lists a pool soon, because one of its machines may have gone.
     pub fn look(&self, pool: &str) {
-        self.suppliers.get(pool).inspect(|supplier| supplier.lister.hurry());
+        self.supplier(pool).inspect(|supplier| supplier.lister.hurry());
     }
 
     /// Why a pool's machines could not be listed, the last time.
     pub fn problem(&self, pool: &str) -> Option<String> {
-        self.suppliers.get(pool)?.lister.problem()
+        self.supplier(pool)?.lister.problem()
     }
 
     /// The machine that a launch's token was made for, while it is wanted.
@@ -137,18 +165,22 @@ impl Reconciler {
         let (id, _) = token.strip_prefix(TOKEN_PREFIX)?.rsplit_once('-')?;
         // blake3 compares hashes in constant time.
         (blake3::hash(token.as_bytes()) == blake3::hash(self.site.join_token(id).as_bytes())).then_some(())?;
-        let rental =
-            self.suppliers.values().find_map(|supplier| Some(supplier.rentals.lock().get(id)?.borrow().clone()))?;
+        let rental = self
+            .suppliers
+            .lock()
+            .values()
+            .find_map(|supplier| Some(supplier.rentals.lock().get(id)?.borrow().clone()))?;
         (!rental.ending).then_some(rental.machine)
     }
 
     /// Ends the machines that do not outlive the gateway, and returns the ids of those that are left.
     pub async fn close(&self) -> Vec<String> {
         let ids = |wanted: fn(&Supplier) -> bool| -> Vec<String> {
-            let suppliers = self.suppliers.values().filter(|supplier| wanted(supplier));
+            let suppliers = self.suppliers.lock();
+            let suppliers = suppliers.values().filter(|supplier| wanted(supplier));
             suppliers.flat_map(|supplier| supplier.rentals.lock().keys().cloned().collect::<Vec<_>>()).collect()
         };
-        let mortal = || ids(|supplier| !supplier.provider.habits().outlives_gateway);
+        let mortal = || ids(|supplier| !supplier.provider().habits().outlives_gateway);
         mortal().iter().for_each(|id| _ = self.end(id));
         let ended = async {
             while !mortal().is_empty() {
@@ -157,6 +189,25 @@ impl Reconciler {
         };
         let _ = timeout(CLOSE_LIMIT, ended).await;
         ids(|_| true)
+    }
+
+    fn supplier(&self, pool: &str) -> Option<Arc<Supplier>> {
+        self.suppliers.lock().get(pool).cloned()
+    }
+
+    /// `None` for a pool that aloft does not rent in.
+    fn add(&self, pool: &Pool) -> Option<Arc<Supplier>> {
+        let supplier = Arc::new(Supplier {
+            terms: Mutex::new((pool.clone(), provider::open(pool, &self.site)?)),
+            site: self.site.clone(),
+            lister: Lister::new(),
+            ledger: self.ledger.clone(),
+            recorder: self.recorder.clone(),
+            rentals: Mutex::default(),
+            news: self.news.clone(),
+        });
+        self.suppliers.lock().insert(pool.name.clone(), Arc::clone(&supplier));
+        Some(supplier)
     }
 }
 
@@ -168,6 +219,14 @@ impl Site {
 }
 
 impl Supplier {
+    pub fn pool(&self) -> Pool {
+        self.terms.lock().0.clone()
+    }
+
+    pub fn provider(&self) -> Arc<dyn Provider> {
+        Arc::clone(&self.terms.lock().1)
+    }
+
     pub fn tell(&self, news: News) {
         // Nobody listens once the gateway has stopped.
         let _ = self.news.send(news);
@@ -186,13 +245,13 @@ impl Supplier {
                 Ok(instances) => instances.iter().for_each(|instance| self.claim(instance)),
                 Err(problem) if !was_failing => {
                     let problem = format!("its machines cannot be listed, so none is launched: {problem}");
-                    self.tell(News::Trouble { subject: self.pool.name.clone(), problem });
+                    self.tell(News::Trouble { subject: self.pool().name, problem });
                 }
                 Err(_) => {}
             }
             was_failing = listing.instances.is_err();
         };
-        self.lister.run(&*self.provider, inspect).await;
+        self.lister.run(|| self.provider(), inspect).await;
     }
 
     /// A second machine with one token is an orphan too: it comes of a launch that was not idempotent.
@@ -202,7 +261,7 @@ impl Supplier {
             rental.instance.as_ref().map_or(rental.machine.id == *machine, |known| known == instance)
         };
         if !self.rentals.lock().values().any(answers_for_it) {
-            let Pool { name, tier, rate, .. } = &self.pool;
+            let Pool { name, tier, rate, .. } = &self.pool();
             let started_at = Timestamp::now();
             let id = format!("{name}-{}", &blake3::hash(format!("{instance} {started_at}").as_bytes()).to_hex()[..8]);
             let machine = Machine { id, pool: name.clone(), tier: tier.name().into(), rate: *rate, started_at };

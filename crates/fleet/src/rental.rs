@@ -16,7 +16,7 @@ use crate::reconciler::{News, Supplier};
 
 /// Between attempts to end a machine: the first, and the longest.
 const END_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
-/// A person is told of a machine that is still there after this many.
+/// A person is told of a machine that is still there after this many, and of the first that is refused.
 const NOTABLE_END_ATTEMPTS: u32 = 10;
 
 pub struct Tenancy {
@@ -30,7 +30,7 @@ pub struct Tenancy {
 
 impl Tenancy {
     pub fn new(supplier: Arc<Supplier>, rental: watch::Sender<Rental>) -> Self {
-        let lag = supplier.provider.habits().list_lag;
+        let lag = supplier.provider().habits().list_lag;
         let mut tenancy = Self { supplier, rental, unlisted_until: Instant::now(), meter: None };
         tenancy.unlisted_until +=
             if tenancy.now().instance.is_none() { lag } else { lag.saturating_sub(tenancy.age()) };
@@ -70,8 +70,8 @@ impl Tenancy {
             None => {
                 let saved = self.supplier.ledger.save_rental(&self.now()).await;
                 saved.map_err(|error| LaunchError::Refused(format!("the ledger cannot be written: {error}")))?;
-                let outcome = self.supplier.provider.launch(&self.order()).await;
-                self.unlisted_until = Instant::now() + self.supplier.provider.habits().list_lag;
+                let outcome = self.supplier.provider().launch(&self.order()).await;
+                self.unlisted_until = Instant::now() + self.supplier.provider().habits().list_lag;
                 outcome?
             }
         };
@@ -104,10 +104,10 @@ impl Tenancy {
     async fn end(&mut self) {
         self.rental.send_modify(|rental| rental.ending = true);
         self.save().await;
-        let (mut instance, mut pause) = (self.now().instance, END_PAUSES[0]);
+        let (mut instance, mut pause, mut was_refused) = (self.now().instance, END_PAUSES[0], false);
         for attempt in 1.. {
             let refusal = match &instance {
-                Some(instance) => self.supplier.provider.terminate(instance).await.err(),
+                Some(instance) => self.supplier.provider().terminate(instance).await.err(),
                 None => None,
             };
             let listing = self.supplier.lister.fresh().await;
@@ -118,10 +118,10 @@ impl Tenancy {
                     continue;
                 }
                 Ok(Some(found)) if instance.replace(found.clone()).is_none() => continue,
-                Ok(Some(_)) => refusal.unwrap_or("its provider still lists it".into()),
+                Ok(Some(_)) => refusal.clone().unwrap_or("its provider still lists it".into()),
                 Err(problem) => problem,
             };
-            if attempt == NOTABLE_END_ATTEMPTS {
+            if attempt == NOTABLE_END_ATTEMPTS || (refusal.is_some() && !std::mem::replace(&mut was_refused, true)) {
                 let problem = format!("it will not end, and is still being tried: {problem}");
                 self.supplier.tell(News::Trouble { subject: self.now().machine.id, problem });
             }
@@ -151,7 +151,7 @@ impl Tenancy {
 
     fn order(&self) -> Order {
         let (Pool { name, provider, orphan_timeout, max_lifetime, .. }, site) =
-            (&self.supplier.pool, &self.supplier.site);
+            (&self.supplier.pool(), &self.supplier.site);
         let url = if provider.is_local() { &site.local_url } else { &site.join_url };
         let mut arguments = ["worker", "--join", url, "--pool", name].map(String::from).to_vec();
         for (flag, time) in [("--orphan-timeout", orphan_timeout), ("--max-lifetime", max_lifetime)] {

@@ -1,9 +1,9 @@
 //! How a machine's memory is divided among the models that may run on it.
 //!
-//! A model's share depends on the machine alone, not on what else is loaded at the time. So a model can
-//! come and go without another being resized.
+//! A model's share depends on the machine and the registry, not on what else is loaded at the time. So a
+//! model can come and go without another being resized.
 
-use aloft_checkpoint::{Allotment, Architecture, Demand, Misfit, allot};
+use aloft_checkpoint::{Allotment, Architecture, Demand, Misfit, Task, allot};
 use aloft_policy::fleet::{Room, Shape};
 use aloft_registry::{Model, Registry};
 use aloft_types::Pool;
@@ -12,6 +12,7 @@ use aloft_types::model::PAGE_TOKENS;
 /// For each model. `None` where it may not run.
 pub type Fits = Vec<Option<Result<Allotment, Misfit>>>;
 
+#[derive(Default)]
 pub struct Sizing {
     /// Each has its `context` set.
     models: Vec<(Model, Architecture)>,
@@ -23,7 +24,7 @@ impl Sizing {
     pub fn new(registry: &Registry, architectures: Vec<Architecture>) -> Result<Self, Misfit> {
         let mut sizing = Self { models: registry.models.iter().cloned().zip(architectures).collect() };
         let known = || registry.pools.iter().filter_map(|pool| Some((pool, pool.hardware.memory_bytes?)));
-        let fits: Vec<Fits> = known().map(|(pool, memory)| sizing.on(pool, memory)).collect();
+        let fits: Vec<Fits> = known().map(|(pool, memory)| sizing.on(pool, memory, &[])).collect();
         let fits_of = |model: usize| fits.iter().filter_map(move |fits| fits[model].as_ref());
         let may_fit_elsewhere = |model: &Model| {
             registry.pools.iter().any(|pool| pool.hardware.memory_bytes.is_none() && model.may_run_on(pool))
@@ -33,7 +34,9 @@ impl Sizing {
         for (index, (model, _)) in sizing.models.iter().enumerate() {
             let anywhere = allot(&[sizing.demand(index)], u64::MAX)?[0].context;
             let fitted = fits_of(index).flatten().map(|allotment| allotment.context).min();
-            if let Some(Err(misfit)) = fits_of(index).next().filter(|_| fitted.is_none() && !may_fit_elsewhere(model)) {
+            // It must fit some pool, and every one that it names.
+            let must_fit = model.pools.is_some() || (fitted.is_none() && !may_fit_elsewhere(model));
+            if let Some(misfit) = fits_of(index).find_map(|fit| fit.as_ref().err()).filter(|_| must_fit) {
                 return Err(misfit.clone());
             }
             contexts.push(fitted.unwrap_or(anywhere));
@@ -49,7 +52,8 @@ impl Sizing {
             for guest in confined() {
                 let company = confined().filter(|&model| model == guest || sizing.is_pinned(model));
                 let together = allot(&company.map(|model| sizing.demand(model)).collect::<Vec<_>>(), memory);
-                together.map_err(|misfit| in_pool(pool, misfit))?;
+                let take_turns = ", or `min_replicas = 0` for all of them, so that they take turns";
+                together.map_err(|misfit| in_pool(pool, Misfit { remedy: misfit.remedy + take_turns, ..misfit }))?;
             }
         }
         sizing.models.iter_mut().zip(contexts).for_each(|((model, _), context)| model.context = Some(context));
@@ -60,9 +64,19 @@ impl Sizing {
         self.models[model].0.context.unwrap_or_default()
     }
 
+    /// `index` is a place that is taken, or the one after the last. The model must have its `context`.
+    pub fn put(&mut self, index: usize, model: Model, architecture: Architecture) {
+        self.models.splice(index..self.models.len().min(index + 1), [(model, architecture)]);
+    }
+
+    /// The model keeps its place, and is given no memory.
+    pub fn vacate(&mut self, index: usize) {
+        self.models[index].0.pools = Some(Vec::new());
+    }
+
     /// Each model is sized beside as many others as fit with it, those that are always loaded first.
-    /// It gets the least that any such company leaves it, so every one of them fits.
-    pub fn on(&self, pool: &Pool, memory_bytes: u64) -> Fits {
+    /// It gets the least that any such company leaves it, so every one of them fits, and so do those `held` now.
+    pub fn on(&self, pool: &Pool, memory_bytes: u64, held: &[usize]) -> Fits {
         let together = |company: &[usize]| {
             allot(&company.iter().map(|&model| self.demand(model)).collect::<Vec<_>>(), memory_bytes)
         };
@@ -72,6 +86,7 @@ impl Sizing {
         let mut fitting: Vec<usize> = (0..fits.len()).filter(|&model| matches!(fits[model], Some(Ok(_)))).collect();
         fitting.sort_by_key(|&model| !self.is_pinned(model));
 
+        let mut companies = vec![held.iter().copied().filter(|model| fitting.contains(model)).collect()];
         for &host in &fitting {
             let mut company = vec![host];
             for &guest in fitting.iter().filter(|&&guest| guest != host) {
@@ -80,6 +95,9 @@ impl Sizing {
                     company.pop();
                 }
             }
+            companies.push(company);
+        }
+        for company in companies {
             for (&model, allotment) in company.iter().zip(together(&company).unwrap_or_default()) {
                 if let Some(Ok(least)) = &mut fits[model]
                     && allotment.kv_pages < least.kv_pages
@@ -91,19 +109,24 @@ impl Sizing {
         fits
     }
 
-    /// A machine whose memory is not known yet is taken to hold anything.
-    pub fn shape(&self, pool: &Pool, memory_bytes: Option<u64>) -> Shape {
-        let rooms = match memory_bytes {
-            Some(memory) => {
-                let room = |fit: Allotment| Room { bytes: fit.total_bytes(), kv_tokens: fit.kv_pages * PAGE_TOKENS };
-                self.on(pool, memory).into_iter().map(|fit| fit?.ok().map(room)).collect()
-            }
-            None => {
-                let boundless = Room { bytes: 0, kv_tokens: usize::MAX };
-                self.models.iter().map(|(model, _)| model.may_run_on(pool).then_some(boundless)).collect()
-            }
+    pub fn shape(&self, memory_bytes: u64, fits: &Fits) -> Shape {
+        let room = |(fit, (_, architecture)): (&Option<Result<Allotment, Misfit>>, &(Model, Architecture))| {
+            let fit = fit.as_ref()?.as_ref().ok()?;
+            // An encoder's inputs hold no memory while they wait.
+            let kv_tokens = if architecture.task() == Task::Generate { fit.kv_pages * PAGE_TOKENS } else { usize::MAX };
+            Some(Room { bytes: fit.total_bytes(), kv_tokens })
         };
-        Shape { memory_bytes: memory_bytes.unwrap_or_default(), rooms }
+        Shape { memory_bytes, rooms: fits.iter().zip(&self.models).map(room).collect() }
+    }
+
+    /// That of a machine that has yet to join. One whose memory is not known is taken to hold anything.
+    pub fn expected_shape(&self, pool: &Pool, memory_bytes: Option<u64>) -> Shape {
+        let boundless =
+            |(model, _): &(Model, _)| model.may_run_on(pool).then_some(Room { bytes: 0, kv_tokens: usize::MAX });
+        memory_bytes.map_or_else(
+            || Shape { memory_bytes: 0, rooms: self.models.iter().map(boundless).collect() },
+            |memory| self.shape(memory, &self.on(pool, memory, &[])),
+        )
     }
 
     fn is_pinned(&self, model: usize) -> bool {

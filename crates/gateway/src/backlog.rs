@@ -8,7 +8,7 @@ use aloft_types::{ApiError, ErrorKind};
 const MAX_BYTES: usize = 256 << 20;
 
 /// One workload's.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Backlog(Arc<AtomicUsize>);
 
 /// Counts for as long as it lives.

@@ -1,25 +1,39 @@
-//! Finished answers, and those still being generated, by the request that they answer.
+//! Finished answers, and those still being generated, by the request that they answer; and encoders' vectors,
+//! by their own inputs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aloft_types::{ApiError, Event, Request, Usage};
+use aloft_types::{ApiError, ErrorKind, Event, NanoUsd, Usage};
 use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
+use serde::Serialize;
 use tokio::sync::watch;
 
-use crate::ServedModel;
+use crate::record::Record;
 use crate::transcript::{Origin, Transcript};
 
 /// The key, the channel and moka's bookkeeping, for each entry.
 const ENTRY_OVERHEAD: usize = 1024;
 
-type Key = blake3::Hash;
+pub type Key = blake3::Hash;
 
 pub struct ResponseCache {
     /// `None` when the cache is turned off.
-    finished: Option<moka::sync::Cache<Key, watch::Receiver<Transcript>>>,
+    finished: Option<moka::sync::Cache<Key, Finished>>,
     in_flight: Mutex<HashMap<Key, watch::Sender<Transcript>>>,
+}
+
+#[derive(Clone)]
+enum Finished {
+    Answer(watch::Receiver<Transcript>),
+    Vector(Arc<KnownVector>),
+}
+
+pub struct KnownVector {
+    pub values: Arc<[f32]>,
+    pub cost: NanoUsd,
+    pub origin: Origin,
 }
 
 /// What a request's `Cache-Control` header allows.
@@ -66,41 +80,45 @@ impl ResponseCache {
             .time_to_live(settings.ttl)
             // The default policy may refuse a new answer in favour of older, more popular ones.
             .eviction_policy(EvictionPolicy::lru())
-            .weigher(|_, transcript: &watch::Receiver<Transcript>| {
-                u32::try_from(transcript.borrow().heap_bytes() + ENTRY_OVERHEAD).unwrap_or(u32::MAX)
+            .weigher(|_, finished: &Finished| {
+                let bytes = match finished {
+                    Finished::Answer(transcript) => transcript.borrow().heap_bytes(),
+                    Finished::Vector(known) => size_of_val(&*known.values),
+                };
+                u32::try_from(bytes + ENTRY_OVERHEAD).unwrap_or(u32::MAX)
             });
         Arc::new(Self { finished: (settings.bytes > 0).then(|| finished.build()), in_flight: Mutex::default() })
     }
 
-    pub fn look_up(
-        self: &Arc<Self>,
-        workload: &str,
-        model: &ServedModel,
-        request: &Request,
-        control: CacheControl,
-    ) -> Lookup {
-        let storable = self.finished.is_some() && request.is_repeatable() && control != CacheControl::Avoid;
-        let key = storable.then(|| key(workload, model, request));
+    /// `key` is `None` for a request that would not get the same answer again.
+    pub fn look_up(self: &Arc<Self>, key: Option<Key>, control: CacheControl) -> Lookup {
+        let key = key.filter(|_| self.finished.is_some() && control != CacheControl::Avoid);
         let shared_key = key.filter(|_| control == CacheControl::Use);
 
         let mut in_flight = self.in_flight.lock();
         if let Some(key) = &shared_key {
-            let finished = self.finished.as_ref().and_then(|finished| finished.get(key));
-            if let Some(transcript) = finished.or_else(|| in_flight.get(key).map(watch::Sender::subscribe)) {
+            if let Some(Finished::Answer(transcript)) = self.finished.as_ref().and_then(|finished| finished.get(key)) {
                 return Lookup::Found(transcript);
+            } else if let Some(writer) = in_flight.get(key) {
+                return Lookup::Found(writer.subscribe());
             }
         }
         let (writer, transcript) = watch::channel(Transcript::default());
         in_flight.extend(shared_key.map(|key| (key, writer.clone())));
         let state = if shared_key.is_some() { CacheState::Miss } else { CacheState::Bypass };
-        Lookup::Absent { state, transcript, flight: Flight { cache: Arc::clone(self), key, writer } }
+        Lookup::Absent {
+            state,
+            transcript,
+            flight: Flight { cache: Arc::clone(self), key, may_recall: shared_key.is_some(), writer },
+        }
     }
 }
 
 /// Workloads share nothing: a hit would tell one what another had asked.
-fn key(workload: &str, model: &ServedModel, request: &Request) -> Key {
-    let identity = (workload, model.name(), &model.identity, model.settings.precision, model.context, request);
-    blake3::hash(&serde_json::to_vec(&identity).expect("a request's map keys are strings or integers"))
+pub fn key(workload: &str, model: impl Serialize, question: impl Serialize) -> Key {
+    blake3::hash(
+        &serde_json::to_vec(&(workload, model, question)).expect("a request's map keys are strings or integers"),
+    )
 }
 
 /// The writing end of one answer's transcript.
@@ -108,12 +126,14 @@ pub struct Flight {
     cache: Arc<ResponseCache>,
     /// Where the whole answer is to be stored.
     key: Option<Key>,
+    may_recall: bool,
     writer: watch::Sender<Transcript>,
 }
 
 impl Flight {
+    /// Only the first call counts.
     pub fn accept(&self, origin: Origin) {
-        self.writer.send_modify(|transcript| transcript.origin = Some(origin));
+        self.writer.send_modify(|transcript| _ = transcript.origin.get_or_insert(origin));
     }
 
     pub fn write(&self, events: &mut Vec<Event>) {
@@ -122,12 +142,37 @@ impl Flight {
         }
     }
 
-    pub fn heap_bytes(&self) -> usize {
-        self.writer.borrow().heap_bytes()
+    pub fn recall(&self, key: &Key) -> Option<Arc<KnownVector>> {
+        match self.cache.finished.as_ref().filter(|_| self.may_recall)?.get(key)? {
+            Finished::Vector(known) => Some(known),
+            Finished::Answer(_) => None,
+        }
+    }
+
+    pub fn keep(&self, vectors: impl Iterator<Item = (Key, KnownVector)>) {
+        self.store(vectors.map(|(key, known)| (key, Finished::Vector(known.into()))));
+    }
+
+    /// Completes if every client leaves, or the gateway stops.
+    pub async fn interruption(&self, record: &Record) -> ApiError {
+        tokio::select! {
+            () = self.abandoned() => ApiError::new(ErrorKind::Unavailable, "the request was cancelled"),
+            () = record.stopping() => ApiError::passing(ErrorKind::Unavailable, "the gateway is shutting down"),
+        }
+    }
+
+    /// A whole answer comes with whether it may be stored.
+    pub fn end(self, outcome: Result<(Usage, bool), ApiError>, record: &Record) {
+        let unread = record.tenant().backlog.hold(self.writer.borrow().heap_bytes());
+        record.note(|facts| facts.unread = Some(unread));
+        match outcome {
+            Ok((usage, is_storable)) => self.finish(usage, is_storable),
+            Err(error) => self.fail(error),
+        }
     }
 
     /// Completes when the last reader has left. From then on no other can join.
-    pub async fn abandoned(&self) {
+    async fn abandoned(&self) {
         loop {
             self.writer.closed().await;
             // Readers join under this lock, so none can slip in between the check and the withdrawal.
@@ -139,20 +184,26 @@ impl Flight {
     }
 
     /// The answer is stored before its readers see it end, so that their next request finds it.
-    pub fn finish(self, usage: Usage, is_repeatable: bool) {
+    fn finish(self, usage: Usage, is_storable: bool) {
         self.writer.send_modify(|transcript| transcript.events.reserve_exact(1));
-        if let (Some(finished), Some(key)) = (&self.cache.finished, self.key.filter(|_| is_repeatable)) {
-            finished.insert(key, self.writer.subscribe());
-            // moka evicts lazily; this keeps it within its size at all times.
-            finished.run_pending_tasks();
-        }
+        self.store(
+            self.key.filter(|_| is_storable).map(|key| (key, Finished::Answer(self.writer.subscribe()))).into_iter(),
+        );
         self.withdraw(&mut self.cache.in_flight.lock());
         self.write(&mut vec![Event::Done(usage)]);
     }
 
-    pub fn fail(self, error: ApiError) {
+    fn fail(self, error: ApiError) {
         self.withdraw(&mut self.cache.in_flight.lock());
         self.writer.send_modify(|transcript| transcript.failure = Some(error));
+    }
+
+    fn store(&self, entries: impl Iterator<Item = (Key, Finished)>) {
+        if let Some(finished) = self.cache.finished.as_ref().filter(|_| self.key.is_some()) {
+            entries.for_each(|(key, entry)| finished.insert(key, entry));
+            // moka evicts lazily; this keeps it within its size at all times.
+            finished.run_pending_tasks();
+        }
     }
 
     fn withdraw(&self, in_flight: &mut HashMap<Key, watch::Sender<Transcript>>) {

@@ -1,140 +1,69 @@
-//! The models on offer, the queue in front of each, and the fleet behind them all.
+//! Every name that clients may ask for, and who answers for it. A reload makes a new catalog.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use aloft_checkpoint::Manifest;
-use aloft_policy::{Queue, Size, Ticket};
-use aloft_text::ModelText;
-use aloft_types::model::Speed;
+use aloft_fleet::Sizing;
+use aloft_ledger::Recorder;
+use aloft_registry::{Model, Registry, Split};
 use aloft_types::protocol::{Command, Hello};
-use aloft_types::{ApiError, DeviceTime, ErrorKind, HourlyRate, Named, Request, Usage, Workload};
-use parking_lot::Mutex;
+use aloft_types::{ApiError, ErrorKind};
+use serde_json::{Value, json};
 
-use crate::dispatch::{Dispatcher, Host, Session};
+use crate::dispatch::{Dispatcher, Session};
+use crate::served::{Described, ServedModel};
+use crate::upstream::Upstream;
 
-/// Until a worker has measured a model, budgets reserve as if it ran on a small CPU.
-const GUESSED_MULTIPLY_ADDS_PER_SECOND: f64 = 1e11;
-
-/// What the gateway itself reads of a model.
-pub struct Described {
-    pub manifest: Manifest,
-    pub text: ModelText,
+/// A registry whose models' files have been read, and which is known to fit.
+pub struct Edition {
+    pub registry: Registry,
+    pub sizing: Sizing,
+    /// For each of the registry's `models`.
+    pub models: Vec<Described>,
 }
 
-pub(crate) struct ServedModel {
-    pub(crate) settings: aloft_registry::Model,
-    /// Its place in the registry.
-    pub(crate) index: usize,
-    pub(crate) text: ModelText,
-    pub(crate) vocabulary: usize,
-    pub(crate) context: usize,
-    /// Changes whenever its files do.
-    pub(crate) identity: String,
-    /// The highest of its pools'. `None` if none has a price.
-    pub(crate) rate: Option<HourlyRate>,
-    pub(crate) dispatcher: Arc<Dispatcher>,
-    queue: Mutex<Queue>,
-}
-
-impl ServedModel {
-    pub(crate) fn new(
-        (index, settings): (usize, &aloft_registry::Model),
-        Described { manifest, text }: Described,
-        context: usize,
-        dispatcher: &Arc<Dispatcher>,
-    ) -> Self {
-        let guess =
-            Duration::from_secs_f64(manifest.architecture.work().per_token as f64 / GUESSED_MULTIPLY_ADDS_PER_SECOND);
-        let speed = Speed { per_input_token: guess, per_output_token: guess };
-        let pools = dispatcher.pools().iter().filter(|pool| settings.may_run_on(pool));
-        Self {
-            settings: settings.clone(),
-            index,
-            text,
-            vocabulary: manifest.architecture.vocabulary,
-            context,
-            identity: manifest.identity,
-            rate: pools.filter_map(|pool| pool.rate).max_by_key(|rate| rate.0),
-            dispatcher: Arc::clone(dispatcher),
-            queue: Mutex::new(Queue::new(&settings.name, settings.batch.sequences, settings.max_queue, speed)),
-        }
-    }
-
-    /// Changes whenever the model's answers on `host` could.
-    pub(crate) fn fingerprint(&self, host: &Host) -> String {
-        let digest = blake3::hash(format!("{} {}", self.identity, host.hello.arithmetic).as_bytes()).to_hex();
-        format!("fp_{}_{}_{}", &digest[..12], self.settings.precision.name(), host.hello.kernels.name())
-    }
-
-    /// `waited` is how long a request has gone without a worker.
-    pub(crate) fn no_worker(&self, waited: Option<Duration>) -> ApiError {
-        let coverage = self.dispatcher.coverage(self.index);
-        let otherwise = if coverage.expected > 0 { "one is starting or reconnecting" } else { "it loads on demand" };
-        let waited = waited.map(|time| format!(", and none came within {time:?}")).unwrap_or_default();
-        let message =
-            format!("no worker has `{}`{waited}: {}", self.name(), coverage.obstacle.as_deref().unwrap_or(otherwise));
-        ApiError::passing(ErrorKind::NoWorker, message)
-    }
-
-    pub(crate) fn name(&self) -> &str {
-        &self.settings.name
-    }
-
-    /// Its name, then its aliases.
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        [&self.settings.name].into_iter().chain(&self.settings.aliases).map(String::as_str)
-    }
-
-    pub(crate) fn seat(&self, workload: &Workload, request: &Request) -> Result<Seats<'_>, ApiError> {
-        let blame = |error: ApiError| match error.kind {
-            ErrorKind::InvalidValue => error.at(if request.choices > 1 { "n" } else { request.input.param() }),
-            _ => error,
-        };
-        let coverage = self.dispatcher.coverage(self.index);
-        let mut queue = self.queue.lock();
-        queue.resize(coverage.expected, coverage.speed);
-        Ok(Seats { queue: &self.queue, ticket: queue.enter(workload, request.sequences()).map_err(blame)? })
-    }
-}
-
-/// A request's place in a model's [`Queue`], until this is dropped.
-pub struct Seats<'a> {
-    queue: &'a Mutex<Queue>,
-    ticket: Ticket,
-}
-
-impl Seats<'_> {
-    pub fn weigh(&self, size: Size, wait_limit: Duration) -> Result<Duration, ApiError> {
-        self.queue.lock().weigh(self.ticket, size, wait_limit)
-    }
-
-    pub fn start(&self) {
-        self.queue.lock().start(self.ticket);
-    }
-
-    pub fn learn(&self, usage: &Usage, time: DeviceTime) {
-        self.queue.lock().learn(self.ticket, usage, time);
-    }
-}
-
-impl Drop for Seats<'_> {
-    fn drop(&mut self) {
-        self.queue.lock().leave(self.ticket);
-    }
-}
-
+#[derive(Clone)]
 pub struct Catalog {
-    models: Vec<Arc<ServedModel>>,
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) models: Vec<Arc<ServedModel>>,
+    pub(crate) upstreams: Vec<Arc<Upstream>>,
+    /// Models whose new requests wait, because they are making way for their successors.
+    pub(crate) held: Vec<String>,
     pub(crate) dispatcher: Arc<Dispatcher>,
     /// Unix seconds.
     pub(crate) created: i64,
 }
 
+#[derive(Clone)]
+pub(crate) enum Target {
+    Served(Arc<ServedModel>),
+    Upstream(Arc<Upstream>),
+}
+
 impl Catalog {
-    pub(crate) fn new(models: impl Iterator<Item = ServedModel>, dispatcher: &Arc<Dispatcher>) -> Self {
-        let created = jiff::Timestamp::now().as_second();
-        Self { models: models.map(Arc::new).collect(), dispatcher: Arc::clone(dispatcher), created }
+    /// Whatever is as it was in `earlier` is taken over, with its queue and what has been learnt of it.
+    pub(crate) fn new(edition: Edition, dispatcher: &Arc<Dispatcher>, earlier: Option<&Self>) -> Result<Self, String> {
+        let Edition { registry, sizing, models } = edition;
+        let served = |(index, (settings, described)): (usize, (&Model, Described))| {
+            let rates = registry.pools.iter().filter(|pool| settings.may_run_on(pool)).filter_map(|pool| pool.rate);
+            let settings = Model { context: Some(sizing.context(index)), ..settings.clone() };
+            let new = ServedModel::new(settings, described, rates.max_by_key(|rate| rate.0), dispatcher);
+            let is_same = |old: &&Arc<ServedModel>| {
+                (old.version.slot, &old.settings, old.rate) == (new.version.slot, &new.settings, new.rate)
+            };
+            earlier.and_then(|earlier| earlier.models.iter().find(is_same).cloned()).unwrap_or_else(|| new.into())
+        };
+        let upstream = |settings: &aloft_registry::Upstream| {
+            let same = earlier.and_then(|earlier| earlier.upstreams.iter().find(|old| old.settings == *settings));
+            same.cloned().map_or_else(|| Upstream::new(settings).map(Arc::new), Ok)
+        };
+        Ok(Self {
+            upstreams: registry.upstreams.iter().map(upstream).collect::<Result<_, _>>()?,
+            models: registry.models.iter().zip(models).enumerate().map(served).collect(),
+            registry: Arc::new(registry),
+            held: Vec::new(),
+            dispatcher: Arc::clone(dispatcher),
+            created: jiff::Timestamp::now().as_second(),
+        })
     }
 
     /// Joins the worker in this process. `None` if the registry has no embedded pool.
@@ -142,15 +71,105 @@ impl Catalog {
         self.dispatcher.embed(hello, commands)
     }
 
-    pub(crate) fn models(&self) -> impl Iterator<Item = &Arc<ServedModel>> {
-        self.models.iter()
+    /// Has the fleet keep these models and these pools, and no others.
+    pub(crate) fn arrange(&self, recorder: &Recorder) {
+        let wanted: Vec<_> = self.models.iter().map(|model| (model.version.slot, model.settings.clone())).collect();
+        self.dispatcher.arrange(&Vec::from_iter(&self.registry.pools), &self.registry.fleet, &wanted);
+        self.upstreams.iter().for_each(|upstream| upstream.start_billing(recorder));
     }
 
-    pub(crate) fn find(&self, name: &str) -> Result<&Arc<ServedModel>, ApiError> {
-        self.models().find(|model| model.names().any(|known| known == name)).ok_or_else(|| {
-            let known: Vec<&str> = self.models().flat_map(|model| model.names()).collect();
-            let message = format!("the model `{name}` does not exist; this server has: {}", known.join(", "));
-            ApiError::new(ErrorKind::ModelNotFound, message).at("model")
+    /// Each name, followed by its aliases.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries().flat_map(|(name, aliases)| [name].into_iter().chain(aliases)).map(String::as_str)
+    }
+
+    /// All who may answer for a name or an alias, each with its weight. There is at least one.
+    pub(crate) fn find(&self, name: &str) -> Result<Vec<(Target, usize)>, ApiError> {
+        let Some((name, _)) =
+            self.entries().find(|(own, aliases)| *own == name || aliases.iter().any(|alias| alias == name))
+        else {
+            let message = format!(
+                "the model `{name}` does not exist; this server has: {}",
+                self.names().collect::<Vec<_>>().join(", ")
+            );
+            return Err(ApiError::new(ErrorKind::ModelNotFound, message).at("model"));
+        };
+        let alone = [(name.clone(), 1)];
+        let shares =
+            self.registry.splits.iter().find(|split| split.name == *name).map_or(&alone[..], |split| &split.shares);
+        Ok(shares
+            .iter()
+            .filter(|(_, weight)| *weight > 0)
+            .filter_map(|(name, weight)| Some((self.target(name)?, *weight)))
+            .collect())
+    }
+
+    /// One of [`Self::find`], drawn by weight.
+    pub(crate) fn pick(&self, name: &str) -> Result<Target, ApiError> {
+        let mut shares = self.find(name)?;
+        let mut ticket = fastrand::usize(..shares.iter().map(|(_, weight)| weight).sum::<usize>());
+        let drawn = shares
+            .iter()
+            .take_while(|(_, weight)| ticket.checked_sub(*weight).map(|rest| ticket = rest).is_some())
+            .count();
+        Ok(shares.swap_remove(drawn).0)
+    }
+
+    pub(crate) fn status(&self) -> Value {
+        let split = |Split { name, shares, .. }: &Split| json!({ "name": name, "weights": Value::from_iter(shares.iter().cloned()) });
+        let mut status = self.dispatcher.status(self.models.iter().map(|model| &*model.version));
+        status["upstreams"] = self.upstreams.iter().map(|upstream| upstream.status()).collect();
+        status["splits"] = self.registry.splits.iter().map(split).collect();
+        status
+    }
+
+    fn target(&self, name: &str) -> Option<Target> {
+        let served = self.models.iter().find(|model| model.name() == name).cloned().map(Target::Served);
+        served.or_else(|| {
+            self.upstreams.iter().find(|upstream| upstream.settings.name == name).cloned().map(Target::Upstream)
         })
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&String, &Vec<String>)> {
+        let Registry { models, upstreams, splits, .. } = &*self.registry;
+        let upstreams = upstreams.iter().map(|upstream| (&upstream.name, &upstream.aliases));
+        models
+            .iter()
+            .map(|model| (&model.name, &model.aliases))
+            .chain(upstreams)
+            .chain(splits.iter().map(|split| (&split.name, &split.aliases)))
+    }
+}
+
+impl Target {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Served(model) => model.name(),
+            Self::Upstream(upstream) => &upstream.settings.name,
+        }
+    }
+
+    pub fn fallback(&self) -> Option<&str> {
+        match self {
+            Self::Served(model) => model.settings.fallback.as_deref(),
+            Self::Upstream(upstream) => upstream.settings.fallback.as_deref(),
+        }
+    }
+
+    pub fn context(&self) -> Option<usize> {
+        match self {
+            Self::Served(model) => Some(model.context),
+            Self::Upstream(upstream) => upstream.settings.context,
+        }
+    }
+
+    pub fn check_ready(&self) -> Result<(), ApiError> {
+        match self {
+            Self::Served(model) if model.coverage().ready == 0 => Err(model.no_worker(None)),
+            Self::Served(_) => Ok(()),
+            Self::Upstream(upstream) => {
+                upstream.outage().map_or(Ok(()), |error| Err(ApiError { kind: ErrorKind::Unavailable, ..error }))
+            }
+        }
     }
 }

@@ -1,10 +1,12 @@
 //! One choice of an answer: a worker's updates in, events out.
 
+use std::sync::Arc;
+
 use aloft_text::Transcriber;
 use aloft_types::protocol::{Ending, Score, Sequence, Update};
 use aloft_types::{ApiError, Delta, ErrorKind, Event, FinishReason, Input, Request, TokenId};
 
-use crate::ServedModel;
+use crate::served::ServedModel;
 
 pub struct Choice<'a> {
     index: usize,
@@ -19,6 +21,8 @@ pub struct Choice<'a> {
     /// As the first worker to begin on it found.
     pub cached_tokens: Option<usize>,
     pub tokens_read: usize,
+    /// What an encoder made of it.
+    pub vector: Option<Arc<[f32]>>,
 }
 
 struct Echo<'a> {
@@ -30,7 +34,7 @@ impl<'a> Choice<'a> {
     pub fn new(model: &'a ServedModel, request: &'a Request, index: usize, sequence: Sequence) -> Self {
         let (vocabulary, stops) = (model.text.vocabulary(), request.stop.clone());
         let (transcriber, text) = match &request.input {
-            Input::Chat(_) => (Transcriber::fresh(vocabulary, stops), None),
+            Input::Chat(_) | Input::Texts(_) => (Transcriber::fresh(vocabulary, stops), None),
             Input::Prompts(prompts) => {
                 (Transcriber::continuing(vocabulary, stops), prompts[index / request.choices].text())
             }
@@ -44,6 +48,7 @@ impl<'a> Choice<'a> {
             finished: false,
             cached_tokens: None,
             tokens_read: 0,
+            vector: None,
         }
     }
 
@@ -58,6 +63,12 @@ impl<'a> Choice<'a> {
         (!self.finished).then(|| (self.index, self.sequence.clone()))
     }
 
+    /// Ends it with a vector from the cache.
+    pub fn recall(&mut self, values: Arc<[f32]>, events: &mut Vec<Event>) {
+        self.cached_tokens = Some(self.sequence.prompt.len());
+        self.conclude(values, events);
+    }
+
     /// Returns whether the worker should be told to stop, because a stop string has ended the choice.
     pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<bool, ApiError> {
         match update {
@@ -70,6 +81,10 @@ impl<'a> Choice<'a> {
                 }
             }
             Update::Token { id, score } => return Ok(self.token(id, score, events)),
+            Update::Vector(values) => {
+                self.vector = Some(Arc::clone(&values));
+                self.conclude(values, events);
+            }
             Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
             Update::Ended(Ending::Cancelled) => {}
             Update::Ended(Ending::Failed(reason)) => {
@@ -108,6 +123,11 @@ impl<'a> Choice<'a> {
         self.finished = true;
     }
 
+    fn conclude(&mut self, values: Arc<[f32]>, events: &mut Vec<Event>) {
+        events.push(Event::Vector { choice: self.index, values });
+        self.finished = true;
+    }
+
     fn write_echo(&mut self, events: &mut Vec<Event>) {
         if let Some(Echo { text, scores }) = self.echo.take() {
             let delta = self.transcriber.echo(&self.sequence.prompt, text, scores);
@@ -120,9 +140,4 @@ impl<'a> Choice<'a> {
             events.push(Event::Delta { choice: self.index, delta });
         }
     }
-}
-
-/// Ends an answer that nobody is reading.
-pub fn cancelled() -> ApiError {
-    ApiError::new(ErrorKind::Unavailable, "the request was cancelled")
 }

@@ -1,7 +1,8 @@
-//! The path of a request: key, wire format, limits, response cache, admission, text, worker, and back
+//! The path of a request: key, wire format, limits, response cache, admission, text, worker or upstream, and back
 //! as events, with a row in the ledger before the last of them.
 
 mod accounts;
+mod answer;
 mod backlog;
 mod cache;
 mod catalog;
@@ -13,30 +14,34 @@ mod notify;
 mod prompt;
 mod record;
 mod relay;
+mod reload;
+mod served;
+mod swap;
 mod transcript;
+mod upstream;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_fleet::{Site, Sizing};
+use aloft_fleet::Site;
 use aloft_ledger::{Ledger, Recorder};
 use aloft_registry::Registry;
-use aloft_types::{ApiError, ErrorKind, Request};
+use aloft_types::{ApiError, ErrorKind};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
-pub use catalog::{Catalog, Described};
+pub use catalog::{Catalog, Edition};
 pub use dispatch::{Finding, Session, audit_json};
 pub use http::serve;
 pub use notify::Notifier;
+pub use served::Described;
 
 use accounts::Caller;
-use cache::{CacheControl, CacheState, Lookup, ResponseCache};
-use catalog::ServedModel;
-use dispatch::{Dispatcher, Parts};
+use cache::ResponseCache;
+use dispatch::Dispatcher;
 use record::Record;
-use transcript::Reader;
+use reload::Reloads;
 
 /// How long a request waits for the models' tokenizers to be read.
 const LOAD_WAIT: Duration = Duration::from_secs(60);
@@ -46,6 +51,7 @@ const RECORD_WAIT: Duration = Duration::from_secs(5);
 pub struct Gateway {
     /// `None` until the models' tokenizers have been read.
     catalog: watch::Sender<Option<Arc<Catalog>>>,
+    reloads: Reloads,
     cache: Arc<ResponseCache>,
     accounts: Accounts,
     admin_key: blake3::Hash,
@@ -69,6 +75,7 @@ impl Gateway {
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
         Ok(Arc::new(Self {
             catalog: watch::Sender::new(None),
+            reloads: Reloads::default(),
             cache: ResponseCache::new(&registry.cache),
             accounts,
             admin_key: blake3::hash(admin_key.as_bytes()),
@@ -79,26 +86,20 @@ impl Gateway {
         }))
     }
 
-    /// Takes over the machines that an earlier gateway left. `models` are the registry's, in order.
-    pub async fn prepare(
-        &self,
-        registry: &Registry,
-        models: Vec<Described>,
-        sizing: Sizing,
-        site: Site,
-    ) -> Result<Catalog, aloft_ledger::Error> {
-        let files = models.iter().map(|model| model.manifest.files.clone()).collect();
-        let contexts: Vec<usize> = (0..models.len()).map(|model| sizing.context(model)).collect();
-        let (ledger, recorder, notifier) = (&self.ledger, self.recorder.clone(), self.notifier.clone());
-        let dispatcher = Dispatcher::start(Parts { registry, sizing, files, site, ledger, recorder, notifier }).await?;
-        let served = registry.models.iter().enumerate().zip(models).zip(contexts);
-        Ok(Catalog::new(
-            served.map(|((settings, model), context)| ServedModel::new(settings, model, context, &dispatcher)),
-            &dispatcher,
-        ))
+    /// Takes over the machines that an earlier gateway left, and makes the first catalog.
+    pub async fn prepare(&self, edition: Edition, site: Site) -> Result<Catalog, String> {
+        let dispatcher = Dispatcher::start(
+            &edition.registry.pools,
+            site,
+            &self.ledger,
+            self.recorder.clone(),
+            self.notifier.clone(),
+        );
+        let dispatcher = dispatcher.await.map_err(|error| format!("cannot read the ledger: {error}"))?;
+        Catalog::new(edition, &dispatcher, None).inspect(|catalog| catalog.arrange(&self.recorder))
     }
 
-    /// New requests go to these models. Those under way finish on the ones that they began on.
+    /// Starts to answer from the first catalog.
     pub fn publish(&self, catalog: Catalog) {
         catalog.dispatcher.begin();
         self.catalog.send_replace(Some(Arc::new(catalog)));
@@ -141,26 +142,6 @@ impl Gateway {
 
     fn open_record(&self, request_id: String, caller: Caller) -> Record {
         Record::new(request_id, caller, self.recorder.clone(), self.stopping.subscribe())
-    }
-
-    /// Finds the answer to `request`, or sets about generating it. Dropping the last reader cancels it.
-    fn answer(
-        &self,
-        model: &Arc<ServedModel>,
-        request: Request,
-        control: CacheControl,
-        record: &Record,
-    ) -> (Reader, CacheState) {
-        let lookup = self.cache.look_up(&record.tenant().workload.name, model, &request, control);
-        let (state, transcript) = match lookup {
-            Lookup::Found(transcript) => (CacheState::Hit, transcript),
-            Lookup::Absent { state, transcript, flight } => {
-                tokio::spawn(generate::generate(Arc::clone(model), request, flight, record.clone()));
-                (state, transcript)
-            }
-        };
-        record.note(|facts| facts.cache = Some(state));
-        (Reader::new(transcript, state == CacheState::Hit, record.clone()), state)
     }
 }
 

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use aloft_types::{ApiError, ErrorKind, Input, Prompt, Request, TokenId};
+use aloft_types::model::SECOND_SEGMENT;
+use aloft_types::{ApiError, ErrorKind, Input, Prompt, Request, Texts, TokenId};
 use tokio::sync::Semaphore;
 
-use crate::ServedModel;
+use crate::served::ServedModel;
 
 /// Tokenizing takes some hundred times its input's size in memory, so a workload's long inputs
 /// take turns.
 const LONG_INPUT_BYTES: usize = 32 << 10;
 /// Logprobs in one answer, alternatives included.
 const MAX_LOGPROBS: usize = 4_000_000;
+const MAX_QUERY_BYTES_PER_TOKEN: usize = 32;
 
 /// A prompt that fits the model, and the room that its answers have.
 pub struct Fitted {
@@ -42,12 +44,19 @@ fn text_bytes(input: &Input) -> usize {
             chat.messages.iter().map(|message| message.content.len()).chain(calls).chain(tools).sum()
         }
         Input::Prompts(prompts) => prompts.iter().filter_map(Prompt::text).map(str::len).sum(),
+        Input::Texts(Texts { query, texts, .. }) => {
+            texts.iter().map(|text| text.len() + query.as_ref().map_or(0, String::len)).sum()
+        }
     }
 }
 
 fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiError> {
-    check_ids(model, request.sampling.logit_bias.keys()).map_err(|error| error.at("logit_bias"))?;
+    check_ids(model, request.sampling.logit_bias.keys().copied()).map_err(|error| error.at("logit_bias"))?;
     let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request.max_tokens);
+    let numbered = |index, error: ApiError| match request.sequences() / request.choices {
+        1 => error,
+        _ => ApiError { message: format!("`{}[{index}]`: {error}", request.input.param()), ..error },
+    };
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
         Input::Chat(conversation) => {
             fit(model.text.encode_chat(conversation, model.context)).map(|prompt| vec![prompt])
@@ -57,16 +66,15 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiErr
                 Prompt::Text(text) => model.text.encode_prompt(text, model.context),
                 Prompt::Tokens(tokens) => Ok(tokens.clone()),
             };
-            let numbered = |index, error: ApiError| match prompts.len() {
-                1 => error,
-                _ => ApiError { message: format!("`prompt[{index}]`: {error}"), ..error },
-            };
             prompts
                 .iter()
                 .enumerate()
                 .map(|(index, prompt)| fit(encode(prompt)).map_err(|error| numbered(index, error)))
                 .collect()
         }
+        Input::Texts(texts) => (0..texts.texts.len())
+            .map(|index| fit_text(model, texts, index).map_err(|error| numbered(index, error)))
+            .collect(),
     };
     let prompts = prompts.map_err(|error| error.at(request.input.param()))?;
 
@@ -89,7 +97,7 @@ fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Res
             "the prompt is empty, and the model needs a token to start from",
         ));
     }
-    check_ids(model, tokens.iter())?;
+    check_ids(model, tokens.iter().copied())?;
     let (context, length) = (model.context, tokens.len());
     let max_tokens = cap.unwrap_or(context.saturating_sub(length).max(1));
     if length + max_tokens > context {
@@ -103,8 +111,27 @@ fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Res
     Ok(Fitted { tokens: tokens.into(), max_tokens })
 }
 
-fn check_ids<'a>(model: &ServedModel, mut ids: impl Iterator<Item = &'a TokenId>) -> Result<(), ApiError> {
-    let Some(id) = ids.find(|&&id| id as usize >= model.vocabulary) else { return Ok(()) };
+fn fit_text(model: &ServedModel, Texts { query, texts, cut_at }: &Texts, index: usize) -> Result<Fitted, ApiError> {
+    let (context, query) = (model.context, query.as_deref());
+    // The query is tokenized with every document, so one that could never fit must not be.
+    if query.is_some_and(|query| query.len() > context * MAX_QUERY_BYTES_PER_TOKEN) {
+        let message = format!("this model's maximum context length is {context} tokens, and the query is far longer");
+        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
+    }
+    let tokens = model.text.encode_texts(query, &texts[index], cut_at.map(|cut_at| cut_at.min(context)))?;
+    if !(1..=context).contains(&tokens.len()) {
+        let message = format!(
+            "this model's maximum context length is {context} tokens, but the input has {}; split it, or send `truncate: true`",
+            tokens.len()
+        );
+        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
+    }
+    check_ids(model, tokens.iter().map(|token| token & !SECOND_SEGMENT))?;
+    Ok(Fitted { tokens: tokens.into(), max_tokens: 0 })
+}
+
+fn check_ids(model: &ServedModel, mut ids: impl Iterator<Item = TokenId>) -> Result<(), ApiError> {
+    let Some(id) = ids.find(|&id| id as usize >= model.vocabulary) else { return Ok(()) };
     Err(ApiError::new(
         ErrorKind::InvalidValue,
         format!("token id {id} is past this model's vocabulary of {}", model.vocabulary),

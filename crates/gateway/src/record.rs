@@ -4,18 +4,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aloft_ledger::{Labels, Measures, Receipt, Recorder, RequestRow};
-use aloft_policy::Reservation;
-use aloft_types::{ApiError, DeviceTime, ErrorKind, Named, NanoUsd, Tags, Usage};
+use aloft_ledger::{Labels, Machine, Measures, Receipt, Recorder, RequestRow};
+use aloft_policy::{Estimate, Reservation};
+use aloft_types::{ApiError, DeviceTime, ErrorKind, NanoUsd, Tags, Usage};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::ServedModel;
 use crate::accounts::{Caller, Tenant};
 use crate::backlog::Unread;
 use crate::cache::CacheState;
-use crate::dispatch::Host;
 
 /// How long a finished answer waits for its row to be committed.
 const COMMIT_LIMIT: Duration = Duration::from_secs(10);
@@ -37,7 +35,9 @@ struct Shared {
 
 #[derive(Default)]
 pub struct Facts {
-    pub model: Option<Arc<ServedModel>>,
+    pub model: Option<String>,
+    /// The model that could not start an answer, and why.
+    pub passed_over: Option<(String, ErrorKind)>,
     pub tags: Tags,
     pub cache: Option<CacheState>,
     /// `None` if the client left before the end.
@@ -50,21 +50,27 @@ pub struct Facts {
     pub legs: Vec<Leg>,
     /// For a cache hit, what the answer cost to generate.
     pub saved: NanoUsd,
-    pub reservation: Reservation,
+    reservation: Reservation,
     pub unread: Option<Unread>,
 }
 
 /// One machine's part in a request.
 pub struct Leg {
-    pub host: Arc<Host>,
-    /// The request's share of its steps.
+    pub machine: Machine,
+    /// The request's share of its time.
     pub used: DeviceTime,
     pub output_tokens: usize,
+    pub cost: NanoUsd,
+    /// The part of the cost that went on reading.
+    pub input_cost: NanoUsd,
 }
 
 impl Leg {
-    pub fn cost(&self) -> NanoUsd {
-        self.host.rate.map(|rate| rate.cost(self.used.total())).unwrap_or_default()
+    /// Priced at the machine's rate.
+    pub fn timed(machine: Machine, used: DeviceTime, output_tokens: usize) -> Self {
+        let cost = machine.rate.map(|rate| rate.cost(used.total())).unwrap_or_default();
+        let input_cost = cost.share(used.input.as_nanos() as u64, used.total().as_nanos() as u64);
+        Self { machine, used, output_tokens, cost, input_cost }
     }
 }
 
@@ -84,6 +90,20 @@ impl Record {
 
     pub fn note(&self, edit: impl FnOnce(&mut Facts)) {
         self.0.facts.lock().as_mut().map(edit);
+    }
+
+    /// Sets aside what the request may use.
+    pub fn reserve(&self, estimate: Estimate) -> Result<(), ApiError> {
+        self.tenant().reserve(estimate).map(|reservation| self.note(|facts| facts.reservation = reservation))
+    }
+
+    /// Forgets a model that could not start an answer, before its fallback is asked.
+    pub fn start_over(&self, cause: ErrorKind) {
+        self.note(|facts| {
+            let Facts { model, passed_over, tags, reservation, .. } = std::mem::take(facts);
+            (facts.tags, facts.passed_over) = (tags, passed_over.or(model.map(|model| (model, cause))));
+            self.tenant().settle(Timestamp::now(), reservation, 0, NanoUsd(0));
+        });
     }
 
     pub fn note_first_token(&self) {
@@ -139,7 +159,7 @@ impl Shared {
 
     /// The whole request, on no machine.
     fn row(&self, facts: &Facts) -> RequestRow {
-        let (workload, model) = (&self.caller.tenant.workload, facts.model.as_ref());
+        let workload = &self.caller.tenant.workload;
         RequestRow {
             id: self.request_id.clone(),
             leg: 0,
@@ -154,7 +174,7 @@ impl Shared {
             labels: Labels {
                 workload: workload.name.to_string(),
                 owner: workload.owner.clone().unwrap_or_default(),
-                model: model.map_or("", |model| model.name()).to_owned(),
+                model: facts.model.clone().unwrap_or_default(),
                 ..Labels::default()
             },
             tags: facts.tags.encode(),
@@ -184,32 +204,34 @@ fn by_leg(request: RequestRow, facts: &Facts) -> Vec<RequestRow> {
     let legs: Vec<&Leg> =
         if worked().next().is_some() { worked().collect() } else { facts.legs.iter().take(1).collect() };
     let row = |(number, leg): (u32, &Leg)| {
-        let (cost, used_ns, output_tokens) = (leg.cost(), leg.used.total().as_nanos() as u64, leg.output_tokens as u64);
+        let (used_ns, output_tokens) = (leg.used.total().as_nanos() as u64, leg.output_tokens as u64);
         let measures = Measures {
             output_tokens,
             computed_input_tokens: leg.used.tokens_read as u64,
             useful_tokens: if request.measures.failures == 0 { output_tokens } else { 0 },
             used_ns,
-            used_nano_usd: cost.0,
-            input_nano_usd: cost.share(leg.used.input.as_nanos() as u64, used_ns).0,
+            used_nano_usd: leg.cost.0,
+            input_nano_usd: leg.input_cost.0,
             ..if number == 0 { request.measures } else { Measures::default() }
         };
         let labels =
-            Labels { pool: leg.host.pool.clone(), tier: leg.host.tier.name().into(), ..request.labels.clone() };
-        RequestRow { leg: number, machine: leg.host.id.to_string(), labels, measures, ..request.clone() }
+            Labels { pool: leg.machine.pool.clone(), tier: leg.machine.tier.clone(), ..request.labels.clone() };
+        RequestRow { leg: number, machine: leg.machine.id.clone(), labels, measures, ..request.clone() }
     };
     if legs.is_empty() { vec![request] } else { (0..).zip(legs).map(row).collect() }
 }
 
 /// None of this is text from a client.
-fn log(row: &RequestRow, Facts { model, usage, worker, legs, .. }: &Facts) {
+fn log(row: &RequestRow, Facts { model, passed_over, usage, worker, legs, .. }: &Facts) {
     let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
     let cost = usage.and_then(|usage| usage.cost);
     tracing::info!(
         request_id = row.id,
         workload = row.labels.workload,
-        model = model.as_ref().map(|model| model.name()),
-        worker = worker.as_deref().or(legs.first().map(|leg| &*leg.host.id)),
+        model = model.as_deref(),
+        passed_over = passed_over.as_ref().map(|(model, _)| model.as_str()),
+        passed_over_for = passed_over.as_ref().map(|(_, cause)| cause.code()),
+        worker = worker.as_deref().or(legs.first().map(|leg| &*leg.machine.id)),
         workers = (legs.len() > 1).then_some(legs.len()),
         outcome = row.outcome,
         cache = row.cache,

@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_types::protocol::Update;
-use aloft_types::{ApiError, ErrorKind};
+use aloft_types::{ApiError, DeviceTime, ErrorKind};
 use tokio::time::{Instant, sleep_until};
 
-use crate::catalog::Seats;
-use crate::choice::{Choice, cancelled};
-use crate::dispatch::{Attempt, Job};
+use crate::choice::Choice;
+use crate::dispatch::{Attempt, Host, Job};
 use crate::generate::Generation;
-use crate::record::Leg;
+use crate::served::Seats;
 use crate::transcript::Origin;
 
 /// Workers in a row that may be lost while running a request, with no token to show for it. Past
@@ -26,13 +25,20 @@ const MAX_ATTEMPTS: usize = 32;
 /// its wait limit is.
 const LEAST_PAUSE_LIMIT: Duration = Duration::from_secs(300);
 
-pub struct Relay<'a> {
+pub struct Relay<'a, 'm> {
     generation: &'a Generation<'a>,
     job: Job<'a>,
     seats: &'a Seats<'a>,
-    choices: Vec<Choice<'a>>,
-    legs: Vec<Leg>,
+    choices: &'a mut [Choice<'m>],
+    shares: Vec<Share>,
     has_begun: bool,
+}
+
+/// One machine's part.
+pub struct Share {
+    pub host: Arc<Host>,
+    pub used: DeviceTime,
+    pub output_tokens: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,13 +54,19 @@ pub enum Waiting {
 struct Stint {
     started: bool,
     tokens: usize,
+    vectors: usize,
     /// Sequences that the worker let go of.
     ended: usize,
 }
 
-impl<'a> Relay<'a> {
-    pub fn new(generation: &'a Generation<'a>, job: Job<'a>, seats: &'a Seats<'a>, choices: Vec<Choice<'a>>) -> Self {
-        Self { generation, job, seats, choices, legs: Vec::new(), has_begun: false }
+impl<'a, 'm> Relay<'a, 'm> {
+    pub fn new(
+        generation: &'a Generation<'a>,
+        job: Job<'a>,
+        seats: &'a Seats<'a>,
+        choices: &'a mut [Choice<'m>],
+    ) -> Self {
+        Self { generation, job, seats, choices, shares: Vec::new(), has_begun: false }
     }
 
     pub async fn run(&mut self) -> Result<(), ApiError> {
@@ -70,7 +82,7 @@ impl<'a> Relay<'a> {
             let stint = self.gather(attempt).await?;
             if self.choices.iter().all(|choice| choice.finished) {
                 return Ok(());
-            } else if stint.tokens > 0 {
+            } else if stint.tokens + stint.vectors > 0 {
                 fruitless_losses = 0;
             } else if stint.started && stint.ended < sequences {
                 fruitless_losses += 1;
@@ -88,19 +100,21 @@ impl<'a> Relay<'a> {
         ))
     }
 
-    pub fn finish(self) -> (Vec<Choice<'a>>, Vec<Leg>) {
-        (self.choices, self.legs)
+    pub fn finish(self) -> Vec<Share> {
+        self.shares
     }
 
     /// Returns only once the worker has let go of every sequence or is lost, so that all its work is counted.
     async fn gather(&mut self, Attempt { host, mut updates }: Attempt) -> Result<Stint, ApiError> {
         let Generation { model, flight, record, admitted } = self.generation;
-        if self.legs.is_empty() {
-            flight.accept(Origin { worker: Arc::clone(&host.id), fingerprint: model.fingerprint(&host) });
+        // Until it is accepted a request can still go to the fallback, so with one it must first leave the queue.
+        let origin = Origin::of(model, &host);
+        if model.settings.fallback.is_none() {
+            flight.accept(origin.clone());
         }
-        let leg = self.legs.iter().position(|leg| leg.host.id == host.id).unwrap_or_else(|| {
-            self.legs.push(Leg { host, used: Default::default(), output_tokens: 0 });
-            self.legs.len() - 1
+        let share = self.shares.iter().position(|share| share.host.bill.id == host.bill.id).unwrap_or_else(|| {
+            self.shares.push(Share { host, used: Default::default(), output_tokens: 0 });
+            self.shares.len() - 1
         });
         let (mut stint, mut failure, mut batch, mut events) = (Stint::default(), None, Vec::new(), Vec::new());
         loop {
@@ -115,6 +129,7 @@ impl<'a> Relay<'a> {
                     Update::Started { .. } => {
                         stint.started = true;
                         if !std::mem::replace(&mut self.has_begun, true) {
+                            flight.accept(origin.clone());
                             self.seats.start();
                             record.note(|facts| facts.queued = Some(admitted.elapsed()));
                         }
@@ -123,7 +138,8 @@ impl<'a> Relay<'a> {
                         record.note_first_token();
                         stint.tokens += 1;
                     }
-                    Update::Used(time) => self.legs[leg].used += *time,
+                    Update::Vector(_) => stint.vectors += 1,
+                    Update::Used(time) => self.shares[share].used += *time,
                     Update::Ended(_) => stint.ended += 1,
                     Update::Token { .. } | Update::PromptScore(_) => {}
                 }
@@ -138,7 +154,7 @@ impl<'a> Relay<'a> {
                 failure = outcome.err().inspect(|_| self.job.cancel());
             }
         }
-        self.legs[leg].output_tokens += stint.tokens;
+        self.shares[share].output_tokens += stint.tokens;
         failure.map_or(Ok(stint), Err)
     }
 }
@@ -152,8 +168,7 @@ impl Generation<'_> {
             Waiting::ForStep => (Instant::now(), self.wait_limit().max(LEAST_PAUSE_LIMIT)),
         };
         tokio::select! {
-            () = self.flight.abandoned() => cancelled(),
-            () = self.record.stopping() => ApiError::passing(ErrorKind::Unavailable, "the gateway is shutting down"),
+            error = self.flight.interruption(self.record) => error,
             () = sleep_until(since + limit) => if waiting == Waiting::ForWorker {
                 self.model.no_worker(Some(limit))
             } else {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use aloft_types::{ApiError, Candidate, ErrorKind, Event, TokenLogprob};
 use tokio::sync::watch;
 
+use crate::dispatch::Host;
 use crate::record::Record;
+use crate::served::ServedModel;
 
 /// What the allocator adds to each small allocation.
 const ALLOCATION_OVERHEAD: usize = 16;
@@ -23,7 +25,16 @@ pub struct Transcript {
 #[derive(Clone)]
 pub struct Origin {
     pub worker: Arc<str>,
-    pub fingerprint: String,
+    /// An upstream's reply has its own.
+    pub fingerprint: Option<String>,
+    /// Every input's vector was in the cache.
+    pub is_recalled: bool,
+}
+
+impl Origin {
+    pub(crate) fn of(model: &ServedModel, host: &Host) -> Self {
+        Self { worker: Arc::clone(&host.id), fingerprint: Some(model.fingerprint(host)), is_recalled: false }
+    }
 }
 
 impl Transcript {
@@ -36,7 +47,9 @@ impl Transcript {
             Event::Delta { delta, .. } => {
                 delta.text.capacity() + ALLOCATION_OVERHEAD + delta.logprobs.iter().map(token).sum::<usize>()
             }
-            _ => 0,
+            Event::Vector { values, .. } => size_of_val(&**values) + ALLOCATION_OVERHEAD,
+            Event::Foreign(part) => part.len() + ALLOCATION_OVERHEAD,
+            Event::Finish { .. } | Event::Done(_) => 0,
         });
         self.events.capacity() * size_of::<Event>() + contents.sum::<usize>()
     }
@@ -70,9 +83,11 @@ impl Reader {
             self.record.note_first_token();
         }
         if let Event::Done(usage) = &mut event {
-            let saved = usage.cost.filter(|_| self.reused).unwrap_or_default();
-            *usage = if self.reused { usage.reused() } else { *usage };
-            self.record.note(|facts| (facts.usage, facts.saved, facts.outcome) = (Some(*usage), saved, Some(Ok(()))));
+            if self.reused {
+                self.record.note(|facts| facts.saved = usage.cost.unwrap_or_default());
+                *usage = usage.reused();
+            }
+            self.record.note(|facts| (facts.usage, facts.outcome) = (Some(*usage), Some(Ok(()))));
             self.record.commit().await?;
         }
         Ok(event)

@@ -18,7 +18,7 @@ mod simd;
 use candle_core::{CpuStorage, Layout, Result, bail};
 
 pub use attention::{AttentionPlan, Heads, KvCache};
-pub use matmul::{Matrix, MatrixSource, Weights};
+pub use matmul::{Matrix, MatrixSource, Rows, Weights};
 pub use simd::Tier;
 
 use pool::Pool;

@@ -13,6 +13,25 @@ pub fn reserve(bytes: usize) -> std::io::Result<MmapMut> {
     Ok(map)
 }
 
+/// Keeps the bytes that stay, and gives the rest back.
+pub fn resize(map: &mut MmapMut, bytes: usize) -> std::io::Result<()> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the mapping has no file behind it to run past the end of, and nothing else borrows it.
+    return unsafe { map.remap(bytes, memmap2::RemapOptions::new().may_move(true)) };
+    #[cfg(not(target_os = "linux"))]
+    {
+        let mut resized = reserve(bytes)?;
+        // Memory that was never written is left untouched, so that it does not become resident.
+        let pairs = resized.chunks_mut(4096).zip(map.chunks(4096));
+        for (new, old) in pairs.filter(|(_, old)| old.iter().any(|&byte| byte != 0)) {
+            let length = new.len().min(old.len());
+            new[..length].copy_from_slice(&old[..length]);
+        }
+        *map = resized;
+        Ok(())
+    }
+}
+
 /// A slice that tasks divide among themselves in a pattern that `chunks_mut` cannot express.
 pub struct Divided<'a, T> {
     start: *mut T,

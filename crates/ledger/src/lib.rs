@@ -26,6 +26,9 @@ pub use requests::{Labels, Measures, RequestRow};
 type Database = sqlx::Sqlite;
 type Connection = sqlx::SqliteConnection;
 
+/// The tier of an upstream that charges by the token. It has no machine, and is billed just what was used.
+pub const PER_TOKEN: &str = "per-token";
+
 const FILE_NAME: &str = "aloft.db";
 /// In order. A released migration is never edited: its checksum is in users' databases.
 const MIGRATIONS: [(&str, &str); 1] = [("ledger", include_str!("../migrations/0001_ledger.sql"))];

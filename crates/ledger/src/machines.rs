@@ -1,5 +1,7 @@
 //! Machines' lifetimes, and the list of those that are rented now.
 
+use std::time::Duration;
+
 use aloft_types::{HourlyRate, NanoUsd};
 use jiff::Timestamp;
 
@@ -42,6 +44,20 @@ impl Ledger {
         );
         upsert.bind(&machine.id).bind(instance).bind(i64::from(*ending)).execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
+    }
+
+    /// With no gateway to watch it, a machine is taken to have run on for `outliving`, though not past `latest`.
+    pub async fn presume_running(&self, machine: &str, outliving: Duration, latest: Timestamp) -> Result<(), Error> {
+        let update = sqlx::query(
+            "UPDATE machines SET seen_at = CASE WHEN seen_at + $2 < $3 THEN seen_at + $2 ELSE $3 END WHERE id = $1 AND seen_at < $3",
+        );
+        update
+            .bind(machine)
+            .bind(outliving.as_micros() as i64)
+            .bind(latest.as_microsecond())
+            .execute(&self.pool)
+            .await?;
+        Ok(())
     }
 
     pub async fn close_rental(&self, machine: &str) -> Result<(), Error> {

@@ -1,57 +1,56 @@
-//! The forward pass.
+//! The forward pass of every decoder.
 
-use aloft_checkpoint::{Architecture, Checkpoint};
+use aloft_checkpoint::{self as described, Architecture, Rope};
 use aloft_types::TokenId;
+use aloft_types::arithmetic::{Attending, Reach};
 use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
 use candle_core::{Result, Tensor};
 
-use crate::backend::{Backend, read_all};
+use crate::backend::Backend;
+use crate::experts::Experts;
+use crate::parts::{Loader, Mlp, Norm};
 
 pub struct Decoder<B: Backend> {
     backend: B,
     architecture: Architecture,
     embedding: B::Matrix,
+    embedding_scale: f32,
+    ropes: Vec<Rope>,
     layers: Vec<Layer<B>>,
-    final_norm: Tensor,
+    final_norm: Norm<B>,
     head: Option<B::Matrix>,
 }
 
+/// See [`described::DecoderLayer`].
 struct Layer<B: Backend> {
-    attention_norm: Tensor,
+    attention_norm: Norm<B>,
     qkv: B::Matrix,
+    head_norms: Option<[Norm<B>; 2]>,
+    rope: Option<usize>,
+    reach: Reach,
     attention_output: B::Matrix,
-    mlp_norm: Tensor,
-    gate_up: B::Matrix,
-    down: B::Matrix,
+    mlp_norm: Norm<B>,
+    feed_forward: FeedForward<B>,
+    output_norms: Option<[Norm<B>; 2]>,
+}
+
+enum FeedForward<B: Backend> {
+    Dense(Mlp<B>),
+    Sparse(Experts<B>),
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(mut backend: B, checkpoint: &Checkpoint) -> Result<Self> {
-        let Checkpoint { architecture, tensors, .. } = checkpoint;
-        let device = backend.device().clone();
-        let norm = |name: &String| {
-            let values = read_all(tensors, [(name.clone(), vec![architecture.hidden])].into_iter())?;
-            Tensor::from_vec(values, architecture.hidden, &device)
-        };
-        let mut matrix = |linear| backend.load(linear, tensors);
-        let mut layers = Vec::new();
-        for layer in &architecture.layers {
-            layers.push(Layer {
-                attention_norm: norm(&layer.attention_norm)?,
-                qkv: matrix(&layer.qkv)?,
-                attention_output: matrix(&layer.attention_output)?,
-                mlp_norm: norm(&layer.mlp_norm)?,
-                gate_up: matrix(&layer.gate_up)?,
-                down: matrix(&layer.down)?,
-            });
-        }
+    pub fn load(mut loader: Loader<'_, B>, decoder: &described::Decoder, context: usize) -> Result<Self> {
+        let architecture = &loader.checkpoint.architecture;
         Ok(Self {
-            layers,
-            embedding: matrix(&architecture.embedding)?,
-            head: architecture.head.as_ref().map(matrix).transpose()?,
-            final_norm: norm(&architecture.final_norm)?,
+            layers: decoder.layers.iter().map(|layer| Layer::load(&mut loader, layer)).collect::<Result<_>>()?,
+            embedding: loader.matrix(&architecture.embedding)?,
+            embedding_scale: decoder.embedding_scale,
+            ropes: decoder.ropes.iter().map(|rope| rope.for_context(context)).collect(),
+            head: decoder.head.as_ref().map(|head| loader.matrix(head)).transpose()?,
+            final_norm: loader.norm(&decoder.final_norm)?,
             architecture: architecture.clone(),
-            backend,
+            backend: loader.backend,
         })
     }
 
@@ -62,18 +61,21 @@ impl<B: Backend> Decoder<B> {
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass> {
         let Self { backend, architecture, layers, .. } = self;
-        let epsilon = architecture.norm_epsilon;
         let tokens: Vec<TokenId> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
-        let positions = chunks.iter().flat_map(Chunk::positions);
-        let step = backend.prepare(chunks, positions.flat_map(|at| architecture.rope.rotation(at)).collect())?;
+        let rotations =
+            |rope: &Rope| chunks.iter().flat_map(Chunk::positions).flat_map(|at| rope.rotation(at)).collect();
+        let (step, rotations): (_, Vec<Vec<f32>>) =
+            (backend.prepare(chunks)?, self.ropes.iter().map(rotations).collect());
 
-        let mut hidden = backend.embed(&tokens, &self.embedding)?;
+        let mut hidden = (backend.embed(&tokens, &self.embedding)? * f64::from(self.embedding_scale))?;
         for (index, layer) in layers.iter().enumerate() {
             if interrupt() {
                 return Ok(Pass::Interrupted);
             }
-            let qkv = backend.matmul(&backend.rms_norm(&hidden, &layer.attention_norm, epsilon)?, &layer.qkv)?;
-            let mut attended = backend.attend(&qkv, index, &step)?;
+            let (qkv, rotations) =
+                (layer.qkv(backend, architecture, &hidden)?, layer.rope.map_or(&[][..], |rope| &rotations[rope]));
+            let how = Attending { layer: index, reach: layer.reach, scale: architecture.attention_scale, rotations };
+            let mut attended = backend.attend(&qkv, how, &step)?;
             // Once the last keys and values are stored, only the rows that give logits matter.
             if index == layers.len() - 1 {
                 let wanted = wanted_rows(chunks);
@@ -83,18 +85,60 @@ impl<B: Backend> Decoder<B> {
                 let wanted = Tensor::new(wanted, backend.device())?;
                 (hidden, attended) = (hidden.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
             }
-            hidden = backend.add_matmul(hidden, &attended, &layer.attention_output)?;
-            let gated = backend.matmul(&backend.rms_norm(&hidden, &layer.mlp_norm, epsilon)?, &layer.gate_up)?;
-            hidden = backend.add_matmul(hidden, &gated, &layer.down)?;
+            hidden = layer.finish(backend, hidden, &attended)?;
         }
 
-        let hidden = backend.rms_norm(&hidden, &self.final_norm, epsilon)?;
+        let hidden = self.final_norm.apply(backend, &hidden)?;
         let (head, rows) = (self.head.as_ref().unwrap_or(&self.embedding), hidden.dim(0)?);
         for first in (0..rows).step_by(LOGIT_ROWS) {
             let logits = backend.matmul(&hidden.narrow(0, first, LOGIT_ROWS.min(rows - first))?, head)?;
             logits.flatten_all()?.to_vec1()?.chunks_exact(architecture.vocabulary).for_each(&mut *emit);
         }
         Ok(Pass::Complete)
+    }
+}
+
+impl<B: Backend> Layer<B> {
+    fn load(loader: &mut Loader<'_, B>, layer: &described::DecoderLayer) -> Result<Self> {
+        Ok(Self {
+            attention_norm: loader.norm(&layer.attention_norm)?,
+            qkv: loader.matrix(&layer.qkv)?,
+            head_norms: loader.norm_pair(layer.head_norms.as_ref())?,
+            rope: layer.rope,
+            reach: layer.reach,
+            attention_output: loader.matrix(&layer.attention_output)?,
+            mlp_norm: loader.norm(&layer.mlp_norm)?,
+            feed_forward: match &layer.feed_forward {
+                described::FeedForward::Dense(mlp) => FeedForward::Dense(loader.mlp(mlp)?),
+                described::FeedForward::Sparse(experts) => FeedForward::Sparse(Experts::load(loader, experts)?),
+            },
+            output_norms: loader.norm_pair(layer.output_norms.as_ref())?,
+        })
+    }
+
+    fn qkv(&self, backend: &B, architecture: &Architecture, hidden: &Tensor) -> Result<Tensor> {
+        let qkv = backend.matmul(&self.attention_norm.apply(backend, hidden)?, &self.qkv)?;
+        let Some([query_norm, key_norm]) = &self.head_norms else { return Ok(qkv) };
+        let Architecture { query_heads, kv_heads, head_dim, .. } = *architecture;
+        let heads = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
+        let take = |first: usize, count: usize| heads.narrow(1, first, count)?.contiguous();
+        let queries = query_norm.apply(backend, &take(0, query_heads)?)?;
+        let keys = key_norm.apply(backend, &take(query_heads, kv_heads)?)?;
+        Tensor::cat(&[queries, keys, take(query_heads + kv_heads, kv_heads)?], 1)?.flatten_from(1)
+    }
+
+    /// All that follows attention.
+    fn finish(&self, backend: &B, hidden: Tensor, attended: &Tensor) -> Result<Tensor> {
+        let add = |sum: Tensor, input: &Tensor, matrix: &B::Matrix, which: usize| match &self.output_norms {
+            Some(norms) => sum + norms[which].apply(backend, &backend.matmul(input, matrix)?)?,
+            None => backend.add_matmul(sum, input, matrix),
+        };
+        let hidden = add(hidden, attended, &self.attention_output, 0)?;
+        let input = self.mlp_norm.apply(backend, &hidden)?;
+        match &self.feed_forward {
+            FeedForward::Dense(Mlp { up, down }) => add(hidden, &backend.matmul(&input, up)?, down, 1),
+            FeedForward::Sparse(experts) => experts.add_to(backend, hidden, &input),
+        }
     }
 }
 
@@ -106,6 +150,10 @@ impl<B: Backend> Model for Decoder<B> {
         interrupt: &mut dyn FnMut() -> bool,
     ) -> std::result::Result<Pass, ModelError> {
         Ok(self.pass(chunks, emit, interrupt)?)
+    }
+
+    fn resize_cache(&mut self, kv_pages: usize) -> std::result::Result<(), ModelError> {
+        Ok(self.backend.resize_cache(kv_pages)?)
     }
 
     fn work(&self) -> Work {

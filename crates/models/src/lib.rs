@@ -1,20 +1,26 @@
-//! One forward pass, over two backends: our kernels, and plain candle operations as their reference.
+//! A forward pass for decoders and one for encoders, over two backends: our kernels, and plain candle operations as their reference.
 
 mod backend;
 mod decoder;
+mod encoder;
+mod experts;
+mod parts;
 mod plain;
 mod tuned;
 
 use std::sync::Arc;
 
-use aloft_checkpoint::{Allotment, Checkpoint};
+use aloft_checkpoint::{Allotment, Body, Checkpoint, Encodings};
 use aloft_kernels::{Cpu, Tier};
 use aloft_types::model::Model;
 use aloft_types::{Kernels, Named, Precision};
 use candle_core::Device;
 
+use backend::Backend;
 use decoder::Decoder;
-use plain::{OneTokenAtATime, Plain};
+use encoder::Encoder;
+use parts::Loader;
+use plain::{Plain, Unbatched};
 use tuned::Tuned;
 
 /// Goes into `system_fingerprint`. Raise it with any change that alters a bit of any answer.
@@ -64,17 +70,27 @@ impl Compute {
         memory: &Allotment,
     ) -> Result<Box<dyn Model>, Error> {
         self.supports(precision)?;
-        let architecture = &checkpoint.architecture;
-        Ok(match &self.0 {
-            Some(cpu) => {
-                Box::new(Decoder::load(Tuned::new(Arc::clone(cpu), architecture, precision, memory)?, checkpoint)?)
-            }
-            None => Box::new(OneTokenAtATime(load_plain(checkpoint, Device::Cpu, memory.kv_pages)?)),
-        })
+        let Some(cpu) = &self.0 else { return Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))) };
+        let backend = Tuned::new(Arc::clone(cpu), &checkpoint.architecture, precision, memory)?;
+        assemble(
+            Loader { backend, checkpoint, encodings: Encodings::new(&checkpoint.architecture, precision) },
+            memory.context,
+        )
     }
 }
 
 /// The model in f32 on plain candle operations, which run on any device.
-pub fn load_plain(checkpoint: &Checkpoint, device: Device, kv_pages: usize) -> Result<impl Model + use<>, Error> {
-    Ok(Decoder::load(Plain::new(device, &checkpoint.architecture, kv_pages)?, checkpoint)?)
+pub fn load_plain(checkpoint: &Checkpoint, device: Device, memory: &Allotment) -> Result<Box<dyn Model>, Error> {
+    let backend = Plain::new(device, &checkpoint.architecture, memory.kv_pages)?;
+    assemble(
+        Loader { backend, checkpoint, encodings: Encodings::new(&checkpoint.architecture, Precision::F32) },
+        memory.context,
+    )
+}
+
+fn assemble<B: Backend + 'static>(loader: Loader<'_, B>, context: usize) -> Result<Box<dyn Model>, Error> {
+    Ok(match &loader.checkpoint.architecture.body {
+        Body::Decoder(decoder) => Box::new(Decoder::load(loader, decoder, context)?),
+        Body::Encoder(encoder) => Box::new(Encoder::load(loader, encoder)?),
+    })
 }

@@ -42,6 +42,21 @@ impl Account {
         }
     }
 
+    /// Takes on new settings. `standing` is for a budget that this account did not have for this period.
+    pub fn amend(&mut self, workload: &Workload, now: Timestamp, standing: Option<Standing>) {
+        let limits =
+            [(&mut self.requests, workload.requests_per_minute), (&mut self.tokens, workload.tokens_per_minute)];
+        for (bucket, limit) in limits.into_iter().filter(|(bucket, limit)| bucket.as_ref().map(Bucket::limit) != *limit)
+        {
+            *bucket = limit.map(|limit| Bucket::new(limit, now));
+        }
+        let known = self.standing.take();
+        self.standing = standing.map(|standing| match known {
+            Some(known) if known.period == standing.period => Standing { budget: standing.budget, ..known },
+            known => Standing { reserved: known.map(|known| known.reserved).unwrap_or_default(), ..standing },
+        });
+    }
+
     /// Counts one request, before anything is known of its size.
     pub fn enter(&mut self, now: Timestamp) -> Result<(), ApiError> {
         self.check_budget(now, None)?;
@@ -66,14 +81,15 @@ impl Account {
         check_rate(&self.workload, &mut self.tokens, "tokens", now, tokens)?;
         self.tokens.iter_mut().for_each(|bucket| bucket.add(now, -(tokens as f64)));
         self.standing.iter_mut().for_each(|standing| standing.reserved.0 += estimate.cost.0);
-        Ok(Reservation { tokens, cost: estimate.cost })
+        Ok(Reservation { tokens, cost: self.standing.as_ref().map(|_| estimate.cost).unwrap_or_default() })
     }
 
     pub fn settle(&mut self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) -> Option<Alert> {
         self.tokens.iter_mut().for_each(|bucket| bucket.add(now, reservation.tokens as f64 - tokens as f64));
         let standing = self.standing(now)?;
         let before = standing.alert();
-        standing.reserved.0 -= reservation.cost.0;
+        // The budget may have been taken away and put back since.
+        standing.reserved.0 = standing.reserved.0.saturating_sub(reservation.cost.0);
         standing.spent.0 += cost.0;
         standing.alert().filter(|&alert| Some(alert) > before)
     }

@@ -3,13 +3,16 @@
 //! These are plain state machines: they do no I/O, and are handed the time.
 
 mod account;
+mod backoff;
 mod bucket;
 pub mod fleet;
 mod pace;
 mod queue;
+mod servers;
 mod spending;
 
 pub use account::{Account, Estimate, Reservation};
 pub use bucket::Allowance;
 pub use queue::{Queue, Size, Ticket};
+pub use servers::Servers;
 pub use spending::{Alert, Standing};

@@ -60,6 +60,10 @@ impl Queue {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// The first measured speed replaces the guess. From then on the queue learns from its requests.
     pub fn resize(&mut self, replicas: usize, speed: Option<Speed>) {
         self.replicas = replicas;

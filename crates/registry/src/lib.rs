@@ -2,10 +2,12 @@
 
 mod error;
 mod models;
+mod names;
 mod pools;
 mod sections;
 mod source;
 mod table;
+mod upstreams;
 mod values;
 mod workloads;
 
@@ -17,7 +19,9 @@ use aloft_types::{BatchLimits, HourlyRate, Pool, Precision, Provider, Replicatio
 use jiff::civil::Time;
 
 pub use error::{Error, Problem};
+pub use names::Split;
 pub use source::parse_source;
+pub use upstreams::{Price, Upstream};
 pub use values::{parse_address, parse_bytes, parse_duration, parse_name, parse_rate, parse_url};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -26,8 +30,10 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct Registry {
     pub server: Server,
     pub cache: Cache,
-    /// In the file's order. No name or alias stands twice.
+    /// Those that workers run, in the file's order. No name or alias stands twice in these three lists.
     pub models: Vec<Model>,
+    pub upstreams: Vec<Upstream>,
+    pub splits: Vec<Split>,
     /// At least one, of which at most one is embedded.
     pub pools: Vec<Pool>,
     pub fleet: Fleet,
@@ -62,12 +68,15 @@ pub struct Model {
     pub context: Option<usize>,
     pub kv_cache_bytes: Option<u64>,
     pub batch: BatchLimits,
-    pub max_queue: usize,
+    /// The default depends on what the model does.
+    pub max_queue: Option<usize>,
     pub queue_timeout: Duration,
     pub replication: Replication,
     pub slo: Slo,
     /// Where it may run. `None` for every pool that it fits.
     pub pools: Option<Vec<String>>,
+    /// The name of a model or an upstream. No chain of these comes back on itself.
+    pub fallback: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -107,7 +116,18 @@ impl Registry {
     }
 }
 
-fn read_text(path: &Path) -> Result<String, Problem> {
+/// The data_dir of a file that may not parse: as a line that sets it says, or else the default.
+pub fn guess_data_dir(path: &Path) -> PathBuf {
+    let setting = |line: &str| {
+        let table = toml::de::DeTable::parse(line).ok()?;
+        Some(table.get_ref().get("data_dir")?.get_ref().as_str()?.trim().to_owned())
+    };
+    let (base, text) = (path.parent().unwrap_or(Path::new("")), read_text(path).unwrap_or_default());
+    text.lines().find_map(setting).map_or(base.join(Server::default().data_dir), |dir| source::resolve_path(&dir, base))
+}
+
+/// Follows a symbolic link anew each time.
+pub fn read_text(path: &Path) -> Result<String, Problem> {
     use std::io::Read;
 
     let mut bytes = Vec::new();
@@ -133,17 +153,26 @@ impl Model {
         Self {
             name,
             aliases: Vec::new(),
+            precision: source.default_precision(),
             source,
-            precision: Precision::default(),
             context: None,
             kv_cache_bytes: None,
             batch: BatchLimits::default(),
-            max_queue: 256,
+            max_queue: None,
             queue_timeout: Duration::from_secs(300),
             replication: Replication::default(),
             slo: Slo::default(),
             pools: None,
+            fallback: None,
         }
+    }
+
+    /// An error completes a sentence that starts with the setting's name.
+    pub fn check_precision(source: &Source, precision: Precision) -> Result<Precision, Problem> {
+        if precision == Precision::Stored && source.default_precision() != precision {
+            return Err(Problem::new("can be `stored` only for a GGUF file").hint("choose from: q4, q8, bf16, f32"));
+        }
+        Ok(precision)
     }
 
     pub fn may_run_on(&self, pool: &Pool) -> bool {
@@ -158,6 +187,8 @@ impl Default for Registry {
             server: Server::default(),
             cache: Cache::default(),
             models: Vec::new(),
+            upstreams: Vec::new(),
+            splits: Vec::new(),
             pools: vec![Pool::new("local", Provider::Embedded)],
             fleet: Fleet::default(),
             workloads: vec![Workload::new(Workload::DEFAULT)],

@@ -1,12 +1,12 @@
-//! `[models.NAME]`.
+//! A `[models.NAME]` that workers run.
 
-use std::collections::HashMap;
 use std::path::Path;
+use std::time::Duration;
 
 use aloft_types::{BatchLimits, Pool, Replication, Slo};
 
 use crate::pools::MAX_MACHINES;
-use crate::sections::{MAX_NAME_BYTES, Section};
+use crate::sections::Section;
 use crate::source::{at_revision, parse_source};
 use crate::table::{Entry, Table};
 use crate::values::{bytes, count, duration, name, not_one_of, string, strings};
@@ -30,41 +30,19 @@ pub const MODEL: Section = Section {
         "batch_sequences",
         "max_queue",
         "queue_timeout",
+        "fallback",
     ],
 };
 pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
 
-pub fn models(tables: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Vec<Model>, Problem> {
-    let mut owners = HashMap::new();
-    let mut models = Vec::new();
-    for entry in &tables.entries {
-        let model = model(entry, pools, base)?;
-        for name in [&model.name].into_iter().chain(&model.aliases) {
-            if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-                return Err(
-                    entry.problem(format!("{name:?} must be from 1 to {MAX_NAME_BYTES} bytes of printable text"))
-                );
-            }
-            if let Some(owner) = owners.insert(name.clone(), entry.key) {
-                let problem = entry.problem(format!("the name `{name}` already belongs to the model `{owner}`"));
-                return Err(problem.hint("give each name and alias once"));
-            }
-        }
-        models.push(model);
-    }
-    if models.is_empty() {
-        let hint = "add a line [models.chat], and under it: source = \"HuggingFaceTB/SmolLM2-360M-Instruct\"";
-        return Err(Problem::new("names no model").hint(hint));
-    }
-    Ok(models)
-}
+/// With a fallback at hand, a request should not wait long for this model.
+const QUEUE_TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
 
-fn model(entry: &Entry<'_>, pools: &[Pool], base: &Path) -> Result<Model, Problem> {
-    let table = MODEL.open(entry, "models")?;
+pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Model, Problem> {
     let Some(source) = table.get("source", |value| parse_source(&string(value)?, base))? else {
         return Err(entry
             .problem(format!("the model `{}` has no `source`", entry.key))
-            .hint("give it a hub id or a folder"));
+            .hint("give it a hub id, a folder or a GGUF file; or an `upstream`"));
     };
     let source = table.get("revision", |value| at_revision(source.clone(), string(value)?))?.unwrap_or(source);
     let known: Vec<&str> = pools.iter().map(|pool| &*pool.name).collect();
@@ -78,21 +56,29 @@ fn model(entry: &Entry<'_>, pools: &[Pool], base: &Path) -> Result<Model, Proble
 
     let default = Model { pools: allowed, ..Model::new(entry.key.to_owned(), source) };
     let machines = pools.iter().filter(|pool| default.may_run_on(pool)).map(|pool| pool.max_machines).sum();
+    if machines == 0 && table.entry("min_replicas").is_none() {
+        let problem = entry
+            .problem(format!("the model `{}` could run nowhere, since its pools have `max_machines = 0`", entry.key));
+        return Err(problem.hint("if that is meant, set `min_replicas = 0`"));
+    }
     let tokens = table.get("batch_tokens", count(1..=65_536))?.unwrap_or(default.batch.tokens);
     let sequences = table.get("batch_sequences", |value| {
         count(1..=tokens)(value)
             .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
     })?;
     Ok(Model {
-        aliases: table.get("aliases", strings)?.unwrap_or_default(),
-        precision: table.get("precision", name)?.unwrap_or(default.precision),
+        precision: table
+            .get("precision", |value| Model::check_precision(&default.source, name(value)?))?
+            .unwrap_or(default.precision),
         context: table.get("context", count(2..=1 << 26))?,
         kv_cache_bytes: table.get("kv_cache", bytes)?,
         batch: BatchLimits { tokens, sequences: sequences.unwrap_or(default.batch.sequences.min(tokens)) },
-        max_queue: table.get("max_queue", count(0..=1_000_000))?.unwrap_or(default.max_queue),
-        queue_timeout: table.get("queue_timeout", duration)?.unwrap_or(default.queue_timeout),
-        replication: replication(&table, machines)?,
-        slo: slo(&table)?,
+        max_queue: table.get("max_queue", count(0..=1_000_000))?,
+        queue_timeout: table
+            .get("queue_timeout", duration)?
+            .unwrap_or(table.entry("fallback").map_or(default.queue_timeout, |_| QUEUE_TIMEOUT_WITH_FALLBACK)),
+        replication: replication(table, machines)?,
+        slo: slo(table)?,
         ..default
     })
 }

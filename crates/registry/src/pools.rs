@@ -12,6 +12,7 @@ use crate::values::{bytes, count, duration, name, one_of, parse_url, rate, strin
 use crate::{Fleet, Problem, Registry};
 
 pub const MAX_MACHINES: usize = 10_000;
+const LEAST_LIFETIME: Duration = Duration::from_secs(5);
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub const POOL: Section = Section {
@@ -72,7 +73,12 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
         max_machines: max_machines.unwrap_or(default.max_machines.max(min_machines)),
         idle_timeout: table.get("idle_timeout", duration)?.unwrap_or(default.idle_timeout),
         when_idle: table.get("when_idle", name)?.unwrap_or(default.when_idle),
-        max_lifetime: table.get("max_lifetime", duration)?,
+        max_lifetime: table.get("max_lifetime", |value| match duration(value)? {
+            lifetime if lifetime < LEAST_LIFETIME => {
+                Err(Problem::new("is too short for a machine to boot and be replaced"))
+            }
+            lifetime => Ok(lifetime),
+        })?,
         boot_timeout: table.get("boot_timeout", duration)?.unwrap_or(default.boot_timeout),
         orphan_timeout: table.get("orphan_timeout", duration)?.or(default.orphan_timeout),
         ..default
@@ -142,7 +148,15 @@ pub fn fleet(table: &Table<'_>, pools: &[Pool]) -> Result<Fleet, Problem> {
         match rate(value)? {
             max if max.0 < least => Err(Problem::new(format!("is under the {least} of the machines that always run"))
                 .hint("it counts every machine, the embedded one and each pool's `min_machines` too")),
-            max => Ok(max),
+            max => match pools.iter().find(|pool| {
+                pool.provider.rents() && pool.max_machines > 0 && pool.rate.is_some_and(|rate| rate.0 > max.0)
+            }) {
+                Some(pool) => {
+                    Err(Problem::new(format!("is under the price of one machine of the pool `{}`", pool.name))
+                        .hint("raise it, or set that pool's `max_machines = 0`"))
+                }
+                None => Ok(max),
+            },
         }
     })?;
     Ok(Fleet {

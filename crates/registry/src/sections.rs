@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use toml::de::DeTable;
 
-use crate::models::{MODEL, SLO, models};
+use crate::models::{MODEL, SLO};
+use crate::names::{Names, names};
 use crate::pools::{COMMAND, FLEET, POOL, fleet, pools};
 use crate::source::{is_plain_path, resolve_path};
 use crate::table::{Entry, Table, suggest};
+use crate::upstreams::{UPSTREAM, UPSTREAM_MODEL};
 use crate::values::{address, boolean, bytes, count, duration, string};
 use crate::workloads::{BUDGET, LIMITS, WORKLOAD, workloads};
 use crate::{Cache, Problem, Registry, Server, Webhook};
@@ -33,13 +35,15 @@ const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
 const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
 
 /// vLLM's and LiteLLM's names for our keys.
-const OTHER_NAMES: [(&str, &str); 8] = [
+const OTHER_NAMES: [(&str, &str); 10] = [
     ("model", "source"),
     ("max_model_len", "context"),
     ("dtype", "precision"),
     ("quantization", "precision"),
     ("max_num_seqs", "batch_sequences"),
     ("max_num_batched_tokens", "batch_tokens"),
+    ("api_base", "url"),
+    ("api_key", "api_key_env"),
     ("rpm", "requests_per_minute"),
     ("tpm", "tokens_per_minute"),
 ];
@@ -49,11 +53,17 @@ pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let top = Table::new(document.get_ref());
     TOP.check(&top)?;
     let pools = pools(&top.table("pools", "pools.NAME")?, base)?;
+    let (server, cache) = (server(&top.table("server", "server")?, base)?, cache(&top.table("cache", "cache")?)?);
+    let Names { models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
+    let has_price =
+        pools.iter().any(|pool| pool.rate.is_some()) || upstreams.iter().any(|upstream| upstream.price.is_some());
     Ok(Registry {
-        server: server(&top.table("server", "server")?, base)?,
-        cache: cache(&top.table("cache", "cache")?)?,
-        models: models(&top.table("models", "models.NAME")?, &pools, base)?,
-        workloads: workloads(&top.table("workloads", "workloads.NAME")?, &pools)?,
+        server,
+        cache,
+        models,
+        upstreams,
+        splits,
+        workloads: workloads(&top.table("workloads", "workloads.NAME")?, (!has_price).then(|| &pools[0]))?,
         retention: retention(&top.table("ledger", "ledger")?)?,
         webhook: webhook(&top.table("notifications", "notifications")?)?,
         fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,
@@ -136,19 +146,34 @@ impl Section {
 
     pub fn check(&self, table: &Table<'_>) -> Result<(), Problem> {
         let Some(stray) = table.entries.iter().find(|entry| !self.keys.contains(&entry.key)) else { return Ok(()) };
-        let hint =
-            match [SERVER, CACHE, LEDGER, NOTIFICATIONS, MODEL, SLO, POOL, COMMAND, FLEET, WORKLOAD, BUDGET, LIMITS]
-                .iter()
-                .find(|section| section.keys.contains(&stray.key))
-            {
-                Some(section) => format!("it belongs under {}", section.header),
-                None => {
-                    match OTHER_NAMES.iter().find(|(theirs, ours)| *theirs == stray.key && self.keys.contains(ours)) {
-                        Some((_, ours)) => format!("aloft calls it `{ours}`"),
-                        None => suggest(stray.key, self.keys),
-                    }
-                }
-            };
+        let hint = match [
+            SERVER,
+            CACHE,
+            LEDGER,
+            NOTIFICATIONS,
+            MODEL,
+            SLO,
+            POOL,
+            COMMAND,
+            FLEET,
+            WORKLOAD,
+            BUDGET,
+            LIMITS,
+            UPSTREAM_MODEL,
+            UPSTREAM,
+        ]
+        .iter()
+        .find(|section| section.keys.contains(&stray.key))
+        {
+            Some(section) if section.header == MODEL.header && self.keys.contains(&"aliases") => {
+                "it is for a model that aloft runs itself, from a `source`".into()
+            }
+            Some(section) => format!("it belongs under {}", section.header),
+            None => match OTHER_NAMES.iter().find(|(theirs, ours)| *theirs == stray.key && self.keys.contains(ours)) {
+                Some((_, ours)) => format!("aloft calls it `{ours}`"),
+                None => suggest(stray.key, self.keys),
+            },
+        };
         Err(stray.problem(format!("unknown key `{}` in {}", stray.key, self.header)).hint(hint))
     }
 }

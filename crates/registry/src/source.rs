@@ -1,4 +1,4 @@
-//! Telling a hub id from a folder.
+//! Telling a hub id from a folder or a file.
 
 use std::path::{Path, PathBuf};
 
@@ -6,35 +6,41 @@ use aloft_types::Source;
 
 use crate::Problem;
 
-/// A folder that exists under `base` wins over a hub id of the same spelling.
+/// A folder or a file that exists under `base` wins over a hub id of the same spelling.
 pub fn parse_source(text: &str, base: &Path) -> Result<Source, Problem> {
     let path = resolve_path(text, base);
     if path.is_dir() {
         return Ok(Source::Folder(path));
     }
-    if text.to_lowercase().ends_with(".gguf") {
-        return Err(Problem::new("is a GGUF file, which aloft does not read")
-            .hint("name the model's safetensors folder or hub id"));
-    }
+    let is_gguf = text.to_lowercase().ends_with(".gguf");
     if path.is_file() {
-        return Err(Problem::new("is a file").hint("name the folder that holds config.json and the weights"));
+        let problem =
+            Problem::new("is a file").hint("name a .gguf file, or the folder that holds config.json and the weights");
+        return if is_gguf { Ok(Source::Gguf(path)) } else { Err(problem) };
     }
-    if text.starts_with(['.', '/', '~']) {
-        return Err(Problem::new(format!("names the folder {}, which does not exist", path.display())));
+    let id = text.trim_start_matches("https://").trim_start_matches("huggingface.co/").trim_start_matches("hf.co/");
+    let parts: Vec<&str> = id.trim_end_matches("?download=true").trim_end_matches('/').split('/').collect();
+    if text.starts_with(['.', '/', '~']) || (is_gguf && parts.len() < 3) {
+        let kind = if is_gguf { "file" } else { "folder" };
+        return Err(Problem::new(format!("names the {kind} {}, which does not exist", path.display())));
     }
-    let repo = text.trim_start_matches("https://huggingface.co/").trim_end_matches('/');
-    if repo.split('/').count() > 2 || !is_plain_path(repo) {
-        let hint = "write a hub id like \"HuggingFaceTB/SmolLM2-360M-Instruct\", or a path like \"./my-model\"";
+    let (repo, revision, file) = match &parts[..] {
+        [owner, name, "blob" | "resolve", revision, file @ ..] => ([*owner, *name].join("/"), *revision, file),
+        _ => (parts[..parts.len().min(2)].join("/"), "main", &parts[parts.len().min(2)..]),
+    };
+    let gguf = Some(file.join("/")).filter(|file| !file.is_empty());
+    if !is_plain_path(&parts.join("/")) || gguf.as_ref().is_some_and(|file| !file.to_lowercase().ends_with(".gguf")) {
+        let hint = "write a hub id like \"HuggingFaceTB/SmolLM2-360M-Instruct\" or \"org/repo/file.gguf\", or a path like \"./my-model\"";
         return Err(Problem::new("is neither a hub id nor a folder that exists").hint(hint));
     }
-    Ok(Source::Hub { repo: repo.to_owned(), revision: "main".into() })
+    Ok(Source::Hub { repo, revision: revision.into(), gguf })
 }
 
 pub(crate) fn at_revision(source: Source, revision: String) -> Result<Source, Problem> {
     match source {
-        Source::Hub { repo, .. } if is_plain_path(&revision) => Ok(Source::Hub { repo, revision }),
+        Source::Hub { repo, gguf, .. } if is_plain_path(&revision) => Ok(Source::Hub { repo, revision, gguf }),
         Source::Hub { .. } => Err(Problem::new("must be a branch, a tag or a commit")),
-        Source::Folder(_) => Err(Problem::new("applies to a hub id, and this source is a folder")),
+        Source::Folder(_) | Source::Gguf(_) => Err(Problem::new("applies to a hub id, and this source is on disk")),
     }
 }
 

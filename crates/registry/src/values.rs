@@ -83,14 +83,19 @@ pub fn time_of_day(value: &DeValue<'_>) -> Result<Time, Problem> {
 pub fn parse_url(text: &str) -> Result<String, Problem> {
     let (scheme, rest) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
     let rest = rest.trim_end_matches('/').trim_end_matches("/v1");
-    let is_plain = rest.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
-        && rest.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._:/[]".contains(letter));
+    let is_plain = is_plain_address(rest);
     match &*scheme.to_lowercase() {
         "http" | "ws" if is_plain => Ok(format!("http://{rest}")),
         "https" | "wss" if is_plain => Ok(format!("https://{rest}")),
         _ => Err(Problem::new("must be the gateway's URL")
             .hint("write it like \"https://aloft.example.com\" or \"ws://10.0.0.5:8080\"")),
     }
+}
+
+/// A host, a port and a path, with nothing that could be a secret or need escaping.
+pub fn is_plain_address(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
+        && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._:/[]".contains(letter))
 }
 
 pub fn rate(value: &DeValue<'_>) -> Result<HourlyRate, Problem> {

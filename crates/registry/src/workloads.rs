@@ -15,15 +15,16 @@ pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &
 pub const LIMITS: Section =
     Section { header: "[workloads.NAME.limits]", keys: &["requests_per_minute", "tokens_per_minute"] };
 
-pub fn workloads(tables: &Table<'_>, pools: &[Pool]) -> Result<Vec<Workload>, Problem> {
-    let mut workloads = tables.entries.iter().map(|entry| workload(entry, pools)).collect::<Result<Vec<_>, _>>()?;
+/// `unpriced` is a pool to suggest a price for, where nothing has one.
+pub fn workloads(tables: &Table<'_>, unpriced: Option<&Pool>) -> Result<Vec<Workload>, Problem> {
+    let mut workloads = tables.entries.iter().map(|entry| workload(entry, unpriced)).collect::<Result<Vec<_>, _>>()?;
     if tables.entry(Workload::DEFAULT).is_none() {
         workloads.push(Workload::new(Workload::DEFAULT));
     }
     Ok(workloads)
 }
 
-fn workload(entry: &Entry<'_>, pools: &[Pool]) -> Result<Workload, Problem> {
+fn workload(entry: &Entry<'_>, unpriced: Option<&Pool>) -> Result<Workload, Problem> {
     let table = WORKLOAD.open(entry, "workloads")?;
     check_name(entry)?;
     let limits = table.table("limits", "workloads.NAME.limits")?;
@@ -33,14 +34,14 @@ fn workload(entry: &Entry<'_>, pools: &[Pool]) -> Result<Workload, Problem> {
         name: entry.key.into(),
         owner: table.get("owner", string)?,
         priority: table.get("priority", name)?.unwrap_or_default(),
-        budget: table.entry("budget").map(|entry| budget(entry, pools)).transpose()?,
+        budget: table.entry("budget").map(|entry| budget(entry, unpriced)).transpose()?,
         requests_per_minute: limit("requests_per_minute")?,
         tokens_per_minute: limit("tokens_per_minute")?,
         queue_timeout: table.get("queue_timeout", duration)?,
     })
 }
 
-fn budget(entry: &Entry<'_>, pools: &[Pool]) -> Result<Budget, Problem> {
+fn budget(entry: &Entry<'_>, unpriced: Option<&Pool>) -> Result<Budget, Problem> {
     let example = |problem: Problem| problem.hint("write it like: budget = { usd = 200, per = \"month\" }");
     let table = entry.table("").map_err(example)?;
     BUDGET.check(&table)?;
@@ -49,9 +50,9 @@ fn budget(entry: &Entry<'_>, pools: &[Pool]) -> Result<Budget, Problem> {
         per: table.get("per", name)?.unwrap_or(Period::Month),
         action: table.get("action", name)?.unwrap_or(BudgetAction::Block),
     };
-    if pools.iter().all(|pool| pool.rate.is_none()) {
+    if let Some(pool) = unpriced {
         let problem = entry.problem("this budget could never be spent, because no pool has a price");
-        return Err(problem.hint(format!("set `hourly_usd` under [pools.{}]", pools[0].name)));
+        return Err(problem.hint(format!("set `hourly_usd` under [pools.{}]", pool.name)));
     }
     Ok(budget)
 }

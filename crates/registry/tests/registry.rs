@@ -1,7 +1,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_registry::{Error, Model, Registry};
+use aloft_registry::{Error, Model, Price, Registry};
 use aloft_types::{
     Budget, BudgetAction, HourlyRate, NanoUsd, Period, Precision, Priority, Provider, Source, Tier, WhenIdle, Workload,
 };
@@ -15,7 +15,7 @@ fn parse(text: &str) -> Result<Registry, Error> {
 
 #[test]
 fn a_model_with_a_source_is_a_whole_registry() {
-    let source = Source::Hub { repo: "org/model".into(), revision: "main".into() };
+    let source = Source::hub("org/model");
     assert_eq!(parse(MODEL).unwrap(), Registry::single(Model::new("chat".into(), source)));
 }
 
@@ -95,7 +95,7 @@ fn a_folder_is_found_from_the_file_and_wins_over_a_hub_id() {
 fn errors_show_the_line_and_a_hint() {
     let after_model = [
         "precison = \"q8\"",
-        "precision = \"q4\"",
+        "precision = \"q3\"",
         "precision = q8",
         "precision = “q8”",
         "context = \"8k\"",
@@ -169,4 +169,45 @@ fn any_damage_to_a_file_gives_a_registry_or_a_printable_error() {
             }
         }
     }
+}
+
+#[test]
+fn gguf_files_upstreams_and_splits_are_read_in_each_of_their_forms() {
+    for source in ["org/repo/sub/m.Q4.gguf", "https://huggingface.co/org/repo/blob/main/sub/m.Q4.gguf"] {
+        let Model { source, precision, .. } = parse(&MODEL.replace("org/model", source)).unwrap().models.remove(0);
+        assert_eq!((source.to_string(), precision), ("org/repo/sub/m.Q4.gguf".into(), Precision::Stored));
+    }
+    let text = "[models.a]\nupstream = 'HTTP://host:8000/'\nhourly_usd = '$2'\nfallback = 'b'\n\
+        [models.b]\nupstream = { url = ['https://x/api/v3/chat/completions', 'http://y/v1/'], model = 'theirs' }\ninput_usd_per_million = 0.15\n\
+        [models.both]\nsplit = { a = 9, b = 1 }\n[workloads.w]\nbudget = { usd = 1 }";
+    let Registry { upstreams, splits, .. } = parse(text).unwrap();
+    assert_eq!(
+        [&upstreams[0].urls[..], &upstreams[1].urls].concat(),
+        ["http://host:8000/v1", "https://x/api/v3", "http://y/v1"]
+    );
+    assert_eq!((&*upstreams[0].model, upstreams[0].price), ("a", HourlyRate::from_usd(2.0).map(Price::Hourly)));
+    assert!(matches!(upstreams[1].price, Some(Price::Tokens(prices)) if prices.cost(1_000, 50) == NanoUsd(150_000)));
+    assert_eq!(splits[0].shares, [("a".into(), 9), ("b".into(), 1)]);
+}
+
+#[test]
+fn errors_in_how_models_are_served_name_their_cause() {
+    let hosted = "[models.hosted]\nupstream = 'http://host'\n";
+    let errors = [
+        format!("{MODEL}precision = 'stored'"),
+        "[models.m]\nsource = 'absent.gguf'".into(),
+        format!("{MODEL}fallback = 'hostd'\n{hosted}"),
+        format!("{MODEL}fallback = 'hosted'\n{hosted}fallback = 'chat'"),
+        format!("{hosted}precision = 'q8'"),
+        format!("{hosted}hourly_usd = 1\noutput_usd_per_million = 1"),
+        "[models.m]\nupstream = { url = 'host:8000' }".into(),
+        "[models.m]\nupstream = { model = 'x' }".into(),
+        "[models.m]\nupstream = { api_base = 'http://host' }".into(),
+        "[models.m]\nupstream = { url = 'http://host', api_key_env = 'sk-123' }".into(),
+        format!("{MODEL}[models.both]\nsplit = {{ chta = 1 }}"),
+        format!("{MODEL}[models.both]\nsplit = {{ chat = 0 }}"),
+        format!("{MODEL}[pools.p]\nprovider = 'process'\nmax_machines = 0"),
+        format!("{MODEL}[pools.p]\nprovider = 'process'\nhourly_usd = 2\n[fleet]\nmax_hourly_usd = 1"),
+    ];
+    insta::assert_snapshot!(errors.map(|text| parse(&text).unwrap_err().to_string()).join("\n\n"));
 }

@@ -31,6 +31,7 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     arrivals: u64,
     preemptions: u64,
+    indivisible: bool,
 }
 
 pub struct Arrival {
@@ -80,19 +81,37 @@ impl Scheduler {
             running: Vec::new(),
             arrivals: 0,
             preemptions: 0,
+            indivisible: false,
         }
+    }
+
+    /// For an encoder, where a position depends on later ones: each sequence is computed in one step,
+    /// and shares no page.
+    #[must_use]
+    pub fn indivisible(self) -> Self {
+        Self { indivisible: true, ..self }
+    }
+
+    /// A sequence that holds a page past the new end is recomputed. The longest must still fit.
+    pub fn resize(&mut self, kv_pages: usize) {
+        let is_cut = |sequence: &Sequence| sequence.pages.iter().any(|&page| page as usize >= kv_pages);
+        while let Some(index) = self.running.iter().position(is_cut) {
+            self.preempt(index);
+        }
+        self.pages.resize(kv_pages);
     }
 
     /// The most tokens that one sequence may ever be planned with.
     pub fn longest_sequence(&self) -> usize {
-        self.pages.capacity() * PAGE_TOKENS
+        let held = self.pages.capacity() * PAGE_TOKENS;
+        if self.indivisible { held.min(self.limits.tokens) } else { held }
     }
 
     pub fn add(&mut self, arrival: Arrival) {
         assert!(arrival.logits_from < arrival.tokens.len() && arrival.tokens.len() <= self.longest_sequence());
         self.arrivals += 1;
         let lane = self.lanes.join(&arrival.workload, arrival.priority);
-        self.lanes[lane].waiting.push_back(Sequence::new(arrival, lane, self.arrivals));
+        self.lanes[lane].waiting.push_back(Sequence::new(arrival, lane, self.arrivals, !self.indivisible));
     }
 
     /// Gives a running sequence the token that its last logits led to.
@@ -184,7 +203,7 @@ impl Scheduler {
             let Some(lane) = self.lanes.least_served(priority, wants_turn) else { return };
             let spare = step.budget.saturating_sub(self.answering(priority).count());
             match reading(lane) {
-                Some(index) if spare > 0 => {
+                Some(index) if spare >= if self.indivisible { self.running[index].uncomputed() } else { 1 } => {
                     self.advance(index, spare, step);
                     if self.running[index].uncomputed() > 0 {
                         return;

@@ -56,6 +56,15 @@ impl Pages {
         self.capacity
     }
 
+    /// No page past the new end may be held.
+    pub fn resize(&mut self, capacity: usize) {
+        (capacity..self.pages.len()).for_each(|id| self.unpublish(id as PageId));
+        self.pages.truncate(capacity);
+        self.blank.retain(|&id| (id as usize) < capacity);
+        self.idle.retain(|_, id| (*id as usize) < capacity);
+        self.capacity = capacity;
+    }
+
     /// Pages that no sequence holds.
     pub fn available(&self) -> usize {
         self.capacity - self.pages.len() + self.blank.len() + self.idle.len()

@@ -23,13 +23,19 @@ pub struct Sequence {
     /// The first position whose logits are still wanted. No page from there on can be reused.
     logits_from: usize,
     pub pages: Vec<PageId>,
-    root: Prefix,
+    /// `None` if its pages are not to be shared.
+    root: Option<Prefix>,
     /// One for each full page of `tokens`.
     prefixes: Vec<Prefix>,
 }
 
 impl Sequence {
-    pub fn new(Arrival { id, workload, priority, tokens, logits_from }: Arrival, lane: usize, arrival: u64) -> Self {
+    pub fn new(
+        Arrival { id, workload, priority, tokens, logits_from }: Arrival,
+        lane: usize,
+        arrival: u64,
+        shares: bool,
+    ) -> Self {
         let mut sequence = Self {
             id,
             priority,
@@ -40,7 +46,7 @@ impl Sequence {
             computed: 0,
             logits_from,
             pages: Vec::new(),
-            root: Prefix::root(&workload),
+            root: shares.then(|| Prefix::root(&workload)),
             prefixes: Vec::new(),
         };
         sequence.name_full_pages();
@@ -62,8 +68,8 @@ impl Sequence {
 
     /// Takes a page for every token, reusing what it can, if that leaves `headroom` pages available.
     pub fn try_claim(&mut self, pages: &mut Pages, headroom: usize) -> bool {
-        let reusable = &self.prefixes[..self.logits_from / PAGE_TOKENS];
-        let found: Vec<PageId> = reusable.iter().map_while(|prefix| pages.find(prefix)).collect();
+        let reusable = self.prefixes.iter().take(self.logits_from / PAGE_TOKENS);
+        let found: Vec<PageId> = reusable.map_while(|prefix| pages.find(prefix)).collect();
         let already_held = found.iter().filter(|&&page| pages.is_held(page)).count();
         if self.missing_pages() - already_held + headroom > pages.available() {
             return false;
@@ -86,7 +92,8 @@ impl Sequence {
     /// requests that arrive together share their prefix within the very step that computes it.
     pub fn advance(&mut self, most: usize, pages: &mut Pages) -> Planned {
         let positions = self.computed..self.computed + most.min(self.uncomputed());
-        filled_pages(&positions).for_each(|page| pages.publish(self.pages[page], self.prefixes[page]));
+        let named = filled_pages(&positions).take_while(|&page| page < self.prefixes.len());
+        named.for_each(|page| pages.publish(self.pages[page], self.prefixes[page]));
         let logits = positions.end.saturating_sub(self.logits_from);
         self.computed = positions.end;
         self.logits_from += logits;
@@ -107,8 +114,9 @@ impl Sequence {
     }
 
     fn name_full_pages(&mut self) {
+        let Some(root) = &self.root else { return };
         for page in self.tokens.chunks_exact(PAGE_TOKENS).skip(self.prefixes.len()) {
-            self.prefixes.push(self.prefixes.last().unwrap_or(&self.root).followed_by(page));
+            self.prefixes.push(self.prefixes.last().unwrap_or(root).followed_by(page));
         }
     }
 }

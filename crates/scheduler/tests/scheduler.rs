@@ -22,7 +22,8 @@ struct World {
     /// For each slot of the KV cache, the workload and the whole context that it was computed from.
     slots: HashMap<(PageId, usize), (Workload, Vec<TokenId>)>,
     arrivals: u64,
-    only_app: bool,
+    /// Nothing has let a sequence pass an older one.
+    is_in_order: bool,
 }
 
 struct Live {
@@ -41,7 +42,7 @@ impl World {
             live: BTreeMap::new(),
             slots: HashMap::new(),
             arrivals: 0,
-            only_app: true,
+            is_in_order: true,
         }
     }
 
@@ -57,7 +58,7 @@ impl World {
         score_prompt: bool,
     ) -> SequenceId {
         self.arrivals += 1;
-        self.only_app &= workload == APP;
+        self.is_in_order &= workload == APP;
         let (id, logits_from) = (SequenceId(self.arrivals), if score_prompt { 0 } else { tokens.len() - 1 });
         self.scheduler.add(Arrival {
             id,
@@ -105,7 +106,7 @@ impl World {
         // The highest priority always moves; and where one workload has had the engine to itself, its oldest do.
         assert_eq!(plan.first().map(|planned| planned.priority), self.live.values().map(|live| live.workload.1).min());
         let is_planned = |id| plan.iter().any(|planned| planned.id == id);
-        if self.only_app {
+        if self.is_in_order {
             assert!(self.live.keys().take(plan.len()).all(|&id| is_planned(id)));
         }
 
@@ -261,4 +262,34 @@ fn a_flood_gets_no_more_tokens_than_a_workload_that_comes_after_it() {
         let tokens = world.tokens_over(300);
         assert!((0.8..1.25).contains(&(tokens["other-app"] as f64 / tokens["app"] as f64)), "{tokens:?}");
     }
+}
+
+#[test]
+fn a_cache_may_shrink_and_grow_between_any_two_steps() {
+    let mut random = fastrand::Rng::with_seed(12);
+    // Shrinking preempts by where a page is, not by age.
+    let mut world = World { is_in_order: false, ..World::new(48, 8, 40) };
+    for _ in 0..2_000 {
+        world.add(vec![random.u32(..3); random.usize(1..50)], random.usize(1..30), false);
+        let pages = random.usize(5..40);
+        world.scheduler.resize(pages);
+        world.slots.retain(|(page, _), _| (*page as usize) < pages);
+        while !world.live.is_empty() && (world.live.len() > 6 || random.bool()) {
+            world.step();
+            assert!(world.scheduler.load().pages_held <= pages);
+        }
+    }
+    world.drain();
+}
+
+#[test]
+fn an_encoders_texts_are_packed_whole_and_share_no_page() {
+    let mut world = World::new(100, 8, 32);
+    world.scheduler = Scheduler::new(world.limits, 32).indivisible();
+    [40, 40, 40, 1, 59, 100].into_iter().for_each(|length| _ = world.add(vec![7; length], 0, false));
+    let steps = [(); 3].map(|()| world.step().into_iter().map(|planned| planned.positions).collect::<Vec<_>>());
+    assert_eq!(
+        steps.map(|step| step.into_iter().map(|positions| positions.len()).collect::<Vec<_>>()),
+        [vec![40, 40], vec![40, 59, 1], vec![100]]
+    );
 }

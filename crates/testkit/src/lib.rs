@@ -5,6 +5,7 @@ pub mod http;
 pub mod reference;
 pub mod scripted;
 pub mod tiny;
+pub mod upstream;
 pub mod webhook;
 
 use std::path::{Path, PathBuf};

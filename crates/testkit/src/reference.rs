@@ -7,6 +7,8 @@ use serde_json::Value;
 
 pub const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const DEFAULT: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+pub const EMBEDDER: &str = "sentence-transformers/all-MiniLM-L6-v2";
+pub const RERANKER: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
 
 #[derive(Deserialize)]
 pub struct Case {
@@ -25,6 +27,5 @@ pub fn cases(repo: &str) -> Vec<Case> {
 
 /// Downloads the model on first use, into the standard hub cache.
 pub fn checkpoint(repo: &str) -> Checkpoint {
-    let source = Source::Hub { repo: repo.into(), revision: "main".into() };
-    Checkpoint::open(&source, &Hub::from_env()).unwrap_or_else(|error| panic!("{error}"))
+    Checkpoint::open(&Source::hub(repo), &Hub::from_env()).unwrap_or_else(|error| panic!("{error}"))
 }

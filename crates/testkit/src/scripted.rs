@@ -100,6 +100,11 @@ impl Model for Scripted {
         Ok(Pass::Complete)
     }
 
+    fn resize_cache(&mut self, kv_pages: usize) -> Result<(), ModelError> {
+        self.pages.retain(|&page, _| (page as usize) < kv_pages);
+        Ok(())
+    }
+
     fn work(&self) -> Work {
         Work { per_token: 1_000, per_attended_position: 1, per_logit_row: 100 }
     }

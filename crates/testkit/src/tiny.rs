@@ -54,7 +54,7 @@ pub fn folder(config_changes: &Value, seed: u64) -> TempDir {
     write_json(folder.path(), "tokenizer.json", &tokenizer());
     let text_config = json!({ "chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "<|im_end|>" });
     write_json(folder.path(), "tokenizer_config.json", &text_config);
-    let tensors = Architecture::from_config(config).unwrap().tensors().collect::<Vec<_>>();
+    let tensors = Architecture::from_config(config).unwrap().tensors();
     write_weights(&folder.path().join("model.safetensors"), &tensors, seed);
     folder
 }
@@ -71,7 +71,7 @@ pub fn write_json(folder: &Path, name: &str, value: &Value) {
 pub fn write_weights(path: &Path, tensors: &[(String, Vec<usize>)], seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut values = |(name, shape): &(String, Vec<usize>)| -> Vec<u8> {
-        let centre = if name.contains("norm") { 1.0 } else { 0.0 };
+        let centre = if name.to_lowercase().contains("norm") { 1.0 } else { 0.0 };
         let spread = shape.get(1).map_or(0.5, |&inputs| 3.5 / (inputs as f32).sqrt());
         (0..shape.iter().product()).flat_map(|_| (centre + (random.f32() - 0.5) * spread).to_le_bytes()).collect()
     };

@@ -1,11 +1,10 @@
 //! A Slack-style webhook on loopback.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::Write;
 use std::net::TcpListener;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use serde_json::Value;
 
 pub struct Webhook {
     pub url: String,
@@ -19,12 +18,7 @@ impl Webhook {
         let texts = Arc::clone(&webhook.texts);
         std::thread::spawn(move || {
             for mut socket in listener.incoming().flatten() {
-                let mut reader = BufReader::new(&socket);
-                let head: Vec<_> =
-                    (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-                let length =
-                    head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap().parse().unwrap();
-                let body: Value = serde_json::from_reader(reader.take(length)).unwrap();
+                let (_, body) = crate::upstream::read_request(&socket);
                 texts.lock().push(body["text"].as_str().unwrap().to_owned());
                 let _ = socket.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\nok");
             }

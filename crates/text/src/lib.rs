@@ -8,6 +8,7 @@ mod tokenizer;
 mod transcriber;
 mod vocabulary;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use aloft_types::{ApiError, Conversation, ErrorKind, TokenId};
@@ -16,7 +17,7 @@ pub use template::ChatTemplate;
 pub use transcriber::Transcriber;
 pub use vocabulary::Vocabulary;
 
-use files::TextFiles;
+use files::{Sources, TextFiles};
 use tokenizer::Tokenizer;
 
 #[derive(Debug, thiserror::Error)]
@@ -24,12 +25,6 @@ use tokenizer::Tokenizer;
 pub struct LoadError {
     pub path: PathBuf,
     pub problem: String,
-}
-
-impl LoadError {
-    fn new(path: &Path, problem: impl ToString) -> Self {
-        Self { path: path.to_owned(), problem: problem.to_string() }
-    }
 }
 
 /// One model's tokenizer, chat template and end tokens.
@@ -41,19 +36,22 @@ pub struct ModelText {
 }
 
 impl ModelText {
-    pub fn load(folder: &Path) -> Result<Self, LoadError> {
-        let files = TextFiles::read(folder)?;
-        let path = folder.join("tokenizer.json");
-        let tokenizer = Tokenizer::parse(&files::read(&path)?).map_err(|error| LoadError::new(&path, error))?;
-        let vocabulary = Vocabulary::of(tokenizer.inner()).map_err(|error| LoadError::new(&path, error))?;
+    /// `files` holds each file's contents by its name. Errors name `origin`.
+    pub fn new(origin: &Path, files: &BTreeMap<&'static str, String>) -> Result<Self, LoadError> {
+        const TOKENIZER: &str = "tokenizer.json";
+        let sources = Sources { origin, files };
+        let files = TextFiles::read(&sources)?;
+        let tokenizer = Tokenizer::parse(sources.text(TOKENIZER).unwrap_or_default())
+            .map_err(|error| sources.error(TOKENIZER, error))?;
+        let vocabulary = Vocabulary::of(tokenizer.inner()).map_err(|error| sources.error(TOKENIZER, error))?;
 
         let named_end = files.special_tokens.get("eos_token").and_then(|token| tokenizer.inner().token_to_id(token));
         let mut end_tokens: Vec<TokenId> = files.end_tokens.into_iter().chain(named_end).collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let template = files.template.map(|(path, source)| {
-            ChatTemplate::compile(&source, files.special_tokens).map_err(|error| LoadError::new(&path, error))
+        let template = files.template.map(|(name, source)| {
+            ChatTemplate::compile(&source, files.special_tokens).map_err(|error| sources.error(name, error))
         });
         Ok(Self { tokenizer, vocabulary, template: template.transpose()?, end_tokens })
     }
@@ -71,6 +69,22 @@ impl ModelText {
     pub fn encode_prompt(&self, text: &str, context: usize) -> Result<Vec<TokenId>, ApiError> {
         self.check_size(text, context)?;
         self.tokenizer.encode_prompt(text).map_err(untokenizable)
+    }
+
+    /// What an encoder reads: one text, or a query and a text. Past `cut_at` tokens, the longer loses its end.
+    pub fn encode_texts(
+        &self,
+        query: Option<&str>,
+        text: &str,
+        cut_at: Option<usize>,
+    ) -> Result<Vec<TokenId>, ApiError> {
+        self.tokenizer
+            .encode_texts(query.unwrap_or(text), query.and(Some(text)), cut_at.unwrap_or(usize::MAX))
+            .map_err(untokenizable)
+    }
+
+    pub fn can_chat(&self) -> bool {
+        self.template.is_some()
     }
 
     /// A conversation, up to where the assistant speaks. Only the template can write special tokens.

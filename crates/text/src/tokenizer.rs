@@ -8,8 +8,9 @@ use std::collections::HashSet;
 
 use aho_corasick::AhoCorasick;
 use aloft_types::TokenId;
+use aloft_types::model::SECOND_SEGMENT;
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer, Result};
+use tokenizers::{Encoding, Model, OffsetType, PostProcessor, PreTokenizer, Result, TruncationDirection};
 
 /// Marks come from this private-use plane.
 const MARKS: std::ops::RangeInclusive<char> = '\u{100000}'..='\u{10fffd}';
@@ -41,6 +42,28 @@ impl Tokenizer {
             ([1, 0, ..], [added, own, ..]) if added == own
         );
         Ok(encoding.get_ids()[usize::from(doubled)..].to_vec())
+    }
+
+    pub fn encode_texts(&self, first: &str, second: Option<&str>, cut_at: usize) -> Result<Vec<TokenId>> {
+        let (first, second) = (
+            self.inner.encode_fast(first, false)?,
+            second.map(|text| self.inner.encode_fast(text, false)).transpose()?,
+        );
+        let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
+        let room = cut_at.saturating_sub(added);
+        let first_room = room.saturating_sub(second.as_ref().map_or(0, Encoding::len)).max(room / 2).min(first.len());
+        let cut = |mut encoding: Encoding, room: usize| {
+            encoding.truncate(room, 0, TruncationDirection::Right);
+            encoding.take_overflowing();
+            encoding
+        };
+        let whole = self.inner.post_process(
+            cut(first, first_room),
+            second.map(|second| cut(second, room - first_room)),
+            true,
+        )?;
+        let marked = |(id, segment): (&TokenId, &u32)| if *segment == 0 { *id } else { id | SECOND_SEGMENT };
+        Ok(whole.get_ids().iter().zip(whole.get_type_ids()).map(marked).collect())
     }
 
     /// Marks every special token's spelling within `value`, and returns the mark.

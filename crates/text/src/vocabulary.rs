@@ -23,8 +23,9 @@ impl Vocabulary {
         let decoder = serde_json::to_value(tokenizer.get_decoder()).map_err(|error| error.to_string())?;
         let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), Vec::as_slice);
         let has = |kind: &str| steps.iter().any(|step| step["type"] == kind);
-        if !["ByteLevel", "ByteFallback", "Metaspace"].into_iter().any(has) {
-            return Err("its decoder is neither byte-level nor SentencePiece".into());
+        // WordPiece is only for encoders, which write no text.
+        if !["ByteLevel", "ByteFallback", "Metaspace", "WordPiece"].into_iter().any(has) {
+            return Err("its decoder is not byte-level, SentencePiece or WordPiece".into());
         }
         let alphabet = has("ByteLevel").then(byte_alphabet);
 

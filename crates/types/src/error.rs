@@ -36,6 +36,10 @@ pub enum ErrorKind {
     NoWorker,
     WorkersLost,
     LedgerUnavailable,
+    UpstreamBusy,
+    UpstreamFailed,
+    UpstreamTimeout,
+    BadRegistry,
 }
 
 impl ApiError {
@@ -73,6 +77,22 @@ impl ErrorKind {
         self.status_and_code().1
     }
 
+    /// The fault is the model's and not the request's, so another model may do better.
+    pub fn is_outage(self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self,
+            QueueFull
+                | QueueTimeout
+                | Overloaded
+                | NoWorker
+                | WorkersLost
+                | UpstreamBusy
+                | UpstreamFailed
+                | UpstreamTimeout
+        )
+    }
+
     fn status_and_code(self) -> (u16, &'static str) {
         match self {
             Self::InvalidJson => (400, "invalid_json"),
@@ -97,6 +117,10 @@ impl ErrorKind {
             Self::NoWorker => (503, "no_worker"),
             Self::WorkersLost => (503, "workers_lost"),
             Self::LedgerUnavailable => (503, "ledger_unavailable"),
+            Self::UpstreamBusy => (429, "upstream_busy"),
+            Self::UpstreamFailed => (502, "upstream_failed"),
+            Self::UpstreamTimeout => (504, "upstream_timeout"),
+            Self::BadRegistry => (422, "registry_refused"),
         }
     }
 }

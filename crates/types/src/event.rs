@@ -16,6 +16,13 @@ pub enum Event {
         choice: usize,
         reason: FinishReason,
     },
+    /// An encoder's answer to one input: its embedding, or its one score.
+    Vector {
+        choice: usize,
+        values: Arc<[f32]>,
+    },
+    /// A chunk of an upstream's stream, or its whole reply, as a JSON object.
+    Foreign(Arc<str>),
     /// The last event of a whole answer.
     Done(Usage),
 }
@@ -76,12 +83,14 @@ impl Usage {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Answer {
     pub choices: Vec<Choice>,
+    pub foreign: Vec<Arc<str>>,
     pub usage: Usage,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Choice {
     pub content: Delta,
+    pub vector: Arc<[f32]>,
     pub finish: Option<FinishReason>,
 }
 
@@ -94,6 +103,8 @@ impl Answer {
                 content.logprobs.extend(delta.logprobs);
             }
             Event::Finish { choice, reason } => self.choice(choice).finish = Some(reason),
+            Event::Vector { choice, values } => self.choice(choice).vector = values,
+            Event::Foreign(part) => self.foreign.push(part),
             Event::Done(usage) => self.usage = usage,
         }
     }

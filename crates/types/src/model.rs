@@ -13,6 +13,9 @@ pub const PAGE_TOKENS: usize = 16;
 /// The most rows of logits that a model holds at once.
 pub const LOGIT_ROWS: usize = 32;
 
+/// Set in an encoder's token to mark it as part of the second text of a pair.
+pub const SECOND_SEGMENT: TokenId = 1 << 31;
+
 pub type PageId = u32;
 
 pub type ModelError = Box<dyn std::error::Error + Send + Sync>;
@@ -30,7 +33,15 @@ pub trait Model: Send {
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass, ModelError>;
 
+    /// The pages that stay keep their contents.
+    fn resize_cache(&mut self, kv_pages: usize) -> Result<(), ModelError>;
+
     fn work(&self) -> Work;
+
+    /// An encoder reads each sequence whole, and its one row for it is an embedding or a score.
+    fn is_encoder(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

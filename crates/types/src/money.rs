@@ -94,6 +94,21 @@ impl HourlyRate {
     }
 }
 
+/// What an upstream charges for a million tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TokenPrices {
+    pub input: NanoUsd,
+    pub output: NanoUsd,
+}
+
+impl TokenPrices {
+    /// Rounded once, half up.
+    pub fn cost(self, input_tokens: usize, output_tokens: usize) -> NanoUsd {
+        let exact = u128::from(self.input.0) * input_tokens as u128 + u128::from(self.output.0) * output_tokens as u128;
+        NanoUsd(((exact + 500_000) / 1_000_000).try_into().unwrap_or(u64::MAX))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

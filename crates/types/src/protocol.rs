@@ -1,5 +1,6 @@
 //! What a gateway and a worker say to each other. It is tokens only: the gateway owns text.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use crate::model::Speed;
 use crate::{BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, Precision, Priority, Sampling, Source, TokenId};
 
 /// Raise it with any change to a type in this file, or to one that they hold.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The gateway's first word.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -66,6 +67,7 @@ pub enum Message {
 /// One worker's copy of a model.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replica {
+    /// Names one version of the model. Only `kv_pages` can differ between two replicas of it.
     pub model: String,
     pub files: Files,
     pub precision: Precision,
@@ -77,10 +79,21 @@ pub struct Replica {
 /// Names the same bytes on every machine.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Files {
-    /// A hub model at one commit, or a folder on the gateway's machine.
+    /// A hub model at one commit, or a folder or a file on the gateway's machine.
     pub source: Source,
-    /// For a folder, what a worker needs from it.
+    /// What a worker needs from [`Self::folder`].
     pub digests: Vec<FileDigest>,
+}
+
+impl Files {
+    /// `None` for a hub model.
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.source {
+            Source::Hub { .. } => None,
+            Source::Folder(folder) => Some(folder),
+            Source::Gguf(file) => file.parent(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +142,8 @@ pub enum Update {
         id: TokenId,
         score: Option<Score>,
     },
+    /// All that an encoder makes of its sequence.
+    Vector(Arc<[f32]>),
     /// The sequence's share of a step.
     Used(DeviceTime),
     /// Sent exactly once for every sequence, last.

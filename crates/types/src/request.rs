@@ -27,11 +27,27 @@ pub struct Request {
 }
 
 impl Request {
+    /// One greedy answer to each input, of any length.
+    pub fn new(input: Input) -> Self {
+        Self {
+            input,
+            choices: 1,
+            max_tokens: None,
+            sampling: Sampling::greedy(),
+            seed: None,
+            stop: Vec::new(),
+            ignore_eos: false,
+            logprobs: None,
+            echo: false,
+        }
+    }
+
     /// How many sequences the engine runs for this request.
     pub fn sequences(&self) -> usize {
         match &self.input {
             Input::Chat(_) => self.choices,
             Input::Prompts(prompts) => prompts.len() * self.choices,
+            Input::Texts(texts) => texts.texts.len(),
         }
     }
 
@@ -45,6 +61,17 @@ impl Request {
 pub enum Input {
     Chat(Conversation),
     Prompts(Vec<Prompt>),
+    Texts(Texts),
+}
+
+/// What an encoder is to read.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Texts {
+    /// With one, each text is scored against it. Without, each is embedded.
+    pub query: Option<String>,
+    pub texts: Vec<String>,
+    /// The client would have an input cut to this many tokens, or to the context, and not refused.
+    pub cut_at: Option<usize>,
 }
 
 impl Input {
@@ -53,6 +80,8 @@ impl Input {
         match self {
             Self::Chat(_) => "messages",
             Self::Prompts(_) => "prompt",
+            Self::Texts(Texts { query: None, .. }) => "input",
+            Self::Texts(_) => "documents",
         }
     }
 }

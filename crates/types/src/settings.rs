@@ -26,35 +26,66 @@ pub trait Named: Copy + 'static {
 /// Where a model's files are.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
-    Hub { repo: String, revision: String },
+    /// `gguf` is one file's path within the repository.
+    Hub {
+        repo: String,
+        revision: String,
+        gguf: Option<String>,
+    },
     Folder(PathBuf),
+    Gguf(PathBuf),
+}
+
+impl Source {
+    pub fn hub(repo: &str) -> Self {
+        Self::Hub { repo: repo.into(), revision: "main".into(), gguf: None }
+    }
+
+    /// A GGUF file was quantized with care, and is left as it is.
+    pub fn default_precision(&self) -> Precision {
+        match self {
+            Self::Gguf(_) | Self::Hub { gguf: Some(_), .. } => Precision::Stored,
+            _ => Precision::Q8,
+        }
+    }
 }
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Hub { repo, gguf: Some(file), .. } => write!(f, "{repo}/{file}"),
             Self::Hub { repo, .. } => f.write_str(repo),
-            Self::Folder(path) => path.display().fmt(f),
+            Self::Folder(path) | Self::Gguf(path) => path.display().fmt(f),
         }
     }
 }
 
-/// How weights are held in memory.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// How weights are held in memory. The KV cache is f16, except at `F32`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
-    /// 8-bit weights in blocks of 32, and an f16 KV cache.
-    #[default]
+    Q4,
     Q8,
+    Bf16,
     F32,
+    /// Each matrix as its file has it.
+    Stored,
+}
+
+impl Precision {
+    /// Those that any file can be loaded at, smallest first.
+    pub const CONVERSIONS: [Self; 4] = [Self::Q4, Self::Q8, Self::Bf16, Self::F32];
 }
 
 impl Named for Precision {
-    const ALL: &[Self] = &[Self::Q8, Self::F32];
+    const ALL: &[Self] = &[Self::Q4, Self::Q8, Self::Bf16, Self::F32, Self::Stored];
 
     fn name(self) -> &'static str {
         match self {
+            Self::Q4 => "q4",
             Self::Q8 => "q8",
+            Self::Bf16 => "bf16",
             Self::F32 => "f32",
+            Self::Stored => "stored",
         }
     }
 }

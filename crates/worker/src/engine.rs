@@ -9,6 +9,7 @@ use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, FinishReason, Priority};
 
 use crate::generation::{Generation, Outcome};
+use crate::logits;
 
 pub struct Engine {
     model: Box<dyn Model>,
@@ -19,7 +20,17 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
-        Self { work: model.work(), model, scheduler: Scheduler::new(limits, kv_pages), generations: HashMap::new() }
+        let scheduler = Scheduler::new(limits, kv_pages);
+        let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
+        Self { work: model.work(), model, scheduler, generations: HashMap::new() }
+    }
+
+    pub fn into_model(self) -> Box<dyn Model> {
+        self.model
+    }
+
+    pub fn resize(&mut self, kv_pages: usize) -> Result<(), ModelError> {
+        self.model.resize_cache(kv_pages).map(|()| self.scheduler.resize(kv_pages))
     }
 
     /// The highest priority that has work. `None` when idle.
@@ -36,7 +47,8 @@ impl Engine {
         let room = self.scheduler.longest_sequence();
         let ending = if sequence.prompt.is_empty() || sequence.prompt.len() + sequence.max_tokens > room {
             Ending::Failed(format!("a sequence must have from 1 to {room} tokens"))
-        } else if sequence.generated.len() >= sequence.max_tokens && !sequence.score_prompt {
+        } else if sequence.generated.len() >= sequence.max_tokens && !sequence.score_prompt && !self.model.is_encoder()
+        {
             Ending::Finished(FinishReason::Length)
         } else {
             let tokens = [&sequence.prompt[..], &sequence.generated].concat();
@@ -75,11 +87,17 @@ impl Engine {
         let chunks = self.scheduler.chunks(&plan);
         let mut rows =
             plan.iter().zip(&chunks).flat_map(|(planned, chunk)| chunk.logit_positions().map(|at| (planned.id, at)));
+        let absorb = if self.model.is_encoder() { Generation::absorb_vector } else { Generation::absorb };
         let mut absorb = |logits: &[f32]| {
             if let Some((id, position)) = rows.next()
                 && let Some(generation) = self.generations.get_mut(&id)
             {
-                outcomes.extend(generation.absorb(position, logits, &mut report).map(|outcome| (id, outcome)));
+                let outcome = if logits::are_finite(logits) {
+                    absorb(generation, position, logits, &mut report)
+                } else {
+                    Some(Outcome::End(Ending::Failed("the model produced logits that are not numbers".into())))
+                };
+                outcomes.extend(outcome.map(|outcome| (id, outcome)));
             }
         };
         let pass = match self.model.forward(&chunks, &mut absorb, &mut || outranked(priority)) {
@@ -118,16 +136,17 @@ impl Engine {
 }
 
 /// Times a short prompt and a short answer, on a model that has not yet been given to an engine.
-pub fn measure_speed(model: &mut dyn Model, kv_pages: usize) -> Result<Speed, ModelError> {
+pub fn measure_speed(model: &mut dyn Model, context: usize) -> Result<Speed, ModelError> {
     const PAGES: [u32; 2] = [0, 1];
     let mut time = |tokens: &[u32]| {
-        let started = Instant::now();
-        model.forward(&[Chunk { tokens, start: 0, pages: &PAGES, logits: 1 }], &mut |_| (), &mut || false)?;
-        Ok::<_, ModelError>(started.elapsed() / tokens.len() as u32)
+        let (started, mut is_sound) = (Instant::now(), true);
+        let chunk = Chunk { tokens, start: 0, pages: &PAGES, logits: 1 };
+        model.forward(&[chunk], &mut |row| is_sound = logits::are_finite(row), &mut || false)?;
+        is_sound.then(|| started.elapsed() / tokens.len() as u32).ok_or(ModelError::from("its output is not numbers"))
     };
     // The first pass also pays for touching the memory.
     let per_output_token = time(&[0])?.min(time(&[0])?).min(time(&[0])?);
-    Ok(Speed { per_output_token, per_input_token: time(&vec![0; kv_pages.min(PAGES.len()) * PAGE_TOKENS])? })
+    Ok(Speed { per_output_token, per_input_token: time(&vec![0; context.min(PAGES.len() * PAGE_TOKENS)])? })
 }
 
 /// Splits `time` in proportion to `work`. The shares add up to `time` exactly.

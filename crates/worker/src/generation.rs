@@ -39,12 +39,15 @@ impl Generation {
         }
     }
 
+    /// Takes an encoder's one row.
+    pub fn absorb_vector(&mut self, _position: usize, vector: &[f32], report: &mut Report) -> Option<Outcome> {
+        report.push((self.sequence.id, Update::Vector(vector.into())));
+        Some(Outcome::End(Ending::Finished(FinishReason::Stop)))
+    }
+
     /// Takes the logits that follow `position`. There is an outcome once they follow the last token.
     pub fn absorb(&mut self, position: usize, logits: &[f32], report: &mut Report) -> Option<Outcome> {
         let Sequence { id, prompt, generated, max_tokens, end_tokens, logprobs, .. } = &mut self.sequence;
-        if !logits::are_finite(logits) {
-            return Some(Outcome::End(Ending::Failed("the model produced logits that are not numbers".into())));
-        }
         if let Some(&next) = prompt.get(position + 1) {
             report.push((*id, Update::PromptScore(logits::score(logits, next, logprobs.unwrap_or(0)))));
         }

@@ -49,7 +49,7 @@ impl Shelf {
 
     pub fn hold(&mut self, wanted: Vec<Replica>, outlet: &mut Outlet) {
         let mut report = Report::new();
-        for mut unwanted in self.held.extract_if(.., |held| !wanted.contains(&held.replica)) {
+        for mut unwanted in self.held.extract_if(.., |held| !held.follow(&wanted)) {
             unwanted.engine.end_all(&mut report);
             tracing::info!(model = unwanted.replica.model, "unloaded");
         }
@@ -61,13 +61,14 @@ impl Shelf {
 
     pub fn receive(&mut self, replica: Replica, outcome: Result<Box<dyn Model>, String>, outlet: &mut Outlet) {
         self.is_loading = false;
-        match self.wanted.contains(&replica).then_some(outcome).map(|outcome| Held::new(&replica, outcome?)) {
+        let wanted = self.wanted.iter().find(|wanted| wanted.model == replica.model);
+        match wanted.map(|wanted| Held::new(wanted, outcome?)) {
             Some(Ok(held)) => {
                 outlet(held.announcement());
                 self.held.push(held);
             }
             Some(Err(problem)) => {
-                self.wanted.retain(|wanted| *wanted != replica);
+                self.wanted.retain(|wanted| wanted.model != replica.model);
                 outlet(Message::LoadFailed { model: replica.model, problem });
             }
             None => {}
@@ -76,7 +77,7 @@ impl Shelf {
     }
 
     fn load_next(&mut self) {
-        let missing = self.wanted.iter().find(|wanted| self.held.iter().all(|held| held.replica != **wanted));
+        let missing = self.wanted.iter().find(|wanted| self.held.iter().all(|held| held.replica.model != wanted.model));
         let Some(replica) = missing.filter(|_| !self.is_loading).cloned() else { return };
         let (loader, inputs) = (Arc::clone(&self.loader), self.inputs.clone());
         self.is_loading = true;
@@ -90,9 +91,19 @@ impl Shelf {
 impl Held {
     /// Measures on the thread that steps, where nothing else competes with it.
     fn new(replica: &Replica, mut model: Box<dyn Model>) -> Result<Self, String> {
+        // Its share of the memory may have changed while it loaded.
+        model.resize_cache(replica.kv_pages).map_err(|error| format!("its KV cache cannot be reserved: {error}"))?;
         let speed =
-            measure_speed(&mut *model, replica.kv_pages).map_err(|error| format!("its first step failed: {error}"))?;
+            measure_speed(&mut *model, replica.context).map_err(|error| format!("its first step failed: {error}"))?;
         Ok(Self { replica: replica.clone(), engine: Engine::new(model, replica.batch, replica.kv_pages), speed })
+    }
+
+    /// Takes on the size that it is now wanted at. False if it is not wanted, or cannot.
+    fn follow(&mut self, wanted: &[Replica]) -> bool {
+        let Some(Replica { kv_pages, .. }) = wanted.iter().find(|wanted| wanted.model == self.replica.model) else {
+            return false;
+        };
+        std::mem::replace(&mut self.replica.kv_pages, *kv_pages) == *kv_pages || self.engine.resize(*kv_pages).is_ok()
     }
 
     fn announcement(&self) -> Message {

@@ -7,7 +7,11 @@ const MORE_POOLS: &str = "[pools.small]\nprovider = 'process'\nmemory = '500 KiB
     [pools.mine]\nprovider = 'manual'\n";
 
 fn transcript(registry: &str, arguments: &[&str]) -> String {
-    let output = aloft(project(registry).path(), arguments).output().unwrap();
+    transcript_in(project(registry).path(), arguments)
+}
+
+fn transcript_in(folder: &std::path::Path, arguments: &[&str]) -> String {
+    let output = aloft(folder, arguments).output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     format!("$ aloft {}\n{printed}[exit {}]\n", arguments.join(" "), output.status.code().unwrap())
 }
@@ -25,9 +29,36 @@ fn check_reports_the_fit_or_the_fault() {
             transcript(&valid.replace("'.'", "'org/never-fetched'"), &["check"]),
             transcript(&valid, &["check", "--config", "absent.toml"]),
             transcript(&format!("{valid}{MORE_POOLS}"), &["check"]),
+            transcript(&format!("{valid}pools = ['local', 'small']\n{MORE_POOLS}"), &["check"]),
+            transcript(
+                &format!(
+                    "{valid}[models.far]\nupstream = 'http://host'\n[models.both]\nsplit = {{ chat = 9, far = 1 }}"
+                ),
+                &["check"]
+            ),
         ]
         .join("\n")
     );
+}
+
+#[test]
+fn size_gives_each_precision_and_the_nearest_settings_that_fit() {
+    let llama_8b = aloft_testkit::tiny::config(&json!({
+        "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+    }));
+    let folder = tempfile::tempdir().unwrap();
+    aloft_testkit::tiny::write_json(folder.path(), "config.json", &llama_8b);
+    let size =
+        |arguments: &str| transcript_in(folder.path(), &format!("size . {arguments}").split(' ').collect::<Vec<_>>());
+    let options = [
+        "--context 8192 --concurrency 16 --gpu l4",
+        "--context 4096 --memory 16GB",
+        "--memory 1GiB",
+        "--context 200000",
+        "--gpu A100",
+    ];
+    insta::assert_snapshot!(options.map(size).join("\n"));
 }
 
 #[test]

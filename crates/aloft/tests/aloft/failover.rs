@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aloft_testkit::http::Reply;
 use aloft_testkit::reference::{self, SMALL};
-use aloft_testkit::{eventually, signal};
+use aloft_testkit::signal;
 use serde_json::{Value, json};
 
 use crate::process::{Serving, WORKERS, json_of, project};
@@ -109,22 +109,12 @@ fn two_hundred_streams_come_through_kills_freezes_and_notices_unchanged_and_are_
 }
 
 #[test]
-fn with_no_worker_left_a_stream_and_a_new_request_get_a_clear_error_at_the_deadline() {
-    let project = project(&format!(
-        "[models.m]\nsource = '.'\nqueue_timeout = '3s'\n[pools.only]\nprovider = 'process'\nmin_machines = 1\n{WORKERS}"
-    ));
+fn a_frozen_worker_that_has_the_only_place_is_replaced() {
+    let project =
+        project(&format!("[models.m]\nsource = '.'\n[pools.only]\nprovider = 'process'\nmin_machines = 1\n{WORKERS}"));
     let server = Serving::start(project.path(), &[]);
-    let pid = server.workers("ready", 1)[0]["instance"].as_str().unwrap().to_owned();
-    assert!(signal(&pid, "STOP"));
-    let request = json!({ "model": "m", "prompt": "hi", "stream": true });
-    let reply = server.client.post("/v1/completions", &request);
-    assert!(reply.frames().last().unwrap().contains("error") && !reply.body.contains("[DONE]"), "{}", reply.body);
-    let error = server.client.post("/v1/completions", &request).error(503, "no_worker");
-    assert!(error["message"].to_string().contains("max_machines = 1"), "{error}");
-
-    assert!(signal(&pid, "CONT"));
-    eventually(|| (server.client.get("/ready?model=m").status == 200).then_some(()));
-    assert_eq!(server.workers("ready", 1)[0]["instance"], pid);
-    server.client.post("/v1/completions", &request).chunks();
+    assert!(signal(server.workers("ready", 1)[0]["instance"].as_str().unwrap(), "STOP"));
+    server.client.post("/v1/completions", &json!({ "model": "m", "prompt": "hi", "stream": true })).chunks();
+    assert!(server.decided("end")[0].contains("its successor needs its place"));
     server.stop();
 }

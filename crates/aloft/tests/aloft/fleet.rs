@@ -173,3 +173,75 @@ fn the_daily_audit_goes_to_the_webhook_and_marks_idle_machines() {
     assert!(!worker.1.path().join("powered-off").exists());
     eventually(|| (json_of(project.path(), &["audit"])["machines"] == json!([])).then_some(()));
 }
+
+#[test]
+fn with_no_worker_left_a_stream_and_a_new_request_get_a_clear_error_at_the_deadline() {
+    let project = project(&format!("[models.m]\nsource = '.'\nqueue_timeout = '3s'\n{MANUAL}"));
+    let server = Serving::start(project.path(), &[]);
+    let worker = Manual::start(&server, project.path(), &["--instance", "rack-1"]);
+    let id = server.workers("ready", 1)[0]["id"].clone();
+    assert!(signal(worker.0.id(), "STOP"));
+    let request = json!({ "model": "m", "prompt": "hi", "stream": true });
+    let reply = server.client.post("/v1/completions", &request);
+    assert!(reply.frames().last().unwrap().contains("error") && !reply.body.contains("[DONE]"), "{}", reply.body);
+    let error = server.client.post("/v1/completions", &request).error(503, "no_worker");
+    assert!(error["message"].to_string().contains("is manual, and has 0 connected"), "{error}");
+
+    assert!(signal(worker.0.id(), "CONT"));
+    assert_eq!(server.workers("ready", 1)[0]["id"], id);
+    server.client.post("/v1/completions", &request).chunks();
+
+    // Started again, it is still one machine.
+    drop(worker);
+    server.workers("ready", 0);
+    let mut worker = Manual::start(&server, project.path(), &["--instance", "rack-1"]);
+    server.workers("ready", 1);
+    assert_eq!(json_of(project.path(), &["audit"])["hourly_usd"], 2.0);
+    json_of(project.path(), &["drain", "rack-1"]);
+    assert!(worker.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_worker_gets_a_gguf_file_that_it_lacks_from_the_gateway() {
+    let project = project(&format!("[models.m]\nsource = '/proc/self/cwd/m.gguf'\n{MANUAL}"));
+    std::fs::copy(aloft_testkit::fixture("sentencepiece.gguf"), project.path().join("m.gguf")).unwrap();
+    let server = Serving::start(project.path(), &[]);
+    let worker = Manual::start(&server, project.path(), &[]);
+    assert!(
+        complete(&server, "m")["system_fingerprint"].to_string().contains("_stored_")
+            && worker.1.path().join("cache").exists()
+    );
+}
+
+#[test]
+fn a_machine_is_billed_through_an_outage_and_stays_in_the_audit_when_its_pool_is_gone() {
+    let registry = |pool: &str| {
+        format!("[models.m]\nsource = '.'\n[pools.{pool}]\nprovider = 'process'\nhourly_usd = 3600\n{WORKERS}")
+    };
+    let project = project(&registry("first"));
+    let server = Serving::start(project.path(), &[]);
+    let kill = |server: &Serving| {
+        let worker = server.workers("ready", 1).remove(0);
+        move || assert!(signal(worker["instance"].as_str().unwrap(), "KILL"))
+    };
+    let kill_first = kill(&server);
+    let server = server.restart(project.path(), || {
+        kill_first();
+        std::thread::sleep(Duration::from_secs(3));
+    });
+    let (kill_second, id) = (kill(&server), server.workers("ready", 1)[0]["id"].clone());
+    assert!(json_of(project.path(), &["cost"])["billed_usd"].as_f64() > Some(3.0));
+
+    let _server = server.restart(project.path(), || {
+        kill_second();
+        std::fs::write(
+            project.path().join("models.toml"),
+            registry("other").replace("source", "min_replicas = 0\nsource"),
+        )
+        .unwrap();
+    });
+    let machines = || json_of(project.path(), &["audit"])["machines"].take();
+    assert!(machines()[0]["id"] == id && machines()[0]["orphaned"] == true);
+    json_of(project.path(), &["drain", id.as_str().unwrap()]);
+    assert_eq!(machines(), json!([]));
+}

@@ -7,5 +7,8 @@ mod failover;
 mod fleet;
 mod process;
 mod reference;
+mod reload;
 mod rentals;
+mod retrieval;
 mod same_bits;
+mod verify;

@@ -51,8 +51,10 @@ fn f32_gives_the_same_greedy_text() {
 }
 
 #[test]
-fn q8_keeps_its_logprob_error_within_bounds() {
-    for repo in [SMALL, DEFAULT] {
-        assert!(mean_logprob_error(&serve(repo, "q8").0, repo) <= 0.075);
+fn each_precision_keeps_its_logprob_error_within_bounds() {
+    for (repo, precision, most) in
+        [(SMALL, "q8", 0.075), (DEFAULT, "q8", 0.075), (DEFAULT, "q4", 0.40), (SMALL, "bf16", 0.003)]
+    {
+        assert!(mean_logprob_error(&serve(repo, precision).0, repo) <= most, "{repo} at {precision}");
     }
 }

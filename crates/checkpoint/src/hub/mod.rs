@@ -6,11 +6,12 @@
 pub(crate) mod download;
 mod remote;
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use crate::tensors::{INDEX, Index, WEIGHTS};
-use crate::{CONFIG, Error, OPTIONAL_TEXT_FILES, TOKENIZER};
+use crate::tensors::safetensors::{INDEX, Index, WEIGHTS};
+use crate::{CONFIG, Error};
 use remote::{Remote, RemoteError, RemoteFile};
 
 #[derive(Clone)]
@@ -35,8 +36,8 @@ impl Hub {
         }
     }
 
-    /// Resolves `revision` to one commit.
-    pub(crate) fn snapshot(&self, repo: &str, revision: &str) -> Result<Snapshot, Error> {
+    /// Resolves `revision` to one commit, by asking for `file`.
+    pub(crate) fn snapshot(&self, repo: &str, revision: &str, file: &str) -> Result<Snapshot, Error> {
         let name = format!("models--{}", repo.replace('/', "--"));
         let mut snapshot = Snapshot {
             repo: repo.to_owned(),
@@ -52,10 +53,9 @@ impl Hub {
         snapshot.commit = match fs::read_to_string(&reference) {
             Ok(commit) if remote::is_hex(commit.trim(), 40) => commit.trim().to_owned(),
             _ => {
-                let found =
-                    snapshot.remote.describe(revision, CONFIG).map_err(|error| snapshot.failed(CONFIG, error))?;
+                let found = snapshot.remote.describe(revision, file).map_err(|error| snapshot.failed(file, error))?;
                 let unknown =
-                    format!("the hub has no such model with a {CONFIG} at revision `{revision}`; {FOLDER_HINT}");
+                    format!("the hub has no such model with a {file} at revision `{revision}`; {FOLDER_HINT}");
                 let commit = found.ok_or_else(|| snapshot.error(unknown))?.commit;
                 write_whole(&reference, &commit).map_err(|error| Error::file(&reference, error))?;
                 commit
@@ -93,25 +93,21 @@ impl Snapshot {
         self.root.join("snapshots").join(&self.commit)
     }
 
-    /// All but the weights. Those come last, so where they are whole, everything else is.
-    pub fn fetch_text(&self) -> Result<(), Error> {
-        self.require(TOKENIZER)?;
+    /// Fetches a file that the model may not have.
+    pub fn try_fetch(&self, name: &str) -> Result<(), Error> {
         let has_weights = [WEIGHTS, INDEX].iter().any(|name| self.folder().join(name).exists());
-        for name in OPTIONAL_TEXT_FILES.into_iter().chain([INDEX]) {
-            match self.fetch_optional(name) {
-                Ok(()) => {}
-                // Other clients fetch a model without noting which files the hub lacks.
-                Err(error) if has_weights => {
-                    tracing::warn!(repo = self.repo, file = name, %error, "using the cached files, which may not be all");
-                    break;
-                }
-                Err(error) => return Err(self.failed(name, error)),
+        match self.fetch_optional(name) {
+            // Other clients fetch a model without noting which files the hub lacks.
+            Err(error) if has_weights => {
+                tracing::warn!(repo = self.repo, file = name, %error, "using the cached files, which may not be all");
+                Ok(())
             }
+            outcome => outcome.map_err(|error| self.failed(name, error)),
         }
-        Ok(())
     }
 
     pub fn fetch_weights(&self) -> Result<(), Error> {
+        self.try_fetch(INDEX)?;
         let index = self.folder().join(INDEX);
         if index.exists() {
             Index::read(&index)?.shards().into_iter().try_for_each(|shard| self.require(shard).map(drop))
@@ -122,7 +118,18 @@ impl Snapshot {
 
     pub fn require(&self, name: &str) -> Result<PathBuf, Error> {
         let path = self.fetch(name).map_err(|error| self.failed(name, error))?;
-        path.ok_or_else(|| self.error(format!("the hub has no {name} for this model at commit {}", self.commit)))
+        path.ok_or_else(|| self.lacks(name))
+    }
+
+    /// A file as it comes from the hub, and its size. Nothing is stored.
+    pub fn peek(&self, name: &str) -> Result<(impl Read + use<>, u64), Error> {
+        let failed = |error| self.failed(name, error);
+        let file = self.remote.describe(&self.commit, name).map_err(failed)?.ok_or_else(|| self.lacks(name))?;
+        Ok((self.remote.read(&file, 0).map_err(failed)?.1, file.size))
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        self.error(format!("the hub has no {name} for this model at commit {}", self.commit))
     }
 
     /// Notes a file that the repository lacks, so that the next start need not ask.
@@ -153,7 +160,7 @@ impl Snapshot {
 
     fn store(&self, file: &RemoteFile, path: &Path) -> Result<(), RemoteError> {
         let blobs = self.root.join("blobs");
-        for folder in [&blobs, &self.locks, &self.folder()] {
+        for folder in [&*blobs, &self.locks].into_iter().chain(path.parent()) {
             fs::create_dir_all(folder)?;
         }
         let _lock = download::lock(&self.locks.join(format!("{}.lock", file.etag)))?;
@@ -164,7 +171,8 @@ impl Snapshot {
         if !path.exists() {
             // A link whose blob was deleted may be in the way.
             let _ = fs::remove_file(path);
-            std::os::unix::fs::symlink(Path::new("../../blobs").join(&file.etag), path)?;
+            let up = "../".repeat(file.name.split('/').count() + 1);
+            std::os::unix::fs::symlink(format!("{up}blobs/{}", file.etag), path)?;
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 use std::fs;
 use std::path::Path;
 
-use aloft_checkpoint::{Hub, Manifest};
-use aloft_testkit::tiny;
+use aloft_checkpoint::{Body, Checkpoint, Hub, Manifest, Output, Pooling};
+use aloft_testkit::{fixture, tiny};
 use aloft_types::Source;
 use serde_json::{Map, json};
 
@@ -14,7 +14,7 @@ fn refusal(folder: &Path) -> String {
 fn only_the_shards_that_the_index_names_are_read() {
     let folder = tiny::folder(&json!({}), 0);
     let path = |name| folder.path().join(name);
-    let tensors: Vec<_> = tiny::open(folder.path()).unwrap().architecture.tensors().collect();
+    let tensors: Vec<_> = tiny::open(folder.path()).unwrap().architecture.tensors();
     let mut weight_map = Map::new();
     for (name, tensors) in ["a.safetensors", "b.safetensors"].into_iter().zip([&tensors[..5], &tensors[5..]]) {
         tiny::write_weights(&path(name), tensors, 1);
@@ -44,13 +44,19 @@ fn only_the_shards_that_the_index_names_are_read() {
 
 #[test]
 fn a_config_that_cannot_run_is_refused_by_name() {
-    let folder = tiny::folder(&json!({ "tie_word_embeddings": true }), 0);
+    let tied = json!({ "tie_word_embeddings": true });
+    let folder = tiny::folder(&tied, 0);
     for (changes, complaint) in [
         (json!({ "model_type": "gpt2" }), "`gpt2` architecture is not supported"),
-        (json!({ "rope_scaling": { "rope_type": "longrope" } }), "`longrope` rope scaling is not supported"),
+        (json!({ "model_type": "mixtral" }), "this model's `upstream`"),
+        (json!({ "rope_scaling": { "rope_type": "dynamic" } }), "`dynamic` rope scaling is not supported"),
+        (json!({ "rope_scaling": { "rope_type": "longrope" } }), "needs 8 numbers in `short_factor`"),
+        (json!({ "final_logit_softcapping": 30 }), "`final_logit_softcapping` is 30"),
+        (json!({ "model_type": "mistral", "sliding_window": 0 }), "`sliding_window` is 0"),
+        (json!({ "model_type": "qwen3_moe", "num_experts": 4 }), "`num_experts_per_tok` is 8"),
         (json!({ "rope_scaling": { "type": "linear" } }), "needs `factor`"),
         (json!({ "rope_theta": 0 }), "no usable frequencies"),
-        (json!({ "hidden_act": "gelu" }), "`gelu` activation"),
+        (json!({ "hidden_act": "relu" }), "`relu` activation"),
         (json!({ "quantization_config": {} }), "already quantized"),
         (json!({ "num_attention_heads": 0 }), "`num_attention_heads` is 0"),
         (json!({ "num_attention_heads": 4, "num_key_value_heads": 3 }), "cannot share"),
@@ -58,7 +64,7 @@ fn a_config_that_cannot_run_is_refused_by_name() {
         (json!({ "intermediate_size": 64 }), "gate_proj.weight` has shape [48, 32]"),
         (json!({ "tie_word_embeddings": false }), "no tensor `lm_head.weight`"),
     ] {
-        tiny::write_json(folder.path(), "config.json", &tiny::config(&changes));
+        tiny::write_json(folder.path(), "config.json", &tiny::merged(tiny::config(&tied), &changes));
         assert!(refusal(folder.path()).contains(complaint), "{}", refusal(folder.path()));
     }
 }
@@ -71,4 +77,64 @@ fn identity_follows_contents_not_place() {
     assert_ne!(identity(first.path()), identity(other_weights.path()));
     fs::write(same.path().join("chat_template.jinja"), "another template").unwrap();
     assert_ne!(identity(first.path()), identity(same.path()));
+}
+
+#[test]
+fn an_encoder_is_pooled_as_its_files_say() {
+    let folder = tiny::folder(&json!({ "model_type": "bert", "num_key_value_heads": null }), 0);
+    fs::create_dir(folder.path().join("1_Pooling")).unwrap();
+    let output = |last_module: &str, pooling| {
+        let modules = ["Transformer", "Pooling", last_module]
+            .map(|kind| json!({ "type": format!("sentence_transformers.models.{kind}") }));
+        tiny::write_json(folder.path(), "modules.json", &json!(modules));
+        tiny::write_json(folder.path(), "1_Pooling/config.json", &pooling);
+        let Body::Encoder(encoder) = tiny::open(folder.path()).map_err(|error| error.to_string())?.architecture.body
+        else {
+            panic!()
+        };
+        Ok::<_, String>(encoder.output)
+    };
+    let flags = json!({ "pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false, "include_prompt": true });
+    assert_eq!(output("Normalize", flags.clone()), Ok(Output::Embedding { pooling: Pooling::First, normalize: true }));
+    assert_eq!(
+        output("Pooling", json!({ "pooling_mode": "max" })),
+        Ok(Output::Embedding { pooling: Pooling::Max, normalize: false })
+    );
+    assert!(output("Dense", flags).unwrap_err().contains("`Dense` module"));
+    assert!(output("Normalize", json!({ "pooling_mode": ["mean", "max"] })).unwrap_err().contains("must choose one"));
+}
+
+#[test]
+fn a_damaged_gguf_is_refused_by_name_and_never_panics() {
+    let (whole, folder) =
+        (fs::read(fixture("models/qwen3_moe-gguf/model.gguf")).unwrap(), tempfile::tempdir().unwrap());
+    let (path, mut random) = (folder.path().join("m.gguf"), fastrand::Rng::with_seed(8));
+    let open = |bytes: &[u8]| {
+        fs::write(&path, bytes).unwrap();
+        Manifest::of(&Source::Gguf(path.clone()), &Hub::from_env())
+            .and(Checkpoint::open(&Source::Gguf(path.clone()), &Hub::from_env()))
+            .err()
+    };
+    let replaced = |old: &str, new: &str| {
+        let at = whole.windows(old.len()).position(|bytes| bytes == old.as_bytes()).unwrap();
+        [&whole[..at], new.as_bytes(), &whole[at + old.len()..]].concat()
+    };
+    assert!(open(&whole).is_none());
+    for (bytes, complaint) in [
+        (whole[..500].to_vec(), "m.gguf: it is truncated"),
+        (whole[..whole.len() - 40].to_vec(), "m.gguf: it is truncated"),
+        (b"<html>Not found</html>".to_vec(), "not a GGUF file"),
+        (b"version https://git-lfs".to_vec(), "git lfs pull"),
+        (replaced("qwen3moe", "deepseek"), "`deepseek` architecture is not supported"),
+        (replaced("attn_k.weight", "attn_x.weight"), "no tensor for `model.layers.0.self_attn.k_proj.weight`"),
+    ] {
+        assert!(open(&bytes).unwrap().to_string().contains(complaint), "{}", open(&bytes).unwrap());
+    }
+    let mut refused = 0;
+    for _ in 0..600 {
+        let mut bytes = whole.clone();
+        bytes[random.usize(..2_700)] = random.choice([0, 1, 127, 255]).unwrap();
+        refused += usize::from(open(&bytes).is_some());
+    }
+    assert!(refused > 200);
 }

@@ -1,7 +1,7 @@
 use std::fs;
 
 use aloft_checkpoint::{Checkpoint, Hub, Manifest};
-use aloft_testkit::tiny;
+use aloft_testkit::{fixture, tiny};
 use aloft_types::Source;
 use serde_json::json;
 use tempfile::TempDir;
@@ -24,8 +24,7 @@ impl Setup {
     }
 
     fn open_with(&self, hub: &Hub) -> Result<Checkpoint, String> {
-        Checkpoint::open(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, hub)
-            .map_err(|error| error.to_string())
+        Checkpoint::open(&Source::hub("org/tiny"), hub).map_err(|error| error.to_string())
     }
 
     fn open(&self) -> Result<Checkpoint, String> {
@@ -108,10 +107,10 @@ fn a_gated_model_needs_the_token() {
 fn a_wrong_or_refusing_endpoint_spoils_nothing() {
     let (setup, nothing) = (Setup::new(), TempDir::new().unwrap());
     let wrong = Hub { endpoint: FakeHub::serving(nothing.path()).endpoint, ..setup.hub.clone() };
-    Checkpoint::describe(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, &setup.hub).unwrap();
+    Checkpoint::describe(&Source::hub("org/tiny"), &setup.hub).unwrap();
     assert!(setup.open_with(&wrong).is_err());
     let checkpoint = setup.open().unwrap();
-    let source = Source::Hub { repo: "org/tiny".into(), revision: "main".into() };
+    let source = Source::hub("org/tiny");
     let identity = |hub| Manifest::of(&source, hub).unwrap().identity;
     let whole = identity(&setup.hub);
 
@@ -135,7 +134,24 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 #[test]
 fn a_gateway_pins_a_commit_and_fetches_no_weights() {
     let setup = Setup::new();
-    let manifest = Manifest::of(&Source::Hub { repo: "org/tiny".into(), revision: "main".into() }, &setup.hub).unwrap();
+    let manifest = Manifest::of(&Source::hub("org/tiny"), &setup.hub).unwrap();
     assert!(matches!(manifest.files.source, Source::Hub { revision, .. } if revision.len() == 40));
     assert_eq!(setup.fake.state.lock().weight_bytes_sent, 0);
+}
+
+#[test]
+fn a_gguf_on_the_hub_is_described_from_its_header_and_then_fetched_like_any_file() {
+    let setup = Setup::new();
+    fs::copy(fixture("sentencepiece.gguf"), setup.origin.path().join("tiny.gguf")).unwrap();
+    fs::remove_file(setup.origin.path().join("config.json")).unwrap();
+    let source = Source::Hub { repo: "org/tiny".into(), revision: "main".into(), gguf: Some("q4/tiny.gguf".into()) };
+    let manifest = Manifest::of(&source, &setup.hub).unwrap();
+    assert!(manifest.architecture.vocabulary == 500 && !setup.hub.cache.join("models--org--tiny/blobs").exists());
+
+    Checkpoint::open(&source, &setup.hub).unwrap();
+    let offline = Hub { offline: true, ..setup.hub.clone() };
+    assert!(
+        Checkpoint::open(&source, &offline).is_ok()
+            && Manifest::of(&source, &offline).unwrap().identity == manifest.identity
+    );
 }

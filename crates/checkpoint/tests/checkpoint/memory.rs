@@ -1,4 +1,4 @@
-use aloft_checkpoint::{Allotment, Architecture, Demand, allot};
+use aloft_checkpoint::{Allotment, Architecture, Demand, Footprint, Load, allot};
 use aloft_testkit::tiny;
 use aloft_types::{BatchLimits, Precision};
 use bytesize::{GIB, MIB};
@@ -59,7 +59,7 @@ fn a_misfit_gives_the_numbers_and_settings_that_do_fit() {
     assert!(with_context(number_after("context = ")).is_ok() && with_context(number_after("context = ") + 1).is_err());
 
     let full = Demand { precision: Precision::F32, ..demand(&architecture) };
-    assert!(allot(&[full], 16 * GIB).unwrap_err().remedy.contains("precision = \"q8\""));
+    assert!(allot(&[full], 12 * GIB).unwrap_err().remedy.contains("precision = \"q8\""));
     assert!(
         allot(&[Demand { context: Some(200_000), ..long }], 900 * GIB)
             .unwrap_err()
@@ -67,4 +67,34 @@ fn a_misfit_gives_the_numbers_and_settings_that_do_fit() {
             .contains("trained for 131072")
     );
     assert!(allot(&[Demand { kv_bytes: Some(GIB), ..long }], 900 * GIB).unwrap_err().remedy.contains("context = 8160"));
+}
+
+#[test]
+fn q4_takes_at_most_five_and_a_half_bits_however_much_of_a_model_is_its_vocabulary() {
+    for (layers, tied) in [(1, true), (8, true), (30, true), (30, false), (90, true)] {
+        let sizes = json!({
+            "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": layers,
+            "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": tied,
+        });
+        let architecture = Architecture::from_config(tiny::config(&sizes)).unwrap();
+        let bits = Footprint::of(&architecture, Precision::Q4, BatchLimits::default()).weights as f64 * 8.0
+            / architecture.parameters() as f64;
+        assert!((5.0..=5.5).contains(&bits), "{bits} with {sizes}");
+    }
+}
+
+#[test]
+fn the_nearest_settings_fit_and_could_not_be_any_nearer() {
+    let architecture = architecture();
+    let asked = Load { precision: Precision::Bf16, context: 8192, concurrency: 8, batch: BatchLimits::default() };
+    let total = |load: Load| load.estimate(&architecture).total();
+    let [lower, fewer, shorter] = asked.nearest(&architecture, 22 * GIB)[..] else { panic!() };
+    assert!(
+        [lower, fewer, shorter].into_iter().all(|load| total(load) <= 22 * GIB) && lower.precision == Precision::Q8
+    );
+    assert!(total(Load { concurrency: fewer.concurrency + 1, ..fewer }) > 22 * GIB);
+    assert!(total(Load { context: shorter.context + 16, ..shorter }) > 22 * GIB);
+
+    assert_eq!(asked.nearest(&architecture, 7 * GIB), [Load { precision: Precision::Q4, concurrency: 1, ..asked }]);
+    assert_eq!(asked.nearest(&architecture, 4 * GIB), []);
 }

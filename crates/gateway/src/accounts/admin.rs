@@ -73,8 +73,8 @@ impl Accounts {
                 Ok(json!({ "keys": keys.iter().map(key_json).collect::<Value>() }))
             }
             AdminCall::ListWorkloads => {
-                let mut workloads = Vec::new();
-                for tenant in self.tenants.values() {
+                let (tenants, mut workloads) = (self.tenants.read().clone(), Vec::new());
+                for tenant in tenants.values() {
                     workloads.push(self.workload_json(tenant).await?);
                 }
                 Ok(json!({ "workloads": workloads }))
@@ -87,18 +87,22 @@ impl Accounts {
     }
 
     async fn create_key(&self, NewKey { workload, pool, name }: NewKey) -> Result<Value, ApiError> {
+        let manual_pools = self.manual_pools.read().clone();
         let (holder, prefix) = match (workload, pool) {
             (Some(workload), None) => self.tenant(&workload).map(|_| (Holder::Workload(workload), KEY_PREFIX))?,
-            (None, Some(pool)) if self.manual_pools.contains(&pool) => (Holder::Pool(pool), JOIN_TOKEN_PREFIX),
+            (None, Some(pool)) if manual_pools.contains(&pool) => (Holder::Pool(pool), JOIN_TOKEN_PREFIX),
             (None, Some(pool)) => {
-                let known = if self.manual_pools.is_empty() { "none".into() } else { self.manual_pools.join(", ") };
+                let known = if manual_pools.is_empty() { "none".into() } else { manual_pools.join(", ") };
                 let message = format!(
                     "`{pool}` is not a pool with provider = \"manual\"; those are: {known}. A machine that aloft launches gets a token of its own"
                 );
                 return Err(ApiError::new(ErrorKind::NotFound, message).at("pool"));
             }
             _ => {
-                return Err(ApiError::invalid("workload", "give `workload` for an API key, or `pool` for a join token"));
+                return Err(ApiError::invalid(
+                    "workload",
+                    "give `workload` for an API key, or `pool` for a join token",
+                ));
             }
         };
         let secret = new_secret(prefix).map_err(|error| ApiError::new(ErrorKind::Internal, error.to_string()))?;

@@ -19,12 +19,13 @@ use crate::Notifier;
 /// Keys and spending are read from the ledger once, so only one of these may be open on it at a time.
 pub struct Accounts {
     ledger: Ledger,
-    tenants: BTreeMap<Arc<str>, Arc<Tenant>>,
+    notifier: Notifier,
+    tenants: RwLock<BTreeMap<Arc<str>, Arc<Tenant>>>,
     /// By hash. Revoked keys stay.
     keys: RwLock<HashMap<String, Key>>,
     /// Likewise. They are apart so that making one does not close the API.
     join_tokens: RwLock<HashMap<String, Key>>,
-    manual_pools: Vec<String>,
+    manual_pools: RwLock<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -35,23 +36,39 @@ pub struct Caller {
 
 impl Accounts {
     pub async fn open(ledger: Ledger, registry: &Registry, notifier: Notifier) -> Result<Self, aloft_ledger::Error> {
-        let mut tenants = BTreeMap::new();
-        for workload in &registry.workloads {
-            tenants.insert(
-                Arc::clone(&workload.name),
-                Arc::new(Tenant::open(workload.clone(), &ledger, notifier.clone()).await?),
-            );
-        }
         let all = ledger.keys().await?.into_iter().map(|key| (key.hash.clone(), key));
         let (keys, join_tokens) = all.partition(|(_, key)| key.holder.workload().is_some());
+        let (keys, join_tokens) = (RwLock::new(keys), RwLock::new(join_tokens));
+        let accounts =
+            Self { ledger, notifier, tenants: RwLock::default(), keys, join_tokens, manual_pools: RwLock::default() };
+        accounts.amend(registry).await.map(|()| accounts)
+    }
+
+    /// Takes on a registry's workloads. Each keeps what it has spent and reserved. An error changes nothing.
+    pub(crate) async fn amend(&self, registry: &Registry) -> Result<(), aloft_ledger::Error> {
+        let mut standings = Vec::new();
+        for workload in &registry.workloads {
+            standings.push(tenant::read_standing(workload, &self.ledger).await?);
+        }
+        let mut tenants = self.tenants.write();
+        let tenant = |(workload, standing): (&Workload, _)| {
+            let tenant = Tenant::new(
+                workload.clone(),
+                standing,
+                tenants.get(&workload.name).map(|known| &**known),
+                &self.notifier,
+            );
+            (Arc::clone(&workload.name), Arc::new(tenant))
+        };
+        *tenants = registry.workloads.iter().zip(standings).map(tenant).collect();
         let manual = registry.pools.iter().filter(|pool| pool.provider == Provider::Manual);
-        let manual_pools = manual.map(|pool| pool.name.clone()).collect();
-        Ok(Self { ledger, tenants, keys: RwLock::new(keys), join_tokens: RwLock::new(join_tokens), manual_pools })
+        *self.manual_pools.write() = manual.map(|pool| pool.name.clone()).collect();
+        Ok(())
     }
 
     /// A budget may have been added or lowered since the last run, and so be spent with no line crossed.
     pub(crate) fn announce_standings(&self) {
-        self.tenants.values().for_each(|tenant| tenant.announce_standing());
+        self.tenants.read().values().for_each(|tenant| tenant.announce_standing());
     }
 
     /// True once a key has existed, even if all are revoked: losing the last must not open the door.
@@ -89,11 +106,11 @@ impl Accounts {
     }
 
     fn tenant(&self, name: &str) -> Result<Arc<Tenant>, ApiError> {
-        self.tenants.get(name).cloned().ok_or_else(|| {
-            let known = self.tenants.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");
-            let message = format!(
-                "there is no workload `{name}`, only: {known}; add it to the registry under [workloads.NAME], and restart a running gateway"
-            );
+        let tenants = self.tenants.read();
+        tenants.get(name).cloned().ok_or_else(|| {
+            let known = tenants.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");
+            let message =
+                format!("there is no workload `{name}`, only: {known}; add it to the registry under [workloads.NAME]");
             ApiError::new(ErrorKind::NotFound, message).at("workload")
         })
     }

@@ -12,30 +12,39 @@ use tokio::sync::Semaphore;
 use crate::Notifier;
 use crate::backlog::Backlog;
 
+/// A reload makes a new one, which shares all but its settings with the one that requests under way have.
 pub struct Tenant {
     pub workload: Workload,
     pub backlog: Backlog,
     /// Held while a long input is tokenized.
     pub tokenizing_turn: Arc<Semaphore>,
-    account: Mutex<Account>,
+    account: Arc<Mutex<Account>>,
     notifier: Notifier,
 }
 
 impl Tenant {
-    pub(super) async fn open(
+    pub(super) fn new(
         workload: Workload,
-        ledger: &Ledger,
-        notifier: Notifier,
-    ) -> Result<Self, aloft_ledger::Error> {
-        let now = Timestamp::now();
-        let mut account = Account::new(&workload, now);
-        if let Some(standing) = account.standing(now) {
-            standing.spent = ledger.spent(&workload.name, &standing.period).await?;
-            let overrides = ledger.overrides(&workload.name).await?;
-            overrides.iter().for_each(|grant| add_if_current(standing, grant));
+        standing: Option<Standing>,
+        earlier: Option<&Self>,
+        notifier: &Notifier,
+    ) -> Self {
+        let (backlog, tokenizing_turn, account) = match earlier {
+            Some(earlier) => {
+                (earlier.backlog.clone(), Arc::clone(&earlier.tokenizing_turn), Arc::clone(&earlier.account))
+            }
+            None => (
+                Backlog::default(),
+                Semaphore::new(1).into(),
+                Mutex::new(Account::new(&Workload::new(&workload.name), Timestamp::now())).into(),
+            ),
+        };
+        account.lock().amend(&workload, Timestamp::now(), standing);
+        let tenant = Self { workload, backlog, tokenizing_turn, account, notifier: notifier.clone() };
+        if earlier.is_some_and(|earlier| earlier.workload.budget != tenant.workload.budget) {
+            tenant.announce_standing();
         }
-        let (backlog, tokenizing_turn) = (Backlog::default(), Arc::new(Semaphore::new(1)));
-        Ok(Self { workload, backlog, tokenizing_turn, account: Mutex::new(account), notifier })
+        tenant
     }
 
     pub fn enter(&self) -> Result<(), ApiError> {
@@ -97,6 +106,19 @@ impl Tenant {
         let Workload { name, owner, .. } = &self.workload;
         self.notifier.send(&format!("The workload {name} (owner: {}) {news}", owner.as_deref().unwrap_or("not set")));
     }
+}
+
+/// The workload's budget, with what the ledger has for its present period.
+pub(super) async fn read_standing(
+    workload: &Workload,
+    ledger: &Ledger,
+) -> Result<Option<Standing>, aloft_ledger::Error> {
+    let Some(mut standing) = workload.budget.map(|budget| Standing::new(budget, Timestamp::now())) else {
+        return Ok(None);
+    };
+    standing.spent = ledger.spent(&workload.name, &standing.period).await?;
+    ledger.overrides(&workload.name).await?.iter().for_each(|grant| add_if_current(&mut standing, grant));
+    Ok(Some(standing))
 }
 
 fn add_if_current(standing: &mut Standing, grant: &Override) {

@@ -4,6 +4,7 @@
 //! the state that it was decided in. Nothing under the lock waits.
 
 mod job;
+mod layout;
 mod report;
 mod session;
 
@@ -11,11 +12,10 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_fleet::{News, Reconciler, Site, Sizing};
+use aloft_fleet::{News, Reconciler, Site};
 use aloft_ledger::{Ledger, Recorder, Rental};
-use aloft_policy::fleet::{Action, Contract, Coverage, Decision, Fleet, JobId, MachineId, Service};
-use aloft_registry::Registry;
-use aloft_types::protocol::{Command, Files, Replica};
+use aloft_policy::fleet::{Action, Contract, Coverage, Decision, Fleet, JobId, MachineId, Shape};
+use aloft_types::protocol::Command;
 use aloft_types::{Named, Pool, Tier};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -25,11 +25,13 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 pub(crate) use job::{Attempt, Job};
+pub(crate) use layout::Version;
 pub use report::{Finding, audit_json};
 pub use session::Session;
 pub(crate) use session::{Applicant, Host};
 
 use crate::Notifier;
+use layout::Layout;
 use session::Link;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -38,10 +40,6 @@ const LEAST_TICK: Duration = Duration::from_millis(5);
 const KEPT_DECISIONS: usize = 100;
 
 pub struct Dispatcher {
-    registry: Registry,
-    sizing: Sizing,
-    /// For each model.
-    files: Vec<Files>,
     state: Mutex<State>,
     reconciler: Reconciler,
     recorder: Recorder,
@@ -55,6 +53,7 @@ pub struct Dispatcher {
 
 struct State {
     fleet: Fleet,
+    layout: Layout,
     links: HashMap<MachineId, Link>,
     /// Where each job's sequences are now.
     attempts: HashMap<JobId, job::Running>,
@@ -66,39 +65,23 @@ struct State {
     serial: u64,
 }
 
-/// All that a dispatcher is made from.
-pub(crate) struct Parts<'a> {
-    pub registry: &'a Registry,
-    pub sizing: Sizing,
-    pub files: Vec<Files>,
-    pub site: Site,
-    pub ledger: &'a Ledger,
-    pub recorder: Recorder,
-    pub notifier: Notifier,
-}
-
 impl Dispatcher {
-    pub(crate) async fn start(parts: Parts<'_>) -> Result<Arc<Self>, aloft_ledger::Error> {
-        let Parts { registry, sizing, files, site, ledger, recorder, notifier } = parts;
-        let pools = registry.pools.iter().map(|pool| (pool.clone(), sizing.shape(pool, pool.hardware.memory_bytes)));
-        let services = registry.models.iter().map(|model| Service {
-            name: model.name.clone(),
-            replication: model.replication,
-            slo: model.slo,
-            seats: model.batch.sequences,
-        });
-        let fleet = Fleet::new(
-            pools.collect(),
-            services.collect(),
-            registry.fleet.max_rate,
-            fastrand::u32(..),
-            Timestamp::now(),
-        );
+    /// It has no models until it is given them: see `layout.rs`.
+    pub(crate) async fn start(
+        pools: &[Pool],
+        site: Site,
+        ledger: &Ledger,
+        recorder: Recorder,
+        notifier: Notifier,
+    ) -> Result<Arc<Self>, aloft_ledger::Error> {
+        let shaped = pools.iter().map(|pool| (pool.clone(), Shape { memory_bytes: 0, rooms: Vec::new() }));
+        let fleet = Fleet::new(shaped.collect(), Vec::new(), None, fastrand::u32(..), Timestamp::now());
         let (sender, mut news) = unbounded_channel();
         let dispatcher = Arc::new(Self {
-            reconciler: Reconciler::start(&registry.pools, site, ledger, &recorder, sender).await?,
+            reconciler: Reconciler::start(pools, site, ledger, &recorder, sender).await?,
             state: Mutex::new(State {
                 fleet,
+                layout: Layout { pools: pools.to_vec(), ..Layout::default() },
                 links: HashMap::new(),
                 attempts: HashMap::new(),
                 instances: HashMap::new(),
@@ -106,9 +89,6 @@ impl Dispatcher {
                 decisions: VecDeque::new(),
                 serial: 0,
             }),
-            registry: registry.clone(),
-            sizing,
-            files,
             recorder,
             notifier,
             stirred: Notify::new(),
@@ -164,20 +144,13 @@ impl Dispatcher {
         self.ticked.subscribe()
     }
 
-    pub(crate) fn pools(&self) -> &[Pool] {
-        &self.registry.pools
-    }
-
-    pub(crate) fn files(&self) -> &[Files] {
-        &self.files
-    }
-
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.lock().push(tokio::spawn(task).abort_handle());
     }
 
-    fn tick(&self) {
+    pub(crate) fn tick(&self) {
         let mut state = self.state.lock();
+        state.sweep(Timestamp::now());
         state.fleet.tick(Timestamp::now());
         self.act(&mut state);
         self.ticked.send_replace(());
@@ -196,7 +169,7 @@ impl Dispatcher {
         for action in state.fleet.take_actions() {
             match action {
                 Action::Launch(id) => {
-                    state.fleet.machine(&id).inspect(|machine| self.reconciler.launch(self.billed(&machine.contract)));
+                    state.fleet.machine(&id).inspect(|machine| self.reconciler.launch(state.billed(&machine.contract)));
                 }
                 Action::End(id) => {
                     state.links.remove(&id).into_iter().for_each(Link::dismiss);
@@ -207,7 +180,7 @@ impl Dispatcher {
                 Action::Hold(id, models) => {
                     if let Some(link) = state.links.get(&id) {
                         link.send(Command::Hold(
-                            models.iter().filter_map(|&model| self.replica(link, model)).collect(),
+                            models.iter().filter_map(|&model| state.layout.replica(link, model)).collect(),
                         ));
                     }
                 }
@@ -244,8 +217,8 @@ impl Dispatcher {
 
     /// The machine keeps the price that it was rented at, whatever the registry says now.
     fn take_over(&self, state: &mut State, now: Timestamp, Rental { machine, instance, ending }: Rental) {
-        let Some(pool) = self.pools().iter().position(|pool| pool.name == machine.pool) else { return };
-        let tier = Tier::from_name(&machine.tier).unwrap_or(self.pools()[pool].tier);
+        let Some(pool) = state.layout.pool(&machine.pool) else { return };
+        let tier = Tier::from_name(&machine.tier).unwrap_or(state.layout.pools[pool].tier);
         let contract =
             Contract { id: machine.id.into(), pool, tier, rate: machine.rate, started_at: machine.started_at };
         state.instances.extend(instance.map(|instance| (Arc::clone(&contract.id), instance)));
@@ -261,21 +234,11 @@ impl Dispatcher {
         state.decisions.truncate(KEPT_DECISIONS - 1);
         state.decisions.push_front(decision);
     }
+}
 
-    fn replica(&self, link: &Link, model: usize) -> Option<Replica> {
-        let (settings, allotment) = (&self.registry.models[model], link.fits[model].as_ref()?.as_ref().ok()?);
-        Some(Replica {
-            model: settings.name.clone(),
-            files: self.files[model].clone(),
-            precision: settings.precision,
-            batch: settings.batch,
-            context: allotment.context,
-            kv_pages: allotment.kv_pages,
-        })
-    }
-
+impl State {
     fn billed(&self, Contract { id, pool, tier, rate, started_at }: &Contract) -> aloft_ledger::Machine {
-        let pool = self.pools()[*pool].name.clone();
+        let pool = self.layout.pools[*pool].name.clone();
         aloft_ledger::Machine {
             id: id.to_string(),
             pool,
@@ -284,9 +247,7 @@ impl Dispatcher {
             started_at: *started_at,
         }
     }
-}
 
-impl State {
     fn forget(&mut self, machine: &str) {
         self.fleet.gone(Timestamp::now(), machine);
         self.links.remove(machine);

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use aloft_ledger::Machine as Billed;
+use aloft_ledger::{Machine as Billed, Rental};
 use aloft_policy::fleet::{Machine, State as MachineState, since};
 use aloft_types::{HourlyRate, Named, NanoUsd, Pool, Span};
 use jiff::Timestamp;
 use jiff::tz::Offset;
 use serde_json::{Value, json};
 
-use super::{Dispatcher, State};
+use super::{Dispatcher, State, Version};
 
 /// A machine is marked idle once it has had no request for this long, or for its `idle_timeout` if that is less.
 const IDLE_AFTER: Duration = Duration::from_secs(5);
@@ -55,12 +55,16 @@ pub fn audit_json(findings: &[Finding], problems: &[String], now: Timestamp) -> 
 }
 
 impl Dispatcher {
-    pub(crate) fn status(&self) -> Value {
+    /// `models` are the versions that names lead to now.
+    pub(crate) fn status<'a>(&self, models: impl Iterator<Item = &'a Version>) -> Value {
         let (state, now) = (self.state.lock(), Timestamp::now());
-        let model = |(index, model): (usize, &aloft_registry::Model)| {
-            let coverage = state.fleet.coverage(index);
+        let model = |Version { slot, id, settings, .. }: &Version| {
+            let coverage = state.fleet.coverage(*slot);
             json!({
-                "name": model.name,
+                "name": settings.name,
+                "version": id,
+                "source": settings.source.to_string(),
+                "precision": settings.precision.name(),
                 "replicas": coverage.ready,
                 "expected_replicas": coverage.expected,
                 "running": coverage.running,
@@ -82,13 +86,22 @@ impl Dispatcher {
         let decisions = state.decisions.iter().map(|decision| {
             json!({ "at": format!("{:.3}", decision.at), "action": decision.action, "subject": decision.subject, "reason": decision.reason })
         });
+        let is_current = |&(index, pool): &(usize, &Pool)| {
+            state.layout.listed_pools.contains(&pool.name)
+                || state.fleet.machines().any(|machine| machine.contract.pool == index)
+        };
         let is_worker = |machine: &&Machine| !matches!(machine.state, MachineState::Away { .. } | MachineState::Ending);
+        let (workers, departing): (Vec<_>, Vec<_>) = oldest_first(&state).into_iter().partition(is_worker);
+        let listed = |machines: Vec<&Machine>| {
+            machines.into_iter().map(|machine| worker_json(&state, machine)).collect::<Value>()
+        };
         json!({
             "hourly_usd": state.fleet.hourly_cost().usd(),
-            "max_hourly_usd": self.registry.fleet.max_rate.map(HourlyRate::usd),
-            "models": self.registry.models.iter().enumerate().map(model).collect::<Value>(),
-            "pools": self.pools().iter().enumerate().map(pool).collect::<Value>(),
-            "workers": oldest_first(&state).iter().filter(|machine| is_worker(machine)).map(|machine| self.worker_json(&state, machine)).collect::<Value>(),
+            "max_hourly_usd": state.layout.settings.max_rate.map(HourlyRate::usd),
+            "models": models.map(model).collect::<Value>(),
+            "pools": state.layout.pools.iter().enumerate().filter(is_current).map(pool).collect::<Value>(),
+            "workers": listed(workers),
+            "departing": listed(departing),
             "decisions": decisions.collect::<Value>(),
         })
     }
@@ -98,16 +111,17 @@ impl Dispatcher {
     }
 
     pub(super) async fn audit_daily(&self) {
-        let today = Offset::UTC.to_datetime(Timestamp::now()).date().to_datetime(self.registry.fleet.audit_at);
-        let mut due = Offset::UTC.to_timestamp(today).unwrap_or_default();
+        let mut looked_at = Timestamp::now();
         loop {
-            while due <= Timestamp::now() {
-                due += DAY;
+            // The time is read again and again, since a reload may change it.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let (now, time) = (Timestamp::now(), self.state.lock().layout.settings.audit_at);
+            let today =
+                Offset::UTC.to_timestamp(Offset::UTC.to_datetime(now).date().to_datetime(time)).unwrap_or_default();
+            if [today, today - DAY].iter().any(|&due| looked_at < due && due <= now) {
+                self.notifier.send(&self.audit_text());
             }
-            while due > Timestamp::now() {
-                tokio::time::sleep(since(Timestamp::now(), due)).await;
-            }
-            self.notifier.send(&self.audit_text());
+            looked_at = looked_at.max(now);
         }
     }
 
@@ -129,9 +143,9 @@ impl Dispatcher {
         let (state, now) = (self.state.lock(), Timestamp::now());
         let finding = |machine: &Machine| {
             let (id, unused) = (&machine.contract.id, since(machine.used_at, now));
-            let threshold = IDLE_AFTER.min(self.pools()[machine.contract.pool].idle_timeout);
+            let threshold = IDLE_AFTER.min(state.layout.pools[machine.contract.pool].idle_timeout);
             Finding {
-                machine: self.billed(&machine.contract),
+                machine: state.billed(&machine.contract),
                 instance: state.instances.get(id).cloned(),
                 state: state_name(machine),
                 idle_for: (machine.state == MachineState::Ready && machine.sequences() == 0 && unused >= threshold)
@@ -139,36 +153,44 @@ impl Dispatcher {
                 orphaned: state.orphans.contains(id),
             }
         };
-        oldest_first(&state).into_iter().map(finding).collect()
+        let stray = |Rental { machine, instance, .. }| Finding {
+            machine,
+            instance,
+            state: "lost",
+            idle_for: None,
+            orphaned: true,
+        };
+        oldest_first(&state).into_iter().map(finding).chain(self.reconciler.strays().into_iter().map(stray)).collect()
     }
 
     fn problems(&self) -> Vec<String> {
         let problem = |pool: &Pool| {
             Some(format!("The pool `{}` cannot be listed: {}", pool.name, self.reconciler.problem(&pool.name)?))
         };
-        self.pools().iter().filter_map(problem).collect()
+        self.state.lock().layout.pools.iter().filter_map(problem).collect()
     }
+}
 
-    fn worker_json(&self, state: &State, machine: &Machine) -> Value {
-        let contract = &machine.contract;
-        let hello = state.links.get(&contract.id).map(|link| &link.host.hello);
-        let models = self.registry.models.iter().enumerate().filter(|(index, _)| machine.serves(*index));
-        json!({
-            "id": contract.id,
-            "pool": self.pools()[contract.pool].name,
-            "tier": contract.tier.name(),
-            "state": state_name(machine),
-            "instance": state.instances.get(&contract.id),
-            "hourly_usd": contract.rate.map(HourlyRate::usd),
-            "started_at": format!("{:.0}", contract.started_at),
-            "device": hello.map(|hello| &hello.device),
-            "kernels": hello.map(|hello| hello.kernels.name()),
-            "threads": hello.map(|hello| hello.threads),
-            "memory_bytes": hello.map(|hello| hello.memory_bytes),
-            "models": models.map(|(_, model)| &*model.name).collect::<Value>(),
-            "sequences": machine.sequences(),
-        })
-    }
+fn worker_json(state: &State, machine: &Machine) -> Value {
+    let contract = &machine.contract;
+    let link = state.links.get(&contract.id);
+    let hello = link.map(|link| &link.host.hello);
+    let models = state.layout.versions.iter().flatten().filter(|version| machine.serves(version.slot));
+    json!({
+        "id": contract.id,
+        "pool": state.layout.pools[contract.pool].name,
+        "tier": contract.tier.name(),
+        "state": state_name(machine),
+        "instance": state.instances.get(&contract.id),
+        "hourly_usd": contract.rate.map(HourlyRate::usd),
+        "started_at": format!("{:.0}", contract.started_at),
+        "device": hello.map(|hello| &hello.device),
+        "kernels": hello.map(|hello| hello.kernels.name()),
+        "threads": hello.map(|hello| hello.threads),
+        "memory_bytes": link.map(|link| link.memory_bytes),
+        "models": models.map(|version| &*version.settings.name).collect::<Value>(),
+        "sequences": machine.sequences(),
+    })
 }
 
 fn oldest_first(state: &State) -> Vec<&Machine> {

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aloft_fleet::Fits;
-use aloft_ledger::Meter;
+use aloft_ledger::{Machine, Meter};
 use aloft_link::Introduction;
 use aloft_policy::fleet::{Contract, Decision, MachineId, State as MachineState};
 use aloft_types::protocol::{Command, Ending, Hello, Message, Report, SequenceId, Update, Welcome};
-use aloft_types::{ApiError, ErrorKind, HourlyRate, Named, Pool, Provider, Tier};
+use aloft_types::{ApiError, ErrorKind, Named, Pool, Provider};
 use jiff::Timestamp;
 
 use super::job::Route;
@@ -28,20 +28,21 @@ pub(crate) struct Applicant {
 /// What a request needs to know of the machine that it ran on.
 pub(crate) struct Host {
     pub id: MachineId,
-    pub pool: String,
-    pub tier: Tier,
-    pub rate: Option<HourlyRate>,
+    /// What its time is charged to. A change of price starts a new one.
+    pub bill: Machine,
     pub hello: Hello,
 }
 
 pub(super) struct Link {
     pub host: Arc<Host>,
-    pub fits: Fits,
+    pub memory_bytes: u64,
+    /// For each version that fits, or did when it was loaded.
+    pub kv_pages: HashMap<usize, usize>,
     pub routes: HashMap<SequenceId, Route>,
     commands: Box<dyn Fn(Command) + Send>,
     /// Tells this link from an earlier one of the same machine.
     serial: u64,
-    _meter: Meter,
+    meter: Meter,
 }
 
 /// One connection of one worker. Dropping it moves the worker's requests elsewhere.
@@ -56,15 +57,16 @@ impl Dispatcher {
     /// The holder of a launch's own token.
     pub(crate) fn rented_applicant(&self, token: &str) -> Option<Applicant> {
         let machine = self.reconciler.machine_of(token)?;
-        let pool = self.pools().iter().position(|pool| pool.name == machine.pool)?;
+        let pool = self.state.lock().layout.pool(&machine.pool)?;
         Some(Applicant { id: machine.id.into(), pool, instance: None })
     }
 
     /// The holder of a pool's token. A worker process is one machine however often it connects, for as
     /// long as its pool's price stays the same.
     pub(crate) fn manual_applicant(&self, key: &str, pool: &str, introduction: &Introduction) -> Option<Applicant> {
-        let index = self.pools().iter().position(|known| known.name == pool && known.provider == Provider::Manual)?;
-        let Pool { tier, rate, .. } = &self.pools()[index];
+        let layout = &self.state.lock().layout;
+        let index = layout.pool(pool).filter(|&index| layout.pools[index].provider == Provider::Manual)?;
+        let Pool { tier, rate, .. } = &layout.pools[index];
         let digest = blake3::hash(format!("{key} {} {tier:?} {rate:?}", introduction.process).as_bytes());
         let id = format!("{pool}-{}", &digest.to_hex()[..8]).into();
         Some(Applicant { id, pool: index, instance: Some(introduction.instance.clone()) })
@@ -72,8 +74,9 @@ impl Dispatcher {
 
     /// Refuses, before the connection is upgraded, a worker that could not join.
     pub(crate) fn welcome(&self, applicant: &Applicant, introduction: &Introduction) -> Result<Welcome, ApiError> {
-        let (pool, state) = (&self.pools()[applicant.pool], self.state.lock());
-        let connected = state.links.values().filter(|link| link.host.pool == pool.name).count();
+        let state = self.state.lock();
+        let pool = &state.layout.pools[applicant.pool];
+        let connected = state.links.values().filter(|link| link.host.bill.pool == pool.name).count();
         if introduction.pool != pool.name {
             let message = format!("this join token is for the pool `{}`, not `{}`", pool.name, introduction.pool);
             Err(ApiError::new(ErrorKind::Forbidden, message))
@@ -93,8 +96,9 @@ impl Dispatcher {
         hello: Hello,
         commands: impl Fn(Command) + Send + 'static,
     ) -> Option<Session> {
-        let pool = self.pools().iter().position(|pool| pool.provider == Provider::Embedded)?;
-        let id = format!("{}-{:08x}", self.pools()[pool].name, fastrand::u32(..)).into();
+        let pools = self.state.lock().layout.pools.clone();
+        let pool = pools.iter().position(|pool| pool.provider == Provider::Embedded)?;
+        let id = format!("{}-{:08x}", pools[pool].name, fastrand::u32(..)).into();
         self.join(Applicant { id, pool, instance: Some(std::process::id().to_string()) }, hello, commands)
     }
 
@@ -106,18 +110,32 @@ impl Dispatcher {
         commands: impl Fn(Command) + Send + 'static,
     ) -> Option<Session> {
         hello.device = quoted(&hello.device);
-        let settings = &self.pools()[pool];
-        let (fits, shape) =
-            (self.sizing.on(settings, hello.memory_bytes), self.sizing.shape(settings, Some(hello.memory_bytes)));
         let serial = self.update(|state, now| {
+            let (settings, memory_bytes) = (&state.layout.pools[pool], hello.memory_bytes);
+            let fits = state.layout.sizing.on(settings, memory_bytes, &[]);
+            let shape = state.layout.sizing.shape(memory_bytes, &fits);
             if let Some(instance) = instance {
                 let contract =
                     Contract { id: Arc::clone(&id), pool, tier: settings.tier, rate: settings.rate, started_at: now };
                 state.fleet.admit(now, contract).then_some(())?;
+                // The same machine, with a worker that has been started again.
+                let namesakes = state
+                    .instances
+                    .iter()
+                    .filter(|(other, known)| **other != id && **known == instance)
+                    .map(|(other, _)| other);
+                for other in namesakes
+                    .filter(|other| state.fleet.machine(other).is_some_and(|other| other.contract.pool == pool))
+                    .cloned()
+                    .collect::<Vec<_>>()
+                {
+                    state.fleet.superseded(now, &other);
+                }
                 state.instances.insert(Arc::clone(&id), instance);
             }
             let kind = format!("{} {}", hello.kernels.name(), hello.arithmetic);
             state.fleet.joined(now, &id, shape, &kind).then_some(())?;
+            state.layout.seen_memory.insert(pool, memory_bytes);
             for misfit in fits.iter().flatten().filter_map(|fit| fit.as_ref().err()) {
                 let reason = quoted(&misfit.to_string());
                 self.tell(
@@ -125,49 +143,70 @@ impl Dispatcher {
                     Decision { at: now, action: "misfit", subject: id.to_string(), reason, notable: false },
                 );
             }
-            let contract = &state.fleet.machine(&id)?.contract;
-            let host = Host {
-                id: Arc::clone(&id),
-                pool: settings.name.clone(),
-                tier: contract.tier,
-                rate: contract.rate,
-                hello,
-            };
+            let bill = state.billed(&state.fleet.machine(&id)?.contract);
             state.serial += 1;
-            let link = Link {
-                host: Arc::new(host),
-                fits,
+            let mut link = Link {
+                meter: self.recorder.meter(bill.clone()),
+                host: Arc::new(Host { id: Arc::clone(&id), bill, hello }),
+                memory_bytes,
+                kv_pages: HashMap::new(),
                 routes: HashMap::new(),
                 commands: Box::new(commands),
                 serial: state.serial,
-                _meter: self.recorder.meter(self.billed(contract)),
             };
+            link.resize(&fits);
             state.links.insert(Arc::clone(&id), link);
             Some(state.serial)
         })?;
         Some(Session { dispatcher: Arc::clone(self), id, serial, ending: "its connection closed".into() })
     }
 
+    /// A machine that aloft does not rent is billed at its pool's new price from now on.
+    pub(super) fn reprice(&self, state: &mut State, now: Timestamp) {
+        for (id, link) in &mut state.links {
+            let Some(contract) = state.fleet.machine(id).map(|machine| &machine.contract) else { continue };
+            let Pool { provider, tier, rate, .. } = &state.layout.pools[contract.pool];
+            if !provider.rents() && (contract.tier, contract.rate) != (*tier, *rate) {
+                let (own_id, pool) = (format!("{id}.{}", now.as_microsecond()), link.host.bill.pool.clone());
+                let bill = Machine { id: own_id, pool, tier: tier.name().into(), rate: *rate, started_at: now };
+                link.meter = self.recorder.meter(bill.clone());
+                link.host = Arc::new(Host { id: Arc::clone(id), bill, hello: link.host.hello.clone() });
+                state.fleet.reprice(id, *tier, *rate);
+            }
+        }
+    }
+
     /// True until the embedded worker, if there is one, has its first models.
     pub(crate) fn is_starting(&self) -> bool {
-        self.state.lock().fleet.machines().any(|machine| {
-            self.pools()[machine.contract.pool].provider == Provider::Embedded
+        let state = self.state.lock();
+        state.fleet.machines().any(|machine| {
+            state.layout.pools[machine.contract.pool].provider == Provider::Embedded
                 && matches!(machine.state, MachineState::Loading { .. })
         })
     }
 
-    pub(crate) fn drain(&self, id: &str) -> Result<(), ApiError> {
-        self.update(|state, now| match state.fleet.machine(id).map(|machine| &self.pools()[machine.contract.pool]) {
-            None => {
-                Err(ApiError::new(ErrorKind::NotFound, format!("there is no worker {id}; `aloft audit` lists them")))
-            }
-            Some(pool) if pool.provider == Provider::Embedded => Err(ApiError::new(
-                ErrorKind::InvalidValue,
-                format!("{id} is the gateway's own worker, and ends only with it"),
-            )),
-            Some(_) => {
-                state.fleet.drain(now, id);
-                Ok(())
+    /// Takes a machine's id, or its instance.
+    pub(crate) fn drain(&self, name: &str) -> Result<(), ApiError> {
+        if self.reconciler.forget_stray(name) {
+            return Ok(());
+        }
+        let by_instance =
+            self.state.lock().instances.iter().find(|(_, instance)| *instance == name).map(|(id, _)| Arc::clone(id));
+        let id = by_instance.as_deref().unwrap_or(name);
+        self.update(|state, now| {
+            match state.fleet.machine(id).map(|machine| &state.layout.pools[machine.contract.pool]) {
+                None => Err(ApiError::new(
+                    ErrorKind::NotFound,
+                    format!("there is no worker {id}; `aloft audit` lists them"),
+                )),
+                Some(pool) if pool.provider == Provider::Embedded => Err(ApiError::new(
+                    ErrorKind::InvalidValue,
+                    format!("{id} is the gateway's own worker, and ends only with it"),
+                )),
+                Some(_) => {
+                    state.fleet.drain(now, id);
+                    Ok(())
+                }
             }
         })
     }
@@ -176,15 +215,15 @@ impl Dispatcher {
 impl Session {
     pub fn deliver(&self, message: Message) {
         let (dispatcher, id) = (&self.dispatcher, &self.id);
-        let index = |name: &str| dispatcher.registry.models.iter().position(|model| model.name == name);
+        let slot = |state: &State, id: &str| state.layout.version(id).map(|version| version.slot);
         match message {
             // The one message of every step, and it needs no new decision.
             Message::Report(report) => self.route(&mut dispatcher.state.lock(), report),
             Message::Loaded { model, speed } => self.update(|state, now| {
-                index(&model).inspect(|&model| state.fleet.loaded(now, id, model, speed));
+                slot(state, &model).inspect(|&model| state.fleet.loaded(now, id, model, speed));
             }),
             Message::LoadFailed { model, problem } => self.update(|state, now| {
-                index(&model).inspect(|&model| state.fleet.load_failed(now, id, model, &quoted(&problem)));
+                slot(state, &model).inspect(|&model| state.fleet.load_failed(now, id, model, &quoted(&problem)));
             }),
             Message::Leaving => self.update(|state, now| state.fleet.leaving(now, id)),
         }
@@ -224,7 +263,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.update(|state, now| {
-            state.links.remove(&self.id).inspect(|link| self.dispatcher.reconciler.look(&link.host.pool));
+            state.links.remove(&self.id).inspect(|link| self.dispatcher.reconciler.look(&link.host.bill.pool));
             state.fleet.lost(now, &self.id, &self.ending);
         });
     }
@@ -233,6 +272,12 @@ impl Drop for Session {
 impl Link {
     pub fn send(&self, command: Command) {
         (self.commands)(command);
+    }
+
+    pub fn resize(&mut self, fits: &Fits) {
+        let fitting =
+            fits.iter().enumerate().filter_map(|(slot, fit)| Some((slot, fit.as_ref()?.as_ref().ok()?.kv_pages)));
+        self.kv_pages.extend(fitting);
     }
 
     /// Its sequences are handed back, not lost: no request is to blame.

@@ -29,6 +29,7 @@ pub fn routes() -> Router<App> {
         .route("/admin/overrides", post(|app, body| with_body(app, body, AdminCall::OverrideBudget)))
         .route("/admin/cost", get(cost))
         .route("/admin/status", get(status))
+        .route("/admin/reload", post(reload))
         .route("/admin/audit", get(audit))
         .route("/admin/workers/{id}", delete(drain))
 }
@@ -52,7 +53,13 @@ async fn revoke(app: State<App>, uri: Uri) -> Answer {
 }
 
 async fn status(app: State<App>) -> Answer {
-    Ok(Json(app.gateway.catalog_now()?.dispatcher.status()))
+    let mut status = app.gateway.catalog_now()?.status();
+    status["registry"] = app.gateway.reloads.status();
+    Ok(Json(status))
+}
+
+async fn reload(app: State<App>) -> Answer {
+    Ok(Json(app.gateway.reload().await?))
 }
 
 async fn audit(app: State<App>) -> Answer {

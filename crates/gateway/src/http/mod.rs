@@ -2,7 +2,7 @@
 
 mod admin;
 mod body;
-mod completions;
+mod inference;
 mod layers;
 mod server;
 mod status;
@@ -12,7 +12,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use aloft_types::{ApiError, ErrorKind};
-use aloft_wire::openai::{self, Endpoint};
+use aloft_wire::{Endpoint, openai};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
@@ -38,15 +38,13 @@ struct App {
 fn router(gateway: Arc<Gateway>, settings: &aloft_registry::Server) -> Router {
     let bodies = Arc::new(BodyLimits::new(settings.max_body_bytes));
     let app = App { gateway, bodies, allow_unauthenticated: settings.allow_unauthenticated };
-    let api = Router::new()
-        .route(
-            "/v1/chat/completions",
-            post(|app, id, caller, request| completions::handle(Endpoint::Chat, app, id, caller, request)),
-        )
-        .route(
-            "/v1/completions",
-            post(|app, id, caller, request| completions::handle(Endpoint::Completions, app, id, caller, request)),
-        )
+    let handler =
+        |endpoint| post(move |app, id, caller, request| inference::handle(endpoint, app, id, caller, request));
+    let api = Endpoint::ALL
+        .into_iter()
+        .fold(Router::new(), |api, endpoint| api.route(&format!("/v1{}", endpoint.path()), handler(endpoint)))
+        // Where Cohere's newer SDK asks.
+        .route("/v2/rerank", handler(Endpoint::Rerank))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model));
     Router::new()
@@ -62,7 +60,8 @@ fn router(gateway: Arc<Gateway>, settings: &aloft_registry::Server) -> Router {
 }
 
 async fn unknown_url(request: Request) -> Failure {
-    let routes = "/v1/chat/completions, /v1/completions, /v1/models, /admin, /health and /ready";
+    let routes =
+        "/v1/chat/completions, /v1/completions, /v1/embeddings, /v1/rerank, /v1/models, /admin, /health and /ready";
     let message = format!("there is no {} {}; this server has {routes}", request.method(), request.uri().path());
     ApiError::new(ErrorKind::UnknownUrl, message).into()
 }

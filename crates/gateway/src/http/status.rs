@@ -10,6 +10,7 @@ use axum::extract::{Path, Query, State};
 use serde_json::{Value, json};
 
 use super::{App, Failure};
+use crate::Catalog;
 
 pub async fn health() -> Json<Value> {
     Json(json!({ "status": "ok" }))
@@ -23,24 +24,29 @@ pub async fn ready(
 ) -> Result<Json<Value>, Failure> {
     app.gateway.check_ledger()?;
     let catalog = app.gateway.catalog_now()?;
-    match query.get("model").map(|name| catalog.find(name)).transpose()? {
-        Some(model) if catalog.dispatcher.coverage(model.index).ready == 0 => return Err(model.no_worker(None).into()),
+    match query.get("model") {
+        Some(name) => catalog.find(name)?.iter().try_for_each(|(target, _)| target.check_ready())?,
         None if catalog.dispatcher.is_starting() => return Err(crate::still_loading().into()),
-        _ => {}
+        None => {}
     }
     Ok(Json(json!({ "status": "ready" })))
 }
 
 pub async fn models(State(app): State<App>) -> Result<Json<Value>, Failure> {
     let catalog = app.gateway.catalog().await?;
-    let entries = catalog
-        .models()
-        .flat_map(|model| model.names().map(|name| openai::model(name, catalog.created, model.context)));
-    Ok(Json(openai::list(entries)))
+    Ok(Json(openai::list(catalog.names().filter_map(|name| entry(&catalog, name).ok()))))
 }
 
 pub async fn model(State(app): State<App>, name: Result<Path<String>, PathRejection>) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
     let catalog = app.gateway.catalog().await?;
-    Ok(Json(openai::model(&name, catalog.created, catalog.find(&name)?.context)))
+    Ok(Json(entry(&catalog, &name)?))
+}
+
+fn entry(catalog: &Catalog, name: &str) -> Result<Value, ApiError> {
+    Ok(openai::model(
+        name,
+        catalog.created,
+        catalog.find(name)?.iter().filter_map(|(target, _)| target.context()).min(),
+    ))
 }

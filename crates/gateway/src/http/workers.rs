@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use aloft_link::{FILES_PATH, HEARTBEAT, Introduction, LINK_PATH, Socket, accept_key};
 use aloft_types::protocol::{Command, Welcome};
-use aloft_types::{ApiError, ErrorKind, Source};
+use aloft_types::{ApiError, ErrorKind};
 use axum::Router;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
@@ -96,10 +96,7 @@ async fn piece(
     }
     let Path((digest, offset)) =
         place.map_err(|rejection| ApiError::new(ErrorKind::InvalidValue, rejection.body_text()))?;
-    let path = catalog.dispatcher.files().iter().find_map(|files| {
-        let Source::Folder(folder) = &files.source else { return None };
-        files.digests.iter().find(|file| file.digest == digest).map(|file| folder.join(&file.name))
-    });
+    let path = catalog.dispatcher.path_of(&digest);
     let path = path.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "no model has a file with this digest"))?;
     let read =
         tokio::task::spawn_blocking(move || read_piece(path, offset)).await.unwrap_or_else(|error| Err(error.into()));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aloft_checkpoint::{Hub, Manifest};
 use aloft_fleet::{Site, Sizing};
-use aloft_gateway::{Described, Gateway, Notifier};
+use aloft_gateway::{Described, Edition, Gateway, Notifier};
 use aloft_ledger::Ledger;
 use aloft_registry::Registry;
 use aloft_testkit::http::{Client, Reply};
@@ -34,6 +34,8 @@ const ADMIN_KEY: &str = "the-admin-key";
 
 static LOG: Mutex<Vec<Value>> = Mutex::new(Vec::new());
 
+type NextModel = Arc<Mutex<Option<Scripted>>>;
+
 pub struct Server {
     pub client: Client,
     pub admin: Client,
@@ -42,6 +44,8 @@ pub struct Server {
     registry: Registry,
     /// Those of each model that was loaded, in order.
     controls: Mutex<Vec<Controls>>,
+    /// What the worker loads next.
+    next_model: NextModel,
     /// Commands that the worker has been handed.
     commands: Arc<Mutex<Vec<Command>>>,
     runtime: tokio::runtime::Runtime,
@@ -98,15 +102,32 @@ impl Server {
             async move { aloft_gateway::serve(serving, &settings, listener, std::future::pending::<()>()).await },
         );
         let (admin, controls, commands) = (client.with_key(ADMIN_KEY), Mutex::default(), Arc::default());
-        Self { client, admin, webhook, gateway, registry, controls, commands, runtime, data_dir }
+        Self {
+            client,
+            admin,
+            webhook,
+            gateway,
+            registry,
+            controls,
+            next_model: NextModel::default(),
+            commands,
+            runtime,
+            data_dir,
+        }
     }
 
-    /// Models with one `seed` have the same files.
+    /// The first call starts the fleet, and later ones swap. Models with one `seed` have the same files.
     pub fn load(&self, model: Scripted, seed: u64) {
         let folder = tiny::folder(&json!({}), seed);
         let manifest = Manifest::of(&Source::Folder(folder.path().into()), &Hub::from_env()).unwrap();
         let sizing = Sizing::new(&self.registry, vec![manifest.architecture.clone()]).unwrap();
-        let described = Described { text: ModelText::load(folder.path()).unwrap(), manifest };
+        let described = Described { text: ModelText::new(&manifest.text_origin, &manifest.text).unwrap(), manifest };
+        let edition = Edition { registry: self.registry.clone(), sizing, models: vec![described] };
+        self.controls.lock().push(model.controls());
+        *self.next_model.lock() = Some(model);
+        if self.controls.lock().len() > 1 {
+            return self.runtime.block_on(self.gateway.swap(edition)).unwrap();
+        }
         let (url, data_dir) = (format!("http://{}", self.client.address), self.data_dir.path().into());
         let site = Site {
             deployment: "test".into(),
@@ -115,11 +136,9 @@ impl Server {
             secret: ADMIN_KEY.into(),
             data_dir,
         };
-        let catalog =
-            self.runtime.block_on(self.gateway.prepare(&self.registry, vec![described], sizing, site)).unwrap();
+        let catalog = self.runtime.block_on(self.gateway.prepare(edition, site)).unwrap();
 
-        self.controls.lock().push(model.controls());
-        let (hello, worker) = worker_with(model);
+        let (hello, worker) = worker_loading(Arc::clone(&self.next_model));
         let (worker, seen) = (Arc::new(worker), Arc::clone(&self.commands));
         let obedient = Arc::clone(&worker);
         let obey = move |command: Command| {
@@ -194,10 +213,19 @@ impl Server {
 
 /// A worker that loads `model` the first time that it is asked for any.
 pub fn worker_with(model: Scripted) -> (Hello, Worker) {
-    let model = Mutex::new(Some(Box::new(model) as Box<dyn Model>));
+    worker_loading(Arc::new(Mutex::new(Some(model))))
+}
+
+fn worker_loading(next: NextModel) -> (Hello, Worker) {
     let hello =
         Hello { device: "test".into(), memory_bytes: 64 << 20, threads: 1, kernels: Kernels::Portable, arithmetic: 1 };
-    (hello, Worker::spawn(Arc::new(move |_| model.lock().take().ok_or("it was loaded before".into()))).unwrap())
+    (
+        hello,
+        Worker::spawn(Arc::new(move |_| {
+            Ok(Box::new(next.lock().take().ok_or("it was loaded before")?) as Box<dyn Model>)
+        }))
+        .unwrap(),
+    )
 }
 
 pub fn chat(changes: Value) -> Value {

@@ -8,5 +8,6 @@ mod keys;
 mod ledger;
 mod priorities;
 mod text;
+mod upstreams;
 mod wire;
 mod workers;

@@ -3,12 +3,16 @@
 //! Every sum runs in dimension or position order within its own lane, and a position that a query
 //! may not see adds exactly zero. So a query's result is the same whichever queries share its tile.
 
-use aloft_types::model::PAGE_TOKENS;
+use std::ops::Range;
+
+use aloft_types::model::{PAGE_TOKENS, PageId};
 
 use super::Task;
-use super::cache::{Element, Square};
+use super::cache::Square;
 use crate::memory::Divided;
-use crate::simd::{CACHE_LINE, Kernel, LANES, Lanes, MAX_TILE_ROWS, MAX_TILE_WIDTH, Simd, prefetch, with_const_rows};
+use crate::simd::{
+    CACHE_LINE, Element, Kernel, LANES, Lanes, MAX_TILE_ROWS, MAX_TILE_WIDTH, Simd, prefetch, with_const_rows,
+};
 
 /// How many pages ahead of the one being summed its values are fetched.
 const VALUES_AHEAD: usize = 3;
@@ -19,35 +23,40 @@ pub struct Attend<'a, E> {
     pub output: &'a Divided<'a, f32>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Query {
     row: usize,
     head: usize,
-    position: usize,
+    /// Counted from the first page that its run sees.
+    visible: Range<usize>,
 }
 
 impl<E: Element> Kernel for Attend<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Task { geometry, plan, run, kv_head, .. } = self.task;
+        let Task { geometry, plan, how, run, kv_head, .. } = self.task;
+        let visible = |position: usize| how.reach.of(position, run.length);
+        let skipped = visible(run.positions.start).start / PAGE_TOKENS;
+        let pages = &plan.pages(run)[skipped..visible(run.positions.end - 1).end.div_ceil(PAGE_TOKENS)];
         let (group, squares) = (geometry.heads.group(), geometry.heads.squares());
         let count = run.positions.len() * group;
         let tile_rows = count.min(S::ATTENTION_ROWS);
         let mut rotated = vec![[0.0; LANES]; squares * (tile_rows + 1)];
-        let mut scores = vec![[0.0; LANES]; plan.pages(run).len().next_multiple_of(S::ATTENTION_WIDTH) * tile_rows];
+        let mut scores = vec![[0.0; LANES]; pages.len().next_multiple_of(S::ATTENTION_WIDTH) * tile_rows];
 
         for first in (0..count).step_by(tile_rows) {
             let rows = tile_rows.min(count - first);
-            let mut queries = [Query::default(); MAX_TILE_ROWS];
+            let mut queries: [Query; MAX_TILE_ROWS] = Default::default();
             let (head, vectors) = rotated.split_at_mut(squares);
             for index in 0..rows {
                 let (token, member) = ((first + index) / group, (first + index) % group);
+                let Range { start, end } = visible(run.positions.start + token);
                 let query = Query {
                     row: run.first_row + token,
                     head: kv_head * group + member,
-                    position: run.positions.start + token,
+                    visible: start - skipped * PAGE_TOKENS..end - skipped * PAGE_TOKENS,
                 };
-                plan.rotate(query.row, self.task.head(query.row, query.head), head.as_flattened_mut());
+                self.task.rotate(query.row, query.head, head.as_flattened_mut());
                 for square in 0..squares {
                     vectors[square * rows + index] = head[square];
                 }
@@ -57,10 +66,10 @@ impl<E: Element> Kernel for Attend<'_, E> {
             let cold = first == 0;
             with_const_rows!(rows, ROWS => {
                 let (vectors, scores) = (&mut vectors.as_chunks_mut::<ROWS>().0[..squares], scores.as_chunks_mut().0);
-                self.score(simd, vectors, scores, cold);
-                let scores = &mut scores[..plan.pages(run).len()];
+                self.score(simd, pages, vectors, scores, cold);
+                let scores = &mut scores[..pages.len()];
                 let totals = exponentiate(simd, &queries, scores);
-                self.sum_values(simd, queries[ROWS - 1].position, scores, vectors, cold);
+                self.sum_values(simd, pages, queries[ROWS - 1].visible.end, scores, vectors, cold);
                 self.write(simd, &queries, vectors, totals);
             });
         }
@@ -68,12 +77,11 @@ impl<E: Element> Kernel for Attend<'_, E> {
 }
 
 impl<E: Element> Attend<'_, E> {
-    /// The keys and values of the sequence's page `index`, or of its last page when past the end.
+    /// The keys and values of `pages[index]`, or of the last page when past the end.
     #[inline(always)]
-    fn slot(&self, index: usize) -> (&[Square<E>], &[Square<E>]) {
-        let Task { geometry, plan, run, layer, kv_head, .. } = self.task;
-        let pages = plan.pages(run);
-        let slot = geometry.slot(pages[index.min(pages.len() - 1)], layer, kv_head);
+    fn slot(&self, pages: &[PageId], index: usize) -> (&[Square<E>], &[Square<E>]) {
+        let Task { geometry, how, kv_head, .. } = self.task;
+        let slot = geometry.slot(pages[index.min(pages.len() - 1)], how.layer, kv_head);
         self.cache[slot..][..geometry.slot_squares()].split_at(geometry.heads.squares())
     }
 
@@ -82,17 +90,18 @@ impl<E: Element> Attend<'_, E> {
     fn score<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
+        pages: &[PageId],
         queries: &[[Lanes; ROWS]],
         scores: &mut [[Lanes; ROWS]],
         cold: bool,
     ) {
-        let scale = simd.splat((self.task.geometry.heads.dim as f32).sqrt().recip());
-        for first in (0..self.task.plan.pages(self.task.run).len()).step_by(S::ATTENTION_WIDTH) {
+        let scale = simd.splat(self.task.how.scale);
+        for first in (0..pages.len()).step_by(S::ATTENTION_WIDTH) {
             let mut keys = [&self.cache[..0]; MAX_TILE_WIDTH];
             let mut next_keys = keys;
             for page in 0..S::ATTENTION_WIDTH {
-                keys[page] = &self.slot(first + page).0[..queries.len()];
-                next_keys[page] = self.slot(first + page + S::ATTENTION_WIDTH).0;
+                keys[page] = &self.slot(pages, first + page).0[..queries.len()];
+                next_keys[page] = self.slot(pages, first + page + S::ATTENTION_WIDTH).0;
             }
             let mut sums = [[simd.splat(0.0); ROWS]; MAX_TILE_WIDTH];
             for square in 0..queries.len() {
@@ -119,12 +128,13 @@ impl<E: Element> Attend<'_, E> {
         }
     }
 
-    /// Fills `results[square][row]` with the weighted sum of the values up to `last_position`.
+    /// Fills `results[square][row]` with the weighted sum of the first `positions` values.
     #[inline(always)]
     fn sum_values<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        last_position: usize,
+        pages: &[PageId],
+        positions: usize,
         weights: &[[Lanes; ROWS]],
         results: &mut [[Lanes; ROWS]],
         cold: bool,
@@ -132,7 +142,7 @@ impl<E: Element> Attend<'_, E> {
         for first in (0..results.len()).step_by(S::ATTENTION_WIDTH) {
             let mut sums = [[simd.splat(0.0); ROWS]; MAX_TILE_WIDTH];
             for page in 0..weights.len() {
-                let (values, next_values) = (self.slot(page).1, self.slot(page + VALUES_AHEAD).1);
+                let (values, next_values) = (self.slot(pages, page).1, self.slot(pages, page + VALUES_AHEAD).1);
                 let mut squares = [&values[0]; MAX_TILE_WIDTH];
                 for across in 0..S::ATTENTION_WIDTH {
                     let square = (first + across).min(values.len() - 1);
@@ -141,8 +151,8 @@ impl<E: Element> Attend<'_, E> {
                         fetch(&next_values[square]);
                     }
                 }
-                // Stops at the last query's position: past it lies whatever the page held before.
-                for lane in 0..PAGE_TOKENS.min(last_position + 1 - page * PAGE_TOKENS) {
+                // Past the last query's reach lies whatever the page held before.
+                for lane in 0..PAGE_TOKENS.min(positions - page * PAGE_TOKENS) {
                     for across in 0..S::ATTENTION_WIDTH {
                         let value = E::widen(simd, &squares[across][lane]);
                         for row in 0..ROWS {
@@ -186,17 +196,21 @@ impl<E: Element> Attend<'_, E> {
     }
 }
 
-/// Turns scores into softmax's numerators, zero past each query's position, and returns their sums.
+/// Turns scores into softmax's numerators, zero out of each query's reach, and returns their sums.
 #[inline(always)]
 fn exponentiate<S: Simd, const ROWS: usize>(
     simd: S,
     queries: &[Query; MAX_TILE_ROWS],
     scores: &mut [[Lanes; ROWS]],
 ) -> [f32; ROWS] {
-    // A run lies within one page, so only the last page has positions to hide.
+    // A run lies within one page, so only the last page and the first two have positions to hide.
     let last = scores.len() - 1;
     for row in 0..ROWS {
-        scores[last][row][queries[row].position % PAGE_TOKENS + 1..].fill(f32::NEG_INFINITY);
+        let Range { start, end } = queries[row].visible;
+        scores[last][row][end - last * PAGE_TOKENS..].fill(f32::NEG_INFINITY);
+        for hidden in 0..start {
+            scores[hidden / PAGE_TOKENS][row][hidden % PAGE_TOKENS] = f32::NEG_INFINITY;
+        }
     }
     let mut highest = [simd.splat(f32::NEG_INFINITY); ROWS];
     for page in scores.iter() {

@@ -6,13 +6,12 @@
 
 use aloft_types::Precision;
 use aloft_types::model::{PAGE_TOKENS, PageId};
-use bytemuck::Pod;
 use candle_core::Result;
 use half::f16;
 use memmap2::MmapMut;
 
 use crate::memory;
-use crate::simd::{LANES, Lanes, Simd};
+use crate::simd::LANES;
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a page's positions are one vector's lanes");
 
@@ -23,7 +22,6 @@ pub struct Heads {
     pub query: usize,
     /// Divides `query`.
     pub kv: usize,
-    /// Even.
     pub dim: usize,
 }
 
@@ -46,7 +44,8 @@ impl Heads {
 pub struct KvCache {
     pub(super) memory: MmapMut,
     pub(super) geometry: Geometry,
-    pub(super) precision: Precision,
+    /// It holds f32, not f16.
+    pub(super) is_wide: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -59,13 +58,17 @@ pub(super) struct Geometry {
 impl KvCache {
     /// A page becomes resident when it is first written.
     pub fn reserve(precision: Precision, layers: usize, heads: Heads, pages: usize) -> Result<Self> {
-        let geometry = Geometry { heads, layers, pages };
-        let square_bytes = match precision {
-            Precision::Q8 => size_of::<Square<f16>>(),
-            Precision::F32 => size_of::<Square<f32>>(),
-        };
+        let (geometry, is_wide) = (Geometry { heads, layers, pages }, precision == Precision::F32);
+        let square_bytes = if is_wide { size_of::<Square<f32>>() } else { size_of::<Square<f16>>() };
         let memory = memory::reserve(pages * geometry.page_slots() * geometry.slot_squares() * square_bytes)?;
-        Ok(Self { memory, geometry, precision })
+        Ok(Self { memory, geometry, is_wide })
+    }
+
+    pub fn resize(&mut self, pages: usize) -> Result<()> {
+        let page_bytes = self.bytes() / self.geometry.pages;
+        memory::resize(&mut self.memory, pages * page_bytes)?;
+        self.geometry.pages = pages;
+        Ok(())
     }
 
     pub fn bytes(&self) -> usize {
@@ -87,37 +90,5 @@ impl Geometry {
     #[inline(always)]
     pub fn slot(&self, page: PageId, layer: usize, kv_head: usize) -> usize {
         (page as usize * self.page_slots() + layer * self.heads.kv + kv_head) * self.slot_squares()
-    }
-}
-
-/// A number as the cache stores it.
-pub trait Element: Pod + Send + Sync {
-    fn widen<S: Simd>(simd: S, stored: &[Self; LANES]) -> S::Floats;
-    fn narrow<S: Simd>(simd: S, lanes: &Lanes) -> [Self; LANES];
-}
-
-impl Element for f32 {
-    #[inline(always)]
-    fn widen<S: Simd>(simd: S, stored: &Lanes) -> S::Floats {
-        simd.load(stored)
-    }
-
-    #[inline(always)]
-    fn narrow<S: Simd>(_: S, lanes: &Lanes) -> Lanes {
-        *lanes
-    }
-}
-
-impl Element for f16 {
-    #[inline(always)]
-    fn widen<S: Simd>(simd: S, stored: &[f16; LANES]) -> S::Floats {
-        simd.load_f16(stored)
-    }
-
-    /// Saturates, since one infinity would turn every later position's output into NaN.
-    #[inline(always)]
-    fn narrow<S: Simd>(simd: S, lanes: &Lanes) -> [f16; LANES] {
-        const LIMIT: f32 = f16::MAX.to_f32_const();
-        simd.to_f16(simd.min(simd.splat(LIMIT), simd.max(simd.splat(-LIMIT), simd.load(lanes))))
     }
 }

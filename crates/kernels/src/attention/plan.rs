@@ -12,23 +12,23 @@ pub struct AttentionPlan {
     pub(super) runs: Vec<Run>,
     pub(super) rows: usize,
     page_tables: Vec<PageId>,
-    /// For each row, the cosine and then the sine of each pair of dimensions' angle.
-    rotations: Vec<f32>,
-    head_dim: usize,
+    /// Of the cache that the plan was checked against.
+    pub(super) kv_pages: usize,
 }
 
 /// Consecutive tokens of one sequence that fall in one page. With a KV head, it makes a task.
 pub(super) struct Run {
     pub first_row: usize,
     pub positions: Range<usize>,
-    page_table: Range<usize>,
+    /// Of its sequence, at the end of this step.
+    pub length: usize,
+    /// Where its sequence's pages start in `page_tables`.
+    table: usize,
 }
 
 impl AttentionPlan {
-    /// `rotations` holds `head_dim / 2` cosines and as many sines for each token of `chunks`.
-    pub fn new(cache: &KvCache, chunks: &[Chunk<'_>], rotations: Vec<f32>) -> Result<Self> {
-        let head_dim = cache.geometry.heads.dim;
-        let mut plan = Self { runs: Vec::new(), rows: 0, page_tables: Vec::new(), rotations, head_dim };
+    pub fn new(cache: &KvCache, chunks: &[Chunk<'_>]) -> Result<Self> {
+        let mut plan = Self { runs: Vec::new(), rows: 0, page_tables: Vec::new(), kv_pages: cache.geometry.pages };
         for chunk in chunks {
             let Some(pages) = chunk.pages.get(..chunk.end().div_ceil(PAGE_TOKENS)) else {
                 bail!("{} pages cannot hold {} positions", chunk.pages.len(), chunk.end());
@@ -39,7 +39,7 @@ impl AttentionPlan {
                 let positions = chunk.start.max(page * PAGE_TOKENS)..chunk.end().min((page + 1) * PAGE_TOKENS);
                 let first_row = plan.rows;
                 plan.rows += positions.len();
-                plan.runs.push(Run { first_row, positions, page_table: table..table + page + 1 });
+                plan.runs.push(Run { first_row, positions, length: chunk.end(), table });
             }
         }
 
@@ -51,32 +51,16 @@ impl AttentionPlan {
         if plan.page_tables.iter().any(|&page| page as usize >= cache.geometry.pages) {
             bail!("a page is outside the KV cache of {} pages", cache.geometry.pages);
         }
-        if plan.rotations.len() != plan.rows * head_dim {
-            bail!("expected rotations for {} rows", plan.rows);
-        }
         Ok(plan)
     }
 
-    /// The pages that a run attends to, ending with its own.
+    /// Those of the run's sequence, from its first.
     #[inline(always)]
     pub(super) fn pages(&self, run: &Run) -> &[PageId] {
-        &self.page_tables[run.page_table.clone()]
+        &self.page_tables[run.table..][..run.length.div_ceil(PAGE_TOKENS)]
     }
 
     pub(super) fn own_page(&self, run: &Run) -> PageId {
-        self.page_tables[run.page_table.end - 1]
-    }
-
-    /// Writes `head`, turned to the position of `row`, to the start of `rotated`.
-    #[inline(always)]
-    pub(super) fn rotate(&self, row: usize, head: &[f32], rotated: &mut [f32]) {
-        let half = self.head_dim / 2;
-        let (cos, sin) = self.rotations[row * 2 * half..][..2 * half].split_at(half);
-        let (x, y) = head[..2 * half].split_at(half);
-        let (new_x, new_y) = rotated[..2 * half].split_at_mut(half);
-        for at in 0..half {
-            new_x[at] = x[at] * cos[at] - y[at] * sin[at];
-            new_y[at] = x[at] * sin[at] + y[at] * cos[at];
-        }
+        self.pages(run)[run.positions.start / PAGE_TOKENS]
     }
 }

@@ -1,18 +1,19 @@
 //! Matrix products over packed weights.
 
+mod activation;
 mod format;
 mod product;
 mod weights;
 
 use candle_core::{CpuStorage, CustomOp1, InplaceOp2, Layout, Result, Shape, Tensor, bail};
 
-pub use weights::{Matrix, MatrixSource, Weights};
+pub use weights::{Matrix, MatrixSource, Rows, Weights};
 
 use crate::{Cpu, rows_of};
 use format::with_format;
 
 impl Cpu {
-    /// `input × matrixᵀ + bias`, and then the gate, if the matrix has one.
+    /// `input × matrixᵀ + bias`, and then the activation, if the matrix has one.
     pub fn matmul(&self, input: &Tensor, weights: &Weights, matrix: &Matrix) -> Result<Tensor> {
         input.apply_op1_no_bwd(&Matmul { cpu: self, weights, matrix })
     }
@@ -33,7 +34,7 @@ struct Matmul<'a> {
 
 impl Matmul<'_> {
     fn add_to(&self, input: &[f32], output: &mut [f32]) {
-        with_format!(self.weights.precision(), F => {
+        with_format!(self.matrix.encoding, F => {
             product::add_to::<F>(self.cpu, self.matrix, self.weights.blocks::<F>(self.matrix), input, output);
         });
     }

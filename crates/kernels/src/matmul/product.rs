@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use super::Matrix;
+use super::activation::activate;
 use super::format::{Format, PANELS, block_of};
 use crate::Cpu;
 use crate::memory::Divided;
@@ -127,9 +128,13 @@ impl<F: Format> Multiply<'_, F> {
 
         let column = strip * self.matrix.strip_outputs();
         for row in 0..ROWS {
-            let [first, second] = sums[row];
+            let [mut first, mut second] = sums[row];
+            if let Some(activation) = self.matrix.activation {
+                first = activate(simd, activation, first);
+                second = if self.matrix.gated { second } else { activate(simd, activation, second) };
+            }
             if self.matrix.gated {
-                self.add(simd, first_row + row, column, simd.mul(silu(simd, first), second));
+                self.add(simd, first_row + row, column, simd.mul(first, second));
             } else {
                 self.add(simd, first_row + row, column, first);
                 self.add(simd, first_row + row, column + LANES, second);
@@ -151,9 +156,4 @@ impl<F: Format> Multiply<'_, F> {
             target.iter_mut().zip(simd.to_lanes(values)).for_each(|(sum, value)| *sum += value);
         }
     }
-}
-
-#[inline(always)]
-fn silu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
-    simd.div(x, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), x))))
 }

@@ -2,19 +2,18 @@
 
 use std::ops::Range;
 
-use aloft_types::Precision;
+use aloft_types::arithmetic::{Activation, BLOCK, Encoding, Levels};
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{Device, Result, Tensor, bail};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
-use super::format::{BLOCK_INPUTS, Format, PANELS, block_of, with_format};
+use super::format::{self, Format, PANELS, block_of, with_format};
 use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::{Cpu, memory};
 
 /// All of a model's matrices, in one mapping so that huge pages waste nothing between them.
 pub struct Weights {
-    precision: Precision,
     memory: MmapMut,
     used: usize,
 }
@@ -22,8 +21,10 @@ pub struct Weights {
 /// One matrix within [`Weights`].
 pub struct Matrix {
     bytes: Range<usize>,
+    pub(super) encoding: Encoding,
     pub(super) inputs: usize,
     pub(super) outputs: usize,
+    pub(super) activation: Option<Activation>,
     pub(super) gated: bool,
     /// One entry a strip, or none at all.
     pub(super) bias: Vec<[Lanes; PANELS]>,
@@ -34,14 +35,20 @@ pub struct Matrix {
 pub struct MatrixSource<'a> {
     pub rows: usize,
     pub inputs: usize,
-    /// The first half of the rows are gates for the second: the product is `silu(gate) * up`.
+    pub encoding: Encoding,
+    pub activation: Option<Activation>,
+    /// Only the first half of the rows is activated, and it multiplies the second.
     pub gated: bool,
     pub bias: Option<&'a [f32]>,
-    pub read: &'a ReadRows<'a>,
+    pub read: &'a (dyn Fn(Range<usize>) -> Result<Rows> + Sync),
 }
 
-/// Fills a buffer with whole rows, from the given row on.
-type ReadRows<'a> = dyn Fn(usize, &mut [f32]) -> Result<()> + Sync + 'a;
+/// Whole rows, end to end.
+pub enum Rows {
+    Values(Vec<f32>),
+    /// Of a kind that the matrix's encoding holds.
+    Levels(Vec<Levels>),
+}
 
 impl Matrix {
     pub(super) fn strips(&self) -> usize {
@@ -54,7 +61,7 @@ impl Matrix {
     }
 
     pub(super) fn strip_blocks(&self) -> usize {
-        self.inputs.div_ceil(BLOCK_INPUTS)
+        self.inputs.div_ceil(BLOCK)
     }
 
     /// The source rows that a panel holds: fewer than 16, or none, at the matrix's edge.
@@ -73,24 +80,24 @@ impl Matrix {
 }
 
 impl Weights {
-    pub fn reserve(precision: Precision, bytes: usize) -> Result<Self> {
-        Ok(Self { precision, memory: memory::reserve(bytes)?, used: 0 })
+    pub fn reserve(bytes: usize) -> Result<Self> {
+        Ok(Self { memory: memory::reserve(bytes)?, used: 0 })
     }
 
     pub fn pack(&mut self, cpu: &Cpu, source: &MatrixSource<'_>) -> Result<Matrix> {
-        with_format!(self.precision, F => self.pack_as::<F>(cpu, source))
+        with_format!(source.encoding, F => self.pack_as::<F>(cpu, source))
     }
 
     /// Rows `ids` of a matrix that is not gated, as f32: an embedding lookup.
     pub fn rows(&self, matrix: &Matrix, ids: &[u32]) -> Result<Tensor> {
-        let mut values = Vec::with_capacity(ids.len() * matrix.inputs + BLOCK_INPUTS);
+        let mut values = Vec::with_capacity(ids.len() * matrix.inputs + BLOCK);
         for (index, &id) in ids.iter().enumerate() {
             let row = id as usize;
             if row >= matrix.outputs {
                 bail!("row {row} is outside a matrix of {} rows", matrix.outputs);
             }
             let (strip, panel, lane) = (row / (PANELS * LANES), row / LANES % PANELS, row % LANES);
-            with_format!(self.precision, F => {
+            with_format!(matrix.encoding, F => {
                 let blocks = &self.blocks::<F>(matrix)[strip * matrix.strip_blocks()..][..matrix.strip_blocks()];
                 values.extend(blocks.iter().flat_map(|block| F::unpack(block, panel, lane)));
             });
@@ -99,17 +106,14 @@ impl Weights {
         Tensor::from_vec(values, (ids.len(), matrix.inputs), &Device::Cpu)
     }
 
-    pub(super) fn precision(&self) -> Precision {
-        self.precision
-    }
-
     pub(super) fn blocks<F: Format>(&self, matrix: &Matrix) -> &[F::Block] {
         cast_slice(&self.memory[matrix.bytes.clone()])
     }
 
     fn pack_as<F: Format>(&mut self, cpu: &Cpu, source: &MatrixSource<'_>) -> Result<Matrix> {
-        let outputs = if source.gated { source.rows / 2 } else { source.rows };
-        let mut matrix = Matrix { bytes: 0..0, inputs: source.inputs, outputs, gated: source.gated, bias: Vec::new() };
+        let MatrixSource { rows, inputs, encoding, activation, gated, .. } = *source;
+        let outputs = if gated { rows / 2 } else { rows };
+        let mut matrix = Matrix { bytes: 0..0, encoding, inputs, outputs, activation, gated, bias: Vec::new() };
         matrix.bytes = self.used..self.used + matrix.strips() * matrix.strip_blocks() * size_of::<F::Block>();
         if let Some(bias) = source.bias {
             matrix.bias = (0..matrix.strips()).map(|strip| matrix.strip_bias(bias, strip)).collect();
@@ -121,10 +125,8 @@ impl Weights {
         let outcome = Mutex::new(Ok(()));
         cpu.pool.for_each_chunk(cast_slice_mut::<_, F::Block>(memory), matrix.strip_blocks(), |strip, blocks| {
             for panel in 0..PANELS {
-                let rows = matrix.panel_rows(strip, panel);
-                let mut values = vec![0.0; rows.len() * matrix.inputs];
-                match (source.read)(rows.start, &mut values) {
-                    Ok(()) => cpu.tier.run(PackPanel::<F> { values: &values, inputs: matrix.inputs, panel, blocks }),
+                match (source.read)(matrix.panel_rows(strip, panel)) {
+                    Ok(rows) => cpu.tier.run(PackPanel::<F> { rows, inputs, panel, blocks }),
                     Err(error) => *outcome.lock() = Err(error),
                 }
             }
@@ -135,7 +137,7 @@ impl Weights {
 }
 
 struct PackPanel<'a, F: Format> {
-    values: &'a [f32],
+    rows: Rows,
     inputs: usize,
     panel: usize,
     blocks: &'a mut [F::Block],
@@ -144,9 +146,20 @@ struct PackPanel<'a, F: Format> {
 impl<F: Format> Kernel for PackPanel<'_, F> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for (lane, row) in self.values.chunks_exact(self.inputs).enumerate() {
-            for (index, block) in self.blocks.iter_mut().enumerate() {
-                F::pack(simd, &block_of(row, index), block, self.panel, lane);
+        match self.rows {
+            Rows::Values(values) => {
+                for (lane, row) in values.chunks_exact(self.inputs).enumerate() {
+                    for (index, block) in self.blocks.iter_mut().enumerate() {
+                        F::pack(simd, &block_of(row, index), block, self.panel, lane);
+                    }
+                }
+            }
+            Rows::Levels(levels) => {
+                for (lane, row) in levels.chunks_exact(self.blocks.len()).enumerate() {
+                    for (levels, block) in row.iter().zip(self.blocks.iter_mut()) {
+                        F::adopt(simd, levels, block, self.panel, lane);
+                    }
+                }
             }
         }
     }

@@ -1,7 +1,7 @@
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
-use half::f16;
+use half::{bf16, f16};
 
 use super::{Kernel, LANES, Lanes, Simd, WEIGHT_OFFSET, WeightQuads, intrinsics};
 
@@ -67,6 +67,9 @@ impl Simd for Avx2 {
     intrinsics! {
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
         fn load_f16(lanes: &[f16; LANES]) -> Floats { halves!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*lanes)) }
+        fn load_bf16(lanes: &[bf16; LANES]) -> Floats {
+            cast(halves!(_mm256_slli_epi32::<16>, halves!(_mm256_cvtepu16_epi32, cast::<_, [__m128i; 2]>(*lanes))))
+        }
         fn to_f16(a: Floats) -> [f16; LANES] { cast(halves!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>, a)) }
         fn to_i8(a: Floats) -> [i8; LANES] {
             let [a, b, c, d]: [__m128i; 4] = cast(halves!(_mm256_cvtps_epi32, a));
@@ -98,5 +101,16 @@ impl Simd for Avx2 {
             halves!(_mm256_add_epi32, sums, quads)
         }
         fn to_floats(sums: Ints) -> Floats { halves!(_mm256_cvtepi32_ps, sums) }
+
+        fn bits(quads: &WeightQuads, from: i32, to: i32, mask: u8) -> Ints {
+            let lowered = halves!(_mm256_srl_epi32, cast::<_, Ints>(*quads), [_mm_cvtsi32_si128((from - to).max(0)); 2]);
+            let moved = halves!(_mm256_sll_epi32, lowered, [_mm_cvtsi32_si128((to - from).max(0)); 2]);
+            halves!(_mm256_and_si256, moved, [_mm256_set1_epi8(mask as i8); 2])
+        }
+        fn or(a: Ints, b: Ints) -> Ints { halves!(_mm256_or_si256, a, b) }
+        fn dot_small(sums: Ints, weights: Ints, inputs: [i8; 4]) -> Ints {
+            let pairs = halves!(_mm256_maddubs_epi16, weights, [_mm256_set1_epi32(cast(inputs)); 2]);
+            halves!(_mm256_add_epi32, sums, halves!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(1); 2]))
+        }
     }
 }

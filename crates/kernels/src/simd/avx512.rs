@@ -1,7 +1,7 @@
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
-use half::f16;
+use half::{bf16, f16};
 
 use super::{Kernel, LANES, Lanes, Simd, WeightQuads, intrinsics};
 
@@ -54,6 +54,7 @@ impl Simd for Avx512 {
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn load_f16(lanes: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(*lanes)) }
+        fn load_bf16(lanes: &[bf16; LANES]) -> __m512 { cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*lanes)))) }
         fn to_f16(a: __m512) -> [f16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
         fn to_i8(a: __m512) -> [i8; LANES] { cast(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a))) }
 
@@ -73,5 +74,11 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(inputs)))
         }
         fn to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+
+        fn bits(quads: &WeightQuads, from: i32, to: i32, mask: u8) -> __m512i {
+            let moved = _mm512_rorv_epi32(cast(*quads), _mm512_set1_epi32((from - to) & 31));
+            _mm512_and_si512(moved, _mm512_set1_epi8(mask as i8))
+        }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
     }
 }

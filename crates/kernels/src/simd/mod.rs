@@ -4,10 +4,13 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod element;
 mod portable;
 
 use aloft_types::Kernels;
-use half::f16;
+use half::{bf16, f16};
+
+pub use element::Element;
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
@@ -35,6 +38,7 @@ pub trait Simd: Copy {
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, lanes: &Lanes) -> Self::Floats;
     fn load_f16(self, lanes: &[f16; LANES]) -> Self::Floats;
+    fn load_bf16(self, lanes: &[bf16; LANES]) -> Self::Floats;
     fn to_lanes(self, a: Self::Floats) -> Lanes;
     fn to_f16(self, a: Self::Floats) -> [f16; LANES];
     /// Each lane must hold a whole number that fits.
@@ -60,6 +64,15 @@ pub trait Simd: Copy {
     /// Adds to each lane the dot product of its four weights with `inputs`, none of which is -128.
     fn dot(self, sums: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints;
     fn to_floats(self, sums: Self::Ints) -> Self::Floats;
+
+    /// Each byte's bits from `from` up, moved to `to` and cut down to `mask`.
+    fn bits(self, quads: &WeightQuads, from: i32, to: i32, mask: u8) -> Self::Weights;
+    fn or(self, a: Self::Weights, b: Self::Weights) -> Self::Weights;
+    /// [`Self::dot`] for weights that are plain numbers under 64.
+    #[inline(always)]
+    fn dot_small(self, sums: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints {
+        self.dot(sums, weights, inputs)
+    }
 
     /// Rounds to the nearest whole number. Holds below 2^22.
     #[inline(always)]

@@ -1,7 +1,7 @@
 use std::array::from_fn;
 
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use super::{LANES, Lanes, Simd, WeightQuads};
 
@@ -31,6 +31,7 @@ impl Simd for Portable {
 
     lanewise! { i;
         fn load(lanes: &Lanes) -> Lanes { lanes[i] }
+        fn load_bf16(lanes: &[bf16; LANES]) -> Lanes { f32::from_bits(u32::from(lanes[i].to_bits()) << 16) }
         fn to_lanes(a: Lanes) -> Lanes { a[i] }
         fn to_f16(a: Lanes) -> [f16; LANES] { f16::from_f32(a[i]) }
         fn to_i8(a: Lanes) -> [i8; LANES] { a[i] as i8 }
@@ -51,6 +52,11 @@ impl Simd for Portable {
             sums[i] + product(0) + product(1) + product(2) + product(3)
         }
         fn to_floats(sums: [i32; LANES]) -> Lanes { sums[i] as f32 }
+
+        fn bits(quads: &WeightQuads, from: i32, to: i32, mask: u8) -> [u32; LANES] {
+            u32::from_le_bytes(quads[i]).rotate_right((from - to) as u32 & 31) & u32::from_le_bytes([mask; 4])
+        }
+        fn or(a: [u32; LANES], b: [u32; LANES]) -> [u32; LANES] { a[i] | b[i] }
     }
 
     #[inline(always)]

@@ -16,7 +16,7 @@ use jiff::Timestamp;
 pub use figures::{Bill, Figures};
 pub use query::{Dimension, Query};
 
-use crate::{Error, Ledger, Measures, timestamp};
+use crate::{Error, Ledger, Measures, PER_TOKEN, timestamp};
 use read::{Cell, Lifetime, MICROS_PER_DAY};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -71,6 +71,9 @@ impl Report {
                 (report.pool_days.entry(pool_day.clone()).or_default(), sum(cells.iter().map(|cell| &cell.measures)));
             (bill.used.0, bill.used_time, bill.useful_tokens) =
                 (used.used_nano_usd, Duration::from_nanos(used.used_ns), used.useful_tokens);
+            if pool_day.tier == PER_TOKEN {
+                (bill.billed, bill.used_time) = (bill.used, Duration::ZERO);
+            }
         }
         report.cover_use();
         groups.iter().for_each(|(pool_day, cells)| report.allocate(report.pool_days[pool_day], cells));

@@ -34,7 +34,7 @@ pub async fn period(connection: &mut Connection, query: &Query) -> Result<Range<
         Some(since) => since.as_microsecond(),
         None => {
             let first: Option<i64> =
-                sqlx::query_scalar("SELECT MIN(started_at) FROM machines").fetch_one(&mut *connection).await?;
+                sqlx::query_scalar("SELECT MIN(time) FROM (SELECT MIN(started_at) AS time FROM machines UNION SELECT MIN(hour) FROM hourly) AS firsts").fetch_one(&mut *connection).await?;
             start_of_hour(first.unwrap_or(until).min(until))
         }
     };

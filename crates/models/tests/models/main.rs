@@ -1,3 +1,4 @@
+mod families;
 mod tiers;
 mod transformers;
 
@@ -13,10 +14,13 @@ fn tiers() -> Vec<Kernels> {
     Tier::available().into_iter().map(Tier::kernels).collect()
 }
 
-fn load(checkpoint: &Checkpoint, kernels: Kernels, precision: Precision, threads: usize) -> Box<dyn Model> {
+fn memory(checkpoint: &Checkpoint, precision: Precision) -> Allotment {
     let footprint = Footprint::of(&checkpoint.architecture, precision, BatchLimits::default());
-    let memory = Allotment { footprint, kv_pages: KV_PAGES, context: KV_PAGES * PAGE_TOKENS };
-    Compute::new(kernels, threads).unwrap().load(checkpoint, precision, &memory).unwrap()
+    Allotment { footprint, kv_pages: KV_PAGES, context: KV_PAGES * PAGE_TOKENS }
+}
+
+fn load(checkpoint: &Checkpoint, kernels: Kernels, precision: Precision, threads: usize) -> Box<dyn Model> {
+    Compute::new(kernels, threads).unwrap().load(checkpoint, precision, &memory(checkpoint, precision)).unwrap()
 }
 
 /// The logits at every position of every sequence. `seed` picks the pages, and how the sequences are

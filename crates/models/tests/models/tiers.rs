@@ -1,11 +1,12 @@
 //! Every kernel tier that this CPU runs, against the plain candle path.
 
 use aloft_testkit::tiny;
+use aloft_types::model::Chunk;
 use aloft_types::{Kernels, Precision, TokenId};
 use candle_core::Device;
 use serde_json::{Value, json};
 
-use crate::{KV_PAGES, all_logits, load, relative_error, tiers};
+use crate::{all_logits, load, memory, relative_error, tiers};
 
 /// Sizes that miss the kernels' blocks, tiles and vectors in every way.
 fn awkward_configs() -> impl Iterator<Item = Value> {
@@ -30,8 +31,9 @@ fn each_tier_agrees_with_the_reference() {
     for config in awkward_configs() {
         let folder = tiny::folder(&config, 1);
         let checkpoint = tiny::open(folder.path()).unwrap();
-        let mut reference = aloft_models::load_plain(&checkpoint, Device::Cpu, KV_PAGES).unwrap();
-        let expected = all_logits(&mut reference, &sequences(), 0).concat();
+        let mut reference =
+            aloft_models::load_plain(&checkpoint, Device::Cpu, &memory(&checkpoint, Precision::F32)).unwrap();
+        let expected = all_logits(&mut *reference, &sequences(), 0).concat();
         for kernels in tiers() {
             let logits =
                 |precision| all_logits(&mut *load(&checkpoint, kernels, precision, 2), &sequences(), 1).concat();
@@ -39,9 +41,11 @@ fn each_tier_agrees_with_the_reference() {
                 let error = relative_error(actual, expected);
                 assert!(error < 1e-5, "{kernels:?} f32, row {row}: {error} with {config}");
             }
-            // This allows for rounding to 8 bits. The kernels' own tests pin the q8 arithmetic exactly.
-            let error = relative_error(&logits(Precision::Q8).concat(), &expected.concat());
-            assert!(error < 0.05, "{kernels:?} q8: {error} with {config}");
+            // This allows for rounding. The kernels' own tests pin the arithmetic exactly.
+            for (precision, most) in [(Precision::Bf16, 0.02), (Precision::Q8, 0.05), (Precision::Q4, 0.3)] {
+                let error = relative_error(&logits(precision).concat(), &expected.concat());
+                assert!(error < most, "{kernels:?} {precision:?}: {error} with {config}");
+            }
         }
     }
 }
@@ -49,7 +53,7 @@ fn each_tier_agrees_with_the_reference() {
 #[test]
 fn bits_do_not_depend_on_the_batch_the_pages_or_the_threads() {
     let bits = |logits: Vec<Vec<Vec<f32>>>| logits.concat().concat().into_iter().map(f32::to_bits).collect::<Vec<_>>();
-    let tuned = tiers().into_iter().flat_map(|kernels| [(kernels, Precision::Q8), (kernels, Precision::F32)]);
+    let tuned = tiers().into_iter().flat_map(|kernels| Precision::CONVERSIONS.map(|precision| (kernels, precision)));
     for (kernels, precision) in tuned.chain([(Kernels::Reference, Precision::F32)]) {
         for config in awkward_configs() {
             let folder = tiny::folder(&config, 2);
@@ -64,5 +68,22 @@ fn bits_do_not_depend_on_the_batch_the_pages_or_the_threads() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn a_cache_that_is_resized_keeps_the_pages_that_stay() {
+    let (folder, tokens) = (tiny::folder(&json!({}), 3), &sequences()[2]);
+    for kernels in [Kernels::Auto, Kernels::Reference] {
+        let [resized, undisturbed] = [&[3, 2_000, 5][..], &[]].map(|sizes| {
+            let (mut model, mut last) =
+                (load(&tiny::open(folder.path()).unwrap(), kernels, Precision::F32, 1), Vec::new());
+            let chunk = |tokens, start| [Chunk { tokens, start, pages: &[2, 0, 1], logits: 1 }];
+            model.forward(&chunk(&tokens[..32], 0), &mut |_| (), &mut || false).unwrap();
+            sizes.iter().for_each(|&pages| model.resize_cache(pages).unwrap());
+            model.forward(&chunk(&tokens[32..], 32), &mut |row| last = row.to_vec(), &mut || false).unwrap();
+            last
+        });
+        assert_eq!(resized, undisturbed);
     }
 }

@@ -7,8 +7,9 @@ use aloft_types::{Span, Tier};
 use jiff::Timestamp;
 
 use super::machine::{Contract, Machine, Retirement, Shape, State};
-use super::supply::Backoff;
+use super::plan::BLIP;
 use super::{Action, Fleet, since};
+use crate::backoff::Backoff;
 
 /// How long running requests get to finish where they are, before they are moved.
 pub(super) const DRAIN_GRACE: Duration = Duration::from_secs(10);
@@ -89,6 +90,13 @@ impl Fleet {
         }
     }
 
+    /// Another worker has joined under its name.
+    pub fn superseded(&mut self, now: Timestamp, id: &str) {
+        if self.machines.get(id).is_some_and(|machine| !machine.is_connected()) {
+            self.end(now, id, "a new worker has joined from the same machine".into());
+        }
+    }
+
     pub fn launch_failed(&mut self, now: Timestamp, id: &str, why: &str) {
         self.abandon(now, id, &format!("its provider could not launch it: {why}"));
     }
@@ -101,7 +109,11 @@ impl Fleet {
 
     /// At an operator's word.
     pub fn drain(&mut self, now: Timestamp, id: &str) {
-        let reason = "an operator asked for it".into();
+        self.let_go(now, id, "an operator asked for it".into());
+    }
+
+    /// Drains a machine that is working, and ends one that is not.
+    pub(super) fn let_go(&mut self, now: Timestamp, id: &str, reason: String) {
         match self.machines.get(id) {
             Some(machine) if machine.is_working() => self.start_draining(now, id, reason),
             Some(machine) if !machine.is_connected() => self.end(now, id, reason),
@@ -136,14 +148,26 @@ impl Fleet {
                 State::Away { since: lost } if since(lost, now) >= REJOIN_LIMIT => {
                     self.abandon(now, &id, &format!("its worker did not come back within {}", Span(REJOIN_LIMIT)));
                 }
+                // Waiting any longer would cost the requests more than a new machine does.
+                State::Away { since: lost }
+                    if since(lost, now) >= boot.max(BLIP) && self.is_in_the_way(now, machine) =>
+                {
+                    self.abandon(
+                        now,
+                        &id,
+                        "its worker is away, requests are waiting, and its successor needs its place",
+                    );
+                }
                 State::Draining { since: began } if machine.sequences() == 0 || since(began, now) >= DRAIN_GRACE => {
                     self.end(now, &id, "it has drained".into());
                 }
                 // Early enough for a successor to boot, with as long again to spare.
-                State::Ready if age >= lifetime - (boot * 2 + DRAIN_GRACE).min(lifetime / 2) => {
-                    if self.edit(&id).retiring.replace(Retirement::Old) != Some(Retirement::Old) {
-                        self.decide(now, "replace", &id, format!("its max_lifetime of {} is near", Span(lifetime)));
-                    }
+                State::Ready
+                    if age >= lifetime - (boot * 2 + DRAIN_GRACE).min(lifetime / 2)
+                        && machine.retiring != Some(Retirement::Old) =>
+                {
+                    self.edit(&id).retiring = Some(Retirement::Old);
+                    self.decide(now, "replace", &id, format!("its max_lifetime of {} is near", Span(lifetime)));
                 }
                 _ => {}
             }
@@ -180,6 +204,16 @@ impl Fleet {
             }
         }
         self.end(now, id, why.into());
+    }
+
+    fn is_in_the_way(&self, now: Timestamp, machine: &Machine) -> bool {
+        let is_stranded = |model: usize| {
+            machine.shape.rooms[model].is_some()
+                && self.models[model].demand.homeless_since.is_some()
+                && self.coverage(model).expected == 0
+                && self.best_pool(now, model).is_none()
+        };
+        self.pools[machine.contract.pool].settings.provider.rents() && (0..self.models.len()).any(is_stranded)
     }
 
     fn shun(&mut self, now: Timestamp, id: &str) {

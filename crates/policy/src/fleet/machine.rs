@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::MachineId;
 use super::prefixes::Recent;
-use super::supply::Backoff;
+use crate::backoff::Backoff;
 
 /// How far one step moves the estimate of a replica's speed.
 const STEP_WEIGHT: f64 = 0.02;
@@ -151,6 +151,11 @@ impl Machine {
         self.is_working() && self.replicas.get(&model).is_some_and(|replica| replica.phase == Phase::Open)
     }
 
+    /// The models that take its memory, whether they are loading, open or closing.
+    pub fn held(&self) -> impl Iterator<Item = usize> {
+        self.replicas.keys().copied()
+    }
+
     /// Those that it has been given and not finished.
     pub fn sequences(&self) -> usize {
         self.replicas.values().map(|replica| replica.load(Priority::Background).sequences).sum()
@@ -180,7 +185,7 @@ impl Machine {
     }
 
     pub(super) fn free_bytes(&self) -> u64 {
-        self.shape.memory_bytes - self.replicas.keys().map(|&model| self.bytes(model)).sum::<u64>()
+        self.shape.memory_bytes.saturating_sub(self.held().map(|model| self.bytes(model)).sum())
     }
 
     pub(super) fn kv_tokens(&self, model: usize) -> usize {

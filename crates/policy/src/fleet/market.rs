@@ -96,7 +96,11 @@ impl Fleet {
         } else if let Some(reason) = supply.backoff.reason(now) {
             format!("is paused, because {reason}")
         } else if count >= supply.settings.max_machines {
-            format!("is at its max_machines = {}", supply.settings.max_machines)
+            let ending = self.in_pool(pool).filter(|machine| machine.state == State::Ending).count();
+            let ending = if ending > 0 { format!(" with {ending} still ending") } else { String::new() };
+            let failure =
+                supply.backoff.latest_failure().map(|failure| format!(", after {failure}")).unwrap_or_default();
+            format!("is at its max_machines = {}{ending}{failure}", supply.settings.max_machines)
         } else if let Some(max) = self.max_rate.filter(|max| cost > max.0.0) {
             format!("would take the fleet past its max_hourly_usd of {}", max.0)
         } else if supply.backoff.failures > 0

@@ -1,8 +1,9 @@
 //! Which machines to have, which models to keep on each, and where each request goes.
 //!
 //! The caller reports what has happened, calls [`Fleet::tick`] a few times a second, and carries out
-//! the [`Action`]s that come back. Models and pools are known by their place in the registry.
+//! the [`Action`]s that come back. Models and pools are known by their place in a list.
 
+mod changes;
 mod demand;
 mod lifecycle;
 mod machine;
@@ -27,6 +28,7 @@ pub use prefixes::Prefixes;
 pub use routing::{Ask, JobId};
 
 use demand::Demand;
+use machine::Phase;
 use routing::Job;
 use supply::Supply;
 
@@ -73,6 +75,11 @@ pub struct Coverage {
     pub ready: usize,
     /// Those, and the ones that are loading or booting.
     pub expected: usize,
+    pub loading: usize,
+    /// A connected machine could hold it, with nothing else loaded.
+    pub fits: bool,
+    /// It has failed to load, and has not loaded since.
+    pub has_failed: bool,
     pub speed: Option<Speed>,
     pub running: usize,
     pub waiting: usize,
@@ -103,6 +110,19 @@ struct Model {
     failure: Option<String>,
 }
 
+impl Model {
+    fn new(service: Service, now: Timestamp) -> Self {
+        Self {
+            service,
+            demand: Demand::new(now),
+            planned: 0,
+            blocked: None,
+            held_back_at: Timestamp::MIN,
+            failure: None,
+        }
+    }
+}
+
 impl Fleet {
     /// Each pool comes with what its machines are expected to hold. Machines' ids count up from `seed`.
     pub fn new(
@@ -112,17 +132,9 @@ impl Fleet {
         seed: u32,
         now: Timestamp,
     ) -> Self {
-        let model = |service| Model {
-            service,
-            demand: Demand::new(now),
-            planned: 0,
-            blocked: None,
-            held_back_at: Timestamp::MIN,
-            failure: None,
-        };
         Self {
             pools: pools.into_iter().map(|(pool, shape)| Supply::new(pool, shape)).collect(),
-            models: services.into_iter().map(model).collect(),
+            models: services.into_iter().map(|service| Model::new(service, now)).collect(),
             max_rate,
             machines: BTreeMap::new(),
             jobs: BTreeMap::new(),
@@ -134,6 +146,7 @@ impl Fleet {
     pub fn tick(&mut self, now: Timestamp) {
         self.measure_demand(now);
         self.enforce_deadlines(now);
+        self.keep_under_max_rate(now);
         self.keep_minimums(now);
         let plan = self.grow(now);
         self.place(now, &plan);
@@ -175,9 +188,14 @@ impl Fleet {
     pub fn coverage(&self, model: usize) -> Coverage {
         let Model { demand, planned, blocked, failure, .. } = &self.models[model];
         let ready = self.serving(model).count();
+        let is_loading =
+            |machine: &&Machine| machine.replicas.get(&model).is_some_and(|replica| replica.phase == Phase::Loading);
         Coverage {
             ready,
             expected: ready.max(*planned),
+            loading: self.machines().filter(is_loading).count(),
+            fits: self.machines().any(|machine| machine.is_working() && machine.shape.rooms[model].is_some()),
+            has_failed: failure.is_some(),
             speed: self.best_speed(model),
             running: demand.jobs - demand.unstarted,
             waiting: demand.unstarted,

@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use super::lifecycle::DRAIN_GRACE;
 use super::machine::{Machine, Phase, Replica, State};
 use super::plan::Plan;
-use super::supply::Backoff;
 use super::{Action, Fleet, since, span};
+use crate::backoff::Backoff;
 
 impl Fleet {
     pub fn loaded(&mut self, now: Timestamp, id: &str, model: usize, speed: Speed) {
@@ -137,7 +137,7 @@ impl Fleet {
         }
     }
 
-    fn close(&mut self, now: Timestamp, id: &str, model: usize, why: String) {
+    pub(super) fn close(&mut self, now: Timestamp, id: &str, model: usize, why: String) {
         self.decide(now, "unload", id, format!("`{}` goes, because {why}", self.models[model].service.name));
         self.edit(id)
             .replicas

@@ -19,7 +19,7 @@ pub(super) const LAUNCH_FILL: f64 = 0.8;
 /// And one is spare only while the rest would stay under this. The gap keeps a steady load from flapping.
 pub(super) const SPARE_FILL: f64 = 0.6;
 /// A machine whose link has broken is counted on for this long.
-const BLIP: Duration = Duration::from_secs(2);
+pub(super) const BLIP: Duration = Duration::from_secs(2);
 /// Where two models want memory that holds only one, each has it for at least this long.
 const TURN: Duration = Duration::from_secs(10);
 /// The longest that a queue may stay late before that alone asks for a machine.

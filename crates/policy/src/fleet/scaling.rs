@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_types::{Provider, Span, Tier, WhenIdle};
+use aloft_types::{Pool, Provider, Span, Tier, WhenIdle};
 use jiff::Timestamp;
 
 use super::machine::{Contract, Machine, Retirement, State};
@@ -18,14 +18,19 @@ const QUIET: Duration = Duration::from_secs(60);
 impl Fleet {
     pub(super) fn keep_minimums(&mut self, now: Timestamp) {
         for pool in 0..self.pools.len() {
-            let least = self.pools[pool].settings.min_machines;
+            let Pool { min_machines: least, max_machines: most, .. } = self.pools[pool].settings;
             let stays = |machine: &&Machine| {
                 !matches!(machine.state, State::Draining { .. } | State::Ending)
                     && machine.retiring != Some(Retirement::Old)
             };
             let mut staying: Vec<_> =
                 self.in_pool(pool).filter(stays).map(|machine| machine.contract.clone()).collect();
-            staying.sort_by_key(|contract| contract.started_at);
+            staying.sort_by_key(|contract| {
+                (matches!(self.machines[&contract.id].state, State::Away { .. }), contract.started_at)
+            });
+            for Contract { id, .. } in staying.split_off(most.min(staying.len())) {
+                self.let_go(now, &id, format!("its pool is to have at most {most} machines"));
+            }
             staying.iter().enumerate().for_each(|(index, contract)| self.edit(&contract.id).kept = index < least);
             for has in staying.len()..least.min(staying.len() + LAUNCHES_PER_TICK) {
                 if self.hindrance(now, pool).is_none() {
@@ -33,6 +38,30 @@ impl Fleet {
                 }
             }
         }
+    }
+
+    /// After `max_hourly_usd` has been lowered, the machines that fill last go first.
+    pub(super) fn keep_under_max_rate(&mut self, now: Timestamp) {
+        let Some(max) = self.max_rate else { return };
+        let mut staying: Vec<_> = self
+            .machines()
+            .filter(|machine| !matches!(machine.state, State::Draining { .. } | State::Ending))
+            .collect();
+        staying.sort_by_key(|machine| {
+            (self.pools[machine.contract.pool].settings.provider.rents(), machine.rank(), machine.contract.started_at)
+        });
+        let (mut cost, mut excess) = (0, Vec::new());
+        for Machine { contract, .. } in staying {
+            let rate = contract.rate.map_or(0, |rate| rate.0.0);
+            if cost + rate > max.0.0 && self.pools[contract.pool].settings.provider.rents() {
+                excess.push(Arc::clone(&contract.id));
+            } else {
+                cost += rate;
+            }
+        }
+        excess
+            .iter()
+            .for_each(|id| self.let_go(now, id, format!("it takes the fleet past its max_hourly_usd of {}", max.0)));
     }
 
     /// Launches machines until the demand is covered, or no more can be had.
@@ -47,7 +76,7 @@ impl Fleet {
         for model in 0..self.models.len() {
             let short =
                 plan.shortfalls.iter().find(|short| short.model == model && self.best_pool(now, model).is_none());
-            let blocked = short.map(|_| self.hindrances(now, model, |_| true));
+            let blocked = short.map(|_| self.hindrances(now, model, |_| true) + &self.crowding(model));
             let was_blocked = std::mem::replace(&mut self.models[model].blocked, blocked.clone()).is_some();
             if let Some((short, blocked)) = short.zip(blocked).filter(|_| !was_blocked) {
                 self.hold_back(now, model, format!("{}, but {blocked}", short.reason));
@@ -138,6 +167,30 @@ impl Fleet {
                 self.edit(&id).retiring = None;
             }
         }
+    }
+
+    /// Names the models that keep it off a machine that it would fit.
+    fn crowding(&self, model: usize) -> String {
+        let is_crowded = |machine: &&Machine| {
+            machine.is_working()
+                && machine.bytes(model) > machine.free_bytes()
+                && !machine.replicas.contains_key(&model)
+        };
+        let Some(machine) = self.machines().find(is_crowded) else { return String::new() };
+        let holder = |held: usize| {
+            format!(
+                "`{}` (min_replicas = {})",
+                self.models[held].service.name, self.models[held].service.replication.min
+            )
+        };
+        let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
+        format!(
+            "; it needs {} MiB, and {} has {} MiB beside {}",
+            mebibytes(machine.bytes(model)),
+            machine.contract.id,
+            mebibytes(machine.free_bytes()),
+            machine.held().map(holder).collect::<Vec<_>>().join(" and ")
+        )
     }
 
     fn hold_back(&mut self, now: Timestamp, model: usize, reason: String) {

@@ -7,6 +7,7 @@ use aloft_types::model::Speed;
 use jiff::Timestamp;
 
 use super::Shape;
+use crate::backoff::Backoff;
 
 /// Short, so that the first launch comes early. That launch measures the real time.
 const UNMEASURED_BOOT: Duration = Duration::from_secs(5);
@@ -42,32 +43,5 @@ impl Supply {
     pub fn observe_boot(&mut self, time: Duration) {
         self.boot = Some(self.boot.map_or(time, |known| (known * 2 + time) / 3));
         self.backoff = Backoff::default();
-    }
-}
-
-/// A pause that doubles with each failure in a row.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Backoff {
-    pub failures: u32,
-    until: Timestamp,
-    reason: String,
-}
-
-impl Backoff {
-    pub const LAUNCH: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(300)];
-    pub const LOAD: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(3600)];
-
-    /// Failures within one pause count once: they come of attempts that were made together.
-    pub fn fail(&mut self, now: Timestamp, [first, longest]: [Duration; 2], reason: &str) {
-        if self.reason(now).is_none() {
-            self.until = now + (first * (1 << self.failures.min(16))).min(longest);
-            self.failures += 1;
-        }
-        self.reason = reason.into();
-    }
-
-    /// `None` once the pause is over.
-    pub fn reason(&self, now: Timestamp) -> Option<&str> {
-        (self.failures > 0 && now < self.until).then_some(&self.reason)
     }
 }

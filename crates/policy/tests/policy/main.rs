@@ -2,4 +2,5 @@ mod admission;
 mod faults;
 mod placement;
 mod scaling;
+mod servers;
 mod world;

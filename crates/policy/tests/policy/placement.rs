@@ -60,3 +60,13 @@ fn a_model_that_cannot_load_is_reported_once_and_keeps_no_machine_running() {
     assert!(machine_seconds < 150 && world.fleet.coverage(0).obstacle.unwrap().contains("failed to load"));
     assert_eq!(world.decided("failed").iter().filter(|decision| decision.notable).count(), 1);
 }
+
+#[test]
+fn a_model_that_is_kept_out_by_a_pinned_one_says_which() {
+    let mut small = offer("owned", Tier::Reserved, 1.0, 1);
+    small.shape.memory_bytes = 4;
+    let mut world = World::new(vec![small], vec![service("kept", 1), service("b", 0)], None);
+    world.submit(ask(1, 5, 5));
+    world.run(20, |_| ());
+    assert!(world.fleet.coverage(1).obstacle.unwrap().contains("beside `kept` (min_replicas = 1)"));
+}

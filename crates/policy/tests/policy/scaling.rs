@@ -178,3 +178,27 @@ fn machines_that_never_join_are_ended_and_tried_less_and_less_often() {
     assert_eq!(gaps[..10], [2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
     assert!(world.decided("end")[0].reason.contains("boot_timeout"));
 }
+
+#[test]
+fn machines_past_a_lowered_limit_are_drained() {
+    let mut world = world([owned(), spot("spot")], 5);
+    world.run(15, |world| world.offer_load(4.0));
+    world.offers[1].pool.max_machines = 3;
+    world.reload();
+    assert_eq!(world.count("spot"), 3);
+    world.max_rate = aloft_types::HourlyRate::from_usd(2.5);
+    world.reload();
+    world.run(30, |_| ());
+    assert!(world.count("spot") == 1 && world.requests.is_empty());
+}
+
+#[test]
+fn a_worker_that_is_away_is_waited_for_only_as_long_as_a_new_one_would_take() {
+    let mut world = world([offer("spot", Tier::Spot, 1.0, 1)], 1);
+    world.run(15, |_| ());
+    world.cut(&world.ids("spot")[0], None);
+    world.submit(ask(0, 5, 5));
+    world.run(10, |world| assert!(world.decided("end").is_empty()));
+    world.run(19, |_| ());
+    assert_eq!(world.answered, 1);
+}

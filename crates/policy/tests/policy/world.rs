@@ -56,7 +56,7 @@ pub struct World {
     pub decisions: Vec<Decision>,
     pub answered: usize,
     pub services: Vec<Service>,
-    max_rate: Option<HourlyRate>,
+    pub max_rate: Option<HourlyRate>,
     restarts: u32,
 }
 
@@ -135,6 +135,18 @@ impl World {
         }
     }
 
+    /// The pools' settings take effect, and `max_rate` with them.
+    pub fn reload(&mut self) {
+        self.fleet.set_pools(
+            self.offers.iter().map(|offer| (offer.pool.clone(), offer.shape.clone())).collect(),
+            self.max_rate,
+        );
+        // What is past a lowered limit has to drain first.
+        for _ in 0..12 {
+            self.step_unchecked();
+        }
+    }
+
     pub fn submit(&mut self, ask: Ask) -> Option<MachineId> {
         let id = self.fleet.arrive(self.now, ask.clone());
         let machine = self.fleet.route(self.now, id);
@@ -193,6 +205,11 @@ impl World {
     }
 
     fn step(&mut self) {
+        self.step_unchecked();
+        self.check();
+    }
+
+    fn step_unchecked(&mut self) {
         self.now += SECOND;
         self.vms.keys().cloned().collect::<Vec<_>>().into_iter().for_each(|id| self.advance(&id));
         self.act();
@@ -201,7 +218,6 @@ impl World {
         for request in self.requests.iter_mut().filter(|request| request.machine.is_none()) {
             request.machine = self.fleet.route(self.now, request.id);
         }
-        self.check();
     }
 
     fn advance(&mut self, id: &MachineId) {

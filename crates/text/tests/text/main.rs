@@ -1,9 +1,10 @@
 mod templates;
 mod tokens;
 
+use aloft_checkpoint::{Hub, Manifest};
 use aloft_testkit::tiny;
 use aloft_text::{LoadError, ModelText};
-use aloft_types::{Conversation, Message, Role};
+use aloft_types::{Conversation, Message, Role, Source};
 use serde_json::{Value, json};
 
 const CONTEXT: usize = 8192;
@@ -14,7 +15,12 @@ fn load(files: &[(&str, Value)]) -> Result<ModelText, LoadError> {
     for (name, content) in files {
         std::fs::write(folder.path().join(name), content.as_str().map_or(content.to_string(), str::to_owned)).unwrap();
     }
-    ModelText::load(folder.path())
+    read(&Source::Folder(folder.path().into()))
+}
+
+fn read(source: &Source) -> Result<ModelText, LoadError> {
+    let manifest = Manifest::of(source, &Hub::from_env()).unwrap();
+    ModelText::new(&manifest.text_origin, &manifest.text)
 }
 
 fn user(content: &str) -> Conversation {

@@ -1,6 +1,6 @@
 use aloft_testkit::reference;
 use aloft_testkit::tiny::{self, BOS, END, TURN};
-use aloft_text::{ModelText, Transcriber};
+use aloft_text::Transcriber;
 use aloft_types::{ErrorKind, TokenId};
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ fn transcribe(mut transcriber: Transcriber<'_>, tokens: &[TokenId]) -> String {
 #[test]
 fn prompt_ids_and_text_equal_those_of_transformers() {
     for repo in [reference::SMALL, reference::DEFAULT] {
-        let text = ModelText::load(&reference::checkpoint(repo).folder).unwrap();
+        let text = crate::read(&aloft_types::Source::hub(repo)).unwrap();
         for case in reference::cases(repo) {
             let conversation = user(case.messages[0]["content"].as_str().unwrap());
             assert_eq!(text.encode_chat(&conversation, CONTEXT).unwrap(), case.prompt_ids);
@@ -67,7 +67,7 @@ fn stored_truncation_and_padding_are_cleared() {
 #[test]
 fn every_files_end_tokens_count() {
     let files = [
-        ("config.json", json!({ "eos_token_id": 1 })),
+        ("config.json", tiny::config(&json!({ "eos_token_id": 1 }))),
         ("generation_config.json", json!({ "eos_token_id": [2, 3] })),
         ("tokenizer_config.json", json!({ "eos_token": { "content": "<|im_end|>" } })),
     ];
@@ -103,4 +103,32 @@ fn sentencepiece_spaces_and_byte_tokens_come_out_as_text() {
     let scores = vec![aloft_types::protocol::Score { logprob: -1.0, top: Vec::new() }; 4];
     let echo = Transcriber::continuing(text.vocabulary(), Vec::new()).echo(&tokens, Some("a aé"), Some(scores));
     assert_eq!(echo.logprobs.iter().map(|token| token.text_offset).collect::<Vec<_>>(), [0, 0, 1, 3, 3]);
+}
+
+#[test]
+fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
+    let text = crate::read(&aloft_types::Source::Gguf(aloft_testkit::fixture("sentencepiece.gguf"))).unwrap();
+    let cases =
+        aloft_testkit::read_json::<serde_json::Value>(&aloft_testkit::fixture("ggml.json"))["sentencepiece"].take();
+    for case in cases.as_array().unwrap() {
+        let own = case["text"].as_str().unwrap();
+        let ids = text.encode_prompt(own, CONTEXT).unwrap();
+        assert_eq!(json!(ids), case["ids"]);
+        assert_eq!(text.encode_chat(&user(own), CONTEXT).unwrap(), ids);
+        assert_eq!(transcribe(Transcriber::fresh(text.vocabulary(), Vec::new()), &ids), own);
+    }
+    assert_eq!(text.end_tokens(), [2]);
+}
+
+#[test]
+fn a_pairs_document_is_the_second_segment_and_only_the_longer_text_is_cut() {
+    let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
+    let segments = |query: &str, document: &str, cut_at| {
+        let tokens = text.encode_texts(Some(query), document, cut_at).unwrap();
+        [0, aloft_types::model::SECOND_SEGMENT]
+            .map(|mark| tokens.iter().filter(|&token| token & (1 << 31) == mark).count())
+    };
+    let long = "cat ".repeat(300);
+    assert_eq!([segments("a cat", &long, None), segments("a cat", &long, Some(20))], [[4, 301], [4, 16]]);
+    assert_eq!([segments(&long, "a cat", Some(20)), segments(&long, &long, Some(21))], [[17, 3], [11, 10]]);
 }

@@ -6,27 +6,11 @@ mod reply;
 mod request;
 mod unsupported;
 
-use aloft_types::{ApiError, ErrorKind, Request, Tags};
+use aloft_types::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 
-pub use reply::Reply;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Endpoint {
-    Chat,
-    Completions,
-}
-
-/// A request, and how its answer is to be sent.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Call {
-    pub endpoint: Endpoint,
-    pub model: String,
-    pub request: Request,
-    pub tags: Tags,
-    pub stream: bool,
-    pub stream_usage: bool,
-}
+pub(crate) use reply::usage_fields;
+pub(crate) use request::translate;
 
 /// The body of an error reply, which is also the frame that ends a failed stream.
 pub fn error(error: &ApiError) -> Value {
@@ -42,7 +26,7 @@ pub fn error(error: &ApiError) -> Value {
 }
 
 /// One entry of `/v1/models`. `max_model_len` is vLLM's name for the context, which tools look for.
-pub fn model(name: &str, created: i64, context: usize) -> Value {
+pub fn model(name: &str, created: i64, context: Option<usize>) -> Value {
     json!({ "id": name, "object": "model", "created": created, "owned_by": "aloft", "max_model_len": context })
 }
 

@@ -1,17 +1,12 @@
-use aloft_types::{Answer, Delta, Event, FinishReason, Usage};
+use aloft_types::{Answer, Delta, Event, FinishReason, Request, Usage};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::logprobs::Logprobs;
-use super::{Call, Endpoint};
+use crate::{Endpoint, Envelope, Heading, Render};
 
-/// Writes one call's answer as JSON text: whole, or as the frames of a stream.
 pub struct Reply {
     endpoint: Endpoint,
-    id: String,
-    created: i64,
-    model: String,
-    fingerprint: String,
     choices: usize,
     logprobs: bool,
     stream: bool,
@@ -24,7 +19,7 @@ struct Body<'a> {
     object: &'static str,
     created: i64,
     model: &'a str,
-    system_fingerprint: &'a str,
+    system_fingerprint: Option<&'a str>,
     choices: Vec<Choice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
@@ -56,71 +51,60 @@ enum Content<'a> {
     },
 }
 
-impl Reply {
-    /// `created` is in Unix seconds, and `model` is the one that answers.
-    pub fn new(call: &Call, request_id: &str, created: i64, model: &str) -> Self {
-        let prefix = if call.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        Self {
-            endpoint: call.endpoint,
-            id: format!("{prefix}-{request_id}"),
-            created,
-            model: model.to_owned(),
-            fingerprint: String::new(),
-            choices: call.request.sequences(),
-            logprobs: call.request.logprobs.is_some(),
-            stream: call.stream,
-            stream_usage: call.stream_usage,
-        }
-    }
-
-    /// It is known only once a worker has the request.
-    #[must_use]
-    pub fn with_fingerprint(self, fingerprint: String) -> Self {
-        Self { fingerprint, ..self }
-    }
-
-    pub fn whole(&self, answer: &Answer) -> String {
+impl Render for Reply {
+    fn whole(&self, heading: &Heading, answer: &Answer) -> String {
         let choices = answer
             .choices
             .iter()
             .enumerate()
             .map(|(index, choice)| self.choice(index, Some(&choice.content), choice.finish));
-        self.body(choices.collect(), Some(&answer.usage))
+        self.body(heading, choices.collect(), Some(&answer.usage))
     }
 
-    /// The frames that come before any event.
-    pub fn opening_frames(&self) -> Vec<String> {
+    fn opening_frames(&self, heading: &Heading) -> Vec<String> {
         let greeting = |index| Choice {
             content: Content::Delta { role: Some("assistant"), content: Some("") },
             ..self.choice(index, None, None)
         };
         (0..self.choices)
             .filter(|_| self.endpoint == Endpoint::Chat)
-            .map(|index| self.body(vec![greeting(index)], None))
+            .map(|index| self.body(heading, vec![greeting(index)], None))
             .collect()
     }
 
-    pub fn frames(&self, event: &Event) -> Vec<String> {
+    fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<String> {
         match event {
-            Event::Delta { choice, delta } => vec![self.body(vec![self.choice(*choice, Some(delta), None)], None)],
-            Event::Finish { choice, reason } => vec![self.body(vec![self.choice(*choice, None, Some(*reason))], None)],
+            Event::Delta { choice, delta } => {
+                vec![self.body(heading, vec![self.choice(*choice, Some(delta), None)], None)]
+            }
+            Event::Finish { choice, reason } => {
+                vec![self.body(heading, vec![self.choice(*choice, None, Some(*reason))], None)]
+            }
             Event::Done(usage) => {
-                let usage = self.stream_usage.then(|| self.body(Vec::new(), Some(usage)));
+                let usage = self.stream_usage.then(|| self.body(heading, Vec::new(), Some(usage)));
                 usage.into_iter().chain(["[DONE]".to_owned()]).collect()
             }
+            Event::Vector { .. } | Event::Foreign(_) => Vec::new(),
         }
+    }
+}
+
+impl Reply {
+    pub fn new(envelope: &Envelope, request: &Request) -> Self {
+        let Envelope { endpoint, stream, stream_usage, .. } = *envelope;
+        Self { endpoint, choices: request.sequences(), logprobs: request.logprobs.is_some(), stream, stream_usage }
     }
 
     fn choice<'a>(&self, index: usize, delta: Option<&'a Delta>, finish: Option<FinishReason>) -> Choice<'a> {
         let text = delta.map(|delta| delta.text.as_str());
         let tokens = delta.filter(|_| self.logprobs).map(|delta| &delta.logprobs[..]);
         let (content, logprobs) = match self.endpoint {
-            Endpoint::Completions => (Content::Text(text.unwrap_or("")), tokens.map(Logprobs::completion)),
             Endpoint::Chat if self.stream => (Content::Delta { role: None, content: text }, tokens.map(Logprobs::chat)),
             Endpoint::Chat => (
                 Content::Message { role: "assistant", content: text.unwrap_or(""), refusal: () },
                 tokens.map(Logprobs::chat),
             ),
+            _ => (Content::Text(text.unwrap_or("")), tokens.map(Logprobs::completion)),
         };
         let finish_reason = finish.map(|reason| match reason {
             FinishReason::Stop => "stop",
@@ -129,20 +113,15 @@ impl Reply {
         Choice { index, content, logprobs, finish_reason }
     }
 
-    fn body(&self, choices: Vec<Choice<'_>>, usage: Option<&Usage>) -> String {
-        let object = match self.endpoint {
-            Endpoint::Completions => "text_completion",
-            Endpoint::Chat if self.stream => "chat.completion.chunk",
-            Endpoint::Chat => "chat.completion",
-        };
-        let Self { id, model, fingerprint, .. } = self;
-        let usage = usage.map(usage_fields);
-        let body = Body { id, object, created: self.created, model, system_fingerprint: fingerprint, choices, usage };
+    fn body(&self, heading: &Heading, choices: Vec<Choice<'_>>, usage: Option<&Usage>) -> String {
+        let (Heading { id, created, model, fingerprint }, object) = (heading, self.endpoint.object(self.stream));
+        let (system_fingerprint, usage) = (fingerprint.as_deref(), usage.map(usage_fields));
+        let body = Body { id, object, created: *created, model, system_fingerprint, choices, usage };
         serde_json::to_string(&body).expect("every map in a reply has string keys")
     }
 }
 
-fn usage_fields(usage: &Usage) -> Value {
+pub fn usage_fields(usage: &Usage) -> Value {
     let mut fields = json!({
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

@@ -1,13 +1,14 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use aloft_types::{ApiError, Input, Prompt, Request, Sampling, Tags, TokenId};
+use aloft_types::{ApiError, Input, Prompt, Request, Sampling, TokenId};
 use serde_json::Value;
 
-use super::{Call, Endpoint, messages, unsupported};
+use super::reply::Reply;
+use super::{messages, unsupported};
 use crate::field::{self, Field};
+use crate::{Endpoint, Envelope, Render};
 
-const MAX_MODEL_NAME_BYTES: usize = 256;
 const MAX_CHOICES: usize = 128;
 const MAX_TOKENS: usize = i32::MAX as usize;
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -15,31 +16,12 @@ const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
-impl Call {
-    pub fn parse(endpoint: Endpoint, body: &[u8]) -> Result<Self, ApiError> {
-        let body = field::parse(body)?;
-        let body = Field::root(&body);
-        let model = body.get("model").string()?;
-        if model.len() > MAX_MODEL_NAME_BYTES {
-            return Err(body.get("model").invalid(format!("must be at most {MAX_MODEL_NAME_BYTES} bytes long")));
-        }
-        let request = match endpoint {
-            Endpoint::Chat => chat(body)?,
-            Endpoint::Completions => completion(body)?,
-        };
-        unsupported::check(endpoint, body, request.choices)?;
-        let stream_usage =
-            body.optional("stream_options", |options| options.object().and(options.flag("include_usage")))?;
-        let tags = body.optional("metadata", tags)?.unwrap_or_default();
-        Ok(Self {
-            endpoint,
-            model,
-            request,
-            tags,
-            stream: body.flag("stream")?,
-            stream_usage: stream_usage == Some(true),
-        })
-    }
+pub fn translate(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
+    let body = Field::root(&envelope.body);
+    let request = if envelope.endpoint == Endpoint::Chat { chat(body) } else { completion(body) }?;
+    unsupported::check(envelope.endpoint, body, request.choices)?;
+    let reply = Reply::new(envelope, &request);
+    Ok((request, Box::new(reply)))
 }
 
 fn chat(body: Field<'_>) -> Result<Request, ApiError> {
@@ -71,15 +53,12 @@ fn completion(body: Field<'_>) -> Result<Request, ApiError> {
 fn shared(body: Field<'_>, input: Input) -> Result<Request, ApiError> {
     let seed = body.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=i128::from(u64::MAX)))?;
     Ok(Request {
-        input,
         choices: body.optional("n", |n| n.integer(1..=MAX_CHOICES))?.unwrap_or(1),
-        max_tokens: None,
         sampling: sampling(body)?,
         seed: seed.map(|seed| seed as u64),
         stop: body.optional("stop", stops)?.unwrap_or_default(),
         ignore_eos: body.flag("ignore_eos")?,
-        logprobs: None,
-        echo: false,
+        ..Request::new(input)
     })
 }
 
@@ -106,19 +85,6 @@ fn logit_bias(biases: Field<'_>) -> Result<BTreeMap<TokenId, f32>, ApiError> {
         Ok((key.parse().map_err(not_an_id)?, biases.get(key).number(-100.0..=100.0)?))
     };
     biases.object()?.keys().map(entry).collect()
-}
-
-fn tags(metadata: Field<'_>) -> Result<Tags, ApiError> {
-    let mut tags = Tags::default();
-    for (key, value) in metadata.object()? {
-        let text = match value {
-            Value::Null => continue,
-            Value::Number(_) | Value::Bool(_) => value.to_string(),
-            _ => metadata.get(key).string()?,
-        };
-        tags.insert(key, &text).map_err(|complaint| metadata.invalid(complaint))?;
-    }
-    Ok(tags)
 }
 
 fn stops(field: Field<'_>) -> Result<Vec<String>, ApiError> {

@@ -4,7 +4,7 @@
 use aloft_types::ApiError;
 use serde_json::{Value, json};
 
-use super::Endpoint;
+use crate::Endpoint;
 use crate::field::Field;
 
 const NO_TOOLS: &str = "aloft does not make tool calls";

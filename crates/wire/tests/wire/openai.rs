@@ -1,5 +1,5 @@
-use aloft_types::{ApiError, Input, Prompt, Role};
-use aloft_wire::openai::{Call, Endpoint};
+use aloft_types::{ApiError, Input, Prompt, Request, Role};
+use aloft_wire::{Endpoint, Envelope};
 use serde_json::{Value, json};
 
 fn body(changes: &Value) -> Value {
@@ -8,11 +8,11 @@ fn body(changes: &Value) -> Value {
     body
 }
 
-fn parse(endpoint: Endpoint, changes: &Value) -> Result<Call, ApiError> {
-    Call::parse(endpoint, body(changes).to_string().as_bytes())
+fn parse(endpoint: Endpoint, changes: &Value) -> Result<Request, ApiError> {
+    Ok(Envelope::parse(endpoint, body(changes).to_string().as_bytes())?.translate(8)?.0)
 }
 
-fn chat(changes: Value) -> Call {
+fn chat(changes: Value) -> Request {
     parse(Endpoint::Chat, &changes).unwrap()
 }
 
@@ -29,18 +29,18 @@ fn nulls_unknown_fields_and_requests_for_nothing_change_nothing() {
     });
     for endpoint in [Endpoint::Chat, Endpoint::Completions] {
         let plain = parse(endpoint, &json!({})).unwrap();
-        assert_eq!(plain.request.max_tokens, (endpoint == Endpoint::Completions).then_some(16));
+        assert_eq!(plain.max_tokens, (endpoint == Endpoint::Completions).then_some(16));
         assert_eq!([parse(endpoint, &nulls), parse(endpoint, &idle)], [Ok(plain.clone()), Ok(plain)]);
     }
 }
 
 #[test]
 fn fields_are_honoured_in_each_of_their_forms() {
-    assert_eq!(chat(json!({ "stop": "a" })).request.stop, ["a"]);
-    assert_eq!(chat(json!({ "stop": ["a", "b"] })).request.stop, ["a", "b"]);
-    assert_eq!(chat(json!({ "max_completion_tokens": 8 })).request.max_tokens, Some(8));
-    assert_eq!(chat(json!({ "max_completion_tokens": 8, "max_tokens": 9 })).request.max_tokens, Some(8));
-    assert_eq!(chat(json!({ "seed": -1 })).request.seed, Some(u64::MAX));
+    assert_eq!(chat(json!({ "stop": "a" })).stop, ["a"]);
+    assert_eq!(chat(json!({ "stop": ["a", "b"] })).stop, ["a", "b"]);
+    assert_eq!(chat(json!({ "max_completion_tokens": 8 })).max_tokens, Some(8));
+    assert_eq!(chat(json!({ "max_completion_tokens": 8, "max_tokens": 9 })).max_tokens, Some(8));
+    assert_eq!(chat(json!({ "seed": -1 })).seed, Some(u64::MAX));
 
     let (text, tokens) = (|| Prompt::Text("a".into()), || Prompt::Tokens(vec![1, 2]));
     for (prompt, expected) in [
@@ -49,10 +49,7 @@ fn fields_are_honoured_in_each_of_their_forms() {
         (json!([1, 2]), vec![tokens()]),
         (json!([[1, 2], [1, 2]]), vec![tokens(), tokens()]),
     ] {
-        assert_eq!(
-            parse(Endpoint::Completions, &json!({ "prompt": prompt })).unwrap().request.input,
-            Input::Prompts(expected)
-        );
+        assert_eq!(parse(Endpoint::Completions, &json!({ "prompt": prompt })).unwrap().input, Input::Prompts(expected));
     }
 }
 
@@ -64,7 +61,7 @@ fn every_text_part_is_kept_under_every_role() {
         .into();
     let call = json!({ "id": "1", "type": "function", "function": { "name": "f", "arguments": "{}" } });
     messages.push(json!({ "role": "assistant", "content": null, "tool_calls": [call] }));
-    let Input::Chat(conversation) = chat(json!({ "messages": messages })).request.input else { panic!() };
+    let Input::Chat(conversation) = chat(json!({ "messages": messages })).input else { panic!() };
     assert!(conversation.messages[..5].iter().all(|message| message.content == "a\nb"));
     assert_eq!((conversation.messages[0].role, &*conversation.messages[5].tool_calls[0].name), (Role::System, "f"));
 }

@@ -1,10 +1,9 @@
-//! `/v1/chat/completions` and `/v1/completions`.
+//! Every route that asks a model for something.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 
 use aloft_types::{Answer, ApiError, Event, Tags};
-use aloft_wire::openai::{self, Call, Endpoint, Reply};
+use aloft_wire::{Endpoint, Envelope, Heading, Render, openai};
 use axum::body::Bytes;
 use axum::extract::{Extension, Request, State};
 use axum::http::request::Parts;
@@ -16,6 +15,7 @@ use futures_util::{StreamExt, stream};
 use super::layers::RequestId;
 use super::{App, Failure};
 use crate::accounts::Caller;
+use crate::answer::Begun;
 use crate::backlog::{Backlog, Unread};
 use crate::cache::CacheControl;
 use crate::record::Record;
@@ -38,35 +38,43 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, record: &Recor
     let (Parts { headers, .. }, body) = request.into_parts();
     let catalog = app.gateway.catalog().await?;
     let parsed = app.bodies.read(body).await.and_then(|body| {
-        let call = Call::parse(endpoint, &body)?;
-        Ok((catalog.find(&call.model)?, with_header_tags(call.tags.clone(), &headers)?, call))
+        let envelope = Envelope::parse(endpoint, &body)?;
+        Ok((with_header_tags(envelope.tags.clone(), &headers)?, envelope))
     });
-    record.note(|facts| facts.model = parsed.as_ref().ok().map(|(model, ..)| Arc::clone(model)));
+    let model = parsed.as_ref().ok().and_then(|(_, envelope)| catalog.pick(&envelope.model).ok());
+    record.note(|facts| facts.model = model.map(|model| model.name().into()));
+    drop(catalog);
     // Bad requests count against the limits too, and the tags of those past a limit are not stored.
     app.gateway.check_ledger()?;
     record.tenant().enter()?;
-    let (model, tags, call) = parsed?;
+    let (tags, envelope) = parsed?;
     record.note(|facts| facts.tags = tags);
 
-    let now = jiff::Timestamp::now().as_second();
-    let reply = Reply::new(&call, record.request_id(), now, model.name());
-    let (mut reader, cache) = app.gateway.answer(model, call.request, cache_control(&headers), record);
-    let origin = reader.accepted().await?;
-    record.note(|facts| facts.worker = Some(Arc::clone(&origin.worker)));
-    let reply = reply.with_fingerprint(origin.fingerprint);
-    let body =
-        if call.stream { streamed(reader, reply) } else { whole(reader, &reply, &record.tenant().backlog).await? };
+    let Begun { model, reader, render, cache, origin } =
+        app.gateway.begin(&envelope, cache_control(&headers), record).await?;
+    let heading = envelope.heading(record.request_id(), jiff::Timestamp::now().as_second(), &model, origin.fingerprint);
+    let body = if envelope.stream {
+        streamed(reader, render, heading)
+    } else {
+        drop(envelope);
+        whole(reader, &*render, &heading, &record.tenant().backlog).await?
+    };
     Ok(([("x-aloft-cache", cache.name()), ("x-aloft-worker", &origin.worker)], body).into_response())
 }
 
-async fn whole(mut reader: Reader, reply: &Reply, backlog: &Backlog) -> Result<Response, ApiError> {
+async fn whole(
+    mut reader: Reader,
+    render: &dyn Render,
+    heading: &Heading,
+    backlog: &Backlog,
+) -> Result<Response, ApiError> {
     let mut answer = Answer::default();
     loop {
         let event = reader.next().await?;
         let done = matches!(event, Event::Done(_));
         answer.absorb(event);
         if done {
-            let json = reply.whole(&answer);
+            let json = render.whole(heading, &answer);
             let body = Bytes::from_owner(CountedBody { _unread: backlog.hold(json.len()), json });
             return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
         }
@@ -86,13 +94,13 @@ impl AsRef<[u8]> for CountedBody {
 }
 
 /// A stream that fails ends in an error frame, with no `[DONE]` to make it look finished.
-fn streamed(reader: Reader, reply: Reply) -> Response {
-    let opening = reply.opening_frames();
-    let rest = stream::unfold(Some((reader, reply)), |state| async {
-        let (mut reader, reply) = state?;
+fn streamed(reader: Reader, render: Box<dyn Render>, heading: Heading) -> Response {
+    let opening = render.opening_frames(&heading);
+    let rest = stream::unfold(Some((reader, render, heading)), |state| async {
+        let (mut reader, mut render, heading) = state?;
         Some(match reader.next().await {
-            Ok(event @ Event::Done(_)) => (reply.frames(&event), None),
-            Ok(event) => (reply.frames(&event), Some((reader, reply))),
+            Ok(event @ Event::Done(_)) => (render.frames(&heading, &event), None),
+            Ok(event) => (render.frames(&heading, &event), Some((reader, render, heading))),
             Err(error) => (vec![openai::error(&error).to_string()], None),
         })
     });

@@ -3,6 +3,9 @@
 use std::f64::consts::TAU;
 
 use serde::Deserialize;
+use serde_json::Value;
+
+use super::config::Config;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
@@ -10,11 +13,13 @@ pub struct Rope {
     frequencies: Vec<f32>,
     /// YaRN lengthens queries and keys as it turns them.
     magnitude: f32,
+    /// LongRoPE has other frequencies for contexts past this one.
+    stretched: Option<(usize, Vec<f32>)>,
 }
 
 /// `rope_scaling`, or its newer form `rope_parameters`.
 #[derive(Default, Deserialize)]
-pub(crate) struct RopeConfig {
+struct RopeConfig {
     rope_type: Option<String>,
     #[serde(rename = "type")]
     older_type: Option<String>,
@@ -29,19 +34,34 @@ pub(crate) struct RopeConfig {
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
     truncate: Option<bool>,
+    partial_rotary_factor: Option<f64>,
+    short_factor: Option<Vec<f64>>,
+    long_factor: Option<Vec<f64>>,
 }
 
 impl Rope {
-    pub(crate) fn new(
-        config: Option<&RopeConfig>,
-        top_level_theta: Option<f64>,
-        head_dim: usize,
-        max_context: usize,
-    ) -> Result<Self, String> {
-        let unscaled = RopeConfig::default();
-        let config = config.unwrap_or(&unscaled);
+    /// That of the layers that see everything, and then that of the sliding ones if they have their own.
+    pub(super) fn all(model: &Config) -> Result<Vec<Self>, String> {
+        let keys = &model.decoder;
+        let settings = if keys.rope_scaling.is_null() { &keys.rope_parameters } else { &keys.rope_scaling };
+        let full = Self::new(settings.get("full_attention").unwrap_or(settings), keys.rope_theta, model);
+        let sliding =
+            keys.rope_local_base_freq.map(|theta| Self::new(&settings["sliding_attention"], Some(theta), model));
+        [full].into_iter().chain(sliding).collect()
+    }
+
+    fn new(settings: &Value, top_level_theta: Option<f64>, model: &Config) -> Result<Self, String> {
+        let config =
+            Option::<RopeConfig>::deserialize(settings).map_err(|error| format!("its rope settings: {error}"))?;
+        let (config, keys, max_context) = (config.unwrap_or_default(), &model.decoder, model.max_position_embeddings);
+        let share = config.partial_rotary_factor.or(keys.partial_rotary_factor).unwrap_or(1.0);
+        let head_dim = (model.head_dim() as f64 * share.min(1.0) + 1e-9) as usize;
+        if !head_dim.is_multiple_of(2) {
+            return Err(format!("{head_dim} dimensions of a head are to be rotated, and that takes an even number"));
+        }
         let theta = config.rope_theta.or(top_level_theta).unwrap_or(10_000.0);
-        let trained_context = config.original_max_position_embeddings.unwrap_or(max_context as f64);
+        let trained_context = keys.original_max_position_embeddings.or(config.original_max_position_embeddings);
+        let trained_context = trained_context.unwrap_or(max_context as f64);
         let kind = config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default");
         let required = |key: &str, value: Option<f64>| value.ok_or(format!("`{kind}` rope scaling needs `{key}`"));
         let unscaled = |pair: usize| theta.powf(-2.0 * pair as f64 / head_dim as f64);
@@ -52,6 +72,7 @@ impl Rope {
             Self {
                 frequencies: (0..head_dim / 2).map(|pair| frequency(pair) as f32).collect(),
                 magnitude: magnitude as f32,
+                stretched: None,
             }
         };
         let rope = match kind {
@@ -68,10 +89,41 @@ impl Rope {
                 let (first, last) = config.yarn_ramp(head_dim as f64, theta, trained_context);
                 blend(factor, config.yarn_magnitude(factor), &|pair| (pair as f64 - first) / (last - first).max(1e-3))
             }
-            _ => return Err(format!("`{kind}` rope scaling is not supported; aloft knows linear, llama3 and yarn")),
+            "longrope" | "su" => {
+                let slowed = |key: &str, factors: &Option<Vec<f64>>| match factors {
+                    Some(factors) if factors.len() == head_dim / 2 => {
+                        Ok(factors.iter().enumerate().map(|(pair, factor)| (unscaled(pair) / factor) as f32).collect())
+                    }
+                    _ => Err(format!("`{kind}` rope scaling needs {} numbers in `{key}`", head_dim / 2)),
+                };
+                let factor = config.factor.unwrap_or(max_context as f64 / trained_context).max(1.0);
+                Self {
+                    frequencies: slowed("short_factor", &config.short_factor)?,
+                    magnitude: config.attention_factor.unwrap_or((1.0 + factor.ln() / trained_context.ln()).sqrt())
+                        as f32,
+                    stretched: Some((trained_context as usize, slowed("long_factor", &config.long_factor)?)),
+                }
+            }
+            _ => {
+                return Err(format!(
+                    "`{kind}` rope scaling is not supported; aloft knows linear, llama3, yarn and longrope"
+                ));
+            }
         };
         let usable = rope.frequencies.iter().chain([&rope.magnitude]).all(|value| value.is_finite() && *value > 0.0);
         if usable { Ok(rope) } else { Err("its rope settings give no usable frequencies".into()) }
+    }
+
+    pub(super) fn is_stretched(&self, context: usize) -> bool {
+        self.stretched.as_ref().is_some_and(|(trained, _)| context > *trained)
+    }
+
+    /// transformers changes frequencies once a sequence grows long, which would spoil its cached keys. So,
+    /// as in vLLM and llama.cpp, the model's `context` chooses them.
+    #[must_use]
+    pub fn for_context(&self, context: usize) -> Self {
+        let stretched = self.stretched.clone().filter(|_| self.is_stretched(context));
+        Self { frequencies: stretched.map_or(self.frequencies.clone(), |(_, long)| long), stretched: None, ..*self }
     }
 
     /// Each pair's cosine at `position`, then each pair's sine.

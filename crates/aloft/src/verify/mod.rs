@@ -1,0 +1,217 @@
+//! `aloft verify`.
+
+mod report;
+
+use std::path::{Path, PathBuf};
+
+use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Task, allot};
+use aloft_models::Compute;
+use aloft_registry::{Model, parse_name, parse_rate};
+use aloft_text::ModelText;
+use aloft_types::model::Model as Weights;
+use aloft_types::{BatchLimits, HourlyRate, Named, Precision, Provider};
+use aloft_verify::{Case, Outcome, Subject, parse_cases, sample_cases};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use crate::{Config, machine, output, startup};
+use report::{Limits, Report, Row};
+
+const MAX_PROMPTS_BYTES: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A model in the registry, a hub id, a folder or a GGUF file
+    model: String,
+    /// JSON lines or CSV with `prompt` and, if you have them, `expected` answers; or a prompt on each line [default: a small sample]
+    #[arg(long, value_name = "FILE")]
+    prompts: Option<PathBuf>,
+    /// Try this other model in its place, at that model's own precision
+    #[arg(long, value_name = "OTHER")]
+    against: Option<String>,
+    /// The precisions to try [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_name::<Precision>)]
+    precision: Vec<Precision>,
+    /// The longest answer
+    #[arg(long, value_name = "N", default_value_t = 48, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    max_tokens: u16,
+    /// What this machine costs an hour [default: the embedded pool's price]
+    #[arg(long, value_name = "USD", value_parser = parse_rate)]
+    hourly_usd: Option<HourlyRate>,
+    #[command(flatten)]
+    limits: Limits,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// A model whose files are open.
+struct Candidate {
+    settings: Model,
+    checkpoint: Checkpoint,
+    text: ModelText,
+}
+
+/// This machine.
+struct Bench {
+    compute: Compute,
+    memory_bytes: u64,
+}
+
+pub fn run(config: &Config, options: &Options) -> Result<()> {
+    let cases = options.prompts.as_deref().map_or_else(|| Ok(sample_cases()), read_cases)?;
+    let (registry, model) = config.model(&options.model)?;
+    let other = options.against.as_ref().map(|other| config.model(other)).transpose()?.map(|(_, other)| other);
+    let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
+    let hardware = embedded.map(|pool| pool.hardware).unwrap_or_default();
+    let compute = Compute::new(hardware.kernels, hardware.threads.unwrap_or_else(machine::cores))?;
+    let bench = Bench { compute, memory_bytes: machine::memory(None, 1)?.max(hardware.memory_bytes.unwrap_or(0)) };
+
+    let (model, other) = (Candidate::open(model)?, other.map(Candidate::open).transpose()?);
+    let report = Report {
+        rows: measure(&bench, &model, other.as_ref(), &cases, options)?,
+        prompts: cases.len(),
+        is_sample: options.prompts.is_none(),
+        is_embedding: model.checkpoint.architecture.task() == Task::Embed,
+        rate: options.hourly_usd.or(embedded.and_then(|pool| pool.rate)),
+        limits: options.limits,
+    };
+    if options.json { output::print_json(&report.as_json()) } else { output::print(&report.as_text()) }?;
+    report.verdict()
+}
+
+/// The reference's row comes first.
+fn measure(
+    bench: &Bench,
+    model: &Candidate,
+    other: Option<&Candidate>,
+    cases: &[Case],
+    options: &Options,
+) -> Result<Vec<Row>> {
+    let (tried, architecture) = (other.unwrap_or(model), &model.checkpoint.architecture);
+    ensure!(
+        tried.checkpoint.architecture.task() == architecture.task(),
+        "the two models do not do the same kind of work"
+    );
+    let (own_subject, subject) = (model.subject(cases, options)?, tried.subject(cases, options)?);
+    let precisions = match (&options.precision[..], other) {
+        ([], Some(other)) => vec![other.settings.precision],
+        ([], None) => Precision::ALL
+            .iter()
+            .copied()
+            .filter(|&precision| Model::check_precision(&model.settings.source, precision).is_ok())
+            .collect(),
+        (asked, _) => asked
+            .iter()
+            .map(|&asked| Model::check_precision(&tried.settings.source, asked))
+            .collect::<Result<_, _>>()?,
+    };
+
+    // Most models are published in bf16, so little is lost where f32 does not fit.
+    let fits = |&precision: &Precision| bench.allot(model, precision, own_subject.longest()).is_ok();
+    let full = [Precision::F32].into_iter().find(fits).unwrap_or(Precision::Bf16);
+    let (weights, memory, batch) = bench.load(model, full, own_subject.longest())?;
+    let (reference, outcome) =
+        own_subject.set_reference(weights, batch, memory.kv_pages).map_err(|error| anyhow!(error))?;
+    let mut rows = vec![model.row(full, &memory, outcome, false)];
+
+    let is_comparable = match architecture.task() {
+        Task::Generate => {
+            tried.checkpoint.architecture.vocabulary == architecture.vocabulary
+                && subject.shares_tokens_with(&reference)
+        }
+        Task::Embed => other.is_none(),
+        Task::Rerank => true,
+    };
+    let is_worth_trying =
+        |&precision: &Precision| other.is_some() || (precision != full && precision != Precision::F32);
+    for precision in precisions.into_iter().filter(is_worth_trying) {
+        let (weights, memory, batch) = bench.load(tried, precision, subject.longest())?;
+        let outcome = subject
+            .compare(weights, batch, memory.kv_pages, &reference, is_comparable)
+            .map_err(|error| anyhow!(error))?;
+        let is_judged = !options.precision.is_empty() || precision == tried.settings.precision;
+        rows.push(tried.row(precision, &memory, outcome, is_judged));
+    }
+    Ok(rows)
+}
+
+fn read_cases(path: &Path) -> Result<Vec<Case>> {
+    use std::io::Read;
+
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_PROMPTS_BYTES + 1).read_to_end(&mut bytes));
+    if read.with_context(|| format!("cannot read {}", path.display()))? as u64 > MAX_PROMPTS_BYTES {
+        bail!("{} is larger than {} MiB", path.display(), MAX_PROMPTS_BYTES >> 20);
+    }
+    parse_cases(&bytes, &path.extension().unwrap_or_default().to_string_lossy())
+        .map_err(|problem| anyhow!("{} {problem}", path.display()))
+}
+
+impl Candidate {
+    fn open(settings: Model) -> Result<Self> {
+        let hub = Hub::from_env();
+        Ok(Self {
+            checkpoint: Checkpoint::open(&settings.source, &hub)?,
+            text: startup::describe(&settings, &hub)?.text,
+            settings,
+        })
+    }
+
+    fn subject<'a>(&'a self, cases: &'a [Case], options: &Options) -> Result<Subject<'a>> {
+        let (task, context) = (
+            self.checkpoint.architecture.task(),
+            self.settings.context.unwrap_or(self.checkpoint.architecture.max_context),
+        );
+        let answer_tokens = if task == Task::Generate { options.max_tokens.into() } else { 0 };
+        Subject::new(&self.text, cases, context, answer_tokens, task == Task::Rerank)
+            .map_err(|problem| anyhow!(problem))
+    }
+
+    fn row(&self, precision: Precision, memory: &Allotment, outcome: Outcome, is_judged: bool) -> Row {
+        Row {
+            model: self.settings.name.clone(),
+            precision,
+            weights_bytes: memory.footprint.weights,
+            outcome,
+            is_judged,
+        }
+    }
+}
+
+impl Bench {
+    fn allot(
+        &self,
+        Candidate { settings, checkpoint, .. }: &Candidate,
+        precision: Precision,
+        context: usize,
+    ) -> Result<Allotment> {
+        let Model { name, batch, .. } = settings;
+        let demand = Demand {
+            name,
+            architecture: &checkpoint.architecture,
+            precision,
+            context: Some(context),
+            kv_bytes: None,
+            batch: *batch,
+        };
+        Ok(allot(&[demand], self.memory_bytes).map_err(|misfit| anyhow!("this machine: {}", misfit.problem))?[0])
+    }
+
+    fn load(
+        &self,
+        candidate: &Candidate,
+        precision: Precision,
+        longest: usize,
+    ) -> Result<(Box<dyn Weights>, Allotment, BatchLimits)> {
+        let Candidate { settings, checkpoint, .. } = candidate;
+        eprintln!("Running {} at {}.", settings.name, precision.name());
+        let memory = self.allot(candidate, precision, longest)?;
+        // The context that it is served with, since that can choose its rope.
+        let served = Allotment { context: settings.context.unwrap_or(checkpoint.architecture.max_context), ..memory };
+        Ok((
+            self.compute.load(checkpoint, precision, &served)?,
+            memory,
+            checkpoint.architecture.batch(settings.batch, longest),
+        ))
+    }
+}

@@ -1,0 +1,131 @@
+//! A model that another OpenAI-compatible server answers for.
+
+mod exchange;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use aloft_ledger::{Machine, Meter, PER_TOKEN, Recorder};
+use aloft_policy::Servers;
+use aloft_registry::Price;
+use aloft_types::{ApiError, ErrorKind, HourlyRate, Named, Tier};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::{Client, redirect};
+use serde_json::{Value, json};
+
+pub(crate) use exchange::forward;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// Shorter than the 5 s after which vLLM and llama-server close a connection, so that no request meets that close.
+const IDLE_LIMIT: Duration = Duration::from_secs(4);
+
+pub(crate) struct Upstream {
+    pub settings: aloft_registry::Upstream,
+    /// For each URL. Only those that are paid for by the hour are metered.
+    bills: Vec<Machine>,
+    meters: OnceLock<Vec<Meter>>,
+    servers: Mutex<Servers>,
+    client: Client,
+}
+
+impl Upstream {
+    pub fn new(settings: &aloft_registry::Upstream) -> Result<Self, String> {
+        let name = &settings.name;
+        let (tier, rate) = match settings.price {
+            Some(Price::Hourly(rate)) => (Tier::Reserved.name(), Some(rate)),
+            Some(Price::Tokens(_)) | None => (PER_TOKEN, None),
+        };
+        let bill = |_| Machine {
+            id: format!("upstream-{:08x}", fastrand::u32(..)),
+            pool: format!("upstream:{name}"),
+            tier: tier.into(),
+            rate,
+            started_at: Timestamp::now(),
+        };
+        Ok(Self {
+            settings: settings.clone(),
+            bills: settings.urls.iter().map(bill).collect(),
+            meters: OnceLock::new(),
+            servers: Mutex::new(Servers::new(settings.urls.len())),
+            client: client(settings).map_err(|problem| format!("model `{name}`: {problem}"))?,
+        })
+    }
+
+    pub fn start_billing(&self, recorder: &Recorder) {
+        let metered = self.bills.iter().filter(|bill| bill.rate.is_some());
+        self.meters.get_or_init(|| metered.map(|bill| recorder.meter(bill.clone())).collect());
+    }
+
+    /// What a cached answer must have come from.
+    pub fn identity(&self) -> String {
+        format!("{:?}", (&self.settings.name, &self.settings.urls))
+    }
+
+    /// `Some` while every server is ejected.
+    pub fn outage(&self) -> Option<ApiError> {
+        let (servers, now) = (self.servers.lock(), Timestamp::now());
+        let problems: Option<Vec<&str>> = (0..self.bills.len()).map(|server| servers.problem(now, server)).collect();
+        problems.map(|problems| self.blame(ApiError::passing(ErrorKind::UpstreamFailed, problems[0])))
+    }
+
+    pub fn status(&self) -> Value {
+        let (servers, now) = (self.servers.lock(), Timestamp::now());
+        let server = |(index, (url, bill)): (usize, (&String, &Machine))| {
+            let (running, problem) = (servers.in_flight(index), servers.problem(now, index));
+            json!({ "id": bill.id, "url": url, "hourly_usd": bill.rate.map(HourlyRate::usd), "running": running, "problem": problem })
+        };
+        json!({ "name": self.settings.name, "servers": self.settings.urls.iter().zip(&self.bills).enumerate().map(server).collect::<Value>() })
+    }
+
+    /// Completes the message of an error that is not the request's fault. Clients are not told the URL.
+    fn blame(&self, error: ApiError) -> ApiError {
+        let is_theirs = error.kind.is_outage();
+        ApiError {
+            message: if is_theirs {
+                format!("the upstream of `{}` {error}", self.settings.name)
+            } else {
+                error.message
+            },
+            ..error
+        }
+    }
+
+    fn worker_id(&self, server: usize) -> Arc<str> {
+        self.bills[server].id.as_str().into()
+    }
+}
+
+fn client(settings: &aloft_registry::Upstream) -> Result<Client, String> {
+    let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+    if let Some(variable) = &settings.api_key_env {
+        let key = std::env::var(variable).ok().filter(|key| !key.trim().is_empty());
+        let value = key.and_then(|key| HeaderValue::try_from(format!("Bearer {}", key.trim())).ok());
+        let mut value =
+            value.ok_or("the variable that `api_key_env` names holds no key in the gateway's environment")?;
+        value.set_sensitive(true);
+        headers.insert(AUTHORIZATION, value);
+    }
+    // It fails only where this has been done already.
+    #[allow(deprecated, reason = "the other HTTP clients bring ring, and rustls panics where it finds two providers")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = Client::builder()
+        .user_agent(concat!("aloft/", env!("CARGO_PKG_VERSION")))
+        .default_headers(headers)
+        // Nothing is sent to an address that the registry does not name.
+        .redirect(redirect::Policy::none())
+        .connect_timeout(CONNECT_LIMIT)
+        .pool_idle_timeout(IDLE_LIMIT);
+    // Prompts in the clear go through no proxy, and need no certificates to be installed.
+    let is_plain = settings.urls.iter().any(|url| url.starts_with("http:"));
+    let builder = if is_plain { builder.no_proxy() } else { builder };
+    let builder =
+        if settings.urls.iter().all(|url| url.starts_with("http:")) { builder.tls_certs_only([]) } else { builder };
+    builder.build().map_err(|error| cause(&error))
+}
+
+/// The innermost, which names no URL.
+fn cause(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), cause)
+}

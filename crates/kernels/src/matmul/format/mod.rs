@@ -1,0 +1,86 @@
+//! How weights and inputs are laid out in each encoding, and the product of one block of each.
+//!
+//! A *panel* is 16 outputs, one to a lane. A *strip* is two panels, stored as a run of *blocks* that
+//! each cover 32 inputs. A product reads a strip from start to end.
+
+mod floats;
+mod narrow;
+mod q8;
+
+use aloft_types::arithmetic::{BLOCK, Levels};
+use bytemuck::Pod;
+
+pub use floats::Floats;
+pub use narrow::Narrow;
+pub use q8::Q8;
+
+use crate::simd::Simd;
+
+pub const PANELS: usize = 2;
+const QUADS: usize = BLOCK / 4;
+
+/// Consecutive inputs of one row, or the weights that one output gives them.
+pub type Values = [f32; BLOCK];
+
+pub trait Format {
+    type Block: Pod + Send + Sync;
+    type Input: Pod + Send + Sync;
+
+    /// Each place of a zeroed block is packed once.
+    fn pack<S: Simd>(simd: S, weights: &Values, block: &mut Self::Block, panel: usize, lane: usize);
+
+    /// Takes a file's own levels, which must be of a kind that this format holds.
+    #[inline(always)]
+    fn adopt<S: Simd>(simd: S, levels: &Levels, block: &mut Self::Block, panel: usize, lane: usize) {
+        Self::pack(simd, &levels.values(), block, panel, lane);
+    }
+
+    fn unpack(block: &Self::Block, panel: usize, lane: usize) -> Values;
+
+    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Self::Input;
+
+    /// Adds the block's contribution to the running sums of `ROWS` rows.
+    fn accumulate<S: Simd, const ROWS: usize>(
+        simd: S,
+        block: &Self::Block,
+        inputs: [&Self::Input; ROWS],
+        sums: &mut [[S::Floats; PANELS]; ROWS],
+    );
+}
+
+/// Block `index` of `row`, with zeros past the row's end.
+#[inline(always)]
+pub fn block_of(row: &[f32], index: usize) -> Values {
+    let rest = &row[index * BLOCK..];
+    if let Some(whole) = rest.first_chunk() {
+        return *whole;
+    }
+    let mut padded = [0.0; BLOCK];
+    padded[..rest.len()].copy_from_slice(rest);
+    padded
+}
+
+/// Evaluates `$body` with `$name` as the [`Format`] of an encoding.
+macro_rules! with_format {
+    ($encoding:expr, $name:ident => $body:expr) => {
+        with_format!($encoding, $name => $body;
+            Q4: format::Narrow<0, false>,
+            Q5: format::Narrow<1, false>,
+            Q4Halves: format::Narrow<0, true>,
+            Q6Halves: format::Narrow<2, true>,
+            Q8: format::Q8,
+            F16: format::Floats<half::f16>,
+            Bf16: format::Floats<half::bf16>,
+            F32: format::Floats<f32>
+        )
+    };
+    ($encoding:expr, $name:ident => $body:expr; $($variant:ident: $format:ty),*) => {
+        match $encoding {
+            $(aloft_types::arithmetic::Encoding::$variant => {
+                type $name = $format;
+                $body
+            })*
+        }
+    };
+}
+pub(crate) use with_format;

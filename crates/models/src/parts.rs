@@ -1,0 +1,54 @@
+//! The pieces that decoders and encoders share, and how each is loaded.
+
+use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear};
+use candle_core::{Result, Tensor};
+
+use crate::backend::{Backend, read_all};
+
+pub struct Loader<'a, B> {
+    pub backend: B,
+    pub checkpoint: &'a Checkpoint,
+    pub encodings: Encodings,
+}
+
+pub struct Norm<B: Backend> {
+    weight: B::Vector,
+    bias: Option<B::Vector>,
+    epsilon: f32,
+}
+
+pub struct Mlp<B: Backend> {
+    pub up: B::Matrix,
+    pub down: B::Matrix,
+}
+
+impl<B: Backend> Loader<'_, B> {
+    pub fn matrix(&mut self, linear: &Linear) -> Result<B::Matrix> {
+        self.backend.load(linear, self.encodings.of(linear), &self.checkpoint.tensors)
+    }
+
+    pub fn mlp(&mut self, mlp: &described::Mlp) -> Result<Mlp<B>> {
+        Ok(Mlp { up: self.matrix(&mlp.up)?, down: self.matrix(&mlp.down)? })
+    }
+
+    pub fn norm(&self, norm: &described::Norm) -> Result<Norm<B>> {
+        let read = |tensor| read_all(&self.checkpoint.tensors, [tensor]);
+        Ok(Norm {
+            weight: self
+                .backend
+                .vector(read(norm.weight())?.into_iter().map(|weight| weight + norm.offset).collect())?,
+            bias: norm.bias().map(|bias| self.backend.vector(read(bias)?)).transpose()?,
+            epsilon: norm.epsilon,
+        })
+    }
+
+    pub fn norm_pair(&self, pair: Option<&[described::Norm; 2]>) -> Result<Option<[Norm<B>; 2]>> {
+        pair.map(|[first, second]| Ok([self.norm(first)?, self.norm(second)?])).transpose()
+    }
+}
+
+impl<B: Backend> Norm<B> {
+    pub fn apply(&self, backend: &B, input: &Tensor) -> Result<Tensor> {
+        backend.norm(input, &self.weight, self.bias.as_ref(), self.epsilon)
+    }
+}

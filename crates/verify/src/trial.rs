@@ -1,0 +1,217 @@
+//! Running the prompts on one model.
+
+use std::time::{Duration, Instant};
+
+use aloft_text::{ModelText, Transcriber};
+use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
+use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
+use aloft_types::{BatchLimits, Conversation, Priority, Sampling, TokenId};
+use aloft_worker::Engine;
+
+use crate::agreement::{Agreement, Trace};
+use crate::cases::Case;
+
+/// A model's side of the prompts. It can be made before the model is loaded.
+pub struct Subject<'a> {
+    text: &'a ModelText,
+    cases: &'a [Case],
+    prompts: Vec<Vec<TokenId>>,
+    /// 0 for an encoder.
+    answer_tokens: usize,
+}
+
+/// What the reference made of each prompt.
+pub struct Reference {
+    prompts: Vec<Vec<TokenId>>,
+    answers: Vec<Vec<TokenId>>,
+    texts: Vec<String>,
+    /// For each token of each answer in turn, or for each of an encoder's texts.
+    traces: Vec<Trace>,
+}
+
+pub struct Outcome {
+    /// `None` for a model whose tokens or vectors are not the reference's.
+    pub agreement: Option<Agreement>,
+    /// The share of answers that are the reference's, word for word.
+    pub same_answers: Option<f64>,
+    /// Over the prompts that have an expected answer.
+    pub accuracy: Option<f64>,
+    /// Read and written, with the prompts batched as a server would batch them.
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+/// A model that has answered every prompt.
+struct Run {
+    model: Box<dyn Model>,
+    answers: Vec<Vec<TokenId>>,
+    time: Duration,
+}
+
+impl<'a> Subject<'a> {
+    /// A reranker is given each prompt with its expected answer, or else with the next prompt.
+    pub fn new(
+        text: &'a ModelText,
+        cases: &'a [Case],
+        context: usize,
+        answer_tokens: usize,
+        reads_pairs: bool,
+    ) -> Result<Self, String> {
+        let joined = |case: &Case| case.messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n");
+        let prompt = |(index, case): (usize, &Case)| {
+            let document =
+                || case.expected.first().cloned().unwrap_or_else(|| joined(&cases[(index + 1) % cases.len()]));
+            let tokens = match answer_tokens {
+                0 if reads_pairs => text.encode_texts(Some(&joined(case)), &document(), Some(context)),
+                0 => text.encode_texts(None, &joined(case), Some(context)),
+                _ if text.can_chat() => {
+                    text.encode_chat(&Conversation { messages: case.messages.clone(), tools: Vec::new() }, context)
+                }
+                _ => text.encode_prompt(&joined(case), context),
+            };
+            match tokens.map_err(|error| format!("the prompt on {}: {error}", case.place))? {
+                tokens if !tokens.is_empty() && tokens.len() + answer_tokens <= context => Ok(tokens),
+                tokens => Err(format!(
+                    "the prompt on {} has {} tokens, and with its answer must fit a context of {context}",
+                    case.place,
+                    tokens.len()
+                )),
+            }
+        };
+        Ok(Self {
+            text,
+            cases,
+            prompts: cases.iter().enumerate().map(prompt).collect::<Result<_, _>>()?,
+            answer_tokens,
+        })
+    }
+
+    /// The most tokens that any prompt and its answer have.
+    pub fn longest(&self) -> usize {
+        self.prompts.iter().map(Vec::len).max().unwrap_or_default() + self.answer_tokens
+    }
+
+    pub fn set_reference(
+        &self,
+        model: Box<dyn Model>,
+        batch: BatchLimits,
+        kv_pages: usize,
+    ) -> Result<(Reference, Outcome), ModelError> {
+        let Run { mut model, answers, time } = self.answer(model, batch, kv_pages)?;
+        let (mut traces, is_encoder) = (Vec::new(), model.is_encoder());
+        let mut trace =
+            |row: &[f32]| traces.push(if is_encoder { Trace::Vector(row.into()) } else { Trace::of_logits(row) });
+        lead(&mut *model, batch, &self.prompts, &answers, &mut trace)?;
+        let texts = answers.iter().map(|answer| self.spell(answer)).collect();
+        let reference = Reference { prompts: self.prompts.clone(), answers, texts, traces };
+        let outcome = self.outcome(&reference, &reference.answers, time, None);
+        Ok((reference, outcome))
+    }
+
+    /// `is_comparable` says that the model's rows mean what the reference's do.
+    pub fn compare(
+        &self,
+        model: Box<dyn Model>,
+        batch: BatchLimits,
+        kv_pages: usize,
+        reference: &Reference,
+        is_comparable: bool,
+    ) -> Result<Outcome, ModelError> {
+        let Run { mut model, answers, time } = self.answer(model, batch, kv_pages)?;
+        let (mut agreement, mut traces) = (Agreement::default(), reference.traces.iter());
+        if is_comparable {
+            let mut compare = |row: &[f32]| traces.next().into_iter().for_each(|trace| agreement.add(trace, row));
+            lead(&mut *model, batch, &self.prompts, &reference.answers, &mut compare)?;
+        }
+        Ok(self.outcome(reference, &answers, time, is_comparable.then_some(agreement)))
+    }
+
+    /// Whether its tokenizer gave the very tokens that the reference's did, for the same text.
+    pub fn shares_tokens_with(&self, reference: &Reference) -> bool {
+        let is_spelt_alike =
+            reference.answers.iter().zip(&reference.texts).all(|(answer, text)| self.spell(answer) == *text);
+        if self.answer_tokens == 0 { self.prompts == reference.prompts } else { is_spelt_alike }
+    }
+
+    fn answer(&self, model: Box<dyn Model>, batch: BatchLimits, kv_pages: usize) -> Result<Run, ModelError> {
+        let (mut engine, mut report) = (Engine::new(model, batch, kv_pages), Report::new());
+        for (index, prompt) in self.prompts.iter().enumerate() {
+            let sequence = Sequence {
+                id: SequenceId(index as u64),
+                model: String::new(),
+                workload: "".into(),
+                priority: Priority::default(),
+                prompt: prompt[..].into(),
+                generated: Vec::new(),
+                max_tokens: self.answer_tokens,
+                end_tokens: self.text.end_tokens().to_vec(),
+                sampling: Sampling::greedy().into(),
+                seed: 0,
+                choice: 0,
+                logprobs: None,
+                score_prompt: false,
+            };
+            engine.start(sequence, &mut report);
+        }
+        let (started, mut answers) = (Instant::now(), vec![Vec::new(); self.prompts.len()]);
+        while engine.urgency().is_some() {
+            engine.step(&mut |more| report.extend(more), &mut |_| false);
+        }
+        for (SequenceId(index), update) in report {
+            match update {
+                Update::Token { id, .. } => answers[index as usize].push(id),
+                Update::Ended(Ending::Failed(problem)) => return Err(problem.into()),
+                _ => {}
+            }
+        }
+        Ok(Run { model: engine.into_model(), answers, time: started.elapsed() })
+    }
+
+    fn outcome(
+        &self,
+        reference: &Reference,
+        answers: &[Vec<TokenId>],
+        time: Duration,
+        agreement: Option<Agreement>,
+    ) -> Outcome {
+        let texts: Vec<String> =
+            answers.iter().filter(|_| self.answer_tokens > 0).map(|answer| self.spell(answer)).collect();
+        Outcome {
+            agreement,
+            same_answers: share(texts.iter().zip(&reference.texts).map(|(ours, theirs)| ours == theirs)),
+            accuracy: share(self.cases.iter().zip(&texts).filter_map(|(case, text)| case.is_met_by(text))),
+            tokens: self.prompts.iter().chain(answers).map(Vec::len).sum(),
+            time,
+        }
+    }
+
+    fn spell(&self, tokens: &[TokenId]) -> String {
+        let mut transcriber = Transcriber::fresh(self.text.vocabulary(), Vec::new());
+        tokens.iter().map(|&token| transcriber.push(token, None).text).collect::<String>() + &transcriber.finish().text
+    }
+}
+
+/// Hands `emit` the row that predicts each token of each answer, or an encoder's one row for each prompt.
+fn lead(
+    model: &mut dyn Model,
+    batch: BatchLimits,
+    prompts: &[Vec<TokenId>],
+    answers: &[Vec<TokenId>],
+    emit: &mut dyn FnMut(&[f32]),
+) -> Result<(), ModelError> {
+    for (prompt, answer) in prompts.iter().zip(answers) {
+        let all = [prompt, &answer[..answer.len().saturating_sub(1)]].concat();
+        let pages: Vec<PageId> = (0..all.len().div_ceil(PAGE_TOKENS) as PageId).collect();
+        for (index, tokens) in all.chunks(batch.tokens).enumerate() {
+            let start = index * batch.tokens;
+            let logits = (start + tokens.len()).saturating_sub(prompt.len() - 1).min(tokens.len());
+            model.forward(&[Chunk { tokens, start, pages: &pages, logits }], emit, &mut || false)?;
+        }
+    }
+    Ok(())
+}
+
+fn share(outcomes: impl Iterator<Item = bool>) -> Option<f64> {
+    let (count, met) = outcomes.fold((0, 0), |(count, met), is_met| (count + 1, met + u32::from(is_met)));
+    (count > 0).then(|| f64::from(met) / f64::from(count))
+}

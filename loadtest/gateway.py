@@ -1,0 +1,58 @@
+"""A gateway on loopback, for the benchmarks that start their own."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+WAIT_LIMIT_SECONDS = 900
+
+
+class Gateway:
+    def __init__(self, binary: Path, folder: Path) -> None:
+        self.binary, self.folder = binary, folder
+        self.address, self.pid = "", 0
+
+    def command(self, *arguments: str) -> str:
+        return subprocess.run(
+            [self.binary, *arguments], cwd=self.folder, capture_output=True, check=True
+        ).stdout.decode()
+
+    def post(self, path: str, body: dict[str, Any], key: str = "unused") -> Any:
+        with closing(HTTPConnection(self.address, timeout=WAIT_LIMIT_SECONDS)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {key}"})
+            response = connection.getresponse()
+            if response.status != 200:
+                raise OSError(response.read().decode())
+            return json.load(response)
+
+
+@contextmanager
+def serving(registry: str, usage: str | None) -> Iterator[Gateway]:
+    """Runs the binary that the command line names, or exits with `usage`."""
+    if len(sys.argv) != 2:
+        sys.exit(usage)
+    with tempfile.TemporaryDirectory() as folder:
+        gateway = Gateway(Path(sys.argv[1]).resolve(), Path(folder))
+        (gateway.folder / "models.toml").write_text(registry)
+        log = gateway.folder / "log"
+        with log.open("w") as stderr:
+            server = subprocess.Popen([gateway.binary, "serve", "--listen", "0"], cwd=folder, stderr=stderr)
+        try:
+            deadline = time.monotonic() + WAIT_LIMIT_SECONDS
+            while '"message":"ready"' not in log.read_text():
+                if server.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(log.read_text())
+                time.sleep(0.1)
+            gateway.address = (gateway.folder / ".aloft/gateway.lock").read_text().removeprefix("http://")
+            gateway.pid = server.pid
+            yield gateway
+        finally:
+            server.kill()
+            server.wait()

@@ -1,0 +1,151 @@
+"""Files that llama-quantize wrote, and llama-server as an upstream. LLAMA_CPP names their folder."""
+
+import json
+import math
+import os
+import socket
+import statistics
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import openai
+import pytest
+from conftest import FIXTURES, LIMIT_SECONDS, run, serving, wait_until
+from huggingface_hub import snapshot_download
+from write_gguf import add_byte_level_tokenizer, write_gguf
+
+PROGRAMS = Path(os.environ.get("LLAMA_CPP", "."))
+pytestmark = pytest.mark.skipif(not (PROGRAMS / "llama-server").exists(), reason="LLAMA_CPP does not name llama.cpp")
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASES = json.loads((FIXTURES / "smollm2.json").read_text())[MODEL]
+QUESTION = {"messages": CASES[0]["messages"], "temperature": 0}
+# llama-server scores one position a request, and shows only the likeliest tokens.
+SCORED_POSITIONS, SHOWN_TOKENS = 100, 100
+
+
+@pytest.fixture(scope="module")
+def f16(tmp_path_factory):
+    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"))
+    path = tmp_path_factory.mktemp("gguf") / "f16.gguf"
+    write_gguf(source, path, lambda writer: add_byte_level_tokenizer(writer, source, "smollm"))
+    return path
+
+
+def fetch(url, body=None):
+    with urlopen(Request(url, body and json.dumps(body).encode()), timeout=LIMIT_SECONDS) as response:
+        return json.load(response)
+
+
+@contextmanager
+def llama_server(model, *options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+
+    def is_up():
+        assert server.poll() is None
+        try:
+            return fetch(f"{url}/health")
+        except OSError:
+            return False
+
+    command = [PROGRAMS / "llama-server", "--model", model, "--port", str(port), "--ctx-size", "8192", "--parallel", "1"]
+    with subprocess.Popen([*command, "--offline", *options], stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(is_up)
+            yield url
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
+def test_a_quantized_file_scores_as_in_llama_cpp(f16, tmp_path, kind):
+    file = tmp_path / "model.gguf"
+    subprocess.run([PROGRAMS / "llama-quantize", f16, file, kind], check=True, capture_output=True)
+    (tmp_path / "models.toml").write_text('[models.chat]\nsource = "model.gguf"\ncontext = 1024')
+    ids, exact = CASES[0]["scored_ids"][:SCORED_POSITIONS], CASES[0]["scored_logprobs"]
+
+    with serving(tmp_path) as base_url:
+        client = openai.OpenAI(base_url=base_url, api_key="unused")
+        reply = client.chat.completions.create(model="chat", **QUESTION, max_tokens=16)
+        assert "Paris" in reply.choices[0].message.content
+        assert reply.usage.prompt_tokens == len(CASES[0]["prompt_ids"])
+        scored = client.completions.create(model="chat", prompt=ids, max_tokens=0, echo=True, logprobs=0)
+        ours = scored.choices[0].logprobs.token_logprobs
+
+    theirs = {}
+    with llama_server(file) as url:
+        for at in range(1, len(ids)):
+            body = {"prompt": ids[:at], "n_predict": 1, "n_probs": SHOWN_TOKENS, "temperature": 0, "ignore_eos": False}
+            shown = fetch(f"{url}/completion", body).get("completion_probabilities") or [{"top_logprobs": []}]
+            theirs |= {at: token["logprob"] for token in shown[0]["top_logprobs"] if token["id"] == ids[at]}
+
+    def distance(a, b):
+        return statistics.mean(abs(a[at] - b[at]) for at in theirs)
+
+    print(f"{kind}: aloft {distance(ours, exact):.3f}, llama.cpp {distance(theirs, exact):.3f}, between {distance(ours, theirs):.3f}")
+    assert len(theirs) > len(ids) / 2
+    assert math.isclose(distance(ours, exact), distance(theirs, exact), rel_tol=0.1, abs_tol=0.015)
+    # Each rounds the inputs of its products to 8 bits, in its own way.
+    assert distance(ours, theirs) < 0.1
+
+
+@pytest.fixture(scope="module")
+def upstream(f16, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("upstream")
+    with llama_server(f16, "--slots") as url:
+        prices = "input_usd_per_million = 1\noutput_usd_per_million = 2"
+        (folder / "models.toml").write_text(f'[models.far]\nupstream = "{url}/v1"\n{prices}')
+        with serving(folder) as base_url:
+            yield url, openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0), folder
+
+
+def test_llama_server_answers_through_the_gateway_streamed_or_not(upstream):
+    _, client, _ = upstream
+    reply = client.chat.completions.create(model="far", **QUESTION)
+    assert (reply.model, reply.choices[0].message.content) == ("far", CASES[0]["greedy_text"])
+    assert reply.usage.cost == pytest.approx((reply.usage.prompt_tokens + 2 * reply.usage.completion_tokens) / 1e6)
+    assert reply.timings["predicted_n"] == reply.usage.completion_tokens
+
+    with client.chat.completions.stream(model="far", **QUESTION, stream_options={"include_usage": True}) as stream:
+        folded = stream.get_final_completion()
+    assert (folded.model, folded.choices[0].message.content) == ("far", CASES[0]["greedy_text"])
+    assert folded.usage.cost == reply.usage.cost
+
+    again = client.chat.completions.with_raw_response.create(model="far", **QUESTION)
+    assert (again.headers["x-aloft-cache"], again.parse().usage.cost) == ("hit", 0)
+
+    forced = client.completions.create(model="far", prompt="Hello", extra_body={"grammar": 'root ::= "aloft"'})
+    assert forced.choices[0].text == "aloft"
+
+
+def test_llama_servers_refusal_reaches_the_client(upstream):
+    _, client, _ = upstream
+    with pytest.raises(openai.BadRequestError, match="context"):
+        client.completions.create(model="far", prompt="word " * 9000)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hang_up_stops_llama_server(upstream, stream):
+    url, client, folder = upstream
+    most = 8000
+
+    def slot():
+        return fetch(f"{url}/slots")[0]
+
+    def failed():
+        return json.loads(run(folder, "cost", "--json"))["failed"]
+
+    before = failed()
+    body = json.dumps({"model": "far", "prompt": "Once", "max_tokens": most, "ignore_eos": True, "stream": stream})
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: slot()["is_processing"])
+    # llama-server looks for a closed connection only after a second with no news, and a poll is news.
+    time.sleep(3)
+    assert not slot()["is_processing"]
+    wait_until(lambda: failed() == before + 1)
