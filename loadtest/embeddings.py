@@ -58,7 +58,10 @@ def measure(gateway: Gateway) -> None:
                 run(texts)
                 rates[side].append(len(texts) / (time.perf_counter() - started))
         theirs = statistics.median(rates.pop("peer"))
-        ours = (f"{side} {statistics.median(own):.0f} ({statistics.median(own) / theirs:.2f}x)" for side, own in rates.items())
+        ours = (
+            f"{side} {statistics.median(own):.0f} ({statistics.median(own) / theirs:.2f}x)"
+            for side, own in rates.items()
+        )
         print(f"{name}: texts a second: sentence-transformers {theirs:.0f}, aloft", ", ".join(ours))
 
 

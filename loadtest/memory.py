@@ -20,7 +20,7 @@ LOADS = [
     ("HuggingFaceTB/SmolLM2-135M-Instruct", "q4", 512, 1),
     ("HuggingFaceTB/SmolLM2-360M-Instruct", "q8", 1024, 8),
     ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "q4", 512, 2),
-    ("sentence-transformers/all-MiniLM-L6-v2", "q8", 512, 4),
+    ("sentence-transformers/all-MiniLM-L6-v2", "q8", 256, 4),
 ]
 # Long enough that every sequence is still running when the last one has read its prompt.
 ANSWER_TOKENS = 64
@@ -36,7 +36,9 @@ def fill(gateway: Gateway, is_encoder: bool, context: int, seed: int) -> None:
 
 
 def measure(source: str, precision: str, context: int, concurrency: int) -> None:
-    with serving(f'[models.m]\nsource = "{source}"\nprecision = "{precision}"\ncontext = {context}', __doc__) as gateway:
+    with serving(
+        f'[models.m]\nsource = "{source}"\nprecision = "{precision}"\ncontext = {context}', __doc__
+    ) as gateway:
         sized = json.loads(gateway.command("size", "m", "--concurrency", str(concurrency), "--json"))
         predicted = next(row["total_bytes"] for row in sized["precisions"] if row["precision"] == precision) / 2**20
         with ThreadPoolExecutor(concurrency) as clients:

@@ -13,6 +13,8 @@ import openai
 from conftest import run, serving, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "deploy" / "command"
+
+
 def ask(base_url):
     client = openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0)
     messages = [{"role": "user", "content": "What is the capital of France?"}]

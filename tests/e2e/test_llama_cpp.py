@@ -53,7 +53,17 @@ def llama_server(model, *options):
         except OSError:
             return False
 
-    command = [PROGRAMS / "llama-server", "--model", model, "--port", str(port), "--ctx-size", "8192", "--parallel", "1"]
+    command = [
+        PROGRAMS / "llama-server",
+        "--model",
+        model,
+        "--port",
+        str(port),
+        "--ctx-size",
+        "8192",
+        "--parallel",
+        "1",
+    ]
     with subprocess.Popen([*command, "--offline", *options], stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(is_up)
@@ -80,18 +90,21 @@ def test_a_quantized_file_scores_as_in_llama_cpp(f16, tmp_path, kind):
     theirs = {}
     with llama_server(file) as url:
         for at in range(1, len(ids)):
-            body = {"prompt": ids[:at], "n_predict": 1, "n_probs": SHOWN_TOKENS, "temperature": 0, "ignore_eos": False}
+            body = {"prompt": ids[:at], "n_predict": 1, "n_probs": SHOWN_TOKENS, "temperature": 0}
             shown = fetch(f"{url}/completion", body).get("completion_probabilities") or [{"top_logprobs": []}]
-            theirs |= {at: token["logprob"] for token in shown[0]["top_logprobs"] if token["id"] == ids[at]}
+            logprobs = {token["id"]: token["logprob"] for token in shown[0]["top_logprobs"]}
+            if ids[at] in logprobs:
+                theirs[at] = logprobs[ids[at]]
 
     def distance(a, b):
         return statistics.mean(abs(a[at] - b[at]) for at in theirs)
 
-    print(f"{kind}: aloft {distance(ours, exact):.3f}, llama.cpp {distance(theirs, exact):.3f}, between {distance(ours, theirs):.3f}")
+    our_error, their_error, between = distance(ours, exact), distance(theirs, exact), distance(ours, theirs)
+    print(f"{kind}: aloft {our_error:.3f}, llama.cpp {their_error:.3f}, between them {between:.3f}")
     assert len(theirs) > len(ids) / 2
-    assert math.isclose(distance(ours, exact), distance(theirs, exact), rel_tol=0.1, abs_tol=0.015)
+    assert math.isclose(our_error, their_error, rel_tol=0.1, abs_tol=0.015)
     # Each rounds the inputs of its products to 8 bits, in its own way.
-    assert distance(ours, theirs) < 0.1
+    assert between < 0.1
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +124,8 @@ def test_llama_server_answers_through_the_gateway_streamed_or_not(upstream):
     assert reply.usage.cost == pytest.approx((reply.usage.prompt_tokens + 2 * reply.usage.completion_tokens) / 1e6)
     assert reply.timings["predicted_n"] == reply.usage.completion_tokens
 
-    with client.chat.completions.stream(model="far", **QUESTION, stream_options={"include_usage": True}) as stream:
+    options = {"stream_options": {"include_usage": True}, "extra_headers": {"Cache-Control": "no-store"}}
+    with client.chat.completions.stream(model="far", **QUESTION, **options) as stream:
         folded = stream.get_final_completion()
     assert (folded.model, folded.choices[0].message.content) == ("far", CASES[0]["greedy_text"])
     assert folded.usage.cost == reply.usage.cost
@@ -132,18 +146,19 @@ def test_llama_servers_refusal_reaches_the_client(upstream):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_hang_up_stops_llama_server(upstream, stream):
     url, client, folder = upstream
-    most = 8000
 
     def slot():
         return fetch(f"{url}/slots")[0]
 
     def failed():
-        return json.loads(run(folder, "cost", "--json"))["failed"]
+        return json.loads(run(folder, "cost", "--json"))["failed_requests"]
 
     before = failed()
-    body = json.dumps({"model": "far", "prompt": "Once", "max_tokens": most, "ignore_eos": True, "stream": stream})
+    body = json.dumps({"model": "far", "prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": stream})
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         wait_until(lambda: slot()["is_processing"])
     # llama-server looks for a closed connection only after a second with no news, and a poll is news.
     time.sleep(3)

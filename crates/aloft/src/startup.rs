@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use aloft_checkpoint::{Checkpoint, Hub, Manifest};
+use aloft_checkpoint::{Architecture, Checkpoint, Hub, Manifest};
 use aloft_fleet::{Site, Sizing};
 use aloft_gateway::{Catalog, Described, Edition, Gateway};
 use aloft_ledger::Ledger;
@@ -39,7 +39,36 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
         );
     }
     let describe = |model: &Model| Checkpoint::describe(&model.source, hub).with_context(about(model));
-    Ok(Sizing::new(registry, registry.models.iter().map(describe).collect::<Result<_>>()?)?)
+    let architectures = registry.models.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    check_stand_ins(registry, &architectures)?;
+    Ok(Sizing::new(registry, architectures)?)
+}
+
+/// Models that answer for one name must do the same kind of work. An upstream's kind is not known.
+fn check_stand_ins(registry: &Registry, architectures: &[Architecture]) -> Result<()> {
+    let task = |name: &String| registry.models.iter().zip(architectures).find(|(model, _)| model.name == *name);
+    let fallbacks = registry
+        .models
+        .iter()
+        .map(|model| ("fallback", &model.name, [&model.name].into_iter().chain(&model.fallback).collect()));
+    let splits = registry
+        .splits
+        .iter()
+        .map(|split| ("split", &split.name, split.shares.iter().map(|(name, _)| name).collect::<Vec<_>>()));
+    for (key, owner, names) in fallbacks.chain(splits) {
+        let tasks: Vec<_> = names
+            .into_iter()
+            .filter_map(task)
+            .map(|(model, architecture)| (&model.name, architecture.task()))
+            .collect();
+        if let Some((other, _)) = tasks.iter().find(|(_, task)| *task != tasks[0].1) {
+            bail!(
+                "the `{key}` of `{owner}` mixes `{}` and `{other}`, which do not do the same kind of work",
+                tasks[0].0
+            );
+        }
+    }
+    Ok(())
 }
 
 pub fn describe(model: &Model, hub: &Hub) -> Result<Described> {

@@ -118,7 +118,11 @@ fn routes_text(status: &Value) -> String {
     let (mut text, mut rows) = (String::new(), Vec::new());
     for upstream in items(&status["upstreams"]) {
         rows.extend(items(&upstream["servers"]).map(|server| {
-            let health = server["problem"].as_str().map_or("in use".into(), |problem| format!("ejected: it {problem}"));
+            let health = match (server["problem"].as_str(), server["last_failure"].as_str()) {
+                (Some(problem), _) => format!("ejected: it {problem}"),
+                (None, Some(failure)) => format!("failing: it {failure}"),
+                (None, None) => "in use".into(),
+            };
             vec![cell(&upstream["name"]), cell(&server["url"]), health, server["running"].to_string()]
         }));
     }

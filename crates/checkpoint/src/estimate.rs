@@ -6,7 +6,7 @@ use bytesize::{GIB, MIB};
 
 use crate::{Architecture, Footprint, Task};
 
-/// The program itself, and then the tokenizer for each token that it knows. Both were measured on Linux.
+/// The program itself, and then the tokenizer for each token that it knows. `loadtest/memory.py` checks both.
 const PROCESS_BYTES: u64 = 36 * MIB;
 const BYTES_PER_VOCABULARY_TOKEN: u64 = 600;
 
@@ -80,7 +80,10 @@ impl Load {
             let all = Precision::CONVERSIONS.into_iter().rev().map(|precision| Self { precision, ..self });
             all.filter(|load| load.estimate(architecture).weights < self.estimate(architecture).weights)
         };
-        let one_thing: Vec<Self> = [lower().find(fits), fewer(self), shorter(self)].into_iter().flatten().collect();
+        // A lower precision that is not enough by itself may still hold more sequences.
+        let holds_more = |load: &Self| fewer(self).is_some_and(|own| load.concurrency > own.concurrency);
+        let coarser = lower().find(fits).or_else(|| lower().next_back().and_then(fewer).filter(holds_more));
+        let one_thing: Vec<Self> = [coarser, fewer(self), shorter(self)].into_iter().flatten().collect();
         let several = [self]
             .into_iter()
             .chain(lower())

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use aloft_types::Source;
 use serde_json::Value;
 
-use crate::architecture::{MODULES, POOLING};
+use crate::architecture::{MODULES, POOLING, SENTENCE_CONFIG};
 use crate::gguf::Gguf;
 use crate::hub::Snapshot;
 use crate::tensors::{Tensors, safetensors};
@@ -56,6 +56,11 @@ impl Place {
             let (listed, pooling): (Value, Value) = (read_json(&modules)?, read_json(&self.require(POOLING)?)?);
             encoder.output =
                 Output::from_modules(&listed, &pooling).map_err(|problem| Error::file(&modules, problem))?;
+            // It has positions for longer texts than it was trained on, and embeds those badly.
+            let settings: Option<Value> = self.optional(SENTENCE_CONFIG)?.map(|path| read_json(&path)).transpose()?;
+            if let Some(trained @ 2..) = settings.and_then(|settings| settings["max_seq_length"].as_u64()) {
+                architecture.max_context = architecture.max_context.min(trained as usize);
+            }
         }
         Ok(architecture)
     }
@@ -94,8 +99,9 @@ impl Place {
         if let Some(name) = &self.gguf {
             return Ok(vec![name.clone()]);
         }
-        let described =
-            [CONFIG, safetensors::INDEX, MODULES, POOLING].into_iter().filter(|name| self.folder.join(name).exists());
+        let described = [CONFIG, safetensors::INDEX, MODULES, POOLING, SENTENCE_CONFIG]
+            .into_iter()
+            .filter(|name| self.folder.join(name).exists());
         let shards =
             self.load()?.1.files.into_iter().filter_map(|(path, _)| Some(path.file_name()?.to_str()?.to_owned()));
         Ok(described.map(String::from).chain(shards).collect())

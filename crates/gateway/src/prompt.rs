@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_types::model::SECOND_SEGMENT;
-use aloft_types::{ApiError, ErrorKind, Input, Prompt, Request, Texts, TokenId};
+use aloft_types::{ApiError, Cut, ErrorKind, Input, Prompt, Request, Texts, TokenId};
 use tokio::sync::Semaphore;
 
 use crate::served::ServedModel;
@@ -111,14 +111,15 @@ fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Res
     Ok(Fitted { tokens: tokens.into(), max_tokens })
 }
 
-fn fit_text(model: &ServedModel, Texts { query, texts, cut_at }: &Texts, index: usize) -> Result<Fitted, ApiError> {
+fn fit_text(model: &ServedModel, Texts { query, texts, cut }: &Texts, index: usize) -> Result<Fitted, ApiError> {
     let (context, query) = (model.context, query.as_deref());
     // The query is tokenized with every document, so one that could never fit must not be.
     if query.is_some_and(|query| query.len() > context * MAX_QUERY_BYTES_PER_TOKEN) {
         let message = format!("this model's maximum context length is {context} tokens, and the query is far longer");
         return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
     }
-    let tokens = model.text.encode_texts(query, &texts[index], cut_at.map(|cut_at| cut_at.min(context)))?;
+    let cut = cut.map_or(Cut::NOWHERE, |cut| Cut { input: cut.input.min(context), ..cut });
+    let tokens = model.text.encode_texts(query, &texts[index], cut)?;
     if !(1..=context).contains(&tokens.len()) {
         let message = format!(
             "this model's maximum context length is {context} tokens, but the input has {}; split it, or send `truncate: true`",

@@ -6,11 +6,13 @@ use std::time::Duration;
 use aloft_policy::fleet::Coverage;
 use aloft_registry::Model;
 use aloft_types::{Replication, Span};
+use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 use crate::Gateway;
-use crate::catalog::{Catalog, Edition};
+use crate::catalog::{Catalog, Edition, Target};
 use crate::served::ServedModel;
+use crate::upstream::Upstream;
 
 /// For the new models to load, or the longest `boot_timeout` if that is more.
 const WARM_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -43,6 +45,7 @@ impl Gateway {
         old.dispatcher.check_pools(&edition.registry.pools)?;
         let limit = edition.registry.pools.iter().map(|pool| pool.boot_timeout).fold(WARM_LIMIT, Duration::max);
         let new = Catalog::new(edition, &old.dispatcher, Some(&old))?;
+        try_join_all(taking_over(&new, &old).iter().map(|upstream| upstream.probe())).await?;
         let mut swap = Swap::new(self, old, &new);
         timeout(limit, swap.warm())
             .await
@@ -155,4 +158,20 @@ impl Drop for Swap<'_> {
 fn lacking<'a>(catalog: &'a Catalog, other: &Catalog) -> impl Iterator<Item = &'a ServedModel> + use<'a> {
     let slots: Vec<usize> = other.models.iter().map(|model| model.version.slot).collect();
     catalog.models.iter().filter(move |model| !slots.contains(&model.version.slot)).map(|model| &**model)
+}
+
+/// The upstreams that would answer for a name now in use, from servers that do not answer for it yet.
+fn taking_over(new: &Catalog, old: &Catalog) -> Vec<Arc<Upstream>> {
+    let upstreams = |catalog: &Catalog, name: &str| {
+        catalog.find(name).into_iter().flatten().filter_map(|(target, _)| match target {
+            Target::Upstream(upstream) => Some(upstream),
+            Target::Served(_) => None,
+        })
+    };
+    let is_same = |a: &Upstream, b: &Upstream| {
+        (&a.settings.urls, &a.settings.api_key_env) == (&b.settings.urls, &b.settings.api_key_env)
+    };
+    let for_name =
+        |name| upstreams(new, name).filter(move |own| !upstreams(old, name).any(|other| is_same(own, &other)));
+    old.names().flat_map(for_name).collect()
 }

@@ -39,6 +39,12 @@ pub enum DialError {
     Unavailable(String),
 }
 
+/// Our HTTP clients bring two between them, and rustls panics unless it is told which to use.
+pub fn choose_tls_provider() {
+    // It fails only where this has been done already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+}
+
 /// `gateway` is an `http` or `https` URL.
 pub async fn dial(
     gateway: &str,
@@ -55,6 +61,7 @@ pub async fn dial(
         .with_header(PROCESS_HEADER, &introduction.process)
         .into_client_request()
         .map_err(|_| DialError::Refused("the token, the pool's name and the instance's must be plain text".into()))?;
+    choose_tls_provider();
     match tokio::time::timeout(DIAL_LIMIT, connect_async_with_config(request, Some(config()), true)).await {
         Ok(Ok((stream, _))) => Ok(Socket(stream)),
         Ok(Err(Error::Http(response))) => {

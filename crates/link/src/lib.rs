@@ -6,7 +6,7 @@
 mod handshake;
 mod socket;
 
-pub use handshake::{DialError, Introduction, accept_key, dial};
+pub use handshake::{DialError, Introduction, accept_key, choose_tls_provider, dial};
 pub use socket::{Broken, HEARTBEAT, Socket};
 
 /// Where a gateway takes workers.

@@ -25,6 +25,8 @@ struct Server {
     clock: Duration,
     read_at: Timestamp,
     backoff: Backoff,
+    /// Since its last whole answer.
+    last_failure: Option<String>,
 }
 
 impl Servers {
@@ -68,6 +70,14 @@ impl Servers {
         self.servers[server].in_flight as usize
     }
 
+    pub fn note_failure(&mut self, server: usize, reason: &str) {
+        self.servers[server].last_failure = Some(reason.into());
+    }
+
+    pub fn last_failure(&self, server: usize) -> Option<&str> {
+        self.servers[server].last_failure.as_deref()
+    }
+
     pub fn eject(&mut self, now: Timestamp, server: usize, reason: &str) {
         self.servers[server].backoff.fail(now, Backoff::UPSTREAM, reason);
     }
@@ -75,6 +85,7 @@ impl Servers {
     /// It gave a whole answer of `tokens`, which took `share` of its time.
     pub fn answered(&mut self, server: usize, share: Duration, tokens: usize) {
         self.servers[server].backoff = Backoff::default();
+        self.servers[server].last_failure = None;
         self.seconds_per_token.observe(share.as_secs_f64(), tokens);
     }
 

@@ -160,9 +160,10 @@ impl Section {
             BUDGET,
             LIMITS,
             UPSTREAM_MODEL,
-            UPSTREAM,
         ]
         .iter()
+        // Its keys, such as `model`, would be a poor guess anywhere else.
+        .chain((self.keys == UPSTREAM_MODEL.keys).then_some(&UPSTREAM))
         .find(|section| section.keys.contains(&stray.key))
         {
             Some(section) if section.header == MODEL.header && self.keys.contains(&"aliases") => {

@@ -92,6 +92,7 @@ impl FakeUpstream {
 pub(crate) fn read_request(socket: &TcpStream) -> (String, Value) {
     let mut reader = BufReader::new(socket);
     let head: Vec<_> = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap().parse().unwrap();
-    (head.join("\n"), serde_json::from_reader(reader.take(length)).unwrap())
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+    let body = length.map(|length| serde_json::from_reader(reader.take(length.parse().unwrap())).unwrap());
+    (head.join("\n"), body.unwrap_or_default())
 }

@@ -11,7 +11,7 @@ mod vocabulary;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aloft_types::{ApiError, Conversation, ErrorKind, TokenId};
+use aloft_types::{ApiError, Conversation, Cut, ErrorKind, TokenId};
 
 pub use template::ChatTemplate;
 pub use transcriber::Transcriber;
@@ -71,16 +71,9 @@ impl ModelText {
         self.tokenizer.encode_prompt(text).map_err(untokenizable)
     }
 
-    /// What an encoder reads: one text, or a query and a text. Past `cut_at` tokens, the longer loses its end.
-    pub fn encode_texts(
-        &self,
-        query: Option<&str>,
-        text: &str,
-        cut_at: Option<usize>,
-    ) -> Result<Vec<TokenId>, ApiError> {
-        self.tokenizer
-            .encode_texts(query.unwrap_or(text), query.and(Some(text)), cut_at.unwrap_or(usize::MAX))
-            .map_err(untokenizable)
+    /// What an encoder reads: one text, or a query and a text. Where the two are too long, the longer loses its end.
+    pub fn encode_texts(&self, query: Option<&str>, text: &str, cut: Cut) -> Result<Vec<TokenId>, ApiError> {
+        self.tokenizer.encode_texts(query.unwrap_or(text), query.and(Some(text)), cut).map_err(untokenizable)
     }
 
     pub fn can_chat(&self) -> bool {

@@ -7,8 +7,8 @@
 use std::collections::HashSet;
 
 use aho_corasick::AhoCorasick;
-use aloft_types::TokenId;
 use aloft_types::model::SECOND_SEGMENT;
+use aloft_types::{Cut, TokenId};
 use serde_json::Value;
 use tokenizers::{Encoding, Model, OffsetType, PostProcessor, PreTokenizer, Result, TruncationDirection};
 
@@ -44,24 +44,20 @@ impl Tokenizer {
         Ok(encoding.get_ids()[usize::from(doubled)..].to_vec())
     }
 
-    pub fn encode_texts(&self, first: &str, second: Option<&str>, cut_at: usize) -> Result<Vec<TokenId>> {
-        let (first, second) = (
-            self.inner.encode_fast(first, false)?,
-            second.map(|text| self.inner.encode_fast(text, false)).transpose()?,
-        );
-        let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
-        let room = cut_at.saturating_sub(added);
-        let first_room = room.saturating_sub(second.as_ref().map_or(0, Encoding::len)).max(room / 2).min(first.len());
-        let cut = |mut encoding: Encoding, room: usize| {
+    pub fn encode_texts(&self, first: &str, second: Option<&str>, cut: Cut) -> Result<Vec<TokenId>> {
+        let shortened = |mut encoding: Encoding, room: usize| {
             encoding.truncate(room, 0, TruncationDirection::Right);
             encoding.take_overflowing();
             encoding
         };
-        let whole = self.inner.post_process(
-            cut(first, first_room),
-            second.map(|second| cut(second, room - first_room)),
-            true,
-        )?;
+        let first = self.inner.encode_fast(first, false)?;
+        let second = second.map(|text| self.inner.encode_fast(text, false)).transpose()?;
+        let second = second.map(|document| shortened(document, cut.document));
+        let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
+        let room = cut.input.saturating_sub(added);
+        let first_room = room.saturating_sub(second.as_ref().map_or(0, Encoding::len)).max(room / 2).min(first.len());
+        let second = second.map(|second| shortened(second, room - first_room));
+        let whole = self.inner.post_process(shortened(first, first_room), second, true)?;
         let marked = |(id, segment): (&TokenId, &u32)| if *segment == 0 { *id } else { id | SECOND_SEGMENT };
         Ok(whole.get_ids().iter().zip(whole.get_type_ids()).map(marked).collect())
     }

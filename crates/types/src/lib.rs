@@ -15,7 +15,7 @@ pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Candidate, Choice, Delta, Event, FinishReason, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
 pub use pool::{Hardware, Pool, Programs, Provider, Tier, WhenIdle};
-pub use request::{Conversation, Input, Message, Prompt, Request, Role, Sampling, Texts, ToolCall};
+pub use request::{Conversation, Cut, Input, Message, Prompt, Request, Role, Sampling, Texts, ToolCall};
 pub use settings::{BatchLimits, Kernels, Named, Precision, Replication, Slo, Source, Span};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 

@@ -70,8 +70,24 @@ pub struct Texts {
     /// With one, each text is scored against it. Without, each is embedded.
     pub query: Option<String>,
     pub texts: Vec<String>,
-    /// The client would have an input cut to this many tokens, or to the context, and not refused.
-    pub cut_at: Option<usize>,
+    /// The client would have a long input cut, to this or to the context, and not refused.
+    pub cut: Option<Cut>,
+}
+
+/// The most tokens to keep.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Cut {
+    pub input: usize,
+    /// Of the text that follows a query.
+    pub document: usize,
+}
+
+impl Cut {
+    pub const NOWHERE: Self = Self::at(usize::MAX);
+
+    pub const fn at(input: usize) -> Self {
+        Self { input, document: usize::MAX }
+    }
 }
 
 impl Input {

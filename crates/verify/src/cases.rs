@@ -4,8 +4,8 @@ use aloft_types::{Message, Role};
 use serde_json::{Map, Value};
 
 const MAX_CASES: usize = 10_000;
-const PROMPT_KEYS: [&str; 3] = ["prompt", "question", "input"];
-const EXPECTED_KEYS: [&str; 2] = ["expected", "answer"];
+const PROMPT_KEYS: [&str; 4] = ["prompt", "question", "input", "query"];
+const EXPECTED_KEYS: [&str; 5] = ["expected", "answer", "expected_answer", "documents", "document"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Case {
@@ -13,7 +13,7 @@ pub struct Case {
     pub place: String,
     /// A bare prompt is one message from the user.
     pub messages: Vec<Message>,
-    /// Any one of these will do.
+    /// Any one of these will do. To a reranker they are documents.
     pub expected: Vec<String>,
 }
 
@@ -25,10 +25,11 @@ pub fn sample_cases() -> Vec<Case> {
 /// `extension` is that of the file's name. An error completes a sentence that starts with that name.
 pub fn parse_cases(bytes: &[u8], extension: &str) -> Result<Vec<Case>, String> {
     let text = decode(bytes)?.replace("\r\n", "\n").replace('\r', "\n");
+    let text = unfenced(&text);
     let lines = || (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
     let cases: Vec<Case> = match (&*extension.to_lowercase(), text.trim_start().chars().next()) {
-        ("csv" | "tsv", _) => table(&text)?,
-        ("json" | "jsonl" | "ndjson", _) | (_, Some('{')) => json(&text)?,
+        ("csv" | "tsv", _) => table(text)?,
+        ("json" | "jsonl" | "ndjson", _) | (_, Some('{')) => json(text)?,
         _ => lines().map(|(number, line)| case(format!("line {number}"), &line.into())).collect::<Result<_, _>>()?,
     };
     match cases.len() {
@@ -52,6 +53,12 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
             )
         }),
     }
+}
+
+/// Less the Markdown fence that comes with a copy from a chat or a page. Its lines keep their numbers.
+fn unfenced(text: &str) -> &str {
+    let inside = text.trim_end().strip_prefix("```").and_then(|rest| rest[rest.find('\n')?..].strip_suffix("```"));
+    inside.unwrap_or(text)
 }
 
 fn json(text: &str) -> Result<Vec<Case>, String> {
@@ -185,6 +192,7 @@ mod tests {
             ("[{\"question\": \"a, é\",\n\"expected\": \"4\"}, \"b\"]", "JSON"),
             ("id,prompt,expected\n1,\"a, é\",4\n,,\n2,b", "csv"),
             ("My prompts\r\r Expected ; PROMPT\r4;a, é\r;b\r", "csv"),
+            ("```csv\nprompt,expected\n\"a, é\",4\nb\n```\n", "csv"),
             ("prompt\texpected\na, é\t4\nb\t\n", "tsv"),
         ] {
             assert_eq!(read(text, extension), Ok(expected.clone()), "{text}");

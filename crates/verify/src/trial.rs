@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use aloft_text::{ModelText, Transcriber};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, Conversation, Priority, Sampling, TokenId};
+use aloft_types::{BatchLimits, Conversation, Cut, Priority, Sampling, TokenId};
 use aloft_worker::Engine;
 
 use crate::agreement::{Agreement, Trace};
@@ -49,7 +49,7 @@ struct Run {
 }
 
 impl<'a> Subject<'a> {
-    /// A reranker is given each prompt with its expected answer, or else with the next prompt.
+    /// A reranker is given each prompt with each of its expected texts, or else with the next prompt.
     pub fn new(
         text: &'a ModelText,
         cases: &'a [Case],
@@ -58,12 +58,15 @@ impl<'a> Subject<'a> {
         reads_pairs: bool,
     ) -> Result<Self, String> {
         let joined = |case: &Case| case.messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n");
-        let prompt = |(index, case): (usize, &Case)| {
-            let document =
-                || case.expected.first().cloned().unwrap_or_else(|| joined(&cases[(index + 1) % cases.len()]));
-            let tokens = match answer_tokens {
-                0 if reads_pairs => text.encode_texts(Some(&joined(case)), &document(), Some(context)),
-                0 => text.encode_texts(None, &joined(case), Some(context)),
+        let documents = |(index, case): (usize, &'a Case)| match &case.expected[..] {
+            _ if !reads_pairs => vec![(case, None)],
+            [] => vec![(case, Some(joined(&cases[(index + 1) % cases.len()])))],
+            documents => documents.iter().map(|document| (case, Some(document.clone()))).collect(),
+        };
+        let prompt = |(case, document): (&Case, Option<String>)| {
+            let tokens = match document {
+                Some(document) => text.encode_texts(Some(&joined(case)), &document, Cut::at(context)),
+                _ if answer_tokens == 0 => text.encode_texts(None, &joined(case), Cut::at(context)),
                 _ if text.can_chat() => {
                     text.encode_chat(&Conversation { messages: case.messages.clone(), tools: Vec::new() }, context)
                 }
@@ -81,7 +84,7 @@ impl<'a> Subject<'a> {
         Ok(Self {
             text,
             cases,
-            prompts: cases.iter().enumerate().map(prompt).collect::<Result<_, _>>()?,
+            prompts: cases.iter().enumerate().flat_map(documents).map(prompt).collect::<Result<_, _>>()?,
             answer_tokens,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use aloft_types::{Answer, ApiError, Input, Request, Texts, Usage};
+use aloft_types::{Answer, ApiError, Cut, Input, Request, Texts, Usage};
 use base64::Engine;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -66,10 +66,10 @@ fn request(body: Field<'_>, query: Option<String>, texts: Vec<String>) -> Result
     // To vLLM, -1 is the model's own limit.
     let limit =
         |key| body.optional(key, |count| if *count.value == -1 { Ok(MAX_COUNT) } else { count.integer(4..=MAX_COUNT) });
-    let cut_at = limit("truncate_prompt_tokens")?
-        .or(limit("max_tokens_per_doc")?)
-        .or(body.flag("truncate")?.then_some(MAX_COUNT));
-    Ok(Request { max_tokens: Some(0), ..Request::new(Input::Texts(Texts { query, texts, cut_at })) })
+    let (input, document) = (limit("truncate_prompt_tokens")?, limit("max_tokens_per_doc")?);
+    let cut = (body.flag("truncate")? || input.or(document).is_some())
+        .then(|| Cut { input: input.unwrap_or(MAX_COUNT), document: document.unwrap_or(MAX_COUNT) });
+    Ok(Request { max_tokens: Some(0), ..Request::new(Input::Texts(Texts { query, texts, cut })) })
 }
 
 struct Embeddings {

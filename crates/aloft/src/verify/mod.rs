@@ -4,10 +4,11 @@ mod report;
 
 use std::path::{Path, PathBuf};
 
-use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Task, allot};
+use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Linear, Task, allot};
 use aloft_models::Compute;
 use aloft_registry::{Model, parse_name, parse_rate};
 use aloft_text::ModelText;
+use aloft_types::arithmetic::Encoding;
 use aloft_types::model::Model as Weights;
 use aloft_types::{BatchLimits, HourlyRate, Named, Precision, Provider};
 use aloft_verify::{Case, Outcome, Subject, parse_cases, sample_cases};
@@ -59,6 +60,10 @@ struct Bench {
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
     let cases = options.prompts.as_deref().map_or_else(|| Ok(sample_cases()), read_cases)?;
+    ensure!(
+        options.limits.min_accuracy.is_none() || cases.iter().any(|case| !case.expected.is_empty()),
+        "--min-accuracy needs prompts that have an `expected` answer"
+    );
     let (registry, model) = config.model(&options.model)?;
     let other = options.against.as_ref().map(|other| config.model(other)).transpose()?.map(|(_, other)| other);
     let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
@@ -67,8 +72,10 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let bench = Bench { compute, memory_bytes: machine::memory(None, 1)?.max(hardware.memory_bytes.unwrap_or(0)) };
 
     let (model, other) = (Candidate::open(model)?, other.map(Candidate::open).transpose()?);
+    let rows = measure(&bench, &model, other.as_ref(), &cases, options)?;
     let report = Report {
-        rows: measure(&bench, &model, other.as_ref(), &cases, options)?,
+        caveats: caveats(&model, &rows[0], &cases),
+        rows,
         prompts: cases.len(),
         is_sample: options.prompts.is_none(),
         is_embedding: model.checkpoint.architecture.task() == Task::Embed,
@@ -133,6 +140,24 @@ fn measure(
         rows.push(tried.row(precision, &memory, outcome, is_judged));
     }
     Ok(rows)
+}
+
+fn caveats(Candidate { settings, checkpoint, .. }: &Candidate, reference: &Row, cases: &[Case]) -> Vec<String> {
+    let architecture = &checkpoint.architecture;
+    let is_quantized = |linear: &&Linear| linear.stored.block_bytes() < Encoding::F16.block_bytes();
+    let all = [
+        architecture.linears().iter().any(is_quantized).then(|| {
+            format!(
+                "The reference is a file that is already quantized. To see what that lost: aloft verify ORIGINAL --against {}",
+                settings.name
+            )
+        }),
+        (reference.outcome.accuracy == Some(0.0))
+            .then(|| "The reference gave no expected answer, so accuracy says nothing. Is --max-tokens too low?".into()),
+        (architecture.task() == Task::Rerank && cases.iter().all(|case| case.expected.is_empty()))
+            .then(|| "No prompt has `documents`, so only unrelated pairs were scored, and those hide a loss.".into()),
+    ];
+    all.into_iter().flatten().collect()
 }
 
 fn read_cases(path: &Path) -> Result<Vec<Case>> {

@@ -24,7 +24,7 @@ pub struct Limits {
     min_top1: Option<f64>,
     /// The share of expected answers
     #[arg(long, value_name = "SHARE", value_parser = share)]
-    min_accuracy: Option<f64>,
+    pub min_accuracy: Option<f64>,
 }
 
 pub struct Report {
@@ -35,6 +35,8 @@ pub struct Report {
     pub is_embedding: bool,
     pub rate: Option<HourlyRate>,
     pub limits: Limits,
+    /// Why the figures may say less than they seem to.
+    pub caveats: Vec<String>,
 }
 
 pub struct Row {
@@ -56,6 +58,11 @@ fn amount(text: &str) -> Result<f64, &'static str> {
 fn share(text: &str) -> Result<f64, &'static str> {
     let share = text.strip_suffix('%').map_or(amount(text), |percent| Ok(amount(percent)? / 100.0));
     share.ok().filter(|&share| share <= 1.0).ok_or("it must be from 0 to 1, or a percentage")
+}
+
+/// To four significant digits.
+fn brief(number: f64) -> f64 {
+    format!("{number:.3e}").parse().unwrap_or(number)
 }
 
 impl Row {
@@ -85,7 +92,7 @@ impl Row {
         checks.into_iter().find_map(|(measure, limit, value, worse)| match (limit?, value) {
             (_, None) => Some(format!("its {measure} cannot be measured here")),
             (limit, Some(value)) => ((value - limit) * worse > 0.0)
-                .then(|| format!("its {measure} is {value:.4}, and the limit is {limit:.4}")),
+                .then(|| format!("its {measure} is {}, and the limit is {}", brief(value), brief(limit))),
         })
     }
 }
@@ -110,8 +117,8 @@ impl Report {
         if max_divergence.or(min_top1).or(min_accuracy).is_some() {
             return self.limits;
         }
-        let min_accuracy =
-            reference.outcome.accuracy.filter(|_| !self.is_sample).map(|accuracy| accuracy - USUAL_ACCURACY_LOSS);
+        let telling = reference.outcome.accuracy.filter(|&accuracy| accuracy > 0.0 && !self.is_sample);
+        let min_accuracy = telling.map(|accuracy| accuracy - USUAL_ACCURACY_LOSS);
         let usual = if self.is_embedding { USUAL_COSINE_DISTANCE } else { USUAL_DIVERGENCE };
         Limits {
             max_divergence: (row.model == reference.model || min_accuracy.is_none()).then_some(usual),
@@ -152,12 +159,15 @@ impl Report {
             "1M tokens",
         ];
         let mut text = output::table(&header, 2, self.rows.iter().enumerate().map(cells));
-        let (best, source) = (
-            self.recommendation(),
-            if self.is_sample { "sample prompts; --prompts takes your own" } else { "prompts" },
-        );
-        text +=
-            &format!("\nMeasured on this machine, with {} {source}.\nRecommended: {}.\n", self.prompts, best.name());
+        let source = match self.prompts {
+            _ if self.is_sample => "sample prompts; --prompts takes your own",
+            1 => "prompt",
+            _ => "prompts",
+        };
+        text += &format!("\nMeasured on this machine, with {} {source}.\n", self.prompts);
+        text.extend(self.caveats.iter().map(|caveat| format!("{caveat}\n")));
+        let best = self.recommendation();
+        text += &format!("Recommended: {}.\n", best.name());
         for row in self.rows[1..].iter().filter(|row| row.weights_bytes < best.weights_bytes) {
             text.extend(row.fault(self.standard(row)).map(|fault| format!("Not {}: {fault}.\n", row.name())));
         }
@@ -181,6 +191,7 @@ impl Report {
         json!({
             "ok": self.verdict().is_ok(),
             "prompts": self.prompts,
+            "caveats": self.caveats,
             "reference": entry(&self.rows[0]),
             "rows": self.rows[1..].iter().map(entry).collect::<Value>(),
             "recommended": { "model": self.recommendation().model, "precision": self.recommendation().precision.name() },

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use aloft_testkit::{eventually, signal, tiny};
+use aloft_testkit::upstream::{Behaviour, FakeUpstream};
+use aloft_testkit::{eventually, fixture, signal, tiny};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -67,6 +68,8 @@ fn poisoned() -> TempDir {
 fn twenty_swaps_and_broken_edits_under_load_drop_no_request_whether_or_not_both_models_fit() {
     let (models, poisoned) = ([1, 2].map(|seed| tiny::folder(&json!({}), seed)), poisoned());
     let workers = format!("[pools.burst]\nprovider = 'process'\nmin_machines = 2\nmemory = '64 MiB'\n{WORKERS}");
+    let sick = FakeUpstream::start(Behaviour::Refuses(503));
+    let encoder = format!("fallback = 'e'\n[models.e]\nsource = {:?}", fixture("models/bert"));
     for pool in [POOL, SMALL_POOL, &workers] {
         let project = project(&registry(pool, &models[0]));
         let (server, mut expected) = (Serving::start(project.path(), &[]), Vec::new());
@@ -81,6 +84,8 @@ fn twenty_swaps_and_broken_edits_under_load_drop_no_request_whether_or_not_both_
                 (registry(pool, &poisoned), "its output is not numbers"),
                 (registry(pool, &models[1]) + "contxt = 9", "did you mean `context`"),
                 (registry(pool, &models[1]) + "kv_cache = '1 GiB'", "its models need"),
+                (format!("{pool}[models.m]\nupstream = '{}'", sick.url), "answered 503"),
+                (registry(pool, &models[1]) + &encoder, "mixes `m` and `e`"),
                 (String::new(), "names no model"),
             ] {
                 save(project.path(), &text);

@@ -94,12 +94,12 @@ fn each_input_is_cached_by_itself_and_bad_ones_are_refused_by_name() {
     assert!(short.len() == 8 && (short.iter().map(|value| value * value).sum::<f32>() - 1.0).abs() < 1e-5);
 
     let long = "word ".repeat(600);
-    assert_eq!(embed(json!({ "input": long, "truncate": true })).ok()["usage"]["prompt_tokens"], 512);
+    assert_eq!(embed(json!({ "input": long, "truncate": true })).ok()["usage"]["prompt_tokens"], 256);
     for (changes, code, complaint) in [
         (
             json!({ "input": ["a", long] }),
             "context_length_exceeded",
-            "`input[1]`: this model's maximum context length is 512 tokens, but the input has 602",
+            "`input[1]`: this model's maximum context length is 256 tokens, but the input has 602",
         ),
         (json!({ "input": [[9906, 1917]] }), "unsupported_parameter", "check_embedding_ctx_length=False"),
         (json!({ "input": ["a", ""] }), "invalid_value", "`input[1]` is empty"),

@@ -1,4 +1,4 @@
-use aloft_testkit::reference::{self, EMBEDDER, SMALL};
+use aloft_testkit::reference::{self, EMBEDDER, RERANKER, SMALL};
 use serde_json::Value;
 
 use crate::process::{POOL, aloft, json_of, project};
@@ -41,6 +41,12 @@ fn another_model_or_an_encoder_is_compared_too() {
     let report = json_of(project.path(), &["verify", "m", "--against", other.path().to_str().unwrap()]);
     assert!(report["rows"][0]["divergence"].as_f64() > Some(0.1) && report["recommended"]["model"] == "m", "{report}");
 
+    // Both get every answer wrong, which makes neither as good as the other.
+    std::fs::write(project.path().join("prompts.csv"), PROMPTS).unwrap();
+    let against = ["verify", "m", "--prompts", "prompts.csv", "--against", other.path().to_str().unwrap()];
+    let report = json_of(project.path(), &against);
+    assert!(report["recommended"]["model"] == "m" && report["caveats"][0].to_string().contains("no expected answer"));
+
     reference::checkpoint(EMBEDDER);
     std::fs::write(project.path().join("texts.txt"), "a cat\n\nthe second text\n").unwrap();
     let report = json_of(
@@ -48,4 +54,17 @@ fn another_model_or_an_encoder_is_compared_too() {
         &["verify", EMBEDDER, "--prompts", "texts.txt", "--precision", "q8", "--max-divergence", "0.001"],
     );
     assert!(report["prompts"] == 2 && report["rows"][0]["divergence"].as_f64() > Some(0.0), "{report}");
+}
+
+#[test]
+fn a_reranker_is_tried_on_each_document() {
+    reference::checkpoint(RERANKER);
+    let project = project(&format!("[models.m]\nsource = '{RERANKER}'"));
+    let verify = |case: &str| {
+        std::fs::write(project.path().join("pairs.jsonl"), case).unwrap();
+        json_of(project.path(), &["verify", "m", "--prompts", "pairs.jsonl", "--precision", "q4"])
+    };
+    let paired = verify(r#"{"query": "Where is Paris?", "documents": ["A cat.", "Paris has many cafes."]}"#);
+    assert!(paired["caveats"][0].is_null() && paired["rows"][0]["divergence"].as_f64() > Some(1e-6), "{paired}");
+    assert!(verify(r#"{"query": "Where is Paris?"}"#)["caveats"][0].to_string().contains("`documents`"));
 }

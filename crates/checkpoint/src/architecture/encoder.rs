@@ -11,6 +11,7 @@ pub const DEFAULTS: &str =
 /// The files in which sentence-transformers says how to pool.
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
+pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Encoder {

@@ -18,7 +18,7 @@ pub use encodings::Encodings;
 pub use parts::{Linear, Mlp, NameAndShape, Norm, Role};
 pub use rope::Rope;
 
-pub(crate) use encoder::{MODULES, POOLING};
+pub(crate) use encoder::{MODULES, POOLING, SENTENCE_CONFIG};
 
 use config::Config;
 use families::FAMILIES;

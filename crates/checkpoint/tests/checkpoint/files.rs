@@ -102,6 +102,10 @@ fn an_encoder_is_pooled_as_its_files_say() {
     );
     assert!(output("Dense", flags).unwrap_err().contains("`Dense` module"));
     assert!(output("Normalize", json!({ "pooling_mode": ["mean", "max"] })).unwrap_err().contains("must choose one"));
+
+    output("Normalize", json!({ "pooling_mode": "max" })).unwrap();
+    tiny::write_json(folder.path(), "sentence_bert_config.json", &json!({ "max_seq_length": 20 }));
+    assert_eq!(tiny::open(folder.path()).unwrap().architecture.max_context, 20);
 }
 
 #[test]

@@ -56,46 +56,62 @@ struct Visit<'a> {
 struct Fault {
     error: ApiError,
     blame: Blame,
+    retry: Retry,
+}
+
+#[derive(PartialEq)]
+enum Retry {
+    Anywhere,
+    /// The same server would only do the same again, and might charge for it.
+    Elsewhere,
+    Never,
 }
 
 #[derive(PartialEq)]
 enum Blame {
     Server,
-    /// Some servers answer 500 to a bad request. It is theirs only if another server does better.
+    /// Some servers answer a bad request with 404 or 500. It is theirs only if another server does better.
     Unclear,
     Nobody,
 }
 
 impl<'a> Exchange<'a> {
-    /// `visit` is the attempt under way. One that fails before its first part costs the request nothing.
+    /// `visit` is the attempt under way. One that is refused costs the request nothing.
     async fn run(&self, visit: &mut Option<Visit<'a>>) -> Result<(), ApiError> {
         let Self { upstream, .. } = *self;
         let eject = |server, error: &ApiError| upstream.servers.lock().eject(Timestamp::now(), server, &error.message);
         let (mut tried, mut suspects) = (Vec::new(), Vec::new());
+        // With nowhere else to turn, even an ejected server is worth asking.
+        let outage = || upstream.outage().filter(|_| upstream.settings.fallback.is_some());
         self.reserve()?;
+        outage().map_or(Ok(()), Err)?;
+        let mut server = upstream.servers.lock().pick(Timestamp::now(), &tried);
         loop {
-            // With nowhere else to turn, even an ejected server is worth asking.
-            if let Some(outage) = upstream.outage().filter(|_| upstream.settings.fallback.is_some()) {
-                return Err(outage);
-            }
-            let server = upstream.servers.lock().pick(Timestamp::now(), &tried);
-            if tried.contains(&server) {
-                sleep(RETRY_PAUSE * (1 << (tried.len() - 1))).await;
-            }
             tried.push(server);
-            let Err(Fault { error, blame }) = self.ask(visit.insert(Visit::begin(upstream, server)?)).await else {
+            let Err(Fault { error, blame, retry }) = self.ask(visit.insert(Visit::begin(upstream, server)?)).await
+            else {
                 suspects.iter().filter(|(other, _)| *other != server).for_each(|(other, error)| eject(*other, error));
                 return Ok(());
             };
+            if error.kind.is_outage() {
+                upstream.servers.lock().note_failure(server, &error.message);
+            }
             match blame {
                 Blame::Server => eject(server, &error),
                 Blame::Unclear => suspects.push((server, error.clone())),
                 Blame::Nobody => {}
             }
-            let has_begun = visit.take_if(|visit| visit.first_part.is_none()).is_none();
-            let may_pass = blame != Blame::Nobody || error.kind == ErrorKind::UpstreamBusy;
-            if has_begun || !may_pass || tried.len() > upstream.settings.retries {
+            server = upstream.servers.lock().pick(Timestamp::now(), &tried);
+            let has_begun = visit.as_ref().is_some_and(|visit| visit.first_part.is_some());
+            let may_pass = retry == Retry::Anywhere || (retry == Retry::Elsewhere && !tried.contains(&server));
+            let is_final = has_begun || !may_pass || tried.len() > upstream.settings.retries || outage().is_some();
+            if !(has_begun || is_final && error.kind == ErrorKind::UpstreamTimeout) {
+                *visit = None;
+            }
+            if is_final {
                 return Err(upstream.blame(error));
+            } else if tried.contains(&server) {
+                sleep(RETRY_PAUSE * (1 << (tried.len() - 1))).await;
             }
         }
     }
@@ -219,19 +235,22 @@ impl Drop for Visit<'_> {
 
 impl Fault {
     fn failed(problem: impl Into<String>, blame: Blame) -> Self {
-        Self { error: ApiError::new(ErrorKind::UpstreamFailed, problem), blame }
+        let retry = if blame == Blame::Nobody { Retry::Never } else { Retry::Anywhere };
+        Self { error: ApiError::new(ErrorKind::UpstreamFailed, problem), blame, retry }
     }
 
     fn refusal(response: &Response, body: &[u8]) -> Self {
         let (status, mut error) = (response.status().as_u16(), upstream::refusal(response.status().as_u16(), body));
         let seconds = response.headers().get(RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse::<u16>().ok());
         error.retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into())).or(error.retry_after);
-        let blame = match status {
-            500 => Blame::Unclear,
-            502.. => Blame::Server,
-            _ => Blame::Nobody,
+        let (blame, retry) = match (status, error.kind) {
+            (502.., _) => (Blame::Server, Retry::Anywhere),
+            (500, _) => (Blame::Unclear, Retry::Anywhere),
+            (_, ErrorKind::UpstreamBusy) => (Blame::Nobody, Retry::Anywhere),
+            (_, ErrorKind::UpstreamFailed) => (Blame::Unclear, Retry::Elsewhere),
+            _ => (Blame::Nobody, Retry::Never),
         };
-        Self { error, blame }
+        Self { error, blame, retry }
     }
 }
 
@@ -248,7 +267,11 @@ impl Deadline {
 
     async fn wait<T>(self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Fault> {
         let late = || ApiError::new(ErrorKind::UpstreamTimeout, format!("sent nothing for {}", Span(self.limit)));
-        let outcome = timeout_at(self.at, step).await.map_err(|_| Fault { error: late(), blame: Blame::Server })?;
+        let outcome = timeout_at(self.at, step).await.map_err(|_| Fault {
+            error: late(),
+            blame: Blame::Server,
+            retry: Retry::Elsewhere,
+        })?;
         outcome.map_err(|error| {
             let what = if error.is_connect() { "cannot be reached" } else { "broke off" };
             Fault::failed(format!("{what}: {}", cause(&error.without_url())), Blame::Server)

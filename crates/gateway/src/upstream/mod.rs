@@ -9,6 +9,7 @@ use aloft_ledger::{Machine, Meter, PER_TOKEN, Recorder};
 use aloft_policy::Servers;
 use aloft_registry::Price;
 use aloft_types::{ApiError, ErrorKind, HourlyRate, Named, Tier};
+use futures_util::future::select_ok;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
@@ -58,6 +59,24 @@ impl Upstream {
         self.meters.get_or_init(|| metered.map(|bill| recorder.meter(bill.clone())).collect());
     }
 
+    /// Succeeds if any server is up and takes our key. Not all have `/models`, so a 404 will do.
+    pub async fn probe(&self) -> Result<(), String> {
+        let ask = async |url: &String| {
+            let response = self.client.get(format!("{url}/models")).timeout(CONNECT_LIMIT).send().await;
+            match response
+                .map_err(|error| format!("{url} cannot be reached: {}", cause(&error.without_url())))?
+                .status()
+                .as_u16()
+            {
+                401 => Err(format!("{url} does not accept aloft's API key")),
+                status @ 502.. => Err(format!("{url} answered {status}")),
+                _ => Ok(()),
+            }
+        };
+        let outcome = select_ok(self.settings.urls.iter().map(|url| Box::pin(ask(url)))).await;
+        outcome.map(drop).map_err(|problem| format!("model `{}`: {problem}", self.settings.name))
+    }
+
     /// What a cached answer must have come from.
     pub fn identity(&self) -> String {
         format!("{:?}", (&self.settings.name, &self.settings.urls))
@@ -74,7 +93,7 @@ impl Upstream {
         let (servers, now) = (self.servers.lock(), Timestamp::now());
         let server = |(index, (url, bill)): (usize, (&String, &Machine))| {
             let (running, problem) = (servers.in_flight(index), servers.problem(now, index));
-            json!({ "id": bill.id, "url": url, "hourly_usd": bill.rate.map(HourlyRate::usd), "running": running, "problem": problem })
+            json!({ "id": bill.id, "url": url, "hourly_usd": bill.rate.map(HourlyRate::usd), "running": running, "problem": problem, "last_failure": servers.last_failure(index) })
         };
         json!({ "name": self.settings.name, "servers": self.settings.urls.iter().zip(&self.bills).enumerate().map(server).collect::<Value>() })
     }
@@ -107,9 +126,7 @@ fn client(settings: &aloft_registry::Upstream) -> Result<Client, String> {
         value.set_sensitive(true);
         headers.insert(AUTHORIZATION, value);
     }
-    // It fails only where this has been done already.
-    #[allow(deprecated, reason = "the other HTTP clients bring ring, and rustls panics where it finds two providers")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    aloft_link::choose_tls_provider();
     let builder = Client::builder()
         .user_agent(concat!("aloft/", env!("CARGO_PKG_VERSION")))
         .default_headers(headers)

@@ -87,7 +87,9 @@ fn an_answer_that_breaks_off_is_an_error_and_is_neither_retried_nor_cached() {
 
 #[test]
 fn a_server_that_fails_before_its_first_byte_is_passed_over_and_ejected_until_it_is_well() {
-    for behaviour in [Behaviour::Refuses(503), Behaviour::Refuses(500), Behaviour::Closes(0), Behaviour::Stalls(0)] {
+    for behaviour in
+        [503, 500, 404].map(Behaviour::Refuses).into_iter().chain([Behaviour::Closes(0), Behaviour::Stalls(0)])
+    {
         let (sick, well) = (FakeUpstream::start(behaviour), FakeUpstream::start(Behaviour::Answers));
         let server = serve(&[&sick, &well], ", stream_timeout = '1s'", "");
         eventually(|| {
@@ -112,6 +114,17 @@ fn a_clients_own_errors_are_passed_on_and_never_count_against_a_server() {
         upstream.behave(Behaviour::Refuses(status));
         assert!(ask(&server, json!({})).ok()["model"] == "m" && problems(&server) == [false], "{status}");
     }
+    let status = server.admin.get("/admin/status").ok();
+    assert_eq!(status["upstreams"][0]["servers"][0]["last_failure"], "answered 500: no thanks");
+}
+
+#[test]
+fn a_request_that_timed_out_is_billed_and_is_not_given_to_the_same_server_again() {
+    let upstream = FakeUpstream::start(Behaviour::Stalls(0));
+    let server = serve(&[&upstream], ", timeout = '1s'", BY_TOKEN);
+    ask(&server, json!({})).error(504, "upstream_timeout");
+    assert_eq!(upstream.requests().len(), 1);
+    eventually(|| (server.admin.get("/admin/cost").ok()["used_nano_usd"].as_u64() > Some(0)).then_some(()));
 }
 
 #[test]

@@ -90,7 +90,11 @@ impl Fleet {
             }
         }
         for (id, model, timeout) in idle {
-            self.close(now, &id, model, format!("it has not been needed here for {}", Span(timeout)));
+            let reason = match timeout.as_secs() {
+                0 => "it is no longer needed here".into(),
+                _ => format!("it has not been needed here for {}", Span(timeout)),
+            };
+            self.close(now, &id, model, reason);
         }
     }
 

@@ -1,7 +1,7 @@
 use aloft_testkit::reference;
 use aloft_testkit::tiny::{self, BOS, END, TURN};
 use aloft_text::Transcriber;
-use aloft_types::{ErrorKind, TokenId};
+use aloft_types::{Cut, ErrorKind, TokenId};
 use serde_json::{Value, json};
 
 use crate::{CONTEXT, load, user};
@@ -123,12 +123,13 @@ fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
 #[test]
 fn a_pairs_document_is_the_second_segment_and_only_the_longer_text_is_cut() {
     let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
-    let segments = |query: &str, document: &str, cut_at| {
-        let tokens = text.encode_texts(Some(query), document, cut_at).unwrap();
+    let segments = |query: &str, document: &str, cut| {
+        let tokens = text.encode_texts(Some(query), document, cut).unwrap();
         [0, aloft_types::model::SECOND_SEGMENT]
             .map(|mark| tokens.iter().filter(|&token| token & (1 << 31) == mark).count())
     };
     let long = "cat ".repeat(300);
-    assert_eq!([segments("a cat", &long, None), segments("a cat", &long, Some(20))], [[4, 301], [4, 16]]);
-    assert_eq!([segments(&long, "a cat", Some(20)), segments(&long, &long, Some(21))], [[17, 3], [11, 10]]);
+    assert_eq!([segments("a cat", &long, Cut::NOWHERE), segments("a cat", &long, Cut::at(20))], [[4, 301], [4, 16]]);
+    assert_eq!([segments(&long, "a cat", Cut::at(20)), segments(&long, &long, Cut::at(21))], [[17, 3], [11, 10]]);
+    assert_eq!(segments(&long, &long, Cut { document: 5, ..Cut::NOWHERE }), [302, 6]);
 }
