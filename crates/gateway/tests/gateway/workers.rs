@@ -79,7 +79,8 @@ fn a_request_that_is_cut_at_any_step_goes_on_as_if_it_had_not_been_and_each_tier
         owned.model.allow_until(cut);
         let reply = std::thread::scope(|scope| {
             let reply = scope.spawn(|| server.client.post(COMPLETIONS, &request));
-            owned.model.await_steps_begun(cut + 1);
+            // How many steps follow a stop string depends on when its cancel arrives.
+            eventually(|| (owned.model.steps().len() > cut || reply.is_finished()).then_some(()));
             owned.notice.take();
             reply.join().unwrap()
         });
@@ -91,6 +92,7 @@ fn a_request_that_is_cut_at_any_step_goes_on_as_if_it_had_not_been_and_each_tier
         );
         assert_eq!(reply.ok()["usage"]["total_tokens"], undisturbed["usage"]["total_tokens"]);
         told.push(reply.ok()["usage"]["cost"].as_f64().unwrap());
+        eventually(|| (status(&server)["models"][0]["replicas"] == 1).then_some(()));
     }
     let report = server.admin.get("/admin/cost?by=tier").ok();
     let column = |name: &str| {
