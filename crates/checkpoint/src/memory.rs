@@ -33,7 +33,8 @@ impl Footprint {
         let slots = (architecture.kv_layers() * kv_heads) | 1;
         let kv_value_bytes = if precision == Precision::F32 { 4 } else { 2 };
         Self {
-            weights: Encodings::new(architecture, precision).bytes(architecture),
+            weights: Encodings::new(architecture, precision).bytes(&architecture.linears())
+                + architecture.vector_bytes(),
             scratch: (4 * (batch.tokens * (4 * hidden + 2 * qkv + 2 * mlp) + logits)) as u64,
             kv_page: (slots * 2 * head_dim.next_multiple_of(BLOCK / 2) * PAGE_TOKENS * kv_value_bytes) as u64,
         }
@@ -101,7 +102,7 @@ impl Demand<'_> {
         match self.architecture.task() {
             Task::Generate => self.batch.sequences * context.div_ceil(PAGE_TOKENS),
             Task::Embed | Task::Rerank => {
-                2 * (self.batch.tokens.max(context).div_ceil(PAGE_TOKENS) + self.batch.sequences)
+                2 * (self.architecture.batch(self.batch, context).tokens.div_ceil(PAGE_TOKENS) + self.batch.sequences)
             }
         }
     }

@@ -82,10 +82,13 @@ impl Place {
 
     /// A model that cannot run is refused before its weights are downloaded.
     pub fn load(&self) -> Result<(Architecture, Tensors), Error> {
-        let architecture = self.architecture()?;
         if let Some(name) = &self.gguf {
+            if !self.folder.join(name).exists() {
+                self.architecture()?;
+            }
             return Gguf::open(&self.require(name)?)?.load();
         }
+        let architecture = self.architecture()?;
         if let Some(snapshot) = &self.snapshot {
             // The weights come last, so where they are whole, everything else is.
             self.text_files()?;

@@ -25,11 +25,14 @@ pub struct Encodings {
 impl Encodings {
     pub fn new(architecture: &Architecture, precision: Precision) -> Self {
         let mut encodings = Self { precision, widened: Vec::new() };
-        let most_bytes = Q4_BITS / 8.0 * architecture.parameters() as f64;
-        for widening in WIDENINGS.into_iter().filter(|_| precision == Precision::Q4) {
-            encodings.widened.push(widening);
-            if encodings.bytes(architecture) as f64 > most_bytes {
-                encodings.widened.pop();
+        if precision == Precision::Q4 {
+            let room = Q4_BITS / 8.0 * architecture.parameters() as f64 - architecture.vector_bytes() as f64;
+            let linears = architecture.linears();
+            for widening in WIDENINGS {
+                encodings.widened.push(widening);
+                if encodings.bytes(&linears) as f64 > room {
+                    encodings.widened.pop();
+                }
             }
         }
         encodings
@@ -47,9 +50,7 @@ impl Encodings {
         }
     }
 
-    /// Of all the weights.
-    pub fn bytes(&self, architecture: &Architecture) -> u64 {
-        let matrices = architecture.linears().into_iter().map(|linear| linear.bytes(self.of(linear)));
-        matrices.sum::<u64>() + architecture.vector_bytes()
+    pub(crate) fn bytes(&self, linears: &[&Linear]) -> u64 {
+        linears.iter().map(|linear| linear.bytes(self.of(linear))).sum()
     }
 }
