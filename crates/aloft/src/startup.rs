@@ -9,7 +9,7 @@ use aloft_gateway::{Catalog, Described, Edition, Gateway};
 use aloft_ledger::Ledger;
 use aloft_models::Compute;
 use aloft_registry::{Model, Registry};
-use aloft_text::ModelText;
+use aloft_text::{ModelText, Overrides};
 use aloft_types::protocol::Message;
 use aloft_types::{Pool, Provider};
 use anyhow::{Context, Result, anyhow, bail};
@@ -73,7 +73,9 @@ fn check_stand_ins(registry: &Registry, architectures: &[Architecture]) -> Resul
 
 pub fn describe(model: &Model, hub: &Hub) -> Result<Described> {
     let manifest = Manifest::of(&model.source, hub).with_context(about(model))?;
-    Ok(Described { text: ModelText::new(&manifest.text_origin, &manifest.text).with_context(about(model))?, manifest })
+    let overrides = Overrides { tool_format: model.tool_format, reasoning: model.reasoning };
+    let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).with_context(about(model))?;
+    Ok(Described { text, manifest })
 }
 
 /// With `fetch`, the weights that this machine may need are downloaded now, and not while requests wait.

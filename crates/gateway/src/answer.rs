@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_types::{ApiError, ErrorKind};
-use aloft_wire::{Envelope, Render, upstream};
+use aloft_wire::{Envelope, Render};
 use tokio::time::timeout;
 
 use crate::Gateway;
@@ -33,8 +33,9 @@ impl Gateway {
         let mut target = self.target(&envelope.model).await?;
         loop {
             record.note(|facts| facts.model = Some(target.name().into()));
+            // A batch can wait for its own model, and the fallback may charge by the token.
             match (self.ask(&target, envelope, control, record).await, target.fallback()) {
-                (Err(error), Some(fallback)) if error.kind.is_outage() => {
+                (Err(error), Some(fallback)) if error.kind.is_outage() && !record.is_batch_line() => {
                     // A reload may have taken the fallback away.
                     target = self.target(fallback).await.map_err(|_| error.clone())?;
                     record.start_over(error.kind);
@@ -45,7 +46,7 @@ impl Gateway {
     }
 
     /// Waits while the model is making way for its successor.
-    async fn target(&self, name: &str) -> Result<Target, ApiError> {
+    pub(crate) async fn target(&self, name: &str) -> Result<Target, ApiError> {
         loop {
             let catalog = self.catalog().await?;
             let (held, limit) = match catalog.pick(name)? {
@@ -85,10 +86,10 @@ impl Gateway {
                 )
             }
             Target::Upstream(own) => {
-                let request = envelope.outgoing(&own.settings.model);
+                let (request, render) = envelope.forward(&own.settings.model)?;
                 let key = request.identity.as_ref().map(|question| cache::key(workload, own.identity(), question));
                 let start = |flight| forward(Arc::clone(own), request, flight, record.clone());
-                (Box::new(upstream::Reply::new(envelope)), self.join(key, control, record, start))
+                (render, self.join(key, control, record, start))
             }
         };
         let origin = reader.accepted().await?;

@@ -44,6 +44,8 @@ pub enum CacheControl {
     Refresh,
     /// `no-store`: generate afresh, and keep nothing.
     Avoid,
+    /// For a batch: take a finished answer, but push no live one out, and keep no live request waiting.
+    Peek,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -93,23 +95,23 @@ impl ResponseCache {
     /// `key` is `None` for a request that would not get the same answer again.
     pub fn look_up(self: &Arc<Self>, key: Option<Key>, control: CacheControl) -> Lookup {
         let key = key.filter(|_| self.finished.is_some() && control != CacheControl::Avoid);
-        let shared_key = key.filter(|_| control == CacheControl::Use);
+        let sought = key.filter(|_| control != CacheControl::Refresh);
+        let key = key.filter(|_| control != CacheControl::Peek);
+        let shared_key = key.and(sought);
 
         let mut in_flight = self.in_flight.lock();
-        if let Some(key) = &shared_key {
-            if let Some(Finished::Answer(transcript)) = self.finished.as_ref().and_then(|finished| finished.get(key)) {
-                return Lookup::Found(transcript);
-            } else if let Some(writer) = in_flight.get(key) {
-                return Lookup::Found(writer.subscribe());
-            }
+        if let Some(Finished::Answer(transcript)) = sought.and_then(|key| self.finished.as_ref()?.get(&key)) {
+            return Lookup::Found(transcript);
+        } else if let Some(writer) = shared_key.and_then(|key| in_flight.get(&key)) {
+            return Lookup::Found(writer.subscribe());
         }
         let (writer, transcript) = watch::channel(Transcript::default());
         in_flight.extend(shared_key.map(|key| (key, writer.clone())));
-        let state = if shared_key.is_some() { CacheState::Miss } else { CacheState::Bypass };
+        let state = if sought.is_some() { CacheState::Miss } else { CacheState::Bypass };
         Lookup::Absent {
             state,
             transcript,
-            flight: Flight { cache: Arc::clone(self), key, may_recall: shared_key.is_some(), writer },
+            flight: Flight { cache: Arc::clone(self), key, may_recall: sought.is_some(), writer },
         }
     }
 }

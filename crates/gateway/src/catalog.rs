@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aloft_fleet::Sizing;
 use aloft_ledger::Recorder;
-use aloft_registry::{Model, Registry, Split};
+use aloft_registry::{Batches, Model, Registry, Split};
 use aloft_types::protocol::{Command, Hello};
 use aloft_types::{ApiError, ErrorKind};
 use serde_json::{Value, json};
@@ -29,8 +29,7 @@ pub struct Catalog {
     /// Models whose new requests wait, because they are making way for their successors.
     pub(crate) held: Vec<String>,
     pub(crate) dispatcher: Arc<Dispatcher>,
-    /// Unix seconds.
-    pub(crate) created: i64,
+    pub(crate) created: jiff::Timestamp,
 }
 
 #[derive(Clone)]
@@ -62,7 +61,7 @@ impl Catalog {
             registry: Arc::new(registry),
             held: Vec::new(),
             dispatcher: Arc::clone(dispatcher),
-            created: jiff::Timestamp::now().as_second(),
+            created: jiff::Timestamp::now(),
         })
     }
 
@@ -160,6 +159,14 @@ impl Target {
         match self {
             Self::Served(model) => Some(model.context),
             Self::Upstream(upstream) => upstream.settings.context,
+        }
+    }
+
+    /// How many of a workload's batch lines keep it full, with some in hand for the seats that come free.
+    pub fn room_for_lines(&self, settings: &Batches) -> usize {
+        match self {
+            Self::Served(model) => (model.settings.batch.sequences * model.coverage().ready.max(1) * 5).div_ceil(4),
+            Self::Upstream(upstream) => settings.upstream_requests.min(upstream.settings.max_requests.div_ceil(2)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aloft_text::Transcriber;
+use aloft_text::{Manner, Parser, Transcriber};
 use aloft_types::protocol::{Ending, Score, Sequence, Update};
 use aloft_types::{ApiError, Delta, ErrorKind, Event, FinishReason, Input, Request, TokenId};
 
@@ -14,6 +14,8 @@ pub struct Choice<'a> {
     sequence: Sequence,
     is_chat: bool,
     transcriber: Transcriber<'a>,
+    /// For an answer that may hold reasoning or calls.
+    parser: Option<Parser<'a>>,
     /// The prompt, until it has been written out.
     echo: Option<Echo<'a>>,
     /// The client has had this choice's last event. The worker may still be a step or two ahead.
@@ -21,6 +23,7 @@ pub struct Choice<'a> {
     /// As the first worker to begin on it found.
     pub cached_tokens: Option<usize>,
     pub tokens_read: usize,
+    pub reasoning_tokens: usize,
     /// What an encoder made of it.
     pub vector: Option<Arc<[f32]>>,
 }
@@ -31,23 +34,29 @@ struct Echo<'a> {
 }
 
 impl<'a> Choice<'a> {
-    pub fn new(model: &'a ServedModel, request: &'a Request, index: usize, sequence: Sequence) -> Self {
+    pub fn new(model: &'a ServedModel, request: &'a Request, manner: Manner, index: usize, sequence: Sequence) -> Self {
         let (vocabulary, stops) = (model.text.vocabulary(), request.stop.clone());
         let (transcriber, text) = match &request.input {
+            Input::Chat(chat) if !chat.prefill.is_empty() => (Transcriber::continuing(vocabulary, stops), None),
             Input::Chat(_) | Input::Texts(_) => (Transcriber::fresh(vocabulary, stops), None),
             Input::Prompts(prompts) => {
                 (Transcriber::continuing(vocabulary, stops), prompts[index / request.choices].text())
             }
         };
+        let parser = request
+            .conversation()
+            .and_then(|chat| Parser::new(&chat.tools, manner.tool_format, &request.format, manner.thought));
         Self {
             index,
             is_chat: matches!(request.input, Input::Chat(_)),
-            transcriber,
+            transcriber: transcriber.with_marks(parser.is_some() || sequence.grammar.is_some()),
+            parser,
             echo: request.echo.then(|| Echo { text, scores: sequence.score_prompt.then(Vec::new) }),
             sequence,
             finished: false,
             cached_tokens: None,
             tokens_read: 0,
+            reasoning_tokens: 0,
             vector: None,
         }
     }
@@ -69,7 +78,7 @@ impl<'a> Choice<'a> {
         self.conclude(values, events);
     }
 
-    /// Returns whether the worker should be told to stop, because a stop string has ended the choice.
+    /// Returns whether the worker should be told to stop, because a stop string or a call has ended the choice.
     pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<bool, ApiError> {
         match update {
             Update::Used(time) => self.tokens_read += time.tokens_read,
@@ -87,6 +96,10 @@ impl<'a> Choice<'a> {
             }
             Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
             Update::Ended(Ending::Cancelled) => {}
+            Update::Ended(Ending::Unenforceable(problem)) => {
+                let message = format!("the schema is too complex to enforce on this answer: {problem}");
+                return Err(ApiError::new(ErrorKind::Unsupported, message));
+            }
             Update::Ended(Ending::Failed(reason)) => {
                 return Err(ApiError::new(ErrorKind::Internal, format!("the model failed: {reason}")));
             }
@@ -103,22 +116,31 @@ impl<'a> Choice<'a> {
         self.write_echo(events);
         let is_end = self.sequence.end_tokens.contains(&id);
         if !is_end {
-            let delta = self.transcriber.push(id, score);
+            let (delta, was_thinking) = (self.transcriber.push(id, score), self.is_thinking());
             self.write(delta, events);
+            self.reasoning_tokens += usize::from(was_thinking || self.is_thinking());
         } else if !self.is_chat {
             self.write(self.transcriber.unwritten(id, score), events);
         }
-        let stopped = self.transcriber.stopped();
-        if is_end || stopped {
-            self.finish(FinishReason::Stop, events);
+        let is_complete = self.parser.as_ref().is_some_and(Parser::is_complete);
+        let early =
+            self.transcriber.stopped().map(FinishReason::StopString).or(is_complete.then_some(FinishReason::ToolCalls));
+        if is_end || early.is_some() {
+            self.finish(early.unwrap_or(FinishReason::Stop), events);
         }
-        stopped
+        early.is_some()
+    }
+
+    fn is_thinking(&self) -> bool {
+        self.parser.as_ref().is_some_and(Parser::is_thinking)
     }
 
     fn finish(&mut self, reason: FinishReason, events: &mut Vec<Event>) {
         self.write_echo(events);
         let held_back = self.transcriber.finish();
         self.write(held_back, events);
+        let (rest, reason) = self.parser.as_mut().map_or((Vec::new(), reason), |parser| parser.finish(reason));
+        events.extend(rest.into_iter().map(|delta| Event::Delta { choice: self.index, delta }));
         events.push(Event::Finish { choice: self.index, reason });
         self.finished = true;
     }
@@ -135,9 +157,12 @@ impl<'a> Choice<'a> {
         }
     }
 
-    fn write(&self, delta: Delta, events: &mut Vec<Event>) {
-        if delta != Delta::default() {
-            events.push(Event::Delta { choice: self.index, delta });
+    fn write(&mut self, delta: Delta, events: &mut Vec<Event>) {
+        let event = |delta| Event::Delta { choice: self.index, delta };
+        match &mut self.parser {
+            _ if delta == Delta::default() => {}
+            Some(parser) => events.extend(parser.push(delta).into_iter().map(event)),
+            None => events.push(event(delta)),
         }
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use aloft_policy::fleet::{Ask, Prefixes};
 use aloft_policy::{Estimate, Size};
 use aloft_types::protocol::{Sequence, SequenceId};
-use aloft_types::{ApiError, DeviceTime, Input, NanoUsd, Request, Usage};
+use aloft_types::{ApiError, DeviceTime, Input, NanoUsd, Request, Usage, Workload};
 use tokio::time::Instant;
 
 use crate::cache::{Flight, KnownVector};
 use crate::choice::Choice;
-use crate::prompt::{self, Fitted};
+use crate::prompt::{self, Fitted, Prepared};
 use crate::record::{Leg, Record};
 use crate::relay::{Relay, Share, Waiting};
 use crate::served::{Seats, ServedModel};
@@ -38,14 +38,14 @@ impl Generation<'_> {
     /// Also says whether the answer is to be cached whole.
     async fn run(&self, request: Arc<Request>) -> Result<(Usage, bool), ApiError> {
         let (model, tenant) = (self.model, self.record.tenant());
-        let seats = model.seat(&tenant.workload, &request)?;
-        let prompts = tokio::select! {
-            prompts = prompt::fit(model, &request, &tenant.tokenizing_turn) => prompts?,
+        let seats = model.seat(&Workload { priority: self.record.priority(), ..tenant.workload.clone() }, &request)?;
+        let Prepared { prompts, manner, grammar } = tokio::select! {
+            prepared = prompt::prepare(model, &request, &tenant.tokenizing_turn) => prepared?,
             error = self.interruption(Waiting::InQueue) => return Err(error),
         };
-        let sequences = self.sequences(&request, &prompts).into_iter().enumerate();
+        let sequences = self.sequences(&request, &prompts, grammar.as_ref()).into_iter().enumerate();
         let mut choices: Vec<_> =
-            sequences.map(|(index, sequence)| Choice::new(model, &request, index, sequence)).collect();
+            sequences.map(|(index, sequence)| Choice::new(model, &request, manner, index, sequence)).collect();
         let is_encoding = matches!(request.input, Input::Texts(_));
         if is_encoding {
             self.recall_vectors(&prompts, &mut choices);
@@ -56,7 +56,8 @@ impl Generation<'_> {
         let (outcome, shares) = match &unanswered.map(|(prompt, _)| prompt).collect::<Vec<_>>()[..] {
             [] => (Ok(()), Vec::new()),
             unanswered => {
-                let job = model.dispatcher.open_job(self.reserve(&seats, &request, unanswered)?);
+                let spellings = grammar.and_then(|_| model.text.spellings());
+                let job = model.dispatcher.open_job(self.reserve(&seats, &request, unanswered)?, spellings);
                 let mut relay = Relay::new(self, job, &seats, &mut choices);
                 (relay.run().await, relay.finish())
             }
@@ -84,6 +85,7 @@ impl Generation<'_> {
             usage.prompt_tokens += if is_whole { length } else { length.min(cached + choices[0].tokens_read) };
             usage.cached_tokens += cached;
             usage.completion_tokens += choices.iter().map(Choice::completion_tokens).sum::<usize>();
+            usage.reasoning_tokens += choices.iter().map(|choice| choice.reasoning_tokens).sum::<usize>();
         }
         let legs: Vec<Leg> =
             shares.iter().map(|share| Leg::timed(share.host.bill.clone(), share.used, share.output_tokens)).collect();
@@ -138,7 +140,8 @@ impl Generation<'_> {
         })?;
         Ok(Ask {
             model: self.model.version.slot,
-            priority: tenant.workload.priority,
+            priority: self.record.priority(),
+            is_chore: self.record.is_batch_line(),
             sequences,
             input_tokens,
             output_tokens,
@@ -150,7 +153,7 @@ impl Generation<'_> {
     }
 
     /// Every choice of the first prompt, then every choice of the next.
-    fn sequences(&self, request: &Request, prompts: &[Fitted]) -> Vec<Sequence> {
+    fn sequences(&self, request: &Request, prompts: &[Fitted], grammar: Option<&Arc<str>>) -> Vec<Sequence> {
         let (model, workload) = (self.model, &self.record.tenant().workload);
         let sampling = Arc::new(request.sampling.clone());
         let end_tokens = if request.ignore_eos { &[] } else { model.text.end_tokens() };
@@ -161,12 +164,13 @@ impl Generation<'_> {
                 id: SequenceId::default(),
                 model: model.version.id.clone(),
                 workload: Arc::clone(&workload.name),
-                priority: workload.priority,
+                priority: self.record.priority(),
                 prompt: Arc::clone(&prompt.tokens),
                 generated: Vec::new(),
                 max_tokens: prompt.max_tokens,
                 end_tokens: end_tokens.to_vec(),
                 sampling: Arc::clone(&sampling),
+                grammar: grammar.cloned(),
                 seed,
                 choice,
                 logprobs: request.logprobs,

@@ -4,6 +4,7 @@
 mod accounts;
 mod answer;
 mod backlog;
+mod batches;
 mod cache;
 mod catalog;
 mod choice;
@@ -15,7 +16,9 @@ mod prompt;
 mod record;
 mod relay;
 mod reload;
+mod reply;
 mod served;
+mod storage;
 mod swap;
 mod transcript;
 mod upstream;
@@ -27,7 +30,7 @@ use aloft_fleet::Site;
 use aloft_ledger::{Ledger, Recorder};
 use aloft_registry::Registry;
 use aloft_types::{ApiError, ErrorKind};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
@@ -38,9 +41,10 @@ pub use notify::Notifier;
 pub use served::Described;
 
 use accounts::Caller;
+use batches::Batches;
 use cache::ResponseCache;
 use dispatch::Dispatcher;
-use record::Record;
+use record::{BatchLine, Record};
 use reload::Reloads;
 
 /// How long a request waits for the models' tokenizers to be read.
@@ -54,6 +58,9 @@ pub struct Gateway {
     reloads: Reloads,
     cache: Arc<ResponseCache>,
     accounts: Accounts,
+    batches: Batches,
+    /// Brings the next sweep of expired files forward.
+    sweep_now: Notify,
     admin_key: blake3::Hash,
     ledger: Ledger,
     recorder: Recorder,
@@ -73,17 +80,40 @@ impl Gateway {
         accounts.announce_standings();
         let recorder = Recorder::start(ledger.clone(), registry.retention);
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
-        Ok(Arc::new(Self {
+        let unfinished = ledger.unfinished_batches().await?;
+        let gateway = Arc::new(Self {
             catalog: watch::Sender::new(None),
             reloads: Reloads::default(),
             cache: ResponseCache::new(&registry.cache),
             accounts,
+            batches: Batches::default(),
+            sweep_now: Notify::new(),
             admin_key: blake3::hash(admin_key.as_bytes()),
             ledger,
             recorder,
             notifier,
             stopping: watch::Sender::new(false),
-        }))
+        });
+        unfinished.into_iter().for_each(|batch| gateway.run_batch(batch));
+        gateway.spawn_task(Self::report_batches);
+        gateway.spawn_task(Self::sweep);
+        Ok(gateway)
+    }
+
+    /// Runs a task from when there is a catalog until the gateway stops.
+    fn spawn_task<Task>(self: &Arc<Self>, start: impl FnOnce(Arc<Self>) -> Task)
+    where
+        Task: Future<Output = ()> + Send + 'static,
+    {
+        let (task, mut catalog, mut stopping) =
+            (start(Arc::clone(self)), self.catalog.subscribe(), self.stopping.subscribe());
+        tokio::spawn(async move {
+            let once_ready = async {
+                drop(catalog.wait_for(Option::is_some).await);
+                task.await;
+            };
+            tokio::select! { biased; _ = stopping.wait_for(|&stopping| stopping) => {}, () = once_ready => {} }
+        });
     }
 
     /// Takes over the machines that an earlier gateway left, and makes the first catalog.
@@ -140,8 +170,8 @@ impl Gateway {
         self.recorder.failure().borrow().as_ref().map_or(Ok(()), |_| Err(record::ledger_unavailable()))
     }
 
-    fn open_record(&self, request_id: String, caller: Caller) -> Record {
-        Record::new(request_id, caller, self.recorder.clone(), self.stopping.subscribe())
+    fn open_record(&self, request_id: String, caller: Caller, line: Option<BatchLine>) -> Record {
+        Record::new(request_id, caller, line, self.recorder.clone(), self.stopping.subscribe())
     }
 }
 
@@ -152,6 +182,10 @@ fn still_loading() -> ApiError {
 /// Unique, and in order of time.
 fn new_id() -> String {
     uuid::Uuid::now_v7().simple().to_string()
+}
+
+fn new_file_id() -> String {
+    format!("file-{}", new_id())
 }
 
 async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String>>, notifier: Notifier) {

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use aloft_grammar::Rules;
+use aloft_text::{ChatPrompt, Manner};
 use aloft_types::model::SECOND_SEGMENT;
-use aloft_types::{ApiError, Cut, ErrorKind, Input, Prompt, Request, Texts, TokenId};
+use aloft_types::{ApiError, Cut, ErrorKind, Format, Input, Prompt, Request, Texts, TokenId, Tools};
 use tokio::sync::Semaphore;
 
 use crate::served::ServedModel;
@@ -21,17 +23,51 @@ pub struct Fitted {
     pub max_tokens: usize,
 }
 
-pub async fn fit(
+/// A request, as its model is to get it.
+pub struct Prepared {
+    pub prompts: Vec<Fitted>,
+    pub manner: Manner,
+    pub grammar: Option<Arc<str>>,
+}
+
+pub async fn prepare(
     model: &Arc<ServedModel>,
     request: &Arc<Request>,
     turns: &Arc<Semaphore>,
-) -> Result<Vec<Fitted>, ApiError> {
-    let long = text_bytes(&request.input) > LONG_INPUT_BYTES;
+) -> Result<Prepared, ApiError> {
+    off_thread(model, request, turns, |model, request| {
+        let (prompts, manner) = fit_all(model, request)?;
+        Ok(Prepared { prompts, manner, grammar: grammar(model, request, manner)? })
+    })
+    .await
+}
+
+/// The tokens of a chat's prompt, whether or not they fit.
+pub async fn count(
+    model: &Arc<ServedModel>,
+    request: &Arc<Request>,
+    turns: &Arc<Semaphore>,
+) -> Result<usize, ApiError> {
+    off_thread(model, request, turns, |model, request| {
+        let prompt = request.conversation().map(|chat| model.text.encode_chat(chat, &request.format, usize::MAX));
+        Ok(prompt.transpose()?.map_or(0, |prompt| prompt.tokens.len()))
+    })
+    .await
+}
+
+async fn off_thread<T: Send + 'static>(
+    model: &Arc<ServedModel>,
+    request: &Arc<Request>,
+    turns: &Arc<Semaphore>,
+    work: fn(&ServedModel, &Request) -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
+    let schema_bytes = if let Format::Schema(schema) = &request.format { schema.to_string().len() } else { 0 };
+    let long = text_bytes(&request.input) + schema_bytes > LONG_INPUT_BYTES;
     let turn = if long { Arc::clone(turns).acquire_owned().await.ok() } else { None };
     let (model, request) = (Arc::clone(model), Arc::clone(request));
     let work = tokio::task::spawn_blocking(move || {
         let _turn = turn;
-        fit_all(&model, &request)
+        work(&model, &request)
     });
     work.await.map_err(|_| ApiError::new(ErrorKind::Internal, "the tokenizer failed on this input"))?
 }
@@ -40,8 +76,9 @@ fn text_bytes(input: &Input) -> usize {
     match input {
         Input::Chat(chat) => {
             let calls = chat.messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
-            let tools = chat.tools.iter().map(|tool| tool.to_string().len());
-            chat.messages.iter().map(|message| message.content.len()).chain(calls).chain(tools).sum()
+            let tools = chat.tools.offered.iter().map(|tool| tool.definition().to_string().len());
+            chat.messages.iter().map(|message| message.content.len()).chain(calls).chain(tools).sum::<usize>()
+                + chat.prefill.len()
         }
         Input::Prompts(prompts) => prompts.iter().filter_map(Prompt::text).map(str::len).sum(),
         Input::Texts(Texts { query, texts, .. }) => {
@@ -50,16 +87,46 @@ fn text_bytes(input: &Input) -> usize {
     }
 }
 
-fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiError> {
+fn grammar(
+    model: &ServedModel,
+    request: &Request,
+    Manner { thought, tool_format }: Manner,
+) -> Result<Option<Arc<str>>, ApiError> {
+    let (chat, no_tools) = (request.conversation(), Tools::default());
+    let (tools, format) = (chat.map_or(&no_tools, |chat| &chat.tools), &request.format);
+    let leading_space = chat.is_some() && model.text.vocabulary().has_leading_space();
+    let Some(grammar) = aloft_grammar::write(&Rules { format, tools, tool_format, thought, leading_space })? else {
+        return Ok(None);
+    };
+    let (param, obstacle) = if request.ignore_eos {
+        ("ignore_eos", "`ignore_eos` would run on past its end")
+    } else if chat.is_some_and(|chat| !chat.prefill.is_empty()) {
+        ("messages", "the last message begins the answer already")
+    } else if model.text.spellings().is_none() {
+        ("model", "this model has no end token")
+    } else {
+        return Ok(Some(grammar));
+    };
+    Err(ApiError::new(ErrorKind::Unsupported, format!("a format or a tool call cannot be enforced, since {obstacle}"))
+        .at(param))
+}
+
+fn fit_all(model: &ServedModel, request: &Request) -> Result<(Vec<Fitted>, Manner), ApiError> {
+    let mut manner = Manner::default();
     check_ids(model, request.sampling.logit_bias.keys().copied()).map_err(|error| error.at("logit_bias"))?;
-    let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request.max_tokens);
+    let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request);
     let numbered = |index, error: ApiError| match request.sequences() / request.choices {
         1 => error,
         _ => ApiError { message: format!("`{}[{index}]`: {error}", request.input.param()), ..error },
     };
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
         Input::Chat(conversation) => {
-            fit(model.text.encode_chat(conversation, model.context)).map(|prompt| vec![prompt])
+            let prompt = model.text.encode_chat(conversation, &request.format, model.context);
+            let tokens = prompt.map(|ChatPrompt { tokens, manner: own }| {
+                manner = own;
+                tokens
+            });
+            fit(tokens).map(|prompt| vec![prompt])
         }
         Input::Prompts(prompts) => {
             let encode = |prompt: &Prompt| match prompt {
@@ -76,7 +143,8 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiErr
             .map(|index| fit_text(model, texts, index).map_err(|error| numbered(index, error)))
             .collect(),
     };
-    let prompts = prompts.map_err(|error| error.at(request.input.param()))?;
+    let prompts =
+        prompts.map_err(|error| if error.param.is_some() { error } else { error.at(request.input.param()) })?;
 
     let positions: usize =
         prompts.iter().map(|prompt| prompt.max_tokens + if request.echo { prompt.tokens.len() } else { 0 }).sum();
@@ -87,10 +155,10 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<Vec<Fitted>, ApiErr
         );
         return Err(ApiError::invalid("logprobs", message));
     }
-    Ok(prompts)
+    Ok((prompts, manner))
 }
 
-fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Result<Fitted, ApiError> {
+fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, request: &Request) -> Result<Fitted, ApiError> {
     if tokens.is_empty() {
         return Err(ApiError::new(
             ErrorKind::InvalidValue,
@@ -99,6 +167,7 @@ fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, cap: Option<usize>) -> Res
     }
     check_ids(model, tokens.iter().copied())?;
     let (context, length) = (model.context, tokens.len());
+    let cap = request.max_tokens.filter(|&cap| !request.cap_yields || length + cap <= context);
     let max_tokens = cap.unwrap_or(context.saturating_sub(length).max(1));
     if length + max_tokens > context {
         let answer =

@@ -4,9 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aloft_ledger::{Labels, Machine, Measures, Receipt, Recorder, RequestRow};
+use aloft_ledger::{
+    Attachments, Labels, LineOutcome, LineResult, Machine, Measures, Receipt, Recorder, RequestRow, StoredResponse,
+};
 use aloft_policy::{Estimate, Reservation};
-use aloft_types::{ApiError, DeviceTime, ErrorKind, NanoUsd, Tags, Usage};
+use aloft_types::{ApiError, DeviceTime, ErrorKind, NanoUsd, Priority, Tags, Usage};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -27,10 +29,19 @@ struct Shared {
     request_id: String,
     received: Instant,
     caller: Caller,
+    line: Option<BatchLine>,
     recorder: Recorder,
     stopping: watch::Receiver<bool>,
     /// `None` once closed.
     facts: Mutex<Option<Facts>>,
+}
+
+/// The line of a batch that a request is an attempt at.
+pub struct BatchLine {
+    pub batch: String,
+    pub custom_id: String,
+    /// Tells the batch that this record has yet to close.
+    pub _presence: watch::Receiver<()>,
 }
 
 #[derive(Default)]
@@ -52,6 +63,9 @@ pub struct Facts {
     pub saved: NanoUsd,
     reservation: Reservation,
     pub unread: Option<Unread>,
+    pub response: Option<StoredResponse>,
+    /// Without one, a batch's line will be tried again, so this attempt is billed but not counted.
+    pub result: Option<LineResult>,
 }
 
 /// One machine's part in a request.
@@ -75,9 +89,15 @@ impl Leg {
 }
 
 impl Record {
-    pub fn new(request_id: String, caller: Caller, recorder: Recorder, stopping: watch::Receiver<bool>) -> Self {
+    pub fn new(
+        request_id: String,
+        caller: Caller,
+        line: Option<BatchLine>,
+        recorder: Recorder,
+        stopping: watch::Receiver<bool>,
+    ) -> Self {
         let facts = Mutex::new(Some(Facts::default()));
-        Self(Arc::new(Shared { request_id, received: Instant::now(), caller, recorder, stopping, facts }))
+        Self(Arc::new(Shared { request_id, received: Instant::now(), caller, line, recorder, stopping, facts }))
     }
 
     pub fn request_id(&self) -> &str {
@@ -88,12 +108,22 @@ impl Record {
         &self.0.caller.tenant
     }
 
+    pub fn is_batch_line(&self) -> bool {
+        self.0.line.is_some()
+    }
+
+    pub fn priority(&self) -> Priority {
+        if self.is_batch_line() { Priority::Background } else { self.tenant().workload.priority }
+    }
+
     pub fn note(&self, edit: impl FnOnce(&mut Facts)) {
         self.0.facts.lock().as_mut().map(edit);
     }
 
-    /// Sets aside what the request may use.
+    /// Sets aside what the request may use. A batch draws on the budget, but not on the rate limits.
     pub fn reserve(&self, estimate: Estimate) -> Result<(), ApiError> {
+        let estimate =
+            if self.is_batch_line() { Estimate { input_tokens: 0, output_tokens: 0, ..estimate } } else { estimate };
         self.tenant().reserve(estimate).map(|reservation| self.note(|facts| facts.reservation = reservation))
     }
 
@@ -143,18 +173,24 @@ impl Drop for Shared {
 impl Shared {
     fn close(&self) -> Option<Receipt> {
         let mut facts = self.facts.lock().take()?;
-        let (request, usage) = (self.row(&facts), facts.usage.unwrap_or_default());
-        log(&request, &facts);
-        let tokens = usage.total_tokens() as u64;
+        let (mut request, usage) = (self.row(&facts), facts.usage.unwrap_or_default());
+        let tokens = if self.line.is_some() { 0 } else { usage.total_tokens() as u64 };
         self.caller.tenant.settle(
             request.ended_at,
             std::mem::take(&mut facts.reservation),
             tokens,
             usage.cost.unwrap_or_default(),
         );
+        if self.line.is_some() && facts.result.is_none() {
+            facts.legs.iter().find(|leg| !leg.used.total().is_zero())?;
+            request.measures = Measures { requests: 0, failures: 0, cache_hits: 0, ..request.measures };
+        }
+        log(&request, &facts);
+        let outcome = |line: &BatchLine| LineOutcome { batch: line.batch.clone(), usage, result: facts.result.take() };
+        let attachments = Attachments { line: self.line.as_ref().map(outcome), response: facts.response.take() };
         // These come as fast as clients can retry, and would crowd out the rows that are waiting.
         (facts.outcome != Some(Err(ErrorKind::LedgerUnavailable)))
-            .then(|| self.recorder.record(by_leg(request, &facts)))
+            .then(|| self.recorder.record_with(by_leg(request, &facts), attachments))
     }
 
     /// The whole request, on no machine.
@@ -166,6 +202,7 @@ impl Shared {
             machine: String::new(),
             ended_at: Timestamp::now(),
             key_id: self.caller.key_id.clone(),
+            custom_id: self.line.as_ref().map(|line| line.custom_id.clone()),
             outcome: facts.outcome.map_or("cancelled", |outcome| outcome.map_or_else(ErrorKind::code, |()| "ok")),
             cache: facts.cache.map(CacheState::name),
             queued: facts.queued,
@@ -208,7 +245,7 @@ fn by_leg(request: RequestRow, facts: &Facts) -> Vec<RequestRow> {
         let measures = Measures {
             output_tokens,
             computed_input_tokens: leg.used.tokens_read as u64,
-            useful_tokens: if request.measures.failures == 0 { output_tokens } else { 0 },
+            useful_tokens: if facts.outcome == Some(Ok(())) { output_tokens } else { 0 },
             used_ns,
             used_nano_usd: leg.cost.0,
             input_nano_usd: leg.input_cost.0,

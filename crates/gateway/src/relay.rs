@@ -24,6 +24,8 @@ const MAX_ATTEMPTS: usize = 32;
 /// Once a request has begun it may go this long without a step, as after preemption, however short
 /// its wait limit is.
 const LEAST_PAUSE_LIMIT: Duration = Duration::from_secs(300);
+/// A batch's line is then tried again, on whichever version of its model is current.
+const LINE_WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Relay<'a, 'm> {
     generation: &'a Generation<'a>,
@@ -179,6 +181,7 @@ impl Generation<'_> {
     }
 
     pub fn wait_limit(&self) -> Duration {
-        self.record.tenant().workload.queue_timeout.unwrap_or(self.model.settings.queue_timeout)
+        let own = self.record.tenant().workload.queue_timeout.unwrap_or(self.model.settings.queue_timeout);
+        if self.record.is_batch_line() { LINE_WAIT_LIMIT } else { own }
     }
 }

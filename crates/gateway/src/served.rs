@@ -42,6 +42,8 @@ pub(crate) struct ServedModel {
     /// The highest of its pools'. `None` if none has a price.
     pub(crate) rate: Option<HourlyRate>,
     pub(crate) dispatcher: Arc<Dispatcher>,
+    /// Until a worker has measured it.
+    pub(crate) guessed_speed: Speed,
     queue: Mutex<Queue>,
 }
 
@@ -69,6 +71,7 @@ impl ServedModel {
             identity: manifest.identity.clone() + if architecture.is_stretched(context) { " stretched" } else { "" },
             rate,
             dispatcher: Arc::clone(dispatcher),
+            guessed_speed: speed,
             queue: Mutex::new(Queue::new(
                 &settings.name,
                 settings.batch.sequences,
@@ -91,7 +94,9 @@ impl ServedModel {
     }
 
     pub(crate) fn cache_key(&self, workload: &str, question: impl serde::Serialize) -> cache::Key {
-        cache::key(workload, (self.name(), &self.identity, self.settings.precision, self.context), question)
+        let Model { name, precision, tool_format, reasoning, .. } = &self.settings;
+        let model = (name, &self.identity, precision, self.context, tool_format.map(Named::name), reasoning);
+        cache::key(workload, model, question)
     }
 
     pub(crate) fn coverage(&self) -> Coverage {

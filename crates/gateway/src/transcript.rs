@@ -88,7 +88,6 @@ impl Reader {
                 *usage = usage.reused();
             }
             self.record.note(|facts| (facts.usage, facts.outcome) = (Some(*usage), Some(Ok(()))));
-            self.record.commit().await?;
         }
         Ok(event)
     }

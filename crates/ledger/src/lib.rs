@@ -1,37 +1,50 @@
-//! The record of every request, machine and key, and the reports made from it.
+//! The record of every request, machine and key, the reports made from it, and what clients store.
 //!
 //! It is an embedded SQLite database. The SQL keeps to what PostgreSQL also takes, and only this file
 //! knows which of them it is.
 
 mod access;
+mod batches;
+mod files;
 mod machines;
 mod recorder;
 pub mod report;
 mod requests;
+mod responses;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use sqlx::SqlSafeStr;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use tokio::sync::Mutex;
 
 pub use access::{Holder, Key, Override};
+pub use batches::{Batch, BatchStatus, LineOutcome, LineResult};
+pub use files::{File, FileReader, FileWriter};
 pub use machines::{Machine, Rental};
 pub use recorder::{Meter, Receipt, Recorder};
-pub use requests::{Labels, Measures, RequestRow};
+pub use requests::{Attachments, Labels, Measures, RequestRow};
+pub use responses::StoredResponse;
 
 type Database = sqlx::Sqlite;
 type Connection = sqlx::SqliteConnection;
+type Row = sqlx::sqlite::SqliteRow;
+type Statement<'a> = sqlx::query::Query<'a, Database, sqlx::sqlite::SqliteArguments>;
 
 /// The tier of an upstream that charges by the token. It has no machine, and is billed just what was used.
 pub const PER_TOKEN: &str = "per-token";
 
 const FILE_NAME: &str = "aloft.db";
 /// In order. A released migration is never edited: its checksum is in users' databases.
-const MIGRATIONS: [(&str, &str); 1] = [("ledger", include_str!("../migrations/0001_ledger.sql"))];
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("ledger", include_str!("../migrations/0001_ledger.sql")),
+    ("storage", include_str!("../migrations/0002_storage.sql")),
+];
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +55,8 @@ pub enum Error {
     Replaced(PathBuf),
     #[error("it was written by a newer version of aloft")]
     TooNew,
+    #[error("the file {0} was deleted while it was in use")]
+    FileGone(String),
 }
 
 impl From<sqlx::Error> for Error {
@@ -55,6 +70,27 @@ pub struct Ledger {
     pool: sqlx::Pool<Database>,
     path: PathBuf,
     inode: Option<u64>,
+    /// SQLite's own lock is not fair, so an upload could keep requests' rows waiting.
+    writing: Arc<Mutex<()>>,
+}
+
+/// Part of a list that is in the order of its ids.
+#[derive(Debug, Clone)]
+pub struct Page {
+    pub after: Option<String>,
+    pub limit: usize,
+    pub is_ascending: bool,
+}
+
+impl Page {
+    /// Ends a query that has a `WHERE`. It asks for one row more, which tells whether there are more.
+    fn push_to(&self, query: &mut sqlx::QueryBuilder<Database>) {
+        let (beyond, order) = if self.is_ascending { (">", "ASC") } else { ("<", "DESC") };
+        if let Some(after) = &self.after {
+            query.push(format!(" AND id {beyond} ")).push_bind(after.clone());
+        }
+        query.push(format!(" ORDER BY id {order} LIMIT ")).push_bind(self.limit as i64 + 1);
+    }
 }
 
 impl Ledger {
@@ -78,10 +114,22 @@ impl Ledger {
             Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
         };
         match Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect()).run(&pool).await {
-            Ok(()) => Ok(Self { pool, inode: inode(&path), path }),
+            Ok(()) => Ok(Self { pool, inode: inode(&path), path, writing: Arc::default() }),
             Err(MigrateError::VersionMissing(_)) => Err(Error::TooNew),
             Err(error) => Err(Error::Database(error.into())),
         }
+    }
+
+    /// Repeats a statement that deletes a few rows, until it finds none. Other writers get turns in between.
+    async fn delete_all<'a>(&self, statement: impl Fn() -> Statement<'a>) -> Result<(), Error> {
+        while self.change(statement()).await? {}
+        Ok(())
+    }
+
+    /// Returns whether any row changed.
+    async fn change(&self, statement: Statement<'_>) -> Result<bool, Error> {
+        let _turn = self.writing.lock().await;
+        Ok(statement.execute(&self.pool).await?.rows_affected() > 0)
     }
 
     /// SQLite would go on writing to a deleted file without complaint.

@@ -3,7 +3,7 @@
 //! No row is dropped unseen. One that cannot be written is tried again until it can; and one that
 //! finds the queue full, or is still unwritten at shutdown, goes to the log whole.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{Ledger, Machine, RequestRow};
+use crate::{Attachments, Ledger, Machine, RequestRow};
 
 const MAX_QUEUED_ROWS: usize = 100_000;
 const MAX_GROUP_ROWS: usize = 1_024;
@@ -26,7 +26,7 @@ const PRUNE_ROWS: u32 = 2_000;
 /// Completes when its rows are committed.
 pub type Receipt = oneshot::Receiver<()>;
 
-type Entry = (Vec<RequestRow>, oneshot::Sender<()>);
+type Entry = (Vec<RequestRow>, Option<Box<Attachments>>, oneshot::Sender<()>);
 /// Each machine that is being billed, and when its bill ended, once it has.
 type Bills = Arc<Mutex<Vec<(Machine, Arc<OnceLock<Timestamp>>)>>>;
 
@@ -75,8 +75,18 @@ impl Recorder {
 
     /// The legs of one request, which are committed together. It never waits.
     pub fn record(&self, legs: Vec<RequestRow>) -> Receipt {
+        self.record_with(legs, Attachments::default())
+    }
+
+    /// Completes when all that has been recorded so far is committed.
+    pub fn flush(&self) -> Receipt {
+        self.record(Vec::new())
+    }
+
+    pub fn record_with(&self, legs: Vec<RequestRow>, attachments: Attachments) -> Receipt {
+        let attachments = (attachments.response.is_some() || attachments.line.is_some()).then(|| attachments.into());
         let (committed, receipt) = oneshot::channel();
-        if let Err(refused) = self.queue.try_send((legs, committed)) {
+        if let Err(refused) = self.queue.try_send((legs, attachments, committed)) {
             refused.into_inner().0.iter().for_each(log_unrecorded);
         }
         receipt
@@ -121,15 +131,19 @@ impl Writer {
             }
         }
         self.queue.close();
-        while let Some((legs, _)) = self.queue.recv().await {
+        while let Some((legs, ..)) = self.queue.recv().await {
             legs.iter().for_each(log_unrecorded);
         }
     }
 
     /// Keeps trying, and gives up only at shutdown. The machines that the rows used are always billed with them.
     async fn commit(&self, group: Vec<Entry>, every_machine: bool) -> bool {
-        let (legs, receipts): (Vec<_>, Vec<_>) = group.into_iter().unzip();
-        let rows: Vec<RequestRow> = legs.into_iter().flatten().collect();
+        let (mut rows, mut attachments, mut receipts) = (Vec::new(), HashMap::new(), Vec::new());
+        for (legs, attached, receipt) in group {
+            attachments.extend(attached.zip(legs.first()).map(|(attached, row)| (row.id.clone(), *attached)));
+            rows.extend(legs);
+            receipts.push(receipt);
+        }
         let used: HashSet<&str> = rows.iter().map(|row| &*row.machine).collect();
         let mut seen = Vec::new();
         self.bills.lock().retain(|(machine, ended_at)| {
@@ -141,7 +155,7 @@ impl Writer {
         });
         loop {
             let last_try = *self.closing.borrow();
-            let failure = self.ledger.write(&seen, &rows).await.err().map(|error| error.to_string());
+            let failure = self.ledger.write_with(&seen, &rows, &attachments).await.err().map(|error| error.to_string());
             self.failure
                 .send_if_modified(|known| std::mem::replace(known, failure.clone()).is_some() != failure.is_some());
             if failure.is_none() {

@@ -1,6 +1,6 @@
 //! Writing requests, their hourly sums and machines' lifetimes, all in one transaction.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::AddAssign;
 use std::time::Duration;
 
@@ -8,7 +8,10 @@ use jiff::Timestamp;
 use sqlx::QueryBuilder;
 use sqlx::query_builder::Separated;
 
-use crate::{Connection, Database, Error, Ledger, Machine, machines, start_of_hour};
+use crate::{
+    Connection, Database, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, machines, responses,
+    start_of_hour,
+};
 
 /// Keeps a statement well under both databases' limits on parameters.
 const ROWS_PER_STATEMENT: usize = 256;
@@ -23,6 +26,8 @@ pub struct RequestRow {
     pub machine: String,
     pub ended_at: Timestamp,
     pub key_id: Option<String>,
+    /// For a line of a batch.
+    pub custom_id: Option<String>,
     /// `ok`, `cancelled`, or an error's code.
     pub outcome: &'static str,
     pub cache: Option<&'static str>,
@@ -33,6 +38,14 @@ pub struct RequestRow {
     /// As [`aloft_types::Tags::encode`] writes them.
     pub tags: String,
     pub measures: Measures,
+}
+
+/// What is committed with a request's rows, so that neither can exist without the other. It holds
+/// clients' text, and so has no `Debug`.
+#[derive(Default)]
+pub struct Attachments {
+    pub response: Option<StoredResponse>,
+    pub line: Option<LineOutcome>,
 }
 
 /// What reports can group by. One that a request lacks is empty.
@@ -100,7 +113,18 @@ measures! {
 impl Ledger {
     /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
     pub async fn write(&self, seen: &[(Machine, Timestamp)], rows: &[RequestRow]) -> Result<(), Error> {
+        self.write_with(seen, rows, &HashMap::new()).await
+    }
+
+    /// `attachments` are by their requests' ids.
+    pub(crate) async fn write_with(
+        &self,
+        seen: &[(Machine, Timestamp)],
+        rows: &[RequestRow],
+        attachments: &HashMap<String, Attachments>,
+    ) -> Result<(), Error> {
         self.check_in_place()?;
+        let _turn = self.writing.lock().await;
         let mut transaction = self.pool.begin().await?;
         for (machine, seen_at) in seen {
             machines::extend(&mut transaction, machine, *seen_at).await?;
@@ -110,6 +134,15 @@ impl Ledger {
             let rows: Vec<_> = rows.iter().filter(|row| inserted.remove(&(row.id.clone(), row.leg.into()))).collect();
             roll_up(&mut transaction, &rows, false).await?;
             roll_up(&mut transaction, &rows, true).await?;
+            for row in rows.iter().filter(|row| row.leg == 0) {
+                let Some(Attachments { response, line }) = attachments.get(&row.id) else { continue };
+                if let Some(response) = response {
+                    responses::insert(&mut transaction, row, response).await?;
+                }
+                if let Some(line) = line {
+                    batches::add(&mut transaction, line).await?;
+                }
+            }
         }
         Ok(transaction.commit().await?)
     }
@@ -118,6 +151,7 @@ impl Ledger {
     pub async fn prune(&self, before: Timestamp, most: u32) -> Result<u64, Error> {
         let delete =
             sqlx::query("DELETE FROM requests WHERE id IN (SELECT id FROM requests WHERE ended_at < $1 LIMIT $2)");
+        let _turn = self.writing.lock().await;
         Ok(delete.bind(before.as_microsecond()).bind(i64::from(most)).execute(&self.pool).await?.rows_affected())
     }
 }
@@ -126,12 +160,12 @@ impl Ledger {
 async fn insert(connection: &mut Connection, rows: &[RequestRow]) -> Result<HashSet<(String, i64)>, Error> {
     let micros = |time: Duration| time.as_micros() as i64;
     let mut insert = QueryBuilder::<Database>::new(format!(
-        "INSERT INTO requests (id, leg, ended_at, machine, key_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
+        "INSERT INTO requests (id, leg, ended_at, machine, key_id, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
         Measures::COLUMNS.join(", ")
     ));
     insert.push_values(rows, |mut values, row| {
         values.push_bind(&row.id).push_bind(i64::from(row.leg)).push_bind(row.ended_at.as_microsecond());
-        values.push_bind(&row.machine).push_bind(&row.key_id);
+        values.push_bind(&row.machine).push_bind(&row.key_id).push_bind(&row.custom_id);
         values.push_bind(row.outcome).push_bind(row.cache).push_bind(row.queued.map(micros));
         values.push_bind(row.first_token.map(micros)).push_bind(micros(row.total)).push_bind(&row.tags);
         bind_counts(&mut values, &row.labels, &row.measures);

@@ -172,7 +172,7 @@ async fn old_rows_go_but_their_cost_stays() {
 async fn a_ledger_from_a_newer_version_is_refused() {
     let (_ledger, folder) = open().await;
     let mut connection = SqliteConnection::connect(&folder.path().join("aloft.db").to_string_lossy()).await.unwrap();
-    sqlx::query("UPDATE _sqlx_migrations SET version = 999").execute(&mut connection).await.unwrap();
+    sqlx::query("UPDATE _sqlx_migrations SET version = 999 WHERE version = 1").execute(&mut connection).await.unwrap();
     assert!(matches!(Ledger::open(folder.path()).await, Err(Error::TooNew)));
 }
 

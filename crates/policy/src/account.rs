@@ -104,7 +104,8 @@ impl Account {
         [&mut self.requests, &mut self.tokens].map(|bucket| bucket.as_mut().map(|bucket| bucket.allowance(now)))
     }
 
-    fn check_budget(&mut self, now: Timestamp, estimate: Option<&Estimate>) -> Result<(), ApiError> {
+    /// With no `estimate`, only that some of the budget is left.
+    pub fn check_budget(&mut self, now: Timestamp, estimate: Option<&Estimate>) -> Result<(), ApiError> {
         let name = Arc::clone(&self.workload);
         let Some(standing) = self.standing(now).filter(|standing| standing.budget.action == BudgetAction::Block) else {
             return Ok(());

@@ -13,7 +13,7 @@ pub struct Queue {
     model: String,
     /// In one replica's batch.
     batch_sequences: usize,
-    /// For each workload, so that one flood leaves room for the others.
+    /// For each workload, so that one flood leaves room for the others. Its batches have their own.
     max_queue: usize,
     /// Those that serve the model or soon will.
     replicas: usize,
@@ -82,7 +82,10 @@ impl Queue {
             return Err(ApiError::new(ErrorKind::InvalidValue, message));
         }
         let capacity = self.batch_sequences * self.replicas.max(1) + self.max_queue;
-        let own = self.entries.values().filter(|entry| entry.workload == workload.name);
+        let own = self
+            .entries
+            .values()
+            .filter(|entry| entry.workload == workload.name && entry.priority == workload.priority);
         if own.map(|entry| entry.sequences).sum::<usize>() + sequences > capacity {
             let message = format!("the queue for `{model}` is full ({capacity} sequences); try again shortly");
             return Err(ApiError::passing(ErrorKind::QueueFull, message));
@@ -152,7 +155,10 @@ impl Queue {
         if self.replicas == 0 {
             return Duration::ZERO;
         }
-        let goes_first = |entry: &&Entry| entry.priority < newcomer.priority || entry.workload == newcomer.workload;
+        let goes_first = |entry: &&Entry| {
+            entry.priority < newcomer.priority
+                || (entry.priority == newcomer.priority && entry.workload == newcomer.workload)
+        };
         let ahead = || self.entries.values().filter(goes_first).filter(|entry| !entry.size.prompts.is_empty());
         let total = |measure: fn(&Entry) -> usize| ahead().map(measure).sum::<usize>() as f64 / self.replicas as f64;
         let sequences = total(|entry| entry.sequences);

@@ -6,6 +6,7 @@ mod names;
 mod pools;
 mod sections;
 mod source;
+mod storage;
 mod table;
 mod upstreams;
 mod values;
@@ -15,12 +16,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aloft_types::{BatchLimits, HourlyRate, Pool, Precision, Provider, Replication, Slo, Source, Workload};
+use aloft_types::{BatchLimits, HourlyRate, Pool, Precision, Provider, Replication, Slo, Source, ToolFormat, Workload};
 use jiff::civil::Time;
 
 pub use error::{Error, Problem};
 pub use names::Split;
 pub use source::parse_source;
+pub use storage::{Batches, Responses};
 pub use upstreams::{Price, Upstream};
 pub use values::{parse_address, parse_bytes, parse_duration, parse_name, parse_rate, parse_url};
 
@@ -42,6 +44,8 @@ pub struct Registry {
     /// How long the ledger keeps each request's own row.
     pub retention: Duration,
     pub webhook: Option<Webhook>,
+    pub responses: Responses,
+    pub batches: Batches,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -51,6 +55,8 @@ pub struct Server {
     pub allow_unauthenticated: bool,
     pub max_body_bytes: u64,
     pub max_connections: usize,
+    /// Sites whose pages may call the API, in lower case, or `*` for any.
+    pub cors_origins: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -77,6 +83,9 @@ pub struct Model {
     pub pools: Option<Vec<String>>,
     /// The name of a model or an upstream. No chain of these comes back on itself.
     pub fallback: Option<String>,
+    /// Both are otherwise told from the chat template.
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -164,6 +173,8 @@ impl Model {
             slo: Slo::default(),
             pools: None,
             fallback: None,
+            tool_format: None,
+            reasoning: None,
         }
     }
 
@@ -194,6 +205,8 @@ impl Default for Registry {
             workloads: vec![Workload::new(Workload::DEFAULT)],
             retention: Duration::from_secs(30 * 24 * 3600),
             webhook: None,
+            responses: Responses::default(),
+            batches: Batches::default(),
         }
     }
 }
@@ -206,6 +219,7 @@ impl Default for Server {
             allow_unauthenticated: false,
             max_body_bytes: 4 << 20,
             max_connections: 10_000,
+            cors_origins: Vec::new(),
         }
     }
 }

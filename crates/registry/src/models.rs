@@ -9,7 +9,7 @@ use crate::pools::MAX_MACHINES;
 use crate::sections::Section;
 use crate::source::{at_revision, parse_source};
 use crate::table::{Entry, Table};
-use crate::values::{bytes, count, duration, name, not_one_of, string, strings};
+use crate::values::{boolean, bytes, count, duration, name, not_one_of, string, strings};
 use crate::{Model, Problem};
 
 pub const MODEL: Section = Section {
@@ -31,6 +31,8 @@ pub const MODEL: Section = Section {
         "max_queue",
         "queue_timeout",
         "fallback",
+        "tool_format",
+        "reasoning",
     ],
 };
 pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
@@ -79,6 +81,8 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
             .unwrap_or(table.entry("fallback").map_or(default.queue_timeout, |_| QUEUE_TIMEOUT_WITH_FALLBACK)),
         replication: replication(table, machines)?,
         slo: slo(table)?,
+        tool_format: table.get("tool_format", name)?,
+        reasoning: table.get("reasoning", boolean)?,
         ..default
     })
 }

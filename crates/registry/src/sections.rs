@@ -9,9 +9,10 @@ use crate::models::{MODEL, SLO};
 use crate::names::{Names, names};
 use crate::pools::{COMMAND, FLEET, POOL, fleet, pools};
 use crate::source::{is_plain_path, resolve_path};
+use crate::storage::{BATCHES, RESPONSES, batches, responses};
 use crate::table::{Entry, Table, suggest};
 use crate::upstreams::{UPSTREAM, UPSTREAM_MODEL};
-use crate::values::{address, boolean, bytes, count, duration, string};
+use crate::values::{address, boolean, bytes, count, duration, origins, string};
 use crate::workloads::{BUDGET, LIMITS, WORKLOAD, workloads};
 use crate::{Cache, Problem, Registry, Server, Webhook};
 
@@ -24,11 +25,22 @@ pub struct Section {
 
 const TOP: Section = Section {
     header: "this file",
-    keys: &["server", "cache", "models", "pools", "fleet", "workloads", "ledger", "notifications"],
+    keys: &[
+        "server",
+        "cache",
+        "models",
+        "pools",
+        "fleet",
+        "workloads",
+        "ledger",
+        "notifications",
+        "responses",
+        "batches",
+    ],
 };
 const SERVER: Section = Section {
     header: "[server]",
-    keys: &["listen", "data_dir", "allow_unauthenticated", "max_body", "max_connections"],
+    keys: &["listen", "data_dir", "allow_unauthenticated", "max_body", "max_connections", "cors_origins"],
 };
 const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
 const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
@@ -67,6 +79,8 @@ pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
         retention: retention(&top.table("ledger", "ledger")?)?,
         webhook: webhook(&top.table("notifications", "notifications")?)?,
         fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,
+        responses: responses(&top.table("responses", "responses")?)?,
+        batches: batches(&top.table("batches", "batches")?)?,
         pools,
     })
 }
@@ -84,6 +98,7 @@ fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
         allow_unauthenticated: table.get("allow_unauthenticated", boolean)?.unwrap_or(default.allow_unauthenticated),
         max_body_bytes: max_body.unwrap_or(default.max_body_bytes),
         max_connections: table.get("max_connections", count(1..=1_000_000))?.unwrap_or(default.max_connections),
+        cors_origins: table.get("cors_origins", origins)?.unwrap_or(default.cors_origins),
     })
 }
 
@@ -160,6 +175,8 @@ impl Section {
             BUDGET,
             LIMITS,
             UPSTREAM_MODEL,
+            BATCHES,
+            RESPONSES,
         ]
         .iter()
         // Its keys, such as `model`, would be a poor guess anywhere else.

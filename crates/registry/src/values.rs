@@ -92,6 +92,24 @@ pub fn parse_url(text: &str) -> Result<String, Problem> {
     }
 }
 
+/// As browsers write them: a scheme, a host, and a port unless it is the usual one.
+pub fn origins(value: &DeValue<'_>) -> Result<Vec<String>, Problem> {
+    let origin = |text: String| match text.to_lowercase().trim_end_matches('/').split_once("://") {
+        _ if text == "*" => Ok(text),
+        Some((scheme, host)) if is_plain_address(scheme) && is_plain_address(host) && !host.contains('/') => {
+            let usual = match scheme {
+                "https" => ":443",
+                "http" => ":80",
+                _ => "",
+            };
+            Ok(format!("{scheme}://{}", host.strip_suffix(usual).unwrap_or(host)))
+        }
+        _ => Err(Problem::new(format!("cannot have {text:?}"))
+            .hint("write it like \"https://app.example.com\", with no path, or \"*\"")),
+    };
+    strings(value)?.into_iter().map(origin).collect()
+}
+
 /// A host, a port and a path, with nothing that could be a secret or need escaping.
 pub fn is_plain_address(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')

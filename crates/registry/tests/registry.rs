@@ -211,3 +211,30 @@ fn errors_in_how_models_are_served_name_their_cause() {
     ];
     insta::assert_snapshot!(errors.map(|text| parse(&text).unwrap_err().to_string()).join("\n\n"));
 }
+
+#[test]
+fn off_peak_windows_are_read_as_people_write_them() {
+    let batches = |settings: &str| parse(&format!("{MODEL}[batches]\n{settings}")).map(|registry| registry.batches);
+    let windows = |texts: &str| {
+        let off_peak = batches(&format!("off_peak = {texts}\ntime_zone = 'asia/tokyo'\nmax_spot_hourly_usd = 1"))
+            .unwrap()
+            .off_peak
+            .unwrap();
+        let days = |days: [bool; 7]| days.map(|day| if day { 'x' } else { '-' }).into_iter().collect::<String>();
+        off_peak
+            .windows
+            .iter()
+            .map(|window| format!("{} {} {}", days(window.days), window.start.hour(), window.end.hour()))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(windows("'22:00 – 6:00'"), ["xxxxxxx 22 6"]);
+    assert_eq!(windows("['Sat-Mon', 'tuesday, Thu 18:00-24:00']"), ["x----xx 0 0", "-x-x--- 18 0"]);
+    for (settings, cause) in [
+        ("off_peak = 'Sat'", "needs a price ceiling"),
+        ("off_peak = '22-6'\nmax_spot_hourly_usd = 1", "cannot have \"22-6\""),
+        ("max_spot_hourly_usd = 1", "applies only off-peak"),
+        ("time_zone = 'Berlin'", "Europe/Berlin"),
+    ] {
+        assert!(batches(settings).unwrap_err().to_string().contains(cause), "{settings}");
+    }
+}

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use ureq::http::{HeaderMap, Request};
 
 #[derive(Clone)]
@@ -67,6 +67,37 @@ impl Client {
         sent.map(Pending)
     }
 
+    pub fn delete(&self, path: &str) -> Reply {
+        self.send("DELETE", path, b"").finish()
+    }
+
+    pub fn upload(&self, content: &[u8]) -> Reply {
+        let part = |name: &str| format!("--edge\r\ncontent-disposition: form-data; name={name}\r\n\r\n");
+        let head = part("\"purpose\"") + "batch\r\n" + &part("\"file\"; filename=\"in.jsonl\"");
+        let form = [head.as_bytes(), content, b"\r\n--edge--\r\n"].concat();
+        self.with_header("content-type", "multipart/form-data; boundary=edge").send("POST", "/v1/files", &form).finish()
+    }
+
+    /// Uploads `content`, makes a batch of it, and returns the batch's path.
+    #[track_caller]
+    pub fn start_batch(&self, endpoint: &str, window: &str, content: &str) -> String {
+        let file = self.upload(content.as_bytes()).ok();
+        let order = json!({ "input_file_id": file["id"], "endpoint": endpoint, "completion_window": window });
+        format!("/v1/batches/{}", self.post("/v1/batches", &order).ok()["id"].as_str().unwrap())
+    }
+
+    /// Waits for a batch to end, and returns it with the lines of its output file and its error file.
+    pub fn batch_outcome(&self, path: &str) -> (Value, Vec<Value>, Vec<Value>) {
+        let has_ended =
+            |batch: &Value| ["completed", "failed", "expired", "cancelled"].iter().any(|end| batch["status"] == *end);
+        let batch = crate::eventually(|| Some(self.get(path).ok()).filter(has_ended));
+        let [output, errors] = ["output_file_id", "error_file_id"].map(|key| {
+            let content = batch[key].as_str().map(|id| self.get(&format!("/v1/files/{id}/content")).body);
+            content.unwrap_or_default().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        });
+        (batch, output, errors)
+    }
+
     /// Posts and reads nothing. Dropping the socket hangs up.
     pub fn post_and_hold(&self, path: &str, body: &Value) -> TcpStream {
         let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
@@ -115,6 +146,17 @@ impl Reply {
         self.body.split_terminator("\n\n").filter_map(|frame| frame.strip_prefix("data: ")).collect()
     }
 
+    /// The data of a stream whose events are named, each for its `type`.
+    #[track_caller]
+    pub fn events(&self) -> Vec<Value> {
+        assert_eq!((self.status, self.header("content-type")), (200, "text/event-stream"), "{}", self.body);
+        let event = |frame: &str| {
+            let (name, data) = frame.strip_prefix("event: ")?.split_once("\ndata: ").unwrap();
+            Some(serde_json::from_str::<Value>(data).unwrap()).inspect(|data| assert_eq!(data["type"], name))
+        };
+        self.body.split_terminator("\n\n").filter_map(event).collect()
+    }
+
     /// The chunks of a stream that ended properly.
     #[track_caller]
     pub fn chunks(&self) -> Vec<Value> {
@@ -136,4 +178,10 @@ impl Reply {
         }
         texts
     }
+}
+
+/// A batch's input, in which each body's `custom_id` is its number.
+pub fn batch_input(endpoint: &str, bodies: impl IntoIterator<Item = Value>) -> String {
+    let line = |(number, body): (usize, _)| json!({ "custom_id": number.to_string(), "method": "POST", "url": endpoint, "body": body });
+    bodies.into_iter().enumerate().map(|numbered| format!("{}\n", line(numbered))).collect()
 }

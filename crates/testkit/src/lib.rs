@@ -55,6 +55,7 @@ pub fn sequence(id: u64, prompt: &[TokenId], max_tokens: usize) -> Sequence {
         max_tokens,
         end_tokens: Vec::new(),
         sampling: Sampling::greedy().into(),
+        grammar: None,
         seed: 0,
         choice: 0,
         logprobs: None,

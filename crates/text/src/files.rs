@@ -17,6 +17,8 @@ pub struct Sources<'a> {
 pub struct TextFiles {
     /// The chat template, and the file that it came from.
     pub template: Option<(&'static str, String)>,
+    /// A second template, which some models have for conversations with tools.
+    pub tool_template: Option<(&'static str, String)>,
     /// By the names that templates use, such as `bos_token`.
     pub special_tokens: BTreeMap<String, String>,
     pub end_tokens: Vec<TokenId>,
@@ -47,14 +49,19 @@ impl TextFiles {
         let template =
             own_file.or(default_template(&config["chat_template"]).map(|source| ("tokenizer_config.json", source)));
         let template = template.map(|(name, source)| (name, source.to_owned()));
-        Ok(Self { template, special_tokens, end_tokens })
+        let for_tools = named_template(&config["chat_template"], "tool_use");
+        let tool_template = for_tools.map(|source| ("tokenizer_config.json", source.to_owned()));
+        Ok(Self { template, tool_template, special_tokens, end_tokens })
     }
 }
 
 /// `chat_template` is one template, or a list of named ones.
 fn default_template(templates: &Value) -> Option<&str> {
-    let Some(named) = templates.as_array() else { return templates.as_str() };
-    named.iter().find(|entry| entry["name"] == "default").or(named.first())?["template"].as_str()
+    templates.as_str().or(named_template(templates, "default")).or(templates[0]["template"].as_str())
+}
+
+fn named_template<'a>(templates: &'a Value, name: &str) -> Option<&'a str> {
+    templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
 }
 
 impl Sources<'_> {

@@ -1,6 +1,9 @@
 //! Everything between a client's text and a model's tokens.
 
+mod chat;
 mod files;
+mod json_scan;
+mod parser;
 mod stop;
 mod template;
 mod tojson;
@@ -10,13 +13,19 @@ mod vocabulary;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use aloft_types::{ApiError, Conversation, Cut, ErrorKind, TokenId};
+use aloft_types::protocol::Spellings;
+use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, Thought, TokenId, ToolFormat};
+use serde_json::json;
 
+pub use chat::Overrides;
+pub use parser::Parser;
 pub use template::ChatTemplate;
 pub use transcriber::Transcriber;
 pub use vocabulary::Vocabulary;
 
+use chat::Chat;
 use files::{Sources, TextFiles};
 use tokenizer::Tokenizer;
 
@@ -31,13 +40,35 @@ pub struct LoadError {
 pub struct ModelText {
     tokenizer: Tokenizer,
     vocabulary: Vocabulary,
-    template: Option<ChatTemplate>,
+    chat: Option<Chat>,
+    /// In its place, when tools are offered.
+    tool_chat: Option<Chat>,
     end_tokens: Vec<TokenId>,
+    spellings: OnceLock<Option<Arc<Spellings>>>,
+}
+
+pub struct ChatPrompt {
+    pub tokens: Vec<TokenId>,
+    pub manner: Manner,
+}
+
+/// How the answer to a prompt will be written.
+#[derive(Debug, Clone, Copy)]
+pub struct Manner {
+    pub thought: Thought,
+    pub tool_format: ToolFormat,
+}
+
+/// That of a prompt which is no chat.
+impl Default for Manner {
+    fn default() -> Self {
+        Self { thought: Thought::Closed, tool_format: ToolFormat::Hermes }
+    }
 }
 
 impl ModelText {
     /// `files` holds each file's contents by its name. Errors name `origin`.
-    pub fn new(origin: &Path, files: &BTreeMap<&'static str, String>) -> Result<Self, LoadError> {
+    pub fn new(origin: &Path, files: &BTreeMap<&'static str, String>, overrides: Overrides) -> Result<Self, LoadError> {
         const TOKENIZER: &str = "tokenizer.json";
         let sources = Sources { origin, files };
         let files = TextFiles::read(&sources)?;
@@ -50,10 +81,16 @@ impl ModelText {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let template = files.template.map(|(name, source)| {
-            ChatTemplate::compile(&source, files.special_tokens).map_err(|error| sources.error(name, error))
-        });
-        Ok(Self { tokenizer, vocabulary, template: template.transpose()?, end_tokens })
+        // A template for tools may well break on a conversation that has none, so it is not tried on one.
+        let chat = |file: Option<(&str, String)>, compile: fn(&str, _) -> Result<ChatTemplate, String>| {
+            let Some((name, source)) = file else { return Ok(None) };
+            let template =
+                compile(&source, files.special_tokens.clone()).map_err(|error| sources.error(name, error))?;
+            Ok(Some(Chat::new(template, &source, overrides)))
+        };
+        let (chat, tool_chat) =
+            (chat(files.template, ChatTemplate::compile)?, chat(files.tool_template, ChatTemplate::parse)?);
+        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, spellings: OnceLock::new() })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
@@ -63,6 +100,11 @@ impl ModelText {
     /// Every token that any of the model's files says ends an answer.
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.end_tokens
+    }
+
+    /// `None` for a model with no end token.
+    pub fn spellings(&self) -> Option<Arc<Spellings>> {
+        self.spellings.get_or_init(|| self.vocabulary.spellings(&self.end_tokens).map(Arc::new)).clone()
     }
 
     /// A raw prompt. It may spell out special tokens, and gets those that the tokenizer adds.
@@ -77,19 +119,35 @@ impl ModelText {
     }
 
     pub fn can_chat(&self) -> bool {
-        self.template.is_some()
+        self.chat.is_some()
     }
 
     /// A conversation, up to where the assistant speaks. Only the template can write special tokens.
-    pub fn encode_chat(&self, conversation: &Conversation, context: usize) -> Result<Vec<TokenId>, ApiError> {
-        let Some(template) = &self.template else {
+    pub fn encode_chat(
+        &self,
+        conversation: &Conversation,
+        format: &Format,
+        context: usize,
+    ) -> Result<ChatPrompt, ApiError> {
+        let for_tools = self.tool_chat.as_ref().filter(|_| !conversation.tools.offered.is_empty());
+        let Some(chat) = for_tools.or(self.chat.as_ref()) else {
             return Err(ApiError::new(ErrorKind::Unsupported, "this model has no chat template; use /v1/completions"));
         };
-        let mut variables = template::variables(conversation);
-        let mark = self.tokenizer.defuse(&mut variables).map_err(untokenizable)?;
-        let text = template.render(&variables)?;
+        if conversation.thinking == Some(true) && !chat.reasons {
+            let message = "reasoning was asked for, and this model does not reason before it answers";
+            return Err(ApiError::new(ErrorKind::Unsupported, message).at("reasoning_effort"));
+        }
+        let mut inputs = json!([template::variables(&chat.adapt(conversation, format)), conversation.prefill]);
+        let mark = self.tokenizer.defuse(&mut inputs).map_err(untokenizable)?;
+        let (text, prefill) = (chat.template.render(&inputs[0])?, inputs[1].as_str().unwrap_or_default());
+        let thought = match chat.thought(&text) {
+            Thought::Possible if !prefill.is_empty() => Thought::Closed,
+            thought => thought,
+        };
+        let text = text + prefill;
         self.check_size(&text, context)?;
-        self.tokenizer.encode_defused(&text, mark).map_err(untokenizable)
+        let tokens = self.tokenizer.encode_defused(&text, mark).map_err(untokenizable)?;
+        Ok(ChatPrompt { tokens, manner: Manner { thought, tool_format: chat.tool_format } })
     }
 
     /// Tokenizing is slow, so text that could not fit even in the longest tokens is refused first.

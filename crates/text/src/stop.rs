@@ -9,16 +9,17 @@ impl StopScanner {
         Self { stops, held: String::new() }
     }
 
-    /// The text that is now safe to send, and whether a stop string follows it.
-    pub fn push(&mut self, text: &str) -> (String, bool) {
+    /// The text that is now safe to send, and which stop string follows it, if one does.
+    pub fn push(&mut self, text: &str) -> (String, Option<usize>) {
         self.held.push_str(text);
-        if let Some(at) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
+        let found = self.stops.iter().enumerate().filter_map(|(which, stop)| Some((self.held.find(stop)?, which)));
+        if let Some((at, which)) = found.min() {
             self.held.truncate(at);
-            return (self.flush(), true);
+            return (self.flush(), Some(which));
         }
         let may_start_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
         let safe = self.held.char_indices().map(|(at, _)| at).find(may_start_stop).unwrap_or(self.held.len());
-        (self.held.drain(..safe).collect(), false)
+        (self.held.drain(..safe).collect(), None)
     }
 
     pub fn flush(&mut self) -> String {
@@ -43,7 +44,7 @@ mod tests {
                 let (text, stopped) = scanner.push(&piece);
                 whole += &piece;
                 sent += &text;
-                stopped
+                stopped.is_some()
             });
             let first_stop = stops.iter().filter_map(|stop| whole.find(stop)).min();
             assert_eq!(stopped, first_stop.is_some());

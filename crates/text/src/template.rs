@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aloft_types::{ApiError, Conversation, Message, Role, ToolCall};
+use aloft_types::{ApiError, Conversation, Message, Role, Tool, ToolCall};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
@@ -26,7 +26,15 @@ struct Raised(String);
 impl ChatTemplate {
     /// Fails on a template that does not parse, or that breaks on the simplest conversation.
     pub fn compile(source: &str, special_tokens: BTreeMap<String, String>) -> Result<Self, String> {
-        let broken = |error: Error| format!("the chat template is broken: {error}");
+        let template = Self::parse(source, special_tokens)?;
+        let greeting = Conversation::from(vec![Message::new(Role::User, "Hello")]);
+        match template.try_render(&variables(&greeting)) {
+            Err(error) if raised(&error).is_none() => Err(broken(error)),
+            _ => Ok(template),
+        }
+    }
+
+    pub(crate) fn parse(source: &str, special_tokens: BTreeMap<String, String>) -> Result<Self, String> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
@@ -41,13 +49,7 @@ impl ChatTemplate {
         // Jinja reads every line ending as a newline.
         let source = without_generation_tags(&source.replace("\r\n", "\n"));
         environment.add_template_owned(NAME, source).map_err(broken)?;
-
-        let template = Self { environment };
-        let greeting = Conversation { messages: vec![Message::new(Role::User, "Hello")], tools: Vec::new() };
-        match template.try_render(&variables(&greeting)) {
-            Err(error) if raised(&error).is_none() => Err(broken(error)),
-            _ => Ok(template),
-        }
+        Ok(Self { environment })
     }
 
     pub fn render(&self, variables: &Value) -> Result<String, ApiError> {
@@ -62,21 +64,29 @@ impl ChatTemplate {
     }
 }
 
+fn broken(error: Error) -> String {
+    format!("the chat template is broken: {error}")
+}
+
 /// A conversation in the shape that templates expect.
-pub(crate) fn variables(conversation: &Conversation) -> Value {
-    let Conversation { messages, tools } = conversation;
-    json!({
+pub(crate) fn variables(Conversation { messages, tools, thinking, .. }: &Conversation) -> Value {
+    let mut variables = json!({
         "messages": messages.iter().map(message).collect::<Value>(),
-        "tools": (!tools.is_empty()).then_some(tools),
+        "tools": (!tools.offered.is_empty()).then(|| tools.offered.iter().map(Tool::definition).collect::<Value>()),
         "documents": null,
         "add_generation_prompt": true,
-    })
+    });
+    if let Some(thinking) = *thinking {
+        variables["enable_thinking"] = thinking.into();
+    }
+    variables
 }
 
 /// Templates test whether a key is there, so empty ones are left out.
 fn message(message: &Message) -> Value {
     let mut fields = json!({ "role": message.role, "content": message.content });
-    for (key, value) in [("name", &message.name), ("tool_call_id", &message.tool_call_id)] {
+    let Message { name, tool_call_id, reasoning, .. } = message;
+    for (key, value) in [("name", name), ("tool_call_id", tool_call_id), ("reasoning_content", reasoning)] {
         if let Some(value) = value {
             fields[key] = json!(value);
         }

@@ -11,7 +11,9 @@ pub struct Transcriber<'a> {
     vocabulary: &'a Vocabulary,
     decoder: Decoder,
     stops: StopScanner,
-    stopped: bool,
+    stopped: Option<usize>,
+    /// Special tokens that mark calls and reasoning are written out.
+    marks: bool,
 }
 
 impl<'a> Transcriber<'a> {
@@ -21,9 +23,15 @@ impl<'a> Transcriber<'a> {
         Self { decoder, ..Self::continuing(vocabulary, stops) }
     }
 
+    /// Writes out the special tokens that a [`Parser`](crate::Parser) or a grammar takes for text.
+    #[must_use]
+    pub fn with_marks(self, marks: bool) -> Self {
+        Self { marks, ..self }
+    }
+
     /// An answer that carries on from its prompt.
     pub fn continuing(vocabulary: &'a Vocabulary, stops: Vec<String>) -> Self {
-        Self { vocabulary, decoder: Decoder::default(), stops: StopScanner::new(stops), stopped: false }
+        Self { vocabulary, decoder: Decoder::default(), stops: StopScanner::new(stops), stopped: None, marks: false }
     }
 
     /// Writes the prompt before the answer: as `text`, where the client gave it as text. `scores`
@@ -52,27 +60,27 @@ impl<'a> Transcriber<'a> {
     /// Special tokens have a logprob but no text.
     pub fn push(&mut self, id: TokenId, score: Option<Score>) -> Delta {
         let Delta { logprobs, .. } = self.unwritten(id, score);
-        let text =
-            if self.vocabulary.is_special(id) { String::new() } else { self.decoder.push(&self.vocabulary.bytes(id)) };
+        let is_silent = self.vocabulary.is_special(id) && !(self.marks && self.vocabulary.is_mark(id));
+        let text = if is_silent { String::new() } else { self.decoder.push(&self.vocabulary.bytes(id)) };
         let (text, stopped) = self.stops.push(&text);
         self.stopped = stopped;
-        Delta { text, logprobs }
+        Delta { text, logprobs, ..Delta::default() }
     }
 
     /// A token's logprob, without its text.
     pub fn unwritten(&self, id: TokenId, score: Option<Score>) -> Delta {
-        Delta { text: String::new(), logprobs: score.map(|score| self.logprob(id, Some(score))).into_iter().collect() }
+        Delta { logprobs: score.map(|score| self.logprob(id, Some(score))).into_iter().collect(), ..Delta::default() }
     }
 
-    /// Whether the last token completed a stop string.
-    pub fn stopped(&self) -> bool {
+    /// The stop string that the last token completed.
+    pub fn stopped(&self) -> Option<usize> {
         self.stopped
     }
 
     /// The text that was held back. A character that was cut short becomes U+FFFD.
     pub fn finish(&mut self) -> Delta {
-        let text = if self.stopped { String::new() } else { self.stops.flush() + &self.decoder.finish() };
-        Delta { text, logprobs: Vec::new() }
+        let text = if self.stopped.is_some() { String::new() } else { self.stops.flush() + &self.decoder.finish() };
+        Delta { text, ..Delta::default() }
     }
 
     fn logprob(&self, id: TokenId, score: Option<Score>) -> TokenLogprob {

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aloft_types::TokenId;
+use aloft_types::protocol::Spellings;
+use aloft_types::{Named, Thought, TokenId, ToolFormat};
 use serde_json::Value;
 
 pub struct Vocabulary {
@@ -53,12 +54,28 @@ impl Vocabulary {
         self.tokens.get(id as usize).is_some_and(|token| token.special)
     }
 
+    /// Whether it opens or closes a tool call or reasoning.
+    pub(crate) fn is_mark(&self, id: TokenId) -> bool {
+        let openers = ToolFormat::ALL.iter().map(|format| format.opener());
+        let others = [ToolFormat::HERMES_CLOSER, ToolFormat::MISTRAL_ARGUMENTS, ToolFormat::MISTRAL_ID];
+        let bytes = self.bytes(id);
+        openers.chain(others).chain([Thought::OPENER, Thought::CLOSER]).any(|mark| *mark.as_bytes() == *bytes)
+    }
+
+    /// `None` if no end token is in the vocabulary, so that a grammar could never end an answer.
+    pub(crate) fn spellings(&self, end_tokens: &[TokenId]) -> Option<Spellings> {
+        let spelling = |id| if self.is_special(id) && !self.is_mark(id) { Arc::default() } else { self.bytes(id) };
+        let count = self.tokens.len() as TokenId;
+        let end_tokens: Vec<TokenId> = end_tokens.iter().copied().filter(|&id| id < count).collect();
+        (!end_tokens.is_empty()).then(|| Spellings { tokens: (0..count).map(spelling).collect(), end_tokens })
+    }
+
     pub(crate) fn longest_token(&self) -> usize {
         self.longest_token
     }
 
     /// Whether a text's first token carries a space that is not part of the text.
-    pub(crate) fn has_leading_space(&self) -> bool {
+    pub fn has_leading_space(&self) -> bool {
         self.leading_space
     }
 }

@@ -31,8 +31,33 @@ pub enum Event {
 /// may be the start of a character or of a stop string.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Delta {
+    pub part: Part,
     pub text: String,
     pub logprobs: Vec<TokenLogprob>,
+}
+
+impl Delta {
+    pub fn new(part: Part, text: impl Into<String>) -> Self {
+        Self { part, text: text.into(), logprobs: Vec::new() }
+    }
+}
+
+/// What a delta's text is. A call's deltas come together, with no other part between them.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Part {
+    #[default]
+    Text,
+    Reasoning,
+    Arguments(Arc<Call>),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Call {
+    /// Among its choice's calls.
+    pub index: usize,
+    pub name: String,
+    /// An upstream's. Ours are made for each reply, so that a cached answer repeats none.
+    pub id: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -54,7 +79,12 @@ pub struct Candidate {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FinishReason {
     Stop,
+    /// Which of the request's stop strings.
+    StopString(usize),
     Length,
+    ToolCalls,
+    /// By an upstream's content filter.
+    Filtered,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -63,6 +93,8 @@ pub struct Usage {
     /// Prompt tokens that a cache spared the engine.
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// Those of them that went on reasoning.
+    pub reasoning_tokens: usize,
     /// `None` where no price is configured.
     pub cost: Option<NanoUsd>,
 }
@@ -89,19 +121,28 @@ pub struct Answer {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Choice {
-    pub content: Delta,
+    /// Each is a run of deltas of one part, joined.
+    pub blocks: Vec<Delta>,
     pub vector: Arc<[f32]>,
     pub finish: Option<FinishReason>,
+}
+
+impl Choice {
+    pub fn add(&mut self, delta: Delta) {
+        match self.blocks.last_mut().filter(|block| block.part == delta.part) {
+            Some(block) => {
+                block.text.push_str(&delta.text);
+                block.logprobs.extend(delta.logprobs);
+            }
+            None => self.blocks.push(delta),
+        }
+    }
 }
 
 impl Answer {
     pub fn absorb(&mut self, event: Event) {
         match event {
-            Event::Delta { choice, delta } => {
-                let content = &mut self.choice(choice).content;
-                content.text.push_str(&delta.text);
-                content.logprobs.extend(delta.logprobs);
-            }
+            Event::Delta { choice, delta } => self.choice(choice).add(delta),
             Event::Finish { choice, reason } => self.choice(choice).finish = Some(reason),
             Event::Vector { choice, values } => self.choice(choice).vector = values,
             Event::Foreign(part) => self.foreign.push(part),

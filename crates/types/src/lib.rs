@@ -1,21 +1,25 @@
 //! The vocabulary that the other crates share. Nothing here does I/O.
 
 pub mod arithmetic;
+mod conversation;
 mod error;
 mod event;
 pub mod model;
 mod money;
+mod off_peak;
 mod pool;
 pub mod protocol;
 mod request;
 mod settings;
 mod workload;
 
+pub use conversation::{Conversation, Message, Role, Thought, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
 pub use error::{ApiError, ErrorKind};
-pub use event::{Answer, Candidate, Choice, Delta, Event, FinishReason, TokenLogprob, Usage};
+pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
+pub use off_peak::{OffPeak, Window};
 pub use pool::{Hardware, Pool, Programs, Provider, Tier, WhenIdle};
-pub use request::{Conversation, Cut, Input, Message, Prompt, Request, Role, Sampling, Texts, ToolCall};
+pub use request::{Cut, Format, Input, Prompt, Request, Sampling, Texts};
 pub use settings::{BatchLimits, Kernels, Named, Precision, Replication, Slo, Source, Span};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 

@@ -10,7 +10,7 @@ use crate::model::Speed;
 use crate::{BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, Precision, Priority, Sampling, Source, TokenId};
 
 /// Raise it with any change to a type in this file, or to one that they hold.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The gateway's first word.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -40,6 +40,8 @@ pub struct SequenceId(pub u64);
 pub enum Command {
     /// Sequences that join the queue together.
     Start(Vec<Sequence>),
+    /// Comes before the first sequence with a grammar. It is forgotten when its model is no longer held.
+    Spell { model: String, spellings: Arc<Spellings> },
     /// Ends a sequence before the next step. One that has already ended is ignored.
     Cancel(SequenceId),
     /// Every model that the worker is to have. It unloads the others first, and answers for each of these.
@@ -118,6 +120,8 @@ pub struct Sequence {
     pub max_tokens: usize,
     pub end_tokens: Vec<TokenId>,
     pub sampling: Arc<Sampling>,
+    /// In llguidance's Lark syntax.
+    pub grammar: Option<Arc<str>>,
     pub seed: u64,
     /// Which of its prompt's `n` answers this is.
     pub choice: usize,
@@ -125,6 +129,15 @@ pub struct Sequence {
     pub logprobs: Option<usize>,
     /// Report the logprobs of the prompt's tokens too.
     pub score_prompt: bool,
+}
+
+/// What a grammar needs to know of a vocabulary.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Spellings {
+    /// What each token adds to an answer's text. One that adds nothing is never allowed.
+    pub tokens: Vec<Arc<[u8]>>,
+    /// At least one, and all among `tokens`.
+    pub end_tokens: Vec<TokenId>,
 }
 
 /// What happened to each sequence during one turn of the worker's loop.
@@ -154,6 +167,8 @@ pub enum Update {
 pub enum Ending {
     Finished(FinishReason),
     Cancelled,
+    /// Its grammar proved too much to follow.
+    Unenforceable(String),
     Failed(String),
 }
 

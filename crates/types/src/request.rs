@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::TokenId;
+use crate::{Conversation, TokenId};
 
 /// A validated request, whatever wire format it came in.
 ///
@@ -16,6 +16,9 @@ pub struct Request {
     pub choices: usize,
     /// `None` runs to the end token or the end of the context.
     pub max_tokens: Option<usize>,
+    /// A `max_tokens` that the context has no room for is lowered, and not refused.
+    pub cap_yields: bool,
+    pub format: Format,
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub stop: Vec<String>,
@@ -33,6 +36,8 @@ impl Request {
             input,
             choices: 1,
             max_tokens: None,
+            cap_yields: false,
+            format: Format::Text,
             sampling: Sampling::greedy(),
             seed: None,
             stop: Vec::new(),
@@ -49,6 +54,10 @@ impl Request {
             Input::Prompts(prompts) => prompts.len() * self.choices,
             Input::Texts(texts) => texts.texts.len(),
         }
+    }
+
+    pub fn conversation(&self) -> Option<&Conversation> {
+        if let Input::Chat(conversation) = &self.input { Some(conversation) } else { None }
     }
 
     /// Whether asking again would give the same answer.
@@ -117,43 +126,15 @@ impl Prompt {
     }
 }
 
+/// What the text of an answer must be.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    /// Tool definitions, as the client wrote them.
-    pub tools: Vec<Value>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-    pub name: Option<String>,
-    pub tool_calls: Vec<ToolCall>,
-    pub tool_call_id: Option<String>,
-}
-
-impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), name: None, tool_calls: Vec::new(), tool_call_id: None }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-    Tool,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct ToolCall {
-    pub id: String,
-    pub name: String,
-    /// JSON text, though a model may have written it badly.
-    pub arguments: String,
+pub enum Format {
+    #[default]
+    Text,
+    /// Any JSON object.
+    Object,
+    /// JSON that follows this schema, which is an object.
+    Schema(Value),
 }
 
 /// How a token is picked from the logits. The default leaves the model's distribution as it is.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use aloft_text::{ModelText, Transcriber};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, Conversation, Cut, Priority, Sampling, TokenId};
+use aloft_types::{BatchLimits, Conversation, Cut, Format, Priority, Sampling, TokenId};
 use aloft_worker::Engine;
 
 use crate::agreement::{Agreement, Trace};
@@ -67,9 +67,9 @@ impl<'a> Subject<'a> {
             let tokens = match document {
                 Some(document) => text.encode_texts(Some(&joined(case)), &document, Cut::at(context)),
                 _ if answer_tokens == 0 => text.encode_texts(None, &joined(case), Cut::at(context)),
-                _ if text.can_chat() => {
-                    text.encode_chat(&Conversation { messages: case.messages.clone(), tools: Vec::new() }, context)
-                }
+                _ if text.can_chat() => text
+                    .encode_chat(&Conversation::from(case.messages.clone()), &Format::Text, context)
+                    .map(|prompt| prompt.tokens),
                 _ => text.encode_prompt(&joined(case), context),
             };
             match tokens.map_err(|error| format!("the prompt on {}: {error}", case.place))? {
@@ -149,12 +149,13 @@ impl<'a> Subject<'a> {
                 max_tokens: self.answer_tokens,
                 end_tokens: self.text.end_tokens().to_vec(),
                 sampling: Sampling::greedy().into(),
+                grammar: None,
                 seed: 0,
                 choice: 0,
                 logprobs: None,
                 score_prompt: false,
             };
-            engine.start(sequence, &mut report);
+            engine.start(sequence, None, &mut report);
         }
         let (started, mut answers) = (Instant::now(), vec![Vec::new(); self.prompts.len()]);
         while engine.urgency().is_some() {

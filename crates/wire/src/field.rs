@@ -79,6 +79,40 @@ impl<'a> Field<'a> {
         self.value.as_str().map(str::to_owned).ok_or_else(|| self.expected("a string"))
     }
 
+    pub fn one_of(self, words: &[&'static str]) -> Result<&'static str, ApiError> {
+        let word = words.iter().copied().find(|&word| self.value == word);
+        word.ok_or_else(|| self.expected(format!("one of: {}", words.join(", "))))
+    }
+
+    /// Refuses the field `key`, unless it asks for nothing.
+    pub fn refuse(&self, key: &str, reason: &str) -> Result<(), ApiError> {
+        let field = self.get(key);
+        if field.is_blank() { Ok(()) } else { Err(field.unsupported(reason)) }
+    }
+
+    pub fn is_blank(self) -> bool {
+        let value = self.value;
+        value.is_null() || *value == false || *value == 0 || value == "" || value.as_array().is_some_and(Vec::is_empty)
+    }
+
+    /// A string, or a list of parts that each have their text under `text`, or `refusal`. They are joined by
+    /// newlines, as vLLM joins them.
+    pub fn text(self) -> Result<String, ApiError> {
+        let part = |part: Field<'_>| match part.object()?.get("type").and_then(Value::as_str) {
+            Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
+                part.get("text").string()
+            }
+            Some("refusal") => part.get("refusal").string(),
+            Some(_) => Err(part.unsupported("this model reads text parts only, not images, audio or files")),
+            None => Err(part.get("type").expected("\"text\"")),
+        };
+        match self.value {
+            Value::String(text) => Ok(text.clone()),
+            Value::Array(_) => Ok(self.list(part)?.join("\n")),
+            _ => Err(self.expected("a string or a list of text parts")),
+        }
+    }
+
     pub fn object(self) -> Result<&'a Map<String, Value>, ApiError> {
         self.value.as_object().ok_or_else(|| self.expected("an object"))
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use aloft_grammar::Constraint;
 use aloft_scheduler::{Arrival, Load, Planned, Scheduler};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Speed, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
@@ -42,7 +43,7 @@ impl Engine {
         self.scheduler.load()
     }
 
-    pub fn start(&mut self, sequence: Sequence, report: &mut Report) {
+    pub fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
         let id = sequence.id;
         let room = self.scheduler.longest_sequence();
         let ending = if sequence.prompt.is_empty() || sequence.prompt.len() + sequence.max_tokens > room {
@@ -55,7 +56,7 @@ impl Engine {
             let logits_from = if sequence.score_prompt { 0 } else { tokens.len() - 1 };
             let (workload, priority) = (sequence.workload.clone(), sequence.priority);
             self.scheduler.add(Arrival { id, workload, priority, tokens, logits_from });
-            self.generations.insert(id, Generation::new(sequence));
+            self.generations.insert(id, Generation::new(sequence, constraint));
             return;
         };
         report.push((id, Update::Ended(ending)));

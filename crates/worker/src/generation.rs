@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use aloft_grammar::Constraint;
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{DeviceTime, FinishReason, TokenId};
 
@@ -12,6 +13,7 @@ use crate::sampler::Sampler;
 pub struct Generation {
     sequence: Sequence,
     sampler: Sampler,
+    constraint: Option<Constraint>,
     started: bool,
 }
 
@@ -21,8 +23,8 @@ pub enum Outcome {
 }
 
 impl Generation {
-    pub fn new(sequence: Sequence) -> Self {
-        Self { sampler: Sampler::new(&sequence), sequence, started: false }
+    pub fn new(sequence: Sequence, constraint: Option<Constraint>) -> Self {
+        Self { sampler: Sampler::new(&sequence), sequence, constraint, started: false }
     }
 
     /// Something to report the first time that the sequence is in a step, which begins at `position`.
@@ -56,12 +58,19 @@ impl Generation {
         }
 
         if generated.len() < *max_tokens {
-            let token = self.sampler.sample(logits, position + 1);
+            let masked = match self.constraint.as_mut().map(|constraint| constraint.mask(logits)).transpose() {
+                Ok(masked) => masked,
+                Err(problem) => return Some(Outcome::End(Ending::Unenforceable(problem))),
+            };
+            let token = self.sampler.sample(masked.as_deref().unwrap_or(logits), position + 1);
             generated.push(token);
             report
                 .push((*id, Update::Token { id: token, score: logprobs.map(|top| logits::score(logits, token, top)) }));
             if end_tokens.contains(&token) {
                 return Some(Outcome::End(Ending::Finished(FinishReason::Stop)));
+            }
+            if let Some(Err(problem)) = self.constraint.as_mut().map(|constraint| constraint.advance(token)) {
+                return Some(Outcome::End(Ending::Unenforceable(problem)));
             }
             if generated.len() < *max_tokens {
                 return Some(Outcome::Continue(token));

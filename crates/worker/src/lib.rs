@@ -5,6 +5,7 @@
 
 mod engine;
 mod generation;
+mod grammars;
 mod logits;
 pub mod remote;
 mod sampler;
@@ -16,12 +17,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
+use aloft_grammar::Constraint;
 use aloft_types::Priority;
 use aloft_types::model::Model;
-use aloft_types::protocol::{Command, Ending, Message, Replica, Report, Update};
+use aloft_types::protocol::{Command, Ending, Message, Replica, Report, Sequence, Update};
 
 pub use engine::{Engine, measure_speed};
 
+use grammars::{Compiled, Grammars};
 use shelf::Shelf;
 
 /// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
@@ -41,14 +44,15 @@ enum Input {
     Command(Command),
     Connect(Outlet),
     Loaded(Replica, Result<Box<dyn Model>, String>),
+    Compiled(u64, Vec<Compiled>),
     Stop,
 }
 
 impl Worker {
     pub fn spawn(loader: Loader) -> std::io::Result<Self> {
         let ((inputs, inbox), pulse) = (mpsc::channel(), Arc::<Pulse>::default());
-        let steps =
-            Steps { shelf: Shelf::new(loader, inputs.clone()), outlet: Box::new(drop), pulse: Arc::clone(&pulse) };
+        let (shelf, grammars) = (Shelf::new(loader, inputs.clone()), Grammars::spawn(inputs.clone())?);
+        let steps = Steps { shelf, grammars, outlet: Box::new(drop), pulse: Arc::clone(&pulse) };
         let thread = thread::Builder::new().name("worker".into()).spawn(move || steps.run(&inbox))?;
         Ok(Self { inputs, thread, pulse })
     }
@@ -84,6 +88,7 @@ struct Pulse(AtomicU32);
 
 struct Steps {
     shelf: Shelf,
+    grammars: Grammars,
     outlet: Outlet,
     pulse: Arc<Pulse>,
 }
@@ -97,7 +102,9 @@ impl Steps {
                 Some(Input::Stop) => return,
                 Some(Input::Command(command)) => self.obey(command),
                 Some(Input::Loaded(replica, outcome)) => self.shelf.receive(replica, outcome, &mut self.outlet),
+                Some(Input::Compiled(epoch, compiled)) => self.start_compiled(epoch, compiled),
                 Some(Input::Connect(outlet)) => {
+                    self.grammars.cancel_all();
                     self.shelf.engines().for_each(|engine| engine.end_all(&mut Report::new()));
                     self.outlet = outlet;
                 }
@@ -121,22 +128,44 @@ impl Steps {
         let mut report = Report::new();
         match command {
             Command::Start(sequences) => {
-                for sequence in sequences {
-                    if let Some(engine) = self.shelf.engine(&sequence.model) {
-                        engine.start(sequence, &mut report);
-                    } else {
-                        let ending = Ending::Failed(format!("the model `{}` is not loaded", sequence.model));
-                        report.push((sequence.id, Update::Ended(ending)));
-                    }
+                let (bound, free): (Vec<_>, _) = sequences.into_iter().partition(|sequence| sequence.grammar.is_some());
+                free.into_iter().for_each(|sequence| self.start(sequence, None, &mut report));
+                if !bound.is_empty() {
+                    self.grammars.compile(bound);
                 }
             }
+            Command::Spell { model, spellings } => self.grammars.learn(model, spellings),
+            Command::Cancel(id) if self.grammars.cancel(id) => report.push((id, Update::Ended(Ending::Cancelled))),
             Command::Cancel(id) => {
                 self.shelf.engines().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report))
             }
-            Command::Hold(replicas) => self.shelf.hold(replicas, &mut self.outlet),
-            Command::Dismiss => self.shelf.hold(Vec::new(), &mut self.outlet),
+            Command::Hold(replicas) => {
+                self.grammars.keep(&replicas);
+                self.shelf.hold(replicas, &mut self.outlet);
+            }
+            Command::Dismiss => self.obey(Command::Hold(Vec::new())),
         }
         send(&mut self.outlet, report);
+    }
+
+    fn start_compiled(&mut self, epoch: u64, compiled: Vec<Compiled>) {
+        let mut report = Report::new();
+        for (sequence, constraint) in self.grammars.receive(epoch, compiled) {
+            match constraint {
+                Ok(constraint) => self.start(sequence, Some(constraint), &mut report),
+                Err(problem) => report.push((sequence.id, Update::Ended(Ending::Unenforceable(problem)))),
+            }
+        }
+        send(&mut self.outlet, report);
+    }
+
+    fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
+        if let Some(engine) = self.shelf.engine(&sequence.model) {
+            engine.start(sequence, constraint, report);
+        } else {
+            let ending = Ending::Failed(format!("the model `{}` is not loaded", sequence.model));
+            report.push((sequence.id, Update::Ended(ending)));
+        }
     }
 }
 
@@ -147,5 +176,9 @@ fn send(outlet: &mut Outlet, report: Report) {
 }
 
 fn outranks(input: &Input, priority: Priority) -> bool {
-    matches!(input, Input::Command(Command::Start(sequences)) if sequences.iter().any(|sequence| sequence.priority < priority))
+    match input {
+        Input::Command(Command::Start(sequences)) => sequences.iter().any(|sequence| sequence.priority < priority),
+        Input::Compiled(_, compiled) => compiled.iter().any(|(sequence, _)| sequence.priority < priority),
+        _ => false,
+    }
 }

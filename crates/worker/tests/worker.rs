@@ -12,7 +12,7 @@ fn engine(model: Scripted, kv_pages: usize) -> Engine {
 
 fn run(engine: &mut Engine, sequences: impl IntoIterator<Item = Sequence>) -> Report {
     let mut report = Report::new();
-    sequences.into_iter().for_each(|sequence| engine.start(sequence, &mut report));
+    sequences.into_iter().for_each(|sequence| engine.start(sequence, None, &mut report));
     while engine.urgency().is_some() {
         engine.step(&mut |more| report.extend(more), &mut |_| false);
     }

@@ -17,7 +17,12 @@ fn request(number: usize, run: &str) -> Value {
         "model": "m", "prompt": format!("Story {number}: once"), "max_tokens": 8 + number % 9, "seed": number, "ignore_eos": true,
         "stream": true, "stream_options": { "include_usage": true }, "metadata": { "run": run },
     });
-    let (field, value) = match number % 5 {
+    let (field, value) = match number % 6 {
+        5 => {
+            request["ignore_eos"] = false.into();
+            let schema = json!({ "type": "array", "items": { "enum": ["north", "south", 7] }, "minItems": 20 });
+            ("response_format", json!({ "type": "json_schema", "json_schema": { "schema": schema } }))
+        }
         0 => ("temperature", json!(0)),
         1 => ("n", json!(2)),
         2 => ("frequency_penalty", json!(1.5)),

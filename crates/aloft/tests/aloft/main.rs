@@ -1,6 +1,7 @@
 //! The program as users run it, and the engine on real weights.
 
 mod accounts;
+mod batches;
 mod cli;
 mod cost;
 mod failover;

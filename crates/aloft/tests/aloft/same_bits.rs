@@ -63,7 +63,7 @@ fn check(precision: Precision, seeds: u64) {
     for request in requests() {
         // Scoring a prompt recomputes all of it, so each of these starts cold.
         let mut own = Report::new();
-        alone.start(Sequence { score_prompt: true, ..request.clone() }, &mut own);
+        alone.start(Sequence { score_prompt: true, ..request.clone() }, None, &mut own);
         while alone.urgency().is_some() {
             alone.step(&mut |more| own.extend(more), &mut |_| false);
         }
@@ -83,7 +83,7 @@ fn check(precision: Precision, seeds: u64) {
         random.shuffle(&mut waiting);
         while !(waiting.is_empty() && crowded.urgency().is_none()) {
             if let Some(request) = waiting.pop_if(|_| random.bool()) {
-                crowded.start(request, &mut report);
+                crowded.start(request, None, &mut report);
             }
             // Now and then, a step is given up between two layers.
             crowded.step(&mut |more| report.extend(more), &mut |_| random.u8(..200) == 0);

@@ -105,7 +105,7 @@ impl Accounts {
         if holder.pool().is_some() { &self.join_tokens } else { &self.keys }
     }
 
-    fn tenant(&self, name: &str) -> Result<Arc<Tenant>, ApiError> {
+    pub(crate) fn tenant(&self, name: &str) -> Result<Arc<Tenant>, ApiError> {
         let tenants = self.tenants.read();
         tenants.get(name).cloned().ok_or_else(|| {
             let known = tenants.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");

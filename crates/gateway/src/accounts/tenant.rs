@@ -52,6 +52,10 @@ impl Tenant {
         self.account.lock().enter(Timestamp::now())
     }
 
+    pub fn check_budget(&self) -> Result<(), ApiError> {
+        self.account.lock().check_budget(Timestamp::now(), None)
+    }
+
     pub fn reserve(&self, estimate: Estimate) -> Result<Reservation, ApiError> {
         self.account.lock().reserve(Timestamp::now(), estimate)
     }

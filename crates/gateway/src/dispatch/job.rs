@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_policy::fleet::{Ask, JobId, MachineId};
-use aloft_types::protocol::{Command, Sequence, SequenceId, Update};
+use aloft_types::protocol::{Command, Sequence, SequenceId, Spellings, Update};
 use jiff::Timestamp;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -13,6 +13,8 @@ use super::{Dispatcher, Host, State};
 pub struct Job<'a> {
     dispatcher: &'a Dispatcher,
     id: JobId,
+    /// For a job with a grammar.
+    spellings: Option<Arc<Spellings>>,
 }
 
 /// Some of a job's sequences, on one worker.
@@ -37,8 +39,8 @@ pub(super) struct Running {
 }
 
 impl Dispatcher {
-    pub(crate) fn open_job(&self, ask: Ask) -> Job<'_> {
-        Job { dispatcher: self, id: self.state.lock().fleet.arrive(Timestamp::now(), ask) }
+    pub(crate) fn open_job(&self, ask: Ask, spellings: Option<Arc<Spellings>>) -> Job<'_> {
+        Job { dispatcher: self, id: self.state.lock().fleet.arrive(Timestamp::now(), ask), spellings }
     }
 }
 
@@ -78,6 +80,11 @@ impl Job<'_> {
         }
         let ids = sequences.iter().map(|(number, sequence)| (*number, sequence.id)).collect();
         state.attempts.insert(self.id, Running { machine, sequences: ids });
+        if let Some((spellings, (_, first))) = self.spellings.as_ref().zip(sequences.first())
+            && link.spelled.insert(first.model.clone())
+        {
+            link.send(Command::Spell { model: first.model.clone(), spellings: Arc::clone(spellings) });
+        }
         link.send(Command::Start(sequences.drain(..).map(|(_, sequence)| sequence).collect()));
         Some(Attempt { host: Arc::clone(&link.host), updates })
     }

@@ -14,9 +14,9 @@ use std::time::Duration;
 
 use aloft_fleet::{News, Reconciler, Site};
 use aloft_ledger::{Ledger, Recorder, Rental};
-use aloft_policy::fleet::{Action, Contract, Coverage, Decision, Fleet, JobId, MachineId, Shape};
+use aloft_policy::fleet::{Action, Chore, Contract, Coverage, Decision, Fleet, JobId, MachineId, Shape};
 use aloft_types::protocol::Command;
-use aloft_types::{Named, Pool, Tier};
+use aloft_types::{Named, OffPeak, Pool, Tier};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::unbounded_channel;
@@ -139,6 +139,10 @@ impl Dispatcher {
         self.state.lock().fleet.coverage(model)
     }
 
+    pub(crate) fn set_chores(&self, chores: Vec<Chore>, off_peak: Option<OffPeak>) {
+        self.update(|state, _| state.fleet.set_chores(chores, off_peak));
+    }
+
     /// Completes after the next tick.
     pub(crate) fn ticks(&self) -> watch::Receiver<()> {
         self.ticked.subscribe()
@@ -178,11 +182,11 @@ impl Dispatcher {
                     }
                 }
                 Action::Hold(id, models) => {
-                    if let Some(link) = state.links.get(&id) {
-                        link.send(Command::Hold(
-                            models.iter().filter_map(|&model| state.layout.replica(link, model)).collect(),
-                        ));
-                    }
+                    let Some(link) = state.links.get_mut(&id) else { continue };
+                    let replicas: Vec<_> =
+                        models.iter().filter_map(|&model| state.layout.replica(link, model)).collect();
+                    link.spelled.retain(|model| replicas.iter().any(|replica| replica.model == *model));
+                    link.send(Command::Hold(replicas));
                 }
                 Action::Recall(job) => state.cancel(job),
                 Action::Tell(decision) => self.tell(state, decision),

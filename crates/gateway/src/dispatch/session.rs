@@ -1,6 +1,6 @@
 //! A worker's side of the dispatcher: joining, reporting and leaving.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use aloft_fleet::Fits;
@@ -39,6 +39,8 @@ pub(super) struct Link {
     /// For each version that fits, or did when it was loaded.
     pub kv_pages: HashMap<usize, usize>,
     pub routes: HashMap<SequenceId, Route>,
+    /// The versions whose vocabularies the worker has been sent.
+    pub spelled: HashSet<String>,
     commands: Box<dyn Fn(Command) + Send>,
     /// Tells this link from an earlier one of the same machine.
     serial: u64,
@@ -151,6 +153,7 @@ impl Dispatcher {
                 memory_bytes,
                 kv_pages: HashMap::new(),
                 routes: HashMap::new(),
+                spelled: HashSet::new(),
                 commands: Box::new(commands),
                 serial: state.serial,
             };

@@ -11,12 +11,10 @@ use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{App, Failure};
+use super::{Answer, App, unstoppable};
 use crate::AdminCall;
-
-type Answer = Result<Json<Value>, Failure>;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -34,10 +32,8 @@ pub fn routes() -> Router<App> {
         .route("/admin/workers/{id}", delete(drain))
 }
 
-/// The call runs as a task of its own, so a hang-up cannot leave a change half made.
 async fn answer(State(App { gateway, .. }): State<App>, call: AdminCall) -> Answer {
-    let outcome = tokio::spawn(async move { gateway.accounts.administer(call).await }).await;
-    Ok(Json(outcome.map_err(|error| ApiError::new(ErrorKind::Internal, error.to_string()))??))
+    Ok(Json(unstoppable(async move { gateway.accounts.administer(call).await }).await?))
 }
 
 async fn with_body<T: DeserializeOwned>(app: State<App>, body: Body, call: fn(T) -> AdminCall) -> Answer {

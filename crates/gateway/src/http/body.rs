@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aloft_types::{ApiError, ErrorKind};
-use axum::body::Body;
+use axum::body::{Body, BodyDataStream};
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
 
@@ -47,12 +47,15 @@ impl BodyLimits {
                     "too many large requests are arriving at once; try again shortly",
                 )
             };
-            // Most clients read no reply until they have sent everything, and would see only a reset.
             drop((bytes, room));
-            let _ =
-                tokio::time::timeout(READ_LIMIT / 6, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
+            discard(chunks).await;
             return Err(refusal);
         }
         Ok(bytes)
     }
+}
+
+/// Most clients read no reply until they have sent everything, and would see only a reset.
+pub async fn discard(mut chunks: BodyDataStream) {
+    let _ = tokio::time::timeout(READ_LIMIT / 6, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
 }

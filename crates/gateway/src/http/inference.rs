@@ -2,24 +2,25 @@
 
 use std::convert::Infallible;
 
-use aloft_types::{Answer, ApiError, Event, Tags};
-use aloft_wire::{Endpoint, Envelope, Heading, Render, openai};
-use axum::body::Bytes;
+use aloft_types::{ApiError, Tags};
+use aloft_wire::{Endpoint, Envelope, Frame};
+use axum::Json;
+use axum::body::{Body, Bytes};
 use axum::extract::{Extension, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use serde_json::json;
 
 use super::layers::RequestId;
-use super::{App, Failure};
+use super::{Answer, App, Failure};
 use crate::accounts::Caller;
-use crate::answer::Begun;
 use crate::backlog::{Backlog, Unread};
 use crate::cache::CacheControl;
 use crate::record::Record;
-use crate::transcript::Reader;
+use crate::reply::Reply;
 
 const TAGS_HEADER: &str = "x-aloft-tags";
 
@@ -30,7 +31,7 @@ pub async fn handle(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, Failure> {
-    let record = app.gateway.open_record(id, caller);
+    let record = app.gateway.open_record(id, caller, None);
     Ok(respond(endpoint, &app, request, &record).await.inspect_err(|error| record.note_failure(error))?)
 }
 
@@ -50,35 +51,36 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, record: &Recor
     let (tags, envelope) = parsed?;
     record.note(|facts| facts.tags = tags);
 
-    let Begun { model, reader, render, cache, origin } =
-        app.gateway.begin(&envelope, cache_control(&headers), record).await?;
-    let heading = envelope.heading(record.request_id(), jiff::Timestamp::now().as_second(), &model, origin.fingerprint);
-    let body = if envelope.stream {
-        streamed(reader, render, heading)
-    } else {
-        drop(envelope);
-        whole(reader, &*render, &heading, &record.tenant().backlog).await?
-    };
-    Ok(([("x-aloft-cache", cache.name()), ("x-aloft-worker", &origin.worker)], body).into_response())
+    let is_stream = envelope.stream;
+    let reply = app.gateway.reply(envelope, cache_control(&headers), record).await?;
+    let headers = [("x-aloft-cache", reply.cache.name().to_owned()), ("x-aloft-worker", reply.worker.to_string())];
+    if is_stream {
+        return Ok((headers, streamed(reply)).into_response());
+    }
+    let body = counted(reply.whole().await?, &record.tenant().backlog);
+    record.commit().await?;
+    Ok((headers, body).into_response())
 }
 
-async fn whole(
-    mut reader: Reader,
-    render: &dyn Render,
-    heading: &Heading,
-    backlog: &Backlog,
-) -> Result<Response, ApiError> {
-    let mut answer = Answer::default();
-    loop {
-        let event = reader.next().await?;
-        let done = matches!(event, Event::Done(_));
-        answer.absorb(event);
-        if done {
-            let json = render.whole(heading, &answer);
-            let body = Bytes::from_owner(CountedBody { _unread: backlog.hold(json.len()), json });
-            return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
-        }
-    }
+/// It costs nothing, and counts only against the limit on requests.
+pub async fn count_tokens(
+    endpoint: Endpoint,
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Answer {
+    let body = app.bodies.read(body).await?;
+    caller.tenant.enter()?;
+    let tokens = app.gateway.count_tokens(Envelope::parse_input(endpoint, &body)?, &caller.tenant).await?;
+    Ok(Json(match endpoint {
+        Endpoint::Responses => json!({ "object": "response.input_tokens", "input_tokens": tokens }),
+        _ => json!({ "input_tokens": tokens }),
+    }))
+}
+
+pub fn counted(json: String, backlog: &Backlog) -> Response {
+    let body = Bytes::from_owner(CountedBody { _unread: backlog.hold(json.len()), json });
+    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
 /// Counts against its workload's backlog until the socket has taken it.
@@ -93,19 +95,16 @@ impl AsRef<[u8]> for CountedBody {
     }
 }
 
-/// A stream that fails ends in an error frame, with no `[DONE]` to make it look finished.
-fn streamed(reader: Reader, render: Box<dyn Render>, heading: Heading) -> Response {
-    let opening = render.opening_frames(&heading);
-    let rest = stream::unfold(Some((reader, render, heading)), |state| async {
-        let (mut reader, mut render, heading) = state?;
-        Some(match reader.next().await {
-            Ok(event @ Event::Done(_)) => (render.frames(&heading, &event), None),
-            Ok(event) => (render.frames(&heading, &event), Some((reader, render, heading))),
-            Err(error) => (vec![openai::error(&error).to_string()], None),
-        })
+fn streamed(mut reply: Reply) -> Response {
+    let opening = reply.opening_frames();
+    let rest = stream::unfold(Some(reply), |reply| async {
+        let mut reply = reply?;
+        let (frames, is_over) = reply.frames().await;
+        Some((frames, (!is_over).then_some(reply)))
     });
-    let frames = stream::iter(opening).chain(rest.flat_map(stream::iter));
-    let events = frames.map(|frame| Ok::<_, Infallible>(sse::Event::default().data(frame)));
+    let events = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(|Frame { name, data }| {
+        Ok::<_, Infallible>(name.into_iter().fold(sse::Event::default(), sse::Event::event).data(data))
+    });
     // The header stops nginx from holding frames back.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new())).into_response()
 }
@@ -122,7 +121,7 @@ fn cache_control(headers: &HeaderMap) -> CacheControl {
 }
 
 /// Reads `key=value,key=value`. A tag here replaces one of the same key from the body.
-fn with_header_tags(mut tags: Tags, headers: &HeaderMap) -> Result<Tags, ApiError> {
+pub fn with_header_tags(mut tags: Tags, headers: &HeaderMap) -> Result<Tags, ApiError> {
     let invalid = |complaint: &str| ApiError::invalid(TAGS_HEADER, format!("the {TAGS_HEADER} header {complaint}"));
     for value in headers.get_all(TAGS_HEADER) {
         let text = str::from_utf8(value.as_bytes()).map_err(|_| invalid("must be UTF-8"))?;

@@ -1,30 +1,55 @@
 //! What a request passes through before its handler.
 
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_policy::Allowance;
 use aloft_types::{ApiError, ErrorKind};
+use aloft_wire::anthropic;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, Method, Uri, header};
 use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::{App, Failure};
+
+const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct RequestId(pub String);
 
+/// Also puts any error on Anthropic's routes into its shape.
 pub async fn request_id(mut request: Request, next: Next) -> Response {
     let id = crate::new_id();
     request.extensions_mut().insert(RequestId(id.clone()));
-    ([("x-request-id", id)], next.run(request).await).into_response()
+    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = anthropic::error(&error, &id).to_string().into();
+    }
+    (is_anthropic.then(|| [("request-id", id.clone())]), [("x-request-id", id)], response).into_response()
+}
+
+/// No page may call the admin API or join the fleet, whatever its origin.
+pub fn cors(origins: &Arc<[String]>) -> Option<CorsLayer> {
+    let allowed = Arc::clone(origins);
+    let origin = AllowOrigin::predicate(move |origin, request| {
+        !["/admin", "/fleet"].iter().any(|closed| request.uri.path().starts_with(closed))
+            && allowed.iter().any(|allowed| allowed == "*" || origin == allowed)
+    });
+    let layer = CorsLayer::new().allow_origin(origin).allow_methods([Method::GET, Method::POST, Method::DELETE]);
+    (!origins.is_empty())
+        .then(|| layer.allow_headers(AllowHeaders::mirror_request()).expose_headers(Any).max_age(PREFLIGHT_LIFE))
 }
 
 /// Finds the request's workload, and tells it what is left of its limits.
 pub async fn identify(State(app): State<App>, mut request: Request, next: Next) -> Result<Response, Failure> {
     let accounts = &app.gateway.accounts;
     if !accounts.require_keys() && !app.allow_unauthenticated {
-        check_local(request.headers())?;
+        check_local(request.headers(), &app.cors_origins)?;
     }
     let caller = accounts.identify(secret(request.headers()))?;
     request.extensions_mut().insert(caller.clone());
@@ -54,9 +79,15 @@ pub fn secret(headers: &HeaderMap) -> Option<&str> {
 }
 
 /// Listening on loopback is not enough: any web page can post to it, or rebind its own name to it.
-fn check_local(headers: &HeaderMap) -> Result<(), ApiError> {
-    let foreign =
-        [header::HOST, header::ORIGIN].into_iter().find(|name| !headers.get_all(name).iter().all(names_this_machine));
+/// A site that `origins` names is let in, but `*` does not open a server with no keys to every page.
+fn check_local(headers: &HeaderMap, origins: &[String]) -> Result<(), ApiError> {
+    let is_named = |value: &HeaderValue| origins.iter().any(|origin| origin != "*" && value == origin);
+    let foreign = [header::HOST, header::ORIGIN].into_iter().find(|name| {
+        !headers
+            .get_all(name)
+            .iter()
+            .all(|value| names_this_machine(value) || (name == header::ORIGIN && is_named(value)))
+    });
     foreign.map_or(Ok(()), |name| {
         let message = format!(
             "the {name} header names another machine, and this server has no keys; \

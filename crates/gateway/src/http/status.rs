@@ -3,17 +3,25 @@
 use std::collections::HashMap;
 
 use aloft_types::ApiError;
-use aloft_wire::openai;
+use aloft_wire::{anthropic, openai};
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
+use axum::http::{HeaderMap, header};
+use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
 use super::{App, Failure};
 use crate::Catalog;
 
+const ANTHROPIC_HEADER: &str = "anthropic-version";
+
 pub async fn health() -> Json<Value> {
     Json(json!({ "status": "ok" }))
+}
+
+pub async fn openapi() -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))
 }
 
 /// Whether the gateway takes requests, or the model that `?model=` names can answer now. A gateway with
@@ -32,21 +40,31 @@ pub async fn ready(
     Ok(Json(json!({ "status": "ready" })))
 }
 
-pub async fn models(State(app): State<App>) -> Result<Json<Value>, Failure> {
+/// Anthropic's SDKs ask at the same address, and are known by a header.
+pub async fn models(State(app): State<App>, headers: HeaderMap) -> Result<Json<Value>, Failure> {
     let catalog = app.gateway.catalog().await?;
-    Ok(Json(openai::list(catalog.names().filter_map(|name| entry(&catalog, name).ok()))))
+    let entries = catalog.names().filter_map(|name| entry(&catalog, name, &headers).ok());
+    Ok(Json(if headers.contains_key(ANTHROPIC_HEADER) {
+        openai::page(entries.collect(), false)
+    } else {
+        openai::list(entries)
+    }))
 }
 
-pub async fn model(State(app): State<App>, name: Result<Path<String>, PathRejection>) -> Result<Json<Value>, Failure> {
+pub async fn model(
+    State(app): State<App>,
+    headers: HeaderMap,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
     let catalog = app.gateway.catalog().await?;
-    Ok(Json(entry(&catalog, &name)?))
+    Ok(Json(entry(&catalog, &name, &headers)?))
 }
 
-fn entry(catalog: &Catalog, name: &str) -> Result<Value, ApiError> {
-    Ok(openai::model(
-        name,
-        catalog.created,
-        catalog.find(name)?.iter().filter_map(|(target, _)| target.context()).min(),
-    ))
+fn entry(catalog: &Catalog, name: &str, headers: &HeaderMap) -> Result<Value, ApiError> {
+    let context = catalog.find(name)?.iter().filter_map(|(target, _)| target.context()).min();
+    Ok(match headers.contains_key(ANTHROPIC_HEADER) {
+        true => anthropic::model(name, &format!("{:.0}", catalog.created), context),
+        false => openai::model(name, catalog.created.as_second(), context),
+    })
 }

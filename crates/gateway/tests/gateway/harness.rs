@@ -12,9 +12,9 @@ use aloft_testkit::http::{Client, Reply};
 use aloft_testkit::scripted::{Controls, Scripted};
 use aloft_testkit::webhook::Webhook;
 use aloft_testkit::{eventually, tiny};
-use aloft_text::ModelText;
+use aloft_text::{ModelText, Overrides};
 use aloft_types::model::{Model, Speed};
-use aloft_types::protocol::{Command, Hello, Message};
+use aloft_types::protocol::{Command, Hello, Message, Sequence};
 use aloft_types::{Kernels, Source};
 use aloft_worker::Worker;
 use parking_lot::Mutex;
@@ -26,6 +26,8 @@ pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 /// The model's context, and all that its KV cache holds.
 pub const CONTEXT: usize = 512;
+/// In a server's settings, it makes room for the default tool prompt, a byte to a token.
+pub const ROOMY: &str = "context = 4096\nkv_cache = '4 MiB'\n";
 
 /// The pool costs a dollar a second, so before any request has ended, the gateway expects a token to
 /// cost a tenth of a cent.
@@ -87,7 +89,11 @@ impl Server {
         static SERVERS: AtomicUsize = AtomicUsize::new(0);
         let pool = format!("[pools.test{}]", SERVERS.fetch_add(1, Ordering::Relaxed));
         let price = if settings.contains("# no price") { "" } else { "hourly_usd = 3600" };
-        let model = format!("source = 'unused'\naliases = ['org/alias']\ncontext = {CONTEXT}\nkv_cache = '96 KiB'");
+        let room = format!("context = {CONTEXT}\nkv_cache = '96 KiB'");
+        let model = format!(
+            "source = 'unused'\naliases = ['org/alias']\n{}",
+            if settings.contains(ROOMY) { "" } else { &room }
+        );
         let text = format!("{pool}\n{price}\n[models.m]\n{model}\n{settings}");
         let registry = Registry::parse(&text, Path::new("models.toml")).unwrap();
 
@@ -118,10 +124,13 @@ impl Server {
 
     /// The first call starts the fleet, and later ones swap. Models with one `seed` have the same files.
     pub fn load(&self, model: Scripted, seed: u64) {
-        let folder = tiny::folder(&json!({}), seed);
+        let folder = tiny::folder(&json!({ "max_position_embeddings": 4096 }), seed);
         let manifest = Manifest::of(&Source::Folder(folder.path().into()), &Hub::from_env()).unwrap();
         let sizing = Sizing::new(&self.registry, vec![manifest.architecture.clone()]).unwrap();
-        let described = Described { text: ModelText::new(&manifest.text_origin, &manifest.text).unwrap(), manifest };
+        let settings = &self.registry.models[0];
+        let overrides = Overrides { tool_format: settings.tool_format, reasoning: settings.reasoning };
+        let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).unwrap();
+        let described = Described { text, manifest };
         let edition = Edition { registry: self.registry.clone(), sizing, models: vec![described] };
         self.controls.lock().push(model.controls());
         *self.next_model.lock() = Some(model);
@@ -183,6 +192,29 @@ impl Server {
         })
     }
 
+    /// A model that reasons, says `script`, and has room for tools.
+    pub fn saying(script: &str, settings: &str) -> Self {
+        Self::start(Scripted::saying(&tiny::bytes(script)), &format!("{ROOMY}reasoning = true\n{settings}"))
+    }
+
+    /// Each sequence that has reached the worker.
+    pub fn sequences(&self) -> Vec<Sequence> {
+        let started =
+            |command: &Command| if let Command::Start(sequences) = command { sequences.clone() } else { Vec::new() };
+        self.commands.lock().iter().flat_map(started).collect()
+    }
+
+    /// The latest, with each special token as a bar.
+    pub fn prompt(&self) -> String {
+        self.sequences()
+            .pop()
+            .unwrap()
+            .prompt
+            .iter()
+            .map(|&token| char::from(u8::try_from(token).unwrap_or(b'|')))
+            .collect()
+    }
+
     /// Requests that have reached the worker.
     pub fn generations(&self) -> usize {
         self.commands.lock().iter().filter(|command| matches!(command, Command::Start(_))).count()
@@ -230,6 +262,16 @@ fn worker_loading(next: NextModel) -> (Hello, Worker) {
 
 pub fn chat(changes: Value) -> Value {
     tiny::merged(json!({ "model": "m", "messages": [{ "role": "user", "content": "hi" }], "temperature": 0 }), &changes)
+}
+
+/// A call to the tool `f`, as the default prompt teaches it.
+pub fn call(arguments: &str) -> String {
+    format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>")
+}
+
+/// An object with one boolean, `on`.
+pub fn flag_schema() -> Value {
+    json!({ "type": "object", "properties": { "on": { "type": "boolean" } }, "required": ["on"] })
 }
 
 pub fn completion(changes: Value) -> Value {

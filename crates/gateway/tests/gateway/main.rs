@@ -1,13 +1,19 @@
 //! The real gateway and the real worker over loopback HTTP, with a scripted model.
 
+mod batches;
 mod batching;
 mod budgets;
 mod cache;
+mod files;
 mod harness;
 mod keys;
 mod ledger;
+mod messages;
 mod priorities;
+mod responses;
+mod surface;
 mod text;
+mod tools;
 mod upstreams;
 mod wire;
 mod workers;

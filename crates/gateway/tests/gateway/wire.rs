@@ -13,7 +13,10 @@ fn a_reply_carries_its_usage_cost_and_headers_and_is_logged_without_its_prompt()
     let server = saying("yes");
     let reply = server.chat(json!({ "model": "org/alias", "messages": [{ "role": "user", "content": "a secret" }] }));
     let body = reply.ok();
-    assert_eq!(body["choices"][0]["message"], json!({ "role": "assistant", "content": "yes", "refusal": null }));
+    assert_eq!(
+        body["choices"][0]["message"],
+        json!({ "role": "assistant", "content": "yes", "refusal": null, "annotations": [] })
+    );
     assert_eq!([&body["choices"][0]["finish_reason"], &body["model"]], ["stop", "m"]);
     assert!(body["system_fingerprint"].as_str().unwrap().ends_with("_q8_portable"));
     assert_eq!(

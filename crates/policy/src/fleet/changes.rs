@@ -17,6 +17,7 @@ impl Fleet {
         let count = self.models.len().max(model + 1);
         self.models.resize_with(count, || Model::new(service.clone(), now));
         self.models[model] = Model::new(service, now);
+        self.chores.retain(|chore| chore.model != model);
         for supply in &mut self.pools {
             supply.shape.rooms.resize(count, None);
             supply.models.resize(count, Record::default());

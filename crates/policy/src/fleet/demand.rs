@@ -1,6 +1,6 @@
 //! How much of a machine a model's traffic wants: device time, KV memory, and relief from a late queue.
 //!
-//! Background work is left out. It runs in the time that other work leaves.
+//! Background work is left out. It runs in the time that other work leaves. Batches are in `chores.rs`.
 
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ const WINDOW_SECONDS: [f64; 2] = [10.0, 30.0];
 const TREND_WINDOWS: f64 = 4.0;
 /// A sudden step looks like a steep trend, so the forecast is held to this much of the present.
 const MAX_GROWTH: f64 = 1.5;
+/// The time that a machine has left for batches is averaged over this.
+const BUSY_WINDOW_SECONDS: f64 = 300.0;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Tokens {
@@ -28,8 +30,10 @@ pub(super) struct Demand {
     /// Tokens a second, as they will be when a machine launched now is ready.
     flow: Tokens,
     kv_tokens: f64,
-    /// At every priority.
+    /// At every priority, but for batches' lines.
     pub jobs: usize,
+    /// These two count every job.
+    pub running: usize,
     pub unstarted: usize,
     /// A job has ended since the latest tick. One that no tick saw needed a replica all the same.
     pub just_served: bool,
@@ -62,6 +66,7 @@ pub(super) struct Shares {
 #[derive(Clone, Default)]
 struct Census {
     jobs: usize,
+    running: usize,
     unstarted: usize,
     homeless_since: Option<Timestamp>,
     backlog: Tokens,
@@ -71,11 +76,20 @@ struct Census {
 
 impl Fleet {
     pub(super) fn measure_demand(&mut self, now: Timestamp) {
+        let elapsed = since(std::mem::replace(&mut self.ticked_at, now), now).as_secs_f64();
+        for machine in self.machines.values_mut() {
+            let worked = std::mem::take(&mut machine.worked).as_secs_f64();
+            machine.busy = machine.busy * (-elapsed / BUSY_WINDOW_SECONDS).exp() + worked / BUSY_WINDOW_SECONDS;
+        }
         let mut censuses = vec![Census::default(); self.models.len()];
         for job in self.jobs.values() {
             let census = &mut censuses[job.ask.model];
-            census.jobs += 1;
+            census.running += usize::from(job.waiting_since.is_none());
             census.unstarted += usize::from(job.waiting_since.is_some());
+            if job.ask.is_chore {
+                continue;
+            }
+            census.jobs += 1;
             if job.seat.is_none() {
                 census.homeless_since = census.homeless_since.into_iter().chain(job.waiting_since).min();
             }
@@ -102,6 +116,7 @@ impl Demand {
             flow: Tokens::default(),
             kv_tokens: 0.0,
             jobs: 0,
+            running: 0,
             unstarted: 0,
             just_served: false,
             active: false,
@@ -138,7 +153,8 @@ impl Demand {
         self.flow = forecast.zip(census.backlog, |rate, backlog| rate + backlog / ahead.max(window));
         self.kv_tokens += (census.kv_tokens - self.kv_tokens) * (1.0 - (-elapsed / window).exp());
         self.late_since = census.late.then(|| self.late_since.unwrap_or(now));
-        (self.jobs, self.unstarted, self.homeless_since) = (census.jobs, census.unstarted, census.homeless_since);
+        (self.jobs, self.homeless_since) = (census.jobs, census.homeless_since);
+        (self.running, self.unstarted) = (census.running, census.unstarted);
         self.active = std::mem::take(&mut self.just_served) || census.jobs > 0;
         (self.horizon, self.measured_at) = (horizon, now);
     }
@@ -166,7 +182,7 @@ impl Service {
 impl Tokens {
     /// In the largest batches that keep the `slo`. Time spent busy would not do: a single stream keeps
     /// a machine busy, and leaves nearly all of it free.
-    fn device_seconds(self, service: &Service, speed: Speed) -> f64 {
+    pub fn device_seconds(self, service: &Service, speed: Speed) -> f64 {
         let (alone, each) = (speed.per_output_token.as_secs_f64(), speed.per_input_token.as_secs_f64());
         let batch = (1.0 + (service.step_limit_seconds(speed) - alone) / each).min(service.seats as f64);
         self.read * each + self.written * (alone + (batch - 1.0) * each) / batch

@@ -211,7 +211,7 @@ impl Fleet {
             machine.shape.rooms[model].is_some()
                 && self.models[model].demand.homeless_since.is_some()
                 && self.coverage(model).expected == 0
-                && self.best_pool(now, model).is_none()
+                && self.best_pool(now, model, false).is_none()
         };
         self.pools[machine.contract.pool].settings.provider.rents() && (0..self.models.len()).any(is_stranded)
     }

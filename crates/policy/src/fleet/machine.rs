@@ -85,6 +85,12 @@ pub struct Machine {
     /// It is ready, and the demand could be met without it.
     pub(super) spare: bool,
     pub(super) idle_reported: bool,
+    /// It was rented for batches at an off-peak price, and nothing else has needed it since.
+    pub(super) is_bargain: bool,
+    /// The share of its time that has lately gone on other work than batches.
+    pub(super) busy: f64,
+    /// Such work since the latest tick.
+    pub(super) worked: Duration,
     pub(super) retiring: Option<Retirement>,
 }
 
@@ -143,6 +149,9 @@ impl Machine {
             kept: false,
             spare: false,
             idle_reported: false,
+            is_bargain: false,
+            busy: 0.0,
+            worked: Duration::ZERO,
             retiring: None,
         }
     }

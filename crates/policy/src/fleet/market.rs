@@ -12,10 +12,13 @@ const ON_DEMAND_HANDICAP: f64 = 1.0 + CROWDING + 0.05;
 
 impl Fleet {
     /// The pool whose next machine would give the cheapest tokens.
-    pub(super) fn best_pool(&self, now: Timestamp, model: usize) -> Option<usize> {
+    pub(super) fn best_pool(&self, now: Timestamp, model: usize, only_bargains: bool) -> Option<usize> {
         let key =
             |pool: usize| (now < self.pools[pool].shunned_until, self.weighed_cost(pool, model), self.tier_order(pool));
-        let open = || (0..self.pools.len()).filter(|&pool| self.hindrance_for(now, pool, model).is_none());
+        let is_open = |&pool: &usize| {
+            self.hindrance_for(now, pool, model).is_none() && (!only_bargains || self.is_bargain(now, pool))
+        };
+        let open = || (0..self.pools.len()).filter(is_open);
         let cheaper = |best: usize, other: usize| if key(other) < key(best) { other } else { best };
         let best = open().reduce(cheaper)?;
         // A pool that is dear by the hour may be cheap by the token, and only a machine can tell.

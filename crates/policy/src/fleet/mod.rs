@@ -4,6 +4,7 @@
 //! the [`Action`]s that come back. Models and pools are known by their place in a list.
 
 mod changes;
+mod chores;
 mod demand;
 mod lifecycle;
 mod machine;
@@ -20,9 +21,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_types::model::Speed;
-use aloft_types::{HourlyRate, NanoUsd, Pool, Replication, Slo, Span};
+use aloft_types::{HourlyRate, NanoUsd, OffPeak, Pool, Replication, Slo, Span};
 use jiff::Timestamp;
 
+pub use chores::Chore;
 pub use machine::{Contract, Machine, Room, Shape, State};
 pub use prefixes::Prefixes;
 pub use routing::{Ask, JobId};
@@ -93,8 +95,12 @@ pub struct Fleet {
     max_rate: Option<HourlyRate>,
     machines: BTreeMap<MachineId, Machine>,
     jobs: BTreeMap<JobId, Job>,
+    /// Earliest deadline first.
+    chores: Vec<Chore>,
+    off_peak: Option<OffPeak>,
     /// Numbers jobs and machines.
     serial: u64,
+    ticked_at: Timestamp,
     actions: Vec<Action>,
 }
 
@@ -138,7 +144,10 @@ impl Fleet {
             max_rate,
             machines: BTreeMap::new(),
             jobs: BTreeMap::new(),
+            chores: Vec::new(),
+            off_peak: None,
             serial: seed.into(),
+            ticked_at: now,
             actions: Vec::new(),
         }
     }
@@ -197,7 +206,7 @@ impl Fleet {
             fits: self.machines().any(|machine| machine.is_working() && machine.shape.rooms[model].is_some()),
             has_failed: failure.is_some(),
             speed: self.best_speed(model),
-            running: demand.jobs - demand.unstarted,
+            running: demand.running,
             waiting: demand.unstarted,
             obstacle: failure.clone().or(blocked.clone()),
         }

@@ -56,7 +56,8 @@ impl Fleet {
         self.unload_closed(now);
         for (id, slot) in &plan.slots {
             for &model in &slot.models {
-                let waiting = self.models[model].demand.jobs > 0;
+                let waiting =
+                    self.models[model].demand.jobs > 0 || self.chores.iter().any(|chore| chore.model == model);
                 self.load(now, id, model, if waiting { "has requests" } else { "is kept loaded" });
             }
         }

@@ -48,12 +48,16 @@ pub(super) struct Slot {
     pub models: Vec<usize>,
     /// Models that must go first, to make room.
     pub evicted: Vec<usize>,
-    time: f64,
+    /// No other work wants the machine.
+    pub is_for_chores: bool,
+    pub time: f64,
 }
 
 pub(super) struct Shortfall {
     pub model: usize,
     pub reason: String,
+    /// It may be met only with off-peak spot.
+    pub only_bargains: bool,
 }
 
 impl Plan {
@@ -71,6 +75,7 @@ impl Fleet {
             (self.models[model].demand.homeless_since.unwrap_or(Timestamp::MAX), pools)
         });
         order.into_iter().for_each(|model| self.lay(now, model, counting, fill, &mut plan));
+        self.lay_chores(now, counting, &mut plan);
         plan
     }
 
@@ -114,11 +119,17 @@ impl Fleet {
         } else {
             return;
         };
-        plan.shortfalls.push(Shortfall { model, reason });
+        plan.shortfalls.push(Shortfall { model, reason, only_bargains: false });
     }
 
     /// Best first, each with the models that it would have to unload.
-    fn candidates(&self, now: Timestamp, model: usize, counting: Counting, plan: &Plan) -> Vec<(&Machine, Vec<usize>)> {
+    pub(super) fn candidates(
+        &self,
+        now: Timestamp,
+        model: usize,
+        counting: Counting,
+        plan: &Plan,
+    ) -> Vec<(&Machine, Vec<usize>)> {
         let may_add = counting == Counting::Coming && self.holders(model) < self.models[model].service.replication.max;
         let mut candidates = Vec::new();
         for machine in self.machines() {
@@ -185,7 +196,7 @@ impl Fleet {
         self.machines().filter(|machine| machine.is_working() && machine.retiring.is_none() && holds(machine)).count()
     }
 
-    fn speed_on(&self, machine: &Machine, model: usize) -> Option<Speed> {
+    pub(super) fn speed_on(&self, machine: &Machine, model: usize) -> Option<Speed> {
         let own = machine.serves(model).then(|| machine.replicas[&model].speed());
         own.or(self.pools[machine.contract.pool].models[model].speed).or_else(|| self.best_speed(model))
     }

@@ -23,6 +23,8 @@ pub struct JobId(u64);
 pub struct Ask {
     pub model: usize,
     pub priority: Priority,
+    /// A line of a batch. It is no demand in itself: its [`Chore`](super::Chore) is.
+    pub is_chore: bool,
     pub sequences: usize,
     pub input_tokens: usize,
     /// An estimate, for all the sequences together.
@@ -89,6 +91,7 @@ impl Fleet {
         let mut model = None;
         for (id, share) in shares {
             let Some(job) = self.jobs.get_mut(id) else { continue };
+            machine.worked += if job.ask.is_chore { Duration::ZERO } else { share.total() };
             job.read += share.tokens_read;
             job.written += usize::from(share.tokens_read == 0);
             job.kind.get_or_insert_with(|| Arc::clone(&machine.kind));
@@ -115,7 +118,7 @@ impl Fleet {
     /// However it ended.
     pub fn finish(&mut self, id: JobId) {
         self.unseat(id);
-        if let Some(job) = self.jobs.remove(&id).filter(|job| job.read > 0) {
+        if let Some(job) = self.jobs.remove(&id).filter(|job| job.read > 0 && !job.ask.is_chore) {
             let demand = &mut self.models[job.ask.model].demand;
             demand.just_served = true;
             demand.uncached.observe(job.read as f64, job.ask.input_tokens);
@@ -182,7 +185,7 @@ impl Fleet {
     }
 
     fn prospect<'a>(&self, job: &Job, machine: &'a Machine) -> Prospect<'a> {
-        let Ask { model, priority, sequences, input_tokens, output_tokens, ref prefixes } = job.ask;
+        let Ask { model, priority, sequences, input_tokens, output_tokens, ref prefixes, .. } = job.ask;
         let (service, replica) = (&self.models[model].service, &machine.replicas[&model]);
         let own = job.seat.as_ref().filter(|seat| seat.machine == machine.contract.id).map(|seat| seat.load);
         let ahead = replica.load(priority).minus(own.unwrap_or_default());

@@ -68,14 +68,15 @@ impl Fleet {
     pub(super) fn grow(&mut self, now: Timestamp) -> Plan {
         let mut plan = self.plan(now, Counting::Coming, LAUNCH_FILL);
         for _ in 0..LAUNCHES_PER_TICK {
-            let chosen = plan.shortfalls.iter().find_map(|short| Some((short, self.best_pool(now, short.model)?)));
-            let Some((Shortfall { model, reason }, pool)) = chosen else { break };
-            self.launch(now, pool, format!("{reason}{}", self.why_this_pool(now, *model, pool)));
+            let chosen = plan.shortfalls.iter().find_map(|short| Some((short, self.pool_for(now, short)?)));
+            let Some((Shortfall { model, reason, only_bargains }, pool)) = chosen else { break };
+            let id = self.launch(now, pool, format!("{reason}{}", self.why_this_pool(now, *model, pool)));
+            self.edit(&id).is_bargain = *only_bargains;
             plan = self.plan(now, Counting::Coming, LAUNCH_FILL);
         }
         for model in 0..self.models.len() {
-            let short =
-                plan.shortfalls.iter().find(|short| short.model == model && self.best_pool(now, model).is_none());
+            let is_unmet = |short: &&Shortfall| !short.only_bargains && self.pool_for(now, short).is_none();
+            let short = plan.shortfalls.iter().filter(|short| short.model == model).find(is_unmet);
             let blocked = short.map(|_| self.hindrances(now, model, |_| true) + &self.crowding(model));
             let was_blocked = std::mem::replace(&mut self.models[model].blocked, blocked.clone()).is_some();
             if let Some((short, blocked)) = short.zip(blocked).filter(|_| !was_blocked) {
@@ -85,12 +86,17 @@ impl Fleet {
         plan
     }
 
+    fn pool_for(&self, now: Timestamp, shortfall: &Shortfall) -> Option<usize> {
+        self.best_pool(now, shortfall.model, shortfall.only_bargains)
+    }
+
     /// Drains the machines that have been replaced, or that the demand has long done without.
     pub(super) fn shrink(&mut self, now: Timestamp, coming: &Plan) {
         let needed = self.plan(now, Counting::Present, SPARE_FILL);
         self.release_replicas(now, &needed, coming);
         for (id, machine) in &mut self.machines {
             machine.spare = machine.state == State::Ready && !needed.slots.contains_key(id);
+            machine.is_bargain &= coming.slots.get(id).is_none_or(|slot| slot.is_for_chores);
             if machine.state != State::Ready || machine.sequences() > 0 {
                 machine.used_at = now;
             }
@@ -102,7 +108,12 @@ impl Fleet {
         for id in self.ids(|machine| machine.spare && !machine.kept && machine.state == State::Ready) {
             let machine = &self.machines[&id];
             let pool = &self.pools[machine.contract.pool].settings;
-            if since(machine.needed_at, now) < pool.idle_timeout || coming.slots.contains_key(&id) {
+            if coming.slots.contains_key(&id) {
+                continue;
+            } else if machine.is_bargain && !self.is_bargain(now, machine.contract.pool) {
+                self.start_draining(now, &id, "it was rented for batches, and off-peak is over".into());
+                continue;
+            } else if since(machine.needed_at, now) < pool.idle_timeout {
                 continue;
             }
             let price = machine.contract.rate.map(|rate| format!(" at {} an hour", rate.0)).unwrap_or_default();
@@ -136,7 +147,7 @@ impl Fleet {
                     && self.weighed_cost(*spot, model) < self.weighed_cost(machine.contract.pool, model)
                     && slot.models.iter().all(|&model| self.pools[*spot].shape.rooms[model].is_some())
             };
-            if let Some(spot) = is_stopgap.then(|| self.best_pool(now, model)).flatten().filter(is_better) {
+            if let Some(spot) = is_stopgap.then(|| self.best_pool(now, model, false)).flatten().filter(is_better) {
                 self.launch(now, spot, format!("spot may be back, and would replace the on-demand machine {id}"));
                 self.edit(id).retiring = Some(Retirement::Dearer);
             }
@@ -200,7 +211,7 @@ impl Fleet {
         }
     }
 
-    fn launch(&mut self, now: Timestamp, pool: usize, reason: String) {
+    fn launch(&mut self, now: Timestamp, pool: usize, reason: String) -> MachineId {
         self.serial += 1;
         let supply = &self.pools[pool];
         let id: MachineId = format!("{}-{:08x}", supply.settings.name, self.serial as u32).into();
@@ -216,6 +227,7 @@ impl Fleet {
         machine.on_trial = true;
         self.machines.insert(Arc::clone(&id), machine);
         self.decide(now, "launch", &id, reason);
-        self.actions.push(Action::Launch(id));
+        self.actions.push(Action::Launch(Arc::clone(&id)));
+        id
     }
 }

@@ -1,4 +1,5 @@
 mod admission;
+mod batches;
 mod faults;
 mod placement;
 mod scaling;

@@ -87,6 +87,7 @@ pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> Ask {
     Ask {
         model,
         priority: Priority::Interactive,
+        is_chore: false,
         sequences: 1,
         input_tokens,
         output_tokens,
@@ -152,6 +153,13 @@ impl World {
         let machine = self.fleet.route(self.now, id);
         self.requests.push(Request { id, machine: machine.clone(), unread: ask.input_tokens, written: 0, ask });
         machine
+    }
+
+    /// The speed of a machine of speed 1.
+    pub const SPEED: Speed = Speed { per_input_token: EACH, per_output_token: ALONE };
+
+    pub fn lines_in_hand(&self) -> usize {
+        self.requests.iter().filter(|request| request.ask.is_chore).count()
     }
 
     /// Requests of 20 tokens in and 20 out, at `rate` a second. A machine keeps up with about 2.2.

@@ -1,10 +1,12 @@
+mod parser;
 mod templates;
 mod tokens;
+mod tools;
 
 use aloft_checkpoint::{Hub, Manifest};
 use aloft_testkit::tiny;
-use aloft_text::{LoadError, ModelText};
-use aloft_types::{Conversation, Message, Role, Source};
+use aloft_text::{LoadError, ModelText, Overrides};
+use aloft_types::{ApiError, Conversation, Format, Message, Role, Source, TokenId};
 use serde_json::{Value, json};
 
 const CONTEXT: usize = 8192;
@@ -20,9 +22,13 @@ fn load(files: &[(&str, Value)]) -> Result<ModelText, LoadError> {
 
 fn read(source: &Source) -> Result<ModelText, LoadError> {
     let manifest = Manifest::of(source, &Hub::from_env()).unwrap();
-    ModelText::new(&manifest.text_origin, &manifest.text)
+    ModelText::new(&manifest.text_origin, &manifest.text, Overrides::default())
 }
 
 fn user(content: &str) -> Conversation {
-    Conversation { messages: vec![Message::new(Role::User, content)], tools: Vec::new() }
+    vec![Message::new(Role::User, content)].into()
+}
+
+fn encode(text: &ModelText, conversation: &Conversation) -> Result<Vec<TokenId>, ApiError> {
+    text.encode_chat(conversation, &Format::Text, CONTEXT).map(|prompt| prompt.tokens)
 }

@@ -3,7 +3,7 @@ use aloft_text::ChatTemplate;
 use aloft_types::{ErrorKind, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
-use crate::{CONTEXT, load, user};
+use crate::{encode, load, user};
 
 #[test]
 fn templates_render_byte_for_byte_as_in_transformers() {
@@ -29,7 +29,7 @@ fn a_broken_template_fails_at_load() {
 #[test]
 fn a_templates_own_exception_is_the_clients_error() {
     let text = load(&[("chat_template.jinja", json!("{{ raise_exception('start with a system message') }}"))]).unwrap();
-    let error = text.encode_chat(&user("hi"), CONTEXT).unwrap_err();
+    let error = encode(&text, &user("hi")).unwrap_err();
     assert_eq!(error.kind, ErrorKind::InvalidValue);
     assert!(error.message.ends_with(": start with a system message"), "{error}");
 }
@@ -38,10 +38,10 @@ fn a_templates_own_exception_is_the_clients_error() {
 fn the_template_is_found_wherever_it_is_kept() {
     let named = json!({ "chat_template": [{ "name": "tool_use", "template": "no" }, { "name": "default", "template": "yes" }] });
     for file in [("chat_template.jinja", json!("\u{feff}yes\n")), ("tokenizer_config.json", named)] {
-        assert_eq!(load(&[file]).unwrap().encode_chat(&user("hi"), CONTEXT).unwrap(), tiny::bytes("yes"));
+        assert_eq!(encode(&load(&[file]).unwrap(), &user("hi")).unwrap(), tiny::bytes("yes"));
     }
     let base_model = load(&[("tokenizer_config.json", json!({}))]).unwrap();
-    assert!(base_model.encode_chat(&user("hi"), CONTEXT).unwrap_err().message.contains("no chat template"));
+    assert!(encode(&base_model, &user("hi")).unwrap_err().message.contains("no chat template"));
 }
 
 #[test]
@@ -53,6 +53,6 @@ fn earlier_tool_calls_reach_the_template_as_objects() {
         let mut conversation = user("hi");
         let call = ToolCall { id: "1".into(), name: "f".into(), arguments: arguments.into() };
         conversation.messages.push(Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") });
-        assert_eq!(text.encode_chat(&conversation, CONTEXT).unwrap(), tiny::bytes(rendered));
+        assert_eq!(encode(&text, &conversation).unwrap(), tiny::bytes(rendered));
     }
 }

@@ -36,18 +36,22 @@ pub struct ChatToken<'a> {
 pub struct Alternatives<'a>(&'a TokenLogprob);
 
 impl<'a> Logprobs<'a> {
-    pub fn chat(tokens: &'a [TokenLogprob]) -> Self {
+    pub fn chat(tokens: impl IntoIterator<Item = &'a TokenLogprob>) -> Self {
+        Self::Chat { content: Self::entries(tokens), refusal: () }
+    }
+
+    pub fn entries(tokens: impl IntoIterator<Item = &'a TokenLogprob>) -> Vec<ChatToken<'a>> {
         let entry = |bytes: &'a [u8], logprob, top_logprobs| ChatToken {
             token: spelling(bytes),
             logprob: finite(logprob),
             bytes,
             top_logprobs,
         };
-        let content = tokens.iter().map(|token| {
+        let content = tokens.into_iter().map(|token| {
             let top = token.top.iter().map(|candidate| entry(&candidate.bytes, candidate.logprob, None));
             entry(&token.bytes, token.logprob.unwrap_or(LOWEST_LOGPROB), Some(top.collect()))
         });
-        Self::Chat { content: content.collect(), refusal: () }
+        content.collect()
     }
 
     pub fn completion(tokens: &'a [TokenLogprob]) -> Self {

@@ -2,14 +2,24 @@ use aloft_types::{ApiError, Conversation, Message, Role, ToolCall};
 use serde_json::Value;
 
 use crate::field::Field;
+use crate::{settings, tools};
 
 pub fn conversation(body: Field<'_>) -> Result<Conversation, ApiError> {
     let messages = body.get("messages").list(message)?;
     if messages.is_empty() {
         return Err(body.get("messages").invalid("must hold at least one message"));
     }
-    let tools = body.optional("tools", |tools| tools.list(|tool| tool.object().cloned().map(Value::Object)))?;
-    Ok(Conversation { messages, tools: tools.unwrap_or_default() })
+    let by_effort = body.optional("reasoning_effort", settings::effort)?;
+    let thinking = body.optional("chat_template_kwargs", template_switch)?.flatten().or(by_effort);
+    Ok(Conversation { tools: tools::openai(body, true)?, thinking, ..messages.into() })
+}
+
+/// How vLLM's clients turn reasoning on and off.
+fn template_switch(arguments: Field<'_>) -> Result<Option<bool>, ApiError> {
+    if let Some(other) = arguments.object()?.keys().find(|key| *key != "enable_thinking") {
+        return Err(arguments.get(other).unsupported("a template is given only `enable_thinking`"));
+    }
+    arguments.optional("enable_thinking", |_| arguments.flag("enable_thinking"))
 }
 
 fn message(message: Field<'_>) -> Result<Message, ApiError> {
@@ -21,11 +31,10 @@ fn message(message: Field<'_>) -> Result<Message, ApiError> {
         Some("tool" | "function") => Role::Tool,
         _ => return Err(message.get("role").expected("one of system, developer, user, assistant and tool")),
     };
+    let text = |key| message.optional(key, |text| text.text());
     let content = match role {
-        Role::Assistant => {
-            message.optional("content", content)?.or(message.optional("refusal", content)?).unwrap_or_default()
-        }
-        _ => content(message.get("content"))?,
+        Role::Assistant => text("content")?.or(text("refusal")?).unwrap_or_default(),
+        _ => message.get("content").text()?,
     };
     let mut tool_calls = message.optional("tool_calls", |calls| calls.list(tool_call))?.unwrap_or_default();
     tool_calls.extend(message.optional("function_call", |function| function_call(String::new(), function))?);
@@ -33,23 +42,10 @@ fn message(message: Field<'_>) -> Result<Message, ApiError> {
         role,
         content,
         tool_calls,
+        reasoning: text("reasoning_content")?.or(message.value["reasoning"].as_str().map(str::to_owned)),
         name: message.optional("name", |name| name.string())?,
         tool_call_id: message.optional("tool_call_id", |id| id.string())?,
     })
-}
-
-/// Parts are joined by newlines, as vLLM joins them.
-fn content(content: Field<'_>) -> Result<String, ApiError> {
-    let part = |part: Field<'_>| match part.object()?.get("type").and_then(Value::as_str) {
-        Some(kind @ ("text" | "refusal")) => part.get(kind).string(),
-        Some(_) => Err(part.unsupported("this model reads text parts only, not images, audio or files")),
-        None => Err(part.get("type").expected("\"text\"")),
-    };
-    match content.value {
-        Value::String(text) => Ok(text.clone()),
-        Value::Array(_) => Ok(content.list(part)?.join("\n")),
-        _ => Err(content.expected("a string or a list of text parts")),
-    }
 }
 
 fn tool_call(call: Field<'_>) -> Result<ToolCall, ApiError> {

@@ -9,8 +9,10 @@ mod unsupported;
 use aloft_types::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 
+pub(crate) use logprobs::Logprobs;
 pub(crate) use reply::usage_fields;
 pub(crate) use request::translate;
+pub(crate) use unsupported::NO_SETTING;
 
 /// The body of an error reply, which is also the frame that ends a failed stream.
 pub fn error(error: &ApiError) -> Value {
@@ -32,4 +34,10 @@ pub fn model(name: &str, created: i64, context: Option<usize>) -> Value {
 
 pub fn list(items: impl Iterator<Item = Value>) -> Value {
     json!({ "object": "list", "data": items.collect::<Value>() })
+}
+
+/// Part of a longer list.
+pub fn page(items: Vec<Value>, has_more: bool) -> Value {
+    let id = |item: Option<&Value>| item.map_or("".into(), |item| item["id"].clone());
+    json!({ "object": "list", "first_id": id(items.first()), "last_id": id(items.last()), "has_more": has_more, "data": items })
 }

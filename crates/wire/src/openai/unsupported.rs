@@ -7,24 +7,22 @@ use serde_json::{Value, json};
 use crate::Endpoint;
 use crate::field::Field;
 
-const NO_TOOLS: &str = "aloft does not make tool calls";
-const NO_GRAMMAR: &str = "aloft does not constrain the form of an answer";
+const OLD_TOOLS: &str = "use `tools` and `tool_choice`";
+const NO_GRAMMAR: &str = "use `response_format` with a `json_schema`";
 const TEXT_ONLY: &str = "aloft answers in text only";
 const OWN_PROMPT: &str = "write the prompt yourself, and send it to /v1/completions";
-const NO_SETTING: &str = "aloft has no such setting";
+pub const NO_SETTING: &str = "aloft has no such setting";
 
 pub fn check(endpoint: Endpoint, body: Field<'_>, choices: usize) -> Result<(), ApiError> {
     let refuse_if = |key: &str, reason: &str, asks: &dyn Fn(&Value) -> bool| {
         let field = body.get(key);
-        if !is_blank(field.value) && asks(field.value) { Err(field.unsupported(reason)) } else { Ok(()) }
+        if !field.is_blank() && asks(field.value) { Err(field.unsupported(reason)) } else { Ok(()) }
     };
-    for (tools, choice) in [("tools", "tool_choice"), ("functions", "function_call")] {
-        refuse_if(tools, NO_TOOLS, &|_| tools == "functions" || body.value[choice] != "none")?;
-        refuse_if(choice, NO_TOOLS, &|choice| choice != "none" && choice != "auto")?;
-    }
-    refuse_if("response_format", NO_GRAMMAR, &|format| format["type"] != "text")?;
+    let is_chat = endpoint == Endpoint::Chat;
+    refuse_if("functions", OLD_TOOLS, &|_| true)?;
+    refuse_if("function_call", OLD_TOOLS, &|choice| choice != "none" && choice != "auto")?;
+    refuse_if("tools", "use /v1/chat/completions", &|_| !is_chat)?;
     refuse_if("modalities", TEXT_ONLY, &|modalities| *modalities != json!(["text"]))?;
-    refuse_if("reasoning_effort", NO_SETTING, &|effort| effort != "none")?;
     refuse_if("verbosity", NO_SETTING, &|verbosity| verbosity != "medium")?;
     refuse_if("best_of", "it must equal `n`", &|best_of| *best_of != choices)?;
     for (key, reason) in [
@@ -51,8 +49,6 @@ pub fn check(endpoint: Endpoint, body: Field<'_>, choices: usize) -> Result<(), 
     ] {
         refuse_if(key, reason, &|_| true)?;
     }
-    refuse_if("chat_template_kwargs", OWN_PROMPT, &|arguments| *arguments != json!({}))?;
-    let is_chat = endpoint == Endpoint::Chat;
     refuse_if("echo", OWN_PROMPT, &|_| is_chat)?;
     for (key, usual) in
         [("add_generation_prompt", true), ("skip_special_tokens", true), ("add_special_tokens", !is_chat)]
@@ -62,8 +58,4 @@ pub fn check(endpoint: Endpoint, body: Field<'_>, choices: usize) -> Result<(), 
         }
     }
     Ok(())
-}
-
-fn is_blank(value: &Value) -> bool {
-    value.is_null() || *value == false || *value == 0 || value == "" || value.as_array().is_some_and(Vec::is_empty)
 }

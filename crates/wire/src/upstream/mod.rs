@@ -1,16 +1,17 @@
 //! Talking to another OpenAI-compatible server. Fields that aloft does not know pass both ways.
 
+mod as_chat;
 mod fold;
 mod reply;
 mod stream;
+mod translated;
 
 use aloft_types::{ApiError, ErrorKind, Usage};
 use serde_json::{Map, Value, json};
 
-pub use reply::Reply;
 pub use stream::Stream;
 
-use crate::{Endpoint, Envelope};
+use crate::{Endpoint, Envelope, Render};
 
 /// For estimates, where the upstream's tokenizer is not at hand.
 const BYTES_PER_TOKEN: usize = 4;
@@ -32,8 +33,18 @@ pub struct Outgoing {
 }
 
 impl Envelope {
-    /// `model` is the upstream's name for it.
-    pub fn outgoing(&self, model: &str) -> Outgoing {
+    /// `model` is the upstream's name for it. Responses and Messages are asked as chat completions, which
+    /// every upstream has.
+    pub fn forward(&self, model: &str) -> Result<(Outgoing, Box<dyn Render>), ApiError> {
+        if !matches!(self.endpoint, Endpoint::Responses | Endpoint::Messages) {
+            return Ok((self.outgoing(model), Box::new(reply::Reply::new(self))));
+        }
+        let (request, render) = self.translate(0)?;
+        let chat = Self::of(Endpoint::Chat, as_chat::body(self, &request))?;
+        Ok((chat.outgoing(model), Box::new(translated::Translated::new(render, request.stop))))
+    }
+
+    fn outgoing(&self, model: &str) -> Outgoing {
         let mut fields = self.body.as_object().cloned().unwrap_or_default();
         let options = fields.shift_remove("stream_options").filter(Value::is_object);
         // These are aloft's tags, and OpenAI refuses them on an answer that it is not asked to store.
@@ -111,6 +122,7 @@ impl Tally {
             prompt_tokens,
             cached_tokens: count("/prompt_tokens_details/cached_tokens").unwrap_or(0).min(prompt_tokens),
             completion_tokens: count("/completion_tokens").unwrap_or(self.estimated_output_tokens),
+            reasoning_tokens: count("/completion_tokens_details/reasoning_tokens").unwrap_or(0),
             cost: None,
         }
     }
@@ -120,9 +132,9 @@ impl Tally {
 pub fn whole(endpoint: Endpoint, body: &[u8]) -> Result<Value, String> {
     let reply: Value = serde_json::from_slice(body).map_err(|_| "answered with something other than JSON")?;
     let list = match endpoint {
-        Endpoint::Chat | Endpoint::Completions => "choices",
         Endpoint::Embeddings => "data",
         Endpoint::Rerank => "results",
+        _ => "choices",
     };
     if reply[list].is_array() { Ok(reply) } else { Err(format!("answered with no `{list}`: {}", complaint(&reply))) }
 }

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 
 use super::fold::{fold, unfold};
 use crate::openai::usage_fields;
-use crate::{Endpoint, Envelope, Heading, Render};
+use crate::{Endpoint, Envelope, Frame, Heading, Render};
 
 /// An upstream's answer, under aloft's own id, model and usage.
 pub struct Reply {
@@ -30,7 +30,7 @@ impl Reply {
             // A cost of the upstream's own would not be the one in the ledger.
             for (key, value) in body["usage"].as_object().into_iter().flatten().filter(|(key, _)| *key != "cost") {
                 let ours = fields[key].take();
-                fields[key] = if ours.is_null() { value.clone() } else { ours };
+                fields[key] = if ours.is_null() || key == "completion_tokens_details" { value.clone() } else { ours };
             }
             body["usage"] = fields;
         }
@@ -43,7 +43,7 @@ impl Render for Reply {
         self.write(heading, fold(answer.foreign.iter().map(|part| parse(part))), Some(&answer.usage))
     }
 
-    fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<String> {
+    fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {
         match event {
             Event::Foreign(part) => {
                 let mut chunk = parse(part);
@@ -53,17 +53,17 @@ impl Render for Reply {
                     self.last["choices"] = json!([]);
                 }
                 chunk.as_object_mut().map(|fields| fields.shift_remove("usage"));
-                chunk["choices"].get(0).is_some().then(|| self.write(heading, chunk, None)).into_iter().collect()
+                chunk["choices"].get(0).is_some().then(|| self.write(heading, chunk, None).into()).into_iter().collect()
             }
             Event::Done(usage) => {
                 let usage = self.stream_usage.then(|| self.write(heading, self.last.clone(), Some(usage)));
-                usage.into_iter().chain(["[DONE]".to_owned()]).collect()
+                usage.into_iter().chain(["[DONE]".to_owned()]).map(Frame::from).collect()
             }
             Event::Delta { .. } | Event::Finish { .. } | Event::Vector { .. } => Vec::new(),
         }
     }
 }
 
-fn parse(part: &str) -> Value {
+pub(super) fn parse(part: &str) -> Value {
     serde_json::from_str(part).unwrap_or(json!({}))
 }

@@ -90,9 +90,22 @@ fn a_bad_or_unsupported_field_is_named() {
         ("logit_bias", json!({ "cat": 1 }), ""),
         ("logit_bias", json!({ "5": 101 }), ".5"),
         ("top_logprobs", json!(2), ""),
-        ("tools", json!([{ "type": "function" }]), ""),
+        ("tools", json!([{ "type": "function" }]), "[0].function"),
+        ("tools", json!([{ "type": "custom" }]), "[0].type"),
+        ("tools", json!([{ "function": { "name": "a b" } }]), "[0].function.name"),
+        (
+            "tools",
+            json!([{ "function": { "name": "f", "parameters": { "type": "array" } } }]),
+            "[0].function.parameters.type",
+        ),
+        ("tools", json!([{ "function": { "name": "f" } }, { "function": { "name": "f" } }]), ""),
         ("tool_choice", json!("required"), ""),
-        ("response_format", json!({ "type": "json_object" }), ""),
+        ("tool_choice", json!({ "type": "function", "function": { "name": "f" } }), ""),
+        ("functions", json!([{ "name": "f" }]), ""),
+        ("response_format", json!({ "type": "json_schema", "json_schema": { "name": "a" } }), ".json_schema.schema"),
+        ("response_format", json!({ "type": "regex" }), ".type"),
+        ("reasoning_effort", json!("lots"), ""),
+        ("chat_template_kwargs", json!({ "persona": "x" }), ".persona"),
         ("metadata", json!({ "a": [] }), ".a"),
         ("metadata", json!({ "a": "x".repeat(513) }), ""),
         ("bad_words", json!(["a"]), ""),
@@ -119,7 +132,27 @@ fn a_bad_or_unsupported_field_is_named() {
 #[test]
 fn any_value_in_any_field_is_taken_or_refused_by_name() {
     fn any(random: &mut fastrand::Rng, depth: usize) -> Value {
-        let words = ["role", "content", "type", "text", "user", "assistant", "tool_calls", "function", "7", ""];
+        let words = [
+            "role",
+            "content",
+            "type",
+            "text",
+            "user",
+            "assistant",
+            "tool_calls",
+            "function",
+            "7",
+            "",
+            "name",
+            "id",
+            "format",
+            "json_schema",
+            "schema",
+            "tool_use",
+            "tool_result",
+            "function_call",
+            "allowed_tools",
+        ];
         match random.u8(..if depth == 0 { 4 } else { 6 }) {
             0 => random.choice([json!(null), json!(true), json!(false)]).unwrap(),
             1 => random.choice([json!(0), json!(1), json!(-1), json!(0.5), json!(1e300), json!(u64::MAX)]).unwrap(),
@@ -129,11 +162,24 @@ fn any_value_in_any_field_is_taken_or_refused_by_name() {
         }
     }
     let mut random = fastrand::Rng::with_seed(8);
-    for key in OPTIONAL.split(' ').chain(["model", "messages", "prompt"]) {
-        for endpoint in [Endpoint::Chat, Endpoint::Completions].repeat(300) {
-            if let Err(error) = parse(endpoint, &json!({ key: any(&mut random, 4) })) {
+    for key in OPTIONAL.split(' ').chain([
+        "model",
+        "messages",
+        "prompt",
+        "input",
+        "text",
+        "system",
+        "thinking",
+        "reasoning",
+        "output_config",
+    ]) {
+        for endpoint in [Endpoint::Chat, Endpoint::Completions, Endpoint::Responses, Endpoint::Messages].repeat(300) {
+            let prompt = (endpoint != Endpoint::Responses).then_some("hi");
+            if let Err(error) =
+                parse(endpoint, &json!({ "input": "hi", "prompt": prompt, "max_tokens": 1, key: any(&mut random, 4) }))
+            {
                 assert!(
-                    error.kind.status() == 400 && error.param.as_ref().unwrap().starts_with(key),
+                    error.kind.status() < 500 && error.param.as_ref().unwrap().starts_with(key),
                     "{key}: {error:?}"
                 );
             }

@@ -1,9 +1,10 @@
 use aloft_types::{Answer, Event, NanoUsd, Usage};
-use aloft_wire::upstream::{Reply, Stream};
-use aloft_wire::{Endpoint, Envelope, Render};
+use aloft_wire::upstream::Stream;
+use aloft_wire::{Endpoint, Envelope};
 use serde_json::{Value, json};
 
-const USAGE: Usage = Usage { prompt_tokens: 5, cached_tokens: 0, completion_tokens: 4, cost: Some(NanoUsd(9)) };
+const USAGE: Usage =
+    Usage { prompt_tokens: 5, cached_tokens: 0, completion_tokens: 4, reasoning_tokens: 0, cost: Some(NanoUsd(9)) };
 
 fn envelope(body: &str) -> Envelope {
     Envelope::parse(Endpoint::Chat, body.as_bytes()).unwrap()
@@ -33,10 +34,11 @@ fn rendered(parts: &[Value], stream: bool) -> Vec<Value> {
     let envelope =
         envelope(&json!({ "model": "m", "stream": stream, "stream_options": { "include_usage": true } }).to_string());
     let (heading, mut reply, mut answer) =
-        (envelope.heading("1", 2, "ours", None), Reply::new(&envelope), Answer::default());
+        (envelope.heading("1", 2, "ours", None), envelope.forward("theirs").unwrap().1, Answer::default());
     let events: Vec<_> =
         parts.iter().map(|part| Event::Foreign(part.to_string().into())).chain([Event::Done(USAGE)]).collect();
-    let frames: Vec<String> = events.iter().flat_map(|event| reply.frames(&heading, event)).collect();
+    let frames: Vec<String> =
+        events.iter().flat_map(|event| reply.frames(&heading, event)).map(|frame| frame.data).collect();
     events.into_iter().for_each(|event| answer.absorb(event));
     let texts = if stream { frames[..frames.len() - 1].to_vec() } else { vec![reply.whole(&heading, &answer)] };
     texts.iter().map(|text| serde_json::from_str(text).unwrap()).collect()
@@ -76,7 +78,7 @@ fn chunks_fold_into_the_reply_that_unfolds_into_them_with_every_field_kept() {
 
 #[test]
 fn a_request_keeps_its_fields_and_is_the_same_question_in_any_order_streamed_or_not() {
-    let outgoing = |body: &str| envelope(body).outgoing("theirs");
+    let outgoing = |body: &str| envelope(body).forward("theirs").unwrap().0;
     let plain = outgoing(r#"{"model": "m", "temperature": 0, "mirostat": 2, "metadata": {"team": "a"}}"#);
     let streamed = outgoing(r#"{"mirostat": 2, "stream": true, "temperature": 0, "model": "alias"}"#);
     assert_eq!(plain.body, r#"{"mirostat":2,"model":"theirs","temperature":0}"#);
@@ -90,4 +92,28 @@ fn a_request_keeps_its_fields_and_is_the_same_question_in_any_order_streamed_or_
         [outgoing(r#"{"model": "m"}"#).identity, outgoing(r#"{"model": "m", "seed": -1}"#).identity],
         [None, None]
     );
+}
+
+#[test]
+fn calls_that_an_upstream_interleaves_become_whole_blocks() {
+    let body = br#"{"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "hi"}]}"#;
+    let envelope = Envelope::parse(Endpoint::Messages, body).unwrap();
+    let (heading, (_, mut reply), mut answer) =
+        (envelope.heading("1", 2, "ours", None), envelope.forward("theirs").unwrap(), Answer::default());
+    let events: Vec<_> =
+        chunks().iter().map(|part| Event::Foreign(part.to_string().into())).chain([Event::Done(USAGE)]).collect();
+    let frames = events
+        .iter()
+        .flat_map(|event| reply.frames(&heading, event))
+        .map(|frame| serde_json::from_str::<Value>(&frame.data).unwrap());
+    let arguments: Vec<_> = frames
+        .filter_map(|frame| Some(format!("{}{}", frame["index"], frame["delta"]["partial_json"].as_str()?)))
+        .collect();
+    assert_eq!(arguments, ["2{", "2}", "3[]"]);
+
+    events.into_iter().for_each(|event| answer.absorb(event));
+    let whole: Value = serde_json::from_str(&reply.whole(&heading, &answer)).unwrap();
+    let essence = ["/content/0/thinking", "/content/1/text", "/content/2/id", "/content/3/input", "/stop_reason"]
+        .map(|path| whole.pointer(path));
+    assert_eq!(json!(essence), json!(["é!", "Hi", "f", { "invalid_json": "[]" }, "tool_use"]));
 }

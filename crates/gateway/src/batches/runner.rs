@@ -1,0 +1,156 @@
+//! One batch's task: validate, answer, conclude. Each stage can be begun again from what the ledger has.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_ledger::{Batch, BatchStatus, Error};
+use aloft_policy::fleet::since;
+use aloft_wire::{Endpoint, batch};
+use jiff::Timestamp;
+use serde_json::Value;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::conclusion::conclude;
+use super::input::{Entry, Input};
+use super::line::Task;
+use super::progress::Progress;
+use super::{MAX_RUNNING, Unfinished};
+use crate::{Gateway, RECORD_WAIT};
+
+/// Of the lines that one batch has in hand.
+const MAX_BYTES_IN_HAND: usize = 16 << 20;
+/// A line for a model that does not exist is refused at once, and need not wait for the others.
+const UNKNOWN_MODEL_ROOM: usize = 1_024;
+/// After the ledger has failed.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+/// How soon a batch sees that there is room for more of its lines, or that the clock has jumped.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+/// Once validated, an input is read at the highest `max_body` there can be, in case that has been lowered.
+const VALID_LINE_BYTES: usize = 1 << 30;
+
+struct Runner<'a> {
+    gateway: &'a Arc<Gateway>,
+    unfinished: &'a Arc<Unfinished>,
+    /// Each line's task and record holds a receiver.
+    presence: watch::Sender<()>,
+}
+
+pub async fn run(gateway: &Arc<Gateway>, unfinished: &Arc<Unfinished>) {
+    let runner = Runner { gateway, unfinished, presence: watch::Sender::new(()) };
+    loop {
+        runner.settle().await;
+        match runner.advance().await {
+            Ok(true) => return,
+            Ok(false) => {}
+            Err(error) => {
+                tracing::error!(batch = unfinished.batch.id, %error, "a batch is held up by the ledger");
+                sleep(RETRY_PAUSE).await;
+            }
+        }
+    }
+}
+
+pub async fn open_input(gateway: &Gateway, batch: &Batch) -> Result<Input, Error> {
+    let limit = gateway.catalog_now().ok().filter(|_| batch.in_progress_at.is_none());
+    let limit = limit.map_or(VALID_LINE_BYTES, |catalog| catalog.registry.server.max_body_bytes as usize);
+    let endpoint = batch::endpoint(&batch.endpoint).unwrap_or(Endpoint::Chat);
+    Ok(Input::new(gateway.ledger.read_file(&batch.input_file).await?, endpoint, limit))
+}
+
+impl Runner<'_> {
+    /// Waits until whatever came of the lines that were started is in the ledger.
+    async fn settle(&self) {
+        let _ = timeout(RECORD_WAIT, self.presence.closed()).await;
+        while self.gateway.recorder.flush().await.is_err() {
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Takes the next stage. True once the batch has ended.
+    async fn advance(&self) -> Result<bool, Error> {
+        let (ledger, Batch { workload, id, .. }) = (&self.gateway.ledger, &self.unfinished.batch);
+        let Some(batch) = ledger.batch(workload, id).await? else { return Ok(true) };
+        let ending = match batch.status {
+            _ if batch.ended_at.is_some() => return Ok(true),
+            _ if batch.total == 0 => return self.validate(&batch).await.map(|()| false),
+            BatchStatus::Validating => return ledger.move_batch(id, BatchStatus::InProgress).await.map(|_| false),
+            BatchStatus::Cancelling => BatchStatus::Cancelled,
+            BatchStatus::Finalizing => BatchStatus::Completed,
+            _ if batch.completed + batch.failed == batch.total => {
+                return ledger.move_batch(id, BatchStatus::Finalizing).await.map(|_| false);
+            }
+            _ if Timestamp::now() >= batch.expires_at => BatchStatus::Expired,
+            _ => return self.work(&batch).await.map(|()| false),
+        };
+        conclude(self.gateway, &batch, ending).await
+    }
+
+    async fn validate(&self, batch: &Batch) -> Result<(), Error> {
+        let (ledger, _reading) = (&self.gateway.ledger, self.gateway.batches.reading.lock().await);
+        let survey = open_input(self.gateway, batch).await?.survey(&HashSet::new(), &mut Progress::default()).await?;
+        if survey.flaws.is_empty() {
+            let model = survey.models.iter().next().filter(|name| survey.models.len() == 1 && !name.is_empty());
+            return ledger.describe_batch(&batch.id, survey.total, model.map(String::as_str), None).await;
+        }
+        ledger.describe_batch(&batch.id, 0, None, Some(&Value::from(survey.flaws).to_string())).await?;
+        ledger.move_batch(&batch.id, BatchStatus::Failed).await.map(drop)
+    }
+
+    /// Returns when every line has been answered, or the batch is cancelled or out of time. Lines that are
+    /// under way then are given up.
+    async fn work(&self, batch: &Batch) -> Result<(), Error> {
+        let mut cancelled = self.unfinished.cancelled.subscribe();
+        let expiry = async {
+            while Timestamp::now() < batch.expires_at {
+                sleep(since(Timestamp::now(), batch.expires_at).min(LOOK_INTERVAL)).await;
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = self.answer_all(batch) => outcome,
+            _ = cancelled.wait_for(|&cancelled| cancelled) => Ok(()),
+            () = expiry => Ok(()),
+        };
+        *self.unfinished.progress.lock() = Progress::default();
+        outcome
+    }
+
+    async fn answer_all(&self, batch: &Batch) -> Result<(), Error> {
+        let (gateway, finished) = (self.gateway, self.gateway.ledger.finished_lines(&batch.id).await?);
+        let mut progress = Progress::starting(Timestamp::now());
+        {
+            let _reading = gateway.batches.reading.lock().await;
+            open_input(gateway, batch).await?.survey(&finished, &mut progress).await?;
+        }
+        *self.unfinished.progress.lock() = progress;
+        gateway.batches.changed.notify_one();
+
+        let _turn = self.unfinished.turns.acquire().await;
+        let (mut input, mut running) = (open_input(gateway, batch).await?, JoinSet::new());
+        let memory = Arc::new(Semaphore::new(MAX_BYTES_IN_HAND));
+        while let Some(Entry { number, bytes, line: Ok(line) }) = input.next(&finished).await? {
+            while running.len() >= self.room(line.model()) {
+                let _ = timeout(LOOK_INTERVAL, running.join_next()).await;
+            }
+            let memory = Arc::clone(&memory).acquire_many_owned(bytes.min(MAX_BYTES_IN_HAND) as u32).await;
+            let (gateway, unfinished, presence) =
+                (Arc::clone(gateway), Arc::clone(self.unfinished), self.presence.subscribe());
+            running.spawn(async move {
+                Task { gateway, unfinished, presence, number, line }.run().await;
+                drop(memory);
+            });
+        }
+        while running.join_next().await.is_some() {}
+        Ok(())
+    }
+
+    /// The lines that this batch may have in flight. A workload's batches share what keeps a model full.
+    fn room(&self, model: &str) -> usize {
+        let Ok(catalog) = self.gateway.catalog_now() else { return 1 };
+        let targets = catalog.find(model).unwrap_or_default();
+        let room = targets.iter().map(|(target, _)| target.room_for_lines(&catalog.registry.batches)).min();
+        room.map_or(UNKNOWN_MODEL_ROOM, |room| room.div_ceil(MAX_RUNNING - self.unfinished.turns.available_permits()))
+    }
+}

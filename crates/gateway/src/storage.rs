@@ -1,0 +1,93 @@
+//! What clients have stored: drawing on responses, limiting files, and sweeping out what has expired.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_ledger::StoredResponse;
+use aloft_types::{ApiError, ErrorKind};
+use aloft_wire::responses::Stored;
+use aloft_wire::{Endpoint, Envelope};
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+
+use crate::Gateway;
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+/// A deletion brings the next sweep forward, but no closer to the last than this.
+const LEAST_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// The stored responses that one request may draw on, and the most that it may take from them.
+const MAX_REFERENCES: usize = 512;
+const MAX_DRAWN_BYTES: usize = 16 << 20;
+
+impl Gateway {
+    /// Puts the stored items that a request refers to into it. What is not found is refused when it is translated.
+    pub(crate) async fn recall_responses(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
+        if envelope.endpoint == Endpoint::Responses && !self.catalog().await?.registry.responses.store {
+            envelope.forgo_storing();
+        }
+        let (references, mut room) = (envelope.references(), MAX_DRAWN_BYTES);
+        if references.len() > MAX_REFERENCES {
+            let message =
+                format!("`input` may refer to the items of {MAX_REFERENCES} responses; use `previous_response_id`");
+            return Err(ApiError::invalid("input", message));
+        }
+        for id in &references {
+            if let Some(StoredResponse { input, response, .. }) = self.response(workload, id).await? {
+                envelope.draw_on(&Stored { input: parse(&input)?, response: parse(&response)? }, &mut room)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
+        let oldest = ago(self.catalog().await?.registry.responses.retention);
+        self.ledger.response(workload, id, oldest).await.map_err(unavailable)
+    }
+
+    /// False if there was none.
+    pub(crate) async fn delete_response(&self, workload: &str, id: &str) -> Result<bool, ApiError> {
+        let oldest = ago(self.catalog().await?.registry.responses.retention);
+        self.ledger.delete_response(workload, id, oldest).await.map_err(unavailable)
+    }
+
+    pub(crate) async fn check_file_room(&self, workload: &str) -> Result<(), ApiError> {
+        let most = self.catalog().await?.registry.batches.max_bytes;
+        if self.ledger.file_bytes(workload).await.map_err(unavailable)? > most {
+            let message = format!(
+                "the workload `{workload}` may keep {most} bytes of files; delete some, or raise `max_storage` under [batches]"
+            );
+            return Err(ApiError::new(ErrorKind::OverBudget, message));
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn sweep(self: Arc<Self>) {
+        while let Ok(registry) = self.catalog_now().map(|catalog| Arc::clone(&catalog.registry)) {
+            let swept = async {
+                self.ledger.sweep_files(Timestamp::now()).await?;
+                self.ledger.sweep_batches(ago(registry.batches.retention)).await?;
+                self.ledger.sweep_responses(ago(registry.responses.retention), registry.responses.max_bytes).await
+            };
+            if let Err(error) = swept.await {
+                tracing::error!(%error, "cannot delete expired files and responses from the ledger");
+            }
+            sleep(LEAST_SWEEP_INTERVAL).await;
+            let _ = timeout(SWEEP_INTERVAL, self.sweep_now.notified()).await;
+        }
+    }
+}
+
+/// The client is not told the cause, which may name a path.
+pub fn unavailable(error: aloft_ledger::Error) -> ApiError {
+    tracing::error!(%error, "the ledger cannot be used");
+    ApiError::passing(ErrorKind::LedgerUnavailable, "the gateway cannot use its database just now; its log says why")
+}
+
+pub fn parse(stored: &str) -> Result<serde_json::Value, ApiError> {
+    let unreadable = |error| ApiError::new(ErrorKind::Internal, format!("what was stored cannot be read: {error}"));
+    serde_json::from_str(stored).map_err(unreadable)
+}
+
+fn ago(time: Duration) -> Timestamp {
+    Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN)
+}

@@ -1,0 +1,162 @@
+//! A request's grammar: some reasoning, and then text, JSON or calls.
+
+use std::sync::Arc;
+use std::thread;
+
+use aloft_types::{ApiError, ErrorKind, Format, Thought, Tool, ToolChoice, ToolFormat, Tools};
+use serde_json::{Value, json};
+
+use crate::STACK_BYTES;
+use crate::constraint::check;
+use crate::schema::{self, Fidelity, any_object};
+
+/// In one answer that must be calls. A small model may not stop by itself.
+const MAX_CALLS: usize = 32;
+const TERMINALS: &str = r"ANY: /(?s:.*)/
+SPACE: /[ \n]{1,4}/";
+
+pub struct Rules<'a> {
+    pub format: &'a Format,
+    pub tools: &'a Tools,
+    pub tool_format: ToolFormat,
+    pub thought: Thought,
+    /// The first token may carry a space that is no part of the text.
+    pub leading_space: bool,
+}
+
+/// `None` where the answer is free. An error names the schema that cannot be enforced.
+pub fn write(rules: &Rules<'_>) -> Result<Option<Arc<str>>, ApiError> {
+    let Tools { offered, choice, .. } = rules.tools;
+    if *rules.format == Format::Text && *choice == ToolChoice::Auto && !offered.iter().any(|tool| tool.strict) {
+        return Ok(None);
+    }
+    let written = thread::scope(|scope| {
+        thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || rules.checked()).ok()?.join().ok()
+    });
+    let crashed = || Err(ApiError::new(ErrorKind::Internal, "the grammar compiler failed on this request"));
+    written.unwrap_or_else(crashed).map(|grammar| Some(grammar.into()))
+}
+
+impl Rules<'_> {
+    /// Most grammars compile whole. Only one that does not is taken apart, to find what to relax or to blame.
+    fn checked(&self) -> Result<String, ApiError> {
+        let whole = self.grammar(|schema, _| schema::rule(schema, Fidelity::Exact));
+        if let Some(grammar) = whole.ok().filter(|grammar| check(grammar).is_ok()) {
+            return Ok(grammar);
+        }
+        let grammar = self.grammar(|schema, is_strict| match enforceable(schema, Fidelity::Exact) {
+            Err(_) if !is_strict => {
+                enforceable(schema, Fidelity::Lenient).or_else(|_| schema::rule(&any_object(), Fidelity::Exact))
+            }
+            outcome => outcome,
+        })?;
+        check(&grammar).map(|()| grammar).map_err(|problem| unenforceable("tools", "the schemas together", &problem))
+    }
+
+    /// `rule` is given each schema, and whether it is strict.
+    fn grammar(&self, rule: impl Fn(&Value, bool) -> Result<String, String>) -> Result<String, ApiError> {
+        let mut lines = vec![self.start(), TERMINALS.into()];
+        let json = match self.format {
+            _ if self.tools.choice != ToolChoice::Auto => None,
+            Format::Text => None,
+            Format::Object => Some(rule(&any_object(), true)),
+            Format::Schema(schema) => Some(rule(schema, true)),
+        };
+        if let Some(json) = json {
+            let json = json.map_err(|problem| unenforceable("response_format", "the answer's schema", &problem))?;
+            lines.push(format!("json: {json}"));
+        }
+        let is_callable = |tool: &&Tool| !matches!(&self.tools.choice, ToolChoice::Named(name) if *name != tool.name);
+        let callable: Vec<&Tool> = self.tools.offered.iter().filter(is_callable).collect();
+        for (index, Tool { name, parameters, strict, .. }) in callable.iter().enumerate() {
+            let blame = |problem: String| unenforceable("tools", &format!("the schema of the tool `{name}`"), &problem);
+            lines.push(format!("arguments_{index}: {}", rule(&as_object(parameters), *strict).map_err(blame)?));
+        }
+        lines.push(match (self.format, &self.tools.choice) {
+            _ if callable.is_empty() => "answer: json".into(),
+            (Format::Text, ToolChoice::Auto) => self.prose_or_calls(),
+            (_, ToolChoice::Auto) => "answer: json | calls".into(),
+            _ => "answer: calls".into(),
+        });
+        lines.extend((!callable.is_empty()).then(|| self.calls(&callable)));
+        Ok(lines.join("\n"))
+    }
+
+    fn start(&self) -> String {
+        let (lead, opener, closer) =
+            (if self.leading_space { r#"" "?"# } else { "" }, quoted(Thought::OPENER), quoted(Thought::CLOSER));
+        let thought = format!("thought[lazy]: ANY {closer}");
+        match self.thought {
+            Thought::Closed => format!("start: {lead} answer"),
+            Thought::Possible => {
+                format!("start: {lead} (opener thought SPACE?)? answer\nopener[lazy]: {lead} {opener}\n{thought}")
+            }
+            Thought::Open => format!("start: thought SPACE? answer\n{thought}"),
+        }
+    }
+
+    /// Text is free until it opens a call.
+    fn prose_or_calls(&self) -> String {
+        let opener = quoted(self.tool_format.opener());
+        match self.tool_format {
+            ToolFormat::Hermes => format!("answer: (prose opened)* ANY?\nprose[lazy]: ANY {opener}"),
+            ToolFormat::Mistral => format!("answer: prose opened | ANY?\nprose[lazy]: ANY {opener}"),
+            ToolFormat::Llama3 => format!(
+                "answer: SPACE? call | prose opened | WORDS?\nprose[lazy]: (WORDS | /\\s*/) {opener}\nWORDS: /\\s*[^{{\\s](?s:.*)/"
+            ),
+        }
+    }
+
+    /// Defines `calls`, and `opened` for what follows an opener.
+    fn calls(&self, callable: &[&Tool]) -> String {
+        let format = self.tool_format;
+        let either = |form: &dyn Fn(usize, &str) -> String| {
+            callable.iter().enumerate().map(|(index, tool)| form(index, &tool.name)).collect::<Vec<_>>().join(" | ")
+        };
+        let call = either(&|index, name| format!(r#"{} arguments_{index} "}}""#, quoted(&format.head(name))));
+        let is_single = self.tools.single || matches!(self.tools.choice, ToolChoice::Named(_));
+        let more = |next: &str| if is_single { String::new() } else { format!("({next}){{0,{}}}", MAX_CALLS - 1) };
+        let opener = quoted(format.opener());
+        let rest = match format {
+            ToolFormat::Hermes => format!(
+                "calls: {opener} opened {}\nopened: SPACE? call SPACE? {}",
+                more(&format!("SPACE? {opener} opened")),
+                quoted(ToolFormat::HERMES_CLOSER)
+            ),
+            // Its templates take one call in a turn.
+            ToolFormat::Llama3 => format!("calls: {opener}? call\nopened: call"),
+            ToolFormat::Mistral => format!(
+                "calls: {opener} opened\nopened: SPACE? \"[\" call {} \"]\" | named {}\nnamed: {}",
+                more(r#""," SPACE? call"#),
+                more(&format!("{opener} named")),
+                either(&|index, name| {
+                    format!("{} arguments_{index}", quoted(&format!("{name}{}", ToolFormat::MISTRAL_ARGUMENTS)))
+                }),
+            ),
+        };
+        format!("call: {call}\n{rest}")
+    }
+}
+
+fn enforceable(schema: &Value, fidelity: Fidelity) -> Result<String, String> {
+    let rule = schema::rule(schema, fidelity)?;
+    check(&format!("start: {rule}")).map(|()| rule)
+}
+
+/// Arguments are an object whether or not their schema says so, and one with no properties is empty.
+fn as_object(parameters: &Value) -> Value {
+    let mut schema = parameters.clone();
+    schema["type"] = "object".into();
+    if parameters["properties"] == json!({}) && parameters["additionalProperties"].is_null() {
+        schema["additionalProperties"] = false.into();
+    }
+    schema
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+fn unenforceable(param: &str, what: &str, problem: &str) -> ApiError {
+    ApiError::new(ErrorKind::Unsupported, format!("{what} cannot be enforced: {problem}")).at(param)
+}

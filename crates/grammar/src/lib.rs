@@ -1,0 +1,15 @@
+//! Holding an answer to a JSON schema or to a tool call.
+//!
+//! The gateway writes a request's grammar, and checks it against a vocabulary of single bytes. The worker
+//! follows it over the model's own. A mask depends only on the grammar and the tokens so far, so an
+//! answer can be resumed anywhere.
+
+mod constraint;
+mod lark;
+mod schema;
+
+pub use constraint::{Compiler, Constraint};
+pub use lark::{Rules, write};
+
+/// llguidance recurses along `$ref`s and properties. This is enough for the largest schema that is let in.
+pub const STACK_BYTES: usize = 256 << 20;

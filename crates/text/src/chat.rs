@@ -1,0 +1,174 @@
+//! What a chat template knows of tools and reasoning, and making up for what it does not.
+
+use aloft_types::{Conversation, Format, Message, Role, Thought, Tool, ToolCall, ToolFormat, Tools};
+use serde_json::json;
+
+use crate::ChatTemplate;
+use crate::template::variables;
+
+/// What an operator says of a model, in place of what its template suggests.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Overrides {
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning: Option<bool>,
+}
+
+pub struct Chat {
+    pub template: ChatTemplate,
+    pub tool_format: ToolFormat,
+    pub reasons: bool,
+    shows: Shows,
+}
+
+/// What a template puts into the prompt, as found by trying it.
+struct Shows {
+    system: bool,
+    tools: bool,
+    calls: bool,
+    results: bool,
+}
+
+impl Chat {
+    pub fn new(template: ChatTemplate, source: &str, overrides: Overrides) -> Self {
+        let mut shows = Shows::of(&template);
+        let tool_format = overrides.tool_format.or_else(|| tool_format_of(source));
+        // It would teach the model a form that no parser here reads.
+        if tool_format.is_none() && shows.tools {
+            (shows.tools, shows.calls, shows.results) = (false, false, false);
+        }
+        let reasons =
+            overrides.reasoning.unwrap_or(source.contains(Thought::OPENER) || source.contains(Thought::CLOSER));
+        Self { template, tool_format: tool_format.unwrap_or(ToolFormat::Hermes), reasons, shows }
+    }
+
+    /// The conversation, with all that the template would leave out written into its messages.
+    pub fn adapt(&self, conversation: &Conversation, format: &Format) -> Conversation {
+        let (mut tools, mut messages) = (conversation.tools.clone(), Vec::new());
+        conversation.messages.iter().for_each(|message| self.add(message.clone(), &mut messages));
+        if !self.shows.tools && !tools.offered.is_empty() {
+            self.instruct(&mut messages, &self.tool_prompt(&std::mem::take(&mut tools.offered)));
+        }
+        if let Format::Schema(schema) = format {
+            self.instruct(&mut messages, &format!("Your answer is JSON that follows this schema: {schema}"));
+        }
+        Conversation { messages, tools, thinking: conversation.thinking, prefill: String::new() }
+    }
+
+    /// Where a rendered prompt leaves the model.
+    pub fn thought(&self, prompt: &str) -> Thought {
+        match prompt.trim_end() {
+            _ if !self.reasons => Thought::Closed,
+            prompt if prompt.ends_with(Thought::OPENER) => Thought::Open,
+            prompt if prompt.ends_with(Thought::CLOSER) => Thought::Closed,
+            _ => Thought::Possible,
+        }
+    }
+
+    fn add(&self, mut message: Message, messages: &mut Vec<Message>) {
+        if message.role == Role::Tool && !self.shows.results {
+            let result = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            return add_to_turn(messages, &result);
+        } else if message.role == Role::User && messages.last().is_some_and(is_results) && !self.shows.results {
+            return add_to_turn(messages, &message.content);
+        } else if !self.shows.calls {
+            let calls = std::mem::take(&mut message.tool_calls);
+            let written: Vec<_> = calls.iter().map(|call| self.written(&call.name, &call.arguments)).collect();
+            message.append(&written.join("\n"));
+        } else if self.tool_format == ToolFormat::Llama3 {
+            // Its templates refuse more than one call in a turn.
+            let earlier = message.tool_calls.drain(..message.tool_calls.len().saturating_sub(1));
+            messages
+                .extend(earlier.map(|call| Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") }));
+        } else if self.tool_format == ToolFormat::Mistral {
+            let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
+            ids.for_each(|id| *id = mistral_id(id));
+        }
+        messages.push(message);
+    }
+
+    /// Adds to the system message, or to the first of the user's where the template takes none.
+    fn instruct(&self, messages: &mut Vec<Message>, instruction: &str) {
+        match messages.first_mut() {
+            Some(first) if first.role == Role::System => first.append(instruction),
+            Some(first) if !self.shows.system => first.content = format!("{instruction}\n\n{}", first.content),
+            _ => messages.insert(0, Message::new(Role::System, instruction)),
+        }
+    }
+
+    fn tool_prompt(&self, tools: &[Tool]) -> String {
+        let listed: Vec<_> = tools.iter().map(|tool| tool.definition()["function"].to_string()).collect();
+        format!(
+            "You can call these functions:\n{}\n\nTo call one, write this, with its name and a JSON object of arguments:\n{}\n\n\
+             Its result comes in the next message. If you need no function, answer as usual.",
+            listed.join("\n"),
+            self.written("NAME", "{...}")
+        )
+    }
+
+    fn written(&self, name: &str, arguments: &str) -> String {
+        let (format, arguments) = (self.tool_format, if arguments.trim().is_empty() { "{}" } else { arguments });
+        let call = format!("{}{arguments}}}", format.head(name));
+        match format {
+            ToolFormat::Hermes => format!("{}\n{call}\n{}", format.opener(), ToolFormat::HERMES_CLOSER),
+            ToolFormat::Llama3 => call,
+            ToolFormat::Mistral => format!("{}[{call}]", format.opener()),
+        }
+    }
+}
+
+impl Shows {
+    fn of(template: &ChatTemplate) -> Self {
+        const SIGN: &str = "sign_9f3a";
+        let shows = |messages: &[Message], tool: &str| {
+            let parameters =
+                json!({ "type": "object", "properties": { "a": { "type": "string", "description": "A." } } });
+            let tool = Tool { name: tool.into(), description: "A tool.".into(), parameters, strict: false };
+            let tools = Tools { offered: vec![tool], ..Tools::default() };
+            let rendered = template.render(&variables(&Conversation { tools, ..messages.to_vec().into() }));
+            rendered.is_ok_and(|text| text.contains(SIGN))
+        };
+        let user = || Message::new(Role::User, "Hello");
+        let round_trip = |argument: &str, result: &str| {
+            let (id, arguments) = (mistral_id(""), json!({ "a": argument }).to_string());
+            let call = ToolCall { id: id.clone(), name: "f".into(), arguments };
+            let asking = Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") };
+            shows(&[user(), asking, Message::tool_result(id, result.into())], "f")
+        };
+        let calls = round_trip(SIGN, "");
+        Self {
+            system: shows(&[Message::new(Role::System, SIGN), user()], "f"),
+            tools: shows(&[user()], SIGN),
+            calls,
+            results: calls && round_trip("", SIGN),
+        }
+    }
+}
+
+fn tool_format_of(source: &str) -> Option<ToolFormat> {
+    let has = |text: &str| source.contains(text);
+    if has(ToolFormat::Mistral.opener()) {
+        Some(ToolFormat::Mistral)
+    } else if has(ToolFormat::Hermes.opener()) && !has("<function=") && !has("<arg_key>") {
+        Some(ToolFormat::Hermes)
+    } else {
+        (has("<|start_header_id|>") && has("ipython")).then_some(ToolFormat::Llama3)
+    }
+}
+
+fn is_results(message: &Message) -> bool {
+    message.role == Role::User && message.content.ends_with("</tool_response>")
+}
+
+/// Many templates insist that the user and the assistant take turns.
+fn add_to_turn(messages: &mut Vec<Message>, text: &str) {
+    match messages.last_mut().filter(|last| last.role == Role::User) {
+        Some(last) => last.append(text),
+        None => messages.push(Message::new(Role::User, text)),
+    }
+}
+
+/// Mistral's templates refuse an id that is not nine letters and digits. Ids differ most at their ends.
+fn mistral_id(id: &str) -> String {
+    let letters: String = id.chars().filter(char::is_ascii_alphanumeric).collect();
+    format!("{:0>9}", &letters[letters.len().saturating_sub(9)..])
+}

@@ -1,0 +1,169 @@
+//! A chat, and the tools that its answer may call.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Named;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Tools,
+    /// Whether to reason before answering. `None` leaves that to the model.
+    pub thinking: Option<bool>,
+    /// The start of the answer, which the model carries on from.
+    pub prefill: String,
+}
+
+impl From<Vec<Message>> for Conversation {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+    pub reasoning: Option<String>,
+    pub name: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), reasoning: None, name: None, tool_calls: Vec::new(), tool_call_id: None }
+    }
+
+    pub fn tool_result(call_id: String, content: String) -> Self {
+        Self { tool_call_id: Some(call_id), ..Self::new(Role::Tool, content) }
+    }
+
+    /// Adds a paragraph to its content.
+    pub fn append(&mut self, text: &str) {
+        if !self.content.is_empty() && !text.is_empty() {
+            self.content += "\n\n";
+        }
+        self.content += text;
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// JSON text, though a model may have written it badly.
+    pub arguments: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Tools {
+    /// Those that may be called. No two have one name.
+    pub offered: Vec<Tool>,
+    pub choice: ToolChoice,
+    /// An answer has at most one call.
+    pub single: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Tool {
+    /// One that [`Tool::is_name`] accepts.
+    pub name: String,
+    pub description: String,
+    /// A JSON schema, which is an object.
+    pub parameters: Value,
+    /// Its arguments must follow the schema, whatever the choice.
+    pub strict: bool,
+}
+
+impl Tool {
+    pub const MAX_NAME_BYTES: usize = 128;
+
+    /// Such a name needs no escaping in JSON, in a grammar or in any model's form of a call.
+    pub fn is_name(text: &str) -> bool {
+        (1..=Self::MAX_NAME_BYTES).contains(&text.len())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte))
+    }
+
+    /// As chat completions and templates have it.
+    pub fn definition(&self) -> Value {
+        let function = json!({ "name": self.name, "description": self.description, "parameters": self.parameters });
+        json!({ "type": "function", "function": function })
+    }
+}
+
+/// How a model writes a tool call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ToolFormat {
+    /// `<tool_call>{"name": …, "arguments": …}</tool_call>`, which is Qwen's too.
+    Hermes,
+    /// `{"name": …, "parameters": …}` as the whole answer, or after `<|python_tag|>`.
+    Llama3,
+    /// `[TOOL_CALLS][{"name": …, "arguments": …}]`, or `[TOOL_CALLS]name[ARGS]{…}`.
+    Mistral,
+}
+
+impl Named for ToolFormat {
+    const ALL: &[Self] = &[Self::Hermes, Self::Llama3, Self::Mistral];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Hermes => "hermes",
+            Self::Llama3 => "llama3",
+            Self::Mistral => "mistral",
+        }
+    }
+}
+
+impl ToolFormat {
+    pub const HERMES_CLOSER: &str = "</tool_call>";
+    pub const MISTRAL_ARGUMENTS: &str = "[ARGS]";
+    pub const MISTRAL_ID: &str = "[CALL_ID]";
+
+    pub fn opener(self) -> &'static str {
+        match self {
+            Self::Hermes => "<tool_call>",
+            Self::Llama3 => "<|python_tag|>",
+            Self::Mistral => "[TOOL_CALLS]",
+        }
+    }
+
+    /// A call's JSON object, up to where its arguments begin.
+    pub fn head(self, name: &str) -> String {
+        let key = if self == Self::Llama3 { "parameters" } else { "arguments" };
+        format!(r#"{{"name": {}, "{key}": "#, Value::from(name))
+    }
+}
+
+/// Where a prompt leaves the model, as to reasoning.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Thought {
+    #[default]
+    Closed,
+    Possible,
+    /// The template has opened it.
+    Open,
+}
+
+impl Thought {
+    pub const OPENER: &str = "<think>";
+    pub const CLOSER: &str = "</think>";
+}

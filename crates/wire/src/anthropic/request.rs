@@ -1,0 +1,137 @@
+use aloft_types::{ApiError, Conversation, Format, Input, Message, Request, Role, ToolCall, Tools};
+use serde_json::Value;
+
+use super::reply::Reply;
+use crate::field::Field;
+use crate::settings::{self, MAX_TOKENS};
+use crate::tools::{self, Choice, FUNCTIONS_ONLY};
+use crate::{Envelope, Render};
+
+enum Block {
+    Text(String),
+    Thinking(String),
+    Call(ToolCall),
+    Result(Message),
+    /// Of no use to any model but Anthropic's own.
+    Opaque,
+}
+
+pub fn translate(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
+    let body = Field::root(&envelope.body);
+    ["container", "mcp_servers"].into_iter().try_for_each(|key| body.refuse(key, FUNCTIONS_ONLY))?;
+    let max_tokens = body.get("max_tokens").integer(1..=MAX_TOKENS)?;
+    let request = Request {
+        max_tokens: Some(max_tokens),
+        cap_yields: true,
+        format: format(body)?,
+        stop: body.optional("stop_sequences", settings::stops)?.unwrap_or_default(),
+        ..settings::request(body, Input::Chat(conversation(body)?))?
+    };
+    let reply = Reply::new(max_tokens, request.stop.clone());
+    Ok((request, Box::new(reply)))
+}
+
+fn conversation(body: Field<'_>) -> Result<Conversation, ApiError> {
+    let system = body.optional("system", |system| system.text())?.filter(|system| !system.is_empty());
+    let mut messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
+    let turns = body.get("messages").list(turn)?;
+    if turns.is_empty() {
+        return Err(body.get("messages").invalid("must hold at least one message"));
+    }
+    for message in turns.into_iter().flatten() {
+        // Anthropic joins turns of one role, and many templates insist on it.
+        match messages.last_mut().filter(|last| last.role == message.role && last.role != Role::Tool) {
+            Some(last) => {
+                last.append(&message.content);
+                last.tool_calls.extend(message.tool_calls);
+            }
+            None => messages.push(message),
+        }
+    }
+    let is_prefill = |last: &mut Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    let prefill = (messages.len() > 1).then(|| messages.pop_if(is_prefill)).flatten();
+    Ok(Conversation {
+        messages,
+        tools: offer(body)?,
+        thinking: body.optional("thinking", thinking)?.unwrap_or(Some(false)),
+        prefill: prefill.map(|message| message.content).unwrap_or_default(),
+    })
+}
+
+/// Each tool result in it is a message of its own, and comes first.
+fn turn(turn: Field<'_>) -> Result<Vec<Message>, ApiError> {
+    turn.object()?;
+    let role = match turn.get("role").one_of(&["user", "assistant", "system"])? {
+        "user" => Role::User,
+        "assistant" => Role::Assistant,
+        _ => Role::System,
+    };
+    let content = turn.get("content");
+    let blocks = if content.value.is_array() { content.list(block)? } else { vec![Block::Text(content.text()?)] };
+    let (mut messages, mut own, mut texts) = (Vec::new(), Message::new(role, ""), Vec::new());
+    for block in blocks {
+        match block {
+            Block::Text(text) => texts.push(text),
+            Block::Thinking(text) => own.reasoning.get_or_insert_default().push_str(&text),
+            Block::Call(call) => own.tool_calls.push(call),
+            Block::Result(result) => messages.push(result),
+            Block::Opaque => {}
+        }
+    }
+    if messages.is_empty() || !texts.is_empty() || !own.tool_calls.is_empty() {
+        messages.push(Message { content: texts.join("\n"), ..own });
+    }
+    Ok(messages)
+}
+
+fn block(block: Field<'_>) -> Result<Block, ApiError> {
+    block.object()?;
+    let string = |key| block.get(key).string();
+    Ok(match &*string("type")? {
+        "text" => Block::Text(string("text")?),
+        "thinking" => Block::Thinking(string("thinking")?),
+        "redacted_thinking" => Block::Opaque,
+        "tool_use" => {
+            let arguments = block.get("input").object().map(|_| block.value["input"].to_string())?;
+            Block::Call(ToolCall { id: string("id")?, name: string("name")?, arguments })
+        }
+        "tool_result" => {
+            let content = block.optional("content", |content| content.text())?.unwrap_or_default();
+            let content = if block.flag("is_error")? { format!("Error: {content}") } else { content };
+            Block::Result(Message::tool_result(string("tool_use_id")?, content))
+        }
+        _ => return Err(block.unsupported("this route reads text, thinking and tool blocks, not images or documents")),
+    })
+}
+
+fn offer(body: Field<'_>) -> Result<Tools, ApiError> {
+    let tool = |tool: Field<'_>| match tool.object()?.get("type").and_then(Value::as_str) {
+        Some("custom") | None => tools::tool(tool, "input_schema"),
+        Some(_) => Err(tool.get("type").unsupported(FUNCTIONS_ONLY)),
+    };
+    let choice = body.optional("tool_choice", |choice| {
+        choice.object()?;
+        let kind = match choice.get("type").one_of(&["auto", "any", "tool", "none"])? {
+            "auto" => Choice::Auto,
+            "any" => Choice::Required,
+            "tool" => Choice::Named(choice.get("name").string()?),
+            _ => Choice::None,
+        };
+        Ok((kind, choice.flag("disable_parallel_tool_use")?))
+    })?;
+    let (choice, single) = choice.unwrap_or_default();
+    tools::offer(body, body.optional("tools", |tools| tools.list(tool))?.unwrap_or_default(), choice, single)
+}
+
+fn thinking(thinking: Field<'_>) -> Result<Option<bool>, ApiError> {
+    thinking.object()?;
+    let kind = thinking.get("type").one_of(&["enabled", "disabled", "adaptive"])?;
+    Ok((kind != "adaptive").then_some(kind == "enabled"))
+}
+
+/// `output_format` is where the beta had it.
+fn format(body: Field<'_>) -> Result<Format, ApiError> {
+    let read = |format: Field<'_>| settings::format(format, false);
+    let configured = body.optional("output_config", |config| config.object().and(config.optional("format", read)))?;
+    Ok(configured.flatten().or(body.optional("output_format", read)?).unwrap_or_default())
+}

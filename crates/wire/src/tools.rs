@@ -1,0 +1,104 @@
+//! Reading the tools that a request offers, and its choice among them.
+
+use std::collections::HashSet;
+
+use aloft_types::{ApiError, Tool, ToolChoice, Tools};
+use serde_json::{Value, json};
+
+use crate::field::Field;
+
+const MAX_TOOLS: usize = 512;
+pub const FUNCTIONS_ONLY: &str = "aloft has function tools only, which the client runs";
+
+#[derive(Default)]
+pub enum Choice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+    Among {
+        names: Vec<String>,
+        is_required: bool,
+    },
+}
+
+/// `schema_key` is where the format has the parameters.
+pub fn tool(function: Field<'_>, schema_key: &str) -> Result<Tool, ApiError> {
+    function.object()?;
+    let name = function.get("name").string()?;
+    if !Tool::is_name(&name) {
+        let rule = format!("1 to {} letters, digits and any of `_-.:/`", Tool::MAX_NAME_BYTES);
+        return Err(function.get("name").expected(rule));
+    }
+    let parameters = function.optional(schema_key, |schema| match &schema.object()?.get("type") {
+        Some(kind) if *kind != "object" => Err(schema.get("type").expected("\"object\"")),
+        _ => Ok(schema.value.clone()),
+    })?;
+    Ok(Tool {
+        name,
+        description: function.optional("description", |text| text.string())?.unwrap_or_default(),
+        parameters: parameters.unwrap_or_else(|| json!({ "type": "object", "properties": {} })),
+        strict: function.flag("strict")?,
+    })
+}
+
+/// Tools that may not be called are left out, so that the model is not tempted.
+pub fn offer(body: Field<'_>, mut offered: Vec<Tool>, choice: Choice, single: bool) -> Result<Tools, ApiError> {
+    let (mut names, list, chosen) = (HashSet::new(), body.get("tools"), body.get("tool_choice"));
+    if offered.len() > MAX_TOOLS {
+        return Err(list.invalid(format!("may hold {MAX_TOOLS} tools, not {}", offered.len())));
+    } else if let Some(twin) = offered.iter().find(|tool| !names.insert(tool.name.clone())) {
+        return Err(list.invalid(format!("has two tools named `{}`", twin.name)));
+    }
+    let check = |name: &String| match names.contains(name) {
+        true => Ok(()),
+        false => Err(chosen.invalid(format!("names `{}`, which is not in `tools`", crate::field::shortened(name)))),
+    };
+    let choice = match choice {
+        Choice::None => return Ok(Tools::default()),
+        Choice::Auto => ToolChoice::Auto,
+        Choice::Required => ToolChoice::Required,
+        Choice::Named(name) => check(&name).map(|()| ToolChoice::Named(name))?,
+        Choice::Among { names, is_required } => {
+            names.iter().try_for_each(check)?;
+            offered.retain(|tool| names.contains(&tool.name));
+            if is_required { ToolChoice::Required } else { ToolChoice::Auto }
+        }
+    };
+    match choice {
+        ToolChoice::Auto if offered.is_empty() => Ok(Tools::default()),
+        _ if offered.is_empty() => Err(chosen.invalid("demands a call, but there are no `tools`")),
+        choice => Ok(Tools { offered, choice, single }),
+    }
+}
+
+/// OpenAI's two formats differ only in that chat completions nest each thing under its type's name.
+pub fn openai(body: Field<'_>, is_nested: bool) -> Result<Tools, ApiError> {
+    let function = |item: Field<'_>| match item.object()?.get("type").and_then(Value::as_str) {
+        Some("function") | None => tool(if is_nested { item.get("function") } else { item }, "parameters"),
+        Some(_) => Err(item.get("type").unsupported(FUNCTIONS_ONLY)),
+    };
+    let name = |item: Field<'_>| match item.object()?.get("type").and_then(Value::as_str) {
+        Some("function") if is_nested => item.get("function").get("name").string(),
+        Some("function") => item.get("name").string(),
+        Some(_) => Err(item.get("type").unsupported(FUNCTIONS_ONLY)),
+        None => Err(item.get("type").expected("\"function\"")),
+    };
+    let choice = body.optional("tool_choice", |choice| match choice.value {
+        Value::Object(_) if choice.value["type"] == "allowed_tools" => {
+            let allowed = if is_nested { choice.get("allowed_tools") } else { choice };
+            let mode = allowed.optional("mode", |mode| mode.one_of(&["auto", "required"]))?;
+            Ok(Choice::Among { names: allowed.get("tools").list(name)?, is_required: mode == Some("required") })
+        }
+        Value::Object(_) => name(choice).map(Choice::Named),
+        _ => Ok(match choice.one_of(&["auto", "none", "required"])? {
+            "auto" => Choice::Auto,
+            "none" => Choice::None,
+            _ => Choice::Required,
+        }),
+    })?;
+    let offered = body.optional("tools", |tools| tools.list(function))?.unwrap_or_default();
+    let is_parallel = body.flag("parallel_tool_calls")? || body.value["parallel_tool_calls"].is_null();
+    offer(body, offered, choice.unwrap_or_default(), !is_parallel)
+}
