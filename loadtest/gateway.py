@@ -25,8 +25,11 @@ class Gateway:
         ).stdout.decode()
 
     def post(self, path: str, body: dict[str, Any], key: str = "unused") -> Any:
+        return self.send("POST", path, json.dumps(body), {"Authorization": f"Bearer {key}"})
+
+    def send(self, method: str, path: str, body: str | None = None, headers: dict[str, str] | None = None) -> Any:
         with closing(HTTPConnection(self.address, timeout=WAIT_LIMIT_SECONDS)) as connection:
-            connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {key}"})
+            connection.request(method, path, body, headers or {})
             response = connection.getresponse()
             if response.status != 200:
                 raise OSError(response.read().decode())

@@ -11,8 +11,11 @@ import pytest
 REGISTRY = """
 [models.chat]
 source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-context = 1024
+context = 2048
 aliases = ["gpt-4o-mini"]
+
+[models.embed]
+source = "sentence-transformers/all-MiniLM-L6-v2"
 
 [pools.local]
 hourly_usd = 0.10

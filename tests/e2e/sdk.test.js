@@ -2,7 +2,9 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import OpenAI from "openai";
+import OpenAI, { toFile } from "openai";
+import { zodFunction, zodResponseFormat, zodTextFormat } from "openai/helpers/zod";
+import { z } from "zod";
 
 const client = new OpenAI({ maxRetries: 0, defaultHeaders: { "Cache-Control": "no-store" } });
 const question = {
@@ -35,6 +37,43 @@ test("a stream can be abandoned, and the next one is whole", async () => {
     text += chunk.choices[0].text;
   }
   assert.equal(text, " 4, 5, ");
+});
+
+const Place = z.object({ city: z.enum(["Paris", "Rome"]), is_capital: z.boolean() });
+
+test("the parse helpers get what their schemas say", async () => {
+  const chat = await client.chat.completions.parse({ ...question, response_format: zodResponseFormat(Place, "place") });
+  const { messages: input, ...rest } = question;
+  const response = await client.responses.parse({ ...rest, input, text: { format: zodTextFormat(Place, "place") } });
+  assert.deepEqual([chat.choices[0].message.parsed.city, response.output_parsed.city], ["Paris", "Paris"]);
+});
+
+test("the stream helpers put tool calls together", async () => {
+  const tool = zodFunction({ name: "place", parameters: Place });
+  const chat = client.chat.completions.stream({ ...question, tools: [tool], tool_choice: "required" });
+  const { message } = (await chat.finalChatCompletion()).choices[0];
+  assert.equal(message.tool_calls[0].function.parsed_arguments.city, "Paris");
+
+  const { messages: input, ...rest } = question;
+  const tools = [{ type: "function", ...tool.function }];
+  const stream = client.responses.stream({ ...rest, input, tools, tool_choice: "required" });
+  const [call] = (await stream.finalResponse()).output;
+  assert.equal(call.arguments, message.tool_calls[0].function.arguments);
+});
+
+test("a batch is uploaded, run and read", async () => {
+  const line = { custom_id: "a", method: "POST", url: "/v1/chat/completions", body: question };
+  const upload = await toFile(Buffer.from(JSON.stringify(line)), "in.jsonl");
+  const expires_after = { anchor: "created_at", seconds: 3600 };
+  const file = await client.files.create({ file: upload, purpose: "batch", expires_after });
+  assert.equal(file.expires_at - file.created_at, 3600);
+  let batch = await client.batches.create({ input_file_id: file.id, endpoint: line.url, completion_window: "2m" });
+  while (["validating", "in_progress", "finalizing"].includes(batch.status)) {
+    await new Promise((resolve) => setTimeout(resolve, 100));
+    batch = await client.batches.retrieve(batch.id);
+  }
+  const result = await (await client.files.content(batch.output_file_id)).json();
+  assert.equal(result.response.body.choices[0].message.content, "The capital of France is Paris.");
 });
 
 test("errors become the SDK's own", async () => {

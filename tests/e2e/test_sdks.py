@@ -69,11 +69,11 @@ def test_echo_scores_a_prompt_as_evaluation_harnesses_do(client):
 
 
 def test_errors_become_the_sdks_own_exceptions(client):
-    assert [model.id for model in client.models.list()] == ["chat", "gpt-4o-mini"]
+    assert [model.id for model in client.models.list()] == ["chat", "gpt-4o-mini", "embed"]
     with pytest.raises(openai.NotFoundError, match="this server has: chat"):
         client.chat.completions.create(model="nope", messages=QUESTION)
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.completions.create(model="chat", prompt="word " * 2000, stream=True)
+        client.completions.create(model="chat", prompt="word " * 3000, stream=True)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt")
 
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::STACK_BYTES;
 use crate::constraint::check;
-use crate::schema::{self, Fidelity, any_object};
+use crate::schema::{self, Fidelity, Layout, any_object};
 
 /// In one answer that must be calls. A small model may not stop by itself.
 const MAX_CALLS: usize = 32;
@@ -40,27 +40,26 @@ pub fn write(rules: &Rules<'_>) -> Result<Option<Arc<str>>, ApiError> {
 impl Rules<'_> {
     /// Most grammars compile whole. Only one that does not is taken apart, to find what to relax or to blame.
     fn checked(&self) -> Result<String, ApiError> {
-        let whole = self.grammar(|schema, _| schema::rule(schema, Fidelity::Exact));
+        let whole = self.grammar(|schema, layout, _| schema::rule(schema, layout, Fidelity::Exact));
         if let Some(grammar) = whole.ok().filter(|grammar| check(grammar).is_ok()) {
             return Ok(grammar);
         }
-        let grammar = self.grammar(|schema, is_strict| match enforceable(schema, Fidelity::Exact) {
-            Err(_) if !is_strict => {
-                enforceable(schema, Fidelity::Lenient).or_else(|_| schema::rule(&any_object(), Fidelity::Exact))
-            }
+        let grammar = self.grammar(|schema, layout, is_strict| match enforceable(schema, layout, Fidelity::Exact) {
+            Err(_) if !is_strict => enforceable(schema, layout, Fidelity::Lenient)
+                .or_else(|_| schema::rule(&any_object(), layout, Fidelity::Exact)),
             outcome => outcome,
         })?;
         check(&grammar).map(|()| grammar).map_err(|problem| unenforceable("tools", "the schemas together", &problem))
     }
 
     /// `rule` is given each schema, and whether it is strict.
-    fn grammar(&self, rule: impl Fn(&Value, bool) -> Result<String, String>) -> Result<String, ApiError> {
+    fn grammar(&self, rule: impl Fn(&Value, Layout, bool) -> Result<String, String>) -> Result<String, ApiError> {
         let mut lines = vec![self.start(), TERMINALS.into()];
         let json = match self.format {
             _ if self.tools.choice != ToolChoice::Auto => None,
             Format::Text => None,
-            Format::Object => Some(rule(&any_object(), true)),
-            Format::Schema(schema) => Some(rule(schema, true)),
+            Format::Object => Some(rule(&any_object(), Layout::Indented, true)),
+            Format::Schema(schema) => Some(rule(schema, Layout::Indented, true)),
         };
         if let Some(json) = json {
             let json = json.map_err(|problem| unenforceable("response_format", "the answer's schema", &problem))?;
@@ -70,7 +69,10 @@ impl Rules<'_> {
         let callable: Vec<&Tool> = self.tools.offered.iter().filter(is_callable).collect();
         for (index, Tool { name, parameters, strict, .. }) in callable.iter().enumerate() {
             let blame = |problem: String| unenforceable("tools", &format!("the schema of the tool `{name}`"), &problem);
-            lines.push(format!("arguments_{index}: {}", rule(&as_object(parameters), *strict).map_err(blame)?));
+            lines.push(format!(
+                "arguments_{index}: {}",
+                rule(&as_object(parameters), Layout::OneLine, *strict).map_err(blame)?
+            ));
         }
         lines.push(match (self.format, &self.tools.choice) {
             _ if callable.is_empty() => "answer: json".into(),
@@ -119,7 +121,7 @@ impl Rules<'_> {
         let opener = quoted(format.opener());
         let rest = match format {
             ToolFormat::Hermes => format!(
-                "calls: {opener} opened {}\nopened: SPACE? call SPACE? {}",
+                "calls: {opener} opened {} SPACE?\nopened: SPACE? call SPACE? {}",
                 more(&format!("SPACE? {opener} opened")),
                 quoted(ToolFormat::HERMES_CLOSER)
             ),
@@ -138,8 +140,8 @@ impl Rules<'_> {
     }
 }
 
-fn enforceable(schema: &Value, fidelity: Fidelity) -> Result<String, String> {
-    let rule = schema::rule(schema, fidelity)?;
+fn enforceable(schema: &Value, layout: Layout, fidelity: Fidelity) -> Result<String, String> {
+    let rule = schema::rule(schema, layout, fidelity)?;
     check(&format!("start: {rule}")).map(|()| rule)
 }
 

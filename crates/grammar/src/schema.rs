@@ -3,8 +3,14 @@
 use serde_json::{Map, Value, json};
 
 const MAX_BYTES: usize = 128 << 10;
-/// Enough to indent with. Unlimited white space lets a small model write nothing else.
-const WHITESPACE: &str = r"[\x20\x0A\x09]{1,24}";
+
+/// The white space that may stand between two tokens of JSON. With no limit, a small model may write nothing else.
+#[derive(Clone, Copy)]
+pub enum Layout {
+    Indented,
+    /// As chat templates write arguments.
+    OneLine,
+}
 
 /// How closely a rule keeps to its schema.
 #[derive(Clone, Copy, PartialEq)]
@@ -14,14 +20,18 @@ pub enum Fidelity {
     Lenient,
 }
 
-pub fn rule(schema: &Value, fidelity: Fidelity) -> Result<String, String> {
+pub fn rule(schema: &Value, layout: Layout, fidelity: Fidelity) -> Result<String, String> {
     if schema.to_string().len() > MAX_BYTES {
         return Err(format!("it is larger than {} KiB", MAX_BYTES >> 10));
     }
     let mut closed = schema.clone();
     let mut schema = if close_objects(&mut closed) { closed } else { schema.clone() };
+    let whitespace = match layout {
+        Layout::Indented => r"[\x20\x0A\x09]{1,24}",
+        Layout::OneLine => r"\x20",
+    };
     // This replaces any that the client sent, which could turn enforcement off.
-    schema["x-guidance"] = json!({ "whitespace_pattern": WHITESPACE, "lenient": fidelity == Fidelity::Lenient });
+    schema["x-guidance"] = json!({ "whitespace_pattern": whitespace, "lenient": fidelity == Fidelity::Lenient });
     Ok(format!("%json {schema}"))
 }
 

@@ -62,6 +62,14 @@ fn an_object_has_only_the_keys_that_it_lists_unless_it_says_otherwise() {
 }
 
 #[test]
+fn a_model_that_would_say_what_is_forbidden_ends_if_it_may() {
+    let (number, mut logits) = (of_schema(json!({ "type": "integer" })).unwrap(), [0.0; 300]);
+    logits[usize::from(b'!')] = 5.0;
+    let end_after = |said: &[u32]| compiler().start(&number, said).unwrap().mask(&logits).unwrap()[END as usize];
+    assert_eq!([end_after(&[]), end_after(&[b'7'.into()])], [f32::NEG_INFINITY, 5.0]);
+}
+
+#[test]
 fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
     let chain: serde_json::Map<_, _> =
         (0..3_000).map(|link| (format!("{link}"), json!({ "$ref": format!("#/$defs/{}", link + 1) }))).collect();

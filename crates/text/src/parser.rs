@@ -102,6 +102,9 @@ impl<'a> Parser<'a> {
     pub fn finish(&mut self, reason: FinishReason) -> (Vec<Delta>, FinishReason) {
         match self.state {
             State::Thought => self.release(Part::Reasoning, self.held.trim_end().len()),
+            // The start of a call that was cut short is markup, and no part of the text.
+            State::Opened if reason == FinishReason::Length => {}
+            State::Object { start, .. } if reason == FinishReason::Length && self.has_opener(start) => {}
             State::Start { .. } | State::AfterThought | State::Text | State::Opened | State::Object { .. } => {
                 self.release(Part::Text, self.held.len());
             }
@@ -240,7 +243,11 @@ impl<'a> Parser<'a> {
         let name = fields.get("name")?.as_str().filter(|name| Tool::is_name(name))?.to_owned();
         let is_plain = self.tools.offered.iter().any(|tool| tool.name == name)
             && ARGUMENT_KEYS.iter().any(|&key| fields.contains_key(key));
-        (is_plain || !self.held[..start].trim().is_empty()).then_some((name, fields))
+        (is_plain || self.has_opener(start)).then_some((name, fields))
+    }
+
+    fn has_opener(&self, start: usize) -> bool {
+        !self.held[..start].trim().is_empty()
     }
 
     fn arguments(&mut self, mut scan: JsonScan, is_wrapped: bool) -> Option<State> {

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use aloft_types::{ApiError, ErrorKind};
 use axum::body::{Body, BodyDataStream};
+use axum::extract::Request;
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
+
+use super::Failure;
 
 const READ_LIMIT: Duration = Duration::from_secs(60);
 /// The bodies being read at one time may add up to this many of the largest.
@@ -55,7 +58,14 @@ impl BodyLimits {
     }
 }
 
-/// Most clients read no reply until they have sent everything, and would see only a reset.
+/// Refuses a request whose body has not been read.
+pub async fn refuse(request: Request, error: ApiError) -> Failure {
+    discard(request.into_body().into_data_stream()).await;
+    error.into()
+}
+
+/// Most clients read no reply until they have sent everything, and would see only a reset. Others would
+/// send their next request on a connection that has been closed.
 pub async fn discard(mut chunks: BodyDataStream) {
     let _ = tokio::time::timeout(READ_LIMIT / 6, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
 }

@@ -13,7 +13,7 @@ use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::{App, Failure};
+use super::{App, Failure, body};
 
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 
@@ -48,10 +48,12 @@ pub fn cors(origins: &Arc<[String]>) -> Option<CorsLayer> {
 /// Finds the request's workload, and tells it what is left of its limits.
 pub async fn identify(State(app): State<App>, mut request: Request, next: Next) -> Result<Response, Failure> {
     let accounts = &app.gateway.accounts;
-    if !accounts.require_keys() && !app.allow_unauthenticated {
-        check_local(request.headers(), &app.cors_origins)?;
-    }
-    let caller = accounts.identify(secret(request.headers()))?;
+    let is_open = accounts.require_keys() || app.allow_unauthenticated;
+    let place = if is_open { Ok(()) } else { check_local(request.headers(), &app.cors_origins) };
+    let caller = match place.and_then(|()| accounts.identify(secret(request.headers()))) {
+        Ok(caller) => caller,
+        Err(error) => return Err(body::refuse(request, error).await),
+    };
     request.extensions_mut().insert(caller.clone());
     let response = next.run(request).await;
     let allowances = ["requests", "tokens"].into_iter().zip(caller.tenant.allowances());

@@ -93,12 +93,12 @@ async fn unknown_url(request: Request) -> Failure {
         _ => "/openapi.json lists this server's routes",
     };
     let message = format!("there is no {method} {path}; {hint}");
-    ApiError::new(ErrorKind::UnknownUrl, message).into()
+    body::refuse(request, ApiError::new(ErrorKind::UnknownUrl, message)).await
 }
 
 async fn wrong_method(request: Request) -> Failure {
-    ApiError::new(ErrorKind::MethodNotAllowed, format!("{} does not take {}", request.uri().path(), request.method()))
-        .into()
+    let message = format!("{} does not take {}", request.uri().path(), request.method());
+    body::refuse(request, ApiError::new(ErrorKind::MethodNotAllowed, message)).await
 }
 
 /// Runs a change as a task of its own, so that a hang-up cannot leave it half made.
