@@ -35,7 +35,12 @@ struct Echo<'a> {
 
 impl<'a> Choice<'a> {
     pub fn new(model: &'a ServedModel, request: &'a Request, manner: Manner, index: usize, sequence: Sequence) -> Self {
-        let (vocabulary, stops) = (model.text.vocabulary(), request.stop.clone());
+        let parser = request
+            .conversation()
+            .and_then(|chat| Parser::new(&chat.tools, manner.tool_format, &request.format, manner.thought));
+        let parser = parser.map(|parser| parser.stopping_at(request.stop.clone()));
+        let (vocabulary, stops) =
+            (model.text.vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
         let (transcriber, text) = match &request.input {
             Input::Chat(chat) if !chat.prefill.is_empty() => (Transcriber::continuing(vocabulary, stops), None),
             Input::Chat(_) | Input::Texts(_) => (Transcriber::fresh(vocabulary, stops), None),
@@ -43,9 +48,6 @@ impl<'a> Choice<'a> {
                 (Transcriber::continuing(vocabulary, stops), prompts[index / request.choices].text())
             }
         };
-        let parser = request
-            .conversation()
-            .and_then(|chat| Parser::new(&chat.tools, manner.tool_format, &request.format, manner.thought));
         Self {
             index,
             is_chat: matches!(request.input, Input::Chat(_)),
@@ -122,9 +124,8 @@ impl<'a> Choice<'a> {
         } else if !self.is_chat {
             self.write(self.transcriber.unwritten(id, score), events);
         }
-        let is_complete = self.parser.as_ref().is_some_and(Parser::is_complete);
         let early =
-            self.transcriber.stopped().map(FinishReason::StopString).or(is_complete.then_some(FinishReason::ToolCalls));
+            self.transcriber.stopped().map(FinishReason::StopString).or_else(|| self.parser.as_ref()?.early_end());
         if is_end || early.is_some() {
             self.finish(early.unwrap_or(FinishReason::Stop), events);
         }

@@ -129,7 +129,7 @@ impl Generation<'_> {
         let (most, tenant) = (request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS), self.record.tenant());
         let input_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let output_tokens = prompts.iter().map(|prompt| prompt.max_tokens.min(most) * request.choices).sum();
-        let size = Size { prompts: prompts.iter().map(|prompt| Arc::clone(&prompt.tokens)).collect(), output_tokens };
+        let size = Size::of(prompts.iter().map(|prompt| Arc::clone(&prompt.tokens)).collect(), output_tokens);
         let time = seats.weigh(size, self.wait_limit())?;
         let sequences = prompts.len() * request.choices;
         self.record.reserve(Estimate {

@@ -107,6 +107,9 @@ fn complaint(error: impl ToString) -> String {
     if cause.starts_with("oneOf constraints") {
         return "the keyword `oneOf` has branches that may overlap; use `anyOf`".into();
     }
+    if cause.contains("NoExtensionBias") {
+        return "it allows no value from here on, as when a `$ref` leads only to itself".into();
+    }
     let cause =
         cause.replace("Unimplemented keys:", "it has the keywords").replace("Unknown format:", "it has the `format`");
     cause.chars().take(MAX_QUOTED_CHARACTERS).collect()

@@ -62,6 +62,20 @@ fn an_object_has_only_the_keys_that_it_lists_unless_it_says_otherwise() {
 }
 
 #[test]
+fn what_generators_of_schemas_write_is_enforced() {
+    let kind = |name| json!({ "type": "object", "properties": { "kind": { "const": name } }, "required": ["kind"] });
+    for (schema, good, bad) in [
+        (json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX }), "-12", "9223372036854775808"),
+        (json!({ "type": "number", "exclusiveMinimum": f64::MIN, "maximum": 3.4e38 }), "1.5", "1e39"),
+        (json!({ "type": "object", "propertyNames": { "type": "string" }, "uniqueItems": false }), "{}", "[]"),
+        (json!({ "oneOf": [kind("a"), kind("b")] }), r#"{"kind":"a"}"#, r#"{"kind":"a","more":1}"#),
+    ] {
+        let grammar = of_schema(schema).unwrap();
+        assert!(accepts(&grammar, good) && !accepts(&grammar, bad), "{good}");
+    }
+}
+
+#[test]
 fn a_model_that_would_say_what_is_forbidden_ends_if_it_may() {
     let (number, mut logits) = (of_schema(json!({ "type": "integer" })).unwrap(), [0.0; 300]);
     logits[usize::from(b'!')] = 5.0;
@@ -78,7 +92,8 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
         (json!({ "properties": { "a": { "not": {} } }, "x-guidance": { "lenient": true } }), "not"),
         (json!({ "oneOf": [{ "type": "number" }, { "type": "integer" }] }), "`oneOf`"),
         (json!({ "type": "string", "format": "colour" }), "`format`"),
-        (json!({ "type": "string", "pattern": "(?=a)b" }), "look-around"),
+        (json!({ "type": "string", "pattern": "(?=a)b" }), "`pattern`"),
+        (json!({ "enum": [1_234_567_890_123_456_789_u64] }), "`enum`"),
         (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "minimum"),
         (json!({ "type": "text" }), "type"),
         (json!({ "$ref": "http://127.0.0.1:9/schema.json" }), "127.0.0.1"),
@@ -94,7 +109,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
 
 #[test]
 fn a_tool_that_is_not_strict_keeps_what_can_be_enforced() {
-    let schema = json!({ "properties": { "a": { "type": "array", "uniqueItems": true } }, "required": ["a"] });
+    let schema = json!({ "properties": { "a": { "type": "array", "uniqueItems": true, "items": { "pattern": "(?!a)" } } }, "required": ["a"] });
     let of = |choice, strict| {
         grammar(&Format::Text, &tools(choice, strict, schema.clone()), ToolFormat::Llama3, Thought::Closed)
     };

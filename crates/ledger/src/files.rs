@@ -166,6 +166,11 @@ impl FileWriter {
 }
 
 impl FileReader {
+    /// Has the latest part, of `bytes`, come again.
+    pub fn put_back(&mut self, bytes: usize) {
+        (self.parts, self.unread_bytes) = (self.parts - 1, self.unread_bytes + bytes as u64);
+    }
+
     /// The next part, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Error> {
         if self.unread_bytes == 0 {

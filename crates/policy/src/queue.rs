@@ -19,29 +19,62 @@ pub struct Queue {
     replicas: usize,
     measured: bool,
     pace: Pace,
-    /// For each workload, the share of its prompts' tokens that the prefix cache has lately not had.
-    uncached: BTreeMap<Arc<str>, Ratio>,
+    lanes: Vec<Lane>,
     entries: BTreeMap<Ticket, Entry>,
     issued: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
 #[derive(Debug, Clone, Default)]
 pub struct Size {
-    pub prompts: Vec<Arc<[TokenId]>>,
+    pub input_tokens: usize,
     /// An estimate, for all the choices together.
     pub output_tokens: usize,
+    /// To tell what it shares with the request before it.
+    pub prompts: Vec<Arc<[TokenId]>>,
 }
 
-struct Entry {
+/// One workload's requests at one priority.
+struct Lane {
     workload: Arc<str>,
     priority: Priority,
     sequences: usize,
-    size: Size,
+    /// The sum of those that have been weighed.
+    weight: Weight,
+    /// The share of its prompts' tokens that the prefix cache has lately not had.
+    uncached: Ratio,
+}
+
+struct Entry {
+    lane: usize,
+    sequences: usize,
+    weight: Weight,
+    last_prompt: Option<Arc<[TokenId]>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Weight {
+    sequences: usize,
     /// Prompt tokens still to be read, less those that the prefix cache is likely to have.
     unread_tokens: usize,
+    output_tokens: usize,
+}
+
+impl Size {
+    pub fn of(prompts: Vec<Arc<[TokenId]>>, output_tokens: usize) -> Self {
+        Self { input_tokens: prompts.iter().map(|prompt| prompt.len()).sum(), output_tokens, prompts }
+    }
+}
+
+impl Entry {
+    fn set_weight(&mut self, lanes: &mut [Lane], weight: Weight) {
+        let (old, sum) = (std::mem::replace(&mut self.weight, weight), &mut lanes[self.lane].weight);
+        sum.sequences = sum.sequences + weight.sequences - old.sequences;
+        sum.unread_tokens = sum.unread_tokens + weight.unread_tokens - old.unread_tokens;
+        sum.output_tokens = sum.output_tokens + weight.output_tokens - old.output_tokens;
+    }
 }
 
 impl Queue {
@@ -54,7 +87,7 @@ impl Queue {
             replicas: 1,
             measured: false,
             pace: Pace::new(speed),
-            uncached: BTreeMap::new(),
+            lanes: Vec::new(),
             entries: BTreeMap::new(),
             issued: 0,
         }
@@ -82,31 +115,36 @@ impl Queue {
             return Err(ApiError::new(ErrorKind::InvalidValue, message));
         }
         let capacity = self.batch_sequences * self.replicas.max(1) + self.max_queue;
-        let own = self
-            .entries
-            .values()
-            .filter(|entry| entry.workload == workload.name && entry.priority == workload.priority);
-        if own.map(|entry| entry.sequences).sum::<usize>() + sequences > capacity {
+        let Workload { name, priority, .. } = workload;
+        let lane =
+            self.lanes.iter().position(|lane| lane.priority == *priority && lane.workload == *name).unwrap_or_else(
+                || {
+                    let (workload, uncached) = (Arc::clone(name), Ratio::seeded(1.0));
+                    self.lanes.push(Lane {
+                        workload,
+                        priority: *priority,
+                        sequences: 0,
+                        weight: Weight::default(),
+                        uncached,
+                    });
+                    self.lanes.len() - 1
+                },
+            );
+        if self.lanes[lane].sequences + sequences > capacity {
             let message = format!("the queue for `{model}` is full ({capacity} sequences); try again shortly");
             return Err(ApiError::passing(ErrorKind::QueueFull, message));
         }
         self.issued += 1;
-        let Workload { name, priority, .. } = workload;
-        let entry = Entry {
-            workload: Arc::clone(name),
-            priority: *priority,
-            sequences,
-            size: Size::default(),
-            unread_tokens: 0,
-        };
-        self.entries.insert(Ticket(self.issued), entry);
+        self.lanes[lane].sequences += sequences;
+        self.entries
+            .insert(Ticket(self.issued), Entry { lane, sequences, weight: Weight::default(), last_prompt: None });
         Ok(Ticket(self.issued))
     }
 
     /// Refuses a request that would wait past `wait_limit`. Otherwise estimates the time it will use.
     pub fn weigh(&mut self, ticket: Ticket, size: Size, wait_limit: Duration) -> Result<Duration, ApiError> {
-        let Some(mut entry) = self.entries.remove(&ticket) else { return Ok(Duration::ZERO) };
-        let wait = self.least_wait(&entry);
+        let Some(&Entry { lane, sequences, .. }) = self.entries.get(&ticket) else { return Ok(Duration::ZERO) };
+        let wait = self.least_wait(&self.lanes[lane]);
         if wait > wait_limit {
             let message = format!(
                 "`{}` is overloaded: this request would wait at least {wait:.1?}, and its limit is {wait_limit:?}",
@@ -114,58 +152,65 @@ impl Queue {
             );
             return Err(ApiError::new(ErrorKind::Overloaded, message).retry_after(wait - wait_limit));
         }
-        let input_tokens: usize = size.prompts.iter().map(|prompt| prompt.len()).sum();
+        let Size { input_tokens, output_tokens, prompts } = size;
         let seconds = input_tokens as f64 * self.pace.seconds_per_input_token.get()
-            + size.output_tokens as f64 * self.pace.seconds_per_output_token.get();
+            + output_tokens as f64 * self.pace.seconds_per_output_token.get();
 
-        let own = self.entries.values().rev().filter(|other| other.workload == entry.workload);
-        let mut previous = own.filter_map(|other| other.size.prompts.last()).next().map_or(&[][..], |prompt| prompt);
-        for prompt in &size.prompts {
-            entry.unread_tokens += prompt.len() - prompt.iter().zip(previous).take_while(|(a, b)| a == b).count();
-            previous = prompt;
+        let own = self.entries.values().rev().filter(|other| other.lane == lane && other.weight.sequences > 0);
+        let before = own.map(|other| other.last_prompt.as_ref()).next().flatten();
+        let pairs = prompts.iter().zip([before].into_iter().chain(prompts.iter().map(Some)));
+        let shared: usize = pairs
+            .filter_map(|(prompt, before)| Some(prompt.iter().zip(before?.iter()).take_while(|(a, b)| a == b).count()))
+            .sum();
+        let unread_tokens =
+            (input_tokens - shared).min((self.lanes[lane].uncached.get() * input_tokens as f64) as usize);
+        if let Some(entry) = self.entries.get_mut(&ticket) {
+            entry.set_weight(&mut self.lanes, Weight { sequences, unread_tokens, output_tokens });
+            entry.last_prompt = prompts.last().cloned();
         }
-        let usually_unread = self.uncached.get(&entry.workload).map_or(1.0, Ratio::get) * input_tokens as f64;
-        entry.unread_tokens = entry.unread_tokens.min(usually_unread as usize);
-        self.entries.insert(ticket, Entry { size, ..entry });
         Ok(Duration::from_secs_f64(seconds))
     }
 
     /// The engine has begun on the request.
     pub fn start(&mut self, ticket: Ticket) {
-        self.entries.entry(ticket).and_modify(|entry| entry.unread_tokens = 0);
+        if let Some(entry) = self.entries.get_mut(&ticket) {
+            entry.set_weight(&mut self.lanes, Weight { unread_tokens: 0, ..entry.weight });
+        }
     }
 
     /// The request was answered in full, and so says something of the model's pace.
     pub fn learn(&mut self, ticket: Ticket, usage: &Usage, time: DeviceTime) {
         if let Some(entry) = self.entries.get(&ticket) {
-            self.pace.observe(usage, time, entry.size.output_tokens);
-            let uncached = self.uncached.entry(Arc::clone(&entry.workload)).or_insert(Ratio::seeded(1.0));
-            uncached.observe((usage.prompt_tokens - usage.cached_tokens) as f64, usage.prompt_tokens);
+            self.pace.observe(usage, time, entry.weight.output_tokens);
+            self.lanes[entry.lane]
+                .uncached
+                .observe((usage.prompt_tokens - usage.cached_tokens) as f64, usage.prompt_tokens);
         }
     }
 
     pub fn leave(&mut self, ticket: Ticket) {
-        self.entries.remove(&ticket);
+        if let Some(mut entry) = self.entries.remove(&ticket) {
+            entry.set_weight(&mut self.lanes, Weight::default());
+            self.lanes[entry.lane].sequences -= entry.sequences;
+        }
     }
 
     /// An estimate that errs low, since a wrong refusal is worse than a time-out. It counts only what
     /// surely goes first: higher priorities, and the workload's own earlier requests. Their prompts
     /// must be read, and as many answers must end as there are sequences without a seat.
-    fn least_wait(&self, newcomer: &Entry) -> Duration {
+    fn least_wait(&self, own: &Lane) -> Duration {
         if self.replicas == 0 {
             return Duration::ZERO;
         }
-        let goes_first = |entry: &&Entry| {
-            entry.priority < newcomer.priority
-                || (entry.priority == newcomer.priority && entry.workload == newcomer.workload)
+        let ahead = || self.lanes.iter().filter(|lane| lane.priority < own.priority || std::ptr::eq(*lane, own));
+        let total = |measure: fn(Weight) -> usize| {
+            ahead().map(|lane| measure(lane.weight)).sum::<usize>() as f64 / self.replicas as f64
         };
-        let ahead = || self.entries.values().filter(goes_first).filter(|entry| !entry.size.prompts.is_empty());
-        let total = |measure: fn(&Entry) -> usize| ahead().map(measure).sum::<usize>() as f64 / self.replicas as f64;
-        let sequences = total(|entry| entry.sequences);
+        let sequences = total(|weight| weight.sequences);
         let unseated_share = (1.0 - self.batch_sequences as f64 / sequences).max(0.0);
-        let output_tokens = total(|entry| entry.size.output_tokens) * self.pace.fill.get() * unseated_share;
+        let output_tokens = total(|weight| weight.output_tokens) * self.pace.fill.get() * unseated_share;
         Duration::from_secs_f64(
-            total(|entry| entry.unread_tokens) * self.pace.seconds_per_queued_input_token()
+            total(|weight| weight.unread_tokens) * self.pace.seconds_per_queued_input_token()
                 + output_tokens * self.pace.seconds_per_batched_token(self.batch_sequences),
         )
     }

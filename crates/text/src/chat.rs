@@ -49,7 +49,14 @@ impl Chat {
             self.instruct(&mut messages, &self.tool_prompt(&std::mem::take(&mut tools.offered)));
         }
         if let Format::Schema(schema) = format {
-            self.instruct(&mut messages, &format!("Your answer is JSON that follows this schema: {schema}"));
+            // Told only of the schema, a model makes up what it should have looked up.
+            let answer = match conversation.tools.offered.is_empty() {
+                true => "Your answer",
+                false => {
+                    "First call a function for any fact that one can give. Only once you have its result, your final answer"
+                }
+            };
+            self.instruct(&mut messages, &format!("{answer} is JSON that follows this schema: {schema}"));
         }
         Conversation { messages, tools, thinking: conversation.thinking, prefill: String::new() }
     }

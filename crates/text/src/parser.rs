@@ -11,6 +11,7 @@ use aloft_types::{
 use serde_json::{Map, Value};
 
 use crate::json_scan::{JsonScan, Seen};
+use crate::stop::StopScanner;
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 /// For a name and an id, before `[ARGS]`.
@@ -22,6 +23,9 @@ pub struct Parser<'a> {
     format: Option<ToolFormat>,
     /// An answer that begins as JSON stays so, whatever its strings hold.
     is_json: bool,
+    /// They apply to the text alone.
+    stops: StopScanner,
+    stopped: Option<usize>,
     state: State,
     held: String,
     calls: usize,
@@ -71,6 +75,8 @@ impl<'a> Parser<'a> {
             tools,
             format: (!tools.offered.is_empty()).then_some(tool_format),
             is_json: *format != Format::Text,
+            stops: StopScanner::new(Vec::new()),
+            stopped: None,
             state,
             held: String::new(),
             calls: 0,
@@ -78,6 +84,11 @@ impl<'a> Parser<'a> {
             part: Part::Text,
             logprobs: Vec::new(),
         })
+    }
+
+    #[must_use]
+    pub fn stopping_at(self, stops: Vec<String>) -> Self {
+        Self { stops: StopScanner::new(stops), ..self }
     }
 
     pub fn push(&mut self, Delta { text, logprobs, .. }: Delta) -> Vec<Delta> {
@@ -93,9 +104,11 @@ impl<'a> Parser<'a> {
         matches!(self.state, State::Thought)
     }
 
-    /// Nothing more is wanted of the model.
-    pub fn is_complete(&self) -> bool {
-        matches!(self.state, State::Complete)
+    /// Why nothing more is wanted of the model.
+    pub fn early_end(&self) -> Option<FinishReason> {
+        self.stopped
+            .map(FinishReason::StopString)
+            .or(matches!(self.state, State::Complete).then_some(FinishReason::ToolCalls))
     }
 
     /// What was held back, and the reason as the client is to have it.
@@ -110,13 +123,12 @@ impl<'a> Parser<'a> {
             }
             State::Arguments { .. } | State::Tail(_) | State::AfterCall | State::Complete => {}
         }
+        self.flush_text();
         if !self.logprobs.is_empty() {
-            self.write(self.part.clone(), String::new());
+            self.emit(self.part.clone(), String::new());
         }
-        let is_cut = match reason {
-            FinishReason::StopString(_) => matches!(self.state, State::Arguments { .. }),
-            reason => reason == FinishReason::Length,
-        };
+        let reason = self.stopped.map_or(reason, FinishReason::StopString);
+        let is_cut = reason == FinishReason::Length;
         (std::mem::take(&mut self.written), if self.calls > 0 && !is_cut { FinishReason::ToolCalls } else { reason })
     }
 
@@ -168,9 +180,14 @@ impl<'a> Parser<'a> {
         match self.format {
             _ if rest.is_empty() => None,
             Some(format) if starts_with(rest, format.opener())? => Some(State::Opened),
-            Some(ToolFormat::Llama3) if may_be_call(rest)? => Some(object_at(start)),
+            Some(format) if self.takes_bare_calls(format) && may_be_call(rest)? => Some(object_at(start)),
             _ => Some(State::Text),
         }
+    }
+
+    /// A model of another form sometimes leaves its opener out, but then no grammar has checked the call.
+    fn takes_bare_calls(&self, format: ToolFormat) -> bool {
+        format == ToolFormat::Llama3 || !(self.is_json || self.tools.offered.iter().any(|tool| tool.strict))
     }
 
     fn opened(&mut self, format: ToolFormat) -> Option<State> {
@@ -276,7 +293,7 @@ impl<'a> Parser<'a> {
 
     fn open_call(&mut self, name: String) {
         self.write(Part::Arguments(Arc::new(Call { index: self.calls, name, id: None })), String::new());
-        self.calls += 1;
+        self.calls += usize::from(self.stopped.is_none());
     }
 
     fn give_back(&mut self, length: usize) -> State {
@@ -307,6 +324,28 @@ impl<'a> Parser<'a> {
     }
 
     fn write(&mut self, part: Part, text: String) {
+        if self.stopped.is_some() {
+            return;
+        } else if part != Part::Text {
+            self.flush_text();
+            return self.emit(part, text);
+        }
+        let safe;
+        (safe, self.stopped) = self.stops.push(&text);
+        if !safe.is_empty() {
+            self.emit(part, safe);
+        }
+    }
+
+    /// What might have been the start of a stop string.
+    fn flush_text(&mut self) {
+        let text = self.stops.flush();
+        if !text.is_empty() {
+            self.emit(Part::Text, text);
+        }
+    }
+
+    fn emit(&mut self, part: Part, text: String) {
         self.part = part.clone();
         self.written.push(Delta { part, text, logprobs: std::mem::take(&mut self.logprobs) });
     }

@@ -1,9 +1,11 @@
 //! OpenAI's Batch: the request that makes one, the lines of its input, and those of its output.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use aloft_types::{ApiError, Tags};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::envelope::MAX_MODEL_NAME_BYTES;
@@ -16,6 +18,8 @@ pub const KEEP_SECONDS: RangeInclusive<u64> = 3_600..=30 * 86_400;
 const ENDPOINTS: [Endpoint; 4] = [Endpoint::Chat, Endpoint::Completions, Endpoint::Embeddings, Endpoint::Responses];
 const WINDOW_SECONDS: RangeInclusive<u64> = 1..=7 * 86_400;
 const MAX_CUSTOM_ID_BYTES: usize = 512;
+/// What a parsed value takes beside its text, with room for the copy that goes to an upstream.
+const BYTES_PER_VALUE: usize = 256;
 
 /// What `POST /v1/batches` asks for.
 pub struct Order {
@@ -62,9 +66,16 @@ fn seconds(window: &str) -> Option<u64> {
 /// One request of an input file.
 pub struct Line {
     pub custom_id: String,
+    /// Empty where it is no model's name.
+    pub model: String,
+    /// The most tokens that its answers may have, if it says.
+    pub max_tokens: Option<u64>,
     endpoint: Endpoint,
-    body: Value,
+    /// Parsed, it can be forty times as large.
+    body: Box<RawValue>,
 }
+
+type RawFields<'a> = HashMap<String, &'a RawValue>;
 
 /// What is wrong with an input file. Any flaw fails the whole batch, before a line has run.
 #[derive(Debug, PartialEq)]
@@ -88,13 +99,19 @@ impl Flaw {
 
 impl Line {
     pub fn parse(endpoint: Endpoint, bytes: &[u8]) -> Result<Self, Flaw> {
-        if bytes.contains(&0) || str::from_utf8(bytes).is_err() {
-            return Err(Flaw::new("invalid_json_line", "it is not UTF-8 text; save the file as UTF-8, uncompressed"));
-        }
-        let mut line = field::parse(bytes).map_err(|error| {
-            let cause = error.message.replacen("the body", "it", 1).replace(" at line 1 column ", " at column ");
-            Flaw::new("invalid_json_line", format!("{cause}; each line is one whole request"))
+        let not_json = |cause: &str| Flaw::new("invalid_json_line", cause);
+        let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or_else(|| not_json("it is not UTF-8 text; save the file as UTF-8, uncompressed"))?;
+        let raw: RawFields<'_> = serde_json::from_str(text).map_err(|error| match error.to_string() {
+            _ if text.starts_with('[') => {
+                not_json("it starts a JSON list; write one request on each line, with no list around them")
+            }
+            cause => not_json(&format!(
+                "it is not one whole JSON object: {}",
+                cause.replace(" at line 1 column ", " at column ")
+            )),
         })?;
+        let line = parsed(&raw, ["custom_id", "method", "url"]);
         let flaw = |code, error: ApiError| Flaw { code, message: error.message, param: error.param };
         let fields = Field::root(&line);
         let (id, method, url) = (fields.get("custom_id"), fields.get("method"), fields.get("url"));
@@ -108,29 +125,35 @@ impl Line {
         } else if url.value.as_str().and_then(self::endpoint) != Some(endpoint) {
             return Err(flaw("mismatched_url", url.expected(format!("the batch's endpoint, /v1{}", endpoint.path()))));
         }
-        fields.get("body").object().map_err(|error| flaw("invalid_body", error))?;
-        Ok(Self { custom_id, endpoint, body: line["body"].take() })
+        let no_body = || Flaw { param: Some("body".into()), ..Flaw::new("invalid_body", "`body` must be an object") };
+        let body = *raw.get("body").ok_or_else(no_body)?;
+        let head = serde_json::from_str(body.get()).map_err(|_| no_body())?;
+        let caps = parsed(&head, ["max_completion_tokens", "max_output_tokens", "max_tokens"]);
+        let cap = caps.as_object().into_iter().flatten().find_map(|(_, cap)| cap.as_u64());
+        let model = parsed(&head, ["model"]);
+        let model = model["model"].as_str().filter(|name| name.len() <= MAX_MODEL_NAME_BYTES && !name.contains('\0'));
+        let max_tokens = if endpoint.generates() { cap } else { Some(0) };
+        Ok(Self { custom_id, model: model.unwrap_or_default().into(), max_tokens, endpoint, body: body.to_owned() })
     }
 
-    /// Empty where it is no model's name.
-    pub fn model(&self) -> &str {
-        self.body["model"]
-            .as_str()
-            .filter(|name| name.len() <= MAX_MODEL_NAME_BYTES && !name.contains('\0'))
-            .unwrap_or_default()
+    pub fn bytes(&self) -> usize {
+        self.body.get().len()
     }
 
-    /// The most tokens that its answers may have, if it says.
-    pub fn max_tokens(&self) -> Option<u64> {
-        let cap = ["max_completion_tokens", "max_output_tokens", "max_tokens"]
-            .iter()
-            .find_map(|&key| self.body[key].as_u64());
-        if self.endpoint.generates() { cap } else { Some(0) }
+    /// An estimate, for while it is being answered.
+    pub fn parsed_bytes(&self) -> usize {
+        let (mut values, mut in_string, mut escaped) = (0, false, false);
+        for byte in self.body.get().bytes() {
+            values += usize::from(!in_string && b",:[{".contains(&byte));
+            (in_string, escaped) = (in_string ^ (byte == b'"' && !escaped), byte == b'\\' && !escaped);
+        }
+        self.bytes() * 4 + values * BYTES_PER_VALUE
     }
 
     /// A line is never streamed.
     pub fn envelope(&self) -> Result<Envelope, ApiError> {
-        Envelope::of(self.endpoint, self.body.clone()).map(|envelope| Envelope { stream: false, ..envelope })
+        Envelope::parse(self.endpoint, self.body.get().as_bytes())
+            .map(|envelope| Envelope { stream: false, ..envelope })
     }
 
     /// Its line of the output file. `body` is JSON text.
@@ -155,4 +178,11 @@ impl Line {
         let (id, error) = (format!("batch_req_{request_id}"), json!({ "code": code, "message": message }));
         json!({ "id": id, "custom_id": self.custom_id, "response": null, "error": error }).to_string()
     }
+}
+
+/// An object of just these fields.
+fn parsed<const N: usize>(fields: &RawFields<'_>, keys: [&str; N]) -> Value {
+    keys.into_iter()
+        .map(|key| (key, fields.get(key).and_then(|raw| serde_json::from_str::<Value>(raw.get()).ok())))
+        .collect()
 }

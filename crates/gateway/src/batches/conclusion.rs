@@ -11,11 +11,11 @@ use crate::Gateway;
 
 /// False if the batch was cancelled meanwhile. The files that were begun then expire unseen.
 pub async fn conclude(gateway: &Gateway, batch: &Batch, ending: BatchStatus) -> Result<bool, Error> {
-    let (ledger, _reading) = (&gateway.ledger, gateway.batches.reading.lock().await);
+    let ledger = &gateway.ledger;
     let (mut input, mut results, none) = (open_input(gateway, batch).await?, VecDeque::new(), HashSet::new());
     let mut writers: [Option<FileWriter>; 2] = [None, None];
     let mut has_more = true;
-    while let Some(Entry { number, line: Ok(line), .. }) = input.next(&none).await? {
+    while let Some(Entry { number, line: Ok(line) }) = input.next(&none).await? {
         if results.is_empty() && has_more {
             results = ledger.results_after(&batch.id, number - 1).await?.into();
             has_more = !results.is_empty();

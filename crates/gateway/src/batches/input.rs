@@ -29,7 +29,6 @@ pub struct Input {
 pub struct Entry {
     /// From 1, as an editor counts.
     pub number: usize,
-    pub bytes: usize,
     pub line: Result<Line, Flaw>,
 }
 
@@ -63,16 +62,24 @@ impl Input {
             } else {
                 Line::parse(self.endpoint, text)
             };
-            return Ok(Some(Entry { number: self.number, bytes: text.len(), line }));
+            return Ok(Some(Entry { number: self.number, line }));
         }
         Ok(None)
+    }
+
+    /// Gives up its buffer for a long wait.
+    pub fn rest(&mut self) {
+        let part = std::mem::take(&mut self.part);
+        if !part.is_empty() {
+            self.file.put_back(part.len());
+        }
     }
 
     /// Notes in `progress` each line that is not among `finished`.
     pub async fn survey(mut self, finished: &HashSet<usize>, progress: &mut Progress) -> Result<Survey, Error> {
         let (mut survey, mut first_lines, none) = (Survey::default(), HashMap::new(), HashSet::new());
         while survey.flaws.len() < MAX_FLAWS
-            && let Some(Entry { number, bytes, line }) = self.next(&none).await?
+            && let Some(Entry { number, line }) = self.next(&none).await?
         {
             survey.total += 1;
             let flaw = match line {
@@ -89,13 +96,13 @@ impl Input {
                         let message = format!("its `custom_id` is also that of line {first}");
                         Flaw { param: Some("custom_id".into()), ..Flaw::new("duplicate_custom_id", message) }
                     }
-                    _ if survey.models.len() == MAX_MODELS && !survey.models.contains(line.model()) => {
+                    _ if survey.models.len() == MAX_MODELS && !survey.models.contains(&line.model) => {
                         Flaw::new("too_many_models", format!("a batch may name {MAX_MODELS} models"))
                     }
                     _ => {
-                        survey.models.insert(line.model().into());
+                        survey.models.insert(line.model.clone());
                         if !finished.contains(&number) {
-                            progress.expect(&line, bytes);
+                            progress.expect(&line);
                         }
                         continue;
                     }
@@ -112,10 +119,10 @@ impl Input {
     /// A line ends in LF, CRLF or CR. One that is too long is cut to a byte over the limit.
     async fn next_raw(&mut self) -> Result<Option<Vec<u8>>, Error> {
         let mut line = Vec::new();
-        loop {
-            if self.position == self.part.len() {
-                let Some(part) = self.file.next().await? else { break };
-                (self.part, self.position) = (part, 0);
+        'parts: loop {
+            while self.position >= self.part.len() {
+                let Some(part) = self.file.next().await? else { break 'parts };
+                self.position -= std::mem::replace(&mut self.part, part).len();
             }
             if std::mem::take(&mut self.is_after_return) && self.part.get(self.position) == Some(&b'\n') {
                 self.position += 1;

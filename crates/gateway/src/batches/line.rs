@@ -9,7 +9,8 @@ use aloft_wire::batch::Line;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::Unfinished;
+use super::lanes::Place;
+use super::{MAX_PARSED_BYTES, Unfinished};
 use crate::Gateway;
 use crate::accounts::Caller;
 use crate::cache::CacheControl;
@@ -26,6 +27,9 @@ pub struct Task {
     pub presence: watch::Receiver<()>,
     pub number: usize,
     pub line: Line,
+    /// As its batch began. If it has gone since, an edit of the registry may bring it back.
+    pub model_exists: bool,
+    pub _place: Place,
 }
 
 impl Task {
@@ -41,11 +45,14 @@ impl Task {
 
     /// An error is a reason to try again.
     async fn attempt(&self, gives_benefit_of_doubt: bool) -> Result<(), ApiError> {
+        let _memory =
+            self.gateway.batches.memory.acquire_many(self.line.parsed_bytes().min(MAX_PARSED_BYTES) as u32).await;
         let record = self.open_record()?;
         let (id, outcome) = (record.request_id(), self.answer(&record).await);
         let (text, is_error) = match outcome.inspect_err(|error| record.note_failure(error)) {
             Ok(body) => (self.line.answered(id, 200, &body), false),
             Err(error) if will_pass(&error) || (gives_benefit_of_doubt && is_doubtful(&error)) => return Err(error),
+            Err(error) if error.kind == ErrorKind::ModelNotFound && self.model_exists => return Err(error),
             Err(error) => (self.line.refused(id, &error), true),
         };
         let mut usage = None;

@@ -5,6 +5,7 @@
 
 mod conclusion;
 mod input;
+mod lanes;
 mod line;
 mod progress;
 mod runner;
@@ -24,21 +25,22 @@ use tokio::time::timeout;
 use crate::Gateway;
 use crate::accounts::Caller;
 use crate::storage::unavailable;
+use lanes::Lanes;
 use progress::Progress;
 
 /// For each workload.
 const MAX_UNFINISHED: usize = 1_000;
-const MAX_RUNNING: usize = 16;
+/// For the lines of all batches that are being answered.
+const MAX_PARSED_BYTES: usize = 256 << 20;
 /// How often the fleet is told what is left to do.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(crate) struct Batches {
     unfinished: Mutex<BTreeMap<String, Arc<Unfinished>>>,
-    /// For each workload. They are given in the order asked.
-    turns: Mutex<HashMap<String, Arc<Semaphore>>>,
-    /// Held while a whole input is read, which takes a core.
-    reading: tokio::sync::Mutex<()>,
+    lanes: Lanes,
+    memory: Semaphore,
+    /// For each workload, held while a whole input is read. That takes a core.
+    reading: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
     /// Brings the next report to the fleet forward.
     changed: Notify,
 }
@@ -46,9 +48,16 @@ pub(crate) struct Batches {
 struct Unfinished {
     /// As it was when its task began.
     batch: Batch,
-    turns: Arc<Semaphore>,
+    reading: Arc<tokio::sync::Mutex<()>>,
     cancelled: watch::Sender<bool>,
     progress: Mutex<Progress>,
+}
+
+impl Default for Batches {
+    fn default() -> Self {
+        let (unfinished, lanes, reading, changed) = Default::default();
+        Self { unfinished, lanes, reading, changed, memory: Semaphore::new(MAX_PARSED_BYTES) }
+    }
 }
 
 impl Gateway {
@@ -119,15 +128,16 @@ impl Gateway {
     /// Why a batch's lines are not being answered just now.
     pub(crate) fn batch_obstacle(&self, id: &str) -> Option<String> {
         let unfinished = self.batches.unfinished.lock().get(id).cloned()?;
-        unfinished.progress.lock().obstacle(&*self.catalog_now().ok()?)
+        let obstacle = unfinished.progress.lock().obstacle(&*self.catalog_now().ok()?);
+        obstacle.or_else(|| {
+            self.batches.lanes.is_behind(id).then(|| "another of this workload's batches is due sooner".into())
+        })
     }
 
     pub(crate) fn run_batch(self: &Arc<Self>, batch: Batch) {
-        let turns = Arc::clone(
-            self.batches.turns.lock().entry(batch.workload.clone()).or_insert(Semaphore::new(MAX_RUNNING).into()),
-        );
+        let reading = Arc::clone(self.batches.reading.lock().entry(batch.workload.clone()).or_default());
         let unfinished =
-            Arc::new(Unfinished { batch, turns, cancelled: watch::Sender::new(false), progress: Mutex::default() });
+            Arc::new(Unfinished { batch, reading, cancelled: watch::Sender::new(false), progress: Mutex::default() });
         self.batches.unfinished.lock().insert(unfinished.batch.id.clone(), Arc::clone(&unfinished));
         self.spawn_task(|gateway| async move {
             runner::run(&gateway, &unfinished).await;

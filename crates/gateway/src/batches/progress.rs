@@ -44,16 +44,21 @@ impl Progress {
         Self { known_at: now, ..Self::default() }
     }
 
-    pub fn expect(&mut self, line: &Line, bytes: usize) {
-        let remainder = self.models.entry(line.model().into()).or_default();
-        let output_tokens = line.max_tokens().unwrap_or(u64::MAX).min(GUESSED_OUTPUT_TOKENS);
+    pub fn expect(&mut self, line: &Line) {
+        let remainder = self.models.entry(line.model.clone()).or_default();
+        let output_tokens = line.max_tokens.unwrap_or(u64::MAX).min(GUESSED_OUTPUT_TOKENS);
         remainder.lines += 1;
-        remainder.guessed.add(bytes as f64 / BYTES_PER_TOKEN, output_tokens as f64);
+        remainder.guessed.add(line.bytes() as f64 / BYTES_PER_TOKEN, output_tokens as f64);
+    }
+
+    /// Each model's name, and how many of its lines are left.
+    pub fn remaining(&self) -> Vec<(String, usize)> {
+        self.models.iter().map(|(name, remainder)| (name.clone(), remainder.lines)).collect()
     }
 
     /// `usage` is `None` for a line that was refused.
     pub fn finish(&mut self, line: &Line, usage: Option<Usage>) {
-        let Some(remainder) = self.models.get_mut(line.model()) else { return };
+        let Some(remainder) = self.models.get_mut(&line.model) else { return };
         remainder.lines = remainder.lines.saturating_sub(1);
         if let Some(usage) = usage {
             remainder.answered.add((usage.prompt_tokens - usage.cached_tokens) as f64, usage.completion_tokens as f64);
@@ -99,6 +104,7 @@ impl Progress {
             let (lines, (input, output)) = (remainder.lines as f64 * share, remainder.tokens_per_line());
             Some(Chore {
                 model: model.version.slot,
+                workload: batch.workload.as_str().into(),
                 lines: lines.ceil() as usize,
                 input_tokens: lines * input,
                 output_tokens: lines * output,

@@ -7,23 +7,22 @@ use std::time::Duration;
 use aloft_ledger::{Batch, BatchStatus, Error};
 use aloft_policy::fleet::since;
 use aloft_wire::{Endpoint, batch};
+use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::Value;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::Unfinished;
 use super::conclusion::conclude;
 use super::input::{Entry, Input};
 use super::line::Task;
 use super::progress::Progress;
-use super::{MAX_RUNNING, Unfinished};
 use crate::{Gateway, RECORD_WAIT};
 
-/// Of the lines that one batch has in hand.
-const MAX_BYTES_IN_HAND: usize = 16 << 20;
-/// A line for a model that does not exist is refused at once, and need not wait for the others.
-const UNKNOWN_MODEL_ROOM: usize = 1_024;
+/// Lines for a model that does not exist are refused at once, this many at a time.
+const UNKNOWN_MODEL_ROOM: usize = 256;
 /// After the ledger has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// How soon a batch sees that there is room for more of its lines, or that the clock has jumped.
@@ -85,11 +84,12 @@ impl Runner<'_> {
             _ if Timestamp::now() >= batch.expires_at => BatchStatus::Expired,
             _ => return self.work(&batch).await.map(|()| false),
         };
+        let _reading = self.unfinished.reading.lock().await;
         conclude(self.gateway, &batch, ending).await
     }
 
     async fn validate(&self, batch: &Batch) -> Result<(), Error> {
-        let (ledger, _reading) = (&self.gateway.ledger, self.gateway.batches.reading.lock().await);
+        let (ledger, _reading) = (&self.gateway.ledger, self.unfinished.reading.lock().await);
         let survey = open_input(self.gateway, batch).await?.survey(&HashSet::new(), &mut Progress::default()).await?;
         if survey.flaws.is_empty() {
             let model = survey.models.iter().next().filter(|name| survey.models.len() == 1 && !name.is_empty());
@@ -121,36 +121,57 @@ impl Runner<'_> {
         let (gateway, finished) = (self.gateway, self.gateway.ledger.finished_lines(&batch.id).await?);
         let mut progress = Progress::starting(Timestamp::now());
         {
-            let _reading = gateway.batches.reading.lock().await;
+            let _reading = self.unfinished.reading.lock().await;
             open_input(gateway, batch).await?.survey(&finished, &mut progress).await?;
         }
+        let models = progress.remaining();
         *self.unfinished.progress.lock() = progress;
         gateway.batches.changed.notify_one();
+        try_join_all(models.iter().map(|(model, lines)| self.feed(batch, model, *lines, &finished))).await.map(drop)
+    }
 
-        let _turn = self.unfinished.turns.acquire().await;
-        let (mut input, mut running) = (open_input(gateway, batch).await?, JoinSet::new());
-        let memory = Arc::new(Semaphore::new(MAX_BYTES_IN_HAND));
-        while let Some(Entry { number, bytes, line: Ok(line) }) = input.next(&finished).await? {
-            while running.len() >= self.room(line.model()) {
-                let _ = timeout(LOOK_INTERVAL, running.join_next()).await;
+    /// Answers the lines for one model, so that a model which is away holds up no other.
+    async fn feed(&self, batch: &Batch, model: &str, mut lines: usize, finished: &HashSet<usize>) -> Result<(), Error> {
+        let (gateway, mut running) = (self.gateway, JoinSet::new());
+        let model_exists = gateway.catalog_now().is_ok_and(|catalog| catalog.find(model).is_ok());
+        let turn = gateway.batches.lanes.join(&batch.workload, model, (batch.expires_at, batch.id.clone()));
+        let mut input = open_input(gateway, batch).await?;
+        while lines > 0 {
+            while !(turn.is_first() && turn.has_room(if model_exists { self.room(model) } else { UNKNOWN_MODEL_ROOM }))
+            {
+                if timeout(LOOK_INTERVAL, turn.stirred.notified()).await.is_err() {
+                    input.rest();
+                }
             }
-            let memory = Arc::clone(&memory).acquire_many_owned(bytes.min(MAX_BYTES_IN_HAND) as u32).await;
-            let (gateway, unfinished, presence) =
-                (Arc::clone(gateway), Arc::clone(self.unfinished), self.presence.subscribe());
-            running.spawn(async move {
-                Task { gateway, unfinished, presence, number, line }.run().await;
-                drop(memory);
-            });
+            let Some(Entry { number, line: Ok(line) }) = input.next(finished).await? else { break };
+            if line.model == model {
+                let (gateway, unfinished, presence) =
+                    (Arc::clone(gateway), Arc::clone(self.unfinished), self.presence.subscribe());
+                running.spawn(
+                    Task {
+                        _place: turn.place(line.bytes()),
+                        gateway,
+                        unfinished,
+                        presence,
+                        number,
+                        line,
+                        model_exists,
+                    }
+                    .run(),
+                );
+                lines -= 1;
+            }
+            while running.try_join_next().is_some() {}
         }
+        drop((turn, input));
         while running.join_next().await.is_some() {}
         Ok(())
     }
 
-    /// The lines that this batch may have in flight. A workload's batches share what keeps a model full.
+    /// The lines that keep a model full. None while a reload has taken it away.
     fn room(&self, model: &str) -> usize {
-        let Ok(catalog) = self.gateway.catalog_now() else { return 1 };
+        let Ok(catalog) = self.gateway.catalog_now() else { return 0 };
         let targets = catalog.find(model).unwrap_or_default();
-        let room = targets.iter().map(|(target, _)| target.room_for_lines(&catalog.registry.batches)).min();
-        room.map_or(UNKNOWN_MODEL_ROOM, |room| room.div_ceil(MAX_RUNNING - self.unfinished.turns.available_permits()))
+        targets.iter().map(|(target, _)| target.room_for_lines(&catalog.registry.batches)).min().unwrap_or(0)
     }
 }

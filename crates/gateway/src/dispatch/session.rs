@@ -259,7 +259,7 @@ impl Session {
                 link.routes.remove(&id);
             }
         }
-        state.fleet.stepped(&self.id, &shares);
+        state.fleet.stepped(Timestamp::now(), &self.id, &shares);
     }
 }
 

@@ -170,3 +170,23 @@ fn lines_for_an_upstream_are_tried_again_and_responses_are_stored() {
     assert_eq!((&response["output"][0]["content"][0]["text"], server.generations()), (&json!("Hello"), 0));
     assert_eq!(server.client.get(&format!("/v1/responses/{}", response["id"].as_str().unwrap())).ok(), response);
 }
+
+#[test]
+fn the_earliest_deadline_goes_first_and_a_model_that_is_stuck_holds_up_no_other() {
+    let upstream = FakeUpstream::start(Behaviour::Answers);
+    let server = Server::babbling(&format!("batch_sequences = 1\n[models.hosted]\nupstream = '{}'", upstream.url));
+    server.model().allow_until(0);
+    let mixed =
+        (0..40).map(|number| chat(json!({ "model": if number < 20 { "m" } else { "hosted" }, "max_tokens": 1 })));
+    let patient = server.client.start_batch(CHAT, "24h", &batch_input(CHAT, mixed));
+    eventually(|| (server.client.get(&patient).ok()["request_counts"]["completed"] == 20).then_some(()));
+
+    let urgent = server.client.start_batch(CHAT, "1h", &questions(9));
+    eventually(|| {
+        server.client.get(&patient).ok()["waiting_for"].as_str().filter(|cause| cause.contains("due sooner")).map(drop)
+    });
+    server.model().allow_all();
+    assert_eq!([urgent, patient].map(|path| server.client.batch_outcome(&path).1.len()), [9, 40]);
+    let lengths: Vec<usize> = server.sequences().iter().map(|sequence| sequence.max_tokens).collect();
+    assert_eq!(lengths[..10], [1, 1, 4, 4, 4, 4, 4, 4, 4, 4]);
+}

@@ -79,6 +79,14 @@ fn a_call_that_is_cut_ends_in_length_and_one_call_may_be_all_that_is_wanted() {
 }
 
 #[test]
+fn a_stop_string_applies_to_the_text_and_not_to_reasoning_or_calls() {
+    let server = Server::saying(&format!("<think>a\nb</think>{} c\nd", call("{\n}")), "");
+    let message = choice(&server, with_tools(json!({ "stop": "\n" })))["message"].take();
+    let arguments = &message["tool_calls"][0]["function"]["arguments"];
+    assert_eq!([&message["reasoning_content"], arguments, &message["content"]], ["a\nb", "{\n}", "c"]);
+}
+
+#[test]
 fn a_model_that_only_babbles_is_held_to_the_call_that_is_demanded() {
     for format in ["hermes", "llama3", "mistral"] {
         let server = Server::babbling(&format!("{ROOMY}tool_format = '{format}'"));
@@ -137,7 +145,7 @@ fn reasoning_may_come_before_a_schema_and_json_may_stand_beside_tools() {
             (&message["reasoning_content"], &message["content"]),
             (&json!(r#"Hm, {"no"}."#), &json!(r#"{"on": false}"#))
         );
-        assert!(server.prompt().contains(&format!("Your answer is JSON that follows this schema: {}", flag_schema())));
+        assert!(server.prompt().contains(&format!(" answer is JSON that follows this schema: {}", flag_schema())));
     }
 }
 

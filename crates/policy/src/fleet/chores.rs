@@ -30,6 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 #[derive(Debug, Clone)]
 pub struct Chore {
     pub model: usize,
+    pub workload: Arc<str>,
     pub lines: usize,
     /// Estimates, for all those lines together.
     pub input_tokens: f64,
@@ -59,6 +60,8 @@ struct Wants {
     rescue: f64,
     /// The rescue cannot be put off.
     is_urgent: bool,
+    /// The earliest chore that is in danger.
+    at_risk: Option<usize>,
     /// The part of an off-peak machine that the rescue had counted on already.
     counted_on: f64,
 }
@@ -92,9 +95,16 @@ impl Fleet {
     fn backlog(&self, now: Timestamp, model: usize, guess: Speed) -> Backlog<'_> {
         let (service, speed) = (&self.models[model].service, self.best_speed(model).unwrap_or(guess));
         let own = || self.chores.iter().filter(|chore| chore.model == model && chore.due > now);
-        let chores = own().scan(0.0, |work, chore| {
-            *work += Tokens { read: chore.input_tokens, written: chore.output_tokens }.device_seconds(service, speed);
-            Some((chore, *work))
+        let work = |chore: &Chore| {
+            Tokens { read: chore.input_tokens, written: chore.output_tokens }.device_seconds(service, speed)
+        };
+        // Within a workload the earliest goes first, and workloads share equally until each is done.
+        let (mut totals, mut so_far) = (BTreeMap::<&str, f64>::new(), BTreeMap::<&str, f64>::new());
+        own().for_each(|chore| *totals.entry(&chore.workload).or_default() += work(chore));
+        let chores = own().map(|chore| {
+            let due = so_far.entry(&chore.workload).or_default();
+            *due += work(chore);
+            (chore, totals.values().map(|total| total.min(*due)).sum())
         });
         let lines: usize = own().map(|chore| chore.lines).sum();
         Backlog {
@@ -167,7 +177,7 @@ impl Fleet {
     fn wants(&self, now: Timestamp, backlog: &Backlog<'_>, paid: f64) -> Wants {
         let (boot, spot) = (self.models[backlog.model].demand.horizon.as_secs_f64(), self.off_peak_power(backlog));
         let mut wants = Wants::default();
-        for &(chore, work) in &backlog.chores {
+        for (index, &(chore, work)) in backlog.chores.iter().enumerate() {
             let (left, windows) =
                 (seconds_left(now, chore), self.off_peak.as_ref().map(|off_peak| off_peak.within(now..chore.due)));
             let lengths =
@@ -181,6 +191,7 @@ impl Fleet {
             if rescue > wants.rescue {
                 (wants.rescue, wants.counted_on) = (rescue, if spot > 0.0 { off_peak_seconds / left } else { 0.0 });
             }
+            wants.at_risk = wants.at_risk.or((late > 0.0 || wants.off_peak > 0.0).then_some(index));
             wants.is_urgent |= late > 0.0 && late >= left - 2.0 * boot - chore.window.as_secs_f64() * SLACK;
         }
         wants
@@ -213,12 +224,12 @@ impl Fleet {
         if replicas >= most || is_blind || !chores.iter().any(has_waited) {
             return;
         }
-        let (service, (last, work)) = (&self.models[model].service, chores[chores.len() - 1]);
+        let (service, (chore, work)) = (&self.models[model].service, chores[wants.at_risk.unwrap_or(0)]);
         let state = format!(
             "`{}` has about {} of batch work, due in {}",
             service.name,
             Span(Duration::from_secs_f64(work.min(1e9))),
-            Span(since(now, last.due))
+            Span(since(now, chore.due))
         );
         // A machine that boots as the window closes would do nothing.
         let once_up = now + self.models[model].demand.horizon * 2;

@@ -8,6 +8,7 @@ use aloft_types::Priority;
 use aloft_types::model::Speed;
 use jiff::Timestamp;
 
+use super::headroom::Headroom;
 use super::{Fleet, Service, since};
 use crate::pace::Ratio;
 
@@ -49,6 +50,7 @@ pub(super) struct Demand {
     pub uncached: Ratio,
     /// The share of their estimated length that answers really have.
     pub fill: Ratio,
+    pub headroom: Headroom,
     arrived: Tokens,
     recent: Tokens,
     earlier: Tokens,
@@ -78,6 +80,9 @@ impl Fleet {
     pub(super) fn measure_demand(&mut self, now: Timestamp) {
         let elapsed = since(std::mem::replace(&mut self.ticked_at, now), now).as_secs_f64();
         for machine in self.machines.values_mut() {
+            for (&model, replica) in machine.replicas.iter().filter(|(_, replica)| !replica.is_empty()) {
+                self.pools[machine.contract.pool].models[model].speed = Some(replica.speed());
+            }
             let worked = std::mem::take(&mut machine.worked).as_secs_f64();
             machine.busy = machine.busy * (-elapsed / BUSY_WINDOW_SECONDS).exp() + worked / BUSY_WINDOW_SECONDS;
         }
@@ -125,6 +130,7 @@ impl Demand {
             horizon: Duration::ZERO,
             uncached: Ratio::seeded(1.0),
             fill: Ratio::seeded(0.5),
+            headroom: Headroom::default(),
             arrived: Tokens::default(),
             recent: Tokens::default(),
             earlier: Tokens::default(),
@@ -152,6 +158,7 @@ impl Demand {
         // A backlog that will be gone before a new machine is ready is no reason to launch one.
         self.flow = forecast.zip(census.backlog, |rate, backlog| rate + backlog / ahead.max(window));
         self.kv_tokens += (census.kv_tokens - self.kv_tokens) * (1.0 - (-elapsed / window).exp());
+        self.headroom.update(elapsed);
         self.late_since = census.late.then(|| self.late_since.unwrap_or(now));
         (self.jobs, self.homeless_since) = (census.jobs, census.homeless_since);
         (self.running, self.unstarted) = (census.running, census.unstarted);
@@ -174,8 +181,8 @@ impl Demand {
 
 impl Service {
     /// On hardware that cannot keep the `slo` even for one stream, more machines would not help.
-    pub(super) fn step_limit_seconds(&self, speed: Speed) -> f64 {
-        self.slo.per_token.max(speed.per_output_token * 2).as_secs_f64()
+    pub(super) fn step_limit_seconds(&self, alone_seconds: f64) -> f64 {
+        self.slo.per_token.as_secs_f64().max(alone_seconds * 2.0)
     }
 }
 
@@ -184,7 +191,7 @@ impl Tokens {
     /// a machine busy, and leaves nearly all of it free.
     pub fn device_seconds(self, service: &Service, speed: Speed) -> f64 {
         let (alone, each) = (speed.per_output_token.as_secs_f64(), speed.per_input_token.as_secs_f64());
-        let batch = (1.0 + (service.step_limit_seconds(speed) - alone) / each).min(service.seats as f64);
+        let batch = (1.0 + (service.step_limit_seconds(alone) - alone) / each).min(service.seats as f64);
         self.read * each + self.written * (alone + (batch - 1.0) * each) / batch
     }
 

@@ -111,10 +111,9 @@ pub(super) struct Replica {
     pub prefixes: Recent,
     /// By priority.
     loads: [Load; 3],
-    /// As measured at load.
-    alone: Speed,
-    /// Real steps' time over the time that `alone` predicts.
-    slowdown: f64,
+    /// A step of one token, and what each further token adds. They are measured at load, and then learnt.
+    pub alone_seconds: f64,
+    pub token_seconds: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -216,33 +215,36 @@ impl Replica {
             spare: false,
             prefixes: Recent::default(),
             loads: Default::default(),
-            alone: Speed { per_input_token: Duration::ZERO, per_output_token: Duration::ZERO },
-            slowdown: 1.0,
+            alone_seconds: 0.0,
+            token_seconds: 0.0,
         }
     }
 
     pub fn open(&mut self, now: Timestamp, speed: Speed) {
-        (self.phase, self.since, self.needed_at, self.alone) = (Phase::Open, now, now, speed);
+        (self.phase, self.since, self.needed_at) = (Phase::Open, now, now);
+        (self.alone_seconds, self.token_seconds) =
+            (speed.per_output_token.as_secs_f64(), speed.per_input_token.as_secs_f64());
     }
 
     pub fn speed(&self) -> Speed {
-        Speed {
-            per_input_token: self.alone.per_input_token.mul_f64(self.slowdown),
-            per_output_token: self.alone.per_output_token.mul_f64(self.slowdown),
-        }
+        let [per_input_token, per_output_token] = [self.token_seconds, self.alone_seconds].map(Duration::from_secs_f64);
+        Speed { per_input_token, per_output_token }
     }
 
     /// A step pays once for reading the weights, and then for each token that it adds.
     pub fn step_seconds(&self, tokens: usize) -> f64 {
-        let Some(more) = tokens.checked_sub(1) else { return 0.0 };
-        (self.alone.per_output_token.as_secs_f64() + more as f64 * self.alone.per_input_token.as_secs_f64())
-            * self.slowdown
+        tokens.checked_sub(1).map_or(0.0, |more| self.alone_seconds + more as f64 * self.token_seconds)
     }
 
-    pub fn observe_step(&mut self, tokens: usize, time: Duration) {
-        let surprise = time.as_secs_f64() / self.step_seconds(tokens);
+    /// Each of the two parts takes the blame for a surprise by its share of the step. The short prompt that is
+    /// timed at load makes a fast device's tokens look several times dearer than they are.
+    pub fn observe_steps(&mut self, steps: u64, tokens: usize, time: Duration) {
+        let expected = self.step_seconds(tokens);
+        let (surprise, weight) = (time.as_secs_f64() / expected, (STEP_WEIGHT * steps as f64).min(0.5));
         if surprise.is_finite() {
-            self.slowdown *= 1.0 + STEP_WEIGHT * (surprise.min(MAX_SURPRISE) - 1.0);
+            let (correction, share) = (weight * (surprise.min(MAX_SURPRISE) - 1.0), self.alone_seconds / expected);
+            self.alone_seconds *= 1.0 + correction * share;
+            self.token_seconds *= 1.0 + correction * (1.0 - share);
         }
     }
 

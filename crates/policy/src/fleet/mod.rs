@@ -6,6 +6,7 @@
 mod changes;
 mod chores;
 mod demand;
+mod headroom;
 mod lifecycle;
 mod machine;
 mod market;

@@ -11,13 +11,10 @@ use aloft_types::model::Speed;
 use jiff::Timestamp;
 
 use super::demand::Shares;
+use super::headroom::Margin;
 use super::machine::{Machine, Phase, Retirement, State};
 use super::{Fleet, MachineId, Model, since};
 
-/// A machine is launched once the demand would fill the fleet past this.
-pub(super) const LAUNCH_FILL: f64 = 0.8;
-/// And one is spare only while the rest would stay under this. The gap keeps a steady load from flapping.
-pub(super) const SPARE_FILL: f64 = 0.6;
 /// A machine whose link has broken is counted on for this long.
 pub(super) const BLIP: Duration = Duration::from_secs(2);
 /// Where two models want memory that holds only one, each has it for at least this long.
@@ -67,19 +64,19 @@ impl Plan {
 }
 
 impl Fleet {
-    pub(super) fn plan(&self, now: Timestamp, counting: Counting, fill: f64) -> Plan {
+    pub(super) fn plan(&self, now: Timestamp, counting: Counting, margin: Margin) -> Plan {
         let mut plan = Plan { replicas: vec![0; self.models.len()], ..Plan::default() };
         let mut order: Vec<usize> = (0..self.models.len()).collect();
         order.sort_by_cached_key(|&model| {
             let pools = self.pools.iter().filter(|pool| pool.shape.rooms[model].is_some()).count();
             (self.models[model].demand.homeless_since.unwrap_or(Timestamp::MAX), pools)
         });
-        order.into_iter().for_each(|model| self.lay(now, model, counting, fill, &mut plan));
+        order.into_iter().for_each(|model| self.lay(now, model, counting, margin, &mut plan));
         self.lay_chores(now, counting, &mut plan);
         plan
     }
 
-    fn lay(&self, now: Timestamp, model: usize, counting: Counting, fill: f64, plan: &mut Plan) {
+    fn lay(&self, now: Timestamp, model: usize, counting: Counting, margin: Margin, plan: &mut Plan) {
         let Model { service, demand, .. } = &self.models[model];
         let floor = service.replication.min.max(demand.active.into());
         // No request can use two machines.
@@ -87,6 +84,11 @@ impl Fleet {
         let overdue = demand.late_since.is_some_and(|late| since(late, now) >= demand.horizon.min(MAX_PATIENCE));
         let least = if overdue { (self.serving(model).count() + 1).clamp(floor, most) } else { floor };
 
+        let fastest = self.pools.iter().filter_map(|pool| Some((pool.models[model].speed?, pool.shape.rooms[model]?)));
+        let load = fastest
+            .map(|(speed, room)| demand.shares(service, Some(speed), room.kv_tokens))
+            .map(|shares| shares.time.max(shares.memory));
+        let fill = demand.headroom.fill(load.reduce(f64::min).unwrap_or(0.0), margin);
         let (mut count, mut left, mut shares) = (0, 1.0_f64, Shares::default());
         for (machine, evicted) in self.candidates(now, model, counting, plan) {
             if count == most || (count >= least && left <= 0.0) {
@@ -105,15 +107,15 @@ impl Fleet {
         }
         plan.replicas[model] = count;
 
-        let (name, enough) = (&service.name, format!("it has {count}, to be filled to {:.0}%", fill * 100.0));
+        let (name, enough) = (&service.name, || format!("it has {count}, to be filled to {:.0}%", fill * 100.0));
         let reason = if count < service.replication.min {
             format!("`{name}` has {count} of its min_replicas = {}", service.replication.min)
         } else if count < floor {
             format!("`{name}` has a request waiting and no worker")
         } else if count < most && left > 0.0 && shares.memory > shares.time {
-            format!("`{name}` wants the KV memory of {:.2} machines; {enough}", shares.memory)
+            format!("`{name}` wants the KV memory of {:.2} machines; {}", shares.memory, enough())
         } else if count < most && left > 0.0 {
-            format!("`{name}` wants the device time of {:.2} machines; {enough}", shares.time)
+            format!("`{name}` wants the device time of {:.2} machines; {}", shares.time, enough())
         } else if count < least {
             format!("requests for `{name}` keep waiting longer than its slo.first_token")
         } else {

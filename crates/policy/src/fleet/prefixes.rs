@@ -22,6 +22,13 @@ impl Prefixes {
     }
 }
 
+/// From the pages' names.
+impl FromIterator<u64> for Prefixes {
+    fn from_iter<Names: IntoIterator<Item = u64>>(names: Names) -> Self {
+        Self(names.into_iter().collect())
+    }
+}
+
 /// Two generations, of half the cache each, stand in for least-recently-used order.
 #[derive(Debug, Default)]
 pub(super) struct Recent {

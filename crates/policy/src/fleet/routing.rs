@@ -8,14 +8,14 @@ use jiff::Timestamp;
 
 use super::demand::Tokens;
 use super::machine::{Load, Machine};
-use super::{Action, Fleet, MachineId, Prefixes, since};
+use super::{Action, Fleet, MachineId, Model, Prefixes, since};
 
 /// A job may wait this share of `slo.first_token` behind other prompts. The rest is for its own.
 const WAIT_SHARE: f64 = 0.5;
 /// A job that has waited this long on one machine may be moved to another.
 const MOVE_AFTER: Duration = Duration::from_millis(500);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(u64);
 
 /// A request, as far as routing and scaling care. Its sequences stay together, to share their prompt.
@@ -38,6 +38,8 @@ pub(super) struct Job {
     pub seat: Option<Seat>,
     /// `None` while a machine is working on it.
     pub waiting_since: Option<Timestamp>,
+    /// `None` once its first token has come, or if it has no deadline.
+    arrived_at: Option<Timestamp>,
     read: usize,
     written: usize,
     /// Of the machine that began it.
@@ -70,7 +72,9 @@ impl Fleet {
             demand.add(expected);
         }
         self.serial += 1;
-        let job = Job { ask, expected, seat: None, waiting_since: Some(now), read: 0, written: 0, kind: None };
+        let arrived_at = (ask.priority != Priority::Background).then_some(now);
+        let job =
+            Job { ask, expected, seat: None, waiting_since: Some(now), arrived_at, read: 0, written: 0, kind: None };
         self.jobs.insert(JobId(self.serial), job);
         JobId(self.serial)
     }
@@ -86,33 +90,45 @@ impl Fleet {
     }
 
     /// One step of a machine, as each of its sequences' jobs and shares.
-    pub fn stepped(&mut self, machine: &str, shares: &[(JobId, DeviceTime)]) {
-        let Some(machine) = self.machines.get_mut(machine) else { return };
-        let mut model = None;
+    pub fn stepped(&mut self, now: Timestamp, machine: &str, shares: &[(JobId, DeviceTime)]) {
+        let (mut model, mut live) = (None, Duration::ZERO);
         for (id, share) in shares {
-            let Some(job) = self.jobs.get_mut(id) else { continue };
-            machine.worked += if job.ask.is_chore { Duration::ZERO } else { share.total() };
-            job.read += share.tokens_read;
-            job.written += usize::from(share.tokens_read == 0);
-            job.kind.get_or_insert_with(|| Arc::clone(&machine.kind));
-            model = Some(job.ask.model);
-            if let Some(seat) = job.seat.as_mut().filter(|seat| seat.machine == machine.contract.id)
-                && let Some(replica) = machine.replicas.get_mut(&job.ask.model)
-            {
-                let unread_tokens = match share.tokens_read {
-                    0 => 0,
-                    read => seat.load.unread_tokens.saturating_sub(read),
-                };
-                let load = Load { unread_tokens, ..seat.load };
-                replica.replace(job.ask.priority, std::mem::replace(&mut seat.load, load), load);
-                job.waiting_since = None;
-            }
+            self.advanced(now, machine, *id, share.tokens_read, usize::from(share.tokens_read == 0));
+            let Some(Job { ask, .. }) = self.jobs.get(id) else { continue };
+            (model, live) = (Some(ask.model), live + if ask.is_chore { Duration::ZERO } else { share.total() });
         }
-        if let Some((model, replica)) = model.and_then(|model| Some((model, machine.replicas.get_mut(&model)?))) {
+        if let Some(model) = model {
             let tokens = shares.iter().map(|(_, share)| share.tokens_read.max(1)).sum();
-            replica.observe_step(tokens, shares.iter().map(|(_, share)| share.total()).sum());
-            self.pools[machine.contract.pool].models[model].speed = Some(replica.speed());
+            self.timed(machine, model, 1, tokens, shares.iter().map(|(_, share)| share.total()).sum());
+            self.machines.get_mut(machine).into_iter().for_each(|machine| machine.worked += live);
         }
+    }
+
+    /// A machine has read this much more of a job's prompts, and written this much more of its answers.
+    pub fn advanced(&mut self, now: Timestamp, machine: &str, id: JobId, read: usize, written: usize) {
+        let (Some(machine), Some(job)) = (self.machines.get_mut(machine), self.jobs.get_mut(&id)) else { return };
+        (job.read, job.written) = (job.read + read, job.written + written);
+        job.kind.get_or_insert_with(|| Arc::clone(&machine.kind));
+        let Some(seat) = job.seat.as_mut().filter(|seat| seat.machine == machine.contract.id) else { return };
+        let Some(replica) = machine.replicas.get_mut(&job.ask.model) else { return };
+        let unread_tokens = if read == 0 { 0 } else { seat.load.unread_tokens.saturating_sub(read) };
+        let load = Load { unread_tokens, ..seat.load };
+        replica.replace(job.ask.priority, std::mem::replace(&mut seat.load, load), load);
+        job.waiting_since = None;
+
+        // A prompt that is too long to be read in time says nothing about the number of machines.
+        let Model { service, demand, .. } = &mut self.models[job.ask.model];
+        if let Some(arrived_at) = job.arrived_at.take_if(|_| unread_tokens == 0)
+            && replica.step_seconds(job.read) < service.slo.first_token.as_secs_f64()
+        {
+            demand.headroom.observe(since(arrived_at, now) > service.slo.first_token);
+        }
+    }
+
+    /// A machine has taken `time` over each of some `steps` that had `tokens`.
+    pub fn timed(&mut self, machine: &str, model: usize, steps: u64, tokens: usize, time: Duration) {
+        let Some(machine) = self.machines.get_mut(machine) else { return };
+        machine.replicas.get_mut(&model).into_iter().for_each(|replica| replica.observe_steps(steps, tokens, time));
     }
 
     /// However it ended.
@@ -196,11 +212,11 @@ impl Fleet {
         // A machine's models take turns, so a token waits for a step of each.
         let others = machine.replicas.iter().filter(|(other, _)| **other != model);
         let their_steps: f64 = others.map(|(_, other)| other.step_seconds(other.load(priority).sequences)).sum();
-        let (step, speed) = (their_steps + replica.step_seconds(all.sequences), replica.speed());
-        let reading = |tokens: usize| tokens as f64 * speed.per_input_token.as_secs_f64();
+        let step = their_steps + replica.step_seconds(all.sequences);
+        let reading = |tokens: usize| tokens as f64 * replica.token_seconds;
         let limits = [
             reading(ahead.unread_tokens) / (service.slo.first_token.as_secs_f64() * WAIT_SHARE),
-            step / service.step_limit_seconds(speed),
+            step / service.step_limit_seconds(replica.alone_seconds),
             all.sequences as f64 / service.seats as f64,
             all.kv_tokens as f64 / machine.kv_tokens(model) as f64,
         ];

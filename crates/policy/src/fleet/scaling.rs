@@ -6,8 +6,9 @@ use std::time::Duration;
 use aloft_types::{Pool, Provider, Span, Tier, WhenIdle};
 use jiff::Timestamp;
 
+use super::headroom::Margin;
 use super::machine::{Contract, Machine, Retirement, State};
-use super::plan::{Counting, LAUNCH_FILL, Plan, SPARE_FILL, Shortfall};
+use super::plan::{Counting, Plan, Shortfall};
 use super::{Action, Fleet, MachineId, since, span};
 
 /// Each launch is followed by a new plan, so this bounds the work of one tick.
@@ -66,13 +67,13 @@ impl Fleet {
 
     /// Launches machines until the demand is covered, or no more can be had.
     pub(super) fn grow(&mut self, now: Timestamp) -> Plan {
-        let mut plan = self.plan(now, Counting::Coming, LAUNCH_FILL);
+        let mut plan = self.plan(now, Counting::Coming, Margin::Launch);
         for _ in 0..LAUNCHES_PER_TICK {
             let chosen = plan.shortfalls.iter().find_map(|short| Some((short, self.pool_for(now, short)?)));
             let Some((Shortfall { model, reason, only_bargains }, pool)) = chosen else { break };
             let id = self.launch(now, pool, format!("{reason}{}", self.why_this_pool(now, *model, pool)));
             self.edit(&id).is_bargain = *only_bargains;
-            plan = self.plan(now, Counting::Coming, LAUNCH_FILL);
+            plan = self.plan(now, Counting::Coming, Margin::Launch);
         }
         for model in 0..self.models.len() {
             let is_unmet = |short: &&Shortfall| !short.only_bargains && self.pool_for(now, short).is_none();
@@ -92,7 +93,7 @@ impl Fleet {
 
     /// Drains the machines that have been replaced, or that the demand has long done without.
     pub(super) fn shrink(&mut self, now: Timestamp, coming: &Plan) {
-        let needed = self.plan(now, Counting::Present, SPARE_FILL);
+        let needed = self.plan(now, Counting::Present, Margin::Spare);
         self.release_replicas(now, &needed, coming);
         for (id, machine) in &mut self.machines {
             machine.spare = machine.state == State::Ready && !needed.slots.contains_key(id);
@@ -159,7 +160,7 @@ impl Fleet {
         if retiring.is_empty() {
             return;
         }
-        let needed = self.plan(now, Counting::Present, LAUNCH_FILL);
+        let needed = self.plan(now, Counting::Present, Margin::Launch);
         let is_starting = |machine: &Machine| matches!(machine.state, State::Booting { .. } | State::Loading { .. });
         for id in retiring {
             let Machine { contract, retiring, .. } = &self.machines[&id];

@@ -112,10 +112,7 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
     );
     let submit = |queue: &mut Queue, workload: &Workload, prompt: &[u32], limit: u32| {
         let ticket = queue.enter(workload, 1).unwrap();
-        queue
-            .weigh(ticket, Size { prompts: vec![prompt.into()], output_tokens: 100 }, second * limit)
-            .ok()
-            .map(|_| ticket)
+        queue.weigh(ticket, Size::of(vec![prompt.into()], 100), second * limit).ok().map(|_| ticket)
     };
 
     // Two prompts of 10 tokens that have 8 in common are 12 seconds of reading.
@@ -157,7 +154,7 @@ fn cached_prompts_make_no_other_prompt_look_cheap() {
     });
     let mut submit = |workload: &str, token: u32| {
         let ticket = queue.enter(&Workload::new(workload), 1).unwrap();
-        queue.weigh(ticket, Size { prompts: vec![[token; 600].into()], output_tokens: 0 }, second * 100).ok()
+        queue.weigh(ticket, Size::of(vec![[token; 600].into()], 0), second * 100).ok()
     };
     assert_eq!(
         [submit("fresh", 1), submit("fresh", 2)].map(|time| time.map(|time| time.as_secs_f64().round())),

@@ -51,6 +51,7 @@ impl Run {
             let tokens = lines as f64 * 20.0;
             let chore = Chore {
                 model: 0,
+                workload: "w".into(),
                 lines,
                 input_tokens: tokens,
                 output_tokens: tokens,

@@ -68,9 +68,11 @@ fn a_queue_that_stays_late_asks_for_a_machine_whatever_the_estimates_say() {
     // Answers have been short of their limits, and now two run to them.
     for _ in 0..200 {
         let job = world.fleet.arrive(world.now, Ask { priority: Priority::Background, ..ask(0, 1, 1_000) });
-        world
-            .fleet
-            .stepped("owned-0", &[(job, DeviceTime { tokens_read: 1, input: SECOND / 10, ..Default::default() })]);
+        world.fleet.stepped(
+            world.now,
+            "owned-0",
+            &[(job, DeviceTime { tokens_read: 1, input: SECOND / 10, ..Default::default() })],
+        );
         world.fleet.finish(job);
     }
     (0..2).for_each(|_| _ = world.submit(ask(0, 1, 1_000)));

@@ -278,7 +278,7 @@ impl World {
         let Some(first) = shares.first_mut() else { return Duration::ZERO };
         let time = speed.per_output_token + speed.per_input_token * (tokens - 1);
         first.1.output = time;
-        self.fleet.stepped(machine, &shares);
+        self.fleet.stepped(self.now, machine, &shares);
         for request in self.requests.extract_if(.., |request| request.written >= request.ask.output_tokens) {
             self.fleet.finish(request.id);
             self.answered += 1;

@@ -10,7 +10,9 @@ pub fn body(envelope: &Envelope, request: &Request) -> Value {
     let (own, empty) = (&envelope.body, Conversation::default());
     let Conversation { messages, tools, thinking, prefill } = request.conversation().unwrap_or(&empty);
     let prefill = (!prefill.is_empty()).then(|| Message::new(Role::Assistant, prefill));
-    let effort = own["reasoning"]["effort"].as_str().or((*thinking == Some(true)).then_some("medium"));
+    // Servers of models that never reason refuse the field, so Anthropic's default of no thinking is not spelt out.
+    let switch = thinking.filter(|_| own["thinking"].is_object()).map(|is_on| if is_on { "medium" } else { "none" });
+    let effort = own["reasoning"]["effort"].as_str().or(switch);
     let mut body = json!({
         "model": envelope.model,
         "messages": messages.iter().chain(&prefill).map(message).collect::<Value>(),

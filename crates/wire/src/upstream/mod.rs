@@ -65,12 +65,13 @@ impl Envelope {
         let choices = count("n").unwrap_or(1).saturating_mul(prompts).clamp(1, 1 << 16);
         let max_tokens =
             if self.endpoint.generates() { count("max_completion_tokens").or(count("max_tokens")) } else { Some(0) };
-        let inputs = ["messages", "tools", "prompt", "input", "query", "documents"].map(|key| text_bytes(&body[key]));
+        let inputs = ["messages", "prompt", "input", "query", "documents"].map(|key| text_bytes(&body[key]));
+        let tools = body.get("tools").map_or(0, |tools| tools.to_string().len());
         if self.stream {
             (body["stream"], body["stream_options"]) = (true.into(), options.unwrap_or(json!({})));
             body["stream_options"]["include_usage"] = true.into();
         }
-        let estimated_input_tokens = inputs.iter().sum::<usize>().div_ceil(BYTES_PER_TOKEN);
+        let estimated_input_tokens = (inputs.iter().sum::<usize>() + tools).div_ceil(BYTES_PER_TOKEN);
         Outgoing {
             endpoint: self.endpoint,
             stream: self.stream,
@@ -136,7 +137,8 @@ pub fn whole(endpoint: Endpoint, body: &[u8]) -> Result<Value, String> {
         Endpoint::Rerank => "results",
         _ => "choices",
     };
-    if reply[list].is_array() { Ok(reply) } else { Err(format!("answered with no `{list}`: {}", complaint(&reply))) }
+    let is_there = reply[list].as_array().is_some_and(|items| !(endpoint.generates() && items.is_empty()));
+    if is_there { Ok(reply) } else { Err(format!("answered with no `{list}`: {}", complaint(&reply))) }
 }
 
 /// An upstream's error status. A request's own fault is passed on as the upstream put it.

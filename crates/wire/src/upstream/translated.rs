@@ -69,8 +69,10 @@ impl Reading {
                 Some(FinishReason::Stop) | None if !self.calls.is_empty() => FinishReason::ToolCalls,
                 finish => finish.unwrap_or(FinishReason::Stop),
             };
-            let unsent = self.calls.iter_mut().enumerate().skip(self.first.is_some().into());
-            let calls = unsent.map(|(index, call)| Delta::new(call.part(index), std::mem::take(&mut call.arguments)));
+            let unsent = self.calls.iter().enumerate().skip(self.first.is_some().into());
+            let calls = unsent.map(|(index, call)| {
+                Delta::new(call.part(index), if call.arguments.is_empty() { "{}" } else { &call.arguments })
+            });
             let rest = calls.chain(self.held.drain(..)).map(event_of);
             return rest.chain([Event::Finish { choice: 0, reason }, event.clone()]).collect();
         };
