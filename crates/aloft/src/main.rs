@@ -3,6 +3,7 @@
 mod admin;
 mod audit;
 mod budget;
+mod capacity;
 mod check;
 mod cost;
 mod data_dir;
@@ -52,6 +53,12 @@ enum Command {
     Size(size::Options),
     /// Quality, memory, speed and cost at each precision, on your own prompts
     Verify(verify::Options),
+    /// Measure any OpenAI-compatible server under load, or find the highest rate that meets an SLO
+    Loadtest(capacity::loadtest::Options),
+    /// Replay traffic on a simulated fleet, under aloft's scaling policy and others
+    Simulate(capacity::simulate::Options),
+    /// Choose the cheapest fleet that meets an SLO, by simulation
+    Plan(capacity::plan::Options),
     /// Run a worker for a gateway on another machine, or in another process
     Worker(worker::Options),
     /// Models, workers, queues, and the latest scaling decisions with their reasons
@@ -115,6 +122,9 @@ fn main() -> ExitCode {
         Command::Reload(target) => reload::run(&config, &target),
         Command::Size(options) => size::run(&config, &options),
         Command::Verify(options) => verify::run(&config, &options),
+        Command::Loadtest(options) => capacity::loadtest::run(&config, &options),
+        Command::Simulate(options) => capacity::simulate::run(&config, &options),
+        Command::Plan(options) => capacity::plan::run(&config, &options),
         Command::Worker(options) => worker::run(&options),
         Command::Status(target) => status::run(&config, &target),
         Command::Audit(target) => audit::run(&config, &target),

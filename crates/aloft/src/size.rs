@@ -78,7 +78,7 @@ fn size(model: &Model, options: &Options) -> Result<Findings> {
     Ok(Findings { architecture, asked, loads, target })
 }
 
-fn gpu(text: &str) -> Result<(&'static str, u64), String> {
+pub fn gpu(text: &str) -> Result<(&'static str, u64), String> {
     let plain = |name: &str| {
         name.to_uppercase().replace("NVIDIA", "").replace([' ', '-', '_'], "").replace("RTX", "").replace("GB", "")
     };

@@ -147,6 +147,27 @@ impl Ledger {
         Ok(transaction.commit().await?)
     }
 
+    /// The latest `most` live requests that a model answered in full, as when each arrived and its tokens in and out.
+    pub async fn arrivals(
+        &self,
+        since: Timestamp,
+        model: Option<&str>,
+        most: u32,
+    ) -> Result<Vec<(Timestamp, u64, u64)>, Error> {
+        let select = sqlx::query_as(
+            "SELECT MIN(ended_at - total_us), CAST(SUM(input_tokens) AS BIGINT), CAST(SUM(output_tokens) AS BIGINT) FROM requests
+             WHERE ended_at >= $1 AND model = COALESCE($2, model) AND outcome = 'ok' AND cache <> 'hit' AND custom_id IS NULL
+             GROUP BY id HAVING SUM(output_tokens) > 0 ORDER BY 1 DESC LIMIT $3",
+        );
+        let rows: Vec<(i64, i64, i64)> =
+            select.bind(since.as_microsecond()).bind(model).bind(i64::from(most)).fetch_all(&self.pool).await?;
+        Ok(rows
+            .into_iter()
+            .rev()
+            .map(|(at, input, output)| (crate::timestamp(at), input as u64, output as u64))
+            .collect())
+    }
+
     /// Deletes up to `most` requests' own rows, and says how many. The hourly sums stay.
     pub async fn prune(&self, before: Timestamp, most: u32) -> Result<u64, Error> {
         let delete =

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod batches;
+mod capacity;
 mod cli;
 mod cost;
 mod failover;

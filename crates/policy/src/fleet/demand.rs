@@ -1,4 +1,4 @@
-//! How much of a machine a model's traffic wants: device time, KV memory, and relief from a late queue.
+//! How much of a machine a model's traffic wants: device time in the batches that fit, and relief from a late queue.
 //!
 //! Background work is left out. It runs in the time that other work leaves. Batches are in `chores.rs`.
 
@@ -8,16 +8,19 @@ use aloft_types::Priority;
 use aloft_types::model::Speed;
 use jiff::Timestamp;
 
+use super::bursts::Bursts;
+use super::forecast::Forecast;
 use super::headroom::Headroom;
+use super::supply::Supply;
 use super::{Fleet, Service, since};
 use crate::pace::Ratio;
 
 /// Rates are averaged over a third of the boot time, within these bounds.
 const WINDOW_SECONDS: [f64; 2] = [10.0, 30.0];
-/// The trend is the gap between that average and one this many times longer.
-const TREND_WINDOWS: f64 = 4.0;
-/// A sudden step looks like a steep trend, so the forecast is held to this much of the present.
-const MAX_GROWTH: f64 = 1.5;
+/// A backlog is to be gone within this many boot times.
+const BACKLOG_BOOTS: f64 = 2.0;
+/// The size of a running sequence is averaged over this.
+const SIZE_WINDOW_SECONDS: f64 = 120.0;
 /// The time that a machine has left for batches is averaged over this.
 const BUSY_WINDOW_SECONDS: f64 = 300.0;
 
@@ -30,7 +33,8 @@ pub(super) struct Tokens {
 pub(super) struct Demand {
     /// Tokens a second, as they will be when a machine launched now is ready.
     flow: Tokens,
-    kv_tokens: f64,
+    /// The KV memory of a sequence that is running, on average.
+    sequence_tokens: Option<f64>,
     /// At every priority, but for batches' lines.
     pub jobs: usize,
     /// These two count every job.
@@ -51,17 +55,17 @@ pub(super) struct Demand {
     /// The share of their estimated length that answers really have.
     pub fill: Ratio,
     pub headroom: Headroom,
-    arrived: Tokens,
-    recent: Tokens,
-    earlier: Tokens,
+    pub forecast: Forecast,
+    bursts: Bursts,
     measured_at: Timestamp,
 }
 
-/// The whole of a model's demand, in machines.
+/// The whole of a model's demand, on machines of one kind.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Shares {
-    pub time: f64,
-    pub memory: f64,
+pub(super) struct Share {
+    pub machines: f64,
+    /// The KV cache is what keeps its batches small.
+    pub is_held_by_memory: bool,
 }
 
 /// One model's jobs at one moment.
@@ -72,6 +76,8 @@ struct Census {
     unstarted: usize,
     homeless_since: Option<Timestamp>,
     backlog: Tokens,
+    /// Of the live jobs that are running.
+    sequences: usize,
     kv_tokens: f64,
     late: bool,
 }
@@ -99,18 +105,22 @@ impl Fleet {
                 census.homeless_since = census.homeless_since.into_iter().chain(job.waiting_since).min();
             }
             if job.ask.priority != Priority::Background {
-                census.kv_tokens += job.expected.read + job.expected.written;
                 if let Some(waiting_since) = job.waiting_since {
                     census.backlog = census.backlog.zip(job.expected, |sum, tokens| sum + tokens);
                     census.late |= since(waiting_since, now) > self.models[job.ask.model].service.slo.first_token;
+                } else {
+                    census.sequences += job.ask.sequences;
+                    census.kv_tokens += job.expected.read + job.expected.written;
                 }
             }
         }
         for (index, (model, census)) in self.models.iter_mut().zip(censuses).enumerate() {
             let rentable =
                 self.pools.iter().filter(|pool| pool.settings.provider.rents() && pool.shape.rooms[index].is_some());
-            let boot = rentable.map(|pool| pool.expected_boot()).min().unwrap_or_default();
-            model.demand.update(now, &census, boot.max(model.service.slo.first_token));
+            // A pool that has never been needed says nothing beside one that has.
+            let quickest = rentable.min_by_key(|pool| (pool.boot.is_none(), pool.boot));
+            let boot = quickest.map(Supply::expected_boot).unwrap_or_default();
+            model.demand.update(now, &census, boot, model.service.slo.first_token);
         }
     }
 }
@@ -119,7 +129,7 @@ impl Demand {
     pub fn new(now: Timestamp) -> Self {
         Self {
             flow: Tokens::default(),
-            kv_tokens: 0.0,
+            sequence_tokens: None,
             jobs: 0,
             running: 0,
             unstarted: 0,
@@ -131,33 +141,27 @@ impl Demand {
             uncached: Ratio::seeded(1.0),
             fill: Ratio::seeded(0.5),
             headroom: Headroom::default(),
-            arrived: Tokens::default(),
-            recent: Tokens::default(),
-            earlier: Tokens::default(),
+            forecast: Forecast::default(),
+            bursts: Bursts::default(),
             measured_at: now,
         }
     }
 
-    pub fn add(&mut self, tokens: Tokens) {
-        self.arrived = self.arrived.zip(tokens, |sum, tokens| sum + tokens);
-    }
-
-    fn update(&mut self, now: Timestamp, census: &Census, horizon: Duration) {
+    fn update(&mut self, now: Timestamp, census: &Census, boot: Duration, first_token: Duration) {
+        let horizon = boot.max(first_token);
         let (elapsed, ahead) = (since(self.measured_at, now).as_secs_f64(), horizon.as_secs_f64());
         let window = (ahead / 3.0).clamp(WINDOW_SECONDS[0], WINDOW_SECONDS[1]);
-        let arrived = std::mem::take(&mut self.arrived);
-        let average =
-            |rate: Tokens, window: f64| rate.zip(arrived, |rate, new| rate * (-elapsed / window).exp() + new / window);
-        (self.recent, self.earlier) = (average(self.recent, window), average(self.earlier, window * TREND_WINDOWS));
-
-        // On a steady ramp each average lags by its own window, which gives the slope.
-        let reach = (window + ahead) / (window * (TREND_WINDOWS - 1.0));
-        let forecast = self.recent.zip(self.earlier, |recent, earlier| {
-            (recent + (recent - earlier) * reach).clamp(recent, recent * MAX_GROWTH)
-        });
-        // A backlog that will be gone before a new machine is ready is no reason to launch one.
-        self.flow = forecast.zip(census.backlog, |rate, backlog| rate + backlog / ahead.max(window));
-        self.kv_tokens += (census.kv_tokens - self.kv_tokens) * (1.0 - (-elapsed / window).exp());
+        let forecast = self.forecast.update(elapsed, window, ahead);
+        self.bursts.update(elapsed, &self.forecast, boot.saturating_sub(first_token).as_secs_f64());
+        // The start of one more burst is no trend.
+        let rate = if self.expects_bursts() { self.forecast.recent } else { forecast };
+        let rate = rate.zip(census.backlog, |rate, backlog| rate + backlog / (ahead * BACKLOG_BOOTS).max(window));
+        self.flow = rate.zip(self.bursts.expected(), f64::max);
+        if census.sequences > 0 {
+            let size = census.kv_tokens / census.sequences as f64;
+            let known = self.sequence_tokens.get_or_insert(size);
+            *known += (size - *known) * (1.0 - (-elapsed / SIZE_WINDOW_SECONDS).exp());
+        }
         self.headroom.update(elapsed);
         self.late_since = census.late.then(|| self.late_since.unwrap_or(now));
         (self.jobs, self.homeless_since) = (census.jobs, census.homeless_since);
@@ -167,15 +171,28 @@ impl Demand {
     }
 
     /// Until a model's speed is known, one machine is taken to be enough.
-    pub fn shares(&self, service: &Service, speed: Option<Speed>, kv_tokens: usize) -> Shares {
-        let time = speed.map_or(0.0, |speed| self.flow.device_seconds(service, speed));
-        Shares { time, memory: self.kv_tokens / kv_tokens as f64 }
+    pub fn share(&self, service: &Service, speed: Option<Speed>, kv_tokens: usize) -> Share {
+        let Some(speed) = speed else { return Share::default() };
+        // On average, half a sequence's worth of a full cache is too little for the next.
+        let held = self.sequence_tokens.map_or(f64::INFINITY, |size| (kv_tokens as f64 / size - 0.5).max(1.0));
+        let batch = service.largest_batch(speed);
+        Share { machines: self.flow.seconds_in_batches_of(batch.min(held), speed), is_held_by_memory: held < batch }
+    }
+
+    pub fn expects_bursts(&self) -> bool {
+        self.bursts.expected().total() > 0.0
+    }
+
+    /// How long a full machine takes to work through a queue of this many prompt tokens, with their answers.
+    pub fn queue_seconds(&self, service: &Service, speed: Speed, kv_tokens: usize, unread_tokens: usize) -> f64 {
+        self.share(service, Some(speed), kv_tokens).machines * unread_tokens as f64
+            / self.flow.read.max(f64::MIN_POSITIVE)
     }
 
     /// For the present mix of prompts and answers.
     pub fn seconds_per_token(&self, service: &Service, speed: Speed) -> f64 {
         let mix = if self.flow.written > 0.0 { self.flow } else { Tokens { read: 1.0, written: 1.0 } };
-        mix.device_seconds(service, speed) / (mix.read + mix.written)
+        mix.device_seconds(service, speed) / mix.total()
     }
 }
 
@@ -184,18 +201,30 @@ impl Service {
     pub(super) fn step_limit_seconds(&self, alone_seconds: f64) -> f64 {
         self.slo.per_token.as_secs_f64().max(alone_seconds * 2.0)
     }
+
+    fn largest_batch(&self, speed: Speed) -> f64 {
+        let (alone, each) = (speed.per_output_token.as_secs_f64(), speed.per_input_token.as_secs_f64());
+        (1.0 + (self.step_limit_seconds(alone) - alone) / each).min(self.seats as f64)
+    }
 }
 
 impl Tokens {
     /// In the largest batches that keep the `slo`. Time spent busy would not do: a single stream keeps
     /// a machine busy, and leaves nearly all of it free.
     pub fn device_seconds(self, service: &Service, speed: Speed) -> f64 {
+        self.seconds_in_batches_of(service.largest_batch(speed), speed)
+    }
+
+    fn seconds_in_batches_of(self, batch: f64, speed: Speed) -> f64 {
         let (alone, each) = (speed.per_output_token.as_secs_f64(), speed.per_input_token.as_secs_f64());
-        let batch = (1.0 + (service.step_limit_seconds(alone) - alone) / each).min(service.seats as f64);
         self.read * each + self.written * (alone + (batch - 1.0) * each) / batch
     }
 
-    fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+    pub fn total(self) -> f64 {
+        self.read + self.written
+    }
+
+    pub fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
         Self { read: combine(self.read, other.read), written: combine(self.written, other.written) }
     }
 }

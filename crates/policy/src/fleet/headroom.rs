@@ -4,17 +4,17 @@
 //! much it takes depends on the bursts, the lengths and the lost machines, so that is learnt from late requests.
 
 /// The share of requests that may start late. It is under 1%, since one loss of machines can spend hours of it.
-const LATE_SHARE: f64 = 0.005;
+const LATE_SHARE: f64 = 0.006;
 /// Machines for each root of a machine of load: the least, the first and the most.
-const SLACK: [f64; 3] = [0.1, 0.3, 4.0];
-/// With no late request, the slack falls by 1 in this long.
-const SETTLING_SECONDS: f64 = 12.0 * 3_600.0;
+const SLACK: [f64; 3] = [0.1, 0.4, 4.0];
+/// With no late request, the slack falls by 1 in this long. Any faster, and it chases each mishap.
+const SETTLING_SECONDS: f64 = 48.0 * 3_600.0;
 /// A spell in which every request is late counts as no more than this many times the share.
 const MAX_EXCESS: f64 = 50.0;
 /// Over which requests are counted.
 const WINDOW_SECONDS: f64 = 60.0;
 /// A machine is spare only with this much more slack. The gap keeps a steady load from flapping.
-const SPARE_GAP: f64 = 0.2;
+const SPARE_GAP: f64 = 0.3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Margin {

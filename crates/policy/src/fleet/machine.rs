@@ -174,6 +174,10 @@ impl Machine {
         matches!(self.state, State::Loading { .. } | State::Ready)
     }
 
+    pub(super) fn is_starting(&self) -> bool {
+        matches!(self.state, State::Booting { .. } | State::Loading { .. })
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         self.is_working() || matches!(self.state, State::Draining { .. })
     }
@@ -220,10 +224,15 @@ impl Replica {
         }
     }
 
-    pub fn open(&mut self, now: Timestamp, speed: Speed) {
+    /// `usual` is what the pool's other machines have come to. It corrects the short prompt that is timed at load.
+    pub fn open(&mut self, now: Timestamp, speed: Speed, usual: Option<Speed>) {
         (self.phase, self.since, self.needed_at) = (Phase::Open, now, now);
         (self.alone_seconds, self.token_seconds) =
             (speed.per_output_token.as_secs_f64(), speed.per_input_token.as_secs_f64());
+        if let Some(Speed { per_input_token, per_output_token }) = usual {
+            self.token_seconds =
+                self.token_seconds.min(self.alone_seconds * per_input_token.div_duration_f64(per_output_token));
+        }
     }
 
     pub fn speed(&self) -> Speed {

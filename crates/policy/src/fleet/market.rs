@@ -9,12 +9,16 @@ use super::{Fleet, State};
 const CROWDING: f64 = 0.25;
 /// On-demand must be this much cheaper for a token than spot to be chosen over it.
 const ON_DEMAND_HANDICAP: f64 = 1.0 + CROWDING + 0.05;
+/// A spot pool that has just lost a machine may lose the next too, and counts as this much dearer.
+const JUST_PREEMPTED: f64 = 1.5;
 
 impl Fleet {
     /// The pool whose next machine would give the cheapest tokens.
     pub(super) fn best_pool(&self, now: Timestamp, model: usize, only_bargains: bool) -> Option<usize> {
-        let key =
-            |pool: usize| (now < self.pools[pool].shunned_until, self.weighed_cost(pool, model), self.tier_order(pool));
+        let key = |pool: usize| {
+            let weight = if now < self.pools[pool].shunned_until { JUST_PREEMPTED } else { 1.0 };
+            (self.weighed_cost(pool, model) * weight, self.tier_order(pool))
+        };
         let is_open = |&pool: &usize| {
             self.hindrance_for(now, pool, model).is_none() && (!only_bargains || self.is_bargain(now, pool))
         };
@@ -23,7 +27,8 @@ impl Fleet {
         let best = open().reduce(cheaper)?;
         // A pool that is dear by the hour may be cheap by the token, and only a machine can tell.
         let is_tried = |pool: usize| self.pools[pool].models[model].speed.is_some() || self.pools[pool].boot.is_some();
-        let is_peer = |pool: usize| self.tier_order(pool) == self.tier_order(best) && key(pool).0 == key(best).0;
+        let is_peer =
+            |pool: usize| self.tier_order(pool) == self.tier_order(best) && now >= self.pools[pool].shunned_until;
         let untried = open().filter(|&pool| is_peer(pool) && !is_tried(pool) && self.in_pool(pool).next().is_none());
         Some(untried.reduce(cheaper).filter(|_| is_tried(best)).unwrap_or(best))
     }

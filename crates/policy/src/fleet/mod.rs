@@ -3,9 +3,11 @@
 //! The caller reports what has happened, calls [`Fleet::tick`] a few times a second, and carries out
 //! the [`Action`]s that come back. Models and pools are known by their place in a list.
 
+mod bursts;
 mod changes;
 mod chores;
 mod demand;
+mod forecast;
 mod headroom;
 mod lifecycle;
 mod machine;

@@ -18,10 +18,10 @@ impl Fleet {
         let Some(replica) = machine.replicas.get_mut(&model).filter(|replica| replica.phase == Phase::Loading) else {
             return;
         };
-        replica.open(now, speed);
-        machine.refusals.remove(&model);
         let record = &mut self.pools[machine.contract.pool].models[model];
-        (record.speed, record.backoff) = (Some(speed), Backoff::default());
+        replica.open(now, speed, record.speed);
+        (record.speed, record.backoff) = (Some(replica.speed()), Backoff::default());
+        machine.refusals.remove(&model);
         (self.models[model].failure, self.models[model].demand.late_since) = (None, None);
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use aloft_types::model::Speed;
 use jiff::Timestamp;
 
-use super::demand::Shares;
+use super::demand::Share;
 use super::headroom::Margin;
 use super::machine::{Machine, Phase, Retirement, State};
 use super::{Fleet, MachineId, Model, since};
@@ -78,44 +78,47 @@ impl Fleet {
 
     fn lay(&self, now: Timestamp, model: usize, counting: Counting, margin: Margin, plan: &mut Plan) {
         let Model { service, demand, .. } = &self.models[model];
+        let measured = self.pools.iter().filter_map(|pool| Some((pool.models[model].speed?, pool.shape.rooms[model]?)));
+        let loads = measured.map(|(speed, room)| demand.share(service, Some(speed), room.kv_tokens).machines);
+        let load = loads.reduce(f64::min).unwrap_or(0.0);
+        let fill = demand.headroom.fill(load, margin);
+
         let floor = service.replication.min.max(demand.active.into());
         // No request can use two machines.
-        let most = demand.jobs.min(service.replication.max).max(floor);
+        let jobs = demand.jobs.max(if demand.expects_bursts() { (load / fill) as usize } else { 0 });
+        let most = jobs.min(service.replication.max).max(floor);
         let overdue = demand.late_since.is_some_and(|late| since(late, now) >= demand.horizon.min(MAX_PATIENCE));
         let least = if overdue { (self.serving(model).count() + 1).clamp(floor, most) } else { floor };
-
-        let fastest = self.pools.iter().filter_map(|pool| Some((pool.models[model].speed?, pool.shape.rooms[model]?)));
-        let load = fastest
-            .map(|(speed, room)| demand.shares(service, Some(speed), room.kv_tokens))
-            .map(|shares| shares.time.max(shares.memory));
-        let fill = demand.headroom.fill(load.reduce(f64::min).unwrap_or(0.0), margin);
-        let (mut count, mut left, mut shares) = (0, 1.0_f64, Shares::default());
+        let (mut count, mut left, mut share) = (0, 1.0_f64, Share::default());
         for (machine, evicted) in self.candidates(now, model, counting, plan) {
             if count == most || (count >= least && left <= 0.0) {
                 break;
             }
-            shares = demand.shares(service, self.speed_on(machine, model), machine.kv_tokens(model));
+            share = demand.share(service, self.speed_on(machine, model), machine.kv_tokens(model));
             let time_left = fill - plan.slots.get(&machine.contract.id).map_or(0.0, |slot| slot.time);
-            let part = left.min(time_left.max(0.0) / shares.time).min(fill / shares.memory);
+            let part = left.min(time_left.max(0.0) / share.machines);
             if part > 1e-6 || count < least {
                 let slot = plan.slots.entry(Arc::clone(&machine.contract.id)).or_default();
                 slot.models.push(model);
                 slot.evicted.extend(evicted);
-                slot.time += part * shares.time;
+                slot.time += part * share.machines;
                 (count, left) = (count + 1, left - part);
             }
         }
         plan.replicas[model] = count;
 
-        let (name, enough) = (&service.name, || format!("it has {count}, to be filled to {:.0}%", fill * 100.0));
+        let name = &service.name;
         let reason = if count < service.replication.min {
             format!("`{name}` has {count} of its min_replicas = {}", service.replication.min)
         } else if count < floor {
             format!("`{name}` has a request waiting and no worker")
-        } else if count < most && left > 0.0 && shares.memory > shares.time {
-            format!("`{name}` wants the KV memory of {:.2} machines; {}", shares.memory, enough())
         } else if count < most && left > 0.0 {
-            format!("`{name}` wants the device time of {:.2} machines; {}", shares.time, enough())
+            let scarce = if share.is_held_by_memory { "KV memory" } else { "device time" };
+            format!(
+                "`{name}` wants the {scarce} of {:.2} machines; it has {count}, to be filled to {:.0}%",
+                share.machines,
+                fill * 100.0
+            )
         } else if count < least {
             format!("requests for `{name}` keep waiting longer than its slo.first_token")
         } else {

@@ -12,6 +12,10 @@ use super::{Action, Fleet, MachineId, Model, Prefixes, since};
 
 /// A job may wait this share of `slo.first_token` behind other prompts. The rest is for its own.
 const WAIT_SHARE: f64 = 0.5;
+/// Machines fill in their order up to here. Past it they fill evenly, which keeps room for a surprise on each.
+const COMFORTABLE: f64 = 0.75;
+/// The longest that one machine's queue is made, to keep the others' short.
+const MAX_OVERFLOW_SECONDS: f64 = 120.0;
 /// A job that has waited this long on one machine may be moved to another.
 const MOVE_AFTER: Duration = Duration::from_millis(500);
 
@@ -69,7 +73,7 @@ impl Fleet {
             written: ask.output_tokens as f64 * demand.fill.get(),
         };
         if ask.priority != Priority::Background {
-            demand.add(expected);
+            demand.forecast.add(expected);
         }
         self.serial += 1;
         let arrived_at = (ask.priority != Priority::Background).then_some(now);
@@ -83,7 +87,8 @@ impl Fleet {
     pub fn route(&mut self, now: Timestamp, id: JobId) -> Option<MachineId> {
         let job = self.jobs.get(&id)?;
         if job.seat.is_none() {
-            let Prospect { machine, load, .. } = self.best_prospect(job)?;
+            let best = self.best_prospect(job)?;
+            let Prospect { machine, load, .. } = if best.fullness > 1.0 { self.queue_for(job, best) } else { best };
             self.seat(now, id, Arc::clone(&machine.contract.id), load);
         }
         self.jobs[&id].seat.as_ref().map(|seat| Arc::clone(&seat.machine))
@@ -188,16 +193,42 @@ impl Fleet {
         recalled.len()
     }
 
-    /// The first machine in the order of filling that has room, and among equals the one that would
-    /// answer soonest, which is where the load and the cached prefix count. With no room, the least full.
+    /// The first machine in the order of filling that is comfortable, and among equals the one that would
+    /// answer soonest, which is where the load and the cached prefix count. With none, the least full.
     fn best_prospect(&self, job: &Job) -> Option<Prospect<'_>> {
         let key = |Prospect { machine, fullness, first_token_seconds, .. }: &Prospect<'_>| {
             let unlike = job.kind.as_ref().is_some_and(|kind| *kind != machine.kind);
             let emptying = machine.spare && machine.rank() > 1;
-            (unlike, fullness.max(1.0), machine.retiring, emptying, machine.rank(), *first_token_seconds)
+            (unlike, fullness.max(COMFORTABLE), machine.retiring, emptying, machine.rank(), *first_token_seconds)
         };
         let prospects = self.serving(job.ask.model).map(|machine| self.prospect(job, machine));
         prospects.reduce(|best, other| if key(&other) < key(&best) { other } else { best })
+    }
+
+    /// Spreading an overload evenly makes every job late. So while more machines are on their way, a job that
+    /// would be late anywhere joins the longest queue, and waits there to be moved.
+    fn queue_for<'a>(&'a self, job: &Job, least_full: Prospect<'a>) -> Prospect<'a> {
+        let Ask { model, priority, .. } = job.ask;
+        let Model { service, demand, .. } = &self.models[model];
+        let wait = |machine: &Machine| {
+            let replica = &machine.replicas[&model];
+            demand.queue_seconds(
+                service,
+                replica.speed(),
+                machine.kv_tokens(model),
+                replica.load(priority).unread_tokens,
+            )
+        };
+        let in_time = service.slo.first_token.as_secs_f64() * WAIT_SHARE;
+        let is_coming = |machine: &Machine| machine.is_starting() && machine.shape.rooms[model].is_some();
+        if job.arrived_at.is_none() || wait(least_full.machine) <= in_time || !self.machines().any(is_coming) {
+            return least_full;
+        }
+        let mut queues: Vec<_> = self.serving(model).map(|machine| (wait(machine), machine)).collect();
+        queues.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let shortest = queues.first().filter(|queue| queue.0 <= in_time);
+        let chosen = shortest.or(queues.iter().rfind(|queue| queue.0 < MAX_OVERFLOW_SECONDS));
+        chosen.map_or(least_full, |(_, machine)| self.prospect(job, machine))
     }
 
     fn prospect<'a>(&self, job: &Job, machine: &'a Machine) -> Prospect<'a> {

@@ -161,7 +161,6 @@ impl Fleet {
             return;
         }
         let needed = self.plan(now, Counting::Present, Margin::Launch);
-        let is_starting = |machine: &Machine| matches!(machine.state, State::Booting { .. } | State::Loading { .. });
         for id in retiring {
             let Machine { contract, retiring, .. } = &self.machines[&id];
             let successors =
@@ -175,7 +174,7 @@ impl Fleet {
                     _ => "spot machines can do its work for less".into(),
                 };
                 self.start_draining(now, &id, reason);
-            } else if *retiring == Some(Retirement::Dearer) && !self.machines().any(is_starting) {
+            } else if *retiring == Some(Retirement::Dearer) && !self.machines().any(Machine::is_starting) {
                 self.edit(&id).retiring = None;
             }
         }

@@ -19,7 +19,7 @@ pub(super) struct Supply {
     pub models: Vec<Record>,
     pub boot: Option<Duration>,
     pub backoff: Backoff,
-    /// It has just lost a machine, so until then it is used only if no other pool will do.
+    /// It has just lost a machine, so until then other pools are preferred.
     pub shunned_until: Timestamp,
 }
 

@@ -67,7 +67,8 @@ fn under_any_faults_the_limits_hold_every_request_is_answered_and_the_fleet_shri
             assert!(patience.next().is_some(), "{:#?}", &world.decisions[world.decisions.len().saturating_sub(12)..]);
             world.run(10, |_| ());
         }
-        world.run(100, |_| ());
+        // Bursts are remembered for fifteen boots.
+        world.run(320, |_| ());
         let (owned, pinned) = (world.offers[0].pool.max_machines, world.services[0].replication.min);
         let least =
             world.offers.iter().map(|offer| offer.pool.min_machines).sum::<usize>().max(pinned.saturating_sub(owned));

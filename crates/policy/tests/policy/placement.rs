@@ -21,9 +21,9 @@ fn reserved_machines_fill_first_and_share_the_load_unless_one_has_the_prefix() {
         ["owned-1", "owned-1", "owned-0"]
     );
 
-    // A step has time for 41 sequences.
+    // A step has time for 41 sequences, of which 28 are comfortable.
     let machines: Vec<_> = (0..90).map(|_| world.submit(ask(0, 1, 500)).unwrap()).collect();
-    assert!((75..=77).contains(&machines.iter().position(|machine| machine.starts_with("spot")).unwrap()));
+    assert_eq!(machines.iter().position(|machine| machine.starts_with("spot")), Some(2 * 28 - 5));
 }
 
 #[test]

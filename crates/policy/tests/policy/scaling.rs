@@ -88,7 +88,7 @@ fn on_a_ramp_a_slow_pool_is_launched_in_earlier_than_a_quick_one() {
         slow.pool.min_machines = 1;
         let (mut world, mut due) = (world([slow], 1), 0.0);
         world.run(400, |_| ());
-        (1..).map(|second| f64::from(second) / 300.0).find(|rate| {
+        (1..).map(|second| f64::from(second) / 100.0).find(|rate| {
             due += rate;
             (0..due as usize).for_each(|_| _ = world.submit(ask(0, 20, 20)));
             due %= 1.0;
@@ -96,7 +96,8 @@ fn on_a_ramp_a_slow_pool_is_launched_in_earlier_than_a_quick_one() {
             world.count("spot") > 1
         })
     };
-    assert!(rate_at_launch(SECOND * 180).unwrap() < rate_at_launch(SECOND * 2).unwrap() - 0.2);
+    let [slow, quick] = [180, 2].map(|seconds| rate_at_launch(SECOND * seconds).unwrap());
+    assert!(slow < quick - 0.2, "{slow} {quick}");
 }
 
 #[test]
@@ -118,7 +119,7 @@ fn on_demand_stands_in_for_spot_that_is_lost_or_refused_and_gives_way_when_it_is
     world.preempt(&world.ids("spot")[0], true);
     world.run(200, |world| world.offer_load(0.5));
     assert_eq!([world.count("on-demand"), world.count("spot")], [1, 0]);
-    assert!(world.decided("launch")[1].reason.contains("just lost a machine") && world.decided("failing").len() == 1);
+    assert!(world.decided("launch")[2].reason.contains("no capacity") && world.decided("failing").len() == 1);
 
     world.offers[1].refuses = false;
     world.run(330, |world| {
@@ -131,6 +132,31 @@ fn on_demand_stands_in_for_spot_that_is_lost_or_refused_and_gives_way_when_it_is
     refused.refuses = true;
     let world = self::world([offer("on-demand", Tier::OnDemand, 3.0, 2), refused], 1);
     assert!(world.count("on-demand") == 1 && world.decided("launch")[1].reason.contains("no capacity"));
+}
+
+#[test]
+fn a_lost_spot_machine_is_replaced_from_another_spot_pool_and_then_from_its_own() {
+    for (others, counts) in [(vec![spot("b")], [0, 0, 1]), (vec![], [0, 1, 0])] {
+        let mut world = world([vec![offer("on-demand", Tier::OnDemand, 3.0, 2), spot("a")], others].concat(), 1);
+        world.run(20, |_| ());
+        world.preempt(&world.ids("a")[0], true);
+        world.run(20, |_| ());
+        assert_eq!(["on-demand", "a", "b"].map(|pool| world.count(pool)), counts);
+    }
+}
+
+#[test]
+fn one_burst_is_forgotten_and_two_are_kept_ready_for_a_while() {
+    let mut world = world([owned(), Offer { boot: SECOND * 60, ..spot("spot") }], 1);
+    let after_a_burst = |world: &mut World| {
+        world.run(90, |world| world.offer_load(8.0));
+        world.run(400, |_| ());
+        world.count("spot")
+    };
+    assert_eq!(after_a_burst(&mut world), 0);
+    assert!(after_a_burst(&mut world) >= 2);
+    world.run(900, |_| ());
+    assert_eq!(world.count("spot"), 0);
 }
 
 #[test]

@@ -1,0 +1,167 @@
+//! `aloft plan`.
+
+use std::time::Duration;
+
+use aloft_capacity::plan::{Comparison, Holding, Mix, Plan, plan};
+use aloft_capacity::tables::{dollars, figure, percent};
+use aloft_capacity::{ModelFiles, Profile};
+use aloft_checkpoint::{Architecture, Checkpoint, Hub, Load};
+use aloft_ledger::report::Query;
+use aloft_types::{BatchLimits, Named, Precision, Span, Tier};
+use anyhow::{Result, anyhow, ensure};
+use bytesize::ByteSize;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{FleetOptions, TrafficOptions};
+use crate::{Config, block_on, data_dir, output, size};
+
+#[derive(clap::Args)]
+#[command(after_help = "It exits 1 if no mix meets the SLO.")]
+pub struct Options {
+    #[command(flatten)]
+    fleet: FleetOptions,
+    #[command(flatten)]
+    traffic: TrafficOptions,
+}
+
+pub fn run(config: &Config, options: &Options) -> Result<()> {
+    let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
+    let describe = |ModelFiles { source, precision }: &ModelFiles| {
+        anyhow::Ok((Checkpoint::describe(&config.model(source)?.1.source, &Hub::from_env())?, *precision))
+    };
+    let (model, slo) = (scenario.model.as_ref().map(describe).transpose()?, scenario.slo);
+    let measured = measured_utilization(config, &options.traffic)?;
+    let plan = plan(scenario, spot_trace.as_deref(), |profile, longest| {
+        model.as_ref().map_or(Ok(()), |(model, precision)| fit(model, *precision, profile, longest))
+    })?;
+    let pools: String = plan.best.pools.iter().map(pool_table).collect();
+    if options.fleet.json {
+        let mut report = json!(plan);
+        (report["simulated"], report["measured_utilization"], report["pools_toml"]) =
+            (true.into(), json!(measured), pools.into());
+        output::print_json(&report)?;
+    } else {
+        let span = Span(Duration::from_secs_f64(plan.simulated_seconds));
+        output::print(&format!(
+            "Simulated over {span}, not measured. The SLO is {slo}.\n\n{}\nFor models.toml:\n{pools}",
+            as_text(&plan, measured)
+        ))?;
+    }
+    ensure!(plan.best.meets_slo, "no mix of these pools met the SLO; the one shown came nearest");
+    Ok(())
+}
+
+/// The KV cache is at most what the weights leave.
+fn fit(architecture: &Architecture, precision: Precision, profile: &mut Profile, longest: usize) -> Result<(), String> {
+    let gpu = profile.gpu.as_deref().filter(|_| profile.memory.is_none()).map(size::gpu).transpose()?;
+    let memory = profile
+        .memory
+        .or(gpu.map(|(_, bytes)| bytes))
+        .ok_or("it has no `gpu` or `memory` to check the [model] against")?;
+    if longest > architecture.max_context {
+        return Err(format!(
+            "the longest request has {longest} tokens, and the model was trained for {}",
+            architecture.max_context
+        ));
+    }
+    let batch = BatchLimits { tokens: profile.batch_tokens, sequences: profile.batch_sequences };
+    let one = Load { precision, context: longest, concurrency: 1, batch }.estimate(architecture);
+    let spare = memory.checked_sub(one.total()).ok_or_else(|| {
+        format!(
+            "at {} the model needs {} for the longest request, and it has {}",
+            precision.name(),
+            ByteSize(one.total()),
+            ByteSize(memory)
+        )
+    })?;
+    profile.kv_tokens =
+        Some(profile.kv_tokens().min(longest + (spare as f64 / one.kv_cache as f64 * longest as f64) as usize));
+    Ok(())
+}
+
+/// Of the reserved machines in the ledger, over the last 30 days.
+fn measured_utilization(config: &Config, traffic: &TrafficOptions) -> Result<Option<f64>> {
+    let (folder, query) = (
+        traffic.folder(config)?,
+        Query::parse(None, Some("30d"), None, Timestamp::now()).map_err(|error| anyhow!(error))?,
+    );
+    block_on(async {
+        let Some(ledger) = data_dir::existing_ledger(&folder).await? else { return Ok(None) };
+        let report = ledger.report(&query).await?;
+        let reserved = report.pools().into_iter().filter(|((_, tier), _)| *tier == Tier::Reserved.name());
+        let (used, billed) =
+            reserved.fold((0.0, 0.0), |(used, billed), (_, bill)| (used + bill.used.usd(), billed + bill.billed.usd()));
+        Ok((billed > 0.0).then_some(used / billed))
+    })
+}
+
+fn as_text(Plan { best, alternatives, own_or_rent, left_out, .. }: &Plan, measured: Option<f64>) -> String {
+    let share = |share: f64| format!("{:.0}%", share * 100.0);
+    let pool = |pool: &Holding| {
+        let (names, price) =
+            ([&pool.name, &pool.profile, pool.tier].map(str::to_owned), format!("${}", figure(pool.hourly_usd)));
+        names
+            .into_iter()
+            .chain([price, range(pool), format!("{:.1}", pool.mean_machines), dollars(pool.monthly_usd)])
+            .collect()
+    };
+    let mut text = output::table(
+        &["pool", "profile", "tier", "an hour", "machines", "on average", "a month"],
+        3,
+        best.pools.iter().map(pool),
+    );
+    let per_million = best.usd_per_million_tokens.map_or("-".into(), figure);
+    text += &format!(
+        "\n{} a month, or ${per_million} a million tokens, with {} of requests within the SLO.\n",
+        dollars(best.monthly_usd),
+        percent(best.slo_attainment)
+    );
+    text.extend(left_out.iter().map(|(name, why)| output::printable(&format!("`{name}` is left out: {why}.")) + "\n"));
+
+    let other = |mix: &Mix| {
+        let pools: Vec<_> = mix.pools.iter().map(|pool| format!("{} {}", range(pool), pool.name)).collect();
+        vec![pools.join(", "), dollars(mix.monthly_usd), percent(mix.slo_attainment)]
+    };
+    if !alternatives.is_empty() {
+        text += &format!(
+            "\n{}",
+            output::table(&["also tried", "a month", "within SLO"], 1, alternatives.iter().map(other))
+        );
+    }
+    let comparison =
+        |Comparison { own, rent, break_even_utilization: break_even, simulated_utilization }: &Comparison| {
+            let break_even = if *break_even > 1.0 { "never".into() } else { share(*break_even) };
+            [own.clone(), rent.clone(), break_even]
+                .into_iter()
+                .chain([*simulated_utilization, measured].map(|used| used.map_or("-".into(), share)))
+                .collect()
+        };
+    if !own_or_rent.is_empty() {
+        let header = ["own", "or rent", "break-even utilization", "simulated", "measured, in the ledger"];
+        text += &format!("\n{}", output::table(&header, 2, own_or_rent.iter().map(comparison)));
+    }
+    text
+}
+
+fn range(&Holding { min_machines: least, max_machines: most, .. }: &Holding) -> String {
+    if least == most { least.to_string() } else { format!("{least} to {most}") }
+}
+
+fn pool_table(pool: &Holding) -> String {
+    let Holding { name, tier, hourly_usd, min_machines, max_machines, idle_timeout_seconds, .. } = pool;
+    let is_bare = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
+    let head = format!(
+        "\n[pools.{}]\ntier = \"{tier}\"\nhourly_usd = {}\n",
+        if is_bare { name.clone() } else { json!(name).to_string() },
+        (hourly_usd * 1e4).round() / 1e4
+    );
+    if *tier == Tier::Reserved.name() {
+        return format!("{head}provider = \"manual\"\nmax_machines = {max_machines}\n");
+    }
+    format!(
+        "{head}provider = \"command\"\nmin_machines = {min_machines}\nmax_machines = {max_machines}\nidle_timeout = \"{}s\"\n\
+         command = {{ launch = \"./provider.py launch\", list = \"./provider.py list\", terminate = \"./provider.py terminate\" }}\n",
+        idle_timeout_seconds.ceil().max(1.0)
+    )
+}

@@ -1,0 +1,68 @@
+//! `aloft simulate`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aloft_capacity::simulate::{Policy, Setting};
+use aloft_capacity::{html, tables};
+use aloft_registry::parse_name;
+use aloft_types::{Named, Span};
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{FleetOptions, TrafficOptions, check_writable, text, write};
+use crate::{Config, output};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    fleet: FleetOptions,
+    /// Any of aloft, static, threshold and clairvoyant, with commas between [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = parse_name::<Policy>)]
+    policy: Vec<Policy>,
+    /// Write a report with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    traffic: TrafficOptions,
+}
+
+pub fn run(config: &Config, options: &Options) -> Result<()> {
+    let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
+    options.html.iter().try_for_each(|path| check_writable(path))?;
+    let setting = Setting::new(&scenario, spot_trace.as_deref())?;
+    let run = |policy: &Policy| {
+        if std::io::stderr().is_terminal() {
+            eprintln!("simulating {}", policy.name());
+        }
+        (policy.name(), policy.run(&setting))
+    };
+    let runs: Vec<_> = Policy::ALL
+        .iter()
+        .filter(|policy| options.policy.is_empty() || options.policy.contains(policy))
+        .map(run)
+        .collect();
+
+    let (span, peak) = (Span(Duration::from_secs_f64(setting.duration)), setting.peak_rate());
+    let title =
+        format!("{}: {span} at up to {} requests a second", options.fleet.scenario.display(), tables::figure(peak));
+    if let Some(path) = &options.html {
+        write(path, &html::simulation(&title, &scenario.slo, &runs))?;
+    }
+    if options.fleet.json {
+        let policies: Value = runs.iter().map(|(name, run)| (*name, json!(run))).collect();
+        let report = json!({ "simulated": true, "seconds": setting.duration, "seed": setting.seed, "peak_rate": peak, "policies": policies });
+        return Ok(output::print_json(&report)?);
+    }
+    let first = runs.iter().find_map(|(name, run)| Some((name, run.traffic.as_ref()?)));
+    let latencies = first.map(|(name, traffic)| {
+        format!("\nUnder {name}, of {} requests:\n{}", traffic.requests, text(tables::latencies(traffic)))
+    });
+    let table = text(tables::policies(&runs));
+    Ok(output::print(&format!(
+        "{title}\nSimulated, not measured. The SLO is {}.\n\n{table}{}",
+        scenario.slo,
+        latencies.unwrap_or_default()
+    ))?)
+}

@@ -1,0 +1,140 @@
+//! Load tests, against any OpenAI-compatible server.
+
+mod background;
+mod probe;
+mod prompts;
+mod server;
+mod sweep;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+pub use server::{Reading, Server, Target};
+pub use sweep::{Limit, Sweep, sweep};
+
+use crate::{Objective, Outcome, Scenario, Summary, Tally};
+
+const MAX_IN_FLIGHT: usize = 10_000;
+/// Each one's reading is kept, for the plots.
+const MAX_REQUESTS: usize = 5_000_000;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// A generator that sends later than this share of `slo.first_token` is what is being measured.
+const LAG_SHARE: f64 = 0.1;
+/// A client that has been refused waits this long, or it would ask as fast as it can.
+const REFUSAL_PAUSE: Duration = Duration::from_millis(100);
+
+/// Hears a line about how things stand, about once a second.
+pub type Progress<'a> = &'a dyn Fn(&str);
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Trial {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub meets_slo: bool,
+    /// How late 99% of requests were sent, at most.
+    pub generator_lag_ms: f64,
+    pub generator_kept_up: bool,
+    /// The server's own words for the first failure.
+    pub first_error: Option<String>,
+    /// Lines of the batch beside it that were answered, each second.
+    pub batch_lines_per_second: Option<f64>,
+    #[serde(skip)]
+    pub outcomes: Vec<Outcome>,
+}
+
+/// `hourly_usd` prices the server, in place of its replies' own costs.
+pub async fn run(
+    server: &Arc<Server>,
+    scenario: &Scenario,
+    hourly_usd: Option<f64>,
+    progress: Progress<'_>,
+) -> Result<Trial> {
+    let (rates, period) = scenario.traffic.rates(scenario.seconds());
+    let is_within = scenario.traffic.concurrency.is_some() || rates.iter().sum::<f64>() * period <= MAX_REQUESTS as f64;
+    ensure!(is_within, "this would send over {MAX_REQUESTS} requests; give it a shorter --duration");
+    let batch = match &scenario.batch {
+        Some(batch) => Some(background::start(server, batch, scenario).await?),
+        None => None,
+    };
+    let readings = send(server, scenario, progress).await;
+    let trial = Trial::of(readings, scenario.slo, scenario.seconds(), hourly_usd);
+    let batch_lines_per_second = match batch {
+        Some(batch) => Some(batch.stop(server).await?),
+        None => None,
+    };
+    ensure!(trial.summary.requests > 0, "no request was due in that time; raise the rate or the duration");
+    Ok(Trial { batch_lines_per_second, ..trial })
+}
+
+impl Trial {
+    fn of(readings: Vec<Reading>, objective: Objective, duration: f64, hourly_usd: Option<f64>) -> Self {
+        let mut lags: Vec<f64> = readings.iter().map(|reading| reading.lag).collect();
+        lags.sort_by(f64::total_cmp);
+        let lag = lags.get(lags.len() * 99 / 100).copied().unwrap_or(0.0);
+        let first_error = readings.iter().find_map(|reading| reading.complaint.clone());
+        let outcomes: Vec<Outcome> = readings.into_iter().map(|reading| reading.outcome).collect();
+        let summary =
+            Tally::of(objective, &outcomes).summary(duration, |seconds| Some(hourly_usd? * seconds / 3_600.0));
+        Self {
+            meets_slo: summary.slo_attainment >= objective.attainment,
+            generator_lag_ms: lag * 1e3,
+            generator_kept_up: lag <= objective.first_token * LAG_SHARE,
+            batch_lines_per_second: None,
+            first_error,
+            summary,
+            outcomes,
+        }
+    }
+}
+
+/// Each request goes when it is due, whatever has become of the others. With `concurrency`, it is due when a client is free.
+async fn send(server: &Arc<Server>, scenario: &Scenario, progress: Progress<'_>) -> Vec<Reading> {
+    let (traffic, duration, salt, origin) = (&scenario.traffic, scenario.seconds(), fastrand::u64(..), Instant::now());
+    let shots = if traffic.concurrency.is_some() {
+        Box::new(traffic.sizes(scenario.seed))
+    } else {
+        traffic.shots(scenario.seed, duration)
+    };
+    let (mut shots, mut running, mut readings) =
+        (shots.take(MAX_REQUESTS).peekable(), JoinSet::new(), Vec::<Reading>::new());
+    let (mut ticks, mut missed) = (tokio::time::interval(PROGRESS_INTERVAL), 0);
+    loop {
+        let now = origin.elapsed().as_secs_f64();
+        let has_more = shots.peek().is_some() && (traffic.concurrency.is_none() || now < duration);
+        let is_free = running.len() < traffic.concurrency.unwrap_or(MAX_IN_FLIGHT);
+        let due = traffic.concurrency.map_or(shots.peek().map_or(now, |shot| shot.due), |_| now);
+        // A timer takes a millisecond, even for a moment that has come.
+        let is_due = async {
+            if due > now {
+                sleep_until(origin + Duration::from_secs_f64(due)).await;
+            }
+        };
+        tokio::select! {
+            () = is_due, if has_more && is_free => {
+                let (server, mut shot, is_client) = (Arc::clone(server), shots.next().unwrap_or_default(), traffic.concurrency.is_some());
+                shot.due = due;
+                running.spawn(async move {
+                    let reading = server.ask(&shot, origin, salt).await;
+                    if is_client && reading.outcome.error.is_some() {
+                        tokio::time::sleep(REFUSAL_PAUSE).await;
+                    }
+                    reading
+                });
+            }
+            Some(Ok(reading)) = running.join_next() => {
+                missed += usize::from(!scenario.slo.is_met(&reading.outcome));
+                readings.push(reading);
+            }
+            _ = ticks.tick(), if has_more || !running.is_empty() => {
+                let (ended, in_flight) = (readings.len(), running.len());
+                progress(&format!("{:.0} of {duration:.0} s: {ended} ended, {missed} outside the SLO, {in_flight} in flight", origin.elapsed().as_secs_f64()));
+            }
+            else => return readings,
+        }
+    }
+}

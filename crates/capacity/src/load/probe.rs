@@ -1,0 +1,135 @@
+//! Measuring a worker's profile from outside, with a few requests that each isolate one of its terms.
+
+use aloft_types::BatchLimits;
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+use tokio::time::Instant;
+
+use super::server::median;
+use super::{Progress, Reading, Server};
+use crate::traffic::Shot;
+use crate::{Outcome, Profile};
+
+const SHORT_PROMPT: usize = 32;
+/// A long one is at least this, if the model takes it, so that attention shows.
+const LONG_PROMPTS: [usize; 2] = [1_024, 4_096];
+/// The whole is measured this often, since a machine's speed wanders.
+const PASSES: usize = 3;
+const CROWDS: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
+/// No larger crowd is tried once a step takes this long.
+const SLOWEST_STEP: f64 = 0.5;
+/// A crowd's answers last about this long, so that all its requests overlap.
+const CROWD_SECONDS: f64 = 1.5;
+const LONG_CROWD: usize = 4;
+
+/// `batch_tokens` cannot be seen from outside.
+pub async fn profile(
+    server: &Server,
+    usual_prompt: usize,
+    batch_tokens: usize,
+    progress: Progress<'_>,
+) -> Result<Profile> {
+    let mut passes = Vec::new();
+    for number in 1..=PASSES {
+        passes.push(
+            pass(server, usual_prompt, batch_tokens, &|line| progress(&format!("pass {number} of {PASSES}: {line}")))
+                .await?,
+        );
+    }
+    passes.sort_by_key(|pass| (pass.batch_sequences, pass.step_ms.len()));
+    let usual = |term: &dyn Fn(&Profile) -> f64| median(&mut passes.iter().map(term).collect::<Vec<_>>());
+    let middle = &passes[PASSES / 2];
+    Ok(Profile {
+        step_ms: middle.step_ms.iter().map(|&(size, _)| (size, usual(&|pass| pass.writing(size, 0.0) * 1e3))).collect(),
+        prompt_token_ms: usual(&|pass| pass.prompt_token_ms),
+        prompt_attention_us: usual(&|pass| pass.prompt_attention_us),
+        answer_attention_us: usual(&|pass| pass.answer_attention_us),
+        overhead_ms: usual(&|pass| pass.overhead_ms),
+        ..middle.clone()
+    })
+}
+
+async fn pass(server: &Server, usual_prompt: usize, batch_tokens: usize, progress: Progress<'_>) -> Result<Profile> {
+    progress("timing prompts");
+    let mut long = usual_prompt.clamp(LONG_PROMPTS[0], LONG_PROMPTS[1]);
+    while long > 4 * SHORT_PROMPT && crowd(server, 1, long + 128, 1).await.is_err() {
+        long /= 2;
+    }
+    let mut prompts = [(0.0, 0.0); 3];
+    for (point, length) in prompts.iter_mut().zip([SHORT_PROMPT, (long / 3).max(2 * SHORT_PROMPT), long]) {
+        *point = (length as f64, crowd(server, 1, length, 1).await?[0].outcome.first_token);
+    }
+
+    let (mut step_ms, mut seats, mut step) = (Vec::new(), None, 0.05);
+    for size in CROWDS {
+        progress(&format!("timing {size} answers at once"));
+        let readings = match crowd(server, size, 4, ((CROWD_SECONDS / step) as usize).clamp(16, 256)).await {
+            Err(_) if size > 1 => break,
+            readings => readings?,
+        };
+        let together = most_at_once(readings.iter().map(|reading| &reading.outcome), |_| 1);
+        seats = (together < size * 3 / 4 + 1 && size > 1).then_some(together.max(size / 2));
+        step = usual_gap(&readings).max(2e-5);
+        step_ms.extend((seats.unwrap_or(size) > size / 2).then_some((seats.unwrap_or(size), step * 1e3)));
+        if seats.is_some() || step > SLOWEST_STEP {
+            break;
+        }
+    }
+    let largest = step_ms.last().map_or(1, |point| point.0);
+    let [overhead, per_token, per_position] = parabola(prompts);
+    let mut profile = Profile {
+        step_ms,
+        prompt_token_ms: (per_token * 1e3).max(1e-5),
+        prompt_attention_us: per_position * 2e6,
+        answer_attention_us: 0.0,
+        overhead_ms: overhead * 1e3,
+        batch_sequences: seats.unwrap_or(largest.max(BatchLimits::default().sequences)).min(batch_tokens),
+        batch_tokens,
+        kv_tokens: None,
+        gpu: None,
+        memory: None,
+    };
+
+    progress("timing answers to long prompts");
+    let readings = crowd(server, LONG_CROWD.min(largest), long, 96).await?;
+    let together = most_at_once(readings.iter().map(|reading| &reading.outcome), |_| 1).max(1);
+    let extra = (usual_gap(&readings) - profile.writing(together, 0.0)).max(0.0);
+    profile.answer_attention_us = extra / (together * long) as f64 * 1e6;
+    Ok(profile)
+}
+
+/// The highest sum of `weight` over the answers that were being written at one time.
+pub fn most_at_once<'a>(outcomes: impl Iterator<Item = &'a Outcome>, weight: impl Fn(&Outcome) -> usize) -> usize {
+    let edges = |outcome: &Outcome| {
+        [
+            (outcome.due + outcome.first_token, weight(outcome) as i64),
+            (outcome.due + outcome.last_token, -(weight(outcome) as i64)),
+        ]
+    };
+    let mut edges: Vec<_> = outcomes.filter(|outcome| outcome.error.is_none()).flat_map(edges).collect();
+    edges.sort_by(|a, b| a.0.total_cmp(&b.0));
+    edges.iter().fold((0, 0), |(sum, most), (_, change)| (sum + change, most.max(sum + change))).1 as usize
+}
+
+async fn crowd(server: &Server, size: usize, input_tokens: usize, output_tokens: usize) -> Result<Vec<Reading>> {
+    let (shot, origin) = (Shot { input_tokens, output_tokens, ..Shot::default() }, Instant::now());
+    let readings = join_all((0..size).map(|_| server.ask(&shot, origin, 0))).await;
+    if let Some(complaint) = readings.iter().find_map(|reading| reading.complaint.as_ref()) {
+        bail!("a request of {input_tokens} tokens in and {output_tokens} out failed: {complaint}");
+    }
+    Ok(readings)
+}
+
+fn usual_gap(readings: &[Reading]) -> f64 {
+    median(&mut readings.iter().map(|reading| reading.usual_gap).collect::<Vec<_>>())
+}
+
+/// The terms of `a + b·x + c·x²` through three points. Noise may not make any of them negative.
+fn parabola([short, middle, long]: [(f64, f64); 3]) -> [f64; 3] {
+    let slope = |from: (f64, f64), to: (f64, f64)| (to.1 - from.1) / (to.0 - from.0);
+    let whole = slope(short, long).max(0.0);
+    let square = ((slope(middle, long) - slope(short, middle)) / (long.0 - short.0))
+        .clamp(0.0, whole / (short.0 + long.0) / 2.0);
+    let linear = whole - square * (short.0 + long.0);
+    [(short.1 - linear * short.0 - square * short.0 * short.0).max(0.0), linear, square]
+}

@@ -1,0 +1,202 @@
+//! The highest rate at which a server meets the SLO, and what holds it there.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::probe::{self, most_at_once};
+use super::{Progress, Server, Trial, send};
+use crate::simulate::capacity::{on_one_worker, throughput};
+use crate::{Outcome, Profile, Scenario};
+
+const MAX_TRIALS: usize = 8;
+/// The first rate, as a share of what the profile says a worker could finish.
+const FIRST_SHARE: f64 = 0.6;
+const STRIDE: f64 = 1.5;
+/// It stops once a rate that fails is within this of one that passes.
+const PRECISION: f64 = 1.15;
+/// Prompts that wait this many times longer than it takes to read them are being held back.
+const HELD_BACK: f64 = 1.6;
+/// The trials may correct the probes by at most this factor.
+const MAX_CORRECTION: f64 = 2.0;
+
+#[derive(Debug, Serialize)]
+pub struct Sweep {
+    /// The requests a second that were sent in the fastest trial to meet the SLO.
+    pub max_rate: Option<f64>,
+    /// `None` if no trial failed.
+    pub limit: Option<Limit>,
+    pub explanation: String,
+    pub profile: Profile,
+    /// Slowest first.
+    pub trials: Vec<Trial>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Prefill,
+    Decode,
+    KvMemory,
+    Generator,
+    /// Requests failed, rather than being slow.
+    Errors,
+}
+
+impl Sweep {
+    pub fn best(&self) -> Option<&Trial> {
+        self.trials.iter().rfind(|trial| trial.meets_slo && trial.generator_kept_up)
+    }
+}
+
+pub async fn sweep(
+    server: &Arc<Server>,
+    scenario: &Scenario,
+    batch_tokens: usize,
+    hourly_usd: Option<f64>,
+    progress: Progress<'_>,
+) -> Result<Sweep> {
+    let usual_prompt = scenario.traffic.sizes(0).take(100).map(|shot| shot.input_tokens).sum::<usize>() / 100;
+    let mut profile = probe::profile(server, usual_prompt, batch_tokens, progress).await?;
+    let mut rate = throughput(&scenario.traffic, &profile, scenario.seed) * FIRST_SHARE;
+    let (mut passing, mut failing, mut trials) = (None, None::<f64>, Vec::new());
+    while trials.len() < MAX_TRIALS
+        && passing.zip(failing).is_none_or(|(passing, failing): (f64, f64)| failing > passing * PRECISION)
+    {
+        let (steady, heading) = (at_rate(scenario, rate), format!("trial {} at {rate:.2} a second", trials.len() + 1));
+        let readings = send(server, &steady, &|line| progress(&format!("{heading}, {line}"))).await;
+        let trial = Trial::of(readings, scenario.slo, steady.seconds(), hourly_usd);
+        if trial.summary.requests == 0 {
+            break;
+        }
+        *if trial.meets_slo && trial.generator_kept_up { &mut passing } else { &mut failing } = Some(rate);
+        trials.push((rate, trial));
+        rate = match (passing, failing) {
+            (Some(passing), Some(failing)) => (passing * failing).sqrt(),
+            (Some(_), None) => rate * STRIDE,
+            _ => rate / STRIDE,
+        };
+    }
+    trials.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let diagnosis = trials
+        .iter()
+        .find(|(rate, _)| Some(*rate) == failing)
+        .map(|(_, trial)| diagnose(trial, scenario, &mut profile));
+    let otherwise = if trials.is_empty() {
+        "no request was due in a trial; give it a longer --duration"
+    } else {
+        "every rate that was tried met the SLO"
+    };
+    let (limit, explanation) =
+        diagnosis.map_or((None, otherwise.into()), |(limit, explanation)| (Some(limit), explanation));
+    let profile = calibrated(&profile, scenario, &trials);
+    let sweep = Sweep {
+        max_rate: None,
+        limit,
+        explanation,
+        profile,
+        trials: trials.into_iter().map(|(_, trial)| trial).collect(),
+    };
+    Ok(Sweep { max_rate: sweep.best().map(|trial| trial.summary.offered_per_second), ..sweep })
+}
+
+fn at_rate(scenario: &Scenario, rate: f64) -> Scenario {
+    let traffic = scenario.traffic.steady(rate);
+    let duration = scenario.duration.unwrap_or(60.0).min(traffic.own_duration().unwrap_or(f64::INFINITY));
+    Scenario { duration: Some(duration), traffic, ..scenario.clone() }
+}
+
+/// The probes take seconds, and miss what a gateway spends under load. The trials took minutes, so one factor
+/// on all the profile's times makes a simulation of them as slow as they were.
+fn calibrated(profile: &Profile, scenario: &Scenario, trials: &[(f64, Trial)]) -> Profile {
+    let sound = || trials.iter().filter(|(_, trial)| trial.generator_kept_up && trial.summary.failed == 0);
+    let excess = |profile: Profile, (rate, trial): &(f64, Trial)| {
+        Some(
+            (on_one_worker(&at_rate(scenario, *rate), &profile)?.latency_ms?.mean / trial.summary.latency_ms?.mean)
+                .ln(),
+        )
+    };
+    let [mut low, mut high] = if sound().any(|_| true) { [1.0 / MAX_CORRECTION, MAX_CORRECTION] } else { [1.0; 2] };
+    while high > low * 1.005 {
+        let factor = (low * high).sqrt();
+        let is_too_slow = sound().filter_map(|trial| excess(profile.slowed(factor), trial)).sum::<f64>() > 0.0;
+        *if is_too_slow { &mut high } else { &mut low } = factor;
+    }
+    profile.slowed(low)
+}
+
+/// From the slowest trial that failed. A KV cache that is found full goes into the profile.
+fn diagnose(trial: &Trial, scenario: &Scenario, profile: &mut Profile) -> (Limit, String) {
+    let summary = &trial.summary;
+    if !trial.generator_kept_up {
+        return (
+            Limit::Generator,
+            format!(
+                "the load generator, which sent requests {:.0} ms late; give it a machine of its own",
+                trial.generator_lag_ms
+            ),
+        );
+    } else if summary.failed * 2 > summary.requests - summary.within_slo {
+        return (
+            Limit::Errors,
+            format!(
+                "errors: {} requests failed, such as with: {}",
+                summary.failed,
+                trial.first_error.as_deref().unwrap_or_default()
+            ),
+        );
+    }
+    let answered = || trial.outcomes.iter().filter(|outcome| outcome.error.is_none());
+    let (streams, unread) = (most_at_once(answered(), |_| 1), |outcome: &Outcome| {
+        outcome.input_tokens.saturating_sub(outcome.cached_tokens)
+    });
+    let reading: f64 = answered().map(|outcome| profile.reading(outcome.cached_tokens, unread(outcome))).sum();
+    let shared_steps: usize = answered().map(|outcome| unread(outcome).div_ceil(profile.batch_tokens) + 1).sum();
+    let tokens = most_at_once(answered(), |outcome| {
+        outcome.input_tokens - outcome.cached_tokens.min(outcome.input_tokens) + outcome.output_tokens
+    });
+    let expected_wait = reading
+        + shared_steps as f64 * profile.writing(streams, tokens as f64)
+        + summary.requests as f64 * profile.overhead_ms / 1e3;
+    let is_late = answered().any(|outcome| outcome.first_token > scenario.slo.first_token);
+    let share = reading / covered(answered().map(|outcome| (outcome.due, outcome.due + outcome.last_token)));
+
+    let is_held_back = is_late
+        && covered(answered().map(|outcome| (outcome.due, outcome.due + outcome.first_token)))
+            > expected_wait * HELD_BACK;
+    if is_held_back && streams * 10 < profile.batch_sequences * 9 {
+        profile.kv_tokens = Some(tokens);
+        (
+            Limit::KvMemory,
+            format!(
+                "KV memory: prompts waited unread beside at most {streams} answers, which held about {tokens} tokens"
+            ),
+        )
+    } else if is_held_back {
+        (Limit::Decode, format!("decode: prompts waited unread while all {streams} seats were taken"))
+    } else if share >= 0.5 || is_late {
+        (
+            Limit::Prefill,
+            format!("prefill: reading prompts took {:.0}% of the worker's busy time", share.min(1.0) * 100.0),
+        )
+    } else {
+        (
+            Limit::Decode,
+            format!(
+                "decode: writing up to {streams} answers at once took {:.0}% of the worker's busy time",
+                (1.0 - share) * 100.0
+            ),
+        )
+    }
+}
+
+/// The time that lies within at least one span.
+fn covered(spans: impl Iterator<Item = (f64, f64)>) -> f64 {
+    let mut spans: Vec<_> = spans.collect();
+    spans.sort_by(|a, b| a.0.total_cmp(&b.0));
+    spans
+        .iter()
+        .fold((0.0, 0.0_f64), |(total, end), span| (total + (span.1 - span.0.max(end)).max(0.0), end.max(span.1)))
+        .0
+}

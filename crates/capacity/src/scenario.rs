@@ -1,0 +1,230 @@
+//! One file that says what the traffic is, what it should get, and which machines could serve it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aloft_types::{Precision, Slo, Span, Tier};
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::fields::{self, within};
+use crate::traffic::{Lengths, Traffic};
+use crate::{Outcome, Profile};
+
+pub const HOURS_PER_YEAR: f64 = 8_760.0;
+const MAX_MACHINES: usize = 10_000;
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scenario {
+    #[serde(deserialize_with = "fields::some_seconds")]
+    pub duration: Option<f64>,
+    pub seed: u64,
+    pub slo: Objective,
+    pub traffic: Traffic,
+    pub batch: Option<Background>,
+    pub model: Option<ModelFiles>,
+    /// By name, and by path for those that pools name so.
+    pub profiles: BTreeMap<String, Profile>,
+    pub pools: BTreeMap<String, Offer>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Objective {
+    #[serde(deserialize_with = "fields::seconds")]
+    pub first_token: f64,
+    /// For an answer's mean. `None` if it is not judged.
+    #[serde(deserialize_with = "fields::some_seconds")]
+    pub per_token: Option<f64>,
+    /// The share of requests that must get both.
+    pub attainment: f64,
+}
+
+/// A batch that runs beside a load test.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Background {
+    pub lines: usize,
+    pub input_tokens: Lengths,
+    pub output_tokens: Lengths,
+}
+
+/// For a plan's check of memory.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelFiles {
+    pub source: String,
+    #[serde(deserialize_with = "fields::name")]
+    pub precision: Precision,
+}
+
+/// A kind of machine, at one price.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Offer {
+    /// A name under `[profiles]`, or a file. It may be left out where there is only one.
+    pub profile: String,
+    #[serde(deserialize_with = "fields::name")]
+    pub tier: Tier,
+    pub hourly_usd: f64,
+    /// For a machine that is bought. It is spread over `years`, and added to `hourly_usd`.
+    pub purchase_usd: f64,
+    pub years: f64,
+    pub min_machines: usize,
+    pub max_machines: usize,
+    #[serde(deserialize_with = "fields::seconds")]
+    pub boot: f64,
+    #[serde(deserialize_with = "fields::seconds")]
+    pub idle_timeout: f64,
+    /// For spot: the warning before a machine is taken, and its mean life where there is no trace.
+    #[serde(deserialize_with = "fields::seconds")]
+    pub notice: f64,
+    #[serde(deserialize_with = "fields::seconds")]
+    pub mean_lifetime: f64,
+}
+
+impl Default for Objective {
+    fn default() -> Self {
+        Self { first_token: Slo::default().first_token.as_secs_f64(), per_token: None, attainment: 0.99 }
+    }
+}
+
+impl Default for Offer {
+    fn default() -> Self {
+        Self {
+            profile: String::new(),
+            tier: Tier::OnDemand,
+            hourly_usd: 0.0,
+            purchase_usd: 0.0,
+            years: 3.0,
+            min_machines: 0,
+            max_machines: 1_000,
+            boot: 120.0,
+            idle_timeout: 300.0,
+            notice: 15.0,
+            mean_lifetime: 4.0 * 3_600.0,
+        }
+    }
+}
+
+impl Objective {
+    pub fn is_met(&self, outcome: &Outcome) -> bool {
+        outcome.error.is_none()
+            && outcome.first_token <= self.first_token
+            && self.per_token.zip(outcome.per_token()).is_none_or(|(limit, time)| time <= limit)
+    }
+
+    /// As a model's `slo` would have it.
+    pub fn slo(&self) -> Slo {
+        let per_token = self.per_token.map_or(Slo::default().per_token, Duration::from_secs_f64);
+        Slo { first_token: Duration::from_secs_f64(self.first_token), per_token }
+    }
+}
+
+impl fmt::Display for Objective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let span = |seconds| Span(Duration::from_secs_f64(seconds));
+        let per_token =
+            self.per_token.map(|limit| format!(" and {} for each later one", span(limit))).unwrap_or_default();
+        write!(
+            f,
+            "a first token within {}{per_token}, for {}% of requests",
+            span(self.first_token),
+            (self.attainment * 1e6).round() / 1e4
+        )
+    }
+}
+
+impl Offer {
+    /// So many machines that always run, at a nominal dollar an hour.
+    pub fn fixed(machines: usize) -> Self {
+        Self {
+            tier: Tier::Reserved,
+            hourly_usd: 1.0,
+            min_machines: machines,
+            max_machines: machines,
+            ..Self::default()
+        }
+    }
+
+    /// With its purchase.
+    pub fn price(&self) -> f64 {
+        self.hourly_usd + self.purchase_usd / (self.years * HOURS_PER_YEAR)
+    }
+
+    fn check(&self) -> Result<()> {
+        within("hourly_usd", self.hourly_usd, 0.0..=1e5)?;
+        within("purchase_usd", self.purchase_usd, 0.0..=1e8)?;
+        within("years", self.years, 0.1..=30.0)?;
+        within("max_machines", self.max_machines as f64, 0.0..=MAX_MACHINES as f64)?;
+        within("min_machines", self.min_machines as f64, 0.0..=self.max_machines as f64)?;
+        ensure!(self.mean_lifetime >= 60.0, "`mean_lifetime` must be at least a minute");
+        ensure!(self.price() > 0.0, "it has no `hourly_usd`");
+        ensure!(
+            self.purchase_usd == 0.0 || self.tier == Tier::Reserved,
+            "a machine that is bought has `tier = \"reserved\"`"
+        );
+        Ok(())
+    }
+}
+
+impl Scenario {
+    /// Paths in it start from its folder. Its trace, if it has one, is still to be read.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (mut scenario, folder): (Self, _) = (fields::read_toml(path)?, path.parent().unwrap_or(Path::new("")));
+        scenario.traffic.trace = scenario.traffic.trace.map(|trace| folder.join(trace));
+        let files = scenario.pools.values().map(|offer| &offer.profile).filter(|name| name.ends_with(".toml"));
+        for name in files {
+            scenario.profiles.insert(name.clone(), Profile::read(&folder.join(PathBuf::from(name)))?);
+        }
+        scenario.check().with_context(|| path.display().to_string()).map(|()| scenario)
+    }
+
+    /// Every pool takes this one.
+    pub fn set_profile(&mut self, name: String, profile: Profile) {
+        self.pools.values_mut().for_each(|offer| offer.profile.clone_from(&name));
+        self.profiles = [(name, profile)].into();
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.duration != Some(0.0) && self.slo.first_token > 0.0 && self.slo.per_token != Some(0.0),
+            "a duration or an SLO cannot be zero"
+        );
+        within("attainment", self.slo.attainment, 0.01..=1.0)?;
+        self.traffic.check().context("[traffic]")?;
+        if let Some(Background { lines, input_tokens, output_tokens }) = &self.batch {
+            within("lines", *lines as f64, 1.0..=50_000.0)
+                .and(input_tokens.check())
+                .and(output_tokens.check())
+                .context("[batch]")?;
+        }
+        for (name, profile) in &self.profiles {
+            profile.check().with_context(|| format!("[profiles.{name}]"))?;
+        }
+        self.pools.iter().try_for_each(|(name, offer)| offer.check().with_context(|| format!("[pools.{name}]")))
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.duration.or(self.traffic.own_duration()).unwrap_or(60.0)
+    }
+
+    /// The name of the profile that a pool's machines have.
+    pub fn profile_name(&self, pool: &str) -> Result<&String> {
+        let (wanted, mut names) = (&self.pools[pool].profile, self.profiles.keys());
+        match (self.profiles.get_key_value(wanted), names.next(), names.next()) {
+            (Some((name, _)), ..) => Ok(name),
+            (None, Some(only), None) if wanted.is_empty() => Ok(only),
+            (None, None, _) => bail!(
+                "there is no profile of a worker\n  help: measure one with `aloft loadtest --sweep`, and name it with --profile"
+            ),
+            _ => bail!(
+                "the `profile` of [pools.{pool}] must be a .toml file, or one of: {}",
+                Vec::from_iter(self.profiles.keys().cloned()).join(", ")
+            ),
+        }
+    }
+}

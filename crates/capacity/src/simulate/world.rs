@@ -1,0 +1,332 @@
+//! The event loop: a cloud, workers and clients, around the product's own queue and fleet policy.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::time::Duration;
+
+use aloft_policy::fleet::{Action, Ask, Fleet, JobId, Prefixes, Room, Service, Shape};
+use aloft_policy::{Queue, Size};
+use aloft_types::model::PAGE_TOKENS;
+use aloft_types::{DeviceTime, ErrorKind, HourlyRate, Provider, Replication, Tier, Usage, Workload};
+use jiff::{SignedDuration, Timestamp};
+
+use super::cloud::Cloud;
+use super::setting::{Pool, Setting};
+use super::threshold::Threshold;
+use super::worker::Request;
+use super::{Run, Sample};
+use crate::traffic::{Prefix, Shot};
+use crate::{Outcome, Tally};
+
+/// The gateway thinks four times a second. A long run thinks less often, which can only do the policy harm.
+const TICK_SECONDS: [f64; 2] = [0.25, 2.0];
+const TICKS: f64 = 100_000.0;
+const SAMPLES: f64 = 336.0;
+/// A model's defaults.
+const MAX_QUEUE: usize = 256;
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long the last answers may take.
+const LAST_ANSWERS: f64 = 3_600.0;
+/// Traffic that needs more is given time for machines to boot before anything is counted.
+const WARM_UP_BOOTS: f64 = 5.0;
+
+/// Who decides how many machines there are. Admission and routing are aloft's under both.
+pub enum Scaler {
+    Aloft,
+    Threshold(Threshold),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Event {
+    StintEnds(usize),
+    Boots(usize),
+    /// A machine that went without notice has been silent for long enough.
+    Missed(usize),
+    Market(usize),
+    Tick,
+}
+
+pub struct World<'a> {
+    pub setting: &'a Setting<'a>,
+    pub now: f64,
+    pub fleet: Fleet,
+    pub cloud: Cloud<'a>,
+    pub scaler: Scaler,
+    /// Times are never negative here, so their bits sort as they do.
+    events: BinaryHeap<Reverse<(u64, Event)>>,
+    queue: Queue,
+    workload: Workload,
+    /// The replicas that the queue allows for, as of the latest tick.
+    coverage: (usize, Option<aloft_types::model::Speed>),
+    longest_request: usize,
+    hosts: HashMap<JobId, usize>,
+    homeless: Vec<Request>,
+    answered: Vec<Request>,
+    tally: Tally,
+    samples: Vec<Sample>,
+    /// When counting begins.
+    pub start: f64,
+}
+
+impl<'a> World<'a> {
+    pub fn new(setting: &'a Setting<'a>, scaler: Scaler) -> Self {
+        let used = || setting.pools.iter().filter(|pool| pool.most() > 0);
+        let seats = used().map(|pool| pool.profile.batch_sequences).max().unwrap_or(1);
+        let service =
+            Service { name: "model".into(), replication: Replication::default(), slo: setting.objective.slo(), seats };
+        let pools = setting.pools.iter().map(|pool| (policy_pool(pool, matches!(scaler, Scaler::Aloft)), shape(pool)));
+        let rented = used().filter(|pool| pool.offer.tier != Tier::Reserved);
+        let start = rented.map(|pool| pool.offer.boot * WARM_UP_BOOTS).fold(0.0, f64::max);
+        Self {
+            now: 0.0,
+            fleet: Fleet::new(pools.collect(), vec![service], None, 0, Timestamp::UNIX_EPOCH),
+            cloud: Cloud::new(setting, start),
+            events: BinaryHeap::new(),
+            queue: Queue::new("model", seats, MAX_QUEUE, setting.pools[0].profile.speed()),
+            workload: Workload::new(Workload::DEFAULT),
+            coverage: (0, None),
+            longest_request: used().map(|pool| pool.profile.kv_tokens()).max().unwrap_or(usize::MAX),
+            hosts: HashMap::new(),
+            homeless: Vec::new(),
+            answered: Vec::new(),
+            tally: Tally::new(setting.objective),
+            samples: Vec::new(),
+            setting,
+            scaler,
+            start,
+        }
+    }
+
+    /// With `gives_up`, it stops with `None` as soon as the SLO cannot be met.
+    pub fn run(mut self, gives_up: bool) -> Option<Run> {
+        let (setting, start) = (self.setting, self.start);
+        let (rates, period) = setting.traffic.rates(setting.duration);
+        let first = &rates[..((start / period) as usize).clamp(1, rates.len())];
+        let opening = setting.traffic.steady((first.iter().sum::<f64>() / first.len() as f64).max(1e-9));
+        let warm_up = opening.shots(!setting.seed, start);
+        let counted =
+            setting.traffic.shots(setting.seed, setting.duration).map(|shot| Shot { due: shot.due + start, ..shot });
+        let allowed_misses = (1.0 - setting.objective.attainment) * setting.expected_requests() * 1.05 + 5.0;
+        self.open();
+        for shot in warm_up.chain(counted) {
+            self.run_until(shot.due);
+            self.arrive(shot);
+            if gives_up && self.tally.misses() as f64 > allowed_misses {
+                return None;
+            }
+        }
+        self.run_until(start + setting.duration);
+        while !self.queue.is_empty() && self.now < start + setting.duration + LAST_ANSWERS {
+            self.run_until(self.now + 1.0);
+        }
+        let unanswered = Outcome { error: Some("unanswered".into()), ..Outcome::default() };
+        (0..self.hosts.len() + self.homeless.len()).for_each(|_| self.tally.add(&unanswered));
+        Some(self.cloud.account(&self.tally, self.samples))
+    }
+
+    pub fn clock(&self) -> Timestamp {
+        Timestamp::UNIX_EPOCH + SignedDuration::from_micros((self.now * 1e6) as i64)
+    }
+
+    pub fn schedule(&mut self, at: f64, event: Event) {
+        self.events.push(Reverse((at.max(self.now).to_bits(), event)));
+    }
+
+    fn run_until(&mut self, time: f64) {
+        while let Some(&Reverse((at, event))) = self.events.peek().filter(|next| f64::from_bits(next.0.0) <= time) {
+            self.events.pop();
+            self.now = f64::from_bits(at);
+            match event {
+                Event::StintEnds(machine) => self.end_stint(machine),
+                Event::Boots(machine) => self.boot(machine),
+                Event::Missed(machine) => self.miss(machine),
+                Event::Market(index) => self.follow_market(index),
+                Event::Tick => {
+                    self.think();
+                    self.sample();
+                    let interval = (self.setting.duration / TICKS).clamp(TICK_SECONDS[0], TICK_SECONDS[1]);
+                    self.schedule(self.now + interval, Event::Tick);
+                }
+            }
+        }
+        self.now = time;
+    }
+
+    /// One tick of the policy, and all that follows from it.
+    pub fn think(&mut self) {
+        self.scale_by_threshold();
+        self.fleet.tick(self.clock());
+        self.act();
+        let coverage = self.fleet.coverage(0);
+        self.coverage = (coverage.expected, coverage.speed);
+        std::mem::take(&mut self.homeless).into_iter().for_each(|request| self.route(request));
+    }
+
+    pub fn act(&mut self) {
+        while let actions @ [_, ..] = &self.fleet.take_actions()[..] {
+            for action in actions {
+                match action {
+                    Action::Launch(id) => self.launch(id),
+                    Action::End(id) => self.terminate(id),
+                    Action::Hold(id, models) => self.hold(id, models),
+                    Action::Recall(job) => self.recall(*job),
+                    Action::Tell(_) => {}
+                }
+            }
+        }
+    }
+
+    fn arrive(&mut self, shot: Shot) {
+        if let Scaler::Threshold(threshold) = &mut self.scaler {
+            threshold.count_request();
+        }
+        let Shot { input_tokens, output_tokens, .. } = shot;
+        self.queue.resize(self.coverage.0, self.coverage.1);
+        let ticket = match self.queue.enter(&self.workload, 1) {
+            Ok(ticket) => ticket,
+            Err(error) => return self.fail(&shot, error.kind),
+        };
+        let weighed =
+            self.queue.weigh(ticket, Size { input_tokens, output_tokens, prompts: Vec::new() }, QUEUE_TIMEOUT);
+        let too_long =
+            (input_tokens + output_tokens > self.longest_request).then_some(ErrorKind::ContextLengthExceeded);
+        if let Some(kind) = too_long.or(weighed.err().map(|error| error.kind)) {
+            self.queue.leave(ticket);
+            return self.fail(&shot, kind);
+        }
+        let prefixes = shot.prefix.as_ref().map(|prefix| prefixes(prefix, input_tokens)).unwrap_or_default();
+        let ask = Ask {
+            model: 0,
+            priority: self.workload.priority,
+            is_chore: false,
+            sequences: 1,
+            input_tokens,
+            output_tokens,
+            prefixes,
+        };
+        let job = self.fleet.arrive(self.clock(), ask);
+        self.route(Request::new(job, ticket, shot));
+    }
+
+    fn route(&mut self, request: Request) {
+        let Some(id) = self.fleet.route(self.clock(), request.job) else {
+            if self.now - request.shot.due < QUEUE_TIMEOUT.as_secs_f64() {
+                return self.homeless.push(request);
+            }
+            self.fleet.finish(request.job);
+            self.queue.leave(request.ticket);
+            return self.fail(&request.shot, ErrorKind::NoWorker);
+        };
+        let machine = self.cloud.number(&id);
+        self.hosts.insert(request.job, machine);
+        let worker = &mut self.cloud.machines[machine].worker;
+        let stint = match worker.add(self.now, request) {
+            true => worker.stint,
+            false if worker.stint.is_none() => worker.begin(self.now),
+            false => None,
+        };
+        stint.into_iter().for_each(|stint| self.schedule(stint.end(), Event::StintEnds(machine)));
+    }
+
+    fn recall(&mut self, job: JobId) {
+        let Some(machine) = self.hosts.remove(&job).map(|machine| &mut self.cloud.machines[machine]) else { return };
+        let Some(request) = machine.worker.take(job) else { return };
+        self.route(request);
+    }
+
+    fn end_stint(&mut self, number: usize) {
+        let (now, clock, machine) = (self.now, self.clock(), &mut self.cloud.machines[number]);
+        // The event of a stint that has been cut short is still in the heap.
+        let Some(stint) = machine.worker.stint.filter(|stint| stint.end() <= now && machine.is_up) else { return };
+        let (fleet, queue, id) = (&mut self.fleet, &mut self.queue, &machine.id);
+        let read = |request: &Request, tokens| {
+            queue.start(request.ticket);
+            fleet.advanced(clock, id, request.job, tokens, 0);
+        };
+        machine.worker.end(now, read, &mut self.answered);
+        fleet.timed(id, 0, stint.steps, stint.tokens, Duration::from_secs_f64(stint.each));
+
+        let profile = self.setting.pools[machine.pool].profile;
+        for Request { job, ticket, shot, first_token_at, cached_tokens, .. } in self.answered.drain(..) {
+            let Shot { due, input_tokens, output_tokens, .. } = shot;
+            fleet.advanced(clock, id, job, 0, output_tokens);
+            fleet.finish(job);
+            self.hosts.remove(&job);
+            let usage = Usage {
+                prompt_tokens: input_tokens,
+                cached_tokens,
+                completion_tokens: output_tokens,
+                ..Usage::default()
+            };
+            let seconds = [
+                profile.reading(cached_tokens, input_tokens - cached_tokens),
+                stint.each / stint.tokens as f64 * output_tokens as f64,
+            ];
+            let [input, output] = seconds.map(Duration::from_secs_f64);
+            queue.learn(ticket, &usage, DeviceTime { input, output, tokens_read: input_tokens - cached_tokens });
+            queue.leave(ticket);
+            if due >= self.start {
+                machine.answered += 1;
+                let [first_token, last_token] =
+                    [first_token_at.unwrap_or(now), now].map(|at| at - due + profile.overhead_ms / 1e3);
+                self.tally.add(&Outcome {
+                    due: due - self.start,
+                    first_token,
+                    last_token,
+                    input_tokens,
+                    cached_tokens,
+                    output_tokens,
+                    ..Outcome::default()
+                });
+            }
+        }
+        machine.worker.begin(now).into_iter().for_each(|stint| self.schedule(stint.end(), Event::StintEnds(number)));
+    }
+
+    fn fail(&mut self, shot: &Shot, kind: ErrorKind) {
+        if shot.due >= self.start {
+            self.tally.add(&Outcome { error: Some(kind.code().into()), ..Outcome::default() });
+        }
+    }
+
+    fn sample(&mut self) {
+        let (seconds, duration) = (self.now - self.start, self.setting.duration);
+        if seconds >= self.samples.len() as f64 * duration / SAMPLES && seconds <= duration {
+            let [reserved, spot, on_demand] =
+                [Tier::Reserved, Tier::Spot, Tier::OnDemand].map(|tier| self.cloud.count(tier));
+            self.samples.push(Sample {
+                seconds,
+                requests: self.tally.requests(),
+                misses: self.tally.misses(),
+                reserved,
+                spot,
+                on_demand,
+            });
+        }
+    }
+}
+
+/// The policy rents only from pools whose provider can.
+fn policy_pool(pool: &Pool<'_>, may_rent: bool) -> aloft_types::Pool {
+    let (offer, rents) = (&pool.offer, may_rent && pool.offer.tier != Tier::Reserved);
+    let usual = aloft_types::Pool::new(pool.name, if rents { Provider::Process } else { Provider::Manual });
+    aloft_types::Pool {
+        tier: offer.tier,
+        rate: HourlyRate::from_usd(offer.price()),
+        min_machines: if rents { offer.min_machines } else { 0 },
+        max_machines: pool.most(),
+        idle_timeout: Duration::from_secs_f64(offer.idle_timeout),
+        boot_timeout: usual.boot_timeout.max(Duration::from_secs_f64(offer.boot * 2.0)),
+        ..usual
+    }
+}
+
+pub fn shape(pool: &Pool<'_>) -> Shape {
+    Shape { memory_bytes: 1, rooms: vec![Some(Room { bytes: 1, kv_tokens: pool.profile.kv_tokens() })] }
+}
+
+fn prefixes(prefix: &Prefix, input_tokens: usize) -> Prefixes {
+    let pages = (prefix.blocks.len() * prefix.block_tokens).min(input_tokens) / PAGE_TOKENS;
+    let block_of = |page: usize| prefix.blocks[((page + 1) * PAGE_TOKENS - 1) / prefix.block_tokens];
+    (0..pages).map(|page| block_of(page).rotate_left(24) ^ page as u64).collect()
+}

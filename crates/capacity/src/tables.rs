@@ -1,0 +1,99 @@
+//! The words and figures of reports, the same in a terminal and on a page.
+
+use crate::load::{Sweep, Trial};
+use crate::simulate::Run;
+use crate::{Spread, Summary};
+
+pub struct Table {
+    pub header: &'static [&'static str],
+    pub rows: Vec<Vec<String>>,
+}
+
+/// To about three figures.
+pub fn figure(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
+    format!("{value:.*}", decimals as usize)
+}
+
+/// Rounded down, so that 98.999% does not pass for 99%.
+pub fn percent(share: f64) -> String {
+    format!("{:.2}%", (share * 1e4 + 1e-6).floor() / 1e2)
+}
+
+pub fn dollars(usd: f64) -> String {
+    format!("${usd:.*}", if usd < 100.0 { 2 } else { 0 })
+}
+
+pub fn latencies(summary: &Summary) -> Table {
+    let spreads = [
+        ("first token", summary.first_token_ms),
+        ("each later token", summary.per_token_ms),
+        ("whole answer", summary.latency_ms),
+    ];
+    let row = |(name, spread): (&str, Option<Spread>)| {
+        let Spread { mean, p50, p90, p99, max } = spread?;
+        Some([name.to_owned()].into_iter().chain([mean, p50, p90, p99, max].map(figure)).collect())
+    };
+    Table { header: &["ms", "mean", "p50", "p90", "p99", "max"], rows: spreads.into_iter().filter_map(row).collect() }
+}
+
+pub fn trials(sweep: &Sweep) -> Table {
+    let row = |Trial { summary, meets_slo, .. }: &Trial| {
+        let p99 = |spread: Option<Spread>| spread.map_or("-".into(), |spread| figure(spread.p99));
+        let verdict = if *meets_slo { "meets the SLO" } else { "misses it" };
+        let (rate, goodput) = (figure(summary.offered_per_second), figure(summary.goodput_per_second));
+        vec![
+            verdict.into(),
+            rate,
+            summary.requests.to_string(),
+            percent(summary.slo_attainment),
+            goodput,
+            p99(summary.first_token_ms),
+            p99(summary.per_token_ms),
+        ]
+    };
+    let header =
+        &["trial", "sent a second", "requests", "within SLO", "goodput", "p99 first token, ms", "p99 per token, ms"];
+    Table { header, rows: sweep.trials.iter().map(row).collect() }
+}
+
+pub fn verdict(sweep: &Sweep) -> String {
+    let found = sweep.max_rate.map_or("No rate met the SLO".into(), |rate| {
+        format!("The highest rate that meets the SLO is {} a second", figure(rate))
+    });
+    format!(
+        "{found}. {} {}.",
+        if sweep.limit.is_some() { "The limit is" } else { "No limit was found:" },
+        sweep.explanation
+    )
+}
+
+pub fn warnings(trial: &Trial) -> Vec<String> {
+    let errors = trial.summary.errors.iter().map(|(kind, count)| format!("{count} failed with: {kind}"));
+    let first = trial.first_error.iter().map(|complaint| format!("The first failure said: {complaint}"));
+    let lag = (!trial.generator_kept_up).then(|| {
+        format!(
+            "The generator sent requests up to {:.0} ms late, and that is in the latencies.",
+            trial.generator_lag_ms
+        )
+    });
+    let batch =
+        trial.batch_lines_per_second.map(|rate| format!("The batch beside it got {} lines a second.", figure(rate)));
+    errors.chain(first).chain(lag).chain(batch).collect()
+}
+
+pub fn policies(runs: &[(&str, Run)]) -> Table {
+    let bound = runs.iter().find(|(_, run)| run.traffic.is_none()).map(|(_, run)| run.billed_usd);
+    let row = |(name, run): &(&str, Run)| {
+        let name = run.target.map_or(name.to_string(), |target| format!("{name}, at {} a second", figure(target)));
+        let over = bound.map_or("-".into(), |bound| format!("{:.2}×", run.billed_usd / bound));
+        let counts = [run.peak_machines, run.launches, run.preemptions].map(|count| count.to_string());
+        [name, dollars(run.billed_usd), over, percent(run.slo_attainment), format!("{:.0}%", run.utilization * 100.0)]
+            .into_iter()
+            .chain(counts)
+            .collect()
+    };
+    let header =
+        &["policy", "billed", "of the bound", "within SLO", "utilization", "most machines", "launches", "preemptions"];
+    Table { header, rows: runs.iter().map(row).collect() }
+}
