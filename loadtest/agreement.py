@@ -8,6 +8,7 @@ Each measured figure is the median over the rounds. The two sides take turns, si
 
 import argparse
 import json
+import random
 import statistics
 import subprocess
 import tempfile
@@ -16,8 +17,9 @@ from typing import Any
 
 HERE = Path(__file__).parent
 Figures = dict[str, float]
-# A scenario, and its rate as a multiple of the highest that chat.toml could be served at.
-PREDICTED = [("retrieval.toml", 0.7), ("burst.toml", 2.0)]
+# A scenario, and its rate as a multiple of the highest that chat.toml could be served at. The last is
+# near saturation, where a small error in speed is a large one in latency.
+PREDICTED = [("retrieval.toml", 0.5), ("burst.toml", 4.0), ("burst.toml", 2.0)]
 LATENCIES = ["first_token_ms", "per_token_ms", "latency_ms"]
 STREAMS = [1, 8]
 SECONDS = 20
@@ -61,10 +63,11 @@ def run_guidellm(options: argparse.Namespace, streams: int, path: Path) -> tuple
         "profile": f"concurrent,streams={streams}",
         "data": f"synthetic_text,prompt_tokens=128,output_tokens={OUTPUT_TOKENS}",
         "constraint": f"max_requests,count={16 + 4 * streams}",
+        "seed": f"static,value={random.randrange(1 << 30)}",  # or the prefix cache would have its prompts
         "output": f"json,path={path}",
     }
     flags = [f"--{flag}=kind={value}" for flag, value in settings.items()]
-    subprocess.run([options.guidellm, "run", "--disable-console", *flags], check=True)
+    subprocess.run([options.guidellm, "run", "--disable-console", *flags], check=True, capture_output=True)
     metrics = json.loads(path.read_text())["benchmarks"][0]["metrics"]
 
     def mean(key: str) -> float:

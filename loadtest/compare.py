@@ -1,97 +1,117 @@
-"""Times four workloads on OpenAI-compatible servers on this machine, in turns, and prints a table.
+"""Times workloads on OpenAI-compatible servers with `aloft loadtest`, in turns, and prints a table.
 
-    python loadtest/compare.py aloft=8080/chat vllm=8001/m
+    python loadtest/compare.py aloft=http://127.0.0.1:8080 vLLM=http://127.0.0.1:8001 --plot speed.svg
 
-Each figure is the median, over the rounds, of tokens a second of wall time as the server's `usage`
-counts them. Prompts are new random words every time, so no cached answer can help.
+Each figure is the median, over the rounds, of tokens a second of wall time as the server's `usage` counts them.
+Prompts are new random words every time, and answers are sampled, so no cached answer can help.
 """
 
 import argparse
 import json
-import random
 import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
+import tempfile
 from dataclasses import dataclass
-from http.client import HTTPConnection
+from html import escape
+from pathlib import Path
 
-# Each is one token in common vocabularies.
-WORDS = ["time", "year", "way", "day", "man", "world", "life", "hand", "part", "place", "work", "week", "case", "point"]
-REQUEST_LIMIT_SECONDS = 600
+COLOURS = ["#2563eb", "#9ca3af", "#d97706", "#059669"]
+BAR_WIDTH, BAR_HEIGHT, LABEL_WIDTH = 400, 20, 100
+# For each workload, for each server.
+Rates = dict[str, dict[str, list[float]]]
 
 
 @dataclass(frozen=True)
 class Workload:
-    clients: int
+    concurrency: int
     requests: int
-    own_tokens: int
-    new_tokens: int
-    shared_tokens: int = 0
-    counted: str = "completion_tokens"
+    input_tokens: int
+    output_tokens: int
+    shared_prefix: int = 0
+
+    def tokens_per_second(self, aloft: str, url: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            scenario = Path(folder, "scenario.toml")
+            scenario.write_text("[traffic]\n" + "".join(f"{key} = {value}\n" for key, value in vars(self).items()))
+            limits = ["--duration", "30min", "--timeout", "30min", "--first-token", "30min"]
+            command = [aloft, "loadtest", str(scenario), "--url", url, *limits, "--json"]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            sys.exit(f"{url}: {json.loads(done.stdout)['first_error'] if done.stdout else done.stderr}")
+        counted = "input" if self.output_tokens == 1 else "output"
+        return float(json.loads(done.stdout)[f"{counted}_tokens_per_second"])
 
 
-WORKLOADS = {
-    "solo": Workload(clients=1, requests=2, own_tokens=32, new_tokens=128),
-    "prefill": Workload(clients=1, requests=2, own_tokens=1024, new_tokens=1, counted="prompt_tokens"),
-    "batch16": Workload(clients=16, requests=16, own_tokens=128, new_tokens=128),
-    "shared_prefix": Workload(clients=16, requests=16, own_tokens=16, new_tokens=32, shared_tokens=1024),
+USUAL = {
+    "solo": Workload(concurrency=1, requests=2, input_tokens=32, output_tokens=128),
+    "prefill": Workload(concurrency=1, requests=2, input_tokens=1024, output_tokens=1),
+    "batch16": Workload(concurrency=16, requests=16, input_tokens=128, output_tokens=128),
+    "shared_prefix": Workload(concurrency=16, requests=16, input_tokens=16, output_tokens=32, shared_prefix=1024),
 }
-WARM_UP = Workload(clients=1, requests=1, own_tokens=64, new_tokens=4)
+WORKLOADS = USUAL | {
+    "decode16": Workload(concurrency=16, requests=16, input_tokens=8, output_tokens=128),
+    "prefill8000": Workload(concurrency=1, requests=1, input_tokens=8000, output_tokens=1),
+    "batch160": Workload(concurrency=160, requests=160, input_tokens=128, output_tokens=128),
+}
 
 
-@dataclass(frozen=True)
-class Server:
-    name: str
-    port: int
-    model: str
-
-    def tokens_per_second(self, workload: Workload) -> float:
-        shared = random.choices(WORDS, k=workload.shared_tokens)
-        prompts = [" ".join(shared + random.choices(WORDS, k=workload.own_tokens)) for _ in range(workload.requests)]
-        with ThreadPoolExecutor(workload.clients) as clients:
-            started = time.monotonic()
-            tokens = sum(clients.map(lambda prompt: self.counted_tokens(prompt, workload), prompts))
-            return tokens / (time.monotonic() - started)
-
-    def counted_tokens(self, prompt: str, workload: Workload) -> int:
-        settings = {"max_tokens": workload.new_tokens, "temperature": 0, "ignore_eos": True}
-        body = json.dumps({"model": self.model, "prompt": prompt, **settings})
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=REQUEST_LIMIT_SECONDS)
-        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-        with connection.getresponse() as response:
-            if response.status != 200:
-                raise OSError(f"{self.name} answered {response.status}: {response.read().decode()}")
-            return int(json.load(response)["usage"][workload.counted])
+def table(rates: Rates) -> str:
+    rounds = list(rates.values())
+    first, *peers = rounds[0]
+    rows = [["", *rates], ["---"] * (len(rates) + 1)]
+    for name in [first, *peers]:
+        runs = (each[name] for each in rounds)
+        rows.append([name, *(f"{statistics.median(run):.0f} ({min(run):.0f}–{max(run):.0f})" for run in runs)])
+    if peers:
+        ratios = (statistics.median(each[first]) / max(statistics.median(each[p]) for p in peers) for each in rounds)
+        rows.append(["Over the fastest peer", *(f"{ratio:.2f}×" for ratio in ratios)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def server(text: str) -> Server:
-    name, address = text.split("=", 1)
-    port, model = address.split("/", 1)
-    return Server(name, int(port), model)
+def plot(rates: Rates) -> str:
+    """Bars, on a scale of its own for each workload."""
+    shapes, y = [], 0
+    for workload, servers in rates.items():
+        y += BAR_HEIGHT + 8
+        shapes.append(f'<text x="8" y="{y}" font-weight="bold">{workload}</text>')
+        medians = {name: statistics.median(run) for name, run in servers.items()}
+        for index, (name, rate) in enumerate(medians.items()):
+            y += BAR_HEIGHT
+            width, colour = round(BAR_WIDTH * rate / max(medians.values())), COLOURS[index % len(COLOURS)]
+            shapes += [
+                f'<text x="8" y="{y}">{escape(name)}</text>',
+                f'<rect x="{LABEL_WIDTH}" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',
+                f'<text x="{LABEL_WIDTH + width + 6}" y="{y}">{rate:.0f} tokens/s</text>',
+            ]
+    size = f'width="{LABEL_WIDTH + BAR_WIDTH + 120}" height="{y + BAR_HEIGHT}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+
+
+def server(text: str) -> tuple[str, str]:
+    name, url = text.split("=", 1)
+    return name, url
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("servers", nargs="+", type=server, metavar="NAME=PORT/MODEL")
-    parser.add_argument("--rounds", type=int, choices=range(1, 21), default=5, metavar="1..20")
+    parser.add_argument("servers", nargs="+", type=server, metavar="NAME=URL", help="its first model is used")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(USUAL))
+    parser.add_argument("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
+    parser.add_argument("--plot", type=Path, metavar="SVG")
+    parser.add_argument("--aloft", default="target/release/aloft")
     options = parser.parse_args()
-    servers: list[Server] = options.servers
 
-    rates: dict[tuple[Server, str], list[float]] = {}
-    try:
-        for each in servers:
-            each.tokens_per_second(WARM_UP)
-        for name, workload in list(WORKLOADS.items()) * options.rounds:
-            for each in servers:
-                rates.setdefault((each, name), []).append(each.tokens_per_second(workload))
-    except OSError as error:
-        parser.exit(1, f"error: {error}\n")
-
-    print("| |", " | ".join(WORKLOADS), "|\n" + "|---" * (len(WORKLOADS) + 1) + "|")
-    for each in servers:
-        runs = (rates[each, name] for name in WORKLOADS)
-        cells = (f"{statistics.median(run):.0f} ({min(run):.0f}–{max(run):.0f})" for run in runs)
-        print(f"| {each.name} |", " | ".join(cells), "|")
+    rates: Rates = {}
+    for workload in options.workloads * options.rounds:
+        for name, url in options.servers:
+            rate = WORKLOADS[workload].tokens_per_second(options.aloft, url)
+            rates.setdefault(workload, {}).setdefault(name, []).append(rate)
+            print(f"{workload}, {name}: {rate:.1f}", file=sys.stderr)
+    print(table(rates))
+    if options.plot:
+        options.plot.write_text(plot(rates))
 
 
 if __name__ == "__main__":

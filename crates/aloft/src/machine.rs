@@ -10,6 +10,7 @@ use aloft_types::{Hardware, Named, Pool, Provider};
 use aloft_worker::Worker;
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 /// Gives each pool on this machine the memory and threads that it does not name: an equal part for
@@ -46,10 +47,10 @@ pub fn start_worker(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello
 }
 
 fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result<Box<dyn Model>> {
-    let Replica { model, files, precision, batch, context, kv_pages } = replica;
+    let Replica { model, files, precision, kv_precision, batch, context, kv_pages } = replica;
     let source = mirror.map_or(Ok(files.source.clone()), |mirror| mirror.locate(files))?;
     let checkpoint = Checkpoint::open(&source, &Hub::from_env())?;
-    let footprint = Footprint::of(&checkpoint.architecture, *precision, *batch);
+    let footprint = Footprint::of(&checkpoint.architecture, *precision, *kv_precision, *batch);
     let weights =
         compute.load(&checkpoint, *precision, &Allotment { footprint, kv_pages: *kv_pages, context: *context })?;
     tracing::info!(
@@ -77,6 +78,14 @@ pub fn memory(asked: Option<u64>, workers: usize) -> Result<u64> {
         );
     }
     Ok(asked.unwrap_or(installed / 2 / workers as u64))
+}
+
+/// Each connection is an open file, and many systems start a process with room for only 1,024.
+pub fn allow_more_files() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!(%error, limit = limit.current, "cannot raise the limit on open files");
+    }
 }
 
 pub fn cores() -> usize {

@@ -49,6 +49,7 @@ pub struct Options {
 
 pub fn run(config: &Config, options: Options) -> Result<()> {
     let _flush_logs = logging::start(options.log_format);
+    crate::machine::allow_more_files();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(serve(&Watched::new(config.path()), &options));
     runtime.shutdown_background();

@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::{Architecture, Checkpoint, Estimate, GPUS, Hub, Load};
 use aloft_registry::{Model, parse_bytes, parse_name};
-use aloft_types::{Named, Precision};
+use aloft_types::{KvPrecision, Named, Precision};
 use anyhow::{Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
@@ -23,6 +23,9 @@ pub struct Options {
     /// The one that must fit --gpu or --memory [default: q8, a GGUF file's own, or the registry's]
     #[arg(long, value_parser = parse_name::<Precision>)]
     precision: Option<Precision>,
+    /// `q8` halves the KV cache [default: auto, or the registry's]
+    #[arg(long, value_parser = parse_name::<KvPrecision>)]
+    kv_precision: Option<KvPrecision>,
     /// Exit 1 unless it fits this GPU, such as L4 or H100
     #[arg(long, value_name = "NAME", value_parser = gpu, conflicts_with = "memory")]
     gpu: Option<(&'static str, u64)>,
@@ -66,7 +69,9 @@ fn size(model: &Model, options: &Options) -> Result<Findings> {
     ensure!(context <= longest, "the context is {context} tokens, but the model was trained for {longest}");
     let precision = Model::check_precision(&model.source, options.precision.unwrap_or(model.precision));
     let precision = precision.map_err(|problem| anyhow!("--precision {problem}"))?;
-    let asked = Load { precision, context, concurrency: options.concurrency as usize, batch: model.batch };
+    let kv_precision = options.kv_precision.unwrap_or(model.kv_precision);
+    let asked =
+        Load { precision, kv_precision, context, concurrency: options.concurrency as usize, batch: model.batch };
 
     let is_possible = |&&precision: &&Precision| Model::check_precision(&model.source, precision).is_ok();
     let loads = Precision::ALL.iter().filter(is_possible).map(|&precision| Load { precision, ..asked }).collect();

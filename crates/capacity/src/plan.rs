@@ -110,6 +110,7 @@ pub fn plan(
         candidates.chunks(2).flat_map(|two| both(simulate, [two.first(), two.get(1)])).flatten().collect();
     let merit = |mix: &Mix| (!mix.meets_slo, if mix.meets_slo { mix.monthly_usd } else { -mix.slo_attainment });
     mixes.sort_by(|a, b| merit(a).partial_cmp(&merit(b)).unwrap_or(std::cmp::Ordering::Equal));
+    mixes.dedup_by(|a, b| a.monthly_usd == b.monthly_usd);
     let best = mixes.remove(0);
     Ok(Plan {
         own_or_rent: comparisons(&setting, &best),
@@ -225,12 +226,9 @@ fn mix(setting: &Setting<'_>, run: &Run, profile_of: &impl Fn(&Pool<'_>) -> Stri
     }
 }
 
-/// Each reserved pool against the cheapest of each rented tier, request for request.
+/// Each reserved pool against each rented one, request for request.
 fn comparisons(setting: &Setting<'_>, best: &Mix) -> Vec<Comparison> {
-    let rented: Vec<usize> = [Tier::OnDemand, Tier::Spot]
-        .iter()
-        .filter_map(|&tier| setting.cheapest_first(&[tier]).first().copied())
-        .collect();
+    let rented = setting.cheapest_first(&[Tier::OnDemand, Tier::Spot]);
     let pairs = setting
         .cheapest_first(&[Tier::Reserved])
         .into_iter()

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use aloft_scheduler::Pace;
 use aloft_types::model::Speed;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,8 @@ pub struct Profile {
     pub overhead_ms: f64,
     pub batch_sequences: usize,
     pub batch_tokens: usize,
+    /// The time that a step with answers is held to, by reading less of other prompts: aloft's `slo.per_token`.
+    pub paced_step_ms: Option<f64>,
     /// `None` where it was never seen to run out.
     pub kv_tokens: Option<usize>,
     /// For a plan's check that the model fits: a GPU's name, or a size.
@@ -55,6 +58,7 @@ impl Profile {
         within("prompt_attention_us", self.prompt_attention_us, 0.0..=1e4)?;
         within("answer_attention_us", self.answer_attention_us, 0.0..=1e4)?;
         within("overhead_ms", self.overhead_ms, 0.0..=1e6)?;
+        within("paced_step_ms", self.paced_step_ms.unwrap_or(0.0), 0.0..=1e9)?;
         within("batch_tokens", self.batch_tokens as f64, 1.0..=1e6)?;
         within("batch_sequences", self.batch_sequences as f64, 1.0..=self.batch_tokens as f64)?;
         within("kv_tokens", self.kv_tokens() as f64, 2.0..=1e12)
@@ -99,6 +103,19 @@ impl Profile {
     /// No step is shorter than that of a lone answer: it reads all the weights too.
     pub fn step(&self, writing: f64, reading: f64) -> f64 {
         (writing + reading).max(self.step_ms[0].1 / 1e3)
+    }
+
+    /// About how much of a prompt a step reads beside so many answers.
+    pub(crate) fn chunk_beside(&self, answers: usize) -> usize {
+        let mut pace = Pace::default();
+        pace.observe(TRIAL_TOKENS, TRIAL_TOKENS, Duration::from_secs_f64(self.reading(0, TRIAL_TOKENS)));
+        self.budget(&pace, answers).saturating_sub(answers).max(1)
+    }
+
+    /// The tokens of a step that has so many answers.
+    pub(crate) fn budget(&self, pace: &Pace, answers: usize) -> usize {
+        let limit = self.paced_step_ms.filter(|_| answers > 0).map(|ms| Duration::from_secs_f64(ms / 1e3));
+        limit.map_or(usize::MAX, |limit| pace.budget(answers, limit)).min(self.batch_tokens)
     }
 
     /// What a worker would report when it loads the model.

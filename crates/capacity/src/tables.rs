@@ -21,7 +21,7 @@ pub fn percent(share: f64) -> String {
 }
 
 pub fn dollars(usd: f64) -> String {
-    format!("${usd:.*}", if usd < 100.0 { 2 } else { 0 })
+    if usd < 0.1 { format!("${}", figure(usd)) } else { format!("${usd:.*}", if usd < 100.0 { 2 } else { 0 }) }
 }
 
 pub fn latencies(summary: &Summary) -> Table {
@@ -38,9 +38,13 @@ pub fn latencies(summary: &Summary) -> Table {
 }
 
 pub fn trials(sweep: &Sweep) -> Table {
-    let row = |Trial { summary, meets_slo, .. }: &Trial| {
+    let row = |Trial { summary, meets_slo, generator_kept_up, .. }: &Trial| {
         let p99 = |spread: Option<Spread>| spread.map_or("-".into(), |spread| figure(spread.p99));
-        let verdict = if *meets_slo { "meets the SLO" } else { "misses it" };
+        let verdict = match (generator_kept_up, meets_slo) {
+            (false, _) => "was sent late",
+            (true, true) => "meets the SLO",
+            (true, false) => "misses it",
+        };
         let (rate, goodput) = (figure(summary.offered_per_second), figure(summary.goodput_per_second));
         vec![
             verdict.into(),
@@ -79,7 +83,12 @@ pub fn warnings(trial: &Trial) -> Vec<String> {
     });
     let batch =
         trial.batch_lines_per_second.map(|rate| format!("The batch beside it got {} lines a second.", figure(rate)));
-    errors.chain(first).chain(lag).chain(batch).collect()
+    let short =
+        (trial.short_answers > 0).then(|| format!("{} answers were shorter than was asked.", trial.short_answers));
+    let lumps = (trial.lumpy_answers > 0).then(|| {
+        format!("{} answers came many tokens at a time, so their time for each reads low.", trial.lumpy_answers)
+    });
+    errors.chain(first).chain(lag).chain(short).chain(lumps).chain(batch).collect()
 }
 
 pub fn policies(runs: &[(&str, Run)]) -> Table {

@@ -1,7 +1,7 @@
 //! What a model needs at each precision for a given load, and the nearest settings that fit a machine.
 
 use aloft_types::model::PAGE_TOKENS;
-use aloft_types::{BatchLimits, Precision};
+use aloft_types::{BatchLimits, KvPrecision, Precision};
 use bytesize::{GIB, MIB};
 
 use crate::{Architecture, Footprint, Task};
@@ -28,6 +28,7 @@ pub const GPUS: [(&str, u64); 11] = [
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Load {
     pub precision: Precision,
+    pub kv_precision: KvPrecision,
     pub context: usize,
     /// Sequences of that length, all at once.
     pub concurrency: usize,
@@ -53,7 +54,8 @@ impl Estimate {
 impl Load {
     pub fn estimate(&self, architecture: &Architecture) -> Estimate {
         let batch = architecture.batch(self.batch, self.context);
-        let Footprint { weights, scratch, kv_page } = Footprint::of(architecture, self.precision, batch);
+        let Footprint { weights, scratch, kv_page, .. } =
+            Footprint::of(architecture, self.precision, self.kv_precision, batch);
         // An encoder keeps nothing between steps.
         let tokens = if architecture.task() == Task::Generate {
             self.concurrency * self.context.next_multiple_of(PAGE_TOKENS)

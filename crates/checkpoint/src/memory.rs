@@ -2,7 +2,7 @@
 
 use aloft_types::arithmetic::BLOCK;
 use aloft_types::model::{LOGIT_ROWS, PAGE_TOKENS};
-use aloft_types::{BatchLimits, Named, Precision};
+use aloft_types::{BatchLimits, KvPrecision, Named, Precision};
 use bytesize::ByteSize;
 
 use crate::{Architecture, Body, Encodings, Task};
@@ -17,10 +17,17 @@ pub struct Footprint {
     /// Activations and logits of the largest step.
     pub scratch: u64,
     pub kv_page: u64,
+    /// Of each number in that page.
+    pub kv_bits: usize,
 }
 
 impl Footprint {
-    pub fn of(architecture: &Architecture, precision: Precision, batch: BatchLimits) -> Self {
+    pub fn of(
+        architecture: &Architecture,
+        precision: Precision,
+        kv_precision: KvPrecision,
+        batch: BatchLimits,
+    ) -> Self {
         let Architecture { hidden, vocabulary, kv_heads, head_dim, .. } = *architecture;
         let (qkv, mlp, logits) = match &architecture.body {
             Body::Decoder(decoder) => {
@@ -29,14 +36,17 @@ impl Footprint {
             }
             Body::Encoder(encoder) => (encoder.layers[0].qkv.rows(), encoder.layers[0].mlp.up.rows(), 0),
         };
-        // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache, and pad each head.
+        // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache. They pad each head, and
+        // give it a scale.
         let slots = (architecture.kv_layers() * kv_heads) | 1;
-        let kv_value_bytes = if precision == Precision::F32 { 4 } else { 2 };
+        let kv_bits = kv_precision.bits(precision);
+        let head_bytes = head_dim.next_multiple_of(BLOCK / 2) * kv_bits / 8 + size_of::<f32>();
         Self {
             weights: Encodings::new(architecture, precision).bytes(&architecture.linears())
                 + architecture.vector_bytes(),
             scratch: (4 * (batch.tokens * (4 * hidden + 2 * qkv + 2 * mlp) + logits)) as u64,
-            kv_page: (slots * 2 * head_dim.next_multiple_of(BLOCK / 2) * PAGE_TOKENS * kv_value_bytes) as u64,
+            kv_page: (slots * 2 * head_bytes * PAGE_TOKENS) as u64,
+            kv_bits,
         }
     }
 }
@@ -47,6 +57,7 @@ pub struct Demand<'a> {
     pub name: &'a str,
     pub architecture: &'a Architecture,
     pub precision: Precision,
+    pub kv_precision: KvPrecision,
     pub context: Option<usize>,
     /// A fixed size for the KV cache, in place of a share of the spare memory.
     pub kv_bytes: Option<u64>,
@@ -112,6 +123,7 @@ impl Demand<'_> {
         let footprint = Footprint::of(
             self.architecture,
             self.precision,
+            self.kv_precision,
             self.architecture.batch(self.batch, self.context.unwrap_or(longest)),
         );
         if let Some(context) = self.context.filter(|&context| context > longest) {
@@ -144,7 +156,7 @@ fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Misf
     let mut problem = format!("its memory is {}, and its models need {}", ByteSize(budget), ByteSize(needed));
     let mut remedies = vec![format!("set the pool's `memory = \"{}\"` on a machine that has it", rounded_up(needed))];
     for (demand, allotment) in demands.iter().zip(least) {
-        let (name, Footprint { weights, scratch, kv_page }) = (demand.name, allotment.footprint);
+        let (name, Footprint { weights, scratch, kv_page, .. }) = (demand.name, allotment.footprint);
         let [weights, scratch, kv] = [weights, scratch, allotment.kv_bytes()].map(ByteSize);
         let tokens = allotment.kv_pages * PAGE_TOKENS;
         problem += &format!("\n  `{name}`: weights {weights}, scratch {scratch}, KV cache {kv} for {tokens} tokens");

@@ -134,11 +134,13 @@ impl Sizing {
     }
 
     fn demand(&self, model: usize) -> Demand<'_> {
-        let (Model { name, precision, context, kv_cache_bytes, batch, .. }, architecture) = &self.models[model];
+        let (Model { name, precision, kv_precision, context, kv_cache_bytes, batch, .. }, architecture) =
+            &self.models[model];
         Demand {
             name,
             architecture,
             precision: *precision,
+            kv_precision: *kv_precision,
             context: *context,
             kv_bytes: *kv_cache_bytes,
             batch: *batch,

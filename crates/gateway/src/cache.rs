@@ -140,7 +140,12 @@ impl Flight {
 
     pub fn write(&self, events: &mut Vec<Event>) {
         if !events.is_empty() {
-            self.writer.send_modify(|transcript| transcript.events.append(events));
+            self.writer.send_modify(|transcript| {
+                if self.key.is_none() {
+                    transcript.forget_what_was_read();
+                }
+                transcript.events.extend(events.drain(..));
+            });
         }
     }
 

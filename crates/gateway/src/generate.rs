@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aloft_policy::fleet::{Ask, Prefixes};
 use aloft_policy::{Estimate, Size};
 use aloft_types::protocol::{Sequence, SequenceId};
-use aloft_types::{ApiError, DeviceTime, Input, NanoUsd, Request, Usage, Workload};
+use aloft_types::{ApiError, DeviceTime, Input, NanoUsd, Priority, Request, Usage, Workload};
 use tokio::time::Instant;
 
 use crate::cache::{Flight, KnownVector};
@@ -165,6 +165,7 @@ impl Generation<'_> {
                 model: model.version.id.clone(),
                 workload: Arc::clone(&workload.name),
                 priority: self.record.priority(),
+                per_token: (self.record.priority() != Priority::Background).then_some(model.settings.slo.per_token),
                 prompt: Arc::clone(&prompt.tokens),
                 generated: Vec::new(),
                 max_tokens: prompt.max_tokens,

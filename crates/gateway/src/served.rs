@@ -94,8 +94,9 @@ impl ServedModel {
     }
 
     pub(crate) fn cache_key(&self, workload: &str, question: impl serde::Serialize) -> cache::Key {
-        let Model { name, precision, tool_format, reasoning, .. } = &self.settings;
-        let model = (name, &self.identity, precision, self.context, tool_format.map(Named::name), reasoning);
+        let Model { name, precision, kv_precision, tool_format, reasoning, .. } = &self.settings;
+        let model =
+            (name, &self.identity, precision, kv_precision, self.context, tool_format.map(Named::name), reasoning);
         cache::key(workload, model, question)
     }
 
@@ -109,7 +110,8 @@ impl ServedModel {
 
     /// Changes whenever the model's answers on `host` could.
     pub(crate) fn fingerprint(&self, host: &Host) -> String {
-        let digest = blake3::hash(format!("{} {}", self.identity, host.hello.arithmetic).as_bytes()).to_hex();
+        let essence = format!("{} {} {}", self.identity, host.hello.arithmetic, self.settings.kv_precision.name());
+        let digest = blake3::hash(essence.as_bytes()).to_hex();
         format!("fp_{}_{}_{}", &digest[..12], self.settings.precision.name(), host.hello.kernels.name())
     }
 

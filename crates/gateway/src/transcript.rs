@@ -1,6 +1,9 @@
 //! An answer as a log of events, written once and read by any number of clients at their own pace.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use aloft_types::{ApiError, Candidate, ErrorKind, Event, TokenLogprob};
 use tokio::sync::watch;
@@ -17,7 +20,11 @@ pub struct Transcript {
     /// Set once the request has passed every check, and is with a worker.
     pub origin: Option<Origin>,
     /// A whole answer ends in [`Event::Done`].
-    pub events: Vec<Event>,
+    pub events: VecDeque<Event>,
+    /// Those before `events`.
+    forgotten: usize,
+    /// How far the latest reader has come.
+    read: AtomicUsize,
     pub failure: Option<ApiError>,
 }
 
@@ -38,6 +45,18 @@ impl Origin {
 }
 
 impl Transcript {
+    /// Only for an answer that no second client can come to read.
+    pub fn forget_what_was_read(&mut self) {
+        let read = *self.read.get_mut();
+        self.events.drain(..read - std::mem::replace(&mut self.forgotten, read));
+    }
+
+    fn event(&self, position: usize) -> Option<Event> {
+        let event = self.events.get(position - self.forgotten)?;
+        self.read.store(position + 1, Relaxed);
+        Some(event.clone())
+    }
+
     /// Token spellings are the vocabulary's, and are not counted.
     pub fn heap_bytes(&self) -> usize {
         let token = |token: &TokenLogprob| {
@@ -77,7 +96,7 @@ impl Reader {
     /// Nothing follows [`Event::Done`] or an error.
     pub async fn next(&mut self) -> Result<Event, ApiError> {
         let position = self.position;
-        let mut event = self.wait_for(|transcript| transcript.events.get(position).cloned()).await?;
+        let mut event = self.wait_for(|transcript| transcript.event(position)).await?;
         self.position += 1;
         if self.reused && position == 0 {
             self.record.note_first_token();

@@ -12,6 +12,7 @@ mod attention;
 mod matmul;
 mod memory;
 mod norm;
+mod peak;
 mod pool;
 mod simd;
 
@@ -19,6 +20,7 @@ use candle_core::{CpuStorage, Layout, Result, bail};
 
 pub use attention::{AttentionPlan, Heads, KvCache};
 pub use matmul::{Matrix, MatrixSource, Rows, Weights};
+pub use peak::Peak;
 pub use simd::Tier;
 
 use pool::Pool;

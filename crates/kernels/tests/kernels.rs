@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use aloft_kernels::{AttentionPlan, Cpu, Heads, KvCache, MatrixSource, Rows, Tier, Weights};
-use aloft_types::Precision;
 use aloft_types::arithmetic::{Attending, Encoding, Levels, Reach};
 use aloft_types::model::Chunk;
 use candle_core::{Device, Tensor};
@@ -114,28 +113,107 @@ fn a_files_own_levels_are_held_and_multiplied_exactly() {
     }
 }
 
+/// Each sequence is its pages and its rows of queries, keys and values. All but its last row are read first, one sequence
+/// at a time, and then the last rows of all together. Returns what those attend to.
+fn last_rows(cpu: &Cpu, cache: &mut KvCache, reach: Reach, sequences: &[(Vec<u32>, Tensor)]) -> Vec<Vec<f32>> {
+    let (tokens, length) = ([0; 1_000], |qkv: &Tensor| qkv.dim(0).unwrap() - 1);
+    let mut step = |chunks: &[Chunk], qkv: Tensor| {
+        let (plan, how) =
+            (AttentionPlan::new(cache, chunks).unwrap(), Attending { layer: 0, reach, scale: 0.2, rotations: &[] });
+        cpu.attention(&qkv, cache, how, &plan).unwrap().to_vec2().unwrap()
+    };
+    let (mut chunks, mut rows) = (Vec::new(), Vec::new());
+    for (pages, qkv) in sequences {
+        step(
+            &[Chunk { tokens: &tokens[..length(qkv)], start: 0, pages, logits: 0 }],
+            qkv.narrow(0, 0, length(qkv)).unwrap(),
+        );
+        chunks.push(Chunk { tokens: &[0], start: length(qkv), pages, logits: 0 });
+        rows.push(qkv.narrow(0, length(qkv), 1).unwrap());
+    }
+    step(&chunks, Tensor::cat(&rows, 0).unwrap())
+}
+
+fn random_rows(random: &mut fastrand::Rng, rows: usize, width: usize) -> Tensor {
+    Tensor::from_vec((0..rows * width).map(|_| random.f32() * 2.0 - 1.0).collect(), (rows, width), &Device::Cpu)
+        .unwrap()
+}
+
 #[test]
-fn an_f16_cache_attends_as_an_f32_one_does() {
+fn a_cache_of_any_width_attends_as_plain_arithmetic_does() {
     let mut random = fastrand::Rng::with_seed(9);
-    for (tier, dim) in Tier::available().into_iter().flat_map(|tier| [(tier, 2), (tier, 18), (tier, 80)]) {
-        let (cpu, heads, tokens) = (Cpu::new(tier, 2).unwrap(), Heads { query: 6, kv: 2, dim }, [0; 70]);
-        let values = (0..tokens.len() * 10 * dim).map(|_| random.f32() * 2.0 - 1.0);
-        let qkv = Tensor::from_iter(values, &Device::Cpu).unwrap().reshape((tokens.len(), ())).unwrap();
-        let [half, full] = [Precision::Q8, Precision::F32].map(|precision| {
-            let mut cache = KvCache::reserve(precision, 1, heads, 5).unwrap();
-            let chunk = Chunk { tokens: &tokens, start: 0, pages: &[3, 0, 4, 1, 2], logits: 0 };
-            let plan = AttentionPlan::new(&cache, &[chunk]).unwrap();
-            let how =
-                Attending { layer: 0, reach: Reach::Causal, scale: 0.2, rotations: &vec![0.7; tokens.len() * dim] };
-            cpu.attention(&qkv, &mut cache, how, &plan).unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap()
-        });
-        assert!(half != full && half.iter().zip(full).all(|(a, b)| (a - b).abs() < 1e-3), "{tier:?} {dim}");
+    for (dim, reach, is_extreme) in [
+        (2, Reach::Causal, false),
+        (18, Reach::Window(140), false),
+        (80, Reach::Causal, false),
+        (256, Reach::Causal, true),
+    ] {
+        // Rows that are all alike give the largest products that there can be.
+        let qkv = if is_extreme {
+            Tensor::full(-1f32, (300, 5 * dim), &Device::Cpu).unwrap()
+        } else {
+            random_rows(&mut random, 300, 5 * dim)
+        };
+        let (heads, seen) = (qkv.reshape((300, 5, dim)).unwrap(), reach.of(299, 300));
+        let cached = |head| {
+            heads
+                .narrow(0, seen.start, seen.len())
+                .unwrap()
+                .narrow(1, head, 1)
+                .unwrap()
+                .squeeze(1)
+                .unwrap()
+                .contiguous()
+                .unwrap()
+        };
+        let scores = heads.get(299).unwrap().narrow(0, 0, 3).unwrap().matmul(&cached(3).t().unwrap()).unwrap();
+        let weights = (scores * 0.2).unwrap().exp().unwrap();
+        let expected = weights.matmul(&cached(4)).unwrap().broadcast_div(&weights.sum_keepdim(1).unwrap()).unwrap();
+        let expected: Vec<f32> = expected.flatten_all().unwrap().to_vec1().unwrap();
+        for tier in Tier::available() {
+            for (bits, most) in [(32, 1e-5), (16, 1e-3), (8, 3e-3)] {
+                let mut cache = KvCache::reserve(bits, 1, Heads { query: 3, kv: 1, dim }, 19).unwrap();
+                let (cpu, pages) = (Cpu::new(tier, 2).unwrap(), Vec::from_iter((0..19).rev()));
+                // What a broken sequence leaves in a page does no harm.
+                let broken = Tensor::full(f32::NAN, (304, 5 * dim), &Device::Cpu).unwrap();
+                last_rows(&cpu, &mut cache, reach, &[(pages.clone(), broken)]);
+                let actual = last_rows(&cpu, &mut cache, reach, &[(pages, qkv.clone())]).concat();
+                assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < most), "{tier:?} {dim} {bits}");
+            }
+        }
+    }
+}
+
+#[test]
+fn sequences_that_share_pages_get_the_bits_that_they_get_alone() {
+    let mut random = fastrand::Rng::with_seed(10);
+    let (heads, prefix) = (Heads { query: 4, kv: 2, dim: 24 }, random_rows(&mut random, 288, 8 * 24));
+    let sequence = |(index, (shared, own)): (u32, (u32, usize))| {
+        let pages = (0..shared).chain(20 + 10 * index..30 + 10 * index).collect();
+        (
+            pages,
+            Tensor::cat(
+                &[prefix.narrow(0, 0, 16 * shared as usize).unwrap(), random_rows(&mut random, own, 8 * 24)],
+                0,
+            )
+            .unwrap(),
+        )
+    };
+    let sequences: Vec<_> = (0..).zip([(18, 5), (18, 140), (16, 1), (9, 30), (1, 2), (18, 20)]).map(sequence).collect();
+    for tier in Tier::available() {
+        for (bits, reach) in
+            [(8, Reach::Causal), (16, Reach::Causal), (16, Reach::Window(100)), (32, Reach::Window(200))]
+        {
+            let (cpu, mut cache) = (Cpu::new(tier, 2).unwrap(), KvCache::reserve(bits, 1, heads, 80).unwrap());
+            let alone: Vec<_> = sequences.chunks(1).flat_map(|one| last_rows(&cpu, &mut cache, reach, one)).collect();
+            assert_eq!(last_rows(&cpu, &mut cache, reach, &sequences), alone, "{tier:?} {bits} {reach:?}");
+        }
     }
 }
 
 #[test]
 fn a_plan_that_would_race_or_overrun_is_refused() {
-    let cache = KvCache::reserve(Precision::Q8, 1, Heads { query: 1, kv: 1, dim: 2 }, 4).unwrap();
+    let cache = KvCache::reserve(16, 1, Heads { query: 1, kv: 1, dim: 2 }, 4).unwrap();
     let chunk = |start, pages| Chunk { tokens: &[0], start, pages, logits: 0 };
     let refusal = |chunks: &[Chunk]| AttentionPlan::new(&cache, chunks).err().map(|e| e.to_string());
     assert_eq!(refusal(&[chunk(16, &[0, 1]), chunk(16, &[0, 2])]), None);

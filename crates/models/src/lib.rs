@@ -24,7 +24,7 @@ use plain::{Plain, Unbatched};
 use tuned::Tuned;
 
 /// Goes into `system_fingerprint`. Raise it with any change that alters a bit of any answer.
-pub const ARITHMETIC_VERSION: u32 = 1;
+pub const ARITHMETIC_VERSION: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -71,7 +71,7 @@ impl Compute {
     ) -> Result<Box<dyn Model>, Error> {
         self.supports(precision)?;
         let Some(cpu) = &self.0 else { return Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))) };
-        let backend = Tuned::new(Arc::clone(cpu), &checkpoint.architecture, precision, memory)?;
+        let backend = Tuned::new(Arc::clone(cpu), &checkpoint.architecture, memory)?;
         assemble(
             Loader { backend, checkpoint, encodings: Encodings::new(&checkpoint.architecture, precision) },
             memory.context,

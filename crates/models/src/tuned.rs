@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use aloft_checkpoint::{Allotment, Architecture, Linear, StoredTensor, Tensors};
 use aloft_kernels::{AttentionPlan, Cpu, Heads, KvCache, Matrix, MatrixSource, Rows, Weights};
-use aloft_types::Precision;
 use aloft_types::arithmetic::{Attending, Encoding};
 use aloft_types::model::Chunk;
 use candle_core::{Device, Error, Result, Tensor, bail};
@@ -19,9 +18,9 @@ pub struct Tuned {
 }
 
 impl Tuned {
-    pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, precision: Precision, memory: &Allotment) -> Result<Self> {
+    pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
         let heads = Heads { query: architecture.query_heads, kv: architecture.kv_heads, dim: architecture.head_dim };
-        let cache = KvCache::reserve(precision, architecture.kv_layers(), heads, memory.kv_pages)?;
+        let cache = KvCache::reserve(memory.footprint.kv_bits, architecture.kv_layers(), heads, memory.kv_pages)?;
         if cache.bytes() as u64 != memory.kv_bytes() {
             bail!("the KV cache takes {} bytes, but {} were counted for it", cache.bytes(), memory.kv_bytes());
         }

@@ -16,7 +16,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aloft_types::{BatchLimits, HourlyRate, Pool, Precision, Provider, Replication, Slo, Source, ToolFormat, Workload};
+use aloft_types::{
+    BatchLimits, HourlyRate, KvPrecision, Pool, Precision, Provider, Replication, Slo, Source, ToolFormat, Workload,
+};
 use jiff::civil::Time;
 
 pub use error::{Error, Problem};
@@ -71,6 +73,7 @@ pub struct Model {
     pub aliases: Vec<String>,
     pub source: Source,
     pub precision: Precision,
+    pub kv_precision: KvPrecision,
     pub context: Option<usize>,
     pub kv_cache_bytes: Option<u64>,
     pub batch: BatchLimits,
@@ -163,6 +166,7 @@ impl Model {
             name,
             aliases: Vec::new(),
             precision: source.default_precision(),
+            kv_precision: KvPrecision::Auto,
             source,
             context: None,
             kv_cache_bytes: None,

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{BatchLimits, Pool, Replication, Slo};
+use aloft_types::{BatchLimits, KvPrecision, Pool, Precision, Replication, Slo};
 
 use crate::pools::MAX_MACHINES;
 use crate::sections::Section;
@@ -18,6 +18,7 @@ pub const MODEL: Section = Section {
         "source",
         "revision",
         "precision",
+        "kv_precision",
         "context",
         "aliases",
         "pools",
@@ -68,10 +69,16 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         count(1..=tokens)(value)
             .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
     })?;
+    let precision = table.get("precision", |value| Model::check_precision(&default.source, name(value)?))?;
+    let kv_precision = table.get("kv_precision", |value| match (name(value)?, precision) {
+        (KvPrecision::Q8, Some(Precision::F32)) => {
+            Err(Problem::new("cannot be q8 beside f32 weights").hint("set `precision = \"bf16\"`, or lower"))
+        }
+        (kv_precision, _) => Ok(kv_precision),
+    })?;
     Ok(Model {
-        precision: table
-            .get("precision", |value| Model::check_precision(&default.source, name(value)?))?
-            .unwrap_or(default.precision),
+        precision: precision.unwrap_or(default.precision),
+        kv_precision: kv_precision.unwrap_or_default(),
         context: table.get("context", count(2..=1 << 26))?,
         kv_cache_bytes: table.get("kv_cache", bytes)?,
         batch: BatchLimits { tokens, sequences: sequences.unwrap_or(default.batch.sequences.min(tokens)) },

@@ -5,6 +5,7 @@
 //! or KV pages run out, a sequence gives up its own and is recomputed later.
 
 mod lane;
+mod pace;
 mod pages;
 mod preemption;
 mod sequence;
@@ -15,6 +16,8 @@ use std::sync::Arc;
 use aloft_types::model::{Chunk, PAGE_TOKENS};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{BatchLimits, Named, Priority, TokenId};
+
+pub use pace::Pace;
 
 use lane::Lanes;
 use pages::Pages;
@@ -132,11 +135,17 @@ impl Scheduler {
     /// Plans the next step, and from then on counts it as computed. The caller runs it, and then
     /// either pushes a token to or removes each sequence that it took to the end of its tokens.
     pub fn plan(&mut self) -> Vec<Planned> {
+        self.plan_within(self.limits.tokens)
+    }
+
+    /// [`Self::plan`], with a smaller budget for this step.
+    pub fn plan_within(&mut self, tokens: usize) -> Vec<Planned> {
+        let budget = tokens.min(self.limits.tokens);
         self.running.iter_mut().for_each(|sequence| sequence.newly_admitted = false);
         self.make_room();
-        let mut step = Step { plan: Vec::new(), budget: self.limits.tokens, blocked: false };
+        let mut step = Step { plan: Vec::new(), budget, blocked: false };
         for &priority in Priority::ALL {
-            let spent = self.limits.tokens - step.budget;
+            let spent = budget - step.budget;
             if priority == Priority::Background && spent > 0 {
                 step.budget = step.budget.min(SHARED_STEP_TOKENS.saturating_sub(spent));
             }
@@ -173,6 +182,11 @@ impl Scheduler {
     pub fn forget_pages(&mut self) {
         (0..self.running.len()).rev().for_each(|index| self.preempt(index));
         self.pages = Pages::new(self.pages.capacity());
+    }
+
+    /// The running sequences that need just one token.
+    pub fn answers(&self) -> impl Iterator<Item = SequenceId> {
+        self.running.iter().filter(|sequence| sequence.uncomputed() == 1).map(|sequence| sequence.id)
     }
 
     /// The highest priority that has a sequence.
@@ -226,7 +240,6 @@ impl Scheduler {
         answering.into_iter().for_each(|index| self.advance(index, 1, step));
     }
 
-    /// The running sequences that need just one token.
     fn answering(&self, priority: Priority) -> impl Iterator<Item = usize> {
         (0..self.running.len())
             .filter(move |&index| self.running[index].priority == priority && self.running[index].uncomputed() == 1)

@@ -293,3 +293,17 @@ fn an_encoders_texts_are_packed_whole_and_share_no_page() {
         [vec![40, 40], vec![40, 59, 1], vec![100]]
     );
 }
+
+#[test]
+fn the_budget_follows_the_time_that_steps_take() {
+    let (mut pace, millis) = (aloft_scheduler::Pace::default(), std::time::Duration::from_millis);
+    // Tokens grow dearer along a prompt, and then a new prompt begins.
+    for micros_each in (500..4_000).step_by(50).chain([500; 12]) {
+        let tokens = pace.budget(4, millis(100));
+        let time = std::time::Duration::from_micros(tokens as u64 * micros_each);
+        assert!(time <= millis(100), "{time:?} at {micros_each}");
+        pace.observe(tokens - 4, tokens, time);
+    }
+    assert!(pace.budget(4, millis(100)) > 160);
+    assert_eq!(pace.budget(40, millis(1)), 80);
+}

@@ -50,6 +50,7 @@ pub fn sequence(id: u64, prompt: &[TokenId], max_tokens: usize) -> Sequence {
         model: "m".into(),
         workload: "default".into(),
         priority: Priority::Interactive,
+        per_token: None,
         prompt: prompt.into(),
         generated: Vec::new(),
         max_tokens,

@@ -20,7 +20,7 @@ pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
 pub use off_peak::{OffPeak, Window};
 pub use pool::{Hardware, Pool, Programs, Provider, Tier, WhenIdle};
 pub use request::{Cut, Format, Input, Prompt, Request, Sampling, Texts};
-pub use settings::{BatchLimits, Kernels, Named, Precision, Replication, Slo, Source, Span};
+pub use settings::{BatchLimits, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.

@@ -7,10 +7,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Speed;
-use crate::{BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, Precision, Priority, Sampling, Source, TokenId};
+use crate::{
+    BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision, Priority, Sampling, Source,
+    TokenId,
+};
 
 /// Raise it with any change to a type in this file, or to one that they hold.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The gateway's first word.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -73,6 +76,7 @@ pub struct Replica {
     pub model: String,
     pub files: Files,
     pub precision: Precision,
+    pub kv_precision: KvPrecision,
     pub batch: BatchLimits,
     pub context: usize,
     pub kv_pages: usize,
@@ -114,6 +118,8 @@ pub struct Sequence {
     /// Workloads take turns on the engine, and share no cached prefix.
     pub workload: Arc<str>,
     pub priority: Priority,
+    /// While it is being answered, steps read no more of other prompts than fits in this.
+    pub per_token: Option<Duration>,
     pub prompt: Arc<[TokenId]>,
     /// Tokens generated so far. They count towards `max_tokens`.
     pub generated: Vec<TokenId>,

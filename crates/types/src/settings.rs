@@ -60,7 +60,7 @@ impl fmt::Display for Source {
     }
 }
 
-/// How weights are held in memory. The KV cache is f16, except at `F32`.
+/// How weights are held in memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
     Q4,
@@ -90,6 +90,36 @@ impl Named for Precision {
     }
 }
 
+/// How keys and values are held in memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvPrecision {
+    #[default]
+    Auto,
+    Q8,
+}
+
+impl KvPrecision {
+    /// Beside f32 weights nothing is rounded.
+    pub fn bits(self, weights: Precision) -> usize {
+        match (weights, self) {
+            (Precision::F32, _) => 32,
+            (_, Self::Auto) => 16,
+            (_, Self::Q8) => 8,
+        }
+    }
+}
+
+impl Named for KvPrecision {
+    const ALL: &[Self] = &[Self::Auto, Self::Q8];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Q8 => "q8",
+        }
+    }
+}
+
 /// Which code does the arithmetic.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kernels {
@@ -98,19 +128,21 @@ pub enum Kernels {
     Auto,
     Avx512Vnni,
     Avx2,
+    Neon,
     Portable,
     /// Plain candle operations: slow, and the standard that the others are tested against.
     Reference,
 }
 
 impl Named for Kernels {
-    const ALL: &[Self] = &[Self::Auto, Self::Avx512Vnni, Self::Avx2, Self::Portable, Self::Reference];
+    const ALL: &[Self] = &[Self::Auto, Self::Avx512Vnni, Self::Avx2, Self::Neon, Self::Portable, Self::Reference];
 
     fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx2 => "avx2",
+            Self::Neon => "neon",
             Self::Portable => "portable",
             Self::Reference => "reference",
         }

@@ -144,6 +144,7 @@ impl<'a> Subject<'a> {
                 model: String::new(),
                 workload: "".into(),
                 priority: Priority::default(),
+                per_token: None,
                 prompt: prompt[..].into(),
                 generated: Vec::new(),
                 max_tokens: self.answer_tokens,

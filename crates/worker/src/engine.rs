@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aloft_grammar::Constraint;
-use aloft_scheduler::{Arrival, Load, Planned, Scheduler};
+use aloft_scheduler::{Arrival, Load, Pace, Planned, Scheduler};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Speed, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, FinishReason, Priority};
@@ -16,6 +16,7 @@ pub struct Engine {
     model: Box<dyn Model>,
     work: Work,
     scheduler: Scheduler,
+    pace: Pace,
     generations: HashMap<SequenceId, Generation>,
 }
 
@@ -23,7 +24,7 @@ impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
         let scheduler = Scheduler::new(limits, kv_pages);
         let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
-        Self { work: model.work(), model, scheduler, generations: HashMap::new() }
+        Self { work: model.work(), model, scheduler, pace: Pace::default(), generations: HashMap::new() }
     }
 
     pub fn into_model(self) -> Box<dyn Model> {
@@ -79,7 +80,7 @@ impl Engine {
     /// as soon as `outranked` says that work has come which outranks its highest priority.
     pub fn step(&mut self, send: &mut impl FnMut(Report), outranked: &mut impl FnMut(Priority) -> bool) {
         let started = Instant::now();
-        let plan = self.scheduler.plan();
+        let plan = self.scheduler.plan_within(self.budget());
         let Some(priority) = plan.iter().map(|planned| planned.priority).min() else { return };
         let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
         send(plan.iter().filter_map(start).collect());
@@ -107,11 +108,21 @@ impl Engine {
         };
 
         let work: Vec<u64> = chunks.iter().map(|chunk| self.work.of(chunk)).collect();
-        for (planned, share) in plan.iter().zip(shares(started.elapsed(), &work)) {
+        let (time, lengths) = (started.elapsed(), plan.iter().map(|planned| planned.positions.len()));
+        if matches!(pass, Ok(Pass::Complete)) {
+            self.pace.observe(lengths.clone().filter(|&length| length > 1).sum(), lengths.sum(), time);
+        }
+        for (planned, share) in plan.iter().zip(shares(time, &work)) {
             report.push((planned.id, Update::Used(self.generations[&planned.id].spent(&planned.positions, share))));
         }
         self.apply(&plan, pass, outcomes, &mut report);
         send(report);
+    }
+
+    /// The tokens that the next step has time for.
+    fn budget(&self) -> usize {
+        let limits = || self.scheduler.answers().filter_map(|id| self.generations[&id].per_token());
+        limits().min().map_or(usize::MAX, |limit| self.pace.budget(limits().count(), limit))
     }
 
     fn apply(

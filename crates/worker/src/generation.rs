@@ -27,6 +27,10 @@ impl Generation {
         Self { sampler: Sampler::new(&sequence), sequence, constraint, started: false }
     }
 
+    pub fn per_token(&self) -> Option<Duration> {
+        self.sequence.per_token
+    }
+
     /// Something to report the first time that the sequence is in a step, which begins at `position`.
     pub fn start(&mut self, position: usize) -> Option<(SequenceId, Update)> {
         let started = Update::Started { cached_tokens: position.min(self.sequence.prompt.len()) };

@@ -79,3 +79,16 @@ fn a_sequence_that_can_never_fit_fails_and_the_rest_finish() {
     assert!(matches!(end(&report, 0), (Ending::Failed(_), Duration::ZERO)));
     assert!((1..12).all(|id| end(&report, id).0 == Ending::Finished(FinishReason::Length)));
 }
+
+#[test]
+fn a_prompt_is_read_in_small_chunks_only_beside_an_answer_that_has_no_time_for_more() {
+    for (per_token, chunks) in [(Some(Duration::ZERO), 10), (Some(Duration::from_secs(3_600)), 1), (None, 1)] {
+        let model = Scripted::babbling();
+        let (controls, mut engine) = (model.controls(), engine(model, 64));
+        engine.start(Sequence { per_token, ..sequence(0, &[97; 200], 40) }, None, &mut Report::new());
+        engine.step(&mut drop, &mut |_| false);
+        run(&mut engine, [sequence(1, &[98; 160], 1)]);
+        let steps = controls.steps();
+        assert_eq!((&steps[0][..], steps.iter().filter(|step| step.len() == 2).count()), (&[200][..], chunks));
+    }
+}

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aloft_capacity::load::{self, Server, Sweep, Target, Trial};
+use aloft_capacity::load::{self, Server, Settings, Sweep, Target, Trial};
 use aloft_capacity::tables::{self, figure};
 use aloft_capacity::traffic::Arrivals;
 use aloft_capacity::{Scenario, html};
@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::{TrafficOptions, check_writable, text, write};
-use crate::{Config, data_dir, output};
+use crate::{Config, data_dir, machine, output};
 
 /// Between two lines of progress, where they cannot replace each other.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -40,6 +40,9 @@ pub struct Options {
     /// In place of arrivals, this many clients that each ask again at once
     #[arg(long, value_name = "N", conflicts_with_all = ["rate", "arrivals", "sweep"])]
     concurrency: Option<usize>,
+    /// Those clients stop after so many requests in all
+    #[arg(long, value_name = "N")]
+    requests: Option<usize>,
     /// Find the highest rate that meets the SLO, and save a profile of the worker. Each trial lasts --duration
     #[arg(long, conflicts_with = "rate")]
     sweep: bool,
@@ -75,6 +78,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let mut scenario = options.scenario.as_deref().map_or(Ok(Scenario::default()), Scenario::read)?;
     scenario.traffic.arrivals = options.arrivals.unwrap_or(scenario.traffic.arrivals);
     scenario.traffic.concurrency = options.concurrency.or(scenario.traffic.concurrency);
+    scenario.traffic.requests = options.requests.or(scenario.traffic.requests);
     options.traffic.apply(config, &mut scenario)?;
     ensure!(
         !(options.sweep && scenario.batch.is_some()),
@@ -89,25 +93,24 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let target =
         Target { url, key, model, is_chat: options.chat, ignore_eos: !options.no_ignore_eos, timeout: options.timeout };
     let (hourly_usd, progress) = (options.hourly_usd.map(HourlyRate::usd), Progress::new());
+    let is_interrupted = Cell::new(false);
+    machine::allow_more_files();
     let (server, trial, sweep) = tokio::runtime::Runtime::new()?.block_on(async {
         let (server, progress) = (Arc::new(Server::connect(target).await?), &|line: &str| progress.show(line));
         if !options.sweep {
-            let trial = load::run(&server, &scenario, hourly_usd, progress).await?;
+            let interrupt = async { is_interrupted.set(tokio::signal::ctrl_c().await.is_ok()) };
+            let trial = load::run(&server, &scenario, hourly_usd, progress, interrupt).await?;
             return Ok((server, trial, None));
         }
-        let known = registry
-            .models
-            .iter()
-            .find(|model| model.name == server.model)
-            .map_or(BatchLimits::default(), |model| model.batch);
-        let sweep = load::sweep(
-            &server,
-            &scenario,
-            options.batch_tokens.map_or(known.tokens, |tokens| tokens as usize),
-            hourly_usd,
-            progress,
-        )
-        .await?;
+        let known = registry.models.iter().find(|model| model.name == server.model);
+        let usual_tokens = known.map_or(BatchLimits::default(), |model| model.batch).tokens;
+        let settings = Settings {
+            batch_tokens: options.batch_tokens.map_or(usual_tokens, |tokens| tokens as usize),
+            paced_step_ms: known
+                .filter(|_| options.batch_tokens.is_none())
+                .map(|model| model.slo.per_token.as_secs_f64() * 1e3),
+        };
+        let sweep = load::sweep(&server, &scenario, settings, hourly_usd, progress).await?;
         let heading = format!("# Measured by `aloft loadtest --sweep`, on {:?}.\n", server.model);
         write(&options.profile, &(heading + &toml::to_string(&sweep.profile)?))?;
         let trial = sweep.best().or(sweep.trials.first()).context(sweep.explanation.clone())?.clone();
@@ -127,6 +130,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     } else {
         output::print(&as_text(&title, options, &trial, sweep.as_ref()))?;
     }
+    ensure!(!is_interrupted.get(), "it was interrupted, and the requests in flight are left out");
     ensure!(trial.meets_slo, "the SLO was not met: {}", scenario.slo);
     Ok(())
 }

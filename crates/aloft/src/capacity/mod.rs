@@ -62,6 +62,7 @@ struct TrafficOptions {
     /// The share of requests that must meet the SLO [default: 0.99]
     #[arg(long, value_name = "SHARE")]
     attainment: Option<f64>,
+    /// The same one gives the same arrivals and lengths
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
@@ -130,7 +131,9 @@ impl TrafficOptions {
                 .arrivals(query.since.unwrap_or(Timestamp::MIN), self.ledger_model.as_deref(), MAX_LEDGER_REQUESTS)
                 .await?)
         })?;
-        let first = arrivals.first().context("the ledger has no generated answers from that time")?.0;
+        let model = self.ledger_model.as_ref().map(|model| format!(" by `{model}`")).unwrap_or_default();
+        let first =
+            arrivals.first().with_context(|| format!("the ledger has no generated answers{model} from that time"))?.0;
         let shot = |&(at, input, output): &(Timestamp, u64, u64)| Shot {
             due: at.duration_since(first).as_secs_f64(),
             input_tokens: input as usize,

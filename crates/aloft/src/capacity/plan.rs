@@ -5,9 +5,9 @@ use std::time::Duration;
 use aloft_capacity::plan::{Comparison, Holding, Mix, Plan, plan};
 use aloft_capacity::tables::{dollars, figure, percent};
 use aloft_capacity::{ModelFiles, Profile};
-use aloft_checkpoint::{Architecture, Checkpoint, Hub, Load};
+use aloft_checkpoint::{Architecture, Checkpoint, GPUS, Hub, Load};
 use aloft_ledger::report::Query;
-use aloft_types::{BatchLimits, Named, Precision, Span, Tier};
+use aloft_types::{BatchLimits, KvPrecision, Named, Precision, Span, Tier};
 use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
 use jiff::Timestamp;
@@ -31,6 +31,15 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         anyhow::Ok((Checkpoint::describe(&config.model(source)?.1.source, &Hub::from_env())?, *precision))
     };
     let (model, slo) = (scenario.model.as_ref().map(describe).transpose()?, scenario.slo);
+    for (name, gpu) in scenario.profiles.iter().filter_map(|(name, profile)| {
+        Some((name, profile.gpu.as_ref().filter(|_| model.is_some() && profile.memory.is_none())?))
+    }) {
+        let known = GPUS.map(|(name, _)| name).join(", ");
+        ensure!(
+            size::gpu(gpu).is_ok(),
+            "profile `{name}` has gpu = {gpu:?}; aloft knows {known}, and any other needs `memory`"
+        );
+    }
     let measured = measured_utilization(config, &options.traffic)?;
     let plan = plan(scenario, spot_trace.as_deref(), |profile, longest| {
         model.as_ref().map_or(Ok(()), |(model, precision)| fit(model, *precision, profile, longest))
@@ -66,13 +75,14 @@ fn fit(architecture: &Architecture, precision: Precision, profile: &mut Profile,
         ));
     }
     let batch = BatchLimits { tokens: profile.batch_tokens, sequences: profile.batch_sequences };
-    let one = Load { precision, context: longest, concurrency: 1, batch }.estimate(architecture);
+    let one = Load { precision, kv_precision: KvPrecision::Auto, context: longest, concurrency: 1, batch }
+        .estimate(architecture);
     let spare = memory.checked_sub(one.total()).ok_or_else(|| {
         format!(
-            "at {} the model needs {} for the longest request, and it has {}",
+            "at {} the model needs {} for the longest request, which is {} more than it has",
             precision.name(),
             ByteSize(one.total()),
-            ByteSize(memory)
+            ByteSize(one.total() - memory)
         )
     })?;
     profile.kv_tokens =

@@ -1,6 +1,5 @@
 //! `aloft simulate`.
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,11 +7,14 @@ use aloft_capacity::simulate::{Policy, Setting};
 use aloft_capacity::{html, tables};
 use aloft_registry::parse_name;
 use aloft_types::{Named, Span};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{FleetOptions, TrafficOptions, check_writable, text, write};
 use crate::{Config, output};
+
+/// Past this, the search for a fleet that is large enough would be long, and tell nothing.
+const MAX_HOPELESS_SHARE: f64 = 0.5;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -32,10 +34,17 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
     options.html.iter().try_for_each(|path| check_writable(path))?;
     let setting = Setting::new(&scenario, spot_trace.as_deref())?;
+    let hopeless = setting.hopeless_share();
+    let why = format!(
+        "{:.0}% of requests are too long for any pool's `kv_tokens`, or to be read within `first_token`",
+        hopeless * 100.0
+    );
+    ensure!(hopeless < MAX_HOPELESS_SHARE, why);
+    if hopeless > 1.0 - scenario.slo.attainment {
+        eprintln!("No fleet can meet the SLO: {why}.");
+    }
     let run = |policy: &Policy| {
-        if std::io::stderr().is_terminal() {
-            eprintln!("simulating {}", policy.name());
-        }
+        eprintln!("simulating {}", policy.name());
         (policy.name(), policy.run(&setting))
     };
     let runs: Vec<_> = Policy::ALL

@@ -10,12 +10,12 @@ use aloft_registry::{Model, parse_name, parse_rate};
 use aloft_text::ModelText;
 use aloft_types::arithmetic::Encoding;
 use aloft_types::model::Model as Weights;
-use aloft_types::{BatchLimits, HourlyRate, Named, Precision, Provider};
+use aloft_types::{BatchLimits, HourlyRate, KvPrecision, Named, Precision, Provider};
 use aloft_verify::{Case, Outcome, Subject, parse_cases, sample_cases};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::{Config, machine, output, startup};
-use report::{Limits, Report, Row};
+use report::{Limits, Report, Row, label};
 
 const MAX_PROMPTS_BYTES: u64 = 64 << 20;
 
@@ -32,6 +32,9 @@ pub struct Options {
     /// The precisions to try [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_name::<Precision>)]
     precision: Vec<Precision>,
+    /// Those of the KV cache to try with each, such as auto,q8 [default: the model's own]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_name::<KvPrecision>)]
+    kv_precision: Vec<KvPrecision>,
     /// The longest answer
     #[arg(long, value_name = "N", default_value_t = 48, value_parser = clap::value_parser!(u16).range(1..=4096))]
     max_tokens: u16,
@@ -51,6 +54,9 @@ struct Candidate {
     checkpoint: Checkpoint,
     text: ModelText,
 }
+
+/// Of the weights, and of the KV cache.
+type Precisions = (Precision, KvPrecision);
 
 /// This machine.
 struct Bench {
@@ -114,8 +120,9 @@ fn measure(
     };
 
     // Most models are published in bf16, so little is lost where f32 does not fit.
-    let fits = |&precision: &Precision| bench.allot(model, precision, own_subject.longest()).is_ok();
-    let full = [Precision::F32].into_iter().find(fits).unwrap_or(Precision::Bf16);
+    let fits =
+        |&precision: &Precision| bench.allot(model, (precision, KvPrecision::Auto), own_subject.longest()).is_ok();
+    let full = ([Precision::F32].into_iter().find(fits).unwrap_or(Precision::Bf16), KvPrecision::Auto);
     let (weights, memory, batch) = bench.load(model, full, own_subject.longest())?;
     let (reference, outcome) =
         own_subject.set_reference(weights, batch, memory.kv_pages).map_err(|error| anyhow!(error))?;
@@ -130,14 +137,17 @@ fn measure(
         Task::Rerank => true,
     };
     let is_worth_trying =
-        |&precision: &Precision| other.is_some() || (precision != full && precision != Precision::F32);
-    for precision in precisions.into_iter().filter(is_worth_trying) {
-        let (weights, memory, batch) = bench.load(tried, precision, subject.longest())?;
+        |&precisions: &Precisions| other.is_some() || (precisions != full && precisions.0 != Precision::F32);
+    let caches =
+        if options.kv_precision.is_empty() { &[tried.settings.kv_precision] } else { &options.kv_precision[..] };
+    let pairs = precisions.into_iter().flat_map(|precision| caches.iter().map(move |&cache| (precision, cache)));
+    for precisions in pairs.filter(is_worth_trying) {
+        let (weights, memory, batch) = bench.load(tried, precisions, subject.longest())?;
         let outcome = subject
             .compare(weights, batch, memory.kv_pages, &reference, is_comparable)
             .map_err(|error| anyhow!(error))?;
-        let is_judged = !options.precision.is_empty() || precision == tried.settings.precision;
-        rows.push(tried.row(precision, &memory, outcome, is_judged));
+        let is_judged = !options.precision.is_empty() || precisions.0 == tried.settings.precision;
+        rows.push(tried.row(precisions, &memory, outcome, is_judged));
     }
     Ok(rows)
 }
@@ -192,10 +202,11 @@ impl Candidate {
             .map_err(|problem| anyhow!(problem))
     }
 
-    fn row(&self, precision: Precision, memory: &Allotment, outcome: Outcome, is_judged: bool) -> Row {
+    fn row(&self, (precision, kv_precision): Precisions, memory: &Allotment, outcome: Outcome, is_judged: bool) -> Row {
         Row {
             model: self.settings.name.clone(),
             precision,
+            kv_precision,
             weights_bytes: memory.footprint.weights,
             outcome,
             is_judged,
@@ -207,7 +218,7 @@ impl Bench {
     fn allot(
         &self,
         Candidate { settings, checkpoint, .. }: &Candidate,
-        precision: Precision,
+        (precision, kv_precision): Precisions,
         context: usize,
     ) -> Result<Allotment> {
         let Model { name, batch, .. } = settings;
@@ -215,6 +226,7 @@ impl Bench {
             name,
             architecture: &checkpoint.architecture,
             precision,
+            kv_precision,
             context: Some(context),
             kv_bytes: None,
             batch: *batch,
@@ -225,16 +237,16 @@ impl Bench {
     fn load(
         &self,
         candidate: &Candidate,
-        precision: Precision,
+        precisions: Precisions,
         longest: usize,
     ) -> Result<(Box<dyn Weights>, Allotment, BatchLimits)> {
         let Candidate { settings, checkpoint, .. } = candidate;
-        eprintln!("Running {} at {}.", settings.name, precision.name());
-        let memory = self.allot(candidate, precision, longest)?;
+        eprintln!("Running {} at {}.", settings.name, label(precisions.0, precisions.1));
+        let memory = self.allot(candidate, precisions, longest)?;
         // The context that it is served with, since that can choose its rope.
         let served = Allotment { context: settings.context.unwrap_or(checkpoint.architecture.max_context), ..memory };
         Ok((
-            self.compute.load(checkpoint, precision, &served)?,
+            self.compute.load(checkpoint, precisions.0, &served)?,
             memory,
             checkpoint.architecture.batch(settings.batch, longest),
         ))

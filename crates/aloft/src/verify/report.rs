@@ -1,6 +1,6 @@
 //! Judging the rows, and printing them.
 
-use aloft_types::{HourlyRate, Named, NanoUsd, Precision};
+use aloft_types::{HourlyRate, KvPrecision, Named, NanoUsd, Precision};
 use aloft_verify::Outcome;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
@@ -42,6 +42,7 @@ pub struct Report {
 pub struct Row {
     pub model: String,
     pub precision: Precision,
+    pub kv_precision: KvPrecision,
     pub weights_bytes: u64,
     pub outcome: Outcome,
     /// The exit code depends on it.
@@ -65,9 +66,16 @@ fn brief(number: f64) -> f64 {
     format!("{number:.3e}").parse().unwrap_or(number)
 }
 
+pub fn label(precision: Precision, kv_precision: KvPrecision) -> String {
+    match kv_precision {
+        KvPrecision::Auto => precision.name().into(),
+        KvPrecision::Q8 => format!("{} with q8 KV", precision.name()),
+    }
+}
+
 impl Row {
     fn name(&self) -> String {
-        format!("{} at {}", self.model, self.precision.name())
+        format!("{} at {}", self.model, label(self.precision, self.kv_precision))
     }
 
     fn divergence(&self) -> Option<f64> {
@@ -108,7 +116,7 @@ impl Report {
     /// The smallest that is good enough, or else the reference.
     fn recommendation(&self) -> &Row {
         let good = self.rows[1..].iter().filter(|row| row.fault(self.standard(row)).is_none());
-        good.min_by_key(|row| row.weights_bytes).unwrap_or(&self.rows[0])
+        good.min_by_key(|row| (row.weights_bytes, row.kv_precision.bits(row.precision))).unwrap_or(&self.rows[0])
     }
 
     /// The user's limits, or else the usual ones. Another model is judged by its answers where it can be.
@@ -136,7 +144,7 @@ impl Report {
         let cells = |(index, row): (usize, &Row)| {
             vec![
                 row.model.clone(),
-                row.precision.name().into(),
+                label(row.precision, row.kv_precision),
                 row.divergence()
                     .map_or(if index == 0 { "reference" } else { "-" }.into(), |divergence| format!("{divergence:.5}")),
                 percent(row.top_1()),
@@ -179,6 +187,7 @@ impl Report {
             json!({
                 "model": row.model,
                 "precision": row.precision.name(),
+                "kv_precision": row.kv_precision.name(),
                 "divergence": row.divergence(),
                 "top1": row.top_1(),
                 "same_answers": row.outcome.same_answers,
@@ -188,13 +197,14 @@ impl Report {
                 "usd_per_million_tokens": self.cost_per_million(row).map(NanoUsd::usd),
             })
         };
+        let Row { model, precision, kv_precision, .. } = self.recommendation();
         json!({
             "ok": self.verdict().is_ok(),
             "prompts": self.prompts,
             "caveats": self.caveats,
             "reference": entry(&self.rows[0]),
             "rows": self.rows[1..].iter().map(entry).collect::<Value>(),
-            "recommended": { "model": self.recommendation().model, "precision": self.recommendation().precision.name() },
+            "recommended": { "model": model, "precision": precision.name(), "kv_precision": kv_precision.name() },
         })
     }
 }

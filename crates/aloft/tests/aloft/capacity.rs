@@ -51,6 +51,10 @@ fn a_load_test_counts_what_the_ledger_does_and_can_replay_it() {
         [row["requests"].as_f64(), Some(number("requests") * 3.0 + 2.0)]
     );
 
+    let counted =
+        report(folder, &format!("loadtest --concurrency 2 --requests 5 --input-tokens 4 --output-tokens 4 {PATIENT}"));
+    assert!(counted["requests"] == 5 && counted["short_answers"] == 0, "{counted}");
+
     let (missed, complaint) = failure(
         folder,
         "loadtest --concurrency 3 --duration 200ms --input-tokens 4 --output-tokens 4 --first-token 1us --chat",
@@ -139,6 +143,12 @@ fn simulate_reports_each_policy() {
     ] {
         assert!(printed.contains("Simulated, not measured") && printed.contains("clairvoyant"));
     }
+}
+
+#[test]
+fn traffic_that_no_machine_could_serve_is_refused_at_once() {
+    let (_, complaint) = failure(project("").path(), &format!("simulate {TWO_WEEKS} --input-tokens 100000"));
+    assert!(complaint.contains("100% of requests are too long"), "{complaint}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
 use aloft_models::Compute;
 use aloft_testkit::{reference, sequence};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, Kernels, Precision, Priority, Sampling};
+use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, Priority, Sampling};
 use aloft_worker::Engine;
 
 fn engine(
@@ -17,8 +17,11 @@ fn engine(
     limits: BatchLimits,
     kv_pages: usize,
 ) -> Engine {
-    let memory =
-        Allotment { footprint: Footprint::of(&checkpoint.architecture, precision, limits), kv_pages, context: 0 };
+    let memory = Allotment {
+        footprint: Footprint::of(&checkpoint.architecture, precision, KvPrecision::Auto, limits),
+        kv_pages,
+        context: 0,
+    };
     let model = Compute::new(Kernels::Auto, threads).unwrap().load(checkpoint, precision, &memory).unwrap();
     Engine::new(model, limits, kv_pages)
 }

@@ -35,6 +35,14 @@ fn precisions_are_ranked_on_real_weights_and_a_limit_sets_the_exit_code() {
 }
 
 #[test]
+fn an_8_bit_kv_cache_is_shown_beside_the_usual_one() {
+    let project = project(&format!("{POOL}[models.m]\nsource = '.'"));
+    let report = json_of(project.path(), &["verify", "m", "--precision", "bf16", "--kv-precision", "auto,q8"]);
+    let [usual, small] = [0, 1].map(|row| report["rows"][row]["divergence"].as_f64().unwrap());
+    assert!(usual < small && small < 0.01 && report["recommended"]["kv_precision"] == "q8", "{report}");
+}
+
+#[test]
 fn another_model_or_an_encoder_is_compared_too() {
     let other = aloft_testkit::tiny::folder(&serde_json::json!({}), 5);
     let project = project(&format!("{POOL}[models.m]\nsource = '.'"));

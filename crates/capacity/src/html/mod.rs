@@ -28,9 +28,18 @@ pub fn load_test(title: &str, objective: &Objective, trial: &Trial, sweep: Optio
             .map(|usd| ("", format!("${}", tables::figure(usd)), "for a million tokens".into())),
     );
 
+    let each = |tokens: u64| tokens / (summary.requests - summary.failed).max(1);
+    let traffic = format!(
+        "{} requests in {:.0} s, of {} tokens in and {} out on average.",
+        summary.requests,
+        summary.seconds,
+        each(summary.input_tokens),
+        each(summary.output_tokens)
+    );
     let (mut notes, mut charts, mut listed) =
-        (vec![format!("Measured. The SLO is {objective}.")], Vec::new(), vec![tables::latencies(summary)]);
+        (vec![format!("Measured. The SLO is {objective}."), traffic], Vec::new(), vec![tables::latencies(summary)]);
     if let Some(sweep) = sweep {
+        cards.insert(0, ("", sweep.max_rate.map_or("-".into(), tables::figure), "a second, at most".into()));
         notes.push(tables::verdict(sweep));
         charts.extend(by_rate(sweep, objective));
         listed.insert(0, tables::trials(sweep));
@@ -41,7 +50,12 @@ pub fn load_test(title: &str, objective: &Objective, trial: &Trial, sweep: Optio
             trial.outcomes.iter().filter(move |outcome| outcome.error.is_none() && objective.is_met(outcome) == is_met)
         };
         let points = |is_met| answered(is_met).filter_map(|outcome| Some((outcome.due, time(outcome)? * 1e3)));
-        let series = vec![Series::dots("within", BLUE, points(true)), Series::dots("outside", ORANGE, points(false))];
+        let failed = trial.outcomes.iter().filter(|outcome| outcome.error.is_some()).map(|outcome| (outcome.due, 0.0));
+        let series = vec![
+            Series::dots("within", BLUE, points(true)),
+            Series::dots("outside", ORANGE, points(false)),
+            Series::dots("failed", RED, failed),
+        ];
         chart(title, "seconds into the test", series, limit.map(|limit| limit * 1e3))
     };
     charts.push(over_time("First token, ms", Some(objective.first_token), |outcome| Some(outcome.first_token)));
@@ -70,7 +84,12 @@ pub fn simulation(title: &str, objective: &Objective, runs: &[(&str, Run)]) -> S
             charts.push(chart(&format!("Requests a second, under {name}"), "hours", series, None));
         }
         let tier = |name, colour, count: fn(&Sample) -> usize| {
-            Series::line(name, colour, timeline.iter().map(|sample| (hours(sample), count(sample) as f64)))
+            let is_used = timeline.iter().any(|sample| count(sample) > 0);
+            Series::line(
+                name,
+                colour,
+                timeline.iter().filter(|_| is_used).map(|sample| (hours(sample), count(sample) as f64)),
+            )
         };
         let series = vec![
             tier("always on", GREEN, |sample| sample.reserved),

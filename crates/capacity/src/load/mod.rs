@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 pub use server::{Reading, Server, Target};
-pub use sweep::{Limit, Sweep, sweep};
+pub use sweep::{Limit, Settings, Sweep, sweep};
 
 use crate::{Objective, Outcome, Scenario, Summary, Tally};
 
@@ -25,6 +25,8 @@ const MAX_REQUESTS: usize = 5_000_000;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// A generator that sends later than this share of `slo.first_token` is what is being measured.
 const LAG_SHARE: f64 = 0.1;
+/// Any timer may be this many seconds late.
+const USUAL_LAG: f64 = 0.02;
 /// A client that has been refused waits this long, or it would ask as fast as it can.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -39,6 +41,10 @@ pub struct Trial {
     /// How late 99% of requests were sent, at most.
     pub generator_lag_ms: f64,
     pub generator_kept_up: bool,
+    /// Though `ignore_eos` was asked for.
+    pub short_answers: usize,
+    /// They came many tokens to a chunk.
+    pub lumpy_answers: usize,
     /// The server's own words for the first failure.
     pub first_error: Option<String>,
     /// Lines of the batch beside it that were answered, each second.
@@ -47,12 +53,13 @@ pub struct Trial {
     pub outcomes: Vec<Outcome>,
 }
 
-/// `hourly_usd` prices the server, in place of its replies' own costs.
+/// `hourly_usd` prices the server, in place of its replies' own costs. `stop` ends the test with the requests that have ended.
 pub async fn run(
     server: &Arc<Server>,
     scenario: &Scenario,
     hourly_usd: Option<f64>,
     progress: Progress<'_>,
+    stop: impl Future,
 ) -> Result<Trial> {
     let (rates, period) = scenario.traffic.rates(scenario.seconds());
     let is_within = scenario.traffic.concurrency.is_some() || rates.iter().sum::<f64>() * period <= MAX_REQUESTS as f64;
@@ -61,8 +68,14 @@ pub async fn run(
         Some(batch) => Some(background::start(server, batch, scenario).await?),
         None => None,
     };
-    let readings = send(server, scenario, progress).await;
-    let trial = Trial::of(readings, scenario.slo, scenario.seconds(), hourly_usd);
+    let mut readings = Vec::new();
+    let ran_its_time = tokio::select! {
+        () = send(server, scenario, progress, &mut readings) => scenario.traffic.requests != Some(readings.len()),
+        _ = stop => false,
+    };
+    let last_end = readings.iter().map(|reading| reading.outcome.due + reading.outcome.last_token).fold(0.0, f64::max);
+    let seconds = if ran_its_time { scenario.seconds() } else { last_end };
+    let trial = Trial::of(readings, scenario.slo, seconds, hourly_usd);
     let batch_lines_per_second = match batch {
         Some(batch) => Some(batch.stop(server).await?),
         None => None,
@@ -77,14 +90,18 @@ impl Trial {
         lags.sort_by(f64::total_cmp);
         let lag = lags.get(lags.len() * 99 / 100).copied().unwrap_or(0.0);
         let first_error = readings.iter().find_map(|reading| reading.complaint.clone());
+        let count = |is: fn(&&Reading) -> bool| readings.iter().filter(is).count();
+        let (short_answers, lumpy_answers) = (count(|reading| reading.is_short), count(|reading| reading.is_lumpy));
         let outcomes: Vec<Outcome> = readings.into_iter().map(|reading| reading.outcome).collect();
         let summary =
             Tally::of(objective, &outcomes).summary(duration, |seconds| Some(hourly_usd? * seconds / 3_600.0));
         Self {
             meets_slo: summary.slo_attainment >= objective.attainment,
             generator_lag_ms: lag * 1e3,
-            generator_kept_up: lag <= objective.first_token * LAG_SHARE,
+            generator_kept_up: lag <= (objective.first_token * LAG_SHARE).max(USUAL_LAG),
             batch_lines_per_second: None,
+            short_answers,
+            lumpy_answers,
             first_error,
             summary,
             outcomes,
@@ -93,15 +110,14 @@ impl Trial {
 }
 
 /// Each request goes when it is due, whatever has become of the others. With `concurrency`, it is due when a client is free.
-async fn send(server: &Arc<Server>, scenario: &Scenario, progress: Progress<'_>) -> Vec<Reading> {
+async fn send(server: &Arc<Server>, scenario: &Scenario, progress: Progress<'_>, readings: &mut Vec<Reading>) {
     let (traffic, duration, salt, origin) = (&scenario.traffic, scenario.seconds(), fastrand::u64(..), Instant::now());
     let shots = if traffic.concurrency.is_some() {
         Box::new(traffic.sizes(scenario.seed))
     } else {
         traffic.shots(scenario.seed, duration)
     };
-    let (mut shots, mut running, mut readings) =
-        (shots.take(MAX_REQUESTS).peekable(), JoinSet::new(), Vec::<Reading>::new());
+    let (mut shots, mut running) = (shots.take(traffic.requests.unwrap_or(MAX_REQUESTS)).peekable(), JoinSet::new());
     let (mut ticks, mut missed) = (tokio::time::interval(PROGRESS_INTERVAL), 0);
     loop {
         let now = origin.elapsed().as_secs_f64();
@@ -134,7 +150,7 @@ async fn send(server: &Arc<Server>, scenario: &Scenario, progress: Progress<'_>)
                 let (ended, in_flight) = (readings.len(), running.len());
                 progress(&format!("{:.0} of {duration:.0} s: {ended} ended, {missed} outside the SLO, {in_flight} in flight", origin.elapsed().as_secs_f64()));
             }
-            else => return readings,
+            else => return,
         }
     }
 }

@@ -5,7 +5,6 @@ use anyhow::{Result, bail};
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::server::median;
 use super::{Progress, Reading, Server};
 use crate::traffic::Shot;
 use crate::{Outcome, Profile};
@@ -21,6 +20,7 @@ const SLOWEST_STEP: f64 = 0.5;
 /// A crowd's answers last about this long, so that all its requests overlap.
 const CROWD_SECONDS: f64 = 1.5;
 const LONG_CROWD: usize = 4;
+const TRIES: usize = 3;
 
 /// `batch_tokens` cannot be seen from outside.
 pub async fn profile(
@@ -63,12 +63,12 @@ async fn pass(server: &Server, usual_prompt: usize, batch_tokens: usize, progres
     let (mut step_ms, mut seats, mut step) = (Vec::new(), None, 0.05);
     for size in CROWDS {
         progress(&format!("timing {size} answers at once"));
-        let readings = match crowd(server, size, 4, ((CROWD_SECONDS / step) as usize).clamp(16, 256)).await {
+        let readings = match crowd(server, size, 4, ((CROWD_SECONDS / step) as usize).clamp(24, 256)).await {
             Err(_) if size > 1 => break,
             readings => readings?,
         };
         let together = most_at_once(readings.iter().map(|reading| &reading.outcome), |_| 1);
-        seats = (together < size * 3 / 4 + 1 && size > 1).then_some(together.max(size / 2));
+        seats = (together < readings.len() * 3 / 4 + 1 && size > 1).then_some(together.max(size / 2));
         step = usual_gap(&readings).max(2e-5);
         step_ms.extend((seats.unwrap_or(size) > size / 2).then_some((seats.unwrap_or(size), step * 1e3)));
         if seats.is_some() || step > SLOWEST_STEP {
@@ -85,6 +85,7 @@ async fn pass(server: &Server, usual_prompt: usize, batch_tokens: usize, progres
         overhead_ms: overhead * 1e3,
         batch_sequences: seats.unwrap_or(largest.max(BatchLimits::default().sequences)).min(batch_tokens),
         batch_tokens,
+        paced_step_ms: None,
         kv_tokens: None,
         gpu: None,
         memory: None,
@@ -111,17 +112,29 @@ pub fn most_at_once<'a>(outcomes: impl Iterator<Item = &'a Outcome>, weight: imp
     edges.iter().fold((0, 0), |(sum, most), (_, change)| (sum + change, most.max(sum + change))).1 as usize
 }
 
+/// Those that were answered, which are most of them.
 async fn crowd(server: &Server, size: usize, input_tokens: usize, output_tokens: usize) -> Result<Vec<Reading>> {
-    let (shot, origin) = (Shot { input_tokens, output_tokens, ..Shot::default() }, Instant::now());
-    let readings = join_all((0..size).map(|_| server.ask(&shot, origin, 0))).await;
-    if let Some(complaint) = readings.iter().find_map(|reading| reading.complaint.as_ref()) {
-        bail!("a request of {input_tokens} tokens in and {output_tokens} out failed: {complaint}");
+    let (shot, mut complaint) = (Shot { input_tokens, output_tokens, ..Shot::default() }, None);
+    for _ in 0..TRIES {
+        let origin = Instant::now();
+        let mut readings = join_all((0..size).map(|_| server.ask(&shot, origin, 0))).await;
+        complaint = readings.iter().find_map(|reading| reading.outcome.error.clone().zip(reading.complaint.clone()));
+        readings.retain(|reading| reading.complaint.is_none());
+        if readings.len() * 4 >= size * 3 {
+            return Ok(readings);
+        }
     }
-    Ok(readings)
+    let (kind, words) = complaint.unwrap_or_default();
+    bail!("requests of {input_tokens} tokens in and {output_tokens} out keep failing: {kind}: {words}")
 }
 
 fn usual_gap(readings: &[Reading]) -> f64 {
     median(&mut readings.iter().map(|reading| reading.usual_gap).collect::<Vec<_>>())
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
 }
 
 /// The terms of `a + b·x + c·x²` through three points. Noise may not make any of them negative.

@@ -18,6 +18,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const IDLE_LIMIT: Duration = Duration::from_secs(4);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 const TRIAL_WORDS: [usize; 2] = [2, 22];
+/// For each chunk. Fewer could be the bytes of one character.
+const LUMPY_TOKENS: usize = 4;
 
 #[derive(Debug, Clone)]
 pub struct Target {
@@ -47,8 +49,11 @@ pub struct Reading {
     pub outcome: Outcome,
     /// How late the generator was in sending it.
     pub lag: f64,
-    /// The median time between two chunks.
+    /// The mean time between two chunks in the second half of the answer, when prompts that came with it have been read.
     pub usual_gap: f64,
+    pub is_short: bool,
+    /// Its chunks had several tokens each.
+    pub is_lumpy: bool,
     /// The server's own words, for a request that failed.
     pub complaint: Option<String>,
 }
@@ -114,7 +119,10 @@ impl Server {
         let (error, complaint) = timeout(self.target.timeout, reading).await.unwrap_or_else(late).err().unzip();
 
         let count = |path: &str| usage.pointer(path).and_then(Value::as_u64).map(|count| count.min(1 << 32) as usize);
-        let mut gaps: Vec<f64> = times.windows(2).map(|two| two[1] - two[0]).collect();
+        let usual_gap = match &times[times.len() / 2..] {
+            later @ [first, .., last] => (last - first) / (later.len() - 1) as f64,
+            _ => 0.0,
+        };
         let outcome = Outcome {
             due: shot.due,
             first_token: times.first().copied().unwrap_or_else(elapsed),
@@ -125,7 +133,9 @@ impl Server {
             cost_usd: usage["cost"].as_f64(),
             error,
         };
-        Reading { outcome, lag, usual_gap: median(&mut gaps), complaint }
+        let is_short = complaint.is_none() && outcome.output_tokens < shot.output_tokens;
+        let is_lumpy = outcome.output_tokens > LUMPY_TOKENS * times.len().max(1);
+        Reading { outcome, lag, usual_gap, is_short, is_lumpy, complaint }
     }
 
     /// It is sampled with no seed, so that no cache of answers can have it.
@@ -156,11 +166,6 @@ impl Server {
         serde_json::from_slice(&body)
             .with_context(|| format!("{} answered with something other than JSON", self.target.url))
     }
-}
-
-pub fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(0.0)
 }
 
 /// A chunk that only names the role is none. One that only ends the answer is, if no text came before it.

@@ -21,6 +21,13 @@ const HELD_BACK: f64 = 1.6;
 /// The trials may correct the probes by at most this factor.
 const MAX_CORRECTION: f64 = 2.0;
 
+/// What a profile has that cannot be seen from outside.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub batch_tokens: usize,
+    pub paced_step_ms: Option<f64>,
+}
+
 #[derive(Debug, Serialize)]
 pub struct Sweep {
     /// The requests a second that were sent in the fastest trial to meet the SLO.
@@ -53,19 +60,22 @@ impl Sweep {
 pub async fn sweep(
     server: &Arc<Server>,
     scenario: &Scenario,
-    batch_tokens: usize,
+    Settings { batch_tokens, paced_step_ms }: Settings,
     hourly_usd: Option<f64>,
     progress: Progress<'_>,
 ) -> Result<Sweep> {
     let usual_prompt = scenario.traffic.sizes(0).take(100).map(|shot| shot.input_tokens).sum::<usize>() / 100;
     let mut profile = probe::profile(server, usual_prompt, batch_tokens, progress).await?;
+    profile.paced_step_ms = paced_step_ms;
     let mut rate = throughput(&scenario.traffic, &profile, scenario.seed) * FIRST_SHARE;
     let (mut passing, mut failing, mut trials) = (None, None::<f64>, Vec::new());
     while trials.len() < MAX_TRIALS
         && passing.zip(failing).is_none_or(|(passing, failing): (f64, f64)| failing > passing * PRECISION)
     {
-        let (steady, heading) = (at_rate(scenario, rate), format!("trial {} at {rate:.2} a second", trials.len() + 1));
-        let readings = send(server, &steady, &|line| progress(&format!("{heading}, {line}"))).await;
+        let (steady, heading) =
+            (at_rate(scenario, rate), format!("trial {} at about {rate:.2} a second", trials.len() + 1));
+        let mut readings = Vec::new();
+        send(server, &steady, &|line| progress(&format!("{heading}, {line}")), &mut readings).await;
         let trial = Trial::of(readings, scenario.slo, steady.seconds(), hourly_usd);
         if trial.summary.requests == 0 {
             break;
@@ -152,7 +162,8 @@ fn diagnose(trial: &Trial, scenario: &Scenario, profile: &mut Profile) -> (Limit
         outcome.input_tokens.saturating_sub(outcome.cached_tokens)
     });
     let reading: f64 = answered().map(|outcome| profile.reading(outcome.cached_tokens, unread(outcome))).sum();
-    let shared_steps: usize = answered().map(|outcome| unread(outcome).div_ceil(profile.batch_tokens) + 1).sum();
+    let shared_steps: usize =
+        answered().map(|outcome| unread(outcome).div_ceil(profile.chunk_beside(streams)) + 1).sum();
     let tokens = most_at_once(answered(), |outcome| {
         outcome.input_tokens - outcome.cached_tokens.min(outcome.input_tokens) + outcome.output_tokens
     });

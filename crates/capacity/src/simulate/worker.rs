@@ -4,9 +4,11 @@
 //! start, so none is preempted.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
 use aloft_policy::Ticket;
 use aloft_policy::fleet::JobId;
+use aloft_scheduler::Pace;
 
 use crate::Profile;
 use crate::traffic::{Prefix, Shot};
@@ -38,6 +40,7 @@ pub struct Stint {
 
 pub struct Worker<'a> {
     profile: &'a Profile,
+    pace: Pace,
     waiting: VecDeque<Request>,
     reading: Vec<Request>,
     /// The next to end is last.
@@ -84,9 +87,10 @@ impl Stint {
 
 impl<'a> Worker<'a> {
     pub fn new(profile: &'a Profile) -> Self {
-        let (waiting, reading, writing, blocks) = Default::default();
+        let (pace, waiting, reading, writing, blocks) = Default::default();
         Self {
             profile,
+            pace,
             waiting,
             reading,
             writing,
@@ -129,7 +133,8 @@ impl<'a> Worker<'a> {
     /// Plans the next stint, unless there is no work.
     pub fn begin(&mut self, now: f64) -> Option<Stint> {
         let answers = self.writing.len();
-        let (mut budget, mut reading, mut index) = (self.profile.batch_tokens - answers, 0.0, 0);
+        let most = self.profile.budget(&self.pace, answers);
+        let (mut budget, mut reading, mut index) = (most - answers, 0.0, 0);
         while budget > 0 && (index < self.reading.len() || self.admit()) {
             let request = &mut self.reading[index];
             request.chunk = request.unread().min(budget);
@@ -139,7 +144,8 @@ impl<'a> Worker<'a> {
         let steps = if index > 0 { 1 } else { self.writing.last()?.last_step - self.steps };
         let positions = self.positions as f64 + (answers as u64 * (steps - 1)) as f64 / 2.0;
         let each = self.profile.step(self.profile.writing(answers, positions), reading);
-        self.stint = Some(Stint { began: now, each, steps, tokens: self.profile.batch_tokens - budget });
+        self.pace.observe(most - answers - budget, most - budget, Duration::from_secs_f64(each));
+        self.stint = Some(Stint { began: now, each, steps, tokens: most - budget });
         self.stint
     }
 

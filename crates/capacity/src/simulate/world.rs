@@ -27,8 +27,9 @@ const MAX_QUEUE: usize = 256;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long the last answers may take.
 const LAST_ANSWERS: f64 = 3_600.0;
-/// Traffic that needs more is given time for machines to boot before anything is counted.
+/// Before anything is counted, machines have time to boot, and those that only a cold start needed have time to go.
 const WARM_UP_BOOTS: f64 = 5.0;
+const WARM_UP_IDLE_TIMEOUTS: f64 = 2.0;
 
 /// Who decides how many machines there are. Admission and routing are aloft's under both.
 pub enum Scaler {
@@ -76,7 +77,9 @@ impl<'a> World<'a> {
             Service { name: "model".into(), replication: Replication::default(), slo: setting.objective.slo(), seats };
         let pools = setting.pools.iter().map(|pool| (policy_pool(pool, matches!(scaler, Scaler::Aloft)), shape(pool)));
         let rented = used().filter(|pool| pool.offer.tier != Tier::Reserved);
-        let start = rented.map(|pool| pool.offer.boot * WARM_UP_BOOTS).fold(0.0, f64::max);
+        let warm_up =
+            |pool: &Pool<'_>| [pool.offer.boot * WARM_UP_BOOTS, pool.offer.idle_timeout * WARM_UP_IDLE_TIMEOUTS];
+        let start = rented.flat_map(warm_up).fold(0.0, f64::max);
         Self {
             now: 0.0,
             fleet: Fleet::new(pools.collect(), vec![service], None, 0, Timestamp::UNIX_EPOCH),

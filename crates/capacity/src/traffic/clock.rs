@@ -12,6 +12,7 @@ const DAY: f64 = 86_400.0;
 const SERIAL_DAYS: std::ops::Range<f64> = 30_000.0..70_000.0;
 /// So many times on whole minutes, with some the same, have lost their seconds.
 const TELLING_ROWS: usize = 20;
+const ROUNDED: &str = "its times have lost their seconds; format the column as yyyy-mm-dd hh:mm:ss.000";
 
 /// Whole seconds, and a fraction: one `f64` would round the gaps.
 type Moment = (i64, f64);
@@ -41,16 +42,8 @@ impl Clock {
 
     /// Seconds since the earliest.
     pub fn finish(self) -> Result<Vec<f64>> {
-        let first = self.numbers.iter().copied().fold(f64::INFINITY, f64::min);
         if self.dates.is_empty() {
-            let is_serial = self.numbers.iter().all(|days| SERIAL_DAYS.contains(days) && days - first < 400.0)
-                && self.numbers.iter().any(|days| days.fract() != 0.0);
-            let unit = match first {
-                _ if is_serial => DAY,
-                1e11.. => 1e-3,
-                _ => 1.0,
-            };
-            return Ok(self.numbers.iter().map(|number| (number - first) * unit).collect());
+            return self.seconds_of_numbers();
         }
         let times = match [0, 1].map(|order| self.since_earliest(order)) {
             [Some(one), Some(other)] if one != other => {
@@ -62,8 +55,30 @@ impl Clock {
         let is_rounded = times.len() >= TELLING_ROWS
             && times.iter().all(|time| time % 60.0 == 0.0)
             && times.windows(2).any(|two| two[0] == two[1]);
-        ensure!(!is_rounded, "its times have lost their seconds; format the column as yyyy-mm-dd hh:mm:ss.000");
+        ensure!(!is_rounded, ROUNDED);
         Ok(times)
+    }
+
+    /// Their size tells their unit.
+    fn seconds_of_numbers(&self) -> Result<Vec<f64>> {
+        let (numbers, first) = (&self.numbers, self.numbers.iter().copied().fold(f64::INFINITY, f64::min));
+        let are_multiples = |of: f64| numbers.iter().all(|number| (number / of - (number / of).round()).abs() < 1e-6);
+        let is_serial = numbers.iter().all(|days| SERIAL_DAYS.contains(days) && days - first < 400.0);
+        let unit = match first {
+            _ if is_serial && !are_multiples(1.0) => DAY,
+            1e17.. => 1e-9,
+            1e14.. => 1e-6,
+            1e11.. => 1e-3,
+            _ => 1.0,
+        };
+        ensure!(
+            unit != DAY || !are_multiples(1e-4),
+            "its times are seconds, or day numbers that have lost theirs; start them from 0, or write them as dates"
+        );
+        // A spreadsheet saves a long number as it shows it, such as 1.70016E+12.
+        let is_cut = first >= 1e9 && are_multiples(1e3 / unit) && numbers.windows(2).any(|two| two[0] == two[1]);
+        ensure!(!is_cut, ROUNDED);
+        Ok(numbers.iter().map(|number| (number - first) * unit).collect())
     }
 
     fn since_earliest(&self, order: usize) -> Option<Vec<f64>> {

@@ -57,6 +57,8 @@ pub struct Traffic {
     pub burstiness: f64,
     /// In place of arrivals: this many clients, each of which asks again as soon as it is answered.
     pub concurrency: Option<usize>,
+    /// Those clients stop after so many in all.
+    pub requests: Option<usize>,
     /// Shares of `rate`, one for each `curve_step`. It repeats.
     pub curve: Vec<f64>,
     #[serde(deserialize_with = "fields::seconds")]
@@ -82,6 +84,7 @@ impl Default for Traffic {
             start_rate: 0.0,
             burstiness: 3.0,
             concurrency: None,
+            requests: None,
             curve: Vec::new(),
             curve_step: 3_600.0,
             input_tokens: Lengths::Fixed(128),
@@ -102,6 +105,8 @@ impl Traffic {
         within("start_rate", self.start_rate, 0.0..=1e5)?;
         within("burstiness", self.burstiness, 0.1..=20.0)?;
         within("concurrency", self.concurrency.unwrap_or(1) as f64, 1.0..=10_000.0)?;
+        within("requests", self.requests.unwrap_or(1) as f64, 1.0..=5e6)?;
+        ensure!(self.requests.is_none() || self.concurrency.is_some(), "`requests` needs `concurrency`");
         within("curve_step", self.curve_step, 1.0..=1e8)?;
         self.curve.iter().try_for_each(|&share| within("curve", share, 0.0..=100.0))?;
         ensure!(self.curve.is_empty() || self.curve.iter().any(|&share| share > 0.0), "the `curve` is zero throughout");
@@ -124,7 +129,7 @@ impl Traffic {
         let arrivals = if self.arrivals == Arrivals::Ramp { Arrivals::Poisson } else { self.arrivals };
         let traced = self.replay.as_ref().and_then(|shots| Some(shots.len() as f64 / shots.last()?.due.max(1.0)));
         let speed = traced.map_or(self.speed, |own| rate / own);
-        Self { arrivals, rate, speed, concurrency: None, curve: Vec::new(), ..self.clone() }
+        Self { arrivals, rate, speed, concurrency: None, requests: None, curve: Vec::new(), ..self.clone() }
     }
 
     /// Those that are due within `duration`, in order.

@@ -58,6 +58,14 @@ fn a_trace_that_has_lost_something_is_refused_with_the_cause() {
 }
 
 #[test]
+fn a_number_is_a_time_only_where_its_unit_is_plain() {
+    let read = |[first, second]: [&str; 2]| requests(format!("{HEADER}{first},1,1\n{second},1,1\n"));
+    assert_eq!(read(["1700160000000000", "1700160002500000"]), read(["0", "2.5"]));
+    assert!(read(["1.70016E+12", "1.70016E+12"]).unwrap_err().contains("lost their seconds"));
+    assert!(read(["45050.995", "45074.4"]).unwrap_err().contains("start them from 0"));
+}
+
+#[test]
 fn demand_and_spot_files_take_the_same_variants() {
     for variant in
         ["start_seconds,share_of_peak\n0,0.365\n1200,1\n", "Load\nStart seconds;Share of peak\n1.200;100 %\n0;0,365\n"]

@@ -1,6 +1,6 @@
 use aloft_checkpoint::{Allotment, Architecture, Demand, Footprint, Load, allot};
 use aloft_testkit::tiny;
-use aloft_types::{BatchLimits, Precision};
+use aloft_types::{BatchLimits, KvPrecision, Precision};
 use bytesize::{GIB, MIB};
 use serde_json::json;
 
@@ -18,6 +18,7 @@ fn demand(architecture: &Architecture) -> Demand<'_> {
         name: "m",
         architecture,
         precision: Precision::Q8,
+        kv_precision: KvPrecision::Auto,
         context: None,
         kv_bytes: None,
         batch: BatchLimits::default(),
@@ -66,7 +67,7 @@ fn a_misfit_gives_the_numbers_and_settings_that_do_fit() {
             .problem
             .contains("trained for 131072")
     );
-    assert!(allot(&[Demand { kv_bytes: Some(GIB), ..long }], 900 * GIB).unwrap_err().remedy.contains("context = 8160"));
+    assert!(allot(&[Demand { kv_bytes: Some(GIB), ..long }], 900 * GIB).unwrap_err().remedy.contains("context = 8032"));
 }
 
 #[test]
@@ -77,8 +78,9 @@ fn q4_takes_at_most_five_and_a_half_bits_however_much_of_a_model_is_its_vocabula
             "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": tied,
         });
         let architecture = Architecture::from_config(tiny::config(&sizes)).unwrap();
-        let bits = Footprint::of(&architecture, Precision::Q4, BatchLimits::default()).weights as f64 * 8.0
-            / architecture.parameters() as f64;
+        let bits =
+            Footprint::of(&architecture, Precision::Q4, KvPrecision::Auto, BatchLimits::default()).weights as f64 * 8.0
+                / architecture.parameters() as f64;
         assert!((5.0..=5.5).contains(&bits), "{bits} with {sizes}");
     }
 }
@@ -86,7 +88,13 @@ fn q4_takes_at_most_five_and_a_half_bits_however_much_of_a_model_is_its_vocabula
 #[test]
 fn the_nearest_settings_fit_and_could_not_be_any_nearer() {
     let architecture = architecture();
-    let asked = Load { precision: Precision::Bf16, context: 8192, concurrency: 8, batch: BatchLimits::default() };
+    let asked = Load {
+        precision: Precision::Bf16,
+        kv_precision: KvPrecision::Auto,
+        context: 8192,
+        concurrency: 8,
+        batch: BatchLimits::default(),
+    };
     let total = |load: Load| load.estimate(&architecture).total();
     let [lower, fewer, shorter] = asked.nearest(&architecture, 22 * GIB)[..] else { panic!() };
     assert!(

@@ -47,10 +47,19 @@ pub(super) struct Layout {
 impl Dispatcher {
     /// The version of a model with these settings, which must have a `context`. It is given no memory yet.
     pub(crate) fn enlist(&self, settings: &Model, manifest: &Manifest) -> Arc<Version> {
-        let Model { name, precision, context, kv_cache_bytes, batch, pools, .. } = settings;
+        let Model { name, precision, kv_precision, context, kv_cache_bytes, batch, pools, .. } = settings;
         let essence = format!(
             "{:?}",
-            (&manifest.identity, &manifest.files.source, precision, context, kv_cache_bytes, batch, pools)
+            (
+                &manifest.identity,
+                &manifest.files.source,
+                precision,
+                kv_precision,
+                context,
+                kv_cache_bytes,
+                batch,
+                pools
+            )
         );
         let id = format!("{name}@{}", &blake3::hash(essence.as_bytes()).to_hex()[..8]);
         let State { layout, fleet, .. } = &mut *self.state.lock();
@@ -171,6 +180,7 @@ impl Layout {
             model: id.clone(),
             files: files.clone(),
             precision,
+            kv_precision: settings.kv_precision,
             batch,
             context,
             kv_pages: *link.kv_pages.get(&slot)?,

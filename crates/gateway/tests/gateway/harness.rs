@@ -27,7 +27,7 @@ pub const COMPLETIONS: &str = "/v1/completions";
 /// The model's context, and all that its KV cache holds.
 pub const CONTEXT: usize = 512;
 /// In a server's settings, it makes room for the default tool prompt, a byte to a token.
-pub const ROOMY: &str = "context = 4096\nkv_cache = '4 MiB'\n";
+pub const ROOMY: &str = "context = 4096\nkv_cache = '4608 KiB'\n";
 
 /// The pool costs a dollar a second, so before any request has ended, the gateway expects a token to
 /// cost a tenth of a cent.
@@ -89,7 +89,7 @@ impl Server {
         static SERVERS: AtomicUsize = AtomicUsize::new(0);
         let pool = format!("[pools.test{}]", SERVERS.fetch_add(1, Ordering::Relaxed));
         let price = if settings.contains("# no price") { "" } else { "hourly_usd = 3600" };
-        let room = format!("context = {CONTEXT}\nkv_cache = '96 KiB'");
+        let room = format!("context = {CONTEXT}\nkv_cache = '108 KiB'");
         let model = format!(
             "source = 'unused'\naliases = ['org/alias']\n{}",
             if settings.contains(ROOMY) { "" } else { &room }

@@ -1,244 +1,316 @@
-//! The attention of one task's queries: scores, softmax, then the weighted sum of values.
+//! The attention of one task's queries, a *span* of pages at a time: scores, softmax so far, and the weighted sum of values.
 //!
-//! Every sum runs in dimension or position order within its own lane, and a position that a query
-//! may not see adds exactly zero. So a query's result is the same whichever queries share its tile.
+//! Spans start at fixed positions, every sum runs in order within its own lane, and a position that a query may not see
+//! adds exactly zero. So a query's result is the same whichever queries share its tile.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use aloft_types::model::{PAGE_TOKENS, PageId};
+use bytemuck::{Zeroable, zeroed_vec};
 
-use super::Task;
-use super::cache::Square;
+use super::Head;
+use super::cache::Half;
+use super::number::Number;
+use super::plan::Run;
 use crate::memory::Divided;
-use crate::simd::{
-    CACHE_LINE, Element, Kernel, LANES, Lanes, MAX_TILE_ROWS, MAX_TILE_WIDTH, Simd, prefetch, with_const_rows,
-};
+use crate::simd::{CACHE_LINE, Kernel, LANES, Lanes, MAX_TILE_ROWS, MAX_TILE_WIDTH, Simd, prefetch, with_const_rows};
 
-/// How many pages ahead of the one being summed its values are fetched.
-const VALUES_AHEAD: usize = 3;
+/// Few enough to stay in the nearest cache while every tile reads them.
+const SPAN_PAGES: usize = 8;
+const SPAN_TOKENS: usize = SPAN_PAGES * PAGE_TOKENS;
 
-pub struct Attend<'a, E> {
-    pub task: Task<'a>,
-    pub cache: &'a [Square<E>],
+pub struct Attend<'a, N> {
+    pub head: Head<'a>,
+    /// No other task has these for this head.
+    pub runs: &'a [Run],
+    pub cache: &'a [Lanes],
     pub output: &'a Divided<'a, f32>,
+    pub number: PhantomData<N>,
 }
 
-#[derive(Clone, Default)]
-struct Query {
-    row: usize,
-    head: usize,
-    /// Counted from the first page that its run sees.
+struct Query<'a, N: Number> {
+    /// In the output.
+    offset: usize,
     visible: Range<usize>,
+    vector: &'a [[N::Operand; LANES]],
+    /// From a product with `vector` to a score.
+    scale: f32,
+    /// Softmax so far: the highest score, and the weights and weighted values on that score's scale.
+    highest: f32,
+    weights: Lanes,
+    values: &'a mut [Lanes],
 }
 
-impl<E: Element> Kernel for Attend<'_, E> {
+/// One span's keys and values. Past its `pages`, the last is repeated.
+struct Span<'a, N: Number> {
+    start: usize,
+    pages: usize,
+    keys: [Half<'a, N>; SPAN_PAGES],
+    values: [Half<'a, N>; SPAN_PAGES],
+}
+
+/// For each row of a tile.
+#[repr(align(64))]
+struct Scratch<N: Number> {
+    scores: [[Lanes; SPAN_PAGES]; MAX_TILE_ROWS],
+    weights: [[[N::Operand; LANES]; SPAN_PAGES]; MAX_TILE_ROWS],
+    steps: Lanes,
+    /// What earlier spans' sums shrink by, where this one has a higher score.
+    decays: Lanes,
+}
+
+impl<N: Number> Kernel for Attend<'_, N> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Task { geometry, plan, how, run, kv_head, .. } = self.task;
-        let visible = |position: usize| how.reach.of(position, run.length);
-        let skipped = visible(run.positions.start).start / PAGE_TOKENS;
-        let pages = &plan.pages(run)[skipped..visible(run.positions.end - 1).end.div_ceil(PAGE_TOKENS)];
+        let Head { geometry, how, plan, .. } = self.head;
         let (group, squares) = (geometry.heads.group(), geometry.heads.squares());
-        let count = run.positions.len() * group;
-        let tile_rows = count.min(S::ATTENTION_ROWS);
-        let mut rotated = vec![[0.0; LANES]; squares * (tile_rows + 1)];
-        let mut scores = vec![[0.0; LANES]; pages.len().next_multiple_of(S::ATTENTION_WIDTH) * tile_rows];
-
-        for first in (0..count).step_by(tile_rows) {
-            let rows = tile_rows.min(count - first);
-            let mut queries: [Query; MAX_TILE_ROWS] = Default::default();
-            let (head, vectors) = rotated.split_at_mut(squares);
-            for index in 0..rows {
-                let (token, member) = ((first + index) / group, (first + index) % group);
-                let Range { start, end } = visible(run.positions.start + token);
-                let query = Query {
-                    row: run.first_row + token,
-                    head: kv_head * group + member,
-                    visible: start - skipped * PAGE_TOKENS..end - skipped * PAGE_TOKENS,
-                };
-                self.task.rotate(query.row, query.head, head.as_flattened_mut());
-                for square in 0..squares {
-                    vectors[square * rows + index] = head[square];
-                }
-                queries[index] = query;
+        let count = |runs: &[Run]| runs.iter().map(|run| run.positions.len() * group).sum::<usize>();
+        let spans = |run: &Run| {
+            let [first, last] = [run.positions.start, run.positions.end - 1].map(|at| how.reach.of(at, run.length));
+            (first.start / SPAN_TOKENS, last.end.div_ceil(PAGE_TOKENS))
+        };
+        let pages_in = |run: &Run, span: usize| {
+            let (first, end) = spans(run);
+            if span < first {
+                &[]
+            } else {
+                &plan.pages(run)[end.min(span * SPAN_PAGES)..end.min((span + 1) * SPAN_PAGES)]
             }
-            // Later tiles find the pages in the CPU's cache.
-            let cold = first == 0;
-            with_const_rows!(rows, ROWS => {
-                let (vectors, scores) = (&mut vectors.as_chunks_mut::<ROWS>().0[..squares], scores.as_chunks_mut().0);
-                self.score(simd, pages, vectors, scores, cold);
-                let scores = &mut scores[..pages.len()];
-                let totals = exponentiate(simd, &queries, scores);
-                self.sum_values(simd, pages, queries[ROWS - 1].visible.end, scores, vectors, cold);
-                self.write(simd, &queries, vectors, totals);
-            });
+        };
+        let (first, end) = self.runs.iter().map(spans).fold((usize::MAX, 0), |a, b| (a.0.min(b.0), a.1.max(b.1)));
+        self.span(first, pages_in(&self.runs[0], first))
+            .iter()
+            .flat_map(|span| &span.keys[..span.pages])
+            .for_each(fetch_all);
+
+        let (mut vectors, mut sums) = (zeroed_vec(count(self.runs) * squares), zeroed_vec(count(self.runs) * squares));
+        let mut queries = self.queries(simd, &mut vectors, &mut sums);
+        let mut scratch = Scratch {
+            scores: Zeroable::zeroed(),
+            weights: Zeroable::zeroed(),
+            steps: [0.0; LANES],
+            decays: [0.0; LANES],
+        };
+        for index in first..end.div_ceil(SPAN_PAGES) {
+            let mut rest = &mut queries[..];
+            // Sequences with a common prefix share tiles for as long as it lasts.
+            for runs in self.runs.chunk_by(|a, b| pages_in(a, index) == pages_in(b, index)) {
+                let sharing;
+                (sharing, rest) = rest.split_at_mut(count(runs));
+                let Some(span) = self.span(index, pages_in(&runs[0], index)) else { continue };
+                // The first tile fetches what is wanted next, and later ones find it in the CPU's cache.
+                let next = self.span(index + 1, pages_in(&runs[0], index + 1));
+                let mut ahead =
+                    [&span.values[..span.pages], next.as_ref().map_or(&[], |next| &next.keys[..next.pages])];
+                let rows = sharing.len().div_ceil(sharing.len().div_ceil(S::ATTENTION_ROWS));
+                for tile in sharing.chunks_mut(rows) {
+                    let [values, keys] = std::mem::take(&mut ahead);
+                    with_const_rows!(tile.len(), ROWS => {
+                        let tile = &mut tile.as_chunks_mut::<ROWS>().0[0];
+                        span.score(simd, tile, &mut scratch, values);
+                        span.weigh(simd, tile, &mut scratch);
+                        span.sum_values(simd, tile, &scratch, keys);
+                    });
+                }
+            }
+        }
+        for query in &queries {
+            self.write(simd, query);
         }
     }
 }
 
-impl<E: Element> Attend<'_, E> {
-    /// The keys and values of `pages[index]`, or of the last page when past the end.
+impl<N: Number> Attend<'_, N> {
     #[inline(always)]
-    fn slot(&self, pages: &[PageId], index: usize) -> (&[Square<E>], &[Square<E>]) {
-        let Task { geometry, how, kv_head, .. } = self.task;
-        let slot = geometry.slot(pages[index.min(pages.len() - 1)], how.layer, kv_head);
-        self.cache[slot..][..geometry.slot_squares()].split_at(geometry.heads.squares())
+    fn queries<'a, S: Simd>(
+        &self,
+        simd: S,
+        mut vectors: &'a mut [[N::Operand; LANES]],
+        mut sums: &'a mut [Lanes],
+    ) -> Vec<Query<'a, N>> {
+        let Head { geometry, how, kv_head, .. } = self.head;
+        let (heads, squares) = (geometry.heads, geometry.heads.squares());
+        let (mut queries, mut rotated) = (Vec::with_capacity(sums.len() / squares), vec![[0.0; LANES]; squares]);
+        for (row, position, length) in
+            self.runs.iter().flat_map(|run| run.rows().map(|(row, at)| (row, at, run.length)))
+        {
+            for head in kv_head * heads.group()..(kv_head + 1) * heads.group() {
+                let (vector, values);
+                (vector, vectors) = vectors.split_at_mut(squares);
+                (values, sums) = sums.split_at_mut(squares);
+                self.head.rotate(row, head, rotated.as_flattened_mut());
+                let step = N::Operand::count_steps(simd, &rotated, N::Operand::magnitude(simd, &rotated), vector);
+                queries.push(Query {
+                    offset: (row * heads.query + head) * heads.dim,
+                    visible: how.reach.of(position, length),
+                    vector,
+                    scale: step * how.scale,
+                    highest: f32::MIN,
+                    weights: [0.0; LANES],
+                    values,
+                });
+            }
+        }
+        queries
     }
 
-    /// Fills `scores[page][row]` with the scaled products of each query and the page's keys.
+    #[inline(always)]
+    fn span(&self, index: usize, pages: &[PageId]) -> Option<Span<'_, N>> {
+        let Head { geometry, how, kv_head, .. } = self.head;
+        let half = |&page: &PageId, which: usize| {
+            let start = geometry.slot(page, how.layer, kv_head) + which * geometry.half_slot();
+            Half::of(&self.cache[start..][..geometry.half_slot()])
+        };
+        let last = pages.last()?;
+        let (mut keys, mut values) = ([half(last, 0); SPAN_PAGES], [half(last, 1); SPAN_PAGES]);
+        for (at, page) in pages.iter().enumerate() {
+            (keys[at], values[at]) = (half(page, 0), half(page, 1));
+        }
+        Some(Span { start: index * SPAN_TOKENS, pages: pages.len(), keys, values })
+    }
+
+    #[inline(always)]
+    fn write<S: Simd>(&self, simd: S, query: &Query<'_, N>) {
+        let scale = simd.splat(simd.sum(simd.load(&query.weights)).recip());
+        // SAFETY: this is one head of one row, and only this task has that pair.
+        let (vectors, tail) = unsafe { self.output.part(query.offset, self.head.geometry.heads.dim) }.as_chunks_mut();
+        for square in 0..query.values.len() {
+            let result = simd.to_lanes(simd.mul(simd.load(&query.values[square]), scale));
+            match vectors.get_mut(square) {
+                Some(vector) => *vector = result,
+                None => tail.copy_from_slice(&result[..tail.len()]),
+            }
+        }
+    }
+}
+
+impl<N: Number> Span<'_, N> {
     #[inline(always)]
     fn score<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        pages: &[PageId],
-        queries: &[[Lanes; ROWS]],
-        scores: &mut [[Lanes; ROWS]],
-        cold: bool,
+        tile: &[Query<'_, N>; ROWS],
+        scratch: &mut Scratch<N>,
+        ahead: &[Half<'_, N>],
     ) {
-        let scale = simd.splat(self.task.how.scale);
-        for first in (0..pages.len()).step_by(S::ATTENTION_WIDTH) {
-            let mut keys = [&self.cache[..0]; MAX_TILE_WIDTH];
-            let mut next_keys = keys;
-            for page in 0..S::ATTENTION_WIDTH {
-                keys[page] = &self.slot(pages, first + page).0[..queries.len()];
-                next_keys[page] = self.slot(pages, first + page + S::ATTENTION_WIDTH).0;
-            }
-            let mut sums = [[simd.splat(0.0); ROWS]; MAX_TILE_WIDTH];
-            for square in 0..queries.len() {
-                if cold {
-                    for page in 0..S::ATTENTION_WIDTH {
-                        fetch(&next_keys[page][square]);
-                    }
-                }
-                for dimension in 0..LANES {
-                    for page in 0..S::ATTENTION_WIDTH {
-                        let key = E::widen(simd, &keys[page][square][dimension]);
-                        for row in 0..ROWS {
-                            let query = simd.splat(queries[square][row][dimension]);
-                            sums[page][row] = simd.mul_add(query, key, sums[page][row]);
-                        }
-                    }
-                }
-            }
-            for page in 0..S::ATTENTION_WIDTH {
-                for row in 0..ROWS {
-                    scores[first + page][row] = simd.to_lanes(simd.mul(sums[page][row], scale));
-                }
-            }
+        let squares = tile[0].vector.len();
+        let mut vectors = [tile[0].vector; ROWS];
+        for row in 0..ROWS {
+            vectors[row] = &tile[row].vector[..squares];
         }
-    }
-
-    /// Fills `results[square][row]` with the weighted sum of the first `positions` values.
-    #[inline(always)]
-    fn sum_values<S: Simd, const ROWS: usize>(
-        &self,
-        simd: S,
-        pages: &[PageId],
-        positions: usize,
-        weights: &[[Lanes; ROWS]],
-        results: &mut [[Lanes; ROWS]],
-        cold: bool,
-    ) {
-        for first in (0..results.len()).step_by(S::ATTENTION_WIDTH) {
-            let mut sums = [[simd.splat(0.0); ROWS]; MAX_TILE_WIDTH];
-            for page in 0..weights.len() {
-                let (values, next_values) = (self.slot(pages, page).1, self.slot(pages, page + VALUES_AHEAD).1);
-                let mut squares = [&values[0]; MAX_TILE_WIDTH];
-                for across in 0..S::ATTENTION_WIDTH {
-                    let square = (first + across).min(values.len() - 1);
-                    squares[across] = &values[square];
-                    if cold {
-                        fetch(&next_values[square]);
-                    }
+        for first in (0..self.pages).step_by(S::ATTENTION_WIDTH) {
+            let mut sums = [[N::zero(simd); ROWS]; MAX_TILE_WIDTH];
+            for square in 0..squares {
+                for page in first..first + S::ATTENTION_WIDTH {
+                    fetch(ahead, page, square);
                 }
-                // Past the last query's reach lies whatever the page held before.
-                for lane in 0..PAGE_TOKENS.min(positions - page * PAGE_TOKENS) {
+                for pair in 0..LANES / 2 {
                     for across in 0..S::ATTENTION_WIDTH {
-                        let value = E::widen(simd, &squares[across][lane]);
+                        let keys = self.keys[first + across].squares[square][pair];
                         for row in 0..ROWS {
-                            let weight = simd.splat(weights[page][row][lane]);
-                            sums[across][row] = simd.mul_add(weight, value, sums[across][row]);
+                            let query = vectors[row][square].as_chunks().0[pair];
+                            sums[across][row] = N::add_products(simd, sums[across][row], &keys, query);
                         }
                     }
                 }
             }
             for across in 0..S::ATTENTION_WIDTH {
-                if let Some(result) = results.get_mut(first + across) {
-                    for row in 0..ROWS {
-                        result[row] = simd.to_lanes(sums[across][row]);
+                let steps = simd.load(self.keys[first + across].steps);
+                for row in 0..ROWS {
+                    let scale = simd.mul(steps, simd.splat(tile[row].scale));
+                    let scores = simd.mul(N::to_floats(simd, sums[across][row]), scale);
+                    scratch.scores[row][first + across] = simd.to_lanes(scores);
+                }
+            }
+        }
+    }
+
+    /// Turns scores into the weights of the values as they are stored.
+    #[inline(always)]
+    fn weigh<S: Simd, const ROWS: usize>(&self, simd: S, tile: &mut [Query<'_, N>; ROWS], scratch: &mut Scratch<N>) {
+        let mut drops = [0.0; LANES];
+        for (row, query) in tile.iter_mut().enumerate() {
+            let scores = &mut scratch.scores[row][..self.pages];
+            let within = |position: usize| position.saturating_sub(self.start).min(self.pages * PAGE_TOKENS);
+            scores.as_flattened_mut()[..within(query.visible.start)].fill(f32::NEG_INFINITY);
+            scores.as_flattened_mut()[within(query.visible.end)..].fill(f32::NEG_INFINITY);
+            let mut highest = simd.splat(query.highest);
+            for scores in scores {
+                highest = simd.max(highest, simd.load(scores));
+            }
+            drops[row] = query.highest - simd.largest(highest);
+            query.highest = simd.largest(highest);
+        }
+        scratch.decays = simd.to_lanes(simd.exp(simd.load(&drops)));
+
+        for (row, query) in tile.iter_mut().enumerate() {
+            let scores = &mut scratch.scores[row][..self.pages];
+            let mut total = simd.mul(simd.load(&query.weights), simd.splat(scratch.decays[row]));
+            let mut magnitude = simd.splat(0.0);
+            for (scores, values) in scores.iter_mut().zip(&self.values) {
+                let weights = simd.exp(simd.sub(simd.load(scores), simd.splat(query.highest)));
+                let stepped = simd.mul(weights, simd.load(values.steps));
+                (total, magnitude) = (simd.add(total, weights), simd.add(magnitude, stepped));
+                *scores = simd.to_lanes(stepped);
+            }
+            query.weights = simd.to_lanes(total);
+            // The weights add up to one magnitude, so their products with any values fit in 32 bits.
+            scratch.steps[row] = N::Operand::count_steps(simd, scores, simd.sum(magnitude), &mut scratch.weights[row]);
+        }
+    }
+
+    #[inline(always)]
+    fn sum_values<S: Simd, const ROWS: usize>(
+        &self,
+        simd: S,
+        tile: &mut [Query<'_, N>; ROWS],
+        scratch: &Scratch<N>,
+        ahead: &[Half<'_, N>],
+    ) {
+        let squares = tile[0].values.len();
+        for first in (0..squares).step_by(S::ATTENTION_WIDTH) {
+            let mut sums = [[N::zero(simd); ROWS]; MAX_TILE_WIDTH];
+            for page in 0..self.pages.min(SPAN_PAGES) {
+                let mut values = [&self.values[page].squares[first]; MAX_TILE_WIDTH];
+                for across in 0..S::ATTENTION_WIDTH {
+                    values[across] = &self.values[page].squares[(first + across).min(squares - 1)];
+                    fetch(ahead, page, first + across);
+                }
+                for pair in 0..LANES / 2 {
+                    for across in 0..S::ATTENTION_WIDTH {
+                        let values = values[across][pair];
+                        for row in 0..ROWS {
+                            let weights = scratch.weights[row][page].as_chunks().0[pair];
+                            sums[across][row] = N::add_products(simd, sums[across][row], &values, weights);
+                        }
+                    }
+                }
+            }
+            for across in 0..S::ATTENTION_WIDTH {
+                for row in 0..ROWS {
+                    if let Some(values) = tile[row].values.get_mut(first + across) {
+                        let earlier = simd.mul(simd.load(values), simd.splat(scratch.decays[row]));
+                        let new = N::to_floats(simd, sums[across][row]);
+                        *values = simd.to_lanes(simd.mul_add(new, simd.splat(scratch.steps[row]), earlier));
                     }
                 }
             }
         }
     }
+}
 
-    #[inline(always)]
-    fn write<S: Simd, const ROWS: usize>(
-        &self,
-        simd: S,
-        queries: &[Query; MAX_TILE_ROWS],
-        sums: &[[Lanes; ROWS]],
-        totals: [f32; ROWS],
-    ) {
-        let heads = self.task.geometry.heads;
-        for row in 0..ROWS {
-            let offset = (queries[row].row * heads.query + queries[row].head) * heads.dim;
-            // SAFETY: this is one head of one row, and only this task has that pair.
-            let (vectors, tail) = unsafe { self.output.part(offset, heads.dim) }.as_chunks_mut();
-            for square in 0..sums.len() {
-                let result = simd.to_lanes(simd.mul(simd.load(&sums[square][row]), simd.splat(totals[row].recip())));
-                match vectors.get_mut(square) {
-                    Some(vector) => *vector = result,
-                    None => tail.copy_from_slice(&result[..tail.len()]),
-                }
-            }
+/// One square, if there is such a one.
+#[inline(always)]
+fn fetch<N: Number>(pages: &[Half<'_, N>], page: usize, square: usize) {
+    if let Some((steps, square)) = pages.get(page).and_then(|half| Some((half.steps, half.squares.get(square)?))) {
+        prefetch(steps.as_ptr().cast());
+        for offset in (0..size_of_val(square)).step_by(CACHE_LINE) {
+            prefetch(square.as_ptr().cast::<u8>().wrapping_add(offset));
         }
     }
 }
 
-/// Turns scores into softmax's numerators, zero out of each query's reach, and returns their sums.
-#[inline(always)]
-fn exponentiate<S: Simd, const ROWS: usize>(
-    simd: S,
-    queries: &[Query; MAX_TILE_ROWS],
-    scores: &mut [[Lanes; ROWS]],
-) -> [f32; ROWS] {
-    // A run lies within one page, so only the last page and the first two have positions to hide.
-    let last = scores.len() - 1;
-    for row in 0..ROWS {
-        let Range { start, end } = queries[row].visible;
-        scores[last][row][end - last * PAGE_TOKENS..].fill(f32::NEG_INFINITY);
-        for hidden in 0..start {
-            scores[hidden / PAGE_TOKENS][row][hidden % PAGE_TOKENS] = f32::NEG_INFINITY;
-        }
-    }
-    let mut highest = [simd.splat(f32::NEG_INFINITY); ROWS];
-    for page in scores.iter() {
-        for row in 0..ROWS {
-            highest[row] = simd.max(highest[row], simd.load(&page[row]));
-        }
-    }
-    for row in 0..ROWS {
-        highest[row] = simd.splat(simd.largest(highest[row]));
-    }
-    let mut sums = [simd.splat(0.0); ROWS];
-    for page in scores.iter_mut() {
-        for row in 0..ROWS {
-            let weights = simd.exp(simd.sub(simd.load(&page[row]), highest[row]));
-            page[row] = simd.to_lanes(weights);
-            sums[row] = simd.add(sums[row], weights);
-        }
-    }
-    let mut totals = [0.0; ROWS];
-    for row in 0..ROWS {
-        totals[row] = simd.sum(sums[row]);
-    }
-    totals
-}
-
-#[inline(always)]
-fn fetch<E>(square: &Square<E>) {
-    for offset in (0..size_of::<Square<E>>()).step_by(CACHE_LINE) {
-        prefetch(square.as_ptr().cast::<u8>().wrapping_add(offset));
-    }
+fn fetch_all<N: Number>(half: &Half<'_, N>) {
+    (0..half.squares.len()).for_each(|square| fetch(std::slice::from_ref(half), 0, square));
 }

@@ -2,24 +2,26 @@
 
 mod attend;
 mod cache;
+mod number;
 mod plan;
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 
 use aloft_types::arithmetic::Attending;
 use aloft_types::model::PAGE_TOKENS;
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice_mut, zeroed_vec};
 use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, bail};
-use half::f16;
 
 pub use cache::{Heads, KvCache};
 pub use plan::AttentionPlan;
 
 use crate::memory::Divided;
-use crate::simd::{Element, Kernel, LANES, Simd};
+use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::{Cpu, rows_of};
 use attend::Attend;
-use cache::{Geometry, Square};
+use cache::{Geometry, Half};
+use number::Number;
 use plan::Run;
 
 impl Cpu {
@@ -42,21 +44,20 @@ struct Attention<'a> {
     plan: &'a AttentionPlan,
 }
 
-/// One KV head of one run, in one layer.
+/// One KV head, in one layer of a step.
 #[derive(Clone, Copy)]
-struct Task<'a> {
+struct Head<'a> {
     geometry: &'a Geometry,
     plan: &'a AttentionPlan,
     qkv: &'a [f32],
     how: Attending<'a>,
-    run: &'a Run,
     kv_head: usize,
 }
 
-impl Task<'_> {
+impl Head<'_> {
     /// Head `index` of a row, counting queries, then keys, then values.
     #[inline(always)]
-    fn head(&self, row: usize, index: usize) -> &[f32] {
+    fn given(&self, row: usize, index: usize) -> &[f32] {
         let heads = &self.geometry.heads;
         &self.qkv[row * heads.qkv_width() + index * heads.dim..][..heads.dim]
     }
@@ -64,7 +65,7 @@ impl Task<'_> {
     /// Writes that head, turned to its row's position, to the start of `rotated`.
     #[inline(always)]
     fn rotate(&self, row: usize, index: usize, rotated: &mut [f32]) {
-        let (head, half) = (self.head(row, index), self.how.rotations.len() / self.plan.rows / 2);
+        let (head, half) = (self.given(row, index), self.how.rotations.len() / self.plan.rows / 2);
         let (cos, sin) = self.how.rotations[row * 2 * half..][..2 * half].split_at(half);
         let (x, y) = head[..2 * half].split_at(half);
         let (new_x, new_y) = rotated[..2 * half].split_at_mut(half);
@@ -85,7 +86,7 @@ impl CustomOp1 for Attention<'_> {
 
     fn cpu_fwd(&self, qkv: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let mut cache = self.cache.borrow_mut();
-        let KvCache { memory, geometry, is_wide } = &mut **cache;
+        let KvCache { memory, geometry } = &mut **cache;
         let (heads, rows) = (geometry.heads, self.plan.rows);
         let qkv = rows_of(qkv, layout, heads.qkv_width())?;
         if self.how.layer >= geometry.layers
@@ -96,59 +97,78 @@ impl CustomOp1 for Attention<'_> {
             bail!("layer {} and shape {:?} do not match the cache and the plan", self.how.layer, layout.shape());
         }
         let mut output = vec![0.0; rows * heads.query * heads.dim];
-        if *is_wide {
-            self.run::<f32>(geometry, cast_slice_mut(memory), qkv, &mut output);
-        } else {
-            self.run::<f16>(geometry, cast_slice_mut(memory), qkv, &mut output);
+        match geometry.bits {
+            8 => self.run::<i8>(geometry, cast_slice_mut(memory), qkv, &mut output),
+            16 => self.run::<i16>(geometry, cast_slice_mut(memory), qkv, &mut output),
+            32 => self.run::<f32>(geometry, cast_slice_mut(memory), qkv, &mut output),
+            bits => bail!("no KV cache has {bits} bits"),
         }
         Ok((CpuStorage::F32(output), (rows, heads.query * heads.dim).into()))
     }
 }
 
 impl Attention<'_> {
-    fn run<E: Element>(&self, geometry: &Geometry, cache: &mut [Square<E>], qkv: &[f32], output: &mut [f32]) {
+    fn run<N: Number>(&self, geometry: &Geometry, cache: &mut [Lanes], qkv: &[f32], output: &mut [f32]) {
         let Self { cpu, how, plan, .. } = *self;
-        let runs = plan.runs.len();
+        let tasks = plan.bundles.len();
         // A head at a time, so that pages which sequences share are still in the CPU's cache.
-        let task =
-            |index: usize| Task { geometry, plan, qkv, how, run: &plan.runs[index % runs], kv_head: index / runs };
+        let task = |index: usize| {
+            (Head { geometry, plan, qkv, how, kv_head: index / tasks }, &plan.runs[plan.bundles[index % tasks].clone()])
+        };
 
         let slots = Divided::new(cache);
-        cpu.pool.for_each(geometry.heads.kv * runs, |index| {
-            let task = task(index);
-            let slot = geometry.slot(plan.own_page(task.run), how.layer, task.kv_head);
-            // SAFETY: a slot is one head of one page, and the plan gives no two runs the same page.
-            cpu.tier.run(Store { task, slot: unsafe { slots.part(slot, geometry.slot_squares()) } });
+        cpu.pool.for_each(geometry.heads.kv * tasks, |index| {
+            let (head, runs) = task(index);
+            for run in runs {
+                let start = geometry.slot(plan.own_page(run), how.layer, head.kv_head);
+                // SAFETY: a slot is one head of one page, and the plan gives no two runs the same page.
+                let slot = unsafe { slots.part(start, 2 * geometry.half_slot()) };
+                cpu.tier.run(Store::<N> { head, run, slot, number: PhantomData });
+            }
         });
 
         let (cache, output) = (&*cache, &Divided::new(output));
-        cpu.pool.for_each(geometry.heads.kv * runs, |index| cpu.tier.run(Attend { task: task(index), cache, output }));
+        cpu.pool.for_each(geometry.heads.kv * tasks, |index| {
+            let (head, runs) = task(index);
+            cpu.tier.run(Attend::<N> { head, runs, cache, output, number: PhantomData });
+        });
     }
 }
 
-struct Store<'a, E> {
-    task: Task<'a>,
-    slot: &'a mut [Square<E>],
+struct Store<'a, N> {
+    head: Head<'a>,
+    run: &'a Run,
+    slot: &'a mut [Lanes],
+    number: PhantomData<N>,
 }
 
-impl<E: Element> Kernel for Store<'_, E> {
+impl<N: Number> Kernel for Store<'_, N> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Task { geometry, run, kv_head, .. } = self.task;
-        let heads = geometry.heads;
-        let (keys, values) = self.slot.split_at_mut(heads.squares());
-        let mut head = vec![[0.0; LANES]; heads.squares()];
-        for (row, position) in (run.first_row..).zip(run.positions.clone()) {
-            let lane = position % PAGE_TOKENS;
-            self.task.rotate(row, heads.query + kv_head, head.as_flattened_mut());
-            for (square, dimensions) in keys.iter_mut().zip(&head) {
-                for (positions, key) in square.iter_mut().zip(E::narrow(simd, dimensions)) {
-                    positions[lane] = key;
+        let (heads, kv_head) = (self.head.geometry.heads, self.head.kv_head);
+        let (keys, values) = self.slot.split_at_mut(self.slot.len() / 2);
+        if self.run.positions.start.is_multiple_of(PAGE_TOKENS) {
+            // The page's last sequence may have left a NaN, which no weight of zero would hide.
+            values.fill([0.0; LANES]);
+        }
+        let ((key_steps, keys), (value_steps, values)) = (Half::<N>::to_write(keys), Half::<N>::to_write(values));
+        let (mut head, mut counts) = (vec![[0.0; LANES]; heads.squares()], zeroed_vec(heads.squares()));
+        for (row, position) in self.run.rows() {
+            let at = position % PAGE_TOKENS;
+            self.head.rotate(row, heads.query + kv_head, head.as_flattened_mut());
+            key_steps[at] = N::count_steps(simd, &head, N::magnitude(simd, &head), &mut counts);
+            for (square, counts) in keys.iter_mut().zip(&counts) {
+                for dimension in 0..LANES {
+                    *N::place(&mut square[dimension / 2], at, dimension % 2) = counts[dimension];
                 }
             }
-            head.as_flattened_mut()[..heads.dim].copy_from_slice(self.task.head(row, heads.query + heads.kv + kv_head));
-            for (square, dimensions) in values.iter_mut().zip(&head) {
-                square[lane] = E::narrow(simd, dimensions);
+            head.as_flattened_mut()[..heads.dim]
+                .copy_from_slice(self.head.given(row, heads.query + heads.kv + kv_head));
+            value_steps[at] = N::count_steps(simd, &head, N::magnitude(simd, &head), &mut counts);
+            for (square, counts) in values.iter_mut().zip(&counts) {
+                for dimension in 0..LANES {
+                    *N::place(&mut square[at / 2], dimension, at % 2) = counts[dimension];
+                }
             }
         }
     }

@@ -1,5 +1,6 @@
 //! What every layer's attention needs to know about a step, worked out once.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use aloft_types::model::{Chunk, PAGE_TOKENS, PageId};
@@ -7,16 +8,21 @@ use candle_core::{Result, bail};
 
 use super::KvCache;
 
+/// More sequences in a task would read their common prefix less often, but leave threads with nothing to do.
+const BUNDLE_TOKENS: usize = 4;
+
 pub struct AttentionPlan {
     /// No two write to the same page.
     pub(super) runs: Vec<Run>,
+    /// Of `runs` that begin with the same page. With a KV head, each makes a task.
+    pub(super) bundles: Vec<Range<usize>>,
     pub(super) rows: usize,
     page_tables: Vec<PageId>,
     /// Of the cache that the plan was checked against.
     pub(super) kv_pages: usize,
 }
 
-/// Consecutive tokens of one sequence that fall in one page. With a KV head, it makes a task.
+/// Consecutive tokens of one sequence that fall in one page.
 pub(super) struct Run {
     pub first_row: usize,
     pub positions: Range<usize>,
@@ -26,9 +32,18 @@ pub(super) struct Run {
     table: usize,
 }
 
+impl Run {
+    /// With each one's position.
+    #[inline(always)]
+    pub fn rows(&self) -> impl Iterator<Item = (usize, usize)> {
+        (self.first_row..).zip(self.positions.clone())
+    }
+}
+
 impl AttentionPlan {
     pub fn new(cache: &KvCache, chunks: &[Chunk<'_>]) -> Result<Self> {
-        let mut plan = Self { runs: Vec::new(), rows: 0, page_tables: Vec::new(), kv_pages: cache.geometry.pages };
+        let kv_pages = cache.geometry.pages;
+        let mut plan = Self { runs: Vec::new(), bundles: Vec::new(), rows: 0, page_tables: Vec::new(), kv_pages };
         for chunk in chunks {
             let Some(pages) = chunk.pages.get(..chunk.end().div_ceil(PAGE_TOKENS)) else {
                 bail!("{} pages cannot hold {} positions", chunk.pages.len(), chunk.end());
@@ -51,7 +66,27 @@ impl AttentionPlan {
         if plan.page_tables.iter().any(|&page| page as usize >= cache.geometry.pages) {
             bail!("a page is outside the KV cache of {} pages", cache.geometry.pages);
         }
+        plan.bundle();
         Ok(plan)
+    }
+
+    fn bundle(&mut self) {
+        let first_page = |run: &Run| self.page_tables[run.table];
+        // Long ones first, so that the threads finish together.
+        self.runs.sort_unstable_by_key(|run| (first_page(run), Reverse(run.positions.end)));
+        let mut tokens = 0;
+        for (index, run) in self.runs.iter().enumerate() {
+            tokens += run.positions.len();
+            match self.bundles.last_mut() {
+                Some(last) if tokens <= BUNDLE_TOKENS && first_page(&self.runs[last.start]) == first_page(run) => {
+                    last.end += 1
+                }
+                _ => {
+                    self.bundles.push(index..index + 1);
+                    tokens = run.positions.len();
+                }
+            }
+        }
     }
 
     /// Those of the run's sequence, from its first.

@@ -11,6 +11,7 @@ pub use weights::{Matrix, MatrixSource, Rows, Weights};
 
 use crate::{Cpu, rows_of};
 use format::with_format;
+use product::Product;
 
 impl Cpu {
     /// `input × matrixᵀ + bias`, and then the activation, if the matrix has one.
@@ -34,8 +35,9 @@ struct Matmul<'a> {
 
 impl Matmul<'_> {
     fn add_to(&self, input: &[f32], output: &mut [f32]) {
-        with_format!(self.matrix.encoding, F => {
-            product::add_to::<F>(self.cpu, self.matrix, self.weights.blocks::<F>(self.matrix), input, output);
+        let Self { cpu: Cpu { tier, pool }, weights, matrix } = *self;
+        with_format!(matrix.encoding, F => {
+            tier.run(Product::<F> { pool, matrix, blocks: weights.blocks::<F>(matrix), input, output });
         });
     }
 }

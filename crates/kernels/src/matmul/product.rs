@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
+use bytemuck::zeroed_vec;
 
 use super::Matrix;
 use super::activation::activate;
 use super::format::{Format, PANELS, block_of};
-use crate::Cpu;
 use crate::memory::Divided;
+use crate::pool::Pool;
 use crate::simd::{CACHE_LINE, Kernel, LANES, Simd, prefetch, with_const_rows};
 
 /// Enough rows to be worth handing to another thread for quantizing.
@@ -17,20 +17,30 @@ const ROWS_PER_TASK: usize = 8;
 const TASKS_PER_THREAD: usize = 4;
 
 /// Adds the product of `input`'s rows with `matrix` to `output`.
-pub fn add_to<F: Format>(cpu: &Cpu, matrix: &Matrix, blocks: &[F::Block], input: &[f32], output: &mut [f32]) {
-    let rows = input.len() / matrix.inputs;
-    let mut prepared = vec![F::Input::zeroed(); rows * matrix.strip_blocks()];
-    cpu.pool.for_each_chunk(&mut prepared, ROWS_PER_TASK * matrix.strip_blocks(), |task, prepared| {
-        let input = &input[task * ROWS_PER_TASK * matrix.inputs..];
-        cpu.tier.run(Prepare::<F> { matrix, input, prepared });
-    });
+pub struct Product<'a, F: Format> {
+    pub pool: &'a Pool,
+    pub matrix: &'a Matrix,
+    pub blocks: &'a [F::Block],
+    pub input: &'a [f32],
+    pub output: &'a mut [f32],
+}
 
-    let output = Divided::new(output);
-    let tasks = matrix.strips().min(cpu.pool.threads() * TASKS_PER_THREAD);
-    cpu.pool.for_each(tasks, |task| {
-        let strips = dwindling_share(matrix.strips(), tasks, task);
-        cpu.tier.run(Multiply::<F> { matrix, blocks, strips, rows, inputs: &prepared, output: &output });
-    });
+impl<F: Format> Kernel for Product<'_, F> {
+    fn run<S: Simd>(self, simd: S) {
+        let Self { pool, matrix, blocks, input, output } = self;
+        let rows = input.len() / matrix.inputs;
+        let mut prepared: Vec<F::Input<S>> = zeroed_vec(rows * matrix.strip_blocks());
+        pool.for_each_chunk(&mut prepared, ROWS_PER_TASK * matrix.strip_blocks(), |task, prepared| {
+            let input = &input[task * ROWS_PER_TASK * matrix.inputs..];
+            simd.run(Prepare::<F, S> { simd, matrix, input, prepared });
+        });
+
+        let (output, tasks) = (&Divided::new(output), matrix.strips().min(pool.threads() * TASKS_PER_THREAD));
+        pool.for_each(tasks, |task| {
+            let strips = dwindling_share(matrix.strips(), tasks, task);
+            simd.run(Multiply::<F, S> { simd, matrix, blocks, strips, rows, inputs: &prepared, output });
+        });
+    }
 }
 
 /// Part `index` of `total` things cut into `parts` nearly equal runs.
@@ -45,38 +55,40 @@ fn dwindling_share(total: usize, parts: usize, index: usize) -> Range<usize> {
     start(index)..start(index + 1)
 }
 
-struct Prepare<'a, F: Format> {
+struct Prepare<'a, F: Format, S: Simd> {
+    simd: S,
     matrix: &'a Matrix,
     input: &'a [f32],
-    prepared: &'a mut [F::Input],
+    prepared: &'a mut [F::Input<S>],
 }
 
-impl<F: Format> Kernel for Prepare<'_, F> {
+impl<F: Format, S: Simd> Kernel for Prepare<'_, F, S> {
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<Same: Simd>(self, _: Same) {
         let rows = self.input.chunks_exact(self.matrix.inputs);
         for (row, prepared) in rows.zip(self.prepared.chunks_exact_mut(self.matrix.strip_blocks())) {
             for (index, prepared) in prepared.iter_mut().enumerate() {
-                *prepared = F::prepare(simd, &block_of(row, index));
+                *prepared = F::prepare(self.simd, &block_of(row, index));
             }
         }
     }
 }
 
-struct Multiply<'a, F: Format> {
+struct Multiply<'a, F: Format, S: Simd> {
+    simd: S,
     matrix: &'a Matrix,
     blocks: &'a [F::Block],
     /// No other task has these.
     strips: Range<usize>,
     rows: usize,
-    inputs: &'a [F::Input],
+    inputs: &'a [F::Input<S>],
     output: &'a Divided<'a, f32>,
 }
 
-impl<F: Format> Kernel for Multiply<'_, F> {
+impl<F: Format, S: Simd> Kernel for Multiply<'_, F, S> {
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        let tiles = self.rows.div_ceil(S::MATMUL_ROWS);
+    fn run<Same: Simd>(self, _: Same) {
+        let tiles = self.rows.div_ceil(F::tile_rows::<S>());
         let length = self.matrix.strip_blocks();
         for strip in self.strips.clone() {
             let blocks = &self.blocks[strip * length..][..length];
@@ -87,7 +99,7 @@ impl<F: Format> Kernel for Multiply<'_, F> {
             };
             for tile in 0..tiles {
                 let rows = share(self.rows, tiles, tile);
-                with_const_rows!(rows.len(), ROWS => self.tile::<S, ROWS>(simd, strip, blocks, rows.start, &mut ahead));
+                with_const_rows!(rows.len(), ROWS => self.tile::<ROWS>(strip, blocks, rows.start, &mut ahead));
             }
         }
     }
@@ -98,17 +110,10 @@ struct Ahead {
     lines_per_block: usize,
 }
 
-impl<F: Format> Multiply<'_, F> {
+impl<F: Format, S: Simd> Multiply<'_, F, S> {
     #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize>(
-        &self,
-        simd: S,
-        strip: usize,
-        blocks: &[F::Block],
-        first_row: usize,
-        ahead: &mut Ahead,
-    ) {
-        let mut rows = [&self.inputs[..blocks.len()]; ROWS];
+    fn tile<const ROWS: usize>(&self, strip: usize, blocks: &[F::Block], first_row: usize, ahead: &mut Ahead) {
+        let (simd, mut rows) = (self.simd, [&self.inputs[..blocks.len()]; ROWS]);
         for row in 0..ROWS {
             rows[row] = &self.inputs[(first_row + row) * blocks.len()..][..blocks.len()];
         }
@@ -134,17 +139,17 @@ impl<F: Format> Multiply<'_, F> {
                 second = if self.matrix.gated { second } else { activate(simd, activation, second) };
             }
             if self.matrix.gated {
-                self.add(simd, first_row + row, column, simd.mul(first, second));
+                self.add(first_row + row, column, simd.mul(first, second));
             } else {
-                self.add(simd, first_row + row, column, first);
-                self.add(simd, first_row + row, column + LANES, second);
+                self.add(first_row + row, column, first);
+                self.add(first_row + row, column + LANES, second);
             }
         }
     }
 
     #[inline(always)]
-    fn add<S: Simd>(&self, simd: S, row: usize, column: usize, values: S::Floats) {
-        let outputs = self.matrix.outputs;
+    fn add(&self, row: usize, column: usize, values: S::Floats) {
+        let (simd, outputs) = (self.simd, self.matrix.outputs);
         if column >= outputs {
             return;
         }

@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, WEIGHT_OFFSET, WeightQuads, intrinsics};
+use super::{Kernel, LANES, Lanes, Pairs, Simd, WeightQuads, intrinsics, unrolled};
 
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
@@ -16,15 +16,6 @@ impl Avx2 {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
-    }
-
-    pub fn run(self, kernel: impl Kernel) {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled(simd: Avx2, kernel: impl Kernel) {
-            kernel.run(simd);
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(self, kernel) }
     }
 }
 
@@ -45,14 +36,46 @@ macro_rules! fold {
     }};
 }
 
+impl Avx2 {
+    intrinsics! {
+        fn widen(quads: &WeightQuads, parity: usize) -> Ints {
+            let quads: Ints = cast(*quads);
+            if parity == 0 { halves!(_mm256_and_si256, quads, [_mm256_set1_epi16(0xff); 2]) } else { halves!(_mm256_srli_epi16::<8>, quads) }
+        }
+    }
+}
+
+/// Keeps the compiler from regrouping a chain of sums into a tree, which has too many terms for the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: it has no instructions.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
     type Weights = Ints;
+    /// The even inputs, and then the odd ones.
+    type Quad = [[i16; 2]; 2];
 
-    const MATMUL_ROWS: usize = 3;
-    const ATTENTION_ROWS: usize = 3;
-    const ATTENTION_WIDTH: usize = 2;
+    const FLOAT_ROWS: usize = 3;
+    const INT_ROWS: usize = 5;
+    const HAS_WIDE_TILES: bool = false;
+    const ATTENTION_ROWS: usize = 6;
+    const ATTENTION_WIDTH: usize = 1;
+    const SMALL_DOTS: usize = 8;
+
+    fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled(simd: Avx2, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
 
     #[inline(always)]
     fn load(self, lanes: &Lanes) -> Floats {
@@ -62,6 +85,18 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn to_lanes(self, a: Floats) -> Lanes {
         cast(a)
+    }
+
+    // `maddubs` would saturate, and the instructions that avoid that by moving signs run on the multipliers' own
+    // ports. So both sides are widened to 16 bits: the inputs once for all, and the weights once for a tile.
+    #[inline(always)]
+    fn dots<const ROWS: usize>(self, sums: &mut [Ints; ROWS], weights: &WeightQuads, inputs: [&Self::Quad; ROWS]) {
+        unrolled!(for parity in [0, 1] {
+            let weights = self.widen(weights, parity);
+            for row in 0..ROWS {
+                sums[row] = self.dot_pairs(sums[row], cast(weights), inputs[row][parity]);
+            }
+        });
     }
 
     intrinsics! {
@@ -75,6 +110,10 @@ impl Simd for Avx2 {
             let [a, b, c, d]: [__m128i; 4] = cast(halves!(_mm256_cvtps_epi32, a));
             cast(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d)))
         }
+        fn round_to_i16(a: Floats) -> [i16; LANES] {
+            let [low, high] = halves!(_mm256_cvtps_epi32, a);
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(low, high)))
+        }
 
         fn add(a: Floats, b: Floats) -> Floats { halves!(_mm256_add_ps, a, b) }
         fn sub(a: Floats, b: Floats) -> Floats { halves!(_mm256_sub_ps, a, b) }
@@ -87,19 +126,11 @@ impl Simd for Avx2 {
         fn sum(a: Floats) -> f32 { fold!(_mm256_add_ps, a) }
         fn largest(a: Floats) -> f32 { fold!(_mm256_max_ps, a) }
 
-        fn load_weights(quads: &WeightQuads) -> Ints {
-            halves!(_mm256_xor_si256, cast::<_, Ints>(*quads), [_mm256_set1_epi8(WEIGHT_OFFSET as i8); 2])
+        fn quads(inputs: [i8; LANES]) -> [Self::Quad; 4] {
+            let order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+            cast(_mm256_cvtepi8_epi16(_mm_shuffle_epi8(cast(inputs), order)))
         }
-        fn dot_start(_correction: i32) -> Ints { [_mm256_setzero_si256(); 2] }
-        // `maddubs` saturates at 16 bits, which offset weights would reach. So the weights are signed
-        // here, and take over the inputs' signs.
-        fn dot(sums: Ints, weights: Ints, inputs: [i8; 4]) -> Ints {
-            let inputs = _mm256_set1_epi32(cast(inputs));
-            let signed = halves!(_mm256_sign_epi8, weights, [inputs; 2]);
-            let pairs = halves!(_mm256_maddubs_epi16, [_mm256_abs_epi8(inputs); 2], signed);
-            let quads = halves!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(1); 2]);
-            halves!(_mm256_add_epi32, sums, quads)
-        }
+        fn dot_start(correction: i32) -> Ints { [_mm256_set1_epi32(correction); 2] }
         fn to_floats(sums: Ints) -> Floats { halves!(_mm256_cvtepi32_ps, sums) }
 
         fn bits(quads: &WeightQuads, from: i32, to: i32, mask: u8) -> Ints {
@@ -108,9 +139,19 @@ impl Simd for Avx2 {
             halves!(_mm256_and_si256, moved, [_mm256_set1_epi8(mask as i8); 2])
         }
         fn or(a: Ints, b: Ints) -> Ints { halves!(_mm256_or_si256, a, b) }
-        fn dot_small(sums: Ints, weights: Ints, inputs: [i8; 4]) -> Ints {
+        // A partial sum is two of 16 bits.
+        fn dot_small(partial: Ints, weights: Ints, inputs: [i8; 4]) -> Ints {
             let pairs = halves!(_mm256_maddubs_epi16, weights, [_mm256_set1_epi32(cast(inputs)); 2]);
-            halves!(_mm256_add_epi32, sums, halves!(_mm256_madd_epi16, pairs, [_mm256_set1_epi16(1); 2]))
+            halves!(in_order, halves!(_mm256_add_epi16, partial, pairs))
+        }
+        fn carry(sums: Ints, partial: Ints) -> Ints {
+            halves!(_mm256_add_epi32, sums, halves!(_mm256_madd_epi16, partial, [_mm256_set1_epi16(1); 2]))
+        }
+
+        fn widen_pairs(pairs: &Pairs<i8>) -> Pairs<i16> { cast(halves!(_mm256_cvtepi8_epi16, cast::<_, [__m128i; 2]>(*pairs))) }
+        fn dot_pairs(sums: Ints, pairs: Pairs<i16>, by: [i16; 2]) -> Ints {
+            let products = halves!(_mm256_madd_epi16, cast::<_, Ints>(pairs), [_mm256_set1_epi32(cast(by)); 2]);
+            halves!(in_order, halves!(_mm256_add_epi32, sums, products))
         }
     }
 }

@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, WeightQuads, intrinsics};
+use super::{Kernel, LANES, Lanes, Pairs, Simd, WeightQuads, intrinsics};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512(());
@@ -16,8 +16,21 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         present.then_some(Self(()))
     }
+}
 
-    pub fn run(self, kernel: impl Kernel) {
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+    type Weights = __m512i;
+    type Quad = [i8; 4];
+
+    const FLOAT_ROWS: usize = 6;
+    const INT_ROWS: usize = 6;
+    const HAS_WIDE_TILES: bool = true;
+    const ATTENTION_ROWS: usize = 6;
+    const ATTENTION_WIDTH: usize = 4;
+
+    fn run(self, kernel: impl Kernel) {
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
         fn enabled(simd: Avx512, kernel: impl Kernel) {
             kernel.run(simd);
@@ -25,16 +38,6 @@ impl Avx512 {
         // SAFETY: `detect` found these features.
         unsafe { enabled(self, kernel) }
     }
-}
-
-impl Simd for Avx512 {
-    type Floats = __m512;
-    type Ints = __m512i;
-    type Weights = __m512i;
-
-    const MATMUL_ROWS: usize = 6;
-    const ATTENTION_ROWS: usize = 6;
-    const ATTENTION_WIDTH: usize = 4;
 
     #[inline(always)]
     fn load(self, lanes: &Lanes) -> __m512 {
@@ -47,8 +50,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn load_weights(self, quads: &WeightQuads) -> __m512i {
-        cast(*quads)
+    fn quads(self, inputs: [i8; LANES]) -> [[i8; 4]; 4] {
+        cast(inputs)
+    }
+
+    #[inline(always)]
+    fn dots<const ROWS: usize>(self, sums: &mut [__m512i; ROWS], weights: &WeightQuads, inputs: [&[i8; 4]; ROWS]) {
+        for row in 0..ROWS {
+            sums[row] = self.dot_small(sums[row], cast(*weights), *inputs[row]);
+        }
     }
 
     intrinsics! {
@@ -57,6 +67,7 @@ impl Simd for Avx512 {
         fn load_bf16(lanes: &[bf16; LANES]) -> __m512 { cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*lanes)))) }
         fn to_f16(a: __m512) -> [f16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
         fn to_i8(a: __m512) -> [i8; LANES] { cast(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a))) }
+        fn round_to_i16(a: __m512) -> [i16; LANES] { cast(_mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(a))) }
 
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
@@ -70,9 +81,11 @@ impl Simd for Avx512 {
         fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
 
         fn dot_start(correction: i32) -> __m512i { _mm512_set1_epi32(correction) }
-        fn dot(sums: __m512i, weights: __m512i, inputs: [i8; 4]) -> __m512i {
+        // It takes any unsigned byte.
+        fn dot_small(sums: __m512i, weights: __m512i, inputs: [i8; 4]) -> __m512i {
             _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(inputs)))
         }
+        fn carry(sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
         fn to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
 
         fn bits(quads: &WeightQuads, from: i32, to: i32, mask: u8) -> __m512i {
@@ -80,5 +93,10 @@ impl Simd for Avx512 {
             _mm512_and_si512(moved, _mm512_set1_epi8(mask as i8))
         }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+
+        fn widen_pairs(pairs: &Pairs<i8>) -> Pairs<i16> { cast(_mm512_cvtepi8_epi16(cast(*pairs))) }
+        fn dot_pairs(sums: __m512i, pairs: Pairs<i16>, by: [i16; 2]) -> __m512i {
+            _mm512_dpwssd_epi32(sums, cast(pairs), _mm512_set1_epi32(cast(by)))
+        }
     }
 }

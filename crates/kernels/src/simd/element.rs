@@ -1,4 +1,4 @@
-//! Floating-point numbers as weights and the KV cache store them.
+//! Floating-point numbers as weights are stored.
 
 use bytemuck::Pod;
 use half::{bf16, f16};
@@ -33,7 +33,7 @@ impl Element for f16 {
         simd.load_f16(stored)
     }
 
-    /// Saturates, since one infinity would turn every later position's output into NaN.
+    /// Saturates, since one infinity would turn every output into NaN.
     #[inline(always)]
     fn narrow<S: Simd>(simd: S, lanes: &Lanes) -> [f16; LANES] {
         const LIMIT: f32 = f16::MAX.to_f32_const();

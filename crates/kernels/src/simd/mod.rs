@@ -5,9 +5,12 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod element;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use aloft_types::Kernels;
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 pub use element::Element;
@@ -20,20 +23,33 @@ pub type WeightQuads = [[u8; 4]; LANES];
 /// VNNI multiplies unsigned bytes by signed ones, so weights are stored unsigned.
 pub const WEIGHT_OFFSET: u8 = 128;
 
+/// Two numbers for each lane.
+pub type Pairs<T> = [[T; 2]; LANES];
+
 /// The most rows, and vectors across, that any tier's tile holds.
 pub const MAX_TILE_ROWS: usize = 6;
 pub const MAX_TILE_WIDTH: usize = 4;
 
 /// A value of an implementing type proves that the CPU has its instructions.
-pub trait Simd: Copy {
+pub trait Simd: Copy + Sync {
     type Floats: Copy;
     type Ints: Copy;
     type Weights: Copy;
+    /// Four 8-bit inputs, in the form that [`Self::dots`] takes.
+    type Quad: Pod + Send + Sync;
 
     /// Tile sizes that fit this tier's registers. They change speed, never results.
-    const MATMUL_ROWS: usize;
+    const FLOAT_ROWS: usize;
+    const INT_ROWS: usize;
+    /// Whether a tile of whole numbers covers both panels at once.
+    const HAS_WIDE_TILES: bool;
     const ATTENTION_ROWS: usize;
     const ATTENTION_WIDTH: usize;
+    /// How often [`Self::dot_small`] may add 4-bit weights to one partial sum.
+    const SMALL_DOTS: usize = usize::MAX;
+
+    /// Runs a kernel with this tier's instructions.
+    fn run(self, kernel: impl Kernel);
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, lanes: &Lanes) -> Self::Floats;
@@ -43,6 +59,8 @@ pub trait Simd: Copy {
     fn to_f16(self, a: Self::Floats) -> [f16; LANES];
     /// Each lane must hold a whole number that fits.
     fn to_i8(self, a: Self::Floats) -> [i8; LANES];
+    /// Each lane must fit.
+    fn round_to_i16(self, a: Self::Floats) -> [i16; LANES];
 
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -57,22 +75,24 @@ pub trait Simd: Copy {
     fn sum(self, a: Self::Floats) -> f32;
     fn largest(self, a: Self::Floats) -> f32;
 
-    fn load_weights(self, quads: &WeightQuads) -> Self::Weights;
+    fn quads(self, inputs: [i8; LANES]) -> [Self::Quad; 4];
     /// Starts integer dot products. `correction` is the inputs' sum times `-WEIGHT_OFFSET`, for tiers
     /// that multiply the weights as they are stored.
     fn dot_start(self, correction: i32) -> Self::Ints;
-    /// Adds to each lane the dot product of its four weights with `inputs`, none of which is -128.
-    fn dot(self, sums: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints;
+    /// For each row, adds to each lane the dot product of its four weights with that row's inputs.
+    fn dots<const ROWS: usize>(self, sums: &mut [Self::Ints; ROWS], weights: &WeightQuads, inputs: [&Self::Quad; ROWS]);
     fn to_floats(self, sums: Self::Ints) -> Self::Floats;
 
     /// Each byte's bits from `from` up, moved to `to` and cut down to `mask`.
     fn bits(self, quads: &WeightQuads, from: i32, to: i32, mask: u8) -> Self::Weights;
     fn or(self, a: Self::Weights, b: Self::Weights) -> Self::Weights;
-    /// [`Self::dot`] for weights that are plain numbers under 64.
-    #[inline(always)]
-    fn dot_small(self, sums: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints {
-        self.dot(sums, weights, inputs)
-    }
+    /// A dot product with weights that are plain numbers under 64, into partial sums that start from zero.
+    fn dot_small(self, partial: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints;
+    fn carry(self, sums: Self::Ints, partial: Self::Ints) -> Self::Ints;
+
+    fn widen_pairs(self, pairs: &Pairs<i8>) -> Pairs<i16>;
+    /// Adds to each lane the dot product of its pair with `by`.
+    fn dot_pairs(self, sums: Self::Ints, pairs: Pairs<i16>, by: [i16; 2]) -> Self::Ints;
 
     /// Rounds to the nearest whole number. Holds below 2^22.
     #[inline(always)]
@@ -119,6 +139,8 @@ enum Detected {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable,
 }
 
@@ -130,6 +152,8 @@ impl Tier {
             avx512::Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Detected::Neon),
             Some(Detected::Portable),
         ];
         detected.into_iter().flatten().map(Self).collect()
@@ -141,6 +165,8 @@ impl Tier {
             Detected::Avx512(_) => Kernels::Avx512Vnni,
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(_) => Kernels::Avx2,
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(_) => Kernels::Neon,
             Detected::Portable => Kernels::Portable,
         }
     }
@@ -151,7 +177,9 @@ impl Tier {
             Detected::Avx512(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(simd) => simd.run(kernel),
-            Detected::Portable => kernel.run(portable::Portable),
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(simd) => simd.run(kernel),
+            Detected::Portable => portable::Portable.run(kernel),
         }
     }
 }
@@ -166,7 +194,12 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit Arm CPU has this instruction, and a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
@@ -187,8 +220,17 @@ macro_rules! with_const_rows {
 }
 pub(crate) use with_const_rows;
 
+/// A loop that is written out in full, so that its index is a constant. The compiler gives up on long bodies.
+macro_rules! unrolled {
+    (for $name:ident in [$($value:literal),*] $body:block) => {$({
+        let $name: usize = $value;
+        $body
+    })*};
+}
+pub(crate) use unrolled;
+
 /// Defines [`Simd`] methods whose bodies are the implementing tier's intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -199,7 +241,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 #[cfg(test)]

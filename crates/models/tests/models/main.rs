@@ -6,7 +6,7 @@ use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
 use aloft_kernels::Tier;
 use aloft_models::Compute;
 use aloft_types::model::{Chunk, Model, PAGE_TOKENS};
-use aloft_types::{BatchLimits, Kernels, Precision, TokenId};
+use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, TokenId};
 
 const KV_PAGES: usize = 48;
 
@@ -15,7 +15,7 @@ fn tiers() -> Vec<Kernels> {
 }
 
 fn memory(checkpoint: &Checkpoint, precision: Precision) -> Allotment {
-    let footprint = Footprint::of(&checkpoint.architecture, precision, BatchLimits::default());
+    let footprint = Footprint::of(&checkpoint.architecture, precision, KvPrecision::Auto, BatchLimits::default());
     Allotment { footprint, kv_pages: KV_PAGES, context: KV_PAGES * PAGE_TOKENS }
 }
 

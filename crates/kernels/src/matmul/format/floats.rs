@@ -10,7 +10,11 @@ pub struct Floats<E>(PhantomData<E>);
 
 impl<E: Element> Format for Floats<E> {
     type Block = [[[E; LANES]; PANELS]; BLOCK];
-    type Input = Values;
+    type Input<S: Simd> = Values;
+
+    fn tile_rows<S: Simd>() -> usize {
+        S::FLOAT_ROWS
+    }
 
     #[inline(always)]
     fn pack<S: Simd>(simd: S, weights: &Values, block: &mut Self::Block, panel: usize, lane: usize) {

@@ -8,7 +8,7 @@ mod narrow;
 mod q8;
 
 use aloft_types::arithmetic::{BLOCK, Levels};
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 
 pub use floats::Floats;
 pub use narrow::Narrow;
@@ -24,7 +24,11 @@ pub type Values = [f32; BLOCK];
 
 pub trait Format {
     type Block: Pod + Send + Sync;
-    type Input: Pod + Send + Sync;
+    type Input<S: Simd>: Zeroable + Copy + Send + Sync;
+
+    fn tile_rows<S: Simd>() -> usize {
+        S::INT_ROWS
+    }
 
     /// Each place of a zeroed block is packed once.
     fn pack<S: Simd>(simd: S, weights: &Values, block: &mut Self::Block, panel: usize, lane: usize);
@@ -37,13 +41,13 @@ pub trait Format {
 
     fn unpack(block: &Self::Block, panel: usize, lane: usize) -> Values;
 
-    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Self::Input;
+    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Self::Input<S>;
 
     /// Adds the block's contribution to the running sums of `ROWS` rows.
     fn accumulate<S: Simd, const ROWS: usize>(
         simd: S,
         block: &Self::Block,
-        inputs: [&Self::Input; ROWS],
+        inputs: [&Self::Input<S>; ROWS],
         sums: &mut [[S::Floats; PANELS]; ROWS],
     );
 }

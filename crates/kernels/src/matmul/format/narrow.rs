@@ -6,7 +6,7 @@ use half::f16;
 
 use super::q8::{quantize, scale_of};
 use super::{Format, PANELS, QUADS, Values};
-use crate::simd::{LANES, Lanes, Simd, WeightQuads};
+use crate::simd::{LANES, Lanes, Simd, WeightQuads, unrolled};
 
 /// Rounds of refitting a block's grid to the codes that it gave.
 const REFITS: usize = 4;
@@ -58,6 +58,41 @@ impl<const PLANES: usize, const HALVES: bool> Narrow<PLANES, HALVES> {
         }
     }
 
+    #[inline(always)]
+    fn unpack_quad<S: Simd>(simd: S, block: &Block<PLANES>, panel: usize, quad: usize) -> S::Weights {
+        let (planes, half) = (block.planes, quad / (QUADS / 2));
+        let mut codes = simd.bits(&block.nibbles[quad % (QUADS / 2)][panel], 4 * half as i32, 0, 15);
+        for plane in 0..PLANES {
+            codes = simd.or(codes, simd.bits(&planes[plane][panel], quad as i32, 4 + plane as i32, 16 << plane));
+        }
+        codes
+    }
+
+    /// Adds the term of one of a block's two factors.
+    #[inline(always)]
+    fn scale<S: Simd, const ROWS: usize>(
+        simd: S,
+        block: &Block<PLANES>,
+        panel: usize,
+        half: usize,
+        inputs: [&NarrowInput; ROWS],
+        dots: &mut [S::Ints; ROWS],
+        sums: &mut [[S::Floats; PANELS]; ROWS],
+    ) {
+        let factor = simd.load_f16(&cast(block.factors[if HALVES { half } else { 1 - half }][panel]));
+        for row in 0..ROWS {
+            let (scale, offset) = (simd.splat(inputs[row].scale), simd.splat(inputs[row].offsets[half]));
+            let term = match (HALVES, half) {
+                (true, _) => {
+                    simd.mul_add(simd.to_floats(std::mem::replace(&mut dots[row], simd.dot_start(0))), scale, offset)
+                }
+                (false, 0) => offset,
+                (false, _) => simd.mul(simd.to_floats(dots[row]), scale),
+            };
+            sums[row][panel] = simd.mul_add(term, factor, sums[row][panel]);
+        }
+    }
+
     /// The nearest codes on the grid `scale * code + offset`.
     #[inline(always)]
     fn codes<S: Simd>(simd: S, weights: S::Floats, scale: f32, offset: f32) -> S::Floats {
@@ -87,7 +122,7 @@ impl<const PLANES: usize, const HALVES: bool> Narrow<PLANES, HALVES> {
 
 impl<const PLANES: usize, const HALVES: bool> Format for Narrow<PLANES, HALVES> {
     type Block = Block<PLANES>;
-    type Input = NarrowInput;
+    type Input<S: Simd> = NarrowInput;
 
     #[inline(always)]
     fn pack<S: Simd>(simd: S, weights: &Values, block: &mut Self::Block, panel: usize, lane: usize) {
@@ -140,36 +175,24 @@ impl<const PLANES: usize, const HALVES: bool> Format for Narrow<PLANES, HALVES> 
         inputs: [&NarrowInput; ROWS],
         sums: &mut [[S::Floats; PANELS]; ROWS],
     ) {
-        let planes = block.planes;
-        for panel in 0..PANELS {
+        unrolled!(for panel in [0, 1] {
             let mut dots = [simd.dot_start(0); ROWS];
-            for half in 0..2 {
-                for at in 0..QUADS / 2 {
-                    let quad = half * QUADS / 2 + at;
-                    let mut codes = simd.bits(&block.nibbles[at][panel], 4 * half as i32, 0, 15);
-                    for plane in 0..PLANES {
-                        codes = simd
-                            .or(codes, simd.bits(&planes[plane][panel], quad as i32, 4 + plane as i32, 16 << plane));
-                    }
-                    for row in 0..ROWS {
-                        dots[row] = simd.dot_small(dots[row], codes, inputs[row].quads[quad]);
-                    }
-                }
-                let factor = simd.load_f16(&cast(block.factors[if HALVES { half } else { 1 - half }][panel]));
+            let mut partial = dots;
+            unrolled!(for quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let (codes, half) = (Self::unpack_quad(simd, block, panel, quad), quad / (QUADS / 2));
+                let ends_half = (quad + 1).is_multiple_of(QUADS / 2);
                 for row in 0..ROWS {
-                    let (scale, offset) = (simd.splat(inputs[row].scale), simd.splat(inputs[row].offsets[half]));
-                    let term = match (HALVES, half) {
-                        (true, _) => simd.mul_add(
-                            simd.to_floats(std::mem::replace(&mut dots[row], simd.dot_start(0))),
-                            scale,
-                            offset,
-                        ),
-                        (false, 0) => offset,
-                        (false, _) => simd.mul(simd.to_floats(dots[row]), scale),
-                    };
-                    sums[row][panel] = simd.mul_add(term, factor, sums[row][panel]);
+                    partial[row] = simd.dot_small(partial[row], codes, inputs[row].quads[quad]);
                 }
-            }
-        }
+                if (ends_half && (HALVES || half == 1)) || (quad + 1).is_multiple_of(S::SMALL_DOTS >> PLANES) {
+                    for row in 0..ROWS {
+                        (dots[row], partial[row]) = (simd.carry(dots[row], partial[row]), simd.dot_start(0));
+                    }
+                }
+                if ends_half {
+                    Self::scale(simd, block, panel, half, inputs, &mut dots, sums);
+                }
+            });
+        });
     }
 }

@@ -3,7 +3,7 @@ use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
 use super::{Format, PANELS, QUADS, Values};
-use crate::simd::{LANES, Lanes, Simd, WEIGHT_OFFSET, WeightQuads};
+use crate::simd::{LANES, Lanes, Simd, WEIGHT_OFFSET, WeightQuads, unrolled};
 
 /// Weights and inputs are both whole numbers from -127 to 127, with a scale for each block.
 pub struct Q8;
@@ -15,10 +15,9 @@ pub struct Q8Block {
     scales: [[f16; LANES]; PANELS],
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Q8Input {
-    quads: [[i8; 4]; QUADS],
+#[derive(Clone, Copy, Zeroable)]
+pub struct Q8Input<Quad> {
+    quads: [[Quad; QUADS / 2]; 2],
     scale: f32,
     /// See [`Simd::dot_start`].
     correction: i32,
@@ -32,11 +31,43 @@ impl Q8Block {
         }
         self.scales[panel][lane] = scale;
     }
+
+    /// For `WIDTH` panels from `first`.
+    #[inline(always)]
+    fn accumulate<S: Simd, const ROWS: usize, const WIDTH: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        inputs: [&Q8Input<S::Quad>; ROWS],
+        sums: &mut [[S::Floats; PANELS]; ROWS],
+    ) {
+        let mut start = [simd.dot_start(0); ROWS];
+        for row in 0..ROWS {
+            start[row] = simd.dot_start(inputs[row].correction);
+        }
+        let mut dots = [start; WIDTH];
+        unrolled!(for at in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let mut quads = [&inputs[0].quads[0][0]; ROWS];
+            for row in 0..ROWS {
+                quads[row] = &inputs[row].quads.as_flattened()[at];
+            }
+            for across in 0..WIDTH {
+                simd.dots(&mut dots[across], &self.quads[at][first + across], quads);
+            }
+        });
+        for across in 0..WIDTH {
+            let scales = simd.load_f16(&self.scales[first + across]);
+            for row in 0..ROWS {
+                let (scale, sum) = (simd.mul(scales, simd.splat(inputs[row].scale)), &mut sums[row][first + across]);
+                *sum = simd.mul_add(simd.to_floats(dots[across][row]), scale, *sum);
+            }
+        }
+    }
 }
 
 impl Format for Q8 {
     type Block = Q8Block;
-    type Input = Q8Input;
+    type Input<S: Simd> = Q8Input<S::Quad>;
 
     #[inline(always)]
     fn pack<S: Simd>(simd: S, weights: &Values, block: &mut Q8Block, panel: usize, lane: usize) {
@@ -61,9 +92,11 @@ impl Format for Q8 {
     }
 
     #[inline(always)]
-    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Q8Input {
+    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Self::Input<S> {
         let scale = scale_of(simd, inputs);
         let (quads, [low, high]) = quantize(simd, inputs, scale);
+        let [first, second]: [[i8; LANES]; 2] = cast(quads);
+        let quads = [simd.quads(first), simd.quads(second)];
         Q8Input { quads, scale, correction: -(simd.sum(simd.add(low, high)) as i32) * i32::from(WEIGHT_OFFSET) }
     }
 
@@ -71,27 +104,14 @@ impl Format for Q8 {
     fn accumulate<S: Simd, const ROWS: usize>(
         simd: S,
         block: &Q8Block,
-        inputs: [&Q8Input; ROWS],
+        inputs: [&Self::Input<S>; ROWS],
         sums: &mut [[S::Floats; PANELS]; ROWS],
     ) {
-        let mut dots = [[simd.dot_start(0); PANELS]; ROWS];
-        for row in 0..ROWS {
-            dots[row] = [simd.dot_start(inputs[row].correction); PANELS];
-        }
-        for at in 0..QUADS {
-            for panel in 0..PANELS {
-                let weights = simd.load_weights(&block.quads[at][panel]);
-                for row in 0..ROWS {
-                    dots[row][panel] = simd.dot(dots[row][panel], weights, inputs[row].quads[at]);
-                }
-            }
-        }
-        for panel in 0..PANELS {
-            let scales = simd.load_f16(&block.scales[panel]);
-            for row in 0..ROWS {
-                let scale = simd.mul(scales, simd.splat(inputs[row].scale));
-                sums[row][panel] = simd.mul_add(simd.to_floats(dots[row][panel]), scale, sums[row][panel]);
-            }
+        if S::HAS_WIDE_TILES {
+            block.accumulate::<S, ROWS, PANELS>(simd, 0, inputs, sums);
+        } else {
+            block.accumulate::<S, ROWS, 1>(simd, 0, inputs, sums);
+            block.accumulate::<S, ROWS, 1>(simd, 1, inputs, sums);
         }
     }
 }
