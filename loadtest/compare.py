@@ -49,11 +49,7 @@ USUAL = {
     "batch16": Workload(concurrency=16, requests=16, input_tokens=128, output_tokens=128),
     "shared_prefix": Workload(concurrency=16, requests=16, input_tokens=16, output_tokens=32, shared_prefix=1024),
 }
-WORKLOADS = USUAL | {
-    "decode16": Workload(concurrency=16, requests=16, input_tokens=8, output_tokens=128),
-    "prefill8000": Workload(concurrency=1, requests=1, input_tokens=8000, output_tokens=1),
-    "batch160": Workload(concurrency=160, requests=160, input_tokens=128, output_tokens=128),
-}
+WORKLOADS = USUAL | {"decode16": Workload(concurrency=16, requests=16, input_tokens=8, output_tokens=128)}
 
 
 def table(rates: Rates) -> str:

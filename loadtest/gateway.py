@@ -1,6 +1,7 @@
 """A gateway on loopback, for the benchmarks that start their own."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,9 @@ class Gateway:
         return subprocess.run(
             [self.binary, *arguments], cwd=self.folder, capture_output=True, check=True
         ).stdout.decode()
+
+    def peak_mib(self) -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
 
     def post(self, path: str, body: dict[str, Any], key: str = "unused") -> Any:
         return self.send("POST", path, json.dumps(body), {"Authorization": f"Bearer {key}"})

@@ -7,10 +7,8 @@ It downloads the models below (4.5 GB), and takes a few minutes.
 
 import json
 import random
-import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from gateway import Gateway, serving
 
@@ -43,7 +41,7 @@ def measure(source: str, precision: str, context: int, concurrency: int) -> None
         predicted = next(row["total_bytes"] for row in sized["precisions"] if row["precision"] == precision) / 2**20
         with ThreadPoolExecutor(concurrency) as clients:
             list(clients.map(partial(fill, gateway, sized["architecture"] == "bert", context), range(concurrency)))
-        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{gateway.pid}/status").read_text())[0]) / 1024
+        peak = gateway.peak_mib()
     print(f"{source} at {precision}, {concurrency} x {context}:", end=" ")
     print(f"predicted {predicted:.0f} MiB, peak {peak:.0f} MiB ({predicted / peak - 1:+.1%})")
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from gateway import serving
 
-CONNECTIONS, SECONDS, ROUNDS = 32, 5, 3
+CONNECTIONS, SECONDS, ROUNDS = 32, 4, 3
 REPLY = {
     "id": "chatcmpl-1",
     "object": "chat.completion",

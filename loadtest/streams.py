@@ -8,10 +8,8 @@ limit on those means fewer streams.
 
 import asyncio
 import json
-import re
 import resource
 import socket
-from pathlib import Path
 
 from gateway import Gateway, serving
 
@@ -31,8 +29,8 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
     await reader.read(1 << 16)
     writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n")
     for data in [chunk(None)] * CHUNKS + [chunk("stop") + b"data: [DONE]\n\n"]:
-        writer.write(data)
         await asyncio.sleep(1)
+        writer.write(data)
     writer.close()
 
 
@@ -50,8 +48,7 @@ async def measure(gateway: Gateway, listener: socket.socket) -> None:
     key = gateway.command("keys", "create", "default").strip()
     async with await asyncio.start_server(answer, sock=listener, backlog=4096), asyncio.timeout(300):
         whole = sum(await asyncio.gather(*(ask(gateway, key, number) for number in range(STREAMS))))
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{gateway.pid}/status").read_text())[0])
-    print(f"{whole:,} of {STREAMS:,} streams arrived whole, and the gateway's memory peaked at {peak / 1024:.0f} MiB.")
+    print(f"{whole:,} of {STREAMS:,} streams arrived whole. The gateway's peak was {gateway.peak_mib():.0f} MiB.")
 
 
 def main() -> None:

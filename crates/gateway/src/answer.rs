@@ -81,7 +81,7 @@ impl Gateway {
                 (
                     render,
                     self.join(key, control, record, |flight| {
-                        generate(Arc::clone(model), request, flight, record.clone())
+                        generate(Arc::clone(model), request, envelope.stream, flight, record.clone())
                     }),
                 )
             }

@@ -21,8 +21,9 @@ use crate::transcript::Origin;
 pub const UNCAPPED_ESTIMATE_TOKENS: usize = 512;
 
 /// Runs as a task of its own, so that it outlives the client that asked while others still read.
-pub async fn generate(model: Arc<ServedModel>, request: Request, flight: Flight, record: Record) {
-    let generation = Generation { model: &model, flight: &flight, record: &record, admitted: Instant::now() };
+pub async fn generate(model: Arc<ServedModel>, request: Request, is_streamed: bool, flight: Flight, record: Record) {
+    let generation =
+        Generation { model: &model, flight: &flight, record: &record, is_streamed, admitted: Instant::now() };
     let outcome = generation.run(Arc::new(request)).await;
     flight.end(outcome, &record);
 }
@@ -31,6 +32,8 @@ pub struct Generation<'a> {
     pub model: &'a Arc<ServedModel>,
     pub flight: &'a Flight,
     pub record: &'a Record,
+    /// Only then can anyone see the time between its tokens.
+    pub is_streamed: bool,
     pub admitted: Instant,
 }
 
@@ -160,22 +163,25 @@ impl Generation<'_> {
         let mut sequences = Vec::new();
         for prompt in prompts {
             let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
-            sequences.extend((0..request.choices).map(|choice| Sequence {
-                id: SequenceId::default(),
-                model: model.version.id.clone(),
-                workload: Arc::clone(&workload.name),
-                priority: self.record.priority(),
-                per_token: (self.record.priority() != Priority::Background).then_some(model.settings.slo.per_token),
-                prompt: Arc::clone(&prompt.tokens),
-                generated: Vec::new(),
-                max_tokens: prompt.max_tokens,
-                end_tokens: end_tokens.to_vec(),
-                sampling: Arc::clone(&sampling),
-                grammar: grammar.cloned(),
-                seed,
-                choice,
-                logprobs: request.logprobs,
-                score_prompt: request.echo && request.logprobs.is_some(),
+            sequences.extend((0..request.choices).map(|choice| {
+                Sequence {
+                    id: SequenceId::default(),
+                    model: model.version.id.clone(),
+                    workload: Arc::clone(&workload.name),
+                    priority: self.record.priority(),
+                    per_token: (self.is_streamed && self.record.priority() != Priority::Background)
+                        .then_some(model.settings.slo.per_token),
+                    prompt: Arc::clone(&prompt.tokens),
+                    generated: Vec::new(),
+                    max_tokens: prompt.max_tokens,
+                    end_tokens: end_tokens.to_vec(),
+                    sampling: Arc::clone(&sampling),
+                    grammar: grammar.cloned(),
+                    seed,
+                    choice,
+                    logprobs: request.logprobs,
+                    score_prompt: request.echo && request.logprobs.is_some(),
+                }
             }));
         }
         sequences

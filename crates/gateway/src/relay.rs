@@ -108,7 +108,7 @@ impl<'a, 'm> Relay<'a, 'm> {
 
     /// Returns only once the worker has let go of every sequence or is lost, so that all its work is counted.
     async fn gather(&mut self, Attempt { host, mut updates }: Attempt) -> Result<Stint, ApiError> {
-        let Generation { model, flight, record, admitted } = self.generation;
+        let Generation { model, flight, record, admitted, .. } = self.generation;
         // Until it is accepted a request can still go to the fallback, so with one it must first leave the queue.
         let origin = Origin::of(model, &host);
         if model.settings.fallback.is_none() {

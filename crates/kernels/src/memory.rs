@@ -7,9 +7,10 @@ use memmap2::{MmapMut, MmapOptions};
 /// Zeroed memory that becomes resident only as it is touched, on huge pages where there are any.
 pub fn reserve(bytes: usize) -> std::io::Result<MmapMut> {
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
-    // Only advice: without huge pages the kernels are slower, not wrong.
+    // Only advice: without huge pages the kernels are slower, not wrong. The allocator has turned them off for
+    // the whole process, to keep them out of its own memory.
     #[cfg(target_os = "linux")]
-    let _ = map.advise(memmap2::Advice::HugePage);
+    let _ = (rustix::thread::disable_transparent_huge_pages(false), map.advise(memmap2::Advice::HugePage));
     Ok(map)
 }
 

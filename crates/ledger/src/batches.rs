@@ -174,8 +174,7 @@ impl Ledger {
         status: BatchStatus,
         [output, errors]: [Option<File>; 2],
     ) -> Result<bool, Error> {
-        let _turn = self.writing.lock().await;
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.writer().begin().await?;
         if transition(id, status).build().execute(&mut *transaction).await?.rows_affected() == 0 {
             return Ok(false);
         }

@@ -53,8 +53,7 @@ impl Ledger {
 
     /// Lets clients see a file that [`FileWriter::finish`] described.
     pub async fn publish_file(&self, file: &File) -> Result<(), Error> {
-        let _turn = self.writing.lock().await;
-        publish(&mut *self.pool.acquire().await?, file).await
+        publish(&mut *self.writer().acquire().await?, file).await
     }
 
     pub async fn file(&self, workload: &str, id: &str) -> Result<Option<File>, Error> {
@@ -149,8 +148,7 @@ impl FileWriter {
 
     async fn store_part(&mut self) -> Result<(), Error> {
         let (bytes, content) = (self.bytes(), std::mem::take(&mut self.pending));
-        let _turn = self.ledger.writing.lock().await;
-        let mut transaction = self.ledger.pool.begin().await?;
+        let mut transaction = self.ledger.writer().begin().await?;
         let grow = query("UPDATE files SET bytes = $1, expires_at = $2 + $3 WHERE id = $4 AND expires_at > $2");
         let grow =
             grow.bind(bytes as i64).bind(Timestamp::now().as_microsecond()).bind(WRITING_GRACE.as_micros() as i64);

@@ -15,13 +15,13 @@ mod responses;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use sqlx::SqlSafeStr;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use tokio::sync::Mutex;
 
 pub use access::{Holder, Key, Override};
 pub use batches::{Batch, BatchStatus, LineOutcome, LineResult};
@@ -46,6 +46,12 @@ const MIGRATIONS: [(&str, &str); 2] = [
     ("storage", include_str!("../migrations/0002_storage.sql")),
 ];
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+/// Fewer are not worth waking the disk for.
+const WRITES_PER_CHECKPOINT: usize = 32;
+/// Of 4 KiB. The log starts over when a checkpoint has all of it, so one this long has had no quiet moment.
+const LONG_LOG_PAGES: i64 = 32_768;
+/// Past this a commit folds in the log by itself, and waits for the disk.
+const MAX_LOG_PAGES: &str = "65536";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -70,8 +76,11 @@ pub struct Ledger {
     pool: sqlx::Pool<Database>,
     path: PathBuf,
     inode: Option<u64>,
-    /// SQLite's own lock is not fair, so an upload could keep requests' rows waiting.
-    writing: Arc<Mutex<()>>,
+    /// One connection. SQLite's own lock is not fair, so an upload could keep requests' rows waiting; and a connection
+    /// loses its cache whenever another writes.
+    writer: sqlx::Pool<Database>,
+    /// Since the latest checkpoint.
+    writes: Arc<AtomicUsize>,
 }
 
 /// Part of a list that is in the order of its ids.
@@ -108,13 +117,15 @@ impl Ledger {
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Normal)
+            .pragma("wal_autocheckpoint", MAX_LOG_PAGES)
             .busy_timeout(LOCK_WAIT);
-        let pool = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false).connect_with(options).await?;
+        let of_size = |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
+        let (pool, writer) = (of_size(4).connect_with(options.clone()).await?, of_size(1).connect_lazy_with(options));
         let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
             Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
         };
         match Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect()).run(&pool).await {
-            Ok(()) => Ok(Self { pool, inode: inode(&path), path, writing: Arc::default() }),
+            Ok(()) => Ok(Self { pool, inode: inode(&path), path, writer, writes: Arc::default() }),
             Err(MigrateError::VersionMissing(_)) => Err(Error::TooNew),
             Err(error) => Err(Error::Database(error.into())),
         }
@@ -128,8 +139,26 @@ impl Ledger {
 
     /// Returns whether any row changed.
     async fn change(&self, statement: Statement<'_>) -> Result<bool, Error> {
-        let _turn = self.writing.lock().await;
-        Ok(statement.execute(&self.pool).await?.rows_affected() > 0)
+        Ok(statement.execute(self.writer()).await?.rows_affected() > 0)
+    }
+
+    fn writer(&self) -> &sqlx::Pool<Database> {
+        self.writes.fetch_add(1, Ordering::Relaxed);
+        &self.writer
+    }
+
+    /// Folds the write-ahead log into the database file, beside the commits. Only a long log holds them up, for what came meanwhile.
+    async fn checkpoint(&self) -> Result<(), Error> {
+        let pass = |pool| sqlx::query_as::<_, (i64, i64, i64)>("PRAGMA wal_checkpoint(PASSIVE)").fetch_one(pool);
+        if self.writes.load(Ordering::Relaxed) >= WRITES_PER_CHECKPOINT {
+            self.writes.store(0, Ordering::Relaxed);
+            let (_, log_pages, _) = pass(&self.pool).await?;
+            if log_pages > LONG_LOG_PAGES {
+                pass(&self.pool).await?;
+                pass(&self.writer).await?;
+            }
+        }
+        Ok(())
     }
 
     /// SQLite would go on writing to a deleted file without complaint.
@@ -137,8 +166,9 @@ impl Ledger {
         if inode(&self.path) == self.inode { Ok(()) } else { Err(Error::Replaced(self.path.clone())) }
     }
 
-    /// Folds the write-ahead log into the database file.
+    /// Leaves no write-ahead log.
     pub async fn close(&self) {
+        self.writer.close().await;
         self.pool.close().await;
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{Attachments, Ledger, Machine, RequestRow};
@@ -107,8 +108,10 @@ impl Recorder {
 
 impl Writer {
     async fn run(mut self) {
-        let (mut next_prune, mut next_heartbeat) = (Instant::now(), Instant::now());
+        let (mut next_prune, mut next_heartbeat, mut checkpoint) = (Instant::now(), Instant::now(), None);
         loop {
+            // When the gateway is busy, this gathers a larger group.
+            tokio::task::yield_now().await;
             let mut group = Vec::new();
             let ended = tokio::select! {
                 biased;
@@ -122,6 +125,11 @@ impl Writer {
             let every_machine = ended || Instant::now() >= next_heartbeat;
             if every_machine {
                 next_heartbeat = Instant::now() + HEARTBEAT;
+                if checkpoint.as_ref().is_none_or(JoinHandle::is_finished) {
+                    // A failure is the disk's, and commits report that.
+                    let ledger = self.ledger.clone();
+                    checkpoint = Some(tokio::spawn(async move { _ = ledger.checkpoint().await }));
+                }
             }
             if !self.commit(group, every_machine).await || ended {
                 break;

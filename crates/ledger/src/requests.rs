@@ -1,7 +1,9 @@
 //! Writing requests, their hourly sums and machines' lifetimes, all in one transaction.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::AddAssign;
+use std::slice::Chunks;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -124,27 +126,17 @@ impl Ledger {
         attachments: &HashMap<String, Attachments>,
     ) -> Result<(), Error> {
         self.check_in_place()?;
-        let _turn = self.writing.lock().await;
-        let mut transaction = self.pool.begin().await?;
-        for (machine, seen_at) in seen {
-            machines::extend(&mut transaction, machine, *seen_at).await?;
-        }
-        for rows in rows.chunks(ROWS_PER_STATEMENT) {
-            let mut inserted = insert(&mut transaction, rows).await?;
-            let rows: Vec<_> = rows.iter().filter(|row| inserted.remove(&(row.id.clone(), row.leg.into()))).collect();
-            roll_up(&mut transaction, &rows, false).await?;
-            roll_up(&mut transaction, &rows, true).await?;
-            for row in rows.iter().filter(|row| row.leg == 0) {
-                let Some(Attachments { response, line }) = attachments.get(&row.id) else { continue };
-                if let Some(response) = response {
-                    responses::insert(&mut transaction, row, response).await?;
-                }
-                if let Some(line) = line {
-                    batches::add(&mut transaction, line).await?;
-                }
+        for statement_rows in [ROWS_PER_STATEMENT, 1] {
+            let mut transaction = self.writer().begin().await?;
+            for (machine, seen_at) in seen {
+                machines::extend(&mut transaction, machine, *seen_at).await?;
+            }
+            if write_new(&mut transaction, rows.chunks(statement_rows), attachments).await? {
+                transaction.commit().await?;
+                break;
             }
         }
-        Ok(transaction.commit().await?)
+        Ok(())
     }
 
     /// The latest `most` live requests that a model answered in full, as when each arrived and its tokens in and out.
@@ -172,13 +164,39 @@ impl Ledger {
     pub async fn prune(&self, before: Timestamp, most: u32) -> Result<u64, Error> {
         let delete =
             sqlx::query("DELETE FROM requests WHERE id IN (SELECT id FROM requests WHERE ended_at < $1 LIMIT $2)");
-        let _turn = self.writing.lock().await;
-        Ok(delete.bind(before.as_microsecond()).bind(i64::from(most)).execute(&self.pool).await?.rows_affected())
+        Ok(delete.bind(before.as_microsecond()).bind(i64::from(most)).execute(self.writer()).await?.rows_affected())
     }
 }
 
-/// Returns the ids and legs that were new.
-async fn insert(connection: &mut Connection, rows: &[RequestRow]) -> Result<HashSet<(String, i64)>, Error> {
+/// Gives up on a group that is partly known already, since only its rows one at a time can tell which part.
+async fn write_new(
+    connection: &mut Connection,
+    groups: Chunks<'_, RequestRow>,
+    attachments: &HashMap<String, Attachments>,
+) -> Result<bool, Error> {
+    for rows in groups {
+        match insert(connection, rows).await? {
+            0 => continue,
+            new if new < rows.len() => return Ok(false),
+            _ => {}
+        }
+        roll_up(connection, rows, false).await?;
+        roll_up(connection, rows, true).await?;
+        for row in rows.iter().filter(|row| row.leg == 0) {
+            let Some(Attachments { response, line }) = attachments.get(&row.id) else { continue };
+            if let Some(response) = response {
+                responses::insert(connection, row, response).await?;
+            }
+            if let Some(line) = line {
+                batches::add(connection, line).await?;
+            }
+        }
+    }
+    Ok(true)
+}
+
+/// Returns how many were new.
+async fn insert(connection: &mut Connection, rows: &[RequestRow]) -> Result<usize, Error> {
     let micros = |time: Duration| time.as_micros() as i64;
     let mut insert = QueryBuilder::<Database>::new(format!(
         "INSERT INTO requests (id, leg, ended_at, machine, key_id, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
@@ -191,23 +209,28 @@ async fn insert(connection: &mut Connection, rows: &[RequestRow]) -> Result<Hash
         values.push_bind(row.first_token.map(micros)).push_bind(micros(row.total)).push_bind(&row.tags);
         bind_counts(&mut values, &row.labels, &row.measures);
     });
-    insert.push(" ON CONFLICT (id, leg) DO NOTHING RETURNING id, leg");
-    Ok(insert.build_query_as().fetch_all(connection).await?.into_iter().collect())
+    insert.push(" ON CONFLICT (id, leg) DO NOTHING");
+    Ok(insert.build().execute(connection).await?.rows_affected() as usize)
 }
 
-async fn roll_up(connection: &mut Connection, rows: &[&RequestRow], by_tags: bool) -> Result<(), Error> {
+static ADDITIONS: LazyLock<String> = LazyLock::new(|| {
+    Measures::COLUMNS
+        .iter()
+        .map(|column| format!("{column} = sums.{column} + excluded.{column}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+});
+
+async fn roll_up(connection: &mut Connection, rows: &[RequestRow], by_tags: bool) -> Result<(), Error> {
     let mut sums = BTreeMap::<_, Measures>::new();
     for row in rows {
         let hour = start_of_hour(row.ended_at.as_microsecond());
         *sums.entry((hour, &row.labels, by_tags.then_some(&row.tags))).or_default() += row.measures;
     }
-    if sums.is_empty() {
-        return Ok(());
-    }
     let (table, tag_columns, tag_key) =
         if by_tags { ("hourly_by_tags", "tags, tags_digest, ", ", tags_digest") } else { ("hourly", "", "") };
     let mut upsert = QueryBuilder::<Database>::new(format!(
-        "INSERT INTO {table} (hour, {tag_columns}{LABELS}, {}) ",
+        "INSERT INTO {table} AS sums (hour, {tag_columns}{LABELS}, {}) ",
         Measures::COLUMNS.join(", ")
     ));
     upsert.push_values(sums, |mut values, ((hour, labels, tags), measures)| {
@@ -217,9 +240,7 @@ async fn roll_up(connection: &mut Connection, rows: &[&RequestRow], by_tags: boo
         }
         bind_counts(&mut values, labels, &measures);
     });
-    let additions: Vec<_> =
-        Measures::COLUMNS.iter().map(|column| format!("{column} = {table}.{column} + excluded.{column}")).collect();
-    upsert.push(format!(" ON CONFLICT (hour, {LABELS}{tag_key}) DO UPDATE SET {}", additions.join(", ")));
+    upsert.push(format_args!(" ON CONFLICT (hour, {LABELS}{tag_key}) DO UPDATE SET {}", *ADDITIONS));
     upsert.build().execute(connection).await?;
     Ok(())
 }

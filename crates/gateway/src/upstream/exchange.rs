@@ -131,7 +131,7 @@ impl<'a> Exchange<'a> {
     async fn ask(&self, visit: &mut Visit<'_>) -> Result<(), Fault> {
         let Self { upstream, request, .. } = *self;
         let limit = if request.stream { upstream.settings.stream_timeout } else { upstream.settings.timeout };
-        let url = format!("{}{}", upstream.settings.urls[visit.server], request.endpoint.path());
+        let url = upstream.urls[&(visit.server, request.endpoint.path())].clone();
         let sent =
             upstream.client.post(url).header("x-request-id", self.record.request_id()).body(request.body.clone());
         let deadline = Deadline::after(limit);
@@ -139,6 +139,8 @@ impl<'a> Exchange<'a> {
         let is_stream =
             response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         if is_stream && response.status().is_success() {
+            // They keep a buffer of their own alive.
+            response.headers_mut().clear();
             return self.relay(visit, response, deadline).await;
         }
         let mut body = Vec::new();
@@ -151,7 +153,7 @@ impl<'a> Exchange<'a> {
         }
         let reply =
             upstream::whole(request.endpoint, &body).map_err(|problem| Fault::failed(problem, Blame::Unclear))?;
-        self.write(visit, &mut vec![reply]);
+        self.write(visit, [(String::from_utf8_lossy(&body).into(), reply)]);
         Ok(())
     }
 
@@ -163,7 +165,7 @@ impl<'a> Exchange<'a> {
             visit.count(bytes.len())?;
             let outcome = stream.read(&bytes, &mut chunks);
             if !chunks.is_empty() {
-                self.write(visit, &mut chunks);
+                self.write(visit, chunks.drain(..).map(|chunk| (upstream::text(&chunk).into(), chunk)));
                 deadline = Deadline::after(deadline.limit);
             }
             outcome.map_err(|problem| Fault::failed(problem, Blame::Unclear))?;
@@ -171,7 +173,8 @@ impl<'a> Exchange<'a> {
         if stream.is_whole() { Ok(()) } else { Err(Fault::failed("ended its stream in mid-answer", Blame::Server)) }
     }
 
-    fn write(&self, visit: &mut Visit<'_>, parts: &mut Vec<Value>) {
+    /// Each part is its text, and what that says.
+    fn write(&self, visit: &mut Visit<'_>, parts: impl IntoIterator<Item = (Arc<str>, Value)>) {
         if visit.first_part.is_none() {
             visit.first_part = Some(visit.clock());
             self.record.note_first_token();
@@ -181,8 +184,8 @@ impl<'a> Exchange<'a> {
                 is_recalled: false,
             });
         }
-        parts.iter().for_each(|part| visit.tally.add(part));
-        self.flight.write(&mut parts.drain(..).map(|part| Event::Foreign(part.to_string().into())).collect());
+        let counted = parts.into_iter().inspect(|(_, part)| visit.tally.add(part));
+        self.flight.write(&mut counted.map(|(text, _)| Event::Foreign(text)).collect());
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod exchange;
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -9,11 +10,12 @@ use aloft_ledger::{Machine, Meter, PER_TOKEN, Recorder};
 use aloft_policy::Servers;
 use aloft_registry::Price;
 use aloft_types::{ApiError, ErrorKind, HourlyRate, Named, Tier};
+use aloft_wire::Endpoint;
 use futures_util::future::select_ok;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{Client, redirect};
+use reqwest::{Client, Url, redirect};
 use serde_json::{Value, json};
 
 pub(crate) use exchange::forward;
@@ -29,6 +31,8 @@ pub(crate) struct Upstream {
     meters: OnceLock<Vec<Meter>>,
     servers: Mutex<Servers>,
     client: Client,
+    /// By server and path.
+    urls: HashMap<(usize, &'static str), Url>,
 }
 
 impl Upstream {
@@ -45,7 +49,16 @@ impl Upstream {
             rate,
             started_at: Timestamp::now(),
         };
+        let mut urls = HashMap::new();
+        for (server, base) in settings.urls.iter().enumerate() {
+            for path in Endpoint::ALL.map(Endpoint::path) {
+                let url =
+                    Url::parse(&format!("{base}{path}")).map_err(|error| format!("model `{name}`: {base}: {error}"))?;
+                urls.insert((server, path), url);
+            }
+        }
         Ok(Self {
+            urls,
             settings: settings.clone(),
             bills: settings.urls.iter().map(bill).collect(),
             meters: OnceLock::new(),

@@ -75,13 +75,18 @@ impl Envelope {
         Outgoing {
             endpoint: self.endpoint,
             stream: self.stream,
-            body: body.to_string(),
+            body: text(&body),
             identity,
             choices,
             estimated_input_tokens,
             max_tokens,
         }
     }
+}
+
+/// `to_string` would go through a formatter, a piece at a time.
+pub fn text(json: &Value) -> String {
+    serde_json::to_string(json).expect("a value's keys are strings")
 }
 
 /// An image in a data URL costs far fewer tokens than its size suggests, and is left out.

@@ -34,7 +34,7 @@ impl Reply {
             }
             body["usage"] = fields;
         }
-        body.to_string()
+        super::text(&body)
     }
 }
 
