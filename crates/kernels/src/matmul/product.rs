@@ -15,6 +15,8 @@ use crate::simd::{CACHE_LINE, Kernel, LANES, Simd, prefetch, with_const_rows};
 const ROWS_PER_TASK: usize = 8;
 /// More tasks even out the threads; fewer keep each one's reads sequential.
 const TASKS_PER_THREAD: usize = 4;
+/// The bytes that a tile fetches ahead when it has a strip to itself. A whole strip would leave each task's first one cold.
+const LONE_TILE_LEAD: usize = 8_192;
 
 /// Adds the product of `input`'s rows with `matrix` to `output`.
 pub struct Product<'a, F: Format> {
@@ -93,8 +95,9 @@ impl<F: Format, S: Simd> Kernel for Multiply<'_, F, S> {
         for strip in self.strips.clone() {
             let blocks = &self.blocks[strip * length..][..length];
             // The tiles take turns to fetch the next strip, so memory is busy for as long as they are.
+            let lead = if tiles == 1 { LONE_TILE_LEAD.min(size_of_val(blocks)) } else { size_of_val(blocks) };
             let mut ahead = Ahead {
-                next: blocks.as_ptr_range().end.cast(),
+                next: blocks.as_ptr().cast::<u8>().wrapping_add(lead),
                 lines_per_block: (size_of::<F::Block>() / CACHE_LINE).div_ceil(tiles.max(1)),
             };
             for tile in 0..tiles {
