@@ -184,9 +184,10 @@ impl Scheduler {
         self.pages = Pages::new(self.pages.capacity());
     }
 
-    /// The running sequences that need just one token.
+    /// The running sequences that need just one token, and must get it in every step. Background ones need not.
     pub fn answers(&self) -> impl Iterator<Item = SequenceId> {
-        self.running.iter().filter(|sequence| sequence.uncomputed() == 1).map(|sequence| sequence.id)
+        let live = self.running.iter().filter(|sequence| sequence.priority != Priority::Background);
+        live.filter(|sequence| sequence.uncomputed() == 1).map(|sequence| sequence.id)
     }
 
     /// The highest priority that has a sequence.

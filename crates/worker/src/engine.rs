@@ -121,8 +121,8 @@ impl Engine {
 
     /// The tokens that the next step has time for.
     fn budget(&self) -> usize {
-        let limits = || self.scheduler.answers().filter_map(|id| self.generations[&id].per_token());
-        limits().min().map_or(usize::MAX, |limit| self.pace.budget(limits().count(), limit))
+        let limit = self.scheduler.answers().filter_map(|id| self.generations[&id].per_token()).min();
+        limit.map_or(usize::MAX, |limit| self.pace.budget(self.scheduler.answers().count(), limit))
     }
 
     fn apply(

@@ -92,3 +92,17 @@ fn a_prompt_is_read_in_small_chunks_only_beside_an_answer_that_has_no_time_for_m
         assert_eq!((&steps[0][..], steps.iter().filter(|step| step.len() == 2).count()), (&[200][..], chunks));
     }
 }
+
+#[test]
+fn a_paced_step_has_room_for_every_answer_and_for_a_new_prompt() {
+    let model = Scripted::babbling();
+    let controls = model.controls();
+    let mut engine = Engine::new(Box::new(model), BatchLimits { tokens: 256, sequences: 64 }, 256);
+    for id in 0..31 {
+        let per_token = (id == 30).then_some(Duration::ZERO);
+        engine.start(Sequence { per_token, ..sequence(id, &[97; 2], 9) }, None, &mut Report::new());
+    }
+    engine.step(&mut drop, &mut |_| false);
+    run(&mut engine, [sequence(31, &[98; 2], 1)]);
+    assert_eq!(controls.steps()[1].len(), 32);
+}

@@ -70,6 +70,10 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         options.limits.min_accuracy.is_none() || cases.iter().any(|case| !case.expected.is_empty()),
         "--min-accuracy needs prompts that have an `expected` answer"
     );
+    ensure!(
+        !(options.precision.contains(&Precision::F32) && options.kv_precision.contains(&KvPrecision::Q8)),
+        "--kv-precision cannot be q8 beside f32 weights"
+    );
     let (registry, model) = config.model(&options.model)?;
     let other = options.against.as_ref().map(|other| config.model(other)).transpose()?.map(|(_, other)| other);
     let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);

@@ -65,7 +65,7 @@ impl Dispatcher {
                 "version": id,
                 "source": settings.source.to_string(),
                 "precision": settings.precision.name(),
-            "kv_precision": settings.kv_precision.name(),
+                "kv_precision": settings.kv_precision.name(),
                 "replicas": coverage.ready,
                 "expected_replicas": coverage.expected,
                 "running": coverage.running,
