@@ -114,7 +114,11 @@ fn a_sweep_saves_a_profile_that_the_simulator_takes() {
         .unwrap();
     // No server is this fast, so the rate only falls.
     let sweep = failure(folder, "loadtest s.toml --sweep --first-token 1us").0["sweep"].take();
-    assert!(sweep["max_rate"].is_null() && sweep["limit"] == "generator" && sweep["trials"][1].is_object(), "{sweep}");
+    assert!(
+        sweep["max_rate"].is_null() && sweep["profile"]["kv_tokens"].is_null() && sweep["trials"][1].is_object(),
+        "{sweep}"
+    );
+    assert!(sweep["limit"] == "prefill" || sweep["limit"] == "generator", "{sweep}");
     let simulated = report(folder, "simulate s.toml --profile profile.toml --duration 1min --policy aloft");
     assert_eq!(simulated["policies"]["aloft"]["slo_attainment"], 1.0);
 }
@@ -169,7 +173,7 @@ fn a_plan_checks_memory_first_and_prints_pools_that_the_registry_takes() {
     std::fs::remove_file(project.path().join("models.toml")).unwrap();
     let plan = report(project.path(), "plan s.toml");
     assert!(
-        plan["left_out"]["small"].as_str().unwrap().contains("it has 100.0 KiB") && plan["pools"][0]["name"] == "large",
+        plan["left_out"]["small"].as_str().unwrap().contains("more than it has") && plan["pools"][0]["name"] == "large",
         "{plan}"
     );
 

@@ -158,6 +158,10 @@ fn diagnose(trial: &Trial, scenario: &Scenario, profile: &mut Profile) -> (Limit
         );
     }
     let answered = || trial.outcomes.iter().filter(|outcome| outcome.error.is_none());
+    let quickest = answered().map(|outcome| outcome.first_token).reduce(f64::min);
+    if let Some(quickest) = quickest.filter(|&quickest| quickest > scenario.slo.first_token) {
+        return (Limit::Prefill, format!("prefill: even the quickest first token took {:.1} ms", quickest * 1e3));
+    }
     let (streams, unread) = (most_at_once(answered(), |_| 1), |outcome: &Outcome| {
         outcome.input_tokens.saturating_sub(outcome.cached_tokens)
     });
