@@ -7,7 +7,7 @@ use bytesize::{GIB, MIB};
 use crate::{Architecture, Footprint, Task};
 
 /// The program itself, and then the tokenizer for each token that it knows. `loadtest/memory.py` checks both.
-const PROCESS_BYTES: u64 = 36 * MIB;
+const PROCESS_BYTES: u64 = 22 * MIB;
 const BYTES_PER_VOCABULARY_TOKEN: u64 = 600;
 
 /// What their drivers report, which is a little under what is on the box.
