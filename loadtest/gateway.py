@@ -26,7 +26,10 @@ class Gateway:
         ).stdout.decode()
 
     def peak_mib(self) -> float:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+        return self.memory_mib("VmHWM")
+
+    def memory_mib(self, field: str) -> float:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
 
     def post(self, path: str, body: dict[str, Any], key: str = "unused") -> Any:
         return self.send("POST", path, json.dumps(body), {"Authorization": f"Bearer {key}"})

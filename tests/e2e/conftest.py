@@ -1,17 +1,20 @@
 import json
 import os
+import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import openai
 import pytest
 
-REGISTRY = """
-[models.chat]
-source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-context = 2048
+CHAT = '[models.chat]\nsource = "HuggingFaceTB/SmolLM2-135M-Instruct"\ncontext = 2048\n'
+REGISTRY = (
+    CHAT
+    + """
 aliases = ["gpt-4o-mini"]
 
 [models.embed]
@@ -26,22 +29,80 @@ limits = { requests_per_minute = 1 }
 [workloads.broke]
 budget = { usd = 0 }
 """
+)
 # Long enough for the first run's download.
 START_LIMIT_SECONDS = 900
 LIMIT_SECONDS = 120
+ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+def output(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def run(folder, *arguments):
-    command = [os.environ["ALOFT_BINARY"], *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    return output(os.environ["ALOFT_BINARY"], *arguments, cwd=folder)
+
+
+def report(folder, *arguments):
+    return json.loads(run(folder, *arguments, "--json"))
+
+
+def decided(folder, action):
+    """The reason for each decision of one kind, newest first."""
+    return [decision["reason"] for decision in report(folder, "status")["decisions"] if decision["action"] == action]
+
+
+def ready_workers(folder):
+    return [worker for worker in report(folder, "status")["workers"] if worker["state"] == "ready"]
 
 
 def wait_until(condition):
     deadline = time.monotonic() + LIMIT_SECONDS
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.1)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def ask(base_url, key="unused", model="chat", **options):
+    """Returns the worker that answered."""
+    client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=0)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = client.chat.completions.with_raw_response.create(model=model, messages=messages, temperature=0, **options)
+    assert "Paris" in reply.parse().choices[0].message.content
+    return reply.headers["x-aloft-worker"]
+
+
+@contextmanager
+def running(*command, **options):
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def listening(handler):
+    """Yields the URL of a server on loopback."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")
@@ -66,10 +127,10 @@ def base_url(folder):
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, *arguments, listen="127.0.0.1:0"):
     log = folder / "log"
     with log.open("w") as stderr:
-        command = [os.environ["ALOFT_BINARY"], "serve", "--listen", "127.0.0.1:0"]
+        command = [os.environ["ALOFT_BINARY"], "serve", "--listen", listen, *arguments]
         server = subprocess.Popen(command, cwd=folder, stderr=stderr)
     try:
         deadline = time.monotonic() + START_LIMIT_SECONDS

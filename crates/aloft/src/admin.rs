@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use aloft_gateway::{Accounts, AdminCall, Notifier};
 use aloft_ledger::Ledger;
-use aloft_registry::{Registry, Webhook};
-use anyhow::{Context, Result, anyhow, bail};
+use aloft_registry::Registry;
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use ureq::http::{Method, Request};
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::data_dir::{self, DataDir};
-use crate::{Config, block_on};
+use crate::{Config, block_on, cluster, variable};
 
-const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+pub const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 /// A reload may download and load models.
 const RELOAD_LIMIT: Duration = Duration::from_secs(3 * 3600);
 
@@ -37,11 +37,15 @@ impl Target {
         let folder = &registry.server.data_dir;
         let url = match &self.url {
             Some(url) => url.clone(),
+            None if registry.server.database.is_some() => match cluster::active_gateway(&registry)? {
+                Some(url) => url,
+                None => return call_directly(&registry, call),
+            },
             None if self.data_dir.is_some() && !Ledger::exists(folder) && !matches!(call, AdminCall::CreateKey(_)) => {
                 bail!("there is no ledger in {}", folder.display())
             }
             None => match DataDir::claim(folder)? {
-                Some(data_dir) => return call_directly(&registry, &data_dir, call),
+                Some(_lock) => return call_directly(&registry, call),
                 None => data_dir::gateway_url(folder).context("the gateway has just stopped; try again")?,
             },
         };
@@ -60,11 +64,12 @@ impl Target {
         let folder = &registry.server.data_dir;
         let url = match &self.url {
             Some(url) => Some(url.clone()),
-            None if Ledger::exists(folder) => {
-                DataDir::claim(folder)?.is_none().then(|| data_dir::gateway_url(folder)).flatten()
+            None if registry.server.database.is_some() => cluster::active_gateway(registry)?,
+            None if Ledger::exists(folder) || data_dir::gateway_url(folder).is_some() => {
+                data_dir::running_gateway(folder)?
             }
             // Away from the data_dir, the registry's address is all there is to go by.
-            None => key_from_environment().map(|_| data_dir::reachable(registry.server.listen)),
+            None => variable("ALOFT_ADMIN_KEY").map(|_| data_dir::reachable(registry.server.listen)),
         };
         url.map(|url| call_gateway(&url, folder, (method, path), String::new())).transpose()
     }
@@ -79,17 +84,18 @@ impl Target {
             let mut guess = Registry::default();
             guess.server.data_dir =
                 self.data_dir.clone().unwrap_or_else(|| aloft_registry::guess_data_dir(config.path()));
-            if self.url.is_some() || Ledger::exists(&guess.server.data_dir) { Ok(guess) } else { Err(error) }
+            let folder = &guess.server.data_dir;
+            if self.url.is_some() || Ledger::exists(folder) || data_dir::gateway_url(folder).is_some() {
+                Ok(guess)
+            } else {
+                Err(error)
+            }
         })
     }
 }
 
-fn key_from_environment() -> Option<String> {
-    std::env::var("ALOFT_ADMIN_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
-}
-
-fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Result<Value> {
-    if !Ledger::exists(&registry.server.data_dir) {
+fn call_directly(registry: &Registry, call: AdminCall) -> Result<Value> {
+    if registry.server.database.is_none() && !Ledger::exists(&registry.server.data_dir) {
         eprintln!("Starting a new ledger in {}.", registry.server.data_dir.display());
     }
     let notifier = match call {
@@ -107,8 +113,10 @@ fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Re
         .with_target(false)
         .init();
     let answer = block_on(async {
-        let ledger = data_dir.ledger().await?;
+        let ledger = data_dir::open_ledger(&registry.server).await?;
+        let tenure = cluster::borrow_lease(&ledger).await?;
         let answer = Accounts::open(ledger.clone(), registry, notifier.clone()).await?.administer(call).await;
+        tenure.give_up().await;
         ledger.close().await;
         Ok(answer?)
     });
@@ -117,7 +125,7 @@ fn call_directly(registry: &Registry, data_dir: &DataDir, call: AdminCall) -> Re
 }
 
 fn call_gateway(url: &str, data_dir: &Path, (method, path): (Method, &str), body: String) -> Result<Value> {
-    let key = key_from_environment()
+    let key = variable("ALOFT_ADMIN_KEY")
         .map_or_else(|| data_dir::read_admin_key(data_dir).context("ALOFT_ADMIN_KEY is not set"), Ok)?;
     let base = url.trim_end_matches('/').trim_end_matches("/v1");
     let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
@@ -125,7 +133,9 @@ fn call_gateway(url: &str, data_dir: &Path, (method, path): (Method, &str), body
         .method(method)
         .uri(format!("{base}/admin/{path}"))
         .header("authorization", format!("Bearer {key}"));
-    let (status, answer) = exchange(request, body).with_context(|| format!("cannot reach the gateway at {base}"))?;
+    let limit = if path == "reload" { RELOAD_LIMIT } else { REQUEST_LIMIT };
+    let (status, answer) =
+        exchange(request, body, limit).with_context(|| format!("cannot reach the gateway at {base}"))?;
     match answer["error"]["message"].as_str() {
         Some(message) => bail!("{message}"),
         None if status == 200 && answer.is_object() => Ok(answer),
@@ -134,7 +144,7 @@ fn call_gateway(url: &str, data_dir: &Path, (method, path): (Method, &str), body
 }
 
 /// Sends JSON, and returns the status and the JSON that came back, or null.
-pub fn exchange(request: ureq::http::request::Builder, body: String) -> Result<(u16, Value)> {
+pub fn exchange(request: ureq::http::request::Builder, body: String, limit: Duration) -> Result<(u16, Value)> {
     let request = request.header("content-type", "application/json").body(body)?;
     let config = ureq::Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
@@ -142,11 +152,7 @@ pub fn exchange(request: ureq::http::request::Builder, body: String) -> Result<(
         .allow_non_standard_methods(true)
         .max_redirects(0)
         .timeout_connect(Some(REQUEST_LIMIT))
-        .timeout_global(Some(if request.uri().path().ends_with("/admin/reload") {
-            RELOAD_LIMIT
-        } else {
-            REQUEST_LIMIT
-        }));
+        .timeout_global(Some(limit));
     // A secret in the clear goes through no proxy.
     let config = if request.uri().scheme_str() == Some("http") { config.proxy(None) } else { config };
     let mut response = ureq::Agent::from(config.build()).run(request)?;
@@ -154,13 +160,6 @@ pub fn exchange(request: ureq::http::request::Builder, body: String) -> Result<(
 }
 
 pub fn notifier(registry: &Registry) -> Result<Notifier> {
-    let url = match &registry.webhook {
-        None => return Ok(Notifier::default()),
-        Some(Webhook::Url(url)) => url.clone(),
-        Some(Webhook::FromEnvironment(name)) => {
-            let url = std::env::var(name).ok().filter(|url| url.starts_with("http"));
-            url.ok_or_else(|| anyhow!("`webhook_url_env` names the variable {name}, which does not hold a URL"))?
-        }
-    };
-    Ok(Notifier::webhook(url.trim().to_owned())?)
+    let Some(url) = &registry.webhook else { return Ok(Notifier::default()) };
+    Ok(Notifier::webhook(url.reveal()?)?)
 }

@@ -29,12 +29,12 @@ pub fn run(config: &Config, target: &Target) -> Result<()> {
 /// With no gateway, every rented machine is an orphan.
 async fn ask_providers(registry: &Registry) -> Result<Value> {
     let folder = &registry.server.data_dir;
-    let ledger = data_dir::existing_ledger(folder).await?.with_context(|| {
+    let ledger = data_dir::existing_ledger(&registry.server).await?.with_context(|| {
         format!("there is no gateway and no ledger in {}\n  help: name one with --url or --data-dir", folder.display())
     })?;
-    eprintln!("No gateway is running on {}, so the providers are asked directly.", folder.display());
+    eprintln!("No gateway is running, so the providers are asked directly.");
     let (rentals, now) = (ledger.rentals().await?, Timestamp::now());
-    let site = startup::site(registry, &ledger, registry.server.listen, String::new()).await?;
+    let site = startup::site(registry, startup::deployment(&ledger).await?, registry.server.listen);
     let orphan = |machine, instance| Finding { machine, instance, state: "lost", idle_for: None, orphaned: true };
     let (mut findings, mut problems, mut listed_pools) = (Vec::new(), Vec::new(), Vec::new());
     for pool in registry.pools.iter().filter(|pool| pool.provider.rents()) {
@@ -45,9 +45,10 @@ async fn ask_providers(registry: &Registry) -> Result<Value> {
                     let known = rentals
                         .iter()
                         .find(|rental| rental.machine.id == listed.machine)
-                        .map(|rental| rental.machine.clone());
+                        .map(|rental| Machine { rate: rental.bill.rate, ..rental.machine.clone() });
                     let (id, tier) = (listed.machine, pool.tier.name().into());
-                    let unknown = Machine { id, pool: pool.name.clone(), tier, rate: pool.rate, started_at: now };
+                    let unknown =
+                        Machine { id, pool: pool.name.clone(), tier, rate: listed.rate.or(pool.rate), started_at: now };
                     orphan(known.unwrap_or(unknown), Some(listed.instance))
                 }));
             }

@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use serde_json::{Value, json};
 
 use crate::serve::check_exposure;
-use crate::{Config, block_on, data_dir, output, startup};
+use crate::{Config, block_on, output, startup};
 
 /// `None` where the pool's memory is not known until a worker joins.
 type Fit = Option<Result<Allotment, Misfit>>;
@@ -40,10 +40,8 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
 
 fn check(config: &Path) -> Result<(Registry, Sizing)> {
     let (mut registry, hub) = (Registry::read(config)?, Hub::from_env());
-    block_on(async {
-        let ledger = data_dir::existing_ledger(&registry.server.data_dir).await?;
-        check_exposure(&registry.server, ledger.as_ref()).await
-    })?;
+    block_on(check_exposure(&registry.server))?;
+    aloft_gateway::Server::new(&registry.server).map_err(anyhow::Error::msg)?;
     let sizing = startup::size(&mut registry, &hub)?;
     // A local model's other files are at hand, so they can be checked without a download.
     for model in registry.models.iter().filter(|model| !matches!(model.source, Source::Hub { .. })) {
@@ -146,7 +144,7 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
         "server": { "listen": server.listen.to_string(), "max_body_bytes": server.max_body_bytes },
         "cache": { "size_bytes": cache.bytes, "ttl_seconds": cache.ttl.as_secs_f64() },
         "ledger": { "retention_seconds": retention.as_secs_f64() },
-        "fleet": { "max_hourly_usd": fleet.max_rate.map(HourlyRate::usd), "join_url": fleet.join_url, "audit_at": fleet.audit_at },
+        "fleet": { "max_hourly_usd": fleet.max_rate.map(HourlyRate::usd), "join_urls": fleet.join_urls, "audit_at": fleet.audit_at },
         "workloads": workloads.iter().map(workload_json).collect::<Value>(),
         "pools": pools.iter().map(pool_json).collect::<Value>(),
         "models": models.iter().enumerate().map(model).collect::<Value>(),

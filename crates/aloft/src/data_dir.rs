@@ -1,4 +1,4 @@
-//! The folder that holds the ledger and the admin key.
+//! The folder that holds the admin key, and the ledger unless that is in PostgreSQL.
 //!
 //! Whoever changes keys or budgets holds its lock: a gateway for as long as it runs, or a command
 //! for a moment. A gateway leaves its address in the lock file, so that commands can ask it instead.
@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use aloft_ledger::Ledger;
-use anyhow::{Context, Result, bail};
+use aloft_registry::Server;
+use anyhow::{Context, Result, anyhow, bail};
 
 const LOCK_FILE: &str = "gateway.lock";
 const ADMIN_KEY_FILE: &str = "admin.key";
@@ -50,12 +51,11 @@ impl DataDir {
         Ok((&self.lock).write_all(reachable(address).as_bytes())?)
     }
 
-    pub async fn ledger(&self) -> Result<Ledger> {
-        open_ledger(&self.path).await
-    }
-
-    /// Made on first use, for its owner's eyes only.
+    /// Unless the environment has one, it is made on first use, for its owner's eyes only.
     pub fn admin_key(&self) -> Result<String> {
+        if let Some(key) = key_from("ALOFT_ADMIN_KEY")? {
+            return Ok(key);
+        }
         let path = self.path.join(ADMIN_KEY_FILE);
         if fs::metadata(&path).map_or(true, |file| file.len() == 0) {
             let key = aloft_gateway::new_secret("aloft-admin-")?;
@@ -75,6 +75,13 @@ pub fn reachable(mut address: SocketAddr) -> String {
     format!("http://{address}")
 }
 
+/// `None` if no gateway is running on it.
+pub fn running_gateway(data_dir: &Path) -> Result<Option<String>> {
+    let is_running = data_dir.join(LOCK_FILE).exists() && DataDir::claim(data_dir)?.is_none();
+    Ok(is_running.then(|| gateway_url(data_dir)).flatten())
+}
+
+/// That of the latest gateway, which may have ended.
 pub fn gateway_url(data_dir: &Path) -> Option<String> {
     fs::read_to_string(data_dir.join(LOCK_FILE)).ok().filter(|url| !url.is_empty())
 }
@@ -84,9 +91,7 @@ pub fn read_admin_key(data_dir: &Path) -> Result<String> {
     let text =
         fs::read_to_string(&path).with_context(|| format!("cannot read the admin key from {}", path.display()))?;
     match text.trim_start_matches('\u{feff}').trim() {
-        key if key.len() >= MIN_ADMIN_KEY_BYTES && key.bytes().all(|byte| byte.is_ascii_graphic()) => {
-            Ok(key.to_owned())
-        }
+        key if is_strong(key) => Ok(key.to_owned()),
         _ => bail!(
             "{} must hold one key of {MIN_ADMIN_KEY_BYTES} or more ASCII characters\n  help: delete it to get a new one",
             path.display()
@@ -94,11 +99,36 @@ pub fn read_admin_key(data_dir: &Path) -> Result<String> {
     }
 }
 
-/// For reading, which needs no lock.
-pub async fn existing_ledger(data_dir: &Path) -> Result<Option<Ledger>> {
-    if Ledger::exists(data_dir) { open_ledger(data_dir).await.map(Some) } else { Ok(None) }
+/// A key that a gateway is to accept.
+pub fn key_from(name: &str) -> Result<Option<String>> {
+    match crate::variable(name) {
+        Some(key) if !is_strong(&key) => {
+            bail!("{name} must be {MIN_ADMIN_KEY_BYTES} or more ASCII characters, with no spaces")
+        }
+        key => Ok(key),
+    }
 }
 
-async fn open_ledger(data_dir: &Path) -> Result<Ledger> {
-    Ledger::open(data_dir).await.with_context(|| format!("cannot open the ledger in {}", data_dir.display()))
+fn is_strong(key: &str) -> bool {
+    key.len() >= MIN_ADMIN_KEY_BYTES && key.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// For reading, which needs no lock.
+pub async fn existing_ledger(server: &Server) -> Result<Option<Ledger>> {
+    if server.database.is_some() || Ledger::exists(&server.data_dir) {
+        open_ledger(server).await.map(Some)
+    } else {
+        Ok(None)
+    }
+}
+
+pub async fn open_ledger(Server { database, data_dir, .. }: &Server) -> Result<Ledger> {
+    match database {
+        Some(url) => Ledger::connect(&url.reveal()?)
+            .await
+            .map_err(|error| anyhow!("cannot open the ledger in PostgreSQL: {error}")),
+        None => {
+            Ledger::open(data_dir).await.with_context(|| format!("cannot open the ledger in {}", data_dir.display()))
+        }
+    }
 }

@@ -5,14 +5,17 @@ mod audit;
 mod budget;
 mod capacity;
 mod check;
+mod cluster;
 mod cost;
 mod data_dir;
+mod health;
 mod keys;
 mod logging;
 mod machine;
 mod output;
 mod reload;
 mod serve;
+mod signals;
 mod size;
 mod startup;
 mod status;
@@ -23,7 +26,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aloft_registry::{Model, Registry, parse_source};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A step frees and allocates megabytes of activations, which the system allocator would hand back
 /// to the kernel and fault in again each time.
@@ -34,7 +37,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
-    /// The registry of models [default: models.toml]
+    /// The registry of models [default: $ALOFT_CONFIG, or models.toml]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(subcommand)]
@@ -73,6 +76,10 @@ enum Command {
     Keys(keys::Options),
     /// See how much of each budget is spent, or add to one
     Budget(budget::Options),
+    /// Exit 0 if the gateway or the worker here is alive. For a container's health check
+    Health(health::Options),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The `--config` option.
@@ -113,9 +120,20 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
+/// One that is blank counts as not set.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "aloft", &mut script);
+    Ok(output::print(&String::from_utf8(script)?)?)
+}
+
 fn main() -> ExitCode {
     let Cli { config, command } = Cli::parse();
-    let config = Config(config);
+    let config = Config(config.or_else(|| variable("ALOFT_CONFIG").map(PathBuf::from)));
     let outcome = match command {
         Command::Serve(options) => serve::run(&config, options),
         Command::Check(options) => check::run(&config, &options),
@@ -132,6 +150,8 @@ fn main() -> ExitCode {
         Command::Cost(options) => cost::run(&config, options),
         Command::Keys(options) => keys::run(&config, options),
         Command::Budget(options) => budget::run(&config, options),
+        Command::Health(options) => health::run(&config, options),
+        Command::Completions { shell } => print_completions(shell),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");

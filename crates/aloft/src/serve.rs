@@ -2,22 +2,25 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::Arc;
 
-use aloft_gateway::Gateway;
-use aloft_ledger::Ledger;
+use aloft_fleet::Site;
+use aloft_gateway::{Gateway, Setup};
+use aloft_ledger::Tenure;
 use aloft_registry::{Model, Registry, Server, parse_address, parse_name, parse_rate, parse_source};
 use aloft_types::{HourlyRate, Precision, Provider};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::admin::notifier;
-use crate::data_dir::DataDir;
+use crate::data_dir::{self, DataDir, reachable};
 use crate::logging::{self, LogFormat};
 use crate::reload::{self, Watched};
-use crate::{Config, startup};
+use crate::signals::Signals;
+use crate::{Config, cluster, health, startup};
 
 /// Connections that may wait to be accepted. The usual 128 drops some of a burst.
 const BACKLOG: u32 = 4096;
@@ -39,6 +42,9 @@ pub struct Options {
     /// The folder for the ledger and the admin key [default: .aloft]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// Answer nobody until there is a key
+    #[arg(long, conflicts_with = "allow_unauthenticated")]
+    require_keys: bool,
     /// While there are no keys, answer anyone who can reach the address
     #[arg(long)]
     allow_unauthenticated: bool,
@@ -56,15 +62,19 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
     outcome
 }
 
-pub async fn check_exposure(server: &Server, ledger: Option<&Ledger>) -> Result<()> {
-    let has_keys = match ledger {
-        Some(ledger) => ledger.keys().await?.iter().any(|key| key.holder.workload().is_some()),
-        None => false,
+pub async fn check_exposure(server: &Server) -> Result<()> {
+    if server.listen.ip().is_loopback() || server.require_keys || server.allow_unauthenticated {
+        return Ok(());
+    }
+    let keys = match data_dir::existing_ledger(server).await? {
+        Some(ledger) => ledger.keys().await?,
+        None => Vec::new(),
     };
-    if !(server.listen.ip().is_loopback() || has_keys || server.allow_unauthenticated) {
+    if keys.iter().all(|key| key.holder.workload().is_none()) {
         bail!(
             "listening on {} with no keys would let anyone who can reach this machine use it\n  help: make a key with \
-             `aloft keys create default`, or opt out with --allow-unauthenticated or `allow_unauthenticated = true` under [server]",
+             `aloft keys create default`, start closed with --require-keys, or opt out with --allow-unauthenticated. \
+             Under [server] those two are `require_keys = true` and `allow_unauthenticated = true`",
             server.listen
         );
     }
@@ -85,6 +95,7 @@ fn registry(file: &Watched, options: &Options) -> Result<Registry> {
     let server = &mut registry.server;
     server.listen = options.listen.unwrap_or(server.listen);
     server.data_dir = options.data_dir.clone().unwrap_or(server.data_dir.clone());
+    server.require_keys |= options.require_keys;
     server.allow_unauthenticated |= options.allow_unauthenticated;
     if let Some(rate) = options.hourly_usd {
         let embedded = registry.pools.iter_mut().find(|pool| pool.provider == Provider::Embedded);
@@ -94,8 +105,8 @@ fn registry(file: &Watched, options: &Options) -> Result<Registry> {
 }
 
 async fn serve(file: &Watched, options: &Options) -> Result<()> {
-    let (read, hangups) = (|| registry(file, options), signal(SignalKind::hangup())?);
-    let registry = read()?;
+    let (read, hangups, mut signals) = (|| registry(file, options), signal(SignalKind::hangup())?, Signals::new()?);
+    let mut registry = read()?;
     let settings = registry.server.clone();
     let Some(data_dir) = DataDir::claim(&settings.data_dir)? else {
         bail!(
@@ -103,47 +114,87 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
             settings.data_dir.display()
         );
     };
-    let ledger = data_dir.ledger().await?;
-    check_exposure(&settings, Some(&ledger)).await?;
-    let notifier = notifier(&registry)?;
+    let mut ledger = data_dir::open_ledger(&settings).await?;
+    let deployment = startup::deployment(&ledger).await?;
+    if settings.database.is_some() {
+        ledger = ledger
+            .with_spool(&settings.data_dir, &deployment.id)
+            .await
+            .context("cannot write the rows that were left waiting")?;
+    }
+    check_exposure(&settings).await?;
+    let (notifier, admin_key, metrics_key) =
+        (notifier(&registry)?, data_dir.admin_key()?, data_dir::key_from("ALOFT_METRICS_KEY")?);
+    let server = aloft_gateway::Server::new(&settings).map_err(anyhow::Error::msg)?;
     let listener = listen(settings.listen).with_context(|| format!("cannot listen on {}", settings.listen))?;
-    let (address, admin_key) = (listener.local_addr()?, data_dir.admin_key()?);
-    let site = startup::site(&registry, &ledger, address, admin_key.clone()).await?;
-    let gateway = Gateway::start(&registry, ledger.clone(), &admin_key, notifier.clone())
-        .await
-        .context("cannot read the ledger")?;
-    data_dir.announce(address)?;
-    let url = format!("http://{address}/v1");
-
-    // The first signal lets replies finish, and the second does not.
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut next_signal = async || tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () };
+    let address = listener.local_addr()?;
+    let announce = || {
+        health::file()
+            .map(|file| std::fs::write(file, reachable(address)))
+            .transpose()
+            .context("cannot write ALOFT_HEALTH_FILE")?;
+        data_dir.announce(address)
+    };
     let (drain, draining) = oneshot::channel();
-    let signals = async {
-        next_signal().await;
+    let mut serving = pin!(Arc::clone(&server).run(listener, draining));
+
+    let mut tenure = Tenure::default();
+    if let Some(lease) = cluster::lease(&ledger, Some(reachable(address)))? {
+        announce()?;
+        let waiting = cluster::stand_by(lease, || _ = tokio::spawn(startup::rehearse(registry.clone())));
+        tenure = tokio::select! { tenure = waiting => tenure, () = signals.next() => return Ok(()), () = &mut serving => return Ok(()) };
+        // The file may have been edited meanwhile. If it is bad now, the last good one serves.
+        match read() {
+            Ok(latest) => registry = Registry { server: settings.clone(), ..latest },
+            Err(error) => {
+                tracing::error!(error = error.to_string().lines().next(), "keeping the registry as it was at the start")
+            }
+        }
+    }
+    let setup = Setup { admin_key, metrics_key, notifier: notifier.clone(), tenure: tenure.clone() };
+    let gateway = Gateway::start(&registry, ledger.clone(), setup).await.map_err(anyhow::Error::msg)?;
+    server.activate(&gateway);
+    if tenure.term().is_none() {
+        announce()?;
+    }
+
+    let (site, peers) = (
+        Site { tenure: tenure.clone(), ..startup::site(&registry, deployment, address) },
+        registry.fleet.join_urls.clone(),
+    );
+    let mut is_deposed = false;
+    // The first signal lets replies finish, and the second does not.
+    let ending = async {
+        tokio::select! { () = signals.next() => {}, () = cluster::deposed(&tenure, &peers) => return is_deposed = true }
         tracing::info!("shutting down once the replies under way have finished");
+        if tenure.term().is_some() {
+            gateway.hand_over().await;
+        }
         let _ = drain.send(());
-        next_signal().await;
+        signals.next().await;
     };
     let once_ready = async {
-        tracing::info!(url, "ready");
+        let scheme = if settings.tls.is_some() { "https" } else { "http" };
+        tracing::info!(
+            url = format!("{scheme}://{address}/v1"),
+            dashboard = format!("{scheme}://{address}/ui"),
+            "ready"
+        );
         reload::follow(&gateway, options.model.is_none().then_some(file), hangups, read).await;
     };
     let outcome = tokio::select! {
-        () = aloft_gateway::serve(Arc::clone(&gateway), &settings, listener, draining) => Ok(()),
-        () = signals => Ok(()),
+        () = serving => Ok(()),
+        () = ending => Ok(()),
         outcome = startup::run(registry, &gateway, site, once_ready) => outcome,
     };
-    let recorded = gateway.close().await;
+    let recorded = gateway.close(is_deposed).await;
+    tenure.give_up().await;
     ledger.close().await;
     notifier.flush();
-    outcome.and_then(|()| {
-        if recorded {
-            Ok(())
-        } else {
-            Err(anyhow!("the ledger could not be written; the log has the rows that it lacks"))
-        }
-    })
+    outcome?;
+    ensure!(recorded, "the ledger could not be written; the log has the rows that it lacks");
+    ensure!(!is_deposed, "another gateway has taken over\n  help: start this one again, and it will stand by");
+    Ok(())
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {

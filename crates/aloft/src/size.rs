@@ -69,11 +69,9 @@ fn size(model: &Model, options: &Options) -> Result<Findings> {
     ensure!(context <= longest, "the context is {context} tokens, but the model was trained for {longest}");
     let precision = Model::check_precision(&model.source, options.precision.unwrap_or(model.precision));
     let precision = precision.map_err(|problem| anyhow!("--precision {problem}"))?;
-    ensure!(
-        (precision, options.kv_precision) != (Precision::F32, Some(KvPrecision::Q8)),
-        "--kv-precision cannot be q8 beside f32 weights"
-    );
-    let kv_precision = options.kv_precision.unwrap_or(model.kv_precision);
+    let kv_precision =
+        options.kv_precision.map_or(Ok(model.kv_precision), |asked| Model::check_kv_precision(precision, asked));
+    let kv_precision = kv_precision.map_err(|problem| anyhow!("--kv-precision {problem}"))?;
     let asked =
         Load { precision, kv_precision, context, concurrency: options.concurrency as usize, batch: model.batch };
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aloft_checkpoint::{Architecture, Checkpoint, Hub, Manifest};
 use aloft_fleet::{Site, Sizing};
 use aloft_gateway::{Catalog, Described, Edition, Gateway};
-use aloft_ledger::Ledger;
+use aloft_ledger::{Deployment, Ledger, Tenure};
 use aloft_models::Compute;
 use aloft_registry::{Model, Registry};
 use aloft_text::{ModelText, Overrides};
@@ -27,10 +27,13 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
         let mut models = registry.models.iter().filter(|model| model.may_run_on(pool));
         models.try_for_each(|model| compute.supports(model.precision).with_context(about(model)))?;
     }
+    for pool in &registry.pools {
+        aloft_fleet::check(pool).map_err(|problem| anyhow!("pool `{}`: {problem}", pool.name))?;
+    }
     let is_elsewhere = |pool: &&Pool| pool.provider.rents() && !pool.provider.is_local();
     if let Some(pool) = registry.pools.iter().find(is_elsewhere)
         && registry.server.listen.ip().is_unspecified()
-        && registry.fleet.join_url.is_none()
+        && registry.fleet.join_urls.is_empty()
     {
         bail!(
             "the machines of the pool `{}` cannot dial {}\n  help: under [fleet], set `join_url` to where they can reach this gateway",
@@ -95,19 +98,36 @@ pub async fn edition(mut registry: Registry, fetch: bool) -> Result<Edition> {
     reading.await.context("a model's files could not be read")?
 }
 
+/// Has a standby fetch what it would need, so that a takeover downloads nothing.
+pub async fn rehearse(registry: Registry) {
+    if let Err(error) = edition(registry, true).await {
+        tracing::error!(error = format!("{error:#}"), "this standby could not take over as things are");
+    }
+}
+
 fn about(model: &Model) -> impl FnOnce() -> String {
     || format!("model `{}`", model.name)
 }
 
-pub async fn site(registry: &Registry, ledger: &Ledger, address: SocketAddr, secret: String) -> Result<Site> {
-    let proposal = &aloft_gateway::new_secret("aloft-")?[..22];
-    Ok(Site {
-        deployment: ledger.deployment(proposal).await.context("cannot write the ledger")?,
-        join_url: registry.fleet.join_url.clone().unwrap_or(reachable(address)),
-        local_url: reachable(address),
+pub async fn deployment(ledger: &Ledger) -> Result<Deployment> {
+    let proposal =
+        Deployment { id: aloft_gateway::new_secret("aloft-")?[..22].into(), secret: aloft_gateway::new_secret("")? };
+    ledger.deployment(&proposal).await.context("cannot write the ledger")
+}
+
+pub fn site(registry: &Registry, Deployment { id, secret }: Deployment, address: SocketAddr) -> Site {
+    let (local, named) = (reachable(address), &registry.fleet.join_urls);
+    let own = if registry.server.tls.is_some() { local.replacen("http", "https", 1) } else { local.clone() };
+    // A worker beside this gateway may have to go on with a standby.
+    let standbys = named.iter().filter(|url| registry.server.database.is_some() && **url != local).cloned();
+    Site {
+        deployment: id,
+        join_urls: if named.is_empty() { vec![own] } else { named.clone() },
+        local_urls: [local.clone()].into_iter().chain(standbys).collect(),
         secret,
         data_dir: registry.server.data_dir.clone(),
-    })
+        tenure: Tenure::default(),
+    }
 }
 
 /// Starts on `afterwards` once requests can be answered, and returns only if the gateway cannot go on.

@@ -35,8 +35,8 @@ pub fn drain(config: &Config, Drain { worker, target }: &Drain) -> Result<()> {
 
 pub fn ask(target: &Target, registry: &Registry, method: Method, path: &str) -> Result<Value> {
     target.ask(registry, method, path)?.with_context(|| {
-        let folder = registry.server.data_dir.display();
-        format!("no gateway is running on {folder}\n  help: start one with `aloft serve`, or name one with --url or --data-dir")
+        let place = registry.server.database.as_ref().map_or(registry.server.data_dir.display().to_string(), |_| "the database".into());
+        format!("no gateway is running on {place}\n  help: start one with `aloft serve`, or name one with --url or --data-dir")
     })
 }
 
@@ -68,7 +68,7 @@ fn as_text(status: &Value) -> String {
         row.extend([worker["sequences"].to_string(), dollars(&worker["hourly_usd"])]);
         row
     };
-    let mut text = registry_text(&status["registry"]);
+    let mut text = ledger_text(&status["ledger"]) + &registry_text(&status["registry"]);
     text += &output::table(
         &["model", "source", "precision", "replicas", "running", "queued"],
         3,
@@ -94,6 +94,19 @@ fn as_text(status: &Value) -> String {
     };
     let latest = items(&status["decisions"]).take(SHOWN_DECISIONS).rev().map(decision);
     text + "\n" + &output::table(&["time (UTC)", "decision", "on", "reason"], 4, latest)
+}
+
+fn ledger_text(ledger: &Value) -> String {
+    let waiting = &ledger["waiting_requests"];
+    match (ledger["problem"].as_str(), ledger["outage"].as_str()) {
+        (Some(problem), _) => {
+            format!("The ledger cannot be written, so requests are refused: {}\n\n", printable(problem))
+        }
+        (_, Some(outage)) => {
+            format!("The database is away, and {waiting} requests' rows wait on disk: {}\n\n", printable(outage))
+        }
+        _ => String::new(),
+    }
 }
 
 fn registry_text(registry: &Value) -> String {

@@ -10,17 +10,17 @@ use aloft_types::{Hardware, Kernels};
 use aloft_worker::remote::{self, Parting, Terms};
 use anyhow::{Context, Result, anyhow};
 use sysinfo::System;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::logging::{self, LogFormat};
-use crate::{block_on, machine};
+use crate::signals::Signals;
+use crate::{block_on, health, machine, variable};
 
 #[derive(clap::Args)]
 #[command(after_help = "The join token is read from ALOFT_JOIN_TOKEN. `aloft keys create --pool NAME` makes one.")]
 pub struct Options {
-    /// The gateway, as an http, https, ws or wss URL
-    #[arg(long, value_name = "URL", value_parser = parse_url)]
-    join: String,
+    /// The gateway, as an http, https, ws or wss URL. Add its standbys with commas
+    #[arg(long, value_name = "URL", value_parser = parse_url, value_delimiter = ',', required = true)]
+    join: Vec<String>,
     /// The pool that this machine belongs to
     #[arg(long, value_name = "NAME")]
     pool: String,
@@ -45,6 +45,9 @@ pub struct Options {
     /// Hand over and stop after this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     max_lifetime: Option<Duration>,
+    /// Watch for EC2's spot interruption notice at this address, which is usually http://169.254.169.254
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
+    ec2_metadata_url: Option<String>,
     /// A shell command that ends this machine. It is run when the worker stops for any reason but a signal
     #[arg(long, value_name = "COMMAND")]
     shutdown: Option<String>,
@@ -76,9 +79,7 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 async fn work(options: &Options) -> Result<Parting> {
-    let token =
-        std::env::var("ALOFT_JOIN_TOKEN").ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
-    let token = token.with_context(|| {
+    let token = variable("ALOFT_JOIN_TOKEN").with_context(|| {
         format!(
             "ALOFT_JOIN_TOKEN is not set\n  help: on the gateway, `aloft keys create --pool {}` makes a token",
             options.pool
@@ -86,7 +87,7 @@ async fn work(options: &Options) -> Result<Parting> {
     })?;
     let host = || format!("{}:{}", System::host_name().unwrap_or_default(), std::process::id());
     let terms = Terms {
-        gateway: options.join.clone(),
+        gateways: options.join.clone(),
         token,
         introduction: Introduction {
             pool: options.pool.clone(),
@@ -95,6 +96,8 @@ async fn work(options: &Options) -> Result<Parting> {
         },
         orphan_timeout: options.orphan_timeout,
         max_lifetime: options.max_lifetime,
+        metadata_url: options.ec2_metadata_url.clone(),
+        health_file: health::file(),
     };
     let start = |pool: Hardware| {
         let hardware = Hardware {
@@ -102,13 +105,9 @@ async fn work(options: &Options) -> Result<Parting> {
             threads: options.threads.map(usize::from).or(pool.threads),
             kernels: options.kernels.unwrap_or(pool.kernels),
         };
-        let mirror =
-            Mirror::new(format!("{}{FILES_PATH}", terms.gateway), terms.token.clone(), options.model_cache.clone());
+        let urls = terms.gateways.iter().map(|gateway| format!("{gateway}{FILES_PATH}")).collect();
+        let mirror = Mirror::new(urls, terms.token.clone(), options.model_cache.clone());
         machine::start_worker(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
     };
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let notice = async {
-        tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () }
-    };
-    Ok(remote::work(&terms, &start, notice).await)
+    Ok(remote::work(&terms, &start, Signals::new()?.next()).await)
 }

@@ -22,21 +22,26 @@ const RETRY_PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_
 
 pub struct Mirror {
     agent: Agent,
-    /// `{url}/{digest}/{offset}` is a piece of a file.
-    url: String,
+    /// `{url}/{digest}/{offset}` is a piece of a file, at whichever of these is the active gateway's.
+    urls: Vec<String>,
     token: String,
     cache: PathBuf,
 }
 
 impl Mirror {
     /// `cache` defaults to `aloft/models` in the user's cache folder.
-    pub fn new(url: String, token: String, cache: Option<PathBuf>) -> Self {
+    pub fn new(urls: Vec<String>, token: String, cache: Option<PathBuf>) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .proxy(None)
             .max_redirects(0)
             .timeout_global(Some(PIECE_LIMIT));
-        Self { agent: config.build().into(), url, token, cache: cache.unwrap_or_else(|| caches().join("aloft/models")) }
+        Self {
+            agent: config.build().into(),
+            urls,
+            token,
+            cache: cache.unwrap_or_else(|| caches().join("aloft/models")),
+        }
     }
 
     /// Where to open `files`: at their own path if it has the same bytes here, or else in a copy.
@@ -84,17 +89,20 @@ impl Mirror {
     fn fill(&self, file: &FileDigest, partial: &Path) -> io::Result<()> {
         partial.parent().map(fs::create_dir_all).transpose()?;
         let mut target = File::options().create(true).append(true).open(partial)?;
-        let (mut length, mut pauses) = (target.metadata()?.len(), RETRY_PAUSES.iter());
+        let retries =
+            || RETRY_PAUSES.iter().flat_map(|pause| self.urls.iter().map(|_| *pause / self.urls.len() as u32));
+        let (mut length, mut pauses, mut turn) = (target.metadata()?.len(), retries(), 0);
         while length < file.bytes {
-            let request = self.agent.get(format!("{}/{}/{length}", self.url, file.digest));
+            let request = self.agent.get(format!("{}/{}/{length}", self.urls[turn], file.digest));
             let response = request.header("authorization", format!("Bearer {}", self.token)).call();
             let outcome = response.map_err(io::Error::other).and_then(|response| {
                 io::copy(&mut response.into_body().into_reader().take(file.bytes - length), &mut target)
             });
             if std::mem::replace(&mut length, target.metadata()?.len()) < length {
-                pauses = RETRY_PAUSES.iter();
+                pauses = retries();
             } else if let Some(pause) = pauses.next() {
-                std::thread::sleep(*pause);
+                std::thread::sleep(pause);
+                turn = (turn + 1) % self.urls.len();
             } else {
                 return Err(outcome.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
             }

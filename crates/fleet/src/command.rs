@@ -132,11 +132,13 @@ fn is_name(text: &str) -> bool {
 }
 
 impl Provider for Command {
-    fn launch<'a>(&'a self, order: &'a Order) -> BoxFuture<'a, Result<String, LaunchError>> {
+    fn launch<'a>(&'a self, order: &'a Order) -> BoxFuture<'a, Result<Instance, LaunchError>> {
         Box::pin(async move {
             let answer = self.ask("launch", &self.programs.launch, json!(order)).await;
             match answer.map_err(|problem| LaunchError::Unknown(problem.replace(&order.join_token, "<join token>")))? {
-                Launched { instance: Some(instance), .. } if is_name(&instance) => Ok(instance),
+                Launched { instance: Some(instance), .. } if is_name(&instance) => {
+                    Ok(Instance::new(instance, &order.machine))
+                }
                 Launched { instance: None, refused: Some(reason) } => Err(LaunchError::Refused(quoted(&reason))),
                 _ => Err(LaunchError::Unknown(format!(
                     "`launch` must print `instance`, as one line of up to {MAX_NAME_BYTES} bytes, or `refused`"
@@ -167,6 +169,6 @@ impl Provider for Command {
     }
 
     fn habits(&self) -> Habits {
-        Habits { list_interval: Duration::from_secs(15), list_lag: Duration::from_secs(10), outlives_gateway: true }
+        Habits::default()
     }
 }

@@ -1,6 +1,8 @@
 //! Where machines come from, what each can hold, and the reconciler that leaves none forgotten.
 
 mod command;
+mod ec2;
+mod kubernetes;
 mod lister;
 mod process;
 mod provider;
@@ -8,6 +10,6 @@ mod reconciler;
 mod rental;
 mod sizing;
 
-pub use provider::{Instance, Site, list};
+pub use provider::{Instance, Site, check, list};
 pub use reconciler::{News, Reconciler};
 pub use sizing::{Fits, Sizing};

@@ -27,7 +27,7 @@ impl Process {
         Self { mark: format!("--mark={}/{}/", site.deployment, pool.name), log: site.data_dir.join(LOG_FILE) }
     }
 
-    fn spawn(&self, order: &Order) -> io::Result<String> {
+    fn spawn(&self, order: &Order) -> io::Result<Instance> {
         let log = File::options().create(true).append(true).open(&self.log)?;
         if log.metadata()?.len() > MAX_LOG_BYTES {
             log.set_len(0)?;
@@ -40,6 +40,7 @@ impl Process {
             .arg(format!("{}{}", self.mark, order.machine))
             .env("ALOFT_JOIN_TOKEN", &order.join_token)
             .env_remove("ALOFT_ADMIN_KEY")
+            .env_remove("ALOFT_HEALTH_FILE")
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(log)
@@ -48,7 +49,7 @@ impl Process {
             .spawn()?;
         let pid = child.id().unwrap_or_default();
         tokio::spawn(async move { child.wait().await });
-        Ok(pid.to_string())
+        Ok(Instance::new(pid.to_string(), &order.machine))
     }
 
     /// Lists the marked processes, and kills the one whose pid is `victim`.
@@ -65,7 +66,7 @@ impl Process {
                 if victim == Some(pid.to_string()) {
                     process.kill();
                 }
-                found.push(Instance { instance: pid.to_string(), machine: machine.into() });
+                found.push(Instance::new(pid.to_string(), machine));
             }
             Ok(found)
         });
@@ -74,11 +75,11 @@ impl Process {
 }
 
 impl Provider for Process {
-    fn launch<'a>(&'a self, order: &'a Order) -> BoxFuture<'a, Result<String, LaunchError>> {
+    fn launch<'a>(&'a self, order: &'a Order) -> BoxFuture<'a, Result<Instance, LaunchError>> {
         Box::pin(async {
             let running = self.survey(None).await.map_err(LaunchError::Refused)?;
             match running.into_iter().find(|running| running.machine == order.machine) {
-                Some(running) => Ok(running.instance),
+                Some(running) => Ok(running),
                 None => {
                     self.spawn(order).map_err(|error| LaunchError::Refused(format!("cannot start a process: {error}")))
                 }
@@ -95,6 +96,11 @@ impl Provider for Process {
     }
 
     fn habits(&self) -> Habits {
-        Habits { list_interval: Duration::from_secs(2), list_lag: Duration::from_millis(200), outlives_gateway: false }
+        Habits {
+            list_interval: Duration::from_secs(2),
+            list_lag: Duration::from_millis(200),
+            outlives_gateway: false,
+            ..Habits::default()
+        }
     }
 }

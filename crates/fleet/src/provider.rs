@@ -4,30 +4,34 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_types::Pool;
+use aloft_ledger::Tenure;
+use aloft_types::{HourlyRate, Pool};
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use crate::command::Command;
+use crate::ec2::Ec2;
+use crate::kubernetes::{self, Kubernetes};
 use crate::process::Process;
 
 /// What providers need to know of the gateway.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Site {
     /// Marks every machine that this gateway, or another on the same ledger, has launched.
     pub deployment: String,
-    pub join_url: String,
+    pub join_urls: Vec<String>,
     /// For workers on the gateway's own machine.
-    pub local_url: String,
+    pub local_urls: Vec<String>,
     /// Join tokens are derived from it, so that a launch can be repeated without one being stored.
     pub secret: String,
     pub data_dir: PathBuf,
+    /// Nothing is launched or ended while another gateway might be the active one.
+    pub tenure: Tenure,
 }
 
 /// One pool's provider. An error is in plain words, for the operator.
 pub trait Provider: Send + Sync {
-    /// Asking again for the same machine must not make a second.
-    fn launch<'a>(&'a self, order: &'a Order) -> BoxFuture<'a, Result<String, LaunchError>>;
+    fn launch<'a>(&'a self, order: &'a Order) -> BoxFuture<'a, Result<Instance, LaunchError>>;
 
     /// Every machine of this deployment and pool that may cost money, and no other.
     fn list(&self) -> BoxFuture<'_, Result<Vec<Instance>, String>>;
@@ -45,6 +49,17 @@ pub struct Habits {
     pub list_lag: Duration,
     /// Whether its machines are left for the next gateway to adopt, at a clean shutdown.
     pub outlives_gateway: bool,
+    /// Whether a later gateway can repeat a launch without making a second machine. If not, it waits out `list_lag`.
+    pub is_idempotent: bool,
+    /// How long a machine may be [`Condition::Unplaced`] or [`Condition::Stuck`].
+    pub patience: Duration,
+}
+
+impl Default for Habits {
+    fn default() -> Self {
+        let (list_interval, list_lag) = (Duration::from_secs(15), Duration::from_secs(10));
+        Self { list_interval, list_lag, outlives_gateway: true, is_idempotent: true, patience: Duration::MAX }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -71,6 +86,44 @@ pub struct Instance {
     pub instance: String,
     /// The token that it was launched with.
     pub machine: String,
+    #[serde(skip)]
+    pub condition: Condition,
+    /// Its price now, where that is not simply its pool's.
+    #[serde(skip)]
+    pub rate: Option<HourlyRate>,
+}
+
+/// Each `String` is the provider's reason.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Condition {
+    /// Running, or on its way there.
+    #[default]
+    Sound,
+    /// It has been given no hardware, and costs nothing yet.
+    Unplaced(String),
+    /// It has hardware, and cannot start.
+    Stuck(String),
+    Stopped(String),
+}
+
+impl Instance {
+    pub(crate) fn new(instance: String, machine: &str) -> Self {
+        Self { instance, machine: machine.into(), condition: Condition::Sound, rate: None }
+    }
+}
+
+/// What can be checked of a pool's provider without asking it.
+pub fn check(pool: &Pool) -> Result<(), String> {
+    match &pool.provider {
+        aloft_types::Provider::Kubernetes(pods) => kubernetes::Template::read(&pods.template).map(drop),
+        _ => Ok(()),
+    }
+}
+
+/// An error and its causes, on one line.
+pub fn explain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string);
+    causes.fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") })
 }
 
 /// `None` for a pool whose machines aloft does not rent.
@@ -79,6 +132,8 @@ pub fn open(pool: &Pool, site: &Site) -> Option<Arc<dyn Provider>> {
         aloft_types::Provider::Embedded | aloft_types::Provider::Manual => None,
         aloft_types::Provider::Process => Some(Arc::new(Process::new(pool, site))),
         aloft_types::Provider::Command(programs) => Some(Arc::new(Command::new(programs, pool, site))),
+        aloft_types::Provider::Kubernetes(pods) => Some(Arc::new(Kubernetes::new(pods, pool, site))),
+        aloft_types::Provider::Ec2(settings) => Some(Arc::new(Ec2::new(settings, pool, site))),
     }
 }
 

@@ -38,6 +38,16 @@ pub enum News {
         machine: String,
         problem: String,
     },
+    /// It is billed as `bill` from now on.
+    Priced {
+        machine: String,
+        bill: Machine,
+    },
+    /// The provider says that it is not running, and will not.
+    Failed {
+        machine: String,
+        problem: String,
+    },
     /// The provider does not list it.
     Missing(String),
     /// The last news of a machine.
@@ -58,6 +68,7 @@ pub struct Reconciler {
     ledger: Ledger,
     recorder: Recorder,
     news: UnboundedSender<News>,
+    closing: watch::Sender<bool>,
 }
 
 /// One pool that aloft rents in.
@@ -69,6 +80,7 @@ pub(crate) struct Supplier {
     pub recorder: Recorder,
     /// By machine, as each one's task has it now.
     pub rentals: Mutex<HashMap<String, watch::Sender<Rental>>>,
+    closing: watch::Receiver<bool>,
     news: UnboundedSender<News>,
 }
 
@@ -89,6 +101,7 @@ impl Reconciler {
             ledger: ledger.clone(),
             recorder,
             news: news.clone(),
+            closing: watch::Sender::new(false),
         };
         let suppliers: Vec<_> = pools.iter().filter_map(|pool| reconciler.add(pool)).collect();
         for rental in ledger.rentals().await? {
@@ -96,10 +109,10 @@ impl Reconciler {
                 let Pool { orphan_timeout, max_lifetime, .. } = supplier.pool();
                 if let Some(outliving) = orphan_timeout.filter(|_| rental.instance.is_some() && !rental.ending) {
                     let expiry = max_lifetime.map_or(Timestamp::MAX, |lifetime| rental.machine.started_at + lifetime);
-                    ledger.presume_running(&rental.machine.id, outliving, expiry.min(Timestamp::now())).await?;
+                    ledger.presume_running(&rental.bill.id, outliving, expiry.min(Timestamp::now())).await?;
                 }
                 supplier.tell(News::Inherited(rental.clone()));
-                supplier.keep(rental);
+                supplier.keep(rental, true);
             } else {
                 let Machine { id, pool, .. } = &rental.machine;
                 let problem = format!(
@@ -125,7 +138,7 @@ impl Reconciler {
 
     pub fn launch(&self, machine: Machine) {
         if let Some(supplier) = self.supplier(&machine.pool) {
-            supplier.keep(Rental { machine, instance: None, ending: false });
+            supplier.keep(Rental::new(machine), false);
         }
     }
 
@@ -173,14 +186,19 @@ impl Reconciler {
         (!rental.ending).then_some(rental.machine)
     }
 
-    /// Ends the machines that do not outlive the gateway, and returns the ids of those that are left.
-    pub async fn close(&self) -> Vec<String> {
+    /// Ends the machines that do not outlive the gateway, and returns the ids of those that are left. A gateway that
+    /// was deposed leaves them all, since its successor may be using them.
+    pub async fn close(&self, is_deposed: bool) -> Vec<String> {
         let ids = |wanted: fn(&Supplier) -> bool| -> Vec<String> {
             let suppliers = self.suppliers.lock();
             let suppliers = suppliers.values().filter(|supplier| wanted(supplier));
             suppliers.flat_map(|supplier| supplier.rentals.lock().keys().cloned().collect::<Vec<_>>()).collect()
         };
         let mortal = || ids(|supplier| !supplier.provider().habits().outlives_gateway);
+        if is_deposed {
+            return ids(|_| true);
+        }
+        self.closing.send_replace(true);
         mortal().iter().for_each(|id| _ = self.end(id));
         let ended = async {
             while !mortal().is_empty() {
@@ -205,6 +223,7 @@ impl Reconciler {
             recorder: self.recorder.clone(),
             rentals: Mutex::default(),
             news: self.news.clone(),
+            closing: self.closing.subscribe(),
         });
         self.suppliers.lock().insert(pool.name.clone(), Arc::clone(&supplier));
         Some(supplier)
@@ -227,21 +246,29 @@ impl Supplier {
         Arc::clone(&self.terms.lock().1)
     }
 
+    /// Completes when no other gateway can be using the pool's machines, or they are to end with this one anyway.
+    pub async fn right_to_end(&self) {
+        let (mut closing, is_mortal) = (self.closing.clone(), !self.provider().habits().outlives_gateway);
+        tokio::select! { () = self.site.tenure.sure() => {}, Ok(_) = closing.wait_for(|&closing| closing), if is_mortal => {} }
+    }
+
     pub fn tell(&self, news: News) {
         // Nobody listens once the gateway has stopped.
         let _ = self.news.send(news);
     }
 
-    fn keep(self: &Arc<Self>, rental: Rental) {
+    fn keep(self: &Arc<Self>, rental: Rental, is_inherited: bool) {
         let (id, rental) = (rental.machine.id.clone(), watch::Sender::new(rental));
         self.rentals.lock().insert(id, rental.clone());
-        tokio::spawn(Tenancy::new(Arc::clone(self), rental).run());
+        tokio::spawn(Tenancy::new(Arc::clone(self), rental).run(is_inherited));
     }
 
     async fn watch(self: Arc<Self>) {
         let mut was_failing = false;
         let inspect = |listing: &Listing| {
             match &listing.instances {
+                // These might be another gateway's.
+                Ok(_) if !self.site.tenure.is_sure() => {}
                 Ok(instances) => instances.iter().for_each(|instance| self.claim(instance)),
                 Err(problem) if !was_failing => {
                     let problem = format!("its machines cannot be listed, so none is launched: {problem}");
@@ -255,7 +282,7 @@ impl Supplier {
     }
 
     /// A second machine with one token is an orphan too: it comes of a launch that was not idempotent.
-    fn claim(self: &Arc<Self>, Instance { instance, machine }: &Instance) {
+    fn claim(self: &Arc<Self>, Instance { instance, machine, rate: price, .. }: &Instance) {
         let answers_for_it = |rental: &watch::Sender<Rental>| {
             let rental = rental.borrow();
             rental.instance.as_ref().map_or(rental.machine.id == *machine, |known| known == instance)
@@ -264,10 +291,11 @@ impl Supplier {
             let Pool { name, tier, rate, .. } = &self.pool();
             let started_at = Timestamp::now();
             let id = format!("{name}-{}", &blake3::hash(format!("{instance} {started_at}").as_bytes()).to_hex()[..8]);
-            let machine = Machine { id, pool: name.clone(), tier: tier.name().into(), rate: *rate, started_at };
-            let rental = Rental { machine, instance: Some(instance.clone()), ending: true };
+            let machine =
+                Machine { id, pool: name.clone(), tier: tier.name().into(), rate: price.or(*rate), started_at };
+            let rental = Rental { instance: Some(instance.clone()), ending: true, ..Rental::new(machine) };
             self.tell(News::Orphan(rental.clone()));
-            self.keep(rental);
+            self.keep(rental, false);
         }
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_ledger::{Meter, Rental};
-use aloft_types::Pool;
+use aloft_types::{Pool, Span};
 use jiff::Timestamp;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::lister::Listing;
-use crate::provider::{LaunchError, Order};
+use crate::provider::{Condition, Instance, LaunchError, Order};
 use crate::reconciler::{News, Supplier};
 
 /// Between attempts to end a machine: the first, and the longest.
@@ -37,9 +37,9 @@ impl Tenancy {
         tenancy
     }
 
-    pub async fn run(mut self) {
+    pub async fn run(mut self, is_inherited: bool) {
         let id = self.now().machine.id;
-        match self.launch().await {
+        match self.launch(is_inherited).await {
             Ok(()) => {
                 self.watch().await;
                 self.end().await;
@@ -52,30 +52,39 @@ impl Tenancy {
                 self.supplier.tell(News::LaunchFailed { machine: id.clone(), problem })
             }
         }
+        self.meter = None;
         // If this fails, the next gateway finds that the machine is gone.
         let _ = self.supplier.ledger.close_rental(&id).await;
         self.supplier.rentals.lock().remove(&id);
         self.supplier.tell(News::Gone(id));
     }
 
-    async fn launch(&mut self) -> Result<(), LaunchError> {
+    async fn launch(&mut self, is_inherited: bool) -> Result<(), LaunchError> {
         if self.now().instance.is_some() || self.now().ending {
             return Ok(());
         }
+        let (mut rental, site) = (self.rental.subscribe(), &self.supplier.site);
+        tokio::select! { () = site.tenure.sure() => {}, _ = rental.wait_for(|rental| rental.ending) => return Ok(()) }
         // What cannot be listed could be forgotten. The list also shows a launch whose answer was lost.
-        let listing = self.supplier.lister.fresh().await;
-        let instance = match self.find_in(&listing).map_err(LaunchError::Refused)? {
-            Some(instance) => instance,
+        let mut listing = self.supplier.lister.fresh().await;
+        if is_inherited && !self.supplier.provider().habits().is_idempotent {
+            while self.find_in(&listing).await == Ok(None) && listing.began_at < self.unlisted_until {
+                listing = self.supplier.lister.after(listing.began_at).await;
+            }
+        }
+        let instance = match self.find_in(&listing).await.map_err(LaunchError::Refused)? {
+            Some(found) => found.instance,
             None if self.now().ending => return Ok(()),
             None => {
                 let saved = self.supplier.ledger.save_rental(&self.now()).await;
                 saved.map_err(|error| LaunchError::Refused(format!("the ledger cannot be written: {error}")))?;
                 let outcome = self.supplier.provider().launch(&self.order()).await;
                 self.unlisted_until = Instant::now() + self.supplier.provider().habits().list_lag;
-                outcome?
+                let launched = outcome?;
+                self.bill(&launched).await;
+                launched.instance
             }
         };
-        self.start_meter();
         self.rental.send_modify(|rental| rental.instance = Some(instance.clone()));
         self.save().await;
         self.supplier.tell(News::Launched { machine: self.now().machine.id, instance });
@@ -84,7 +93,7 @@ impl Tenancy {
 
     /// Returns when the machine is to end.
     async fn watch(&mut self) {
-        let (mut rental, mut listed_at) = (self.rental.subscribe(), Instant::now());
+        let (mut rental, mut listed_at, machine) = (self.rental.subscribe(), Instant::now(), self.now().machine.id);
         if self.meter.is_none() {
             self.supplier.lister.hurry();
         }
@@ -94,30 +103,48 @@ impl Tenancy {
                 _ = rental.wait_for(|rental| rental.ending) => return,
             };
             listed_at = listing.began_at;
-            if self.find_in(&listing) == Ok(None) && listed_at >= self.unlisted_until {
-                self.supplier.tell(News::Missing(self.now().machine.id));
-            }
+            let patience = self.supplier.provider().habits().patience;
+            let problem = match self.find_in(&listing).await.map(|found| found.map(|found| found.condition)) {
+                Ok(None) if listed_at >= self.unlisted_until => {
+                    self.supplier.tell(News::Missing(machine.clone()));
+                    continue;
+                }
+                Ok(Some(Condition::Unplaced(why))) if self.age() >= patience => {
+                    format!("there was no capacity for it within {}: {why}", Span(patience))
+                }
+                Ok(Some(Condition::Stuck(why))) if self.age() >= patience => {
+                    format!("it could not start within {}: {why}", Span(patience))
+                }
+                Ok(Some(Condition::Stopped(why))) => format!("it has stopped: {why}"),
+                _ => continue,
+            };
+            self.supplier.tell(News::Failed { machine: machine.clone(), problem });
         }
     }
 
     /// Returns only once a list shows that the machine is gone.
     async fn end(&mut self) {
         self.rental.send_modify(|rental| rental.ending = true);
+        self.supplier.right_to_end().await;
         self.save().await;
         let (mut instance, mut pause, mut was_refused) = (self.now().instance, END_PAUSES[0], false);
         for attempt in 1.. {
+            self.supplier.right_to_end().await;
             let refusal = match &instance {
                 Some(instance) => self.supplier.provider().terminate(instance).await.err(),
                 None => None,
             };
             let listing = self.supplier.lister.fresh().await;
-            let problem = match self.find_in(&listing) {
+            let problem = match self.find_in(&listing).await {
                 Ok(None) if listing.began_at >= self.unlisted_until => return,
                 Ok(None) => {
-                    sleep(self.unlisted_until.saturating_duration_since(Instant::now())).await;
+                    sleep_until(
+                        self.unlisted_until.min(Instant::now() + self.supplier.provider().habits().list_interval),
+                    )
+                    .await;
                     continue;
                 }
-                Ok(Some(found)) if instance.replace(found.clone()).is_none() => continue,
+                Ok(Some(found)) if instance.replace(found.instance.clone()).is_none() => continue,
                 Ok(Some(_)) => refusal.clone().unwrap_or("its provider still lists it".into()),
                 Err(problem) => problem,
             };
@@ -131,29 +158,44 @@ impl Tenancy {
     }
 
     /// The machine's instance, if it is listed. That is proof that it exists, and can be listed.
-    fn find_in(&mut self, listing: &Listing) -> Result<Option<String>, String> {
+    async fn find_in(&mut self, listing: &Listing) -> Result<Option<Instance>, String> {
         let Rental { machine, instance, .. } = self.now();
         let mut listed = listing.instances.as_ref()?.iter();
         let found =
             listed.find(|listed| instance.as_ref().map_or(listed.machine == machine.id, |own| *own == listed.instance));
-        if found.is_some() {
+        if let Some(found) = found {
             self.unlisted_until = listing.began_at;
-            self.start_meter();
+            self.bill(found).await;
         }
-        Ok(found.map(|found| found.instance.clone()))
+        Ok(found.cloned())
     }
 
-    fn start_meter(&mut self) {
-        if self.meter.is_none() {
-            self.meter = Some(self.supplier.recorder.meter(self.now().machine));
+    /// Starts the bill of a machine that has hardware, and a new one whenever its price changes.
+    async fn bill(&mut self, Instance { condition, rate, .. }: &Instance) {
+        if matches!(condition, Condition::Unplaced(_)) {
+            return;
+        }
+        let Rental { machine, bill, instance, .. } = self.now();
+        let new_price = rate.filter(|&rate| Some(rate) != bill.rate && self.supplier.site.tenure.is_sure());
+        // The first price that is heard of holds from the launch.
+        let is_first = self.meter.is_none() && instance.is_none() && bill == machine;
+        if self.meter.is_none() && !(is_first && new_price.is_some()) {
+            self.meter = Some(self.supplier.recorder.meter(bill));
+        }
+        if new_price.is_some() {
+            let bill = machine.repriced(new_price, if is_first { machine.started_at } else { Timestamp::now() });
+            self.meter = Some(self.supplier.recorder.meter(bill.clone()));
+            self.rental.send_modify(|rental| rental.bill = bill.clone());
+            self.supplier.tell(News::Priced { machine: machine.id, bill });
+            self.save().await;
         }
     }
 
     fn order(&self) -> Order {
         let (Pool { name, provider, orphan_timeout, max_lifetime, .. }, site) =
             (&self.supplier.pool(), &self.supplier.site);
-        let url = if provider.is_local() { &site.local_url } else { &site.join_url };
-        let mut arguments = ["worker", "--join", url, "--pool", name].map(String::from).to_vec();
+        let urls = if provider.is_local() { &site.local_urls } else { &site.join_urls };
+        let mut arguments = ["worker", "--join", &urls.join(","), "--pool", name].map(String::from).to_vec();
         for (flag, time) in [("--orphan-timeout", orphan_timeout), ("--max-lifetime", max_lifetime)] {
             arguments.extend(time.iter().flat_map(|time| [flag.into(), format!("{}ms", time.as_millis())]));
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aloft_checkpoint::Task;
 use aloft_fleet::Sizing;
 use aloft_ledger::Recorder;
 use aloft_registry::{Batches, Model, Registry, Split};
@@ -117,6 +118,14 @@ impl Catalog {
     pub(crate) fn status(&self) -> Value {
         let split = |Split { name, shares, .. }: &Split| json!({ "name": name, "weights": Value::from_iter(shares.iter().cloned()) });
         let mut status = self.dispatcher.status(self.models.iter().map(|model| &*model.version));
+        for (index, model) in self.models.iter().enumerate() {
+            status["models"][index]["task"] = match model.task {
+                Task::Generate => "generate",
+                Task::Embed => "embed",
+                Task::Rerank => "rerank",
+            }
+            .into();
+        }
         status["upstreams"] = self.upstreams.iter().map(|upstream| upstream.status()).collect();
         status["splits"] = self.registry.splits.iter().map(split).collect();
         status

@@ -20,6 +20,7 @@ mod reply;
 mod served;
 mod storage;
 mod swap;
+mod telemetry;
 mod transcript;
 mod upstream;
 
@@ -27,30 +28,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_fleet::Site;
-use aloft_ledger::{Ledger, Recorder};
+use aloft_ledger::{Backlog, Ledger, Recorder, Tenure};
 use aloft_registry::Registry;
 use aloft_types::{ApiError, ErrorKind};
+use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
 pub use catalog::{Catalog, Edition};
 pub use dispatch::{Finding, Session, audit_json};
-pub use http::serve;
+pub use http::Server;
 pub use notify::Notifier;
 pub use served::Described;
 
-use accounts::Caller;
 use batches::Batches;
 use cache::ResponseCache;
 use dispatch::Dispatcher;
-use record::{BatchLine, Record};
 use reload::Reloads;
+use telemetry::{Metrics, Traces};
 
 /// How long a request waits for the models' tokenizers to be read.
 const LOAD_WAIT: Duration = Duration::from_secs(60);
 /// How long shutdown waits for workers to let go of cancelled requests.
 const RECORD_WAIT: Duration = Duration::from_secs(5);
+
+/// What a gateway needs beside its registry and its ledger.
+pub struct Setup {
+    pub admin_key: String,
+    /// Opens `/metrics`, and nothing else.
+    pub metrics_key: Option<String>,
+    pub notifier: Notifier,
+    pub tenure: Tenure,
+}
 
 pub struct Gateway {
     /// `None` until the models' tokenizers have been read.
@@ -62,6 +72,12 @@ pub struct Gateway {
     /// Brings the next sweep of expired files forward.
     sweep_now: Notify,
     admin_key: blake3::Hash,
+    metrics_key: Option<blake3::Hash>,
+    metrics: Arc<Metrics>,
+    traces: Option<Traces>,
+    tenure: Tenure,
+    /// Set to end the batches and the sweeps, which a successor is to take up.
+    retiring: watch::Sender<bool>,
     ledger: Ledger,
     recorder: Recorder,
     notifier: Notifier,
@@ -70,17 +86,15 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub async fn start(
-        registry: &Registry,
-        ledger: Ledger,
-        admin_key: &str,
-        notifier: Notifier,
-    ) -> Result<Arc<Self>, aloft_ledger::Error> {
-        let accounts = Accounts::open(ledger.clone(), registry, notifier.clone()).await?;
+    pub async fn start(registry: &Registry, ledger: Ledger, setup: Setup) -> Result<Arc<Self>, String> {
+        let Setup { admin_key, metrics_key, notifier, tenure } = setup;
+        let traces = registry.tracing.as_ref().map(Traces::start).transpose()?;
+        let accounts = Accounts::open(ledger.clone(), registry, notifier.clone()).await.map_err(unreadable)?;
         accounts.announce_standings();
         let recorder = Recorder::start(ledger.clone(), registry.retention);
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
-        let unfinished = ledger.unfinished_batches().await?;
+        tokio::spawn(announce_outages(ledger.backlog(), notifier.clone()));
+        let unfinished = ledger.unfinished_batches().await.map_err(unreadable)?;
         let gateway = Arc::new(Self {
             catalog: watch::Sender::new(None),
             reloads: Reloads::default(),
@@ -89,6 +103,11 @@ impl Gateway {
             batches: Batches::default(),
             sweep_now: Notify::new(),
             admin_key: blake3::hash(admin_key.as_bytes()),
+            metrics_key: metrics_key.map(|key| blake3::hash(key.as_bytes())),
+            metrics: Metrics::new().into(),
+            traces,
+            tenure,
+            retiring: watch::Sender::new(false),
             ledger,
             recorder,
             notifier,
@@ -97,6 +116,7 @@ impl Gateway {
         unfinished.into_iter().for_each(|batch| gateway.run_batch(batch));
         gateway.spawn_task(Self::report_batches);
         gateway.spawn_task(Self::sweep);
+        gateway.spawn_task(Self::count_costs);
         Ok(gateway)
     }
 
@@ -105,14 +125,14 @@ impl Gateway {
     where
         Task: Future<Output = ()> + Send + 'static,
     {
-        let (task, mut catalog, mut stopping) =
-            (start(Arc::clone(self)), self.catalog.subscribe(), self.stopping.subscribe());
+        let (task, mut catalog, mut retiring) =
+            (start(Arc::clone(self)), self.catalog.subscribe(), self.retiring.subscribe());
         tokio::spawn(async move {
             let once_ready = async {
                 drop(catalog.wait_for(Option::is_some).await);
                 task.await;
             };
-            tokio::select! { biased; _ = stopping.wait_for(|&stopping| stopping) => {}, () = once_ready => {} }
+            tokio::select! { biased; _ = retiring.wait_for(|&retiring| retiring) => {}, () = once_ready => {} }
         });
     }
 
@@ -124,8 +144,9 @@ impl Gateway {
             &self.ledger,
             self.recorder.clone(),
             self.notifier.clone(),
+            Arc::clone(&self.metrics),
         );
-        let dispatcher = dispatcher.await.map_err(|error| format!("cannot read the ledger: {error}"))?;
+        let dispatcher = dispatcher.await.map_err(unreadable)?;
         Catalog::new(edition, &dispatcher, None).inspect(|catalog| catalog.arrange(&self.recorder))
     }
 
@@ -143,17 +164,45 @@ impl Gateway {
     }
 
     /// Ends the requests under way and records them. False if the ledger could not take every row.
-    pub async fn close(&self) -> bool {
+    pub async fn close(&self, is_deposed: bool) -> bool {
         self.stop_requests().await;
         if let Ok(catalog) = self.catalog_now() {
-            catalog.dispatcher.close().await;
+            catalog.dispatcher.close(is_deposed).await;
+        }
+        if let Some(traces) = &self.traces {
+            traces.flush().await;
         }
         self.recorder.close().await
     }
 
+    /// Lets a standby take over now, while the replies under way here finish.
+    pub async fn hand_over(&self) {
+        self.retiring.send_replace(true);
+        let recorded = async {
+            self.retiring.closed().await;
+            self.recorder.flush().await
+        };
+        let _ = timeout(RECORD_WAIT, recorded).await;
+        self.tenure.give_up().await;
+    }
+
     async fn stop_requests(&self) {
+        self.retiring.send_replace(true);
         self.stopping.send_replace(true);
-        let _ = timeout(RECORD_WAIT, self.stopping.closed()).await;
+        let _ = timeout(RECORD_WAIT, async { tokio::join!(self.retiring.closed(), self.stopping.closed()) }).await;
+    }
+
+    /// What `aloft status` shows.
+    fn status(&self) -> Result<Value, ApiError> {
+        let (mut status, backlog) = (self.catalog_now()?.status(), self.ledger.backlog().borrow().clone());
+        status["registry"] = self.reloads.status();
+        status["ledger"] = json!({
+            "term": self.tenure.term(),
+            "problem": *self.recorder.failure().borrow(),
+            "outage": backlog.outage,
+            "waiting_requests": backlog.requests,
+        });
+        Ok(status)
     }
 
     fn catalog_now(&self) -> Result<Arc<Catalog>, ApiError> {
@@ -169,10 +218,10 @@ impl Gateway {
     fn check_ledger(&self) -> Result<(), ApiError> {
         self.recorder.failure().borrow().as_ref().map_or(Ok(()), |_| Err(record::ledger_unavailable()))
     }
+}
 
-    fn open_record(&self, request_id: String, caller: Caller, line: Option<BatchLine>) -> Record {
-        Record::new(request_id, caller, line, self.recorder.clone(), self.stopping.subscribe())
-    }
+fn unreadable(error: aloft_ledger::Error) -> String {
+    format!("cannot read the ledger: {error}")
 }
 
 fn still_loading() -> ApiError {
@@ -196,6 +245,20 @@ async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String>>, 
             notifier.send(&format!("The ledger cannot be written, so requests are refused until it can: {error}"));
         } else {
             notifier.send("The ledger can be written again, and the rows that were waiting are in it.");
+        }
+    }
+}
+
+async fn announce_outages(mut backlog: watch::Receiver<Backlog>, notifier: Notifier) {
+    while let Ok(Some(problem)) =
+        backlog.wait_for(|backlog| backlog.outage.is_some()).await.map(|backlog| backlog.outage.clone())
+    {
+        notifier.send(&format!(
+            "The database is away. Requests are still served, and their rows wait on the gateway's disk; \
+             no machine is launched until it is back. The cause: {problem}"
+        ));
+        if backlog.wait_for(|backlog| backlog.outage.is_none() && backlog.requests == 0).await.is_ok() {
+            notifier.send("The database is back, and has the rows that were waiting.");
         }
     }
 }

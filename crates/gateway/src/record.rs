@@ -9,13 +9,16 @@ use aloft_ledger::{
 };
 use aloft_policy::{Estimate, Reservation};
 use aloft_types::{ApiError, DeviceTime, ErrorKind, NanoUsd, Priority, Tags, Usage};
+use axum::http::HeaderMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::Gateway;
 use crate::accounts::{Caller, Tenant};
 use crate::backlog::Unread;
 use crate::cache::CacheState;
+use crate::telemetry::{Metrics, Trace};
 
 /// How long a finished answer waits for its row to be committed.
 const COMMIT_LIMIT: Duration = Duration::from_secs(10);
@@ -30,7 +33,9 @@ struct Shared {
     received: Instant,
     caller: Caller,
     line: Option<BatchLine>,
+    trace: Option<Trace>,
     recorder: Recorder,
+    metrics: Arc<Metrics>,
     stopping: watch::Receiver<bool>,
     /// `None` once closed.
     facts: Mutex<Option<Facts>>,
@@ -88,16 +93,32 @@ impl Leg {
     }
 }
 
-impl Record {
-    pub fn new(
+impl Gateway {
+    pub(crate) fn open_record(
+        &self,
         request_id: String,
         caller: Caller,
         line: Option<BatchLine>,
-        recorder: Recorder,
-        stopping: watch::Receiver<bool>,
-    ) -> Self {
-        let facts = Mutex::new(Some(Facts::default()));
-        Self(Arc::new(Shared { request_id, received: Instant::now(), caller, line, recorder, stopping, facts }))
+        trace: Option<Trace>,
+    ) -> Record {
+        Record(Arc::new(Shared {
+            request_id,
+            received: Instant::now(),
+            caller,
+            line,
+            trace,
+            recorder: self.recorder.clone(),
+            metrics: Arc::clone(&self.metrics),
+            stopping: self.stopping.subscribe(),
+            facts: Mutex::new(Some(Facts::default())),
+        }))
+    }
+}
+
+impl Record {
+    /// For a request to an upstream, so that its spans join this trace.
+    pub fn trace_headers(&self) -> HeaderMap {
+        self.0.trace.as_ref().map(Trace::headers).unwrap_or_default()
     }
 
     pub fn request_id(&self) -> &str {
@@ -185,12 +206,14 @@ impl Shared {
             facts.legs.iter().find(|leg| !leg.used.total().is_zero())?;
             request.measures = Measures { requests: 0, failures: 0, cache_hits: 0, ..request.measures };
         }
-        log(&request, &facts);
+        log(&request, &facts, self.trace.as_ref());
+        self.trace.iter().for_each(|trace| trace.end(&request, &facts));
         let outcome = |line: &BatchLine| LineOutcome { batch: line.batch.clone(), usage, result: facts.result.take() };
         let attachments = Attachments { line: self.line.as_ref().map(outcome), response: facts.response.take() };
+        let legs = by_leg(request, &facts);
+        self.metrics.count_request(&legs);
         // These come as fast as clients can retry, and would crowd out the rows that are waiting.
-        (facts.outcome != Some(Err(ErrorKind::LedgerUnavailable)))
-            .then(|| self.recorder.record_with(by_leg(request, &facts), attachments))
+        (facts.outcome != Some(Err(ErrorKind::LedgerUnavailable))).then(|| self.recorder.record_with(legs, attachments))
     }
 
     /// The whole request, on no machine.
@@ -203,8 +226,11 @@ impl Shared {
             ended_at: Timestamp::now(),
             key_id: self.caller.key_id.clone(),
             custom_id: self.line.as_ref().map(|line| line.custom_id.clone()),
-            outcome: facts.outcome.map_or("cancelled", |outcome| outcome.map_or_else(ErrorKind::code, |()| "ok")),
-            cache: facts.cache.map(CacheState::name),
+            outcome: facts
+                .outcome
+                .map_or("cancelled", |outcome| outcome.map_or_else(ErrorKind::code, |()| "ok"))
+                .into(),
+            cache: facts.cache.map(|cache| cache.name().into()),
             queued: facts.queued,
             first_token: facts.first_token,
             total: self.received.elapsed(),
@@ -259,19 +285,20 @@ fn by_leg(request: RequestRow, facts: &Facts) -> Vec<RequestRow> {
 }
 
 /// None of this is text from a client.
-fn log(row: &RequestRow, Facts { model, passed_over, usage, worker, legs, .. }: &Facts) {
+fn log(row: &RequestRow, Facts { model, passed_over, usage, worker, legs, .. }: &Facts, trace: Option<&Trace>) {
     let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
     let cost = usage.and_then(|usage| usage.cost);
     tracing::info!(
         request_id = row.id,
+        trace_id = trace.map(Trace::id),
         workload = row.labels.workload,
         model = model.as_deref(),
         passed_over = passed_over.as_ref().map(|(model, _)| model.as_str()),
         passed_over_for = passed_over.as_ref().map(|(_, cause)| cause.code()),
         worker = worker.as_deref().or(legs.first().map(|leg| &*leg.machine.id)),
         workers = (legs.len() > 1).then_some(legs.len()),
-        outcome = row.outcome,
-        cache = row.cache,
+        outcome = &*row.outcome,
+        cache = row.cache.as_deref(),
         prompt_tokens = usage.map(|usage| usage.prompt_tokens),
         cached_tokens = usage.map(|usage| usage.cached_tokens),
         completion_tokens = usage.map(|usage| usage.completion_tokens),

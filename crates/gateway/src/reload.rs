@@ -114,7 +114,8 @@ fn fixed_at_start(running: &Registry, edited: &Registry) -> Vec<&'static str> {
         ("[cache]", running.cache != edited.cache),
         ("[ledger]", running.retention != edited.retention),
         ("[notifications]", running.webhook != edited.webhook),
-        ("`join_url`", running.fleet.join_url != edited.fleet.join_url),
+        ("[tracing]", running.tracing != edited.tracing),
+        ("`join_url`", running.fleet.join_urls != edited.fleet.join_urls),
         ("the embedded pool's `threads` and `kernels`", engine(running) != engine(edited)),
     ];
     sections.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()

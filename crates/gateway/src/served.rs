@@ -31,7 +31,7 @@ pub struct Described {
 pub(crate) struct ServedModel {
     pub(crate) settings: Model,
     pub(crate) version: Arc<Version>,
-    task: Task,
+    pub task: Task,
     pub(crate) text: ModelText,
     pub(crate) vocabulary: usize,
     /// The length of an embedding.

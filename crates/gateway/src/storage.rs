@@ -41,7 +41,14 @@ impl Gateway {
 
     pub(crate) async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
         let oldest = ago(self.catalog().await?.registry.responses.retention);
-        self.ledger.response(workload, id, oldest).await.map_err(unavailable)
+        // It may be among the rows that an outage has left waiting.
+        let is_behind = self.ledger.backlog().borrow().requests > 0;
+        match self.ledger.response(workload, id, oldest).await.map_err(unavailable)? {
+            None if is_behind => {
+                Err(ApiError::passing(ErrorKind::LedgerUnavailable, "the database is still catching up"))
+            }
+            found => Ok(found),
+        }
     }
 
     /// False if there was none.

@@ -24,7 +24,7 @@ fn row(index: u32, start: Timestamp, random: &mut fastrand::Rng) -> RequestRow {
     RequestRow {
         id: format!("{index:032x}"),
         ended_at: start + MONTH / REQUESTS * index,
-        outcome: "ok",
+        outcome: "ok".into(),
         labels: Labels {
             workload: format!("workload-{workload}"),
             owner: format!("team-{}@example.com", workload / 4),

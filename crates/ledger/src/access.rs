@@ -5,7 +5,10 @@ use std::ops::Range;
 use aloft_types::NanoUsd;
 use jiff::Timestamp;
 
-use crate::{Error, Ledger, timestamp};
+use crate::sql::{Row, sql};
+use crate::{Error, Ledger};
+
+const OVERRIDE: &str = "granted_at, workload, nano_usd, granted_by, reason";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Key {
@@ -48,66 +51,66 @@ pub struct Override {
 }
 
 impl Ledger {
-    pub async fn add_key(&self, key: &Key) -> Result<(), Error> {
-        let insert = sqlx::query(
-            "INSERT INTO api_keys (id, hash, workload, pool, name, created_at) VALUES ($1, $2, $3, $4, $5, $6)",
-        );
-        let insert = insert.bind(&key.id).bind(&key.hash).bind(key.holder.workload()).bind(key.holder.pool());
-        insert.bind(&key.name).bind(key.created_at.as_microsecond()).execute(&self.pool).await?;
-        Ok(())
+    pub async fn add_key(&self, Key { id, hash, holder, name, created_at, .. }: &Key) -> Result<(), Error> {
+        let insert = "INSERT INTO api_keys (id, hash, workload, pool, name, created_at) VALUES (?, ?, ?, ?, ?, ?)";
+        self.store
+            .change(sql!(insert, id, hash, holder.workload(), holder.pool(), name.as_ref(), *created_at))
+            .await
+            .map(drop)
     }
 
     pub async fn revoke_key(&self, id: &str, now: Timestamp) -> Result<(), Error> {
-        let update = sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL");
-        update.bind(now.as_microsecond()).bind(id).execute(&self.pool).await?;
-        Ok(())
+        self.store
+            .change(sql!("UPDATE api_keys SET revoked_at = ? WHERE id = ? AND revoked_at IS NULL", now, id))
+            .await
+            .map(drop)
     }
 
     pub async fn keys(&self) -> Result<Vec<Key>, Error> {
-        let select =
-            sqlx::query_as("SELECT id, hash, COALESCE(workload, ''), pool, name, created_at, revoked_at FROM api_keys");
-        let key =
-            |(id, hash, workload, pool, name, created_at, revoked_at): (_, _, _, Option<_>, _, i64, Option<i64>)| Key {
-                id,
-                hash,
-                holder: pool.map_or(Holder::Workload(workload), Holder::Pool),
-                name,
-                created_at: timestamp(created_at),
-                revoked_at: revoked_at.map(timestamp),
-            };
-        Ok(select.fetch_all(&self.pool).await?.into_iter().map(key).collect())
+        let key = |row: &mut Row| {
+            let (workload, pool): (_, Option<_>) = (row.take()?, row.take()?);
+            let holder = pool.map_or(Holder::Workload(workload), Holder::Pool);
+            Ok(Key {
+                holder,
+                id: row.take()?,
+                hash: row.take()?,
+                name: row.take()?,
+                created_at: row.take()?,
+                revoked_at: row.take()?,
+            })
+        };
+        self.store
+            .read(
+                sql!("SELECT COALESCE(workload, ''), pool, id, hash, name, created_at, revoked_at FROM api_keys"),
+                key,
+            )
+            .await
     }
 
     pub async fn add_override(&self, grant: &Override) -> Result<(), Error> {
-        let insert = sqlx::query(
-            "INSERT INTO budget_overrides (granted_at, workload, nano_usd, granted_by, reason) VALUES ($1, $2, $3, $4, $5)",
-        );
-        let insert = insert.bind(grant.granted_at.as_microsecond()).bind(&grant.workload).bind(grant.nano_usd);
-        insert.bind(&grant.granted_by).bind(&grant.reason).execute(&self.pool).await?;
-        Ok(())
+        let Override { granted_at, workload, nano_usd, granted_by, reason } = grant;
+        let insert = format!("INSERT INTO budget_overrides ({OVERRIDE}) VALUES (?, ?, ?, ?, ?)");
+        self.store.change(sql!(insert, *granted_at, workload, *nano_usd, granted_by, reason.as_ref())).await.map(drop)
     }
 
     /// Oldest first.
     pub async fn overrides(&self, workload: &str) -> Result<Vec<Override>, Error> {
-        let select = sqlx::query_as(
-            "SELECT granted_at, nano_usd, granted_by, reason FROM budget_overrides WHERE workload = $1 ORDER BY granted_at",
-        );
-        let grant = |(granted_at, nano_usd, granted_by, reason)| Override {
-            granted_at: timestamp(granted_at),
-            workload: workload.to_owned(),
-            nano_usd,
-            granted_by,
-            reason,
+        let grant = |row: &mut Row| {
+            Ok(Override {
+                granted_at: row.take()?,
+                workload: row.take()?,
+                nano_usd: row.take()?,
+                granted_by: row.take()?,
+                reason: row.take()?,
+            })
         };
-        Ok(select.bind(workload).fetch_all(&self.pool).await?.into_iter().map(grant).collect())
+        let select = format!("SELECT {OVERRIDE} FROM budget_overrides WHERE workload = ? ORDER BY granted_at");
+        self.store.read(sql!(select, workload), grant).await
     }
 
     /// A workload's used cost over a period of whole hours.
     pub async fn spent(&self, workload: &str, period: &Range<Timestamp>) -> Result<NanoUsd, Error> {
-        let select = sqlx::query_scalar(
-            "SELECT CAST(COALESCE(SUM(used_nano_usd), 0) AS BIGINT) FROM hourly WHERE hour >= $1 AND hour < $2 AND workload = $3",
-        );
-        let select = select.bind(period.start.as_microsecond()).bind(period.end.as_microsecond()).bind(workload);
-        select.fetch_one(&self.pool).await.map(|nanos: i64| NanoUsd(nanos as u64)).map_err(Error::from)
+        let sum = "SELECT CAST(COALESCE(SUM(used_nano_usd), 0) AS BIGINT) FROM hourly WHERE hour >= ? AND hour < ? AND workload = ?";
+        self.store.reader().await?.value(sql!(sum, period.start, period.end, workload)).await
     }
 }

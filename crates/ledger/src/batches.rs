@@ -3,14 +3,21 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use aloft_types::{Named, NanoUsd, Tags, Usage};
+use aloft_types::{Named, Tags, Usage};
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, Row as _, query, query_as, query_scalar};
+use serde::{Deserialize, Serialize};
 
-use crate::{Connection, Database, Error, File, Ledger, Page, Row, files, timestamp};
+use crate::sql::{Row, Session, Sql, sql, values};
+use crate::{Error, File, Ledger, Page, files};
 
 /// A result can be as large as a reply.
 const RESULTS_PER_READ: i64 = 16;
+/// In the order of [`Batch`]'s fields.
+const SELECT: &str =
+    "SELECT id, workload, key_id, endpoint, input_file, completion_window, metadata, tags, keep_output_us,
+    created_at, expires_at, status, in_progress_at, finalizing_at, cancelling_at, ended_at, model, errors, output_file,
+    error_file, total, completed, failed, input_tokens, cached_tokens, output_tokens, reasoning_tokens, used_nano_usd
+    FROM batches";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum BatchStatus {
@@ -59,6 +66,7 @@ pub struct Batch {
 }
 
 /// What one attempt at a line adds to its batch.
+#[derive(Serialize, Deserialize)]
 pub struct LineOutcome {
     pub batch: String,
     pub usage: Usage,
@@ -66,6 +74,7 @@ pub struct LineOutcome {
     pub result: Option<LineResult>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct LineResult {
     /// In the input file, from 1.
     pub line: usize,
@@ -119,35 +128,29 @@ impl BatchStatus {
 impl Ledger {
     /// False if its input file has just gone.
     pub async fn add_batch(&self, batch: &Batch) -> Result<bool, Error> {
-        let insert = query(
-            "INSERT INTO batches (id, workload, key_id, endpoint, input_file, completion_window, metadata, tags,
-                 keep_output_us, created_at, expires_at, status)
-             SELECT $1, $2, $3, $4, id, $6, $7, $8, $9, $10, $11, $12 FROM files WHERE id = $5 AND expires_at > $10",
-        );
-        let insert = insert.bind(&batch.id).bind(&batch.workload).bind(&batch.key_id).bind(&batch.endpoint);
-        let insert = insert.bind(&batch.input_file).bind(&batch.completion_window).bind(batch.metadata.encode());
-        let insert = insert.bind(batch.tags.encode()).bind(batch.keep_output.map(|keep| keep.as_micros() as i64));
-        let insert = insert.bind(batch.created_at.as_microsecond()).bind(batch.expires_at.as_microsecond());
-        self.change(insert.bind(batch.status.name())).await
+        let Batch { id, workload, key_id, endpoint, input_file, completion_window, created_at, .. } = batch;
+        let insert = "INSERT INTO batches (input_file, id, workload, key_id, endpoint, completion_window,
+            metadata, tags, keep_output_us, created_at, expires_at, status)";
+        let insert = sql!(insert)
+            .and(sql!(" SELECT id, ?, ?, ?, ?, ?", id, workload, key_id.as_ref(), endpoint, completion_window))
+            .and(sql!(", ?, ?, ?", batch.metadata.encode(), batch.tags.encode(), batch.keep_output))
+            .and(sql!(", ?, ?, ?", *created_at, batch.expires_at, batch.status.name()));
+        self.store
+            .change(insert.and(sql!(" FROM files WHERE id = ? AND expires_at > ?", input_file, *created_at)))
+            .await
     }
 
     pub async fn batch(&self, workload: &str, id: &str) -> Result<Option<Batch>, Error> {
-        let select = query("SELECT * FROM batches WHERE workload = $1 AND id = $2").bind(workload).bind(id);
-        Ok(select.try_map(batch).fetch_optional(&self.pool).await?)
+        Ok(self.store.read(sql!(SELECT).and(sql!(" WHERE workload = ? AND id = ?", workload, id)), read).await?.pop())
     }
 
     pub async fn batches(&self, workload: &str, page: &Page) -> Result<Vec<Batch>, Error> {
-        let mut select = QueryBuilder::new("SELECT * FROM batches WHERE workload = ");
-        page.push_to(select.push_bind(workload));
-        Ok(select.build().try_map(batch).fetch_all(&self.pool).await?)
+        self.store.read(page.of(sql!(SELECT).and(sql!(" WHERE workload = ?", workload))), read).await
     }
 
     /// Oldest first.
     pub async fn unfinished_batches(&self) -> Result<Vec<Batch>, Error> {
-        Ok(query("SELECT * FROM batches WHERE ended_at IS NULL ORDER BY id")
-            .try_map(batch)
-            .fetch_all(&self.pool)
-            .await?)
+        self.store.read(sql!(SELECT).and(sql!(" WHERE ended_at IS NULL ORDER BY id")), read).await
     }
 
     /// What reading its input has found.
@@ -158,13 +161,15 @@ impl Ledger {
         model: Option<&str>,
         errors: Option<&str>,
     ) -> Result<(), Error> {
-        let update = query("UPDATE batches SET total = $1, model = $2, errors = $3 WHERE id = $4");
-        self.change(update.bind(total as i64).bind(model).bind(errors).bind(id)).await.map(drop)
+        self.store
+            .change(sql!("UPDATE batches SET total = ?, model = ?, errors = ? WHERE id = ?", total, model, errors, id))
+            .await
+            .map(drop)
     }
 
     /// False if its status does not lead to this one, as when it has been cancelled meanwhile.
     pub async fn move_batch(&self, id: &str, status: BatchStatus) -> Result<bool, Error> {
-        self.change(transition(id, status).build()).await
+        self.store.change(transition(id, status)).await
     }
 
     /// Moves it to its last status, and publishes its files, all at once or not at all.
@@ -174,123 +179,108 @@ impl Ledger {
         status: BatchStatus,
         [output, errors]: [Option<File>; 2],
     ) -> Result<bool, Error> {
-        let mut transaction = self.writer().begin().await?;
-        if transition(id, status).build().execute(&mut *transaction).await?.rows_affected() == 0 {
-            return Ok(false);
+        let mut db = self.store.writer().await?.begin().await?;
+        if db.run(transition(id, status)).await? == 0 {
+            return db.roll_back().await.map(|()| false);
         }
         for file in output.iter().chain(&errors) {
-            files::publish(&mut transaction, file).await?;
+            files::publish(&mut db, file).await?;
         }
-        let update =
-            query("UPDATE batches SET output_file = $1, error_file = $2, failed = total - completed WHERE id = $3");
+        let update = "UPDATE batches SET output_file = ?, error_file = ?, failed = total - completed WHERE id = ?";
         let [output, errors] = [output, errors].map(|file| file.map(|file| file.id));
-        update.bind(output).bind(errors).bind(id).execute(&mut *transaction).await?;
-        Ok(transaction.commit().await.map(|()| true)?)
+        db.run(sql!(update, output, errors, id)).await?;
+        db.commit().await.map(|()| true)
     }
 
     pub async fn finished_lines(&self, batch: &str) -> Result<HashSet<usize>, Error> {
-        let select = query_scalar("SELECT line FROM batch_results WHERE batch = $1").bind(batch);
-        Ok(select.fetch_all(&self.pool).await?.into_iter().map(|line: i64| line as usize).collect())
+        self.store
+            .read(sql!("SELECT line FROM batch_results WHERE batch = ?", batch), Row::take)
+            .await
+            .map(HashSet::from_iter)
     }
 
     /// The next few, in order.
     pub async fn results_after(&self, batch: &str, line: usize) -> Result<Vec<LineResult>, Error> {
-        let select = query_as(
-            "SELECT line, failed, text FROM batch_results WHERE batch = $1 AND line > $2 ORDER BY line LIMIT $3",
-        );
-        let rows = select.bind(batch).bind(line as i64).bind(RESULTS_PER_READ).fetch_all(&self.pool).await?;
-        let result =
-            |(line, failed, text): (i64, i64, _)| LineResult { line: line as usize, is_error: failed != 0, text };
-        Ok(rows.into_iter().map(result).collect())
+        let select = "SELECT line, failed, text FROM batch_results WHERE batch = ? AND line > ? ORDER BY line LIMIT ?";
+        let result = |row: &mut Row| Ok(LineResult { line: row.take()?, is_error: row.take()?, text: row.take()? });
+        self.store.read(sql!(select, batch, line, RESULTS_PER_READ), result).await
     }
 
     /// Removes the results that are in files now, and the batches that ended before `oldest`.
     pub async fn sweep_batches(&self, oldest: Timestamp) -> Result<(), Error> {
         let ended = "SELECT id FROM batches WHERE ended_at IS NOT NULL AND EXISTS (SELECT 1 FROM batch_results WHERE batch = id)";
-        let ended: Vec<String> = query_scalar(ended).fetch_all(&self.pool).await?;
-        for id in &ended {
-            let sql = "DELETE FROM batch_results WHERE batch = $1 AND line IN (SELECT line FROM batch_results WHERE batch = $1 LIMIT 200)";
-            self.delete_all(|| query(sql).bind(id)).await?;
+        for id in &self.store.read(sql!(ended), Row::take::<String>).await? {
+            let delete = "DELETE FROM batch_results WHERE batch = ? AND line IN (SELECT line FROM batch_results WHERE batch = ? LIMIT 200)";
+            self.store.delete_all(|| sql!(delete, id, id)).await?;
         }
-        let sql = "DELETE FROM batches WHERE id IN (
-            SELECT id FROM batches WHERE ended_at < $1 AND NOT EXISTS (SELECT 1 FROM batch_results WHERE batch = id) LIMIT 200)";
-        self.delete_all(|| query(sql).bind(oldest.as_microsecond())).await
+        let delete = "DELETE FROM batches WHERE id IN (
+            SELECT id FROM batches WHERE ended_at < ? AND NOT EXISTS (SELECT 1 FROM batch_results WHERE batch = id) LIMIT 200)";
+        self.store.delete_all(|| sql!(delete, oldest)).await
     }
 }
 
-pub(crate) async fn add(
-    connection: &mut Connection,
-    LineOutcome { batch, usage, result }: &LineOutcome,
-) -> Result<(), Error> {
+pub(crate) async fn add(db: &mut Session, LineOutcome { batch, usage, result }: &LineOutcome) -> Result<(), Error> {
     let mut new = None;
     if let Some(LineResult { line, is_error, text }) = result {
-        let insert = query(
-            "INSERT INTO batch_results (batch, line, failed, text) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
-        );
-        let insert = insert.bind(batch).bind(*line as i64).bind(i64::from(*is_error)).bind(text);
-        new = (insert.execute(&mut *connection).await?.rows_affected() > 0).then_some(*is_error);
+        let insert = "INSERT INTO batch_results (batch, line, failed, text) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING";
+        new = (db.run(sql!(insert, batch, *line, *is_error, text)).await? > 0).then_some(*is_error);
     }
-    let update = query(
-        "UPDATE batches SET completed = completed + $1, failed = failed + $2, input_tokens = input_tokens + $3,
-             cached_tokens = cached_tokens + $4, output_tokens = output_tokens + $5, reasoning_tokens = reasoning_tokens + $6,
-             used_nano_usd = COALESCE(used_nano_usd + $7, used_nano_usd, $7)
-         WHERE id = $8",
-    );
     let counted = if new == Some(false) { *usage } else { Usage::default() };
-    let tokens = [counted.prompt_tokens, counted.cached_tokens, counted.completion_tokens, counted.reasoning_tokens];
-    let update = update.bind(i64::from(new == Some(false))).bind(i64::from(new == Some(true)));
-    let update = tokens.into_iter().fold(update, |update, count| update.bind(count as i64));
-    update.bind(usage.cost.map(|cost| cost.0 as i64)).bind(batch).execute(connection).await?;
-    Ok(())
+    let update = sql!(
+        "UPDATE batches SET completed = completed + ?, failed = failed + ?",
+        new == Some(false),
+        new == Some(true)
+    )
+    .and(sql!(", input_tokens = input_tokens + ?", counted.prompt_tokens))
+    .and(sql!(", cached_tokens = cached_tokens + ?", counted.cached_tokens))
+    .and(sql!(", output_tokens = output_tokens + ?", counted.completion_tokens))
+    .and(sql!(", reasoning_tokens = reasoning_tokens + ?", counted.reasoning_tokens))
+    .and(sql!(", used_nano_usd = COALESCE(used_nano_usd + ?, used_nano_usd, ?)", usage.cost, usage.cost));
+    db.run(update.and(sql!(" WHERE id = ?", batch))).await.map(drop)
 }
 
-fn transition(id: &str, status: BatchStatus) -> QueryBuilder<Database> {
+fn transition(id: &str, status: BatchStatus) -> Sql<'_> {
     let (from, column) = status.entry();
-    let mut update = QueryBuilder::new(format!("UPDATE batches SET {column} = "));
-    update.push_bind(Timestamp::now().as_microsecond()).push(", status = ").push_bind(status.name());
-    update.push(" WHERE id = ").push_bind(id).push(" AND status IN (''");
-    from.iter().for_each(|status| _ = update.push(", ").push_bind(status.name()));
-    update.push(")");
-    update
+    let update = format!("UPDATE batches SET {column} = ?, status = ? WHERE id = ? AND status IN");
+    sql!(update, Timestamp::now(), status.name(), id)
+        .rows([from.iter().flat_map(|status| values![status.name()]).collect()])
 }
 
-fn batch(row: Row) -> Result<Batch, sqlx::Error> {
-    let number = |column| row.try_get::<Option<i64>, _>(column);
-    let (time, count) = (
-        |column| number(column).map(|micros| micros.map(timestamp)),
-        |column| number(column).map(|count| count.unwrap_or(0) as usize),
-    );
-    let status: &str = row.try_get("status")?;
+fn status_named(name: &str) -> BatchStatus {
+    BatchStatus::ALL.iter().copied().find(|known| known.name() == name).unwrap_or(BatchStatus::Failed)
+}
+
+fn read(row: &mut Row) -> Result<Batch, Error> {
     Ok(Batch {
-        id: row.try_get("id")?,
-        workload: row.try_get("workload")?,
-        key_id: row.try_get("key_id")?,
-        endpoint: row.try_get("endpoint")?,
-        input_file: row.try_get("input_file")?,
-        completion_window: row.try_get("completion_window")?,
-        metadata: Tags::decode(row.try_get("metadata")?),
-        tags: Tags::decode(row.try_get("tags")?),
-        keep_output: number("keep_output_us")?.map(|micros| Duration::from_micros(micros as u64)),
-        created_at: timestamp(row.try_get("created_at")?),
-        expires_at: timestamp(row.try_get("expires_at")?),
-        status: BatchStatus::ALL.iter().copied().find(|known| known.name() == status).unwrap_or(BatchStatus::Failed),
-        in_progress_at: time("in_progress_at")?,
-        finalizing_at: time("finalizing_at")?,
-        cancelling_at: time("cancelling_at")?,
-        ended_at: time("ended_at")?,
-        model: row.try_get("model")?,
-        errors: row.try_get("errors")?,
-        output_file: row.try_get("output_file")?,
-        error_file: row.try_get("error_file")?,
-        total: count("total")?,
-        completed: count("completed")?,
-        failed: count("failed")?,
+        id: row.take()?,
+        workload: row.take()?,
+        key_id: row.take()?,
+        endpoint: row.take()?,
+        input_file: row.take()?,
+        completion_window: row.take()?,
+        metadata: Tags::decode(&row.take::<String>()?),
+        tags: Tags::decode(&row.take::<String>()?),
+        keep_output: row.take()?,
+        created_at: row.take()?,
+        expires_at: row.take()?,
+        status: status_named(&row.take::<String>()?),
+        in_progress_at: row.take()?,
+        finalizing_at: row.take()?,
+        cancelling_at: row.take()?,
+        ended_at: row.take()?,
+        model: row.take()?,
+        errors: row.take()?,
+        output_file: row.take()?,
+        error_file: row.take()?,
+        total: row.take()?,
+        completed: row.take()?,
+        failed: row.take()?,
         usage: Usage {
-            prompt_tokens: count("input_tokens")?,
-            cached_tokens: count("cached_tokens")?,
-            completion_tokens: count("output_tokens")?,
-            reasoning_tokens: count("reasoning_tokens")?,
-            cost: number("used_nano_usd")?.map(|cost| NanoUsd(cost as u64)),
+            prompt_tokens: row.take()?,
+            cached_tokens: row.take()?,
+            completion_tokens: row.take()?,
+            reasoning_tokens: row.take()?,
+            cost: row.take()?,
         },
     })
 }

@@ -3,7 +3,7 @@
 //! No row is dropped unseen. One that cannot be written is tried again until it can; and one that
 //! finds the queue full, or is still unwritten at shutdown, goes to the log whole.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -11,9 +11,10 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{Attachments, Ledger, Machine, RequestRow};
+use crate::requests::Lot;
+use crate::{Attachments, Decision, Ledger, Machine, RequestRow};
 
 const MAX_QUEUED_ROWS: usize = 100_000;
 const MAX_GROUP_ROWS: usize = 1_024;
@@ -22,12 +23,14 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// Few enough that no commit waits long behind them.
-const PRUNE_ROWS: u32 = 2_000;
+const PRUNE_ROWS: u64 = 2_000;
+/// At shutdown, for the spool to empty.
+const LAST_FORWARDING: Duration = Duration::from_secs(3);
 
-/// Completes when its rows are committed.
+/// Completes when its rows would outlive the process.
 pub type Receipt = oneshot::Receiver<()>;
 
-type Entry = (Vec<RequestRow>, Option<Box<Attachments>>, oneshot::Sender<()>);
+type Entry = (Lot, oneshot::Sender<()>);
 /// Each machine that is being billed, and when its bill ended, once it has.
 type Bills = Arc<Mutex<Vec<(Machine, Arc<OnceLock<Timestamp>>)>>>;
 
@@ -74,21 +77,40 @@ impl Recorder {
         Meter(ended_at)
     }
 
+    /// The bills that are running now.
+    pub fn running(&self) -> Vec<Machine> {
+        self.bills
+            .lock()
+            .iter()
+            .filter(|(_, ended_at)| ended_at.get().is_none())
+            .map(|(machine, _)| machine.clone())
+            .collect()
+    }
+
     /// The legs of one request, which are committed together. It never waits.
     pub fn record(&self, legs: Vec<RequestRow>) -> Receipt {
         self.record_with(legs, Attachments::default())
     }
 
-    /// Completes when all that has been recorded so far is committed.
+    pub fn record_decision(&self, decision: Decision) {
+        self.enqueue(Lot { decisions: vec![decision], ..Lot::default() });
+    }
+
+    /// Completes when all that has been recorded so far is committed, or in the spool.
     pub fn flush(&self) -> Receipt {
-        self.record(Vec::new())
+        self.enqueue(Lot::default())
     }
 
     pub fn record_with(&self, legs: Vec<RequestRow>, attachments: Attachments) -> Receipt {
-        let attachments = (attachments.response.is_some() || attachments.line.is_some()).then(|| attachments.into());
+        let first = legs.first().filter(|_| attachments.response.is_some() || attachments.line.is_some());
+        let attachments = first.map(|row| (row.id.clone(), attachments)).into_iter().collect();
+        self.enqueue(Lot { rows: legs, attachments, ..Lot::default() })
+    }
+
+    fn enqueue(&self, lot: Lot) -> Receipt {
         let (committed, receipt) = oneshot::channel();
-        if let Err(refused) = self.queue.try_send((legs, attachments, committed)) {
-            refused.into_inner().0.iter().for_each(log_unrecorded);
+        if let Err(refused) = self.queue.try_send((lot, committed)) {
+            refused.into_inner().0.rows.iter().for_each(log_unrecorded);
         }
         receipt
     }
@@ -108,7 +130,9 @@ impl Recorder {
 
 impl Writer {
     async fn run(mut self) {
-        let (mut next_prune, mut next_heartbeat, mut checkpoint) = (Instant::now(), Instant::now(), None);
+        let (mut next_heartbeat, mut checkpoint) = (Instant::now(), None);
+        let pruning = tokio::spawn(prune(self.ledger.clone(), self.retention));
+        let forwarding = tokio::spawn(self.ledger.clone().forward_spool());
         loop {
             // When the gateway is busy, this gathers a larger group.
             tokio::task::yield_now().await;
@@ -128,42 +152,43 @@ impl Writer {
                 if checkpoint.as_ref().is_none_or(JoinHandle::is_finished) {
                     // A failure is the disk's, and commits report that.
                     let ledger = self.ledger.clone();
-                    checkpoint = Some(tokio::spawn(async move { _ = ledger.checkpoint().await }));
+                    checkpoint = Some(tokio::spawn(async move { _ = ledger.store.checkpoint().await }));
                 }
             }
             if !self.commit(group, every_machine).await || ended {
                 break;
             }
-            if Instant::now() >= next_prune && !self.prune().await {
-                next_prune = Instant::now() + PRUNE_INTERVAL;
-            }
         }
         self.queue.close();
-        while let Some((legs, ..)) = self.queue.recv().await {
-            legs.iter().for_each(log_unrecorded);
+        while let Some((lot, _)) = self.queue.recv().await {
+            lot.rows.iter().for_each(log_unrecorded);
         }
+        if timeout(LAST_FORWARDING, self.ledger.caught_up()).await.is_err() {
+            let requests = self.ledger.backlog().borrow().requests;
+            tracing::warn!(requests, "rows still wait in the data_dir; start a gateway on it again to write them");
+        }
+        forwarding.abort();
+        pruning.abort();
     }
 
     /// Keeps trying, and gives up only at shutdown. The machines that the rows used are always billed with them.
     async fn commit(&self, group: Vec<Entry>, every_machine: bool) -> bool {
-        let (mut rows, mut attachments, mut receipts) = (Vec::new(), HashMap::new(), Vec::new());
-        for (legs, attached, receipt) in group {
-            attachments.extend(attached.zip(legs.first()).map(|(attached, row)| (row.id.clone(), *attached)));
-            rows.extend(legs);
+        let (mut lot, mut receipts) = (Lot::default(), Vec::new());
+        for (part, receipt) in group {
+            lot.absorb(part);
             receipts.push(receipt);
         }
-        let used: HashSet<&str> = rows.iter().map(|row| &*row.machine).collect();
-        let mut seen = Vec::new();
+        let used: HashSet<&str> = lot.rows.iter().map(|row| &*row.machine).collect();
         self.bills.lock().retain(|(machine, ended_at)| {
             let ended_at = ended_at.get().copied();
             if every_machine || ended_at.is_some() || used.contains(&*machine.id) {
-                seen.push((machine.clone(), ended_at.unwrap_or_else(Timestamp::now)));
+                lot.seen.push((machine.clone(), ended_at.unwrap_or_else(Timestamp::now)));
             }
             ended_at.is_none()
         });
         loop {
             let last_try = *self.closing.borrow();
-            let failure = self.ledger.write_with(&seen, &rows, &attachments).await.err().map(|error| error.to_string());
+            let failure = self.ledger.keep(&lot).await.err().map(|error| error.to_string());
             self.failure
                 .send_if_modified(|known| std::mem::replace(known, failure.clone()).is_some() != failure.is_some());
             if failure.is_none() {
@@ -171,20 +196,22 @@ impl Writer {
                 return true;
             }
             if last_try {
-                rows.iter().for_each(log_unrecorded);
+                lot.rows.iter().for_each(log_unrecorded);
                 return false;
             }
             sleep(RETRY_PAUSE).await;
         }
     }
+}
 
-    /// Returns whether there may be more to delete.
-    async fn prune(&self) -> bool {
-        let before = Timestamp::now().checked_sub(self.retention).unwrap_or(Timestamp::MIN);
-        let deleted = self.ledger.prune(before, PRUNE_ROWS).await;
-        deleted
-            .inspect_err(|error| tracing::error!(%error, "cannot delete old rows from the ledger"))
-            .is_ok_and(|rows| rows == u64::from(PRUNE_ROWS))
+async fn prune(ledger: Ledger, retention: Duration) {
+    loop {
+        let before = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
+        let deleted = ledger.prune(before, PRUNE_ROWS).await;
+        let deleted = deleted.inspect_err(|error| tracing::error!(%error, "cannot delete old rows from the ledger"));
+        if !deleted.is_ok_and(|rows| rows == PRUNE_ROWS) {
+            sleep(PRUNE_INTERVAL).await;
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Writing requests, their hourly sums and machines' lifetimes, all in one transaction.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::AddAssign;
 use std::slice::Chunks;
@@ -7,19 +8,39 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sqlx::QueryBuilder;
-use sqlx::query_builder::Separated;
+use serde::{Deserialize, Serialize};
 
+use crate::sql::{Row, Session, Value, sql, values};
 use crate::{
-    Connection, Database, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, machines, responses,
+    Decision, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, decisions, machines, responses,
     start_of_hour,
 };
 
 /// Keeps a statement well under both databases' limits on parameters.
-const ROWS_PER_STATEMENT: usize = 256;
+pub(crate) const ROWS_PER_STATEMENT: usize = 256;
 const LABELS: &str = "workload, owner, model, pool, tier";
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+/// All that one transaction writes. As JSON it is the spool's format, so a new field needs a default.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Lot {
+    /// Machines, and when each was last known to be running.
+    pub seen: Vec<(Machine, Timestamp)>,
+    pub rows: Vec<RequestRow>,
+    /// By their requests' ids.
+    pub attachments: HashMap<String, Attachments>,
+    pub decisions: Vec<Decision>,
+}
+
+impl Lot {
+    pub fn absorb(&mut self, other: Self) {
+        self.seen.extend(other.seen);
+        self.rows.extend(other.rows);
+        self.attachments.extend(other.attachments);
+        self.decisions.extend(other.decisions);
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestRow {
     pub id: String,
     /// A request has a row for each machine that worked on it. The first, 0, is the one that counts it.
@@ -31,8 +52,8 @@ pub struct RequestRow {
     /// For a line of a batch.
     pub custom_id: Option<String>,
     /// `ok`, `cancelled`, or an error's code.
-    pub outcome: &'static str,
-    pub cache: Option<&'static str>,
+    pub outcome: Cow<'static, str>,
+    pub cache: Option<Cow<'static, str>>,
     pub queued: Option<Duration>,
     pub first_token: Option<Duration>,
     pub total: Duration,
@@ -44,14 +65,14 @@ pub struct RequestRow {
 
 /// What is committed with a request's rows, so that neither can exist without the other. It holds
 /// clients' text, and so has no `Debug`.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Attachments {
     pub response: Option<StoredResponse>,
     pub line: Option<LineOutcome>,
 }
 
 /// What reports can group by. One that a request lacks is empty.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Labels {
     pub workload: String,
     pub owner: String,
@@ -64,7 +85,7 @@ pub struct Labels {
 macro_rules! measures {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         /// What is counted for one request, and summed over many.
-        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
         pub struct Measures {
             $($(#[$doc])* pub $name: u64,)*
         }
@@ -72,13 +93,13 @@ macro_rules! measures {
         impl Measures {
             pub(crate) const COLUMNS: &[&str] = &[$(stringify!($name)),*];
 
-            /// Asks for each value in the order of [`Self::COLUMNS`].
-            pub(crate) fn read<E>(mut next: impl FnMut() -> Result<i64, E>) -> Result<Self, E> {
-                Ok(Self { $($name: next()? as u64),* })
+            /// In the order of [`Self::COLUMNS`].
+            pub(crate) fn read(row: &mut Row) -> Result<Self, Error> {
+                Ok(Self { $($name: row.take()?),* })
             }
 
-            fn values(&self) -> impl Iterator<Item = i64> {
-                [$(self.$name as i64),*].into_iter()
+            fn values(&self) -> Vec<Value<'static>> {
+                values![$(self.$name),*]
             }
         }
 
@@ -115,26 +136,18 @@ measures! {
 impl Ledger {
     /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
     pub async fn write(&self, seen: &[(Machine, Timestamp)], rows: &[RequestRow]) -> Result<(), Error> {
-        self.write_with(seen, rows, &HashMap::new()).await
+        self.write_lot(&Lot { seen: seen.to_vec(), rows: rows.to_vec(), ..Lot::default() }).await
     }
 
-    /// `attachments` are by their requests' ids.
-    pub(crate) async fn write_with(
-        &self,
-        seen: &[(Machine, Timestamp)],
-        rows: &[RequestRow],
-        attachments: &HashMap<String, Attachments>,
-    ) -> Result<(), Error> {
-        self.check_in_place()?;
+    pub(crate) async fn write_lot(&self, lot: &Lot) -> Result<(), Error> {
         for statement_rows in [ROWS_PER_STATEMENT, 1] {
-            let mut transaction = self.writer().begin().await?;
-            for (machine, seen_at) in seen {
-                machines::extend(&mut transaction, machine, *seen_at).await?;
+            let mut db = self.store.writer().await?.begin().await?;
+            machines::extend(&mut db, &lot.seen).await?;
+            decisions::insert(&mut db, &lot.decisions).await?;
+            if write_new(&mut db, lot.rows.chunks(statement_rows), &lot.attachments).await? {
+                return db.commit().await;
             }
-            if write_new(&mut transaction, rows.chunks(statement_rows), attachments).await? {
-                transaction.commit().await?;
-                break;
-            }
+            db.roll_back().await?;
         }
         Ok(())
     }
@@ -144,84 +157,81 @@ impl Ledger {
         &self,
         since: Timestamp,
         model: Option<&str>,
-        most: u32,
+        most: usize,
     ) -> Result<Vec<(Timestamp, u64, u64)>, Error> {
-        let select = sqlx::query_as(
-            "SELECT MIN(ended_at - total_us), CAST(SUM(input_tokens) AS BIGINT), CAST(SUM(output_tokens) AS BIGINT) FROM requests
-             WHERE ended_at >= $1 AND model = COALESCE($2, model) AND outcome = 'ok' AND cache <> 'hit' AND custom_id IS NULL
-             GROUP BY id HAVING SUM(output_tokens) > 0 ORDER BY 1 DESC LIMIT $3",
-        );
-        let rows: Vec<(i64, i64, i64)> =
-            select.bind(since.as_microsecond()).bind(model).bind(i64::from(most)).fetch_all(&self.pool).await?;
-        Ok(rows
-            .into_iter()
-            .rev()
-            .map(|(at, input, output)| (crate::timestamp(at), input as u64, output as u64))
-            .collect())
+        let select = "SELECT MIN(ended_at - total_us), CAST(SUM(input_tokens) AS BIGINT), CAST(SUM(output_tokens) AS BIGINT) FROM requests
+            WHERE ended_at >= ? AND model = COALESCE(?, model) AND outcome = 'ok' AND cache <> 'hit' AND custom_id IS NULL
+            GROUP BY id HAVING SUM(output_tokens) > 0 ORDER BY 1 DESC LIMIT ?";
+        let mut arrivals = self
+            .store
+            .read(sql!(select, since, model, most), |row| Ok((row.take()?, row.take()?, row.take()?)))
+            .await?;
+        arrivals.reverse();
+        Ok(arrivals)
     }
 
-    /// Deletes up to `most` requests' own rows, and says how many. The hourly sums stay.
-    pub async fn prune(&self, before: Timestamp, most: u32) -> Result<u64, Error> {
-        let delete =
-            sqlx::query("DELETE FROM requests WHERE id IN (SELECT id FROM requests WHERE ended_at < $1 LIMIT $2)");
-        Ok(delete.bind(before.as_microsecond()).bind(i64::from(most)).execute(self.writer()).await?.rows_affected())
+    /// Deletes old decisions, and up to `most` requests' own rows, and says how many of those. The hourly sums stay.
+    pub async fn prune(&self, before: Timestamp, most: u64) -> Result<u64, Error> {
+        let mut db = self.store.writer().await?;
+        db.run(sql!("DELETE FROM decisions WHERE made_at < ?", before)).await?;
+        db.run(sql!(
+            "DELETE FROM requests WHERE id IN (SELECT id FROM requests WHERE ended_at < ? LIMIT ?)",
+            before,
+            most
+        ))
+        .await
     }
 }
 
 /// Gives up on a group that is partly known already, since only its rows one at a time can tell which part.
 async fn write_new(
-    connection: &mut Connection,
+    db: &mut Session,
     groups: Chunks<'_, RequestRow>,
     attachments: &HashMap<String, Attachments>,
 ) -> Result<bool, Error> {
     for rows in groups {
-        match insert(connection, rows).await? {
+        match insert(db, rows).await? {
             0 => continue,
-            new if new < rows.len() => return Ok(false),
+            new if new < rows.len() as u64 => return Ok(false),
             _ => {}
         }
-        roll_up(connection, rows, false).await?;
-        roll_up(connection, rows, true).await?;
+        roll_up(db, rows, false).await?;
+        roll_up(db, rows, true).await?;
         for row in rows.iter().filter(|row| row.leg == 0) {
             let Some(Attachments { response, line }) = attachments.get(&row.id) else { continue };
             if let Some(response) = response {
-                responses::insert(connection, row, response).await?;
+                responses::insert(db, row, response).await?;
             }
             if let Some(line) = line {
-                batches::add(connection, line).await?;
+                batches::add(db, line).await?;
             }
         }
     }
     Ok(true)
 }
 
-/// Returns how many were new.
-async fn insert(connection: &mut Connection, rows: &[RequestRow]) -> Result<usize, Error> {
-    let micros = |time: Duration| time.as_micros() as i64;
-    let mut insert = QueryBuilder::<Database>::new(format!(
-        "INSERT INTO requests (id, leg, ended_at, machine, key_id, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags, {LABELS}, {}) ",
-        Measures::COLUMNS.join(", ")
-    ));
-    insert.push_values(rows, |mut values, row| {
-        values.push_bind(&row.id).push_bind(i64::from(row.leg)).push_bind(row.ended_at.as_microsecond());
-        values.push_bind(&row.machine).push_bind(&row.key_id).push_bind(&row.custom_id);
-        values.push_bind(row.outcome).push_bind(row.cache).push_bind(row.queued.map(micros));
-        values.push_bind(row.first_token.map(micros)).push_bind(micros(row.total)).push_bind(&row.tags);
-        bind_counts(&mut values, &row.labels, &row.measures);
-    });
-    insert.push(" ON CONFLICT (id, leg) DO NOTHING");
-    Ok(insert.build().execute(connection).await?.rows_affected() as usize)
-}
+/// The columns that every table which counts ends with.
+static COUNTS: LazyLock<String> = LazyLock::new(|| format!("{LABELS}, {}", Measures::COLUMNS.join(", ")));
 
 static ADDITIONS: LazyLock<String> = LazyLock::new(|| {
-    Measures::COLUMNS
-        .iter()
-        .map(|column| format!("{column} = sums.{column} + excluded.{column}"))
-        .collect::<Vec<_>>()
-        .join(", ")
+    let addition = |column| format!("{column} = sums.{column} + excluded.{column}");
+    Measures::COLUMNS.iter().map(addition).collect::<Vec<_>>().join(", ")
 });
 
-async fn roll_up(connection: &mut Connection, rows: &[RequestRow], by_tags: bool) -> Result<(), Error> {
+/// Returns how many were new.
+async fn insert(db: &mut Session, rows: &[RequestRow]) -> Result<u64, Error> {
+    let columns =
+        "id, leg, ended_at, machine, key_id, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags";
+    let insert = sql!(format!("INSERT INTO requests ({columns}, {}) VALUES", *COUNTS)).rows(rows.iter().map(|row| {
+        let RequestRow { id, leg, ended_at, machine, key_id, custom_id, outcome, cache, tags, .. } = row;
+        let mut values = values![id, u64::from(*leg), *ended_at, machine, key_id.as_ref(), custom_id.as_ref()];
+        values.extend(values![&**outcome, cache.as_deref(), row.queued, row.first_token, row.total, tags]);
+        with_counts(values, &row.labels, &row.measures)
+    }));
+    db.run(insert.and(sql!(" ON CONFLICT (id, leg) DO NOTHING"))).await
+}
+
+async fn roll_up(db: &mut Session, rows: &[RequestRow], by_tags: bool) -> Result<(), Error> {
     let mut sums = BTreeMap::<_, Measures>::new();
     for row in rows {
         let hour = start_of_hour(row.ended_at.as_microsecond());
@@ -229,24 +239,18 @@ async fn roll_up(connection: &mut Connection, rows: &[RequestRow], by_tags: bool
     }
     let (table, tag_columns, tag_key) =
         if by_tags { ("hourly_by_tags", "tags, tags_digest, ", ", tags_digest") } else { ("hourly", "", "") };
-    let mut upsert = QueryBuilder::<Database>::new(format!(
-        "INSERT INTO {table} AS sums (hour, {tag_columns}{LABELS}, {}) ",
-        Measures::COLUMNS.join(", ")
-    ));
-    upsert.push_values(sums, |mut values, ((hour, labels, tags), measures)| {
-        values.push_bind(hour);
-        if let Some(tags) = tags {
-            values.push_bind(tags).push_bind(&blake3::hash(tags.as_bytes()).to_hex()[..32]);
-        }
-        bind_counts(&mut values, labels, &measures);
-    });
-    upsert.push(format_args!(" ON CONFLICT (hour, {LABELS}{tag_key}) DO UPDATE SET {}", *ADDITIONS));
-    upsert.build().execute(connection).await?;
-    Ok(())
+    let insert = sql!(format!("INSERT INTO {table} AS sums (hour, {tag_columns}{}) VALUES", *COUNTS));
+    let insert = insert.rows(sums.into_iter().map(|((hour, labels, tags), measures)| {
+        let tagged = tags.map(|tags| values![hour, tags, blake3::hash(tags.as_bytes()).to_hex()[..32].to_owned()]);
+        with_counts(tagged.unwrap_or_else(|| values![hour]), labels, &measures)
+    }));
+    db.run(insert.and(sql!(format!(" ON CONFLICT (hour, {LABELS}{tag_key}) DO UPDATE SET {}", *ADDITIONS))))
+        .await
+        .map(drop)
 }
 
-fn bind_counts(values: &mut Separated<'_, Database, &str>, labels: &Labels, measures: &Measures) {
+fn with_counts<'a>(mut values: Vec<Value<'a>>, labels: &'a Labels, measures: &Measures) -> Vec<Value<'a>> {
     let Labels { workload, owner, model, pool, tier } = labels;
-    values.push_bind(workload).push_bind(owner).push_bind(model).push_bind(pool).push_bind(tier);
-    measures.values().for_each(|value| _ = values.push_bind(value));
+    values.extend(values![workload, owner, model, pool, tier].into_iter().chain(measures.values()));
+    values
 }

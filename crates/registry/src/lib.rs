@@ -4,7 +4,9 @@ mod error;
 mod models;
 mod names;
 mod pools;
+mod providers;
 mod sections;
+mod server;
 mod source;
 mod storage;
 mod table;
@@ -12,7 +14,6 @@ mod upstreams;
 mod values;
 mod workloads;
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use jiff::civil::Time;
 
 pub use error::{Error, Problem};
 pub use names::Split;
+pub use server::{SecretUrl, Server, Tls, Tracing};
 pub use source::parse_source;
 pub use storage::{Batches, Responses};
 pub use upstreams::{Price, Upstream};
@@ -45,20 +47,11 @@ pub struct Registry {
     pub workloads: Vec<Workload>,
     /// How long the ledger keeps each request's own row.
     pub retention: Duration,
-    pub webhook: Option<Webhook>,
+    /// Where notifications go.
+    pub webhook: Option<SecretUrl>,
+    pub tracing: Option<Tracing>,
     pub responses: Responses,
     pub batches: Batches,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Server {
-    pub listen: SocketAddr,
-    pub data_dir: PathBuf,
-    pub allow_unauthenticated: bool,
-    pub max_body_bytes: u64,
-    pub max_connections: usize,
-    /// Sites whose pages may call the API, in lower case, or `*` for any.
-    pub cors_origins: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -95,18 +88,10 @@ pub struct Model {
 pub struct Fleet {
     /// No machine is rented that would take all of them together past this.
     pub max_rate: Option<HourlyRate>,
-    /// Where rented machines reach the gateway. `None` for the address that it listens on.
-    pub join_url: Option<String>,
+    /// Where rented machines reach the gateway, or it and its standbys. Empty for the address that it listens on.
+    pub join_urls: Vec<String>,
     /// When the daily audit is sent, in UTC.
     pub audit_at: Time,
-}
-
-/// Where notifications go.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Webhook {
-    Url(String),
-    /// The name of an environment variable that holds the URL.
-    FromEnvironment(String),
 }
 
 impl Registry {
@@ -190,6 +175,14 @@ impl Model {
         Ok(precision)
     }
 
+    /// Likewise. The reference arithmetic of f32 has no 8-bit cache.
+    pub fn check_kv_precision(precision: Precision, kv_precision: KvPrecision) -> Result<KvPrecision, Problem> {
+        if (precision, kv_precision) == (Precision::F32, KvPrecision::Q8) {
+            return Err(Problem::new("cannot be q8 beside f32 weights").hint("use bf16 weights, or lower"));
+        }
+        Ok(kv_precision)
+    }
+
     pub fn may_run_on(&self, pool: &Pool) -> bool {
         self.pools.as_ref().is_none_or(|names| names.contains(&pool.name))
     }
@@ -209,21 +202,9 @@ impl Default for Registry {
             workloads: vec![Workload::new(Workload::DEFAULT)],
             retention: Duration::from_secs(30 * 24 * 3600),
             webhook: None,
+            tracing: None,
             responses: Responses::default(),
             batches: Batches::default(),
-        }
-    }
-}
-
-impl Default for Server {
-    fn default() -> Self {
-        Self {
-            listen: (Ipv4Addr::LOCALHOST, 8080).into(),
-            data_dir: ".aloft".into(),
-            allow_unauthenticated: false,
-            max_body_bytes: 4 << 20,
-            max_connections: 10_000,
-            cors_origins: Vec::new(),
         }
     }
 }
@@ -236,6 +217,6 @@ impl Default for Cache {
 
 impl Default for Fleet {
     fn default() -> Self {
-        Self { max_rate: None, join_url: None, audit_at: Time::constant(9, 0, 0, 0) }
+        Self { max_rate: None, join_urls: Vec::new(), audit_at: Time::constant(9, 0, 0, 0) }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{BatchLimits, KvPrecision, Pool, Precision, Replication, Slo};
+use aloft_types::{BatchLimits, Pool, Replication, Slo};
 
 use crate::pools::MAX_MACHINES;
 use crate::sections::Section;
@@ -70,12 +70,8 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
             .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
     })?;
     let precision = table.get("precision", |value| Model::check_precision(&default.source, name(value)?))?;
-    let kv_precision = table.get("kv_precision", |value| match (name(value)?, precision) {
-        (KvPrecision::Q8, Some(Precision::F32)) => {
-            Err(Problem::new("cannot be q8 beside f32 weights").hint("set `precision = \"bf16\"`, or lower"))
-        }
-        (kv_precision, _) => Ok(kv_precision),
-    })?;
+    let kv_precision = table
+        .get("kv_precision", |value| Model::check_kv_precision(precision.unwrap_or(default.precision), name(value)?))?;
     Ok(Model {
         precision: precision.unwrap_or(default.precision),
         kv_precision: kv_precision.unwrap_or_default(),

@@ -3,17 +3,16 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{Hardware, NanoUsd, Pool, Programs, Provider};
-use toml::de::DeValue;
+use aloft_types::{Hardware, NanoUsd, Pool, Provider};
 
+use crate::providers::{self, provider};
 use crate::sections::{Section, check_name};
 use crate::table::{Entry, Table};
-use crate::values::{bytes, count, duration, name, one_of, parse_url, rate, string, strings, time_of_day};
+use crate::values::{bytes, count, duration, name, one_of, parse_url, rate, strings, time_of_day};
 use crate::{Fleet, Problem, Registry};
 
 pub const MAX_MACHINES: usize = 10_000;
 const LEAST_LIFETIME: Duration = Duration::from_secs(5);
-const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub const POOL: Section = Section {
     header: "[pools.NAME]",
@@ -33,10 +32,10 @@ pub const POOL: Section = Section {
         "boot_timeout",
         "orphan_timeout",
         "command",
+        "kubernetes",
+        "ec2",
     ],
 };
-pub const COMMAND: Section =
-    Section { header: "[pools.NAME.command]", keys: &["launch", "list", "terminate", "timeout"] };
 pub const FLEET: Section = Section { header: "[fleet]", keys: &["max_hourly_usd", "join_url", "audit_at"] };
 
 pub fn pools(tables: &Table<'_>, base: &Path) -> Result<Vec<Pool>, Problem> {
@@ -44,7 +43,7 @@ pub fn pools(tables: &Table<'_>, base: &Path) -> Result<Vec<Pool>, Problem> {
     for entry in &tables.entries {
         let pool = pool(entry, base)?;
         if pool.provider == Provider::Embedded && pools.iter().any(|other| other.provider == pool.provider) {
-            let hint = "it is the machine that aloft runs on; give this one a `provider`: manual, process or command";
+            let hint = "it is the machine that aloft runs on; give this one a `provider`: manual, process, command, kubernetes or ec2";
             return Err(entry.problem("there can be only one embedded pool").hint(hint));
         }
         pools.push(pool);
@@ -61,9 +60,10 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
     let max_machines = table.get("max_machines", |value| {
         count(min_machines..=MAX_MACHINES)(value).map_err(|problem| problem.hint("it cannot be under `min_machines`"))
     })?;
+    let tier = table.get("tier", name)?.unwrap_or(default.tier);
     Ok(Pool {
-        tier: table.get("tier", name)?.unwrap_or(default.tier),
-        rate: table.get("hourly_usd", rate)?,
+        tier,
+        rate: providers::price(entry, &default.provider, tier, table.get("hourly_usd", rate)?)?,
         hardware: Hardware {
             memory_bytes: table.get("memory", bytes)?,
             threads: table.get("threads", count(1..=1024))?,
@@ -73,66 +73,18 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
         max_machines: max_machines.unwrap_or(default.max_machines.max(min_machines)),
         idle_timeout: table.get("idle_timeout", duration)?.unwrap_or(default.idle_timeout),
         when_idle: table.get("when_idle", name)?.unwrap_or(default.when_idle),
-        max_lifetime: table.get("max_lifetime", |value| match duration(value)? {
-            lifetime if lifetime < LEAST_LIFETIME => {
-                Err(Problem::new("is too short for a machine to boot and be replaced"))
-            }
-            lifetime => Ok(lifetime),
-        })?,
+        max_lifetime: table
+            .get("max_lifetime", |value| match duration(value)? {
+                lifetime if lifetime < LEAST_LIFETIME => {
+                    Err(Problem::new("is too short for a machine to boot and be replaced"))
+                }
+                lifetime => Ok(lifetime),
+            })?
+            .or(default.max_lifetime),
         boot_timeout: table.get("boot_timeout", duration)?.unwrap_or(default.boot_timeout),
         orphan_timeout: table.get("orphan_timeout", duration)?.or(default.orphan_timeout),
         ..default
     })
-}
-
-/// A key that the provider cannot act on is refused, so that nobody relies on it.
-fn provider(entry: &Entry<'_>, table: &Table<'_>, base: &Path) -> Result<Provider, Problem> {
-    const FOR_WORKERS: [&str; 3] = ["max_machines", "idle_timeout", "orphan_timeout"];
-    const FOR_RENTING: [&str; 4] = ["min_machines", "when_idle", "max_lifetime", "boot_timeout"];
-    let provider = match table.get("provider", one_of(&["embedded", "manual", "process", "command"]))? {
-        Some("manual") => Provider::Manual,
-        Some("process") => Provider::Process,
-        Some("command") => return programs(entry, table, base).map(Provider::Command),
-        _ => Provider::Embedded,
-    };
-    let needs = |key: &str| match key {
-        "command" => Some("command"),
-        _ if FOR_RENTING.contains(&key) && !provider.rents() => Some("process or command"),
-        _ if FOR_WORKERS.contains(&key) && provider == Provider::Embedded => Some("manual, process or command"),
-        _ => None,
-    };
-    match table.entries.iter().find_map(|entry| Some((entry, needs(entry.key)?))) {
-        Some((stray, providers)) => Err(stray
-            .problem(format!("`{}` does not apply to a pool whose provider is {}", stray.key, provider.name()))
-            .hint(format!("leave it out, or set `provider` to {providers}"))),
-        None => Ok(provider),
-    }
-}
-
-fn programs(entry: &Entry<'_>, pool: &Table<'_>, base: &Path) -> Result<Programs, Problem> {
-    let table = pool.table("command", "pools.NAME.command")?;
-    COMMAND.check(&table)?;
-    let required = |key: &str| {
-        let missing = entry.problem(format!("the pool `{}` has no `{key}` program", entry.key));
-        let hint = format!("under [pools.{}.command], add: {key} = \"./my-cloud {key}\"", entry.key);
-        table.get(key, program)?.ok_or_else(|| missing.hint(hint))
-    };
-    Ok(Programs {
-        launch: required("launch")?,
-        list: required("list")?,
-        terminate: required("terminate")?,
-        folder: base.join("."),
-        timeout: table.get("timeout", duration)?.unwrap_or(PROGRAM_TIMEOUT),
-    })
-}
-
-/// A list is a program and its arguments, and a string is a line for the shell.
-fn program(value: &DeValue<'_>) -> Result<Vec<String>, Problem> {
-    match value.as_array() {
-        Some(words) if words.is_empty() => Err(Problem::new("is empty")),
-        Some(_) => strings(value),
-        None => Ok(vec!["sh".into(), "-c".into(), string(value)?]),
-    }
 }
 
 pub fn fleet(table: &Table<'_>, pools: &[Pool]) -> Result<Fleet, Problem> {
@@ -161,7 +113,9 @@ pub fn fleet(table: &Table<'_>, pools: &[Pool]) -> Result<Fleet, Problem> {
     })?;
     Ok(Fleet {
         max_rate,
-        join_url: table.get("join_url", |value| parse_url(&string(value)?))?,
+        join_urls: table
+            .get("join_url", |value| strings(value)?.iter().map(|url| parse_url(url)).collect())?
+            .unwrap_or_default(),
         audit_at: table.get("audit_at", time_of_day)?.unwrap_or(Fleet::default().audit_at),
     })
 }

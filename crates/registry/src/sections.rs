@@ -7,14 +7,16 @@ use toml::de::DeTable;
 
 use crate::models::{MODEL, SLO};
 use crate::names::{Names, names};
-use crate::pools::{COMMAND, FLEET, POOL, fleet, pools};
-use crate::source::{is_plain_path, resolve_path};
+use crate::pools::{FLEET, POOL, fleet, pools};
+use crate::providers::{COMMAND, EC2, KUBERNETES};
+use crate::server::{NOTIFICATIONS, SERVER, TLS, TRACING, server, tracing, webhook};
+use crate::source::is_plain_path;
 use crate::storage::{BATCHES, RESPONSES, batches, responses};
 use crate::table::{Entry, Table, suggest};
 use crate::upstreams::{UPSTREAM, UPSTREAM_MODEL};
-use crate::values::{address, boolean, bytes, count, duration, origins, string};
+use crate::values::{bytes, duration};
 use crate::workloads::{BUDGET, LIMITS, WORKLOAD, workloads};
-use crate::{Cache, Problem, Registry, Server, Webhook};
+use crate::{Cache, Problem, Registry};
 
 pub const MAX_NAME_BYTES: usize = 256;
 
@@ -34,17 +36,13 @@ const TOP: Section = Section {
         "workloads",
         "ledger",
         "notifications",
+        "tracing",
         "responses",
         "batches",
     ],
 };
-const SERVER: Section = Section {
-    header: "[server]",
-    keys: &["listen", "data_dir", "allow_unauthenticated", "max_body", "max_connections", "cors_origins"],
-};
 const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
 const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
-const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
 
 /// vLLM's and LiteLLM's names for our keys.
 const OTHER_NAMES: [(&str, &str); 10] = [
@@ -78,27 +76,11 @@ pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
         workloads: workloads(&top.table("workloads", "workloads.NAME")?, (!has_price).then(|| &pools[0]))?,
         retention: retention(&top.table("ledger", "ledger")?)?,
         webhook: webhook(&top.table("notifications", "notifications")?)?,
+        tracing: tracing(&top.table("tracing", "tracing")?)?,
         fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,
         responses: responses(&top.table("responses", "responses")?)?,
         batches: batches(&top.table("batches", "batches")?)?,
         pools,
-    })
-}
-
-fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
-    SERVER.check(table)?;
-    let default = Server::default();
-    let max_body = table.get("max_body", |value| match bytes(value)? {
-        size @ 1024..=0x4000_0000 => Ok(size),
-        _ => Err(Problem::new("must be from 1 KiB to 1 GiB")),
-    })?;
-    Ok(Server {
-        listen: table.get("listen", address)?.unwrap_or(default.listen),
-        data_dir: table.get("data_dir", string)?.map_or(base.join(default.data_dir), |dir| resolve_path(&dir, base)),
-        allow_unauthenticated: table.get("allow_unauthenticated", boolean)?.unwrap_or(default.allow_unauthenticated),
-        max_body_bytes: max_body.unwrap_or(default.max_body_bytes),
-        max_connections: table.get("max_connections", count(1..=1_000_000))?.unwrap_or(default.max_connections),
-        cors_origins: table.get("cors_origins", origins)?.unwrap_or(default.cors_origins),
     })
 }
 
@@ -114,19 +96,6 @@ fn cache(table: &Table<'_>) -> Result<Cache, Problem> {
 fn retention(table: &Table<'_>) -> Result<Duration, Problem> {
     LEDGER.check(table)?;
     Ok(table.get("retention", duration)?.unwrap_or(Registry::default().retention))
-}
-
-fn webhook(table: &Table<'_>) -> Result<Option<Webhook>, Problem> {
-    NOTIFICATIONS.check(table)?;
-    let url = table.get("webhook_url", |value| match string(value)? {
-        url if url.starts_with("https://") || url.starts_with("http://") => Ok(Webhook::Url(url)),
-        _ => Err(Problem::new("must start with https:// or http://")),
-    })?;
-    let variable = table.get("webhook_url_env", |value| match url {
-        None => string(value).map(Webhook::FromEnvironment),
-        Some(_) => Err(Problem::new("cannot stand beside `webhook_url`").hint("keep one of them")),
-    })?;
-    Ok(variable.or(url))
 }
 
 /// The name of a pool or a workload goes into headers, URLs and commands as it is.
@@ -177,6 +146,10 @@ impl Section {
             UPSTREAM_MODEL,
             BATCHES,
             RESPONSES,
+            KUBERNETES,
+            EC2,
+            TLS,
+            TRACING,
         ]
         .iter()
         // Its keys, such as `model`, would be a poor guess anywhere else.

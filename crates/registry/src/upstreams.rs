@@ -8,7 +8,7 @@ use toml::de::DeValue;
 use crate::Problem;
 use crate::sections::Section;
 use crate::table::Table;
-use crate::values::{count, dollars, duration, is_plain_address, rate, string, strings};
+use crate::values::{count, dollars, duration, is_plain_address, rate, string, strings, variable};
 
 const MAX_URLS: usize = 64;
 
@@ -66,10 +66,6 @@ pub fn upstream(name: &str, model: &Table<'_>) -> Result<Upstream, Problem> {
     };
     let lacks_url =
         || model.entry("upstream").map_or(Problem::new(""), |entry| entry.problem("this upstream has no `url`"));
-    let variable = table.get("api_key_env", |value| match string(value)? {
-        name if name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') => Ok(name),
-        _ => Err(Problem::new("must be the name of an environment variable, not the key itself")),
-    })?;
     Ok(Upstream {
         name: name.into(),
         aliases: Vec::new(),
@@ -77,7 +73,7 @@ pub fn upstream(name: &str, model: &Table<'_>) -> Result<Upstream, Problem> {
         urls: urls
             .ok_or_else(|| lacks_url().hint("write it like: upstream = { url = \"http://127.0.0.1:8000/v1\" }"))?,
         model: table.get("model", string)?.unwrap_or(name.into()),
-        api_key_env: variable,
+        api_key_env: table.get("api_key_env", variable)?,
         context: model.get("context", count(2..=1 << 26))?,
         price: price(model)?,
         timeout: table.get("timeout", duration)?.unwrap_or(Duration::from_secs(300)),

@@ -92,6 +92,28 @@ pub fn parse_url(text: &str) -> Result<String, Problem> {
     }
 }
 
+/// With no slash at its end.
+pub fn http_url(value: &DeValue<'_>) -> Result<String, Problem> {
+    let url = string(value)?;
+    match url.split_once("://") {
+        Some(("http" | "https", rest)) if is_plain_address(rest) => Ok(url.trim_end_matches('/').into()),
+        _ => Err(Problem::new("must be a plain URL that starts with https:// or http://")),
+    }
+}
+
+/// The name of an environment variable that holds a secret.
+pub fn variable(value: &DeValue<'_>) -> Result<String, Problem> {
+    match string(value)? {
+        name if name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') => Ok(name),
+        _ => Err(Problem::new("must be the name of an environment variable, not the secret itself")),
+    }
+}
+
+pub fn fraction(value: &DeValue<'_>) -> Result<f64, Problem> {
+    let share = spelling(value).parse().ok().filter(|share| (0.0..=1.0).contains(share));
+    share.ok_or_else(|| Problem::new("must be a number from 0 to 1").but_was(value))
+}
+
 /// As browsers write them: a scheme, a host, and a port unless it is the usual one.
 pub fn origins(value: &DeValue<'_>) -> Result<Vec<String>, Problem> {
     let origin = |text: String| match text.to_lowercase().trim_end_matches('/').split_once("://") {

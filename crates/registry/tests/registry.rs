@@ -74,7 +74,7 @@ fn a_fleet_is_read_and_has_no_embedded_pool_unless_it_names_one() {
     let Registry { models, pools, fleet, .. } = parse(&format!("{MODEL}{text}")).unwrap();
     assert_eq!((models[0].replication.min, models[0].slo.first_token.as_millis()), (0, 500));
     assert_eq!(
-        (fleet.join_url.unwrap(), fleet.audit_at.to_string()),
+        (fleet.join_urls.concat(), fleet.audit_at.to_string()),
         ("https://gateway.example.com".into(), "17:30:00".into())
     );
     let [pool] = &pools[..] else { panic!("{pools:?}") };
@@ -113,7 +113,17 @@ fn errors_show_the_line_and_a_hint() {
         "[cache]\nttl = 60",
         "[server]\nlisten = \":8080\"",
         "[pools.a]\nhourly_usd = -1",
-        "[pools.a]\nprovider = \"ec2\"",
+        "[pools.a]\nprovider = \"gce\"",
+        "[pools.a]\nprovider = \"kubernetes\"",
+        "[pools.a]\nprovider = \"process\"\nec2 = {}",
+        "[pools.a]\nprovider = \"ec2\"\nec2 = { region = \"us-east-1\", instance_types = { g6.xlarge = 1 } }",
+        "[pools.a]\nprovider = \"ec2\"\ntier = \"spot\"\nec2 = { region = \"r\", image = \"ami-1\", instance_types = \"t\" }",
+        "[pools.a]\nprovider = \"ec2\"\nec2 = { region = \"r\", image = \"ami-1\", instance_types = \"t\", zones = \"x\" }",
+        "[server]\ndatabase = \"mysql://host\"",
+        "[server]\ndatabase_env = \"postgres://host\"",
+        "[server]\ntls = { certificate = \"cert.pem\" }",
+        "[server]\nrequire_keys = true\nallow_unauthenticated = true",
+        "[tracing]\notlp_url = \"http://host\"\nsample = 10",
         "[pools.a]\n[pools.b]",
         "[pools.a]\nmax_machines = 2",
         "[pools.a]\nprovider = \"manual\"\nmax_lifetime = \"1h\"",

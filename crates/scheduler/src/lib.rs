@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use aloft_types::model::{Chunk, PAGE_TOKENS};
 use aloft_types::protocol::SequenceId;
-use aloft_types::{BatchLimits, Named, Priority, TokenId};
+use aloft_types::{BatchLimits, Limit, Named, Priority, TokenId};
 
 pub use pace::Pace;
 
@@ -34,6 +34,7 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     arrivals: u64,
     preemptions: u64,
+    shortage: Option<Limit>,
     indivisible: bool,
 }
 
@@ -64,6 +65,8 @@ pub struct Load {
     pub pages_held: usize,
     /// Since the scheduler was made.
     pub preemptions: u64,
+    /// What the next in line lacked in the latest plan.
+    pub shortage: Option<Limit>,
 }
 
 /// A plan in the making.
@@ -84,6 +87,7 @@ impl Scheduler {
             running: Vec::new(),
             arrivals: 0,
             preemptions: 0,
+            shortage: None,
             indivisible: false,
         }
     }
@@ -152,6 +156,8 @@ impl Scheduler {
             self.plan_prompts(priority, &mut step);
             self.plan_answers(priority, &mut step);
         }
+        let has_seat = self.running.len() < self.limits.sequences;
+        self.shortage = step.blocked.then_some(if has_seat { Limit::KvCache } else { Limit::Seats });
         step.plan
     }
 
@@ -202,6 +208,7 @@ impl Scheduler {
             waiting: self.lanes.iter().map(|lane| lane.waiting.len()).sum(),
             pages_held: self.pages.capacity() - self.pages.available(),
             preemptions: self.preemptions,
+            shortage: self.shortage,
         }
     }
 

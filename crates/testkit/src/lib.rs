@@ -2,6 +2,7 @@
 
 pub mod cloud;
 pub mod http;
+pub mod postgres;
 pub mod reference;
 pub mod scripted;
 pub mod tiny;

@@ -87,7 +87,7 @@ pub enum FinishReason {
     Filtered,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub prompt_tokens: usize,
     /// Prompt tokens that a cache spared the engine.

@@ -9,8 +9,10 @@ mod money;
 mod off_peak;
 mod pool;
 pub mod protocol;
+mod provider;
 mod request;
 mod settings;
+mod vitals;
 mod workload;
 
 pub use conversation::{Conversation, Message, Role, Thought, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
@@ -18,9 +20,11 @@ pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
 pub use off_peak::{OffPeak, Window};
-pub use pool::{Hardware, Pool, Programs, Provider, Tier, WhenIdle};
+pub use pool::{Hardware, Pool, Tier, WhenIdle};
+pub use provider::{Ec2, Pods, Programs, Provider};
 pub use request::{Cut, Format, Input, Prompt, Request, Sampling, Texts};
 pub use settings::{BatchLimits, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span};
+pub use vitals::{Activity, Limit, Vitals};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.

@@ -8,7 +8,7 @@ const NANOS_PER_UNIT: f64 = 1e9;
 const NANOSECONDS_PER_HOUR: u128 = 3_600_000_000_000;
 
 /// Billionths of a dollar. Money is an integer so that sums are exact.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NanoUsd(pub u64);
 
 impl NanoUsd {
@@ -71,7 +71,7 @@ impl AddAssign for DeviceTime {
 }
 
 /// What one machine costs for an hour.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HourlyRate(pub NanoUsd);
 
 impl HourlyRate {

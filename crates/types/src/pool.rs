@@ -1,18 +1,17 @@
 //! A group of like machines, and the rules that they live by.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HourlyRate, Kernels, Named};
+use crate::{HourlyRate, Kernels, Named, Provider};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Pool {
     pub name: String,
     pub provider: Provider,
     pub tier: Tier,
-    /// For one machine.
+    /// For one machine. Where the provider names its prices, it is the most that one may cost.
     pub rate: Option<HourlyRate>,
     pub hardware: Hardware,
     pub min_machines: usize,
@@ -39,56 +38,13 @@ impl Pool {
             max_machines: if provider == Provider::Manual { 1_000 } else { 1 },
             idle_timeout: Duration::from_secs(5 * 60),
             when_idle: if rented { WhenIdle::End } else { WhenIdle::Notify },
-            max_lifetime: None,
+            // EC2 has no limit of its own on a machine's life, so the shutdown timer must have one.
+            max_lifetime: matches!(provider, Provider::Ec2(_)).then_some(Duration::from_secs(24 * 3600)),
             boot_timeout: Duration::from_secs(15 * 60),
             orphan_timeout: rented.then_some(Duration::from_secs(10 * 60)),
             provider,
         }
     }
-}
-
-/// Where a pool's machines come from.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Provider {
-    /// The gateway's own process.
-    Embedded,
-    /// The operator starts and stops them.
-    Manual,
-    /// Processes beside the gateway.
-    Process,
-    Command(Programs),
-}
-
-impl Provider {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Embedded => "embedded",
-            Self::Manual => "manual",
-            Self::Process => "process",
-            Self::Command(_) => "command",
-        }
-    }
-
-    /// Whether aloft launches and ends the machines.
-    pub fn rents(&self) -> bool {
-        !matches!(self, Self::Embedded | Self::Manual)
-    }
-
-    /// Whether the workers share the gateway's machine.
-    pub fn is_local(&self) -> bool {
-        matches!(self, Self::Embedded | Self::Process)
-    }
-}
-
-/// An operator's own provider. Each of the three is a program and its arguments.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Programs {
-    pub launch: Vec<String>,
-    pub list: Vec<String>,
-    pub terminate: Vec<String>,
-    /// Where they run.
-    pub folder: PathBuf,
-    pub timeout: Duration,
 }
 
 /// How much of its machine a worker takes. It works out for itself what is not given.

@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use crate::model::Speed;
 use crate::{
     BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision, Priority, Sampling, Source,
-    TokenId,
+    TokenId, Vitals,
 };
 
 /// Raise it with any change to a type in this file, or to one that they hold.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The gateway's first word.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -65,6 +65,9 @@ pub enum Message {
         model: String,
         problem: String,
     },
+    Vitals(Vitals),
+    /// The cloud is taking the machine back soon. It works on until it is dismissed, or must leave.
+    Warned,
     /// The machine is about to go, and gives up all its sequences.
     Leaving,
 }

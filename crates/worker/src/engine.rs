@@ -7,7 +7,7 @@ use aloft_grammar::Constraint;
 use aloft_scheduler::{Arrival, Load, Pace, Planned, Scheduler};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Speed, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, FinishReason, Priority};
+use aloft_types::{Activity, BatchLimits, FinishReason, Limit, Priority};
 
 use crate::generation::{Generation, Outcome};
 use crate::logits;
@@ -18,13 +18,27 @@ pub struct Engine {
     scheduler: Scheduler,
     pace: Pace,
     generations: HashMap<SequenceId, Generation>,
+    /// The shortest step so far, which did little but read the weights.
+    quickest: Duration,
+    activity: Activity,
 }
 
 impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
         let scheduler = Scheduler::new(limits, kv_pages);
         let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
-        Self { work: model.work(), model, scheduler, pace: Pace::default(), generations: HashMap::new() }
+        let (pace, generations, activity) = Default::default();
+        Self { work: model.work(), model, scheduler, pace, generations, quickest: Duration::MAX, activity }
+    }
+
+    /// `time` is what a step of one token was measured to take.
+    pub fn expect_steps_of(&mut self, time: Duration) {
+        self.quickest = time;
+    }
+
+    /// Of the steps since the last call.
+    pub fn take_activity(&mut self) -> Activity {
+        std::mem::take(&mut self.activity)
     }
 
     pub fn into_model(self) -> Box<dyn Model> {
@@ -79,7 +93,7 @@ impl Engine {
     /// Sends two reports: who has left the queue, and then what came of the step. The step is given up
     /// as soon as `outranked` says that work has come which outranks its highest priority.
     pub fn step(&mut self, send: &mut impl FnMut(Report), outranked: &mut impl FnMut(Priority) -> bool) {
-        let started = Instant::now();
+        let (started, preemptions) = (Instant::now(), self.load().preemptions);
         let plan = self.scheduler.plan_within(self.budget());
         let Some(priority) = plan.iter().map(|planned| planned.priority).min() else { return };
         let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
@@ -111,12 +125,26 @@ impl Engine {
         let (time, lengths) = (started.elapsed(), plan.iter().map(|planned| planned.positions.len()));
         if matches!(pass, Ok(Pass::Complete)) {
             self.pace.observe(lengths.clone().filter(|&length| length > 1).sum(), lengths.sum(), time);
+            self.quickest = self.quickest.min(time);
         }
+        let mut activity = self.describe(&plan, time, preemptions);
         for (planned, share) in plan.iter().zip(shares(time, &work)) {
-            report.push((planned.id, Update::Used(self.generations[&planned.id].spent(&planned.positions, share))));
+            let used = self.generations[&planned.id].spent(&planned.positions, share);
+            (activity.reading, activity.writing) = (activity.reading + used.input, activity.writing + used.output);
+            report.push((planned.id, Update::Used(used)));
         }
+        self.activity += activity;
         self.apply(&plan, pass, outcomes, &mut report);
         send(report);
+    }
+
+    fn describe(&self, plan: &[Planned], time: Duration, preemptions_before: u64) -> Activity {
+        let Load { preemptions, shortage, .. } = self.load();
+        let limit = shortage.unwrap_or(if time / 2 < self.quickest { Limit::Bandwidth } else { Limit::Compute });
+        let (sequences, preemptions) = (plan.len() as u64, preemptions - preemptions_before);
+        let mut activity = Activity { steps: 1, sequences, preemptions, ..Activity::default() };
+        activity.limited[limit as usize] = time;
+        activity
     }
 
     /// The tokens that the next step has time for.

@@ -6,6 +6,7 @@
 mod engine;
 mod generation;
 mod grammars;
+mod interruption;
 mod logits;
 pub mod remote;
 mod sampler;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use aloft_grammar::Constraint;
 use aloft_types::Priority;
@@ -26,6 +28,8 @@ pub use engine::{Engine, measure_speed};
 
 use grammars::{Compiled, Grammars};
 use shelf::Shelf;
+
+const VITALS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
 pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send + Sync>;
@@ -97,7 +101,15 @@ impl Steps {
     fn run(mut self, inbox: &Receiver<Input>) {
         // Inputs that were read in the middle of a step.
         let mut early = VecDeque::new();
+        // The start of the first step that the gateway has had no vitals of.
+        let mut untold_since: Option<Instant> = None;
         loop {
+            let is_due = |since: &mut Instant| {
+                since.elapsed() >= VITALS_INTERVAL || self.shelf.engines().all(|engine| engine.urgency().is_none())
+            };
+            if untold_since.take_if(is_due).is_some() {
+                (self.outlet)(Message::Vitals(self.shelf.take_vitals()));
+            }
             match early.pop_front().or_else(|| inbox.try_recv().ok()) {
                 Some(Input::Stop) => return,
                 Some(Input::Command(command)) => self.obey(command),
@@ -111,6 +123,7 @@ impl Steps {
                 None => match self.shelf.next_turn() {
                     None => early.extend(inbox.recv()),
                     Some(engine) => {
+                        untold_since.get_or_insert_with(Instant::now);
                         self.pulse.0.store(1, Relaxed);
                         engine.step(&mut |report| send(&mut self.outlet, report), &mut |priority| {
                             self.pulse.0.store(1, Relaxed);

@@ -1,6 +1,8 @@
 //! A worker on a machine of its own: joining a gateway, joining it again, and knowing when to stop.
 
+use std::fs::File;
 use std::future::pending;
+use std::path::PathBuf;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
@@ -8,9 +10,10 @@ use aloft_link::{DialError, HEARTBEAT, Introduction, dial};
 use aloft_types::protocol::{Command, Hello, Message, Welcome};
 use aloft_types::{Hardware, Span};
 use tokio::sync::mpsc::unbounded_channel;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::Worker;
+use crate::{Worker, interruption};
 
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
 /// For the gateway to hear that the worker is leaving. It finds out anyway when the connection closes.
@@ -18,14 +21,21 @@ const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 /// Heartbeats that one layer of one step may take. They come from another thread, so a long prompt
 /// never delays them, and a hung device would not stop them either.
 const STALLED_BEATS: u32 = 120;
+/// Of the two minutes that a notice gives. The rest is in hand for the poll, and for a notice that came late.
+const NOTICE_PERIOD: Duration = Duration::from_secs(100);
 
 pub struct Terms {
-    pub gateway: String,
+    /// Of an active gateway and its standbys. They are tried in turn.
+    pub gateways: Vec<String>,
     pub token: String,
     pub introduction: Introduction,
     /// In place of the pool's, which is known only after the first join.
     pub orphan_timeout: Option<Duration>,
     pub max_lifetime: Option<Duration>,
+    /// Where to ask for EC2's interruption notice.
+    pub metadata_url: Option<String>,
+    /// Written every second while the worker has a gateway.
+    pub health_file: Option<PathBuf>,
 }
 
 /// Why a worker stopped.
@@ -47,37 +57,45 @@ struct Employment<'a> {
     orphan_timeout: Option<Duration>,
     /// When the gateway was last there.
     seen_at: Instant,
+    is_warned: watch::Receiver<bool>,
 }
 
 /// Works until `notice` completes, or there is another reason to stop.
 pub async fn work(terms: &Terms, start: Start<'_>, notice: impl Future<Output = ()>) -> Parting {
     let expiry = terms.max_lifetime.map(|lifetime| Instant::now() + lifetime);
+    let (warning, is_warned) = watch::channel(false);
+    let interruption = async {
+        let Some(url) = &terms.metadata_url else { return pending().await };
+        interruption::notice(url).await;
+        tracing::warn!("the cloud is taking this machine back");
+        warning.send_replace(true);
+        sleep(NOTICE_PERIOD).await;
+    };
     let mut stop = pin!(async {
-        tokio::select! { () = notice => Parting::Notice, () = until(expiry) => Parting::Expired }
+        tokio::select! { () = notice => Parting::Notice, () = interruption => Parting::Notice, () = until(expiry) => Parting::Expired }
     });
     let (orphan_timeout, seen_at) = (terms.orphan_timeout, Instant::now());
-    let mut employment = Employment { terms, start, worker: None, orphan_timeout, seen_at };
-    let (mut pause, mut last_problem) = (RETRY_PAUSES[0], String::new());
+    let mut employment = Employment { terms, start, worker: None, orphan_timeout, seen_at, is_warned };
+    let (mut pause, mut last_problems, mut turn) = (RETRY_PAUSES[0], vec![String::new(); terms.gateways.len()], 0);
     loop {
-        let before = employment.seen_at;
-        let problem = match employment.connect(stop.as_mut()).await {
+        let (before, gateway) = (employment.seen_at, &terms.gateways[turn]);
+        let problem = match employment.connect(gateway, stop.as_mut()).await {
             Ok(parting) => return parting,
             Err(problem) => problem,
         };
-        if problem != last_problem || employment.seen_at != before {
-            tracing::warn!(gateway = terms.gateway, problem, "no gateway; trying again");
+        if problem != last_problems[turn] || employment.seen_at != before {
+            tracing::warn!(gateway, problem, "no gateway; trying again");
         }
         pause = if employment.seen_at == before { (pause * 2).min(RETRY_PAUSES[1]) } else { RETRY_PAUSES[0] };
         if let Some(limit) = employment.orphan_timeout.filter(|&limit| employment.seen_at.elapsed() >= limit) {
-            return Parting::Failed(format!(
-                "there has been no gateway at {} for {}: {problem}",
-                terms.gateway,
-                Span(limit)
-            ));
+            return Parting::Failed(format!("there has been no gateway at {gateway} for {}: {problem}", Span(limit)));
         }
-        last_problem = problem;
+        last_problems[turn] = problem;
+        turn = (turn + 1) % terms.gateways.len();
         // The jitter keeps a fleet from dialling a restarted gateway all at once.
-        if let Ok(parting) = timeout(pause.mul_f64(0.5 + fastrand::f64() / 2.0), stop.as_mut()).await {
+        if let Ok(parting) =
+            timeout(pause.mul_f64((0.5 + fastrand::f64() / 2.0) / terms.gateways.len() as f64), stop.as_mut()).await
+        {
             return parting;
         }
     }
@@ -85,8 +103,12 @@ pub async fn work(terms: &Terms, start: Start<'_>, notice: impl Future<Output = 
 
 impl Employment<'_> {
     /// One connection. An error is a reason to try another.
-    async fn connect(&mut self, mut stop: Pin<&mut impl Future<Output = Parting>>) -> Result<Parting, String> {
-        let Terms { gateway, token, introduction, .. } = self.terms;
+    async fn connect(
+        &mut self,
+        gateway: &str,
+        mut stop: Pin<&mut impl Future<Output = Parting>>,
+    ) -> Result<Parting, String> {
+        let Terms { token, introduction, health_file, .. } = self.terms;
         let greeting = async {
             let mut socket = dial(gateway, token, introduction).await?;
             let welcome: Welcome = socket.receive().await.map_err(|error| DialError::Unavailable(error.to_string()))?;
@@ -121,9 +143,16 @@ impl Employment<'_> {
                 true
             }
         }));
+        let pass_on_warning = async {
+            if self.is_warned.wait_for(|&is_warned| is_warned).await.is_ok() {
+                let _ = farewell.send(Message::Warned);
+            }
+            pending().await
+        };
         let outcome = tokio::select! {
+            never = pass_on_warning => never,
             ending = &mut link => ending.map(|()| Parting::Dismissed).map_err(|error| error.to_string()),
-            problem = breakdown(worker) => Ok(Parting::Failed(problem)),
+            problem = breakdown(worker, health_file.as_ref()) => Ok(Parting::Failed(problem)),
             parting = stop => {
                 let _ = farewell.send(Message::Leaving);
                 let _ = timeout(FAREWELL_LIMIT, link).await;
@@ -136,8 +165,10 @@ impl Employment<'_> {
     }
 }
 
-async fn breakdown(worker: &Worker) -> String {
+async fn breakdown(worker: &Worker, health_file: Option<&PathBuf>) -> String {
     loop {
+        // A failure shows as ill health.
+        let _ = health_file.map(File::create);
         sleep(HEARTBEAT).await;
         if worker.has_crashed() {
             return "the worker crashed".into();

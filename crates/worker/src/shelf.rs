@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::thread;
 
+use aloft_types::Vitals;
 use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Message, Replica, Report};
 
@@ -45,6 +46,15 @@ impl Shelf {
         let (_, index) = busy.min()?;
         self.held[index..].rotate_left(1);
         self.held.last_mut().map(|held| &mut held.engine)
+    }
+
+    pub fn take_vitals(&mut self) -> Vitals {
+        let mut vitals = Vitals::default();
+        for Held { replica, engine, .. } in &mut self.held {
+            vitals.activity += engine.take_activity();
+            vitals.kv_pages.push((replica.model.clone(), engine.load().pages_held));
+        }
+        vitals
     }
 
     pub fn hold(&mut self, wanted: Vec<Replica>, outlet: &mut Outlet) {
@@ -95,7 +105,9 @@ impl Held {
         model.resize_cache(replica.kv_pages).map_err(|error| format!("its KV cache cannot be reserved: {error}"))?;
         let speed =
             measure_speed(&mut *model, replica.context).map_err(|error| format!("its first step failed: {error}"))?;
-        Ok(Self { replica: replica.clone(), engine: Engine::new(model, replica.batch, replica.kv_pages), speed })
+        let mut engine = Engine::new(model, replica.batch, replica.kv_pages);
+        engine.expect_steps_of(speed.per_output_token);
+        Ok(Self { replica: replica.clone(), engine, speed })
     }
 
     /// Takes on the size that it is now wanted at. False if it is not wanted, or cannot.

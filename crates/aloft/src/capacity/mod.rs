@@ -17,7 +17,7 @@ use jiff::Timestamp;
 
 use crate::{Config, block_on, data_dir, output};
 
-const MAX_LEDGER_REQUESTS: u32 = 5_000_000;
+const MAX_LEDGER_REQUESTS: usize = 5_000_000;
 
 /// Each replaces what the scenario says.
 #[derive(clap::Args)]
@@ -114,19 +114,19 @@ impl TrafficOptions {
         scenario.check()
     }
 
-    fn folder(&self, config: &Config) -> Result<PathBuf> {
-        Ok(config.read_or_default(self.data_dir.clone())?.server.data_dir)
+    fn server(&self, config: &Config) -> Result<aloft_registry::Server> {
+        Ok(config.read_or_default(self.data_dir.clone())?.server)
     }
 
     fn read_ledger(&self, config: &Config, since: &str) -> Result<Vec<Shot>> {
-        let (folder, query) = (
-            self.folder(config)?,
+        let (server, query) = (
+            self.server(config)?,
             Query::parse(None, Some(since), None, Timestamp::now()).map_err(|error| anyhow!(error))?,
         );
         let arrivals = block_on(async {
-            let ledger = data_dir::existing_ledger(&folder)
+            let ledger = data_dir::existing_ledger(&server)
                 .await?
-                .with_context(|| format!("there is no ledger in {}", folder.display()))?;
+                .with_context(|| format!("there is no ledger in {}", server.data_dir.display()))?;
             Ok(ledger
                 .arrivals(query.since.unwrap_or(Timestamp::MIN), self.ledger_model.as_deref(), MAX_LEDGER_REQUESTS)
                 .await?)

@@ -92,12 +92,12 @@ fn fit(architecture: &Architecture, precision: Precision, profile: &mut Profile,
 
 /// Of the reserved machines in the ledger, over the last 30 days.
 fn measured_utilization(config: &Config, traffic: &TrafficOptions) -> Result<Option<f64>> {
-    let (folder, query) = (
-        traffic.folder(config)?,
+    let (server, query) = (
+        traffic.server(config)?,
         Query::parse(None, Some("30d"), None, Timestamp::now()).map_err(|error| anyhow!(error))?,
     );
     block_on(async {
-        let Some(ledger) = data_dir::existing_ledger(&folder).await? else { return Ok(None) };
+        let Some(ledger) = data_dir::existing_ledger(&server).await? else { return Ok(None) };
         let report = ledger.report(&query).await?;
         let reserved = report.pools().into_iter().filter(|((_, tier), _)| *tier == Tier::Reserved.name());
         let (used, billed) =

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use ureq::http::Request;
 
-use crate::admin::exchange;
+use crate::admin::{REQUEST_LIMIT, exchange};
 use crate::output::{self, printable};
 
 pub const BY: &str = "tag:mlflow_run_id";
@@ -25,7 +25,7 @@ pub fn write(url: &str, report: &Report) -> Result<()> {
             request = request.header("authorization", credentials);
         }
         let body = json!({ "run_id": run, "metrics": metrics(figures) }).to_string();
-        let (status, answer) = exchange(request, body).context("cannot reach MLflow")?;
+        let (status, answer) = exchange(request, body, REQUEST_LIMIT).context("cannot reach MLflow")?;
         let outcome = if status == 200 && answer.is_object() {
             format!("{} used, {} allocated", figures.used(), figures.allocated)
         } else {

@@ -47,15 +47,15 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
         options.by.as_deref().or(options.focus.then_some(focus::BY)).or(options.mlflow.is_some().then_some(mlflow::BY));
     let query = Query::parse(by, options.since.as_deref(), options.until.as_deref(), Timestamp::now())
         .map_err(|error| anyhow!(error))?;
-    let folder = config.read_or_default(options.data_dir)?.server.data_dir;
+    let server = config.read_or_default(options.data_dir)?.server;
     let report = block_on(async {
         let absent = || {
             format!(
                 "there is no ledger in {}\n  help: run `aloft serve` first, or name its --data-dir",
-                folder.display()
+                server.data_dir.display()
             )
         };
-        let ledger = data_dir::existing_ledger(&folder).await?.with_context(absent)?;
+        let ledger = data_dir::existing_ledger(&server).await?.with_context(absent)?;
         let read = async |query: &Query| ledger.report(query).await.context("cannot read the ledger");
         let report = read(&query).await?;
         if options.mlflow.is_none() {

@@ -70,10 +70,11 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         options.limits.min_accuracy.is_none() || cases.iter().any(|case| !case.expected.is_empty()),
         "--min-accuracy needs prompts that have an `expected` answer"
     );
-    ensure!(
-        !(options.precision.contains(&Precision::F32) && options.kv_precision.contains(&KvPrecision::Q8)),
-        "--kv-precision cannot be q8 beside f32 weights"
-    );
+    for (&precision, &kv_precision) in
+        options.precision.iter().flat_map(|own| options.kv_precision.iter().map(move |kv| (own, kv)))
+    {
+        Model::check_kv_precision(precision, kv_precision).map_err(|problem| anyhow!("--kv-precision {problem}"))?;
+    }
     let (registry, model) = config.model(&options.model)?;
     let other = options.against.as_ref().map(|other| config.model(other)).transpose()?.map(|(_, other)| other);
     let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);

@@ -17,6 +17,19 @@ fn transcript_in(folder: &std::path::Path, arguments: &[&str]) -> String {
 }
 
 #[test]
+fn bash_completes_commands_and_their_options() {
+    let script = crate::process::stdout(&mut aloft(std::path::Path::new("."), &["completions", "bash"]));
+    for (words, expected) in [("aloft se", "serve\n"), ("aloft serve --req", "--require-keys\n")] {
+        let complete = r#"COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _aloft aloft "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "$COMPREPLY""#;
+        let mut bash = std::process::Command::new("bash");
+        assert_eq!(
+            crate::process::stdout(bash.args(["-c", &format!("{script}\nCOMP_WORDS=({words}); {complete}")])),
+            expected
+        );
+    }
+}
+
+#[test]
 fn check_reports_the_fit_or_the_fault() {
     let valid = format!("{POOL}[models.chat]\nsource = '.'\n");
     insta::assert_snapshot!(

@@ -135,7 +135,7 @@ fn process_workers_are_adopted_after_a_kill_replaced_at_their_max_lifetime_and_e
         .unwrap();
     let server = Serving::start(project.path(), &[]);
     eventually(|| complete(&server, "m").is_object().then(|| server.decided("drain").pop()).flatten());
-    assert!(server.decided("drain")[0].contains("max_lifetime"));
+    assert!(server.decided("replace")[0].contains("max_lifetime"));
     server.stop();
 }
 

@@ -13,4 +13,5 @@ mod reload;
 mod rentals;
 mod retrieval;
 mod same_bits;
+mod standby;
 mod verify;

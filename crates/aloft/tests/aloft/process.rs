@@ -38,6 +38,7 @@ pub fn aloft(folder: &Path, arguments: &[&str]) -> Command {
         .current_dir(folder)
         .args(arguments)
         .env("HF_HUB_OFFLINE", "1")
+        .env_remove("ALOFT_CONFIG")
         .env_remove("ALOFT_LOG")
         .env_remove("ALOFT_JOIN_TOKEN")
         .env_remove("ALOFT_ADMIN_KEY");

@@ -1,6 +1,7 @@
 //! What an operator can ask for. The admin API makes these calls, and so does the command line when
 //! no gateway is running.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use aloft_ledger::report::Query;
@@ -84,6 +85,10 @@ impl Accounts {
 
     pub(crate) async fn cost(&self, query: &Query) -> Result<Value, ApiError> {
         Ok(self.ledger.report(query).await.map_err(ledger_failed)?.to_json())
+    }
+
+    pub(crate) async fn history(&self, period: &Range<Timestamp>) -> Result<Value, ApiError> {
+        Ok(self.ledger.history(period).await.map_err(ledger_failed)?.to_json())
     }
 
     async fn create_key(&self, NewKey { workload, pool, name }: NewKey) -> Result<Value, ApiError> {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use aloft_ledger::{Holder, Key, Ledger};
+use aloft_policy::Standing;
 use aloft_registry::Registry;
 use aloft_types::{ApiError, ErrorKind, Provider, Workload};
 use parking_lot::RwLock;
@@ -26,6 +27,8 @@ pub struct Accounts {
     /// Likewise. They are apart so that making one does not close the API.
     join_tokens: RwLock<HashMap<String, Key>>,
     manual_pools: RwLock<Vec<String>>,
+    /// Keys are needed even before there are any.
+    is_closed: bool,
 }
 
 #[derive(Clone)]
@@ -39,8 +42,15 @@ impl Accounts {
         let all = ledger.keys().await?.into_iter().map(|key| (key.hash.clone(), key));
         let (keys, join_tokens) = all.partition(|(_, key)| key.holder.workload().is_some());
         let (keys, join_tokens) = (RwLock::new(keys), RwLock::new(join_tokens));
-        let accounts =
-            Self { ledger, notifier, tenants: RwLock::default(), keys, join_tokens, manual_pools: RwLock::default() };
+        let accounts = Self {
+            ledger,
+            notifier,
+            tenants: RwLock::default(),
+            keys,
+            join_tokens,
+            manual_pools: RwLock::default(),
+            is_closed: registry.server.require_keys,
+        };
         accounts.amend(registry).await.map(|()| accounts)
     }
 
@@ -71,15 +81,20 @@ impl Accounts {
         self.tenants.read().values().for_each(|tenant| tenant.announce_standing());
     }
 
+    /// Each workload that has a budget, and how it stands.
+    pub(crate) fn standings(&self) -> Vec<(Arc<str>, Standing)> {
+        self.tenants.read().iter().filter_map(|(name, tenant)| Some((Arc::clone(name), tenant.standing()?))).collect()
+    }
+
     /// True once a key has existed, even if all are revoked: losing the last must not open the door.
     pub(crate) fn require_keys(&self) -> bool {
-        !self.keys.read().is_empty()
+        self.is_closed || !self.keys.read().is_empty()
     }
 
     /// While there are no keys, any or none will do: the SDKs insist on sending one.
     pub(crate) fn identify(&self, secret: Option<&str>) -> Result<Caller, ApiError> {
         let keys = self.keys.read();
-        if keys.is_empty() {
+        if keys.is_empty() && !self.is_closed {
             return Ok(Caller { tenant: self.tenant(Workload::DEFAULT)?, key_id: None });
         }
         let refused = |message: &str| ApiError::new(ErrorKind::InvalidKey, message);

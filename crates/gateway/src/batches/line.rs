@@ -75,8 +75,12 @@ impl Task {
             custom_id: self.line.custom_id.clone(),
             _presence: self.presence.clone(),
         };
-        let record =
-            self.gateway.open_record(crate::new_id(), Caller { tenant, key_id: batch.key_id.clone() }, Some(line));
+        let record = self.gateway.open_record(
+            crate::new_id(),
+            Caller { tenant, key_id: batch.key_id.clone() },
+            Some(line),
+            None,
+        );
         record.note(|facts| facts.tags = batch.tags.clone());
         Ok(record)
     }

@@ -66,6 +66,7 @@ impl Runner<'_> {
         while self.gateway.recorder.flush().await.is_err() {
             sleep(RETRY_PAUSE).await;
         }
+        self.gateway.ledger.caught_up().await;
     }
 
     /// Takes the next stage. True once the batch has ended.

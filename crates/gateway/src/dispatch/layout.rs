@@ -183,7 +183,7 @@ impl Layout {
             kv_precision: settings.kv_precision,
             batch,
             context,
-            kv_pages: *link.kv_pages.get(&slot)?,
+            kv_pages: link.allotments.get(&slot)?.kv_pages,
         })
     }
 }

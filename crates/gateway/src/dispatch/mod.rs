@@ -7,13 +7,14 @@ mod job;
 mod layout;
 mod report;
 mod session;
+mod vitals;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_fleet::{News, Reconciler, Site};
-use aloft_ledger::{Ledger, Recorder, Rental};
+use aloft_ledger::{Ledger, Machine, Recorder, Rental};
 use aloft_policy::fleet::{Action, Chore, Contract, Coverage, Decision, Fleet, JobId, MachineId, Shape};
 use aloft_types::protocol::Command;
 use aloft_types::{Named, OffPeak, Pool, Tier};
@@ -31,8 +32,9 @@ pub use session::Session;
 pub(crate) use session::{Applicant, Host};
 
 use crate::Notifier;
+use crate::telemetry::Metrics;
 use layout::Layout;
-use session::Link;
+use session::{Link, quoted};
 
 const TICK: Duration = Duration::from_millis(250);
 /// An event brings the next tick forward, but no closer to the last than this.
@@ -44,6 +46,7 @@ pub struct Dispatcher {
     reconciler: Reconciler,
     recorder: Recorder,
     notifier: Notifier,
+    metrics: Arc<Metrics>,
     /// Brings the next tick forward.
     stirred: Notify,
     /// Changes after every tick.
@@ -59,6 +62,8 @@ struct State {
     attempts: HashMap<JobId, job::Running>,
     /// Providers' names for their machines, and manual workers' for their own.
     instances: HashMap<MachineId, String>,
+    /// For the machines whose price has changed since they started.
+    bills: HashMap<MachineId, Machine>,
     orphans: Vec<MachineId>,
     decisions: VecDeque<Decision>,
     /// Numbers links and sequences.
@@ -73,6 +78,7 @@ impl Dispatcher {
         ledger: &Ledger,
         recorder: Recorder,
         notifier: Notifier,
+        metrics: Arc<Metrics>,
     ) -> Result<Arc<Self>, aloft_ledger::Error> {
         let shaped = pools.iter().map(|pool| (pool.clone(), Shape { memory_bytes: 0, rooms: Vec::new() }));
         let fleet = Fleet::new(shaped.collect(), Vec::new(), None, fastrand::u32(..), Timestamp::now());
@@ -85,12 +91,14 @@ impl Dispatcher {
                 links: HashMap::new(),
                 attempts: HashMap::new(),
                 instances: HashMap::new(),
+                bills: HashMap::new(),
                 orphans: Vec::new(),
                 decisions: VecDeque::new(),
                 serial: 0,
             }),
             recorder,
             notifier,
+            metrics,
             stirred: Notify::new(),
             ticked: watch::Sender::new(()),
             tasks: Mutex::default(),
@@ -123,14 +131,14 @@ impl Dispatcher {
     }
 
     /// Stops deciding, and ends the machines that are not to outlive the gateway.
-    pub(crate) async fn close(&self) {
+    pub(crate) async fn close(&self, is_deposed: bool) {
         self.tasks.lock().drain(..).for_each(|task| task.abort());
-        let left = self.reconciler.close().await;
+        let left = self.reconciler.close(is_deposed).await;
         if !left.is_empty() {
             let machines = left.join(", ");
             tracing::warn!(
                 machines,
-                "these are left for the next start to adopt, and end themselves after their orphan_timeout"
+                "these are left for the next gateway to adopt, and end themselves after their orphan_timeout"
             );
         }
     }
@@ -210,7 +218,9 @@ impl Dispatcher {
                 self.take_over(state, now, rental);
             }
             News::Launched { machine, instance } => _ = state.instances.insert(machine.into(), instance),
-            News::LaunchFailed { machine, problem } => state.fleet.launch_failed(now, &machine, &problem),
+            News::LaunchFailed { machine, problem } => state.fleet.launch_failed(now, &machine, &quoted(&problem)),
+            News::Priced { machine, bill } => state.rebill(&machine, bill),
+            News::Failed { machine, problem } => state.fleet.failed(now, &machine, &quoted(&problem)),
             News::Missing(machine) => state.fleet.missing(now, &machine),
             News::Gone(machine) => state.forget(&machine),
             News::Trouble { subject, problem } => {
@@ -220,42 +230,52 @@ impl Dispatcher {
     }
 
     /// The machine keeps the price that it was rented at, whatever the registry says now.
-    fn take_over(&self, state: &mut State, now: Timestamp, Rental { machine, instance, ending }: Rental) {
+    fn take_over(&self, state: &mut State, now: Timestamp, Rental { machine, bill, instance, ending }: Rental) {
         let Some(pool) = state.layout.pool(&machine.pool) else { return };
         let tier = Tier::from_name(&machine.tier).unwrap_or(state.layout.pools[pool].tier);
-        let contract =
-            Contract { id: machine.id.into(), pool, tier, rate: machine.rate, started_at: machine.started_at };
+        let contract = Contract { id: machine.id.into(), pool, tier, rate: bill.rate, started_at: machine.started_at };
+        state.bills.insert(Arc::clone(&contract.id), bill);
         state.instances.extend(instance.map(|instance| (Arc::clone(&contract.id), instance)));
         if ending { state.fleet.adopt_ending(now, contract) } else { state.fleet.adopt(now, contract) }
     }
 
     fn tell(&self, state: &mut State, decision: Decision) {
-        let Decision { action, subject, reason, .. } = &decision;
+        let Decision { at, action, subject, reason, .. } = &decision;
         tracing::info!(action, subject, reason, "decision");
+        self.metrics.count_decision(action);
+        let (action, subject, reason) = (action.to_string(), subject.clone(), reason.clone());
         if decision.notable {
             self.notifier.send(&format!("{subject}: {reason}"));
         }
+        self.recorder.record_decision(aloft_ledger::Decision { at: *at, action, subject, reason });
         state.decisions.truncate(KEPT_DECISIONS - 1);
         state.decisions.push_front(decision);
     }
 }
 
 impl State {
-    fn billed(&self, Contract { id, pool, tier, rate, started_at }: &Contract) -> aloft_ledger::Machine {
+    fn billed(&self, Contract { id, pool, tier, rate, started_at }: &Contract) -> Machine {
         let pool = self.layout.pools[*pool].name.clone();
-        aloft_ledger::Machine {
-            id: id.to_string(),
-            pool,
-            tier: tier.name().into(),
-            rate: *rate,
-            started_at: *started_at,
+        Machine { id: id.to_string(), pool, tier: tier.name().into(), rate: *rate, started_at: *started_at }
+    }
+
+    /// From now on the machine's time is charged to `bill`. Requests under way keep the price that they began at.
+    fn rebill(&mut self, id: &str, bill: Machine) {
+        let Some(Contract { id, tier, .. }) = self.fleet.machine(id).map(|machine| machine.contract.clone()) else {
+            return;
+        };
+        self.fleet.reprice(&id, Tier::from_name(&bill.tier).unwrap_or(tier), bill.rate);
+        if let Some(link) = self.links.get_mut(&id) {
+            link.host = Arc::new(Host { id: Arc::clone(&id), bill: bill.clone(), hello: link.host.hello.clone() });
         }
+        self.bills.insert(id, bill);
     }
 
     fn forget(&mut self, machine: &str) {
         self.fleet.gone(Timestamp::now(), machine);
         self.links.remove(machine);
         self.instances.remove(machine);
+        self.bills.remove(machine);
         self.orphans.retain(|orphan| **orphan != *machine);
     }
 }

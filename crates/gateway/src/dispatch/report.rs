@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use jiff::tz::Offset;
 use serde_json::{Value, json};
 
-use super::{Dispatcher, State, Version};
+use super::{Dispatcher, State, Version, vitals};
 
 /// A machine is marked idle once it has had no request for this long, or for its `idle_timeout` if that is less.
 const IDLE_AFTER: Duration = Duration::from_secs(5);
@@ -191,6 +191,8 @@ fn worker_json(state: &State, machine: &Machine) -> Value {
         "memory_bytes": link.map(|link| link.memory_bytes),
         "models": models.map(|version| &*version.settings.name).collect::<Value>(),
         "sequences": machine.sequences(),
+        "memory": link.map(|link| vitals::memory_json(link, machine, &state.layout)),
+        "last_minute": link.map(|link| link.pulse.to_json(Timestamp::now())),
     })
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use aloft_checkpoint::Allotment;
 use aloft_fleet::Fits;
 use aloft_ledger::{Machine, Meter};
 use aloft_link::Introduction;
@@ -12,9 +13,10 @@ use aloft_types::{ApiError, ErrorKind, Named, Pool, Provider};
 use jiff::Timestamp;
 
 use super::job::Route;
+use super::vitals::Pulse;
 use super::{Dispatcher, State};
 
-/// Of a worker's own words, in a decision or a status.
+/// Of a worker's or a provider's own words, in a decision or a status.
 const MAX_QUOTED_CHARACTERS: usize = 1_000;
 
 /// A worker that has shown its right to join.
@@ -37,14 +39,16 @@ pub(super) struct Link {
     pub host: Arc<Host>,
     pub memory_bytes: u64,
     /// For each version that fits, or did when it was loaded.
-    pub kv_pages: HashMap<usize, usize>,
+    pub allotments: HashMap<usize, Allotment>,
+    pub pulse: Pulse,
     pub routes: HashMap<SequenceId, Route>,
     /// The versions whose vocabularies the worker has been sent.
     pub spelled: HashSet<String>,
     commands: Box<dyn Fn(Command) + Send>,
     /// Tells this link from an earlier one of the same machine.
     serial: u64,
-    meter: Meter,
+    /// A rented machine's is the reconciler's.
+    meter: Option<Meter>,
 }
 
 /// One connection of one worker. Dropping it moves the worker's requests elsewhere.
@@ -145,13 +149,15 @@ impl Dispatcher {
                     Decision { at: now, action: "misfit", subject: id.to_string(), reason, notable: false },
                 );
             }
-            let bill = state.billed(&state.fleet.machine(&id)?.contract);
+            let contract = &state.fleet.machine(&id)?.contract;
+            let bill = state.bills.get(&id).cloned().unwrap_or_else(|| state.billed(contract));
             state.serial += 1;
             let mut link = Link {
-                meter: self.recorder.meter(bill.clone()),
+                meter: (!state.layout.pools[pool].provider.rents()).then(|| self.recorder.meter(bill.clone())),
                 host: Arc::new(Host { id: Arc::clone(&id), bill, hello }),
                 memory_bytes,
-                kv_pages: HashMap::new(),
+                allotments: HashMap::new(),
+                pulse: Pulse::new(now),
                 routes: HashMap::new(),
                 spelled: HashSet::new(),
                 commands: Box::new(commands),
@@ -166,17 +172,18 @@ impl Dispatcher {
 
     /// A machine that aloft does not rent is billed at its pool's new price from now on.
     pub(super) fn reprice(&self, state: &mut State, now: Timestamp) {
+        let mut changes = Vec::new();
         for (id, link) in &mut state.links {
             let Some(contract) = state.fleet.machine(id).map(|machine| &machine.contract) else { continue };
             let Pool { provider, tier, rate, .. } = &state.layout.pools[contract.pool];
             if !provider.rents() && (contract.tier, contract.rate) != (*tier, *rate) {
-                let (own_id, pool) = (format!("{id}.{}", now.as_microsecond()), link.host.bill.pool.clone());
-                let bill = Machine { id: own_id, pool, tier: tier.name().into(), rate: *rate, started_at: now };
-                link.meter = self.recorder.meter(bill.clone());
-                link.host = Arc::new(Host { id: Arc::clone(id), bill, hello: link.host.hello.clone() });
-                state.fleet.reprice(id, *tier, *rate);
+                let machine = Machine { id: id.to_string(), tier: tier.name().into(), ..link.host.bill.clone() };
+                let bill = machine.repriced(*rate, now);
+                link.meter = Some(self.recorder.meter(bill.clone()));
+                changes.push((Arc::clone(id), bill));
             }
         }
+        changes.into_iter().for_each(|(id, bill)| state.rebill(&id, bill));
     }
 
     /// True until the embedded worker, if there is one, has its first models.
@@ -228,6 +235,14 @@ impl Session {
             Message::LoadFailed { model, problem } => self.update(|state, now| {
                 slot(state, &model).inspect(|&model| state.fleet.load_failed(now, id, model, &quoted(&problem)));
             }),
+            Message::Vitals(vitals) => {
+                if let Some(link) = dispatcher.state.lock().links.get_mut(id).filter(|link| link.serial == self.serial)
+                {
+                    dispatcher.metrics.count_activity(&link.host.bill.pool, &vitals.activity);
+                    link.pulse.take(Timestamp::now(), vitals);
+                }
+            }
+            Message::Warned => self.update(|state, now| state.fleet.warned(now, id)),
             Message::Leaving => self.update(|state, now| state.fleet.leaving(now, id)),
         }
     }
@@ -259,6 +274,7 @@ impl Session {
                 link.routes.remove(&id);
             }
         }
+        self.dispatcher.metrics.count_step(&link.host.bill.pool, shares.len());
         state.fleet.stepped(Timestamp::now(), &self.id, &shares);
     }
 }
@@ -278,9 +294,8 @@ impl Link {
     }
 
     pub fn resize(&mut self, fits: &Fits) {
-        let fitting =
-            fits.iter().enumerate().filter_map(|(slot, fit)| Some((slot, fit.as_ref()?.as_ref().ok()?.kv_pages)));
-        self.kv_pages.extend(fitting);
+        let fitting = fits.iter().enumerate().filter_map(|(slot, fit)| Some((slot, *fit.as_ref()?.as_ref().ok()?)));
+        self.allotments.extend(fitting);
     }
 
     /// Its sequences are handed back, not lost: no request is to blame.
@@ -290,6 +305,6 @@ impl Link {
     }
 }
 
-fn quoted(text: &str) -> String {
+pub(super) fn quoted(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_QUOTED_CHARACTERS).collect()
 }

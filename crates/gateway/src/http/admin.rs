@@ -1,20 +1,28 @@
 //! `/admin/…`.
 
-use std::collections::HashMap;
+use std::time::Duration;
 
 use aloft_ledger::report;
-use aloft_types::{ApiError, ErrorKind};
+use aloft_types::{ApiError, ErrorKind, Workload};
+use aloft_wire::Endpoint;
 use axum::body::Body;
-use axum::extract::{Query, State};
+use axum::extract::{Request, State};
 use axum::http::Uri;
+use axum::response::Response;
 use axum::routing::{delete, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::{Answer, App, unstoppable};
+use super::layers::RequestId;
+use super::query::Options;
+use super::{Answer, App, Failure, inference, unstoppable};
 use crate::AdminCall;
+use crate::accounts::Caller;
+
+/// Where no start is given.
+const HISTORY: Duration = Duration::from_secs(3600);
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -26,6 +34,8 @@ pub fn routes() -> Router<App> {
         .route("/admin/workloads", get(|app| answer(app, AdminCall::ListWorkloads)))
         .route("/admin/overrides", post(|app, body| with_body(app, body, AdminCall::OverrideBudget)))
         .route("/admin/cost", get(cost))
+        .route("/admin/history", get(history))
+        .route("/admin/playground", post(playground))
         .route("/admin/status", get(status))
         .route("/admin/reload", post(reload))
         .route("/admin/audit", get(audit))
@@ -49,9 +59,7 @@ async fn revoke(app: State<App>, uri: Uri) -> Answer {
 }
 
 async fn status(app: State<App>) -> Answer {
-    let mut status = app.gateway.catalog_now()?.status();
-    status["registry"] = app.gateway.reloads.status();
-    Ok(Json(status))
+    Ok(Json(app.gateway.status()?))
 }
 
 async fn reload(app: State<App>) -> Answer {
@@ -68,14 +76,29 @@ async fn drain(app: State<App>, uri: Uri) -> Answer {
     Ok(Json(json!({ "id": id, "state": "draining" })))
 }
 
-async fn cost(app: State<App>, Query(options): Query<HashMap<String, String>>) -> Answer {
-    const OPTIONS: [&str; 3] = ["by", "since", "until"];
-    if let Some(stray) = options.keys().find(|name| !OPTIONS.contains(&name.as_str())) {
-        return Err(ApiError::invalid(stray, format!("the options are: {}", OPTIONS.join(", "))).into());
-    }
-    let [by, since, until] = OPTIONS.map(|name| options.get(name).map(String::as_str));
-    let query = report::Query::parse(by, since, until, Timestamp::now());
-    Ok(Json(
-        app.gateway.accounts.cost(&query.map_err(|message| ApiError::new(ErrorKind::InvalidValue, message))?).await?,
-    ))
+async fn cost(app: State<App>, options: Options) -> Answer {
+    Ok(Json(app.gateway.accounts.cost(&query(&options, &["by", "since", "until"])?).await?))
+}
+
+async fn history(app: State<App>, options: Options) -> Answer {
+    let report::Query { since, until, .. } = query(&options, &["since", "until"])?;
+    Ok(Json(app.gateway.accounts.history(&(since.unwrap_or(until - HISTORY)..until)).await?))
+}
+
+fn query(options: &Options, known: &[&str]) -> Result<report::Query, ApiError> {
+    options.only(known)?;
+    let [by, since, until] = ["by", "since", "until"].map(|name| options.get(name));
+    report::Query::parse(by, since, until, Timestamp::now())
+        .map_err(|message| ApiError::new(ErrorKind::InvalidValue, message))
+}
+
+/// A chat completion with no API key. It is limited and billed like any other of its workload's.
+async fn playground(
+    app: State<App>,
+    id: Extension<RequestId>,
+    options: Options,
+    request: Request,
+) -> Result<Response, Failure> {
+    let tenant = app.gateway.accounts.tenant(options.get("workload").unwrap_or(Workload::DEFAULT))?;
+    inference::handle(Endpoint::Chat, app, id, Extension(Caller { tenant, key_id: None }), request).await
 }

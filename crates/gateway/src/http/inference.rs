@@ -31,7 +31,8 @@ pub async fn handle(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, Failure> {
-    let record = app.gateway.open_record(id, caller, None);
+    let trace = app.gateway.traces.as_ref().map(|traces| traces.begin(request.uri().path(), request.headers()));
+    let record = app.gateway.open_record(id, caller, None, trace);
     Ok(respond(endpoint, &app, request, &record).await.inspect_err(|error| record.note_failure(error))?)
 }
 

@@ -37,7 +37,7 @@ pub async fn request_id(mut request: Request, next: Next) -> Response {
 pub fn cors(origins: &Arc<[String]>) -> Option<CorsLayer> {
     let allowed = Arc::clone(origins);
     let origin = AllowOrigin::predicate(move |origin, request| {
-        !["/admin", "/fleet"].iter().any(|closed| request.uri.path().starts_with(closed))
+        !["/admin", "/fleet", "/metrics"].iter().any(|closed| request.uri.path().starts_with(closed))
             && allowed.iter().any(|allowed| allowed == "*" || origin == allowed)
     });
     let layer = CorsLayer::new().allow_origin(origin).allow_methods([Method::GET, Method::POST, Method::DELETE]);
@@ -64,12 +64,28 @@ pub async fn identify(State(app): State<App>, mut request: Request, next: Next) 
 }
 
 pub async fn admin_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
-    // blake3 compares hashes in constant time.
-    if secret(request.headers()).is_none_or(|secret| blake3::hash(secret.as_bytes()) != app.gateway.admin_key) {
-        let message = "this needs the admin key, which is in admin.key in the gateway's data_dir";
+    if !shows(request.headers(), app.gateway.admin_key) {
+        let message =
+            "this needs the admin key, which is the gateway's ALOFT_ADMIN_KEY, or else in admin.key in its data_dir";
         return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
     }
     Ok(([(header::CACHE_CONTROL, "no-store")], next.run(request).await).into_response())
+}
+
+/// The metrics name workloads and what they spend, so they are open only to those whom the API is open to with no key.
+pub async fn monitors_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
+    let (gateway, headers) = (&app.gateway, request.headers());
+    let is_open = !gateway.accounts.require_keys() && (app.allow_unauthenticated || check_local(headers, &[]).is_ok());
+    if !(is_open || shows(headers, gateway.admin_key) || gateway.metrics_key.is_some_and(|key| shows(headers, key))) {
+        let message = "this needs the admin key, or the gateway's ALOFT_METRICS_KEY, as `Authorization: Bearer KEY`";
+        return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
+    }
+    Ok(next.run(request).await)
+}
+
+/// blake3 compares hashes in constant time.
+fn shows(headers: &HeaderMap, key: blake3::Hash) -> bool {
+    secret(headers).is_some_and(|secret| blake3::hash(secret.as_bytes()) == key)
 }
 
 pub fn secret(headers: &HeaderMap) -> Option<&str> {

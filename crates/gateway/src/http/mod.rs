@@ -9,7 +9,10 @@ mod layers;
 mod query;
 mod responses;
 mod server;
+mod standby;
 mod status;
+mod tls;
+mod ui;
 mod upload;
 mod workers;
 
@@ -28,7 +31,7 @@ use serde_json::Value;
 use tower::ServiceBuilder;
 use tower_http::catch_panic::CatchPanicLayer;
 
-pub use server::serve;
+pub use server::Server;
 
 use crate::Gateway;
 use body::BodyLimits;
@@ -71,6 +74,8 @@ fn router(gateway: Arc<Gateway>, settings: &aloft_registry::Server) -> Router {
         .merge(api.route_layer(from_fn_with_state(app.clone(), layers::identify)))
         .merge(admin::routes().route_layer(from_fn_with_state(app.clone(), layers::admin_only)))
         .merge(workers::routes())
+        .merge(ui::routes())
+        .route("/metrics", get(status::metrics).route_layer(from_fn_with_state(app.clone(), layers::monitors_only)))
         .route("/health", get(status::health))
         .route("/ready", get(status::ready))
         .route("/openapi.json", get(status::openapi))
@@ -88,6 +93,7 @@ fn router(gateway: Arc<Gateway>, settings: &aloft_registry::Server) -> Router {
 async fn unknown_url(request: Request) -> Failure {
     let (method, path) = (request.method(), request.uri().path());
     let hint = match path {
+        "/" => "the dashboard is at /ui",
         _ if path.starts_with("/v1/v1/") => "leave /v1 off this client's base URL",
         _ if Endpoint::ALL.iter().any(|endpoint| endpoint.path() == path) => "end this client's base URL with /v1",
         _ => "/openapi.json lists this server's routes",

@@ -40,6 +40,11 @@ impl Options {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    pub fn only(&self, known: &[&str]) -> Result<(), ApiError> {
+        let stray = self.0.keys().find(|name| !known.contains(&name.as_str()));
+        stray.map_or(Ok(()), |stray| Err(ApiError::invalid(stray, format!("the options are: {}", known.join(", ")))))
+    }
+
     pub fn page(&self, usual: usize, most: usize) -> Result<Page, ApiError> {
         let limit = self
             .get("limit")

@@ -1,16 +1,22 @@
 //! Accepting connections. axum's own loop has no limit on their number, and no time-outs.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use axum::Router;
+use futures_util::future::OptionFuture;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
+use tower::Service;
 
+use super::standby;
+use super::tls::{Accepted, Tls};
 use crate::Gateway;
 
 /// For a request's headers, and so for an idle connection. Longer than the 60 s of most load
@@ -25,46 +31,81 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 const LAST_WORD_LIMIT: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(250);
 
-/// Serves until `shutdown` completes, and then lets the replies under way finish.
-pub async fn serve(
-    gateway: Arc<Gateway>,
-    settings: &aloft_registry::Server,
-    listener: TcpListener,
-    shutdown: impl Future,
-) {
-    let service = TowerToHyperService::new(super::router(Arc::clone(&gateway), settings));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT).max_buf_size(MAX_HEADER_BYTES);
-    // Each connection holds a receiver until it closes, or becomes a worker's link.
-    let (places, draining) = (Arc::new(Semaphore::new(settings.max_connections)), watch::Sender::new(()));
-    let mut shutdown = pin!(shutdown);
-    loop {
-        let (stream, place) = tokio::select! {
-            accepted = accept(&listener, &places) => accepted,
-            _ = &mut shutdown => break,
-        };
-        let connection = http.serve_connection(TokioIo::new(stream), service.clone()).with_upgrades();
-        let mut draining = draining.subscribe();
-        tokio::spawn(async move {
-            let mut connection = pin!(connection);
-            // An error here is the client's own: it left, or did not speak HTTP.
-            tokio::select! {
-                _ = connection.as_mut() => {}
-                _ = draining.changed() => {
-                    connection.as_mut().graceful_shutdown();
-                    let _ = connection.await;
-                }
-            }
-            drop(place);
-        });
+/// It answers as a standby until it is given a gateway.
+pub struct Server {
+    settings: aloft_registry::Server,
+    tls: Option<Tls>,
+    standby: Router,
+    active: OnceLock<(Router, Arc<Gateway>)>,
+}
+
+impl Server {
+    pub fn new(settings: &aloft_registry::Server) -> Result<Arc<Self>, String> {
+        let tls = settings.tls.as_ref().map(Tls::load).transpose()?;
+        Ok(Self { settings: settings.clone(), tls, standby: standby::router(), active: OnceLock::new() }.into())
     }
-    drop(listener);
-    draining.send_replace(());
-    let mut drained = pin!(draining.closed());
-    if timeout(DRAIN_LIMIT, &mut drained).await.is_err() {
-        tracing::warn!("ending the replies that did not finish within {DRAIN_LIMIT:?}");
-        gateway.stop_requests().await;
-        let _ = timeout(LAST_WORD_LIMIT, drained).await;
+
+    pub fn activate(&self, gateway: &Arc<Gateway>) {
+        self.active.get_or_init(|| (super::router(Arc::clone(gateway), &self.settings), Arc::clone(gateway)));
+    }
+
+    /// Serves until `shutdown` completes, and then lets the replies under way finish.
+    pub async fn run(self: Arc<Self>, listener: TcpListener, shutdown: impl Future) {
+        // Each connection holds a receiver until it closes, or becomes a worker's link.
+        let (places, draining) = (Arc::new(Semaphore::new(self.settings.max_connections)), watch::Sender::new(()));
+        let accepting = async {
+            loop {
+                let (stream, place) = accept(&listener, &places).await;
+                tokio::spawn(Arc::clone(&self).attend(stream, place, draining.subscribe()));
+            }
+        };
+        let renewals = OptionFuture::from(self.tls.as_ref().map(Tls::follow));
+        tokio::select! { () = accepting => {}, Some(()) = renewals => {}, _ = shutdown => {} }
+        drop(listener);
+        draining.send_replace(());
+        let mut drained = pin!(draining.closed());
+        if timeout(DRAIN_LIMIT, &mut drained).await.is_err() {
+            tracing::warn!("ending the replies that did not finish within {DRAIN_LIMIT:?}");
+            OptionFuture::from(self.active.get().map(|(_, gateway)| gateway.stop_requests())).await;
+            let _ = timeout(LAST_WORD_LIMIT, drained).await;
+        }
+    }
+
+    async fn attend(
+        self: Arc<Self>,
+        stream: TcpStream,
+        _place: Option<OwnedSemaphorePermit>,
+        draining: watch::Receiver<()>,
+    ) {
+        let accepted = match &self.tls {
+            Some(tls) => Box::pin(tls.accept(stream)).await,
+            None => Some(Accepted::Plain(stream)),
+        };
+        match accepted {
+            Some(Accepted::Plain(stream)) => self.converse(stream, draining).await,
+            Some(Accepted::Secure(stream)) => self.converse(stream, draining).await,
+            None => {}
+        }
+    }
+
+    async fn converse(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        mut draining: watch::Receiver<()>,
+    ) {
+        let route =
+            service_fn(|request| self.active.get().map_or(&self.standby, |(router, _)| router).clone().call(request));
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT).max_buf_size(MAX_HEADER_BYTES);
+        let mut connection = pin!(http.serve_connection(TokioIo::new(stream), route).with_upgrades());
+        // An error here is the client's own: it left, or did not speak HTTP.
+        tokio::select! {
+            _ = connection.as_mut() => {}
+            _ = draining.changed() => {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        }
     }
 }
 

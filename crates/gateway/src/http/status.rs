@@ -16,8 +16,20 @@ use crate::Catalog;
 
 const ANTHROPIC_HEADER: &str = "anthropic-version";
 
-pub async fn health() -> Json<Value> {
-    Json(json!({ "status": "ok" }))
+/// A gateway that has lost sight of the database reads its rivals' `term` here.
+pub async fn health(State(app): State<App>) -> Json<Value> {
+    Json(match app.gateway.tenure.term() {
+        Some(term) => json!({ "status": "ok", "role": "active", "term": term }),
+        None => json!({ "status": "ok" }),
+    })
+}
+
+pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
+    exposition(app.gateway.scrape())
+}
+
+pub fn exposition(text: String) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
 pub async fn openapi() -> impl IntoResponse {

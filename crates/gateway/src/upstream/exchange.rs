@@ -132,8 +132,12 @@ impl<'a> Exchange<'a> {
         let Self { upstream, request, .. } = *self;
         let limit = if request.stream { upstream.settings.stream_timeout } else { upstream.settings.timeout };
         let url = upstream.urls[&(visit.server, request.endpoint.path())].clone();
-        let sent =
-            upstream.client.post(url).header("x-request-id", self.record.request_id()).body(request.body.clone());
+        let sent = upstream
+            .client
+            .post(url)
+            .header("x-request-id", self.record.request_id())
+            .headers(self.record.trace_headers())
+            .body(request.body.clone());
         let deadline = Deadline::after(limit);
         let mut response = deadline.wait(sent.send()).await?;
         let is_stream =

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aloft_checkpoint::{Hub, Manifest};
 use aloft_fleet::{Site, Sizing};
-use aloft_gateway::{Described, Edition, Gateway, Notifier};
+use aloft_gateway::{Described, Edition, Gateway, Notifier, Setup};
 use aloft_ledger::Ledger;
 use aloft_registry::Registry;
 use aloft_testkit::http::{Client, Reply};
@@ -33,6 +33,7 @@ pub const ROOMY: &str = "context = 4096\nkv_cache = '4608 KiB'\n";
 /// cost a tenth of a cent.
 const SPEED: Speed = Speed { per_input_token: Duration::from_millis(1), per_output_token: Duration::from_millis(1) };
 const ADMIN_KEY: &str = "the-admin-key";
+pub const METRICS_KEY: &str = "the-metrics-key";
 
 static LOG: Mutex<Vec<Value>> = Mutex::new(Vec::new());
 
@@ -79,7 +80,7 @@ impl Server {
     }
 
     pub fn close(&self) -> bool {
-        self.runtime.block_on(self.gateway.close())
+        self.runtime.block_on(self.gateway.close(false))
     }
 
     fn on(data_dir: Arc<TempDir>, settings: &str) -> Self {
@@ -102,11 +103,12 @@ impl Server {
         let (client, webhook) = (Client::new(listener.local_addr().unwrap()), Webhook::start());
         let notifier = Notifier::webhook(webhook.url.clone()).unwrap();
         let ledger = runtime.block_on(Ledger::open(data_dir.path())).unwrap();
-        let gateway = runtime.block_on(Gateway::start(&registry, ledger, ADMIN_KEY, notifier)).unwrap();
-        let (serving, settings) = (Arc::clone(&gateway), registry.server.clone());
-        runtime.spawn(
-            async move { aloft_gateway::serve(serving, &settings, listener, std::future::pending::<()>()).await },
-        );
+        let metrics_key = Some(METRICS_KEY.into());
+        let setup = Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, tenure: Default::default() };
+        let gateway = runtime.block_on(Gateway::start(&registry, ledger, setup)).unwrap();
+        let server = aloft_gateway::Server::new(&registry.server).unwrap();
+        server.activate(&gateway);
+        runtime.spawn(server.run(listener, std::future::pending::<()>()));
         let (admin, controls, commands) = (client.with_key(ADMIN_KEY), Mutex::default(), Arc::default());
         Self {
             client,
@@ -140,8 +142,9 @@ impl Server {
         let (url, data_dir) = (format!("http://{}", self.client.address), self.data_dir.path().into());
         let site = Site {
             deployment: "test".into(),
-            join_url: url.clone(),
-            local_url: url,
+            join_urls: vec![url.clone()],
+            local_urls: vec![url],
+            tenure: Default::default(),
             secret: ADMIN_KEY.into(),
             data_dir,
         };

@@ -12,6 +12,7 @@ mod messages;
 mod priorities;
 mod responses;
 mod surface;
+mod telemetry;
 mod text;
 mod tools;
 mod upstreams;

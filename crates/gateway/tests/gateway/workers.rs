@@ -35,7 +35,15 @@ impl Remote {
         let introduction =
             Introduction { pool: pool.into(), instance: "box".into(), process: fastrand::u64(..).to_string() };
         let (gateway, token) = (format!("http://{}", server.client.address), token["key"].as_str().unwrap().into());
-        let terms = Terms { gateway, token, introduction, orphan_timeout: None, max_lifetime: None };
+        let terms = Terms {
+            gateways: vec![gateway],
+            token,
+            introduction,
+            orphan_timeout: None,
+            max_lifetime: None,
+            metadata_url: None,
+            health_file: None,
+        };
         let (model, (notice, noticed)) = (Scripted::babbling(), oneshot::channel());
         let (controls, model) = (model.controls(), Mutex::new(Some(model)));
         let thread = std::thread::spawn(move || {

@@ -2,6 +2,7 @@
 //! used + idle = billed, and allocated + unallocated = billed.
 
 mod figures;
+mod history;
 mod json;
 mod query;
 mod read;
@@ -14,6 +15,7 @@ use aloft_types::{NanoUsd, Tags};
 use jiff::Timestamp;
 
 pub use figures::{Bill, Figures};
+pub use history::History;
 pub use query::{Dimension, Query};
 
 use crate::{Error, Ledger, Measures, PER_TOKEN, timestamp};
@@ -42,10 +44,11 @@ pub struct PoolDay {
 impl Ledger {
     pub async fn report(&self, query: &Query) -> Result<Report, Error> {
         // One transaction is one moment, whatever a running gateway writes meanwhile.
-        let mut snapshot = self.pool.begin().await?;
+        let mut snapshot = self.store.reader().await?.snapshot().await?;
         let period = read::period(&mut snapshot, query).await?;
         let lifetimes = read::lifetimes(&mut snapshot, &period).await?;
         let cells = read::cells(&mut snapshot, &query.by, &period).await?;
+        snapshot.commit().await?;
         Ok(Report::new(query.by.clone(), &period, &lifetimes, &cells))
     }
 }
@@ -87,13 +90,11 @@ impl Report {
 
     fn bill(&mut self, lifetime: &Lifetime, period: &Range<i64>) {
         let (start, end) = (lifetime.micros.start.max(period.start), lifetime.micros.end.min(period.end));
-        // Differences of a running total, so that the parts of a lifetime add up to the whole.
-        let age = |time: i64| Duration::from_micros((time - lifetime.micros.start) as u64);
         for day in (start / MICROS_PER_DAY..).take_while(|day| start.max(day * MICROS_PER_DAY) < end) {
-            let (from, to) = (age(start.max(day * MICROS_PER_DAY)), age(end.min((day + 1) * MICROS_PER_DAY)));
+            let (time, cost) = lifetime.within(start.max(day * MICROS_PER_DAY)..end.min((day + 1) * MICROS_PER_DAY));
             let bill = self.pool_days.entry(PoolDay::new(&lifetime.pool, &lifetime.tier, day)).or_default();
-            bill.machine_time += to - from;
-            bill.billed.0 += lifetime.rate.cost(to).0 - lifetime.rate.cost(from).0;
+            bill.machine_time += time;
+            bill.billed.0 += cost.0;
         }
     }
 

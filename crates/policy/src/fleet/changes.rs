@@ -67,7 +67,7 @@ impl Fleet {
         misfits.into_iter().for_each(|model| self.close(now, id, model, "it no longer fits".into()));
     }
 
-    /// For a machine that aloft does not rent, whose price is whatever the registry says.
+    /// The registry has a new price for a machine that aloft does not rent, or a provider for one that it does.
     pub fn reprice(&mut self, id: &str, tier: Tier, rate: Option<HourlyRate>) {
         let contract = &mut self.edit(id).contract;
         (contract.tier, contract.rate) = (tier, rate);

@@ -15,6 +15,8 @@ use crate::backoff::Backoff;
 pub(super) const DRAIN_GRACE: Duration = Duration::from_secs(10);
 /// How long a worker has to come back.
 const REJOIN_LIMIT: Duration = Duration::from_secs(30);
+/// Longer, since the gateway before may keep its workers while its last replies finish.
+const ADOPTION_LIMIT: Duration = Duration::from_secs(60);
 /// A spot pool that has lost one machine is likely to lose the next.
 const SHUN: Duration = Duration::from_secs(60);
 /// Failures in a row at which a person is told.
@@ -23,7 +25,8 @@ const NOTABLE_FAILURES: u32 = 3;
 impl Fleet {
     /// A machine that an earlier gateway rented. It counts as capacity while it may yet join.
     pub fn adopt(&mut self, now: Timestamp, contract: Contract) {
-        let deadline = (contract.started_at + self.pools[contract.pool].settings.boot_timeout).max(now + REJOIN_LIMIT);
+        let deadline =
+            (contract.started_at + self.pools[contract.pool].settings.boot_timeout).max(now + ADOPTION_LIMIT);
         self.decide(now, "adopt", &contract.id, "it was rented before the gateway started".into());
         self.insert(now, contract, State::Booting { deadline });
     }
@@ -74,7 +77,16 @@ impl Fleet {
         }
     }
 
-    /// Its worker has been given notice.
+    /// Its cloud will take it back soon. It serves until a successor is ready, or until then.
+    pub fn warned(&mut self, now: Timestamp, id: &str) {
+        if self.machines.get(id).is_some_and(Machine::is_working) {
+            self.shun(now, id);
+            self.edit(id).retiring = Some(Retirement::Ending);
+            self.decide(now, "replace", id, "its cloud has given notice that it is taking the machine back".into());
+        }
+    }
+
+    /// Its worker has been told to stop.
     pub fn leaving(&mut self, now: Timestamp, id: &str) {
         if self.machines.get(id).is_some_and(Machine::is_connected) {
             let moved = self.vacate(now, id);
@@ -83,10 +95,15 @@ impl Fleet {
         }
     }
 
-    /// Its provider no longer lists it. A worker that still answers is believed over the list.
+    /// Its provider no longer lists it.
     pub fn missing(&mut self, now: Timestamp, id: &str) {
+        self.failed(now, id, "its provider no longer has it");
+    }
+
+    /// Its provider says that it is not running. A worker that still answers is believed over that.
+    pub fn failed(&mut self, now: Timestamp, id: &str, why: &str) {
         if self.machines.get(id).is_some_and(|machine| !machine.is_connected()) {
-            self.abandon(now, id, "its provider no longer has it");
+            self.abandon(now, id, why);
         }
     }
 
@@ -164,9 +181,9 @@ impl Fleet {
                 // Early enough for a successor to boot, with as long again to spare.
                 State::Ready
                     if age >= lifetime - (boot * 2 + DRAIN_GRACE).min(lifetime / 2)
-                        && machine.retiring != Some(Retirement::Old) =>
+                        && machine.retiring != Some(Retirement::Ending) =>
                 {
-                    self.edit(&id).retiring = Some(Retirement::Old);
+                    self.edit(&id).retiring = Some(Retirement::Ending);
                     self.decide(now, "replace", &id, format!("its max_lifetime of {} is near", Span(lifetime)));
                 }
                 _ => {}

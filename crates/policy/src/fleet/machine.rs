@@ -98,7 +98,8 @@ pub struct Machine {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Retirement {
     Dearer,
-    Old,
+    /// It is near its `max_lifetime`, or has had notice.
+    Ending,
 }
 
 #[derive(Debug)]

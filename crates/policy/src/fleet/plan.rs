@@ -139,7 +139,7 @@ impl Fleet {
         let mut candidates = Vec::new();
         for machine in self.machines() {
             let phase = machine.replicas.get(&model).map(|replica| replica.phase);
-            let is_coming = machine.retiring != Some(Retirement::Old)
+            let is_coming = machine.retiring != Some(Retirement::Ending)
                 && match machine.state {
                     State::Away { since: lost } => since(lost, now) < BLIP,
                     state => machine.is_working() || matches!(state, State::Booting { .. }),

@@ -22,7 +22,7 @@ impl Fleet {
             let Pool { min_machines: least, max_machines: most, .. } = self.pools[pool].settings;
             let stays = |machine: &&Machine| {
                 !matches!(machine.state, State::Draining { .. } | State::Ending)
-                    && machine.retiring != Some(Retirement::Old)
+                    && machine.retiring != Some(Retirement::Ending)
             };
             let mut staying: Vec<_> =
                 self.in_pool(pool).filter(stays).map(|machine| machine.contract.clone()).collect();
@@ -168,8 +168,11 @@ impl Fleet {
             let keeps_minimum = successors.count() >= self.pools[contract.pool].settings.min_machines;
             if keeps_minimum && !needed.slots.contains_key(&id) && !coming.slots.contains_key(&id) {
                 let reason = match retiring {
-                    Some(Retirement::Old) => {
-                        format!("it has run for {}, near its max_lifetime", span(contract.started_at, now))
+                    Some(Retirement::Ending) => {
+                        format!(
+                            "it has run for {}, and others can do its work before it must end",
+                            span(contract.started_at, now)
+                        )
                     }
                     _ => "spot machines can do its work for less".into(),
                 };

@@ -196,6 +196,19 @@ fn max_lifetime_replaces_a_machine_without_a_gap() {
 }
 
 #[test]
+fn a_machine_that_has_had_notice_serves_until_its_successor_is_ready() {
+    let mut world = world([Offer { boot: SECOND * 60, ..spot("spot") }], 1);
+    world.run(70, |_| ());
+    let doomed = world.ids("spot").remove(0);
+    world.fleet.warned(world.now, &doomed);
+    world.run(90, |world| {
+        world.offer_load(1.0);
+        assert!(world.fleet.coverage(0).ready > 0);
+    });
+    assert!(matches!(&world.ids("spot")[..], [successor] if *successor != doomed));
+}
+
+#[test]
 fn machines_that_never_join_are_ended_and_tried_less_and_less_often() {
     let mut broken = Offer { hangs: true, ..spot("spot") };
     broken.pool.boot_timeout = SECOND * 30;

@@ -1,47 +1,26 @@
 use std::time::Duration;
 
-use aloft_ledger::report::{Dimension, Query, Report};
-use aloft_ledger::{Error, Labels, Ledger, Machine, Measures, Recorder, RequestRow};
-use aloft_types::{HourlyRate, NanoUsd};
+use aloft_ledger::report::{Dimension, Query};
+use aloft_ledger::{Decision, Error, Ledger, Recorder, RequestRow};
+use aloft_types::NanoUsd;
 use jiff::Timestamp;
+use serde_json::json;
 use sqlx::{Connection, SqliteConnection};
-use tempfile::TempDir;
 
-const HOUR: Duration = Duration::from_secs(3600);
+use crate::{HOUR, at, machine, on_both, open, report, row};
 
-fn at(time: &str) -> Timestamp {
-    time.parse().unwrap()
-}
+on_both!(
+    the_books_balance_for_any_period_and_any_grouping,
+    idle_follows_use_within_a_day_and_is_never_negative,
+    a_request_that_crosses_midnight_adds_nothing_to_the_bill,
+    a_million_tiny_charges_add_up_exactly,
+    old_rows_go_but_their_cost_stays,
+    history_adds_up_to_the_bill_at_every_step_size,
+);
 
-async fn open() -> (Ledger, TempDir) {
-    let folder = TempDir::new().unwrap();
-    (Ledger::open(folder.path()).await.unwrap(), folder)
-}
-
-fn machine(pool: &str, hourly_usd: f64, started_at: Timestamp) -> Machine {
-    let (id, rate) = (format!("{pool} {started_at}"), HourlyRate::from_usd(hourly_usd));
-    Machine { id, pool: pool.into(), tier: "reserved".into(), rate, started_at }
-}
-
-fn row(id: impl ToString, machine: &Machine, workload: &str, ended_at: Timestamp, used_nano_usd: u64) -> RequestRow {
-    let labels = Labels {
-        workload: workload.into(),
-        pool: machine.pool.clone(),
-        tier: machine.tier.clone(),
-        ..Labels::default()
-    };
-    let measures = Measures { requests: 1, used_nano_usd, ..Measures::default() };
-    RequestRow { id: id.to_string(), ended_at, labels, measures, ..RequestRow::default() }
-}
-
-async fn report(ledger: &Ledger, by: &str, since: Timestamp, until: Timestamp) -> Report {
-    ledger.report(&Query { since: Some(since), ..Query::parse(Some(by), None, None, until).unwrap() }).await.unwrap()
-}
-
-#[tokio::test]
-async fn the_books_balance_for_any_period_and_any_grouping() {
+async fn the_books_balance_for_any_period_and_any_grouping(ledger: Ledger) {
     let mut random = fastrand::Rng::with_seed(1);
-    let ((ledger, _folder), start) = (open().await, at("2026-11-29T20:00Z"));
+    let start = at("2026-11-29T20:00Z");
     let some_time = |random: &mut fastrand::Rng, from: Timestamp, span: Duration| {
         from + Duration::from_micros(random.u64(..span.as_micros() as u64))
     };
@@ -91,9 +70,8 @@ async fn the_books_balance_for_any_period_and_any_grouping() {
     }
 }
 
-#[tokio::test]
-async fn idle_follows_use_within_a_day_and_is_never_negative() {
-    let ((ledger, _folder), midnight) = (open().await, at("2026-12-01T00:00Z"));
+async fn idle_follows_use_within_a_day_and_is_never_negative(ledger: Ledger) {
+    let midnight = at("2026-12-01T00:00Z");
     let machine = machine("a", 1.0, midnight);
     let noon = midnight + HOUR * 12;
     let rows = [row(0, &machine, "large", noon, 3_000_000_000), row(1, &machine, "small", noon, 1_000_000_000)];
@@ -114,9 +92,8 @@ async fn idle_follows_use_within_a_day_and_is_never_negative() {
     );
 }
 
-#[tokio::test]
-async fn a_request_that_crosses_midnight_adds_nothing_to_the_bill() {
-    let ((ledger, _folder), evening) = (open().await, at("2026-12-01T20:00Z"));
+async fn a_request_that_crosses_midnight_adds_nothing_to_the_bill(ledger: Ledger) {
+    let evening = at("2026-12-01T20:00Z");
     let (machine, end) = (machine("a", 1.0, evening), evening + HOUR * 5);
     ledger.write(&[(machine.clone(), end)], &[row(0, &machine, "w", end, 3_000_000_000)]).await.unwrap();
     let report = report(&ledger, "day", evening, end + HOUR).await;
@@ -133,9 +110,8 @@ async fn writing_to_a_deleted_file_is_an_error() {
     assert!(matches!(ledger.write(&[(machine("a", 1.0, now), now)], &[]).await, Err(Error::Replaced(_))));
 }
 
-#[tokio::test]
-async fn a_million_tiny_charges_add_up_exactly() {
-    let ((ledger, _folder), start) = (open().await, at("2026-12-01T00:00Z"));
+async fn a_million_tiny_charges_add_up_exactly(ledger: Ledger) {
+    let start = at("2026-12-01T00:00Z");
     let machine = machine("a", 0.1, start);
     let charge = machine.rate.unwrap().cost(Duration::from_micros(250));
     for first in (0..1_000_000).step_by(10_000) {
@@ -148,9 +124,8 @@ async fn a_million_tiny_charges_add_up_exactly() {
     assert_eq!(ledger.spent("w", &(start..start + HOUR * 200)).await.unwrap(), NanoUsd(7_000_000));
 }
 
-#[tokio::test]
-async fn old_rows_go_but_their_cost_stays() {
-    let ((ledger, _folder), now) = (open().await, Timestamp::now());
+async fn old_rows_go_but_their_cost_stays(ledger: Ledger) {
+    let now = Timestamp::now();
     let old = machine("a", 1.0, at("2026-01-01T00:00Z"));
     ledger
         .write(&[(old.clone(), old.started_at + HOUR)], &[row(0, &old, "w", old.started_at + HOUR / 4, 5)])
@@ -166,6 +141,34 @@ async fn old_rows_go_but_their_cost_stays() {
     let widened = second_half().await;
     assert_eq!((widened.period.start, widened.all_requests().used()), (old.started_at, NanoUsd(105)));
     assert_eq!(ledger.prune(now + HOUR, 9).await.unwrap(), 1);
+}
+
+async fn history_adds_up_to_the_bill_at_every_step_size(ledger: Ledger) {
+    let start = Timestamp::from_second(Timestamp::now().as_second() / 86_400 * 86_400).unwrap();
+    let (steady, spot) = (
+        machine("a", 1.0, start),
+        aloft_ledger::Machine { tier: "spot".into(), ..machine("b", 0.3, start + HOUR / 2) },
+    );
+    let rows: Vec<_> = (0..50).map(|index| row(index, &steady, "w", start + HOUR / 60 * index, 1_000)).collect();
+    ledger.write(&[(steady, start + HOUR * 2), (spot, start + HOUR)], &rows).await.unwrap();
+    let recorder = Recorder::start(ledger.clone(), HOUR * 99);
+    let decision =
+        Decision { at: start + HOUR / 2, action: "launch".into(), subject: "b".into(), reason: "why".into() };
+    [decision.clone(), decision].into_iter().for_each(|twice| recorder.record_decision(twice));
+    recorder.flush().await.unwrap();
+
+    for (hours, step_seconds) in [(2, 60), (24, 3600), (720, 6 * 3600)] {
+        let history = ledger.history(&(start..start + HOUR * hours)).await.unwrap().to_json();
+        let sum = |read: fn(&serde_json::Value) -> Option<f64>| {
+            (history["points"].as_array().unwrap().iter().filter_map(read).sum::<f64>() * 1e6).round() / 1e6
+        };
+        assert_eq!(
+            (&history["step_seconds"], &history["decisions"][0]["reason"]),
+            (&json!(step_seconds), &json!("why"))
+        );
+        assert_eq!([sum(|point| point["billed_usd"].as_f64()), sum(|point| point["requests"].as_f64())], [2.15, 50.0]);
+        assert_eq!(sum(|point| Some(point["machines"]["spot"].as_f64()? * point["seconds"].as_f64()?)), 1800.0);
+    }
 }
 
 #[tokio::test]

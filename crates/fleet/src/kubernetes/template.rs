@@ -1,0 +1,76 @@
+//! The operator's pod, and what aloft adds to it for each machine.
+
+use std::path::Path;
+
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+
+use super::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
+use crate::provider::Order;
+
+const TOKEN_VARIABLE: &str = "ALOFT_JOIN_TOKEN";
+/// Past `max_lifetime`, so that the worker and the gateway each get to end it first.
+const DEADLINE_SLACK_SECONDS: u64 = 60;
+
+/// It stays JSON, so that fields which are newer than this program reach the cluster.
+pub struct Template {
+    pod: Value,
+    /// Which container is the worker.
+    worker: usize,
+}
+
+impl Template {
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let text = aloft_registry::read_text(path).map_err(|problem| problem.message);
+        text.and_then(|text| Self::parse(text.trim_start_matches('\u{feff}')))
+            .map_err(|problem| format!("its pod template, {}, {problem}", path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let document: Value =
+            serde_saphyr::from_str(text).map_err(|error| format!("is not one YAML document: {error}"))?;
+        // A Deployment's or a Job's template will do, and so will a PodTemplate's.
+        let places = ["/spec/template", "/template", ""].into_iter().filter_map(|place| document.pointer(place));
+        let pod =
+            places.into_iter().find(|pod| pod["spec"]["containers"].is_array()).ok_or("has no `spec.containers`")?;
+        let metadata = json!({ "labels": pod["metadata"]["labels"], "annotations": pod["metadata"]["annotations"] });
+        let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod["spec"] });
+
+        let typed: Pod = serde_path_to_error::deserialize(&pod).map_err(|error| format!("is not a pod: {error}"))?;
+        let containers = typed.spec.map(|spec| spec.containers).unwrap_or_default();
+        let worker = containers.iter().position(|container| container.name == "worker" || containers.len() == 1);
+        let worker = worker.ok_or("must have one container, or one that is named `worker`")?;
+        if containers[worker].image.is_none() {
+            return Err("names no `image` for the worker".into());
+        } else if containers[worker].args.iter().flatten().next().is_some_and(|first| !first.starts_with('-')) {
+            return Err("may have only options in the worker's `args`: aloft puts `worker --join …` before them".into());
+        }
+        Ok(Self { pod, worker })
+    }
+
+    /// It has no owner, so it outlives the gateway's own pod.
+    pub fn fill(mut self, name: &str, deployment: &str, pool: &str, order: &Order) -> Value {
+        let metadata = &mut self.pod["metadata"];
+        metadata["name"] = name.into();
+        (metadata["labels"][DEPLOYMENT_LABEL], metadata["labels"][POOL_LABEL]) = (deployment.into(), pool.into());
+        metadata["annotations"][MACHINE_ANNOTATION] = order.machine.clone().into();
+
+        let spec = &mut self.pod["spec"];
+        spec["restartPolicy"] = "Never".into();
+        if let Some(seconds) = order.max_lifetime_seconds {
+            spec["activeDeadlineSeconds"] = (seconds + DEADLINE_SLACK_SECONDS).into();
+        }
+        if spec["automountServiceAccountToken"].is_null() {
+            spec["automountServiceAccountToken"] = false.into();
+        }
+        let worker = &mut spec["containers"][self.worker];
+        let own = |key: &str| worker[key].as_array().cloned().unwrap_or_default().into_iter();
+        let token = json!({ "name": TOKEN_VARIABLE, "value": order.join_token });
+        let environment = own("env").filter(|variable| variable["name"] != TOKEN_VARIABLE).chain([token]).collect();
+        let arguments = order.worker_arguments.iter().cloned().map(Value::from).chain(own("args")).collect();
+        (worker["env"], worker["args"]) = (environment, arguments);
+        // Why a worker failed is then in its pod's status, where the gateway can read it.
+        worker["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
+        self.pod
+    }
+}

@@ -1,0 +1,20 @@
+//! All that a gateway answers while another holds the lease.
+
+use aloft_types::{ApiError, ErrorKind};
+use axum::middleware::from_fn;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::json;
+
+use super::{body, layers, status};
+use crate::Gateway;
+
+pub fn router() -> Router {
+    let refusal =
+        || ApiError::passing(ErrorKind::Standby, "this gateway is a standby; the active one's /ready answers 200");
+    Router::new()
+        .route("/health", get(async || Json(json!({ "status": "ok", "role": "standby" }))))
+        .route("/metrics", get(async || status::exposition(Gateway::scrape_standby())))
+        .fallback(move |request| body::refuse(request, refusal()))
+        .layer(from_fn(layers::request_id))
+}

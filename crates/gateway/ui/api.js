@@ -1,0 +1,56 @@
+// The admin API. Paths are relative, so the page works under a proxy's prefix.
+
+/**
+ * @typedef {{ billed_usd: number, used_usd: number, idle_usd: number, unallocated_usd: number, utilization: number }} Bill
+ * @typedef {{ requests: number, failed_requests: number, input_tokens: number, output_tokens: number, used_usd: number,
+ *   allocated_usd: number, usd_per_million_tokens: number | null, used_usd_per_million_tokens: number | null,
+ *   response_cache_saved_usd: number, prefix_cache_saved_usd: number }} Figures
+ * @typedef {Figures & Partial<Record<"workload" | "owner" | "model" | "tag", string | null>>} Row
+ * @typedef {Bill & Figures & { pools: (Bill & { pool: string, tier: string })[], rows: Row[] }} Cost
+ * @typedef {{ per: string, action: string, limit_usd: number, spent_usd: number, renews_at: string }} Budget
+ * @typedef {{ name: string, owner: string | null, budget: Budget | null }} Workload
+ * @typedef {{ at: string, action: string, subject: string, reason: string }} Decision
+ * @typedef {{ at: string, seconds: number, input_tokens: number, output_tokens: number, billed_usd: number,
+ *   used_usd: number, machines: Record<string, number> }} Point
+ * @typedef {{ step_seconds: number, points: Point[], decisions: Decision[] }} History
+ * @typedef {Record<"weights_bytes" | "scratch_bytes" | "kv_used_bytes" | "kv_free_bytes", number>} Memory
+ * @typedef {{ reading: number, writing: number, idle: number, batch: number | null, limit: string }} Activity
+ * @typedef {{ id: string, tier: string, state: string, device: string | null, models: string[], sequences: number,
+ *   hourly_usd: number | null, memory_bytes: number | null, memory: Memory | null, last_minute: Activity | null }} Worker
+ * @typedef {{ name: string, problem?: string | null }} Named
+ * @typedef {{ hourly_usd: number, max_hourly_usd: number | null, workers: Worker[], pools: Named[], upstreams: Named[],
+ *   splits: Named[], models: (Named & { task: string, running: number, queued: number })[],
+ *   registry: { problem: string | null }, ledger: { problem: string | null, outage: string | null } }} Status
+ */
+
+const STORED_KEY = "aloft-admin-key";
+const TIME_LIMIT_MS = 40_000;
+
+export class Refused extends Error {}
+
+export const session = {
+  isOpen: () => sessionStorage.getItem(STORED_KEY) !== null,
+  /** @param {string} key */
+  open: (key) => sessionStorage.setItem(STORED_KEY, key),
+  close: () => sessionStorage.removeItem(STORED_KEY),
+};
+
+/**
+ * @param {string} path
+ * @param {RequestInit & { headers?: Record<string, string> }} options
+ */
+export async function call(path, options) {
+  const key = sessionStorage.getItem(STORED_KEY) ?? "";
+  // The browser would refuse to put anything else into a header.
+  if (!/^[!-~]+$/.test(key)) throw new Refused();
+  const response = await fetch(`admin/${path}`, { ...options, headers: { ...options.headers, authorization: `Bearer ${key}` } });
+  if (response.ok) return response;
+  if (response.status === 401) throw new Refused();
+  const body = await response.json().catch(() => null);
+  throw new Error(body?.error?.message ?? `the gateway answered ${response.status}`);
+}
+
+/** @param {string} path */
+export async function read(path) {
+  return (await call(path, { signal: AbortSignal.timeout(TIME_LIMIT_MS) })).json();
+}

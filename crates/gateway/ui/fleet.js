@@ -1,0 +1,83 @@
+// The machines: what was decided, and how each worker is doing.
+
+import { bar, byId, chip, element, fill, legend, name } from "./dom.js";
+import { TIER_TONES, bytes, clock, dollars, percent, plural } from "./format.js";
+
+/** @import { Activity, Decision, Memory, Status, Worker } from "./api.js" */
+
+const MAX_WORKERS = 60;
+/** @type {Record<string, string>} */
+const ACTION_TONES = { launch: "teal", adopt: "teal", drain: "amber", replace: "amber", hold: "amber", lost: "red", orphan: "red", failing: "red", trouble: "red" };
+/** @type {Record<string, string[]>} */
+const LIMITS = {
+  demand: ["demand", "It has time to spare."],
+  bandwidth: ["memory bandwidth", "Its batches are small, so more requests would cost little."],
+  compute: ["compute", "It is full: add machines, or lower the precision."],
+  seats: ["batch size", "Requests wait for seats: raise batch_sequences."],
+  kv_cache: ["KV cache", "Requests wait for memory: give it more, or set kv_precision to q8."],
+};
+
+/** @param {Decision[]} decisions */
+export function showDecisions(decisions) {
+  const item = (/** @type {Decision} */ { at, action, subject, reason }) =>
+    element(
+      "li",
+      element(".pair", chip(action, ACTION_TONES[action] ?? "quiet"), name(subject), element("time.quiet", clock(at, 0))),
+      element("p.quiet", reason),
+    );
+  fill("decisions", decisions.map(item), "Nothing was decided in this period.");
+}
+
+/**
+ * @param {Memory} memory
+ * @param {number} budget
+ */
+function memoryMeter(memory, budget) {
+  const part = (/** @type {string} */ label, /** @type {number} */ size, /** @type {string} */ tone) => ({ name: `${label} ${bytes(size)}`, share: size / budget, tone });
+  const parts = [
+    part("weights", memory.weights_bytes, "used"),
+    part("scratch", memory.scratch_bytes, "soft"),
+    part("KV in use", memory.kv_used_bytes, "teal"),
+    part("KV free", memory.kv_free_bytes, "idle"),
+  ];
+  return element("", element(".pair", "Memory", element("span.quiet", bytes(budget))), bar(...parts), legend(...parts));
+}
+
+/** @param {Activity} activity */
+function timeMeter({ reading, writing, idle, batch }) {
+  const part = (/** @type {string} */ label, /** @type {number} */ share, /** @type {string} */ tone) => ({ name: `${label} ${percent(share)}`, share, tone });
+  const parts = [part("reading prompts", reading, "used"), part("writing answers", writing, "teal"), part("idle", idle, "idle")];
+  return element("", element(".pair", "Time", element("span.quiet", batch === null ? "" : `mean batch ${batch}`)), bar(...parts), legend(...parts));
+}
+
+/** @param {Worker} worker */
+function workerCard({ id, tier, state, device, models, hourly_usd, memory, memory_bytes, last_minute }) {
+  const title = element(".pair", name(id), chip(tier, TIER_TONES[tier]), element("span.quiet", hourly_usd === null ? "" : `${dollars(hourly_usd)} an hour`));
+  const card = element("article.worker", element("", title, element("p.quiet", [state, device, ...models].filter(Boolean).join(" · "))));
+  if (memory && memory_bytes && last_minute) {
+    const [limit, advice] = LIMITS[last_minute.limit];
+    const verdict = element("p", "Limited by ", element("b", limit), ". ", element("span.quiet", advice));
+    card.append(memoryMeter(memory, memory_bytes), timeMeter(last_minute), verdict);
+  }
+  return card;
+}
+
+/** @param {Status} status */
+export function showWorkers({ workers, models }) {
+  const total = (/** @type {"running" | "queued"} */ field) => models.reduce((sum, model) => sum + model[field], 0);
+  byId("summary").textContent = `${plural(workers.length, "worker")} · ${total("running")} running · ${total("queued")} queued`;
+  const rest = workers.length > MAX_WORKERS ? [element("p.empty", `And ${workers.length - MAX_WORKERS} more, which \`aloft status\` lists.`)] : [];
+  fill("workers", [...workers.slice(0, MAX_WORKERS).map(workerCard), ...rest], "There are no workers.");
+}
+
+/** @param {Status} status */
+export function problemsIn({ ledger, registry, pools, models }) {
+  const problems = [
+    ledger.problem && `Requests are refused, because the ledger cannot be written: ${ledger.problem}`,
+    ledger.outage && `The database is away, so spend is not up to date. Requests are still served: ${ledger.outage}`,
+    registry.problem && `The latest edit of the registry was refused: ${registry.problem.split("\n")[0]}`,
+    ...pools.map((pool) => pool.problem && `Pool ${pool.name}: ${pool.problem}`),
+    ...models.map((model) => model.problem && `Model ${model.name} is held back: ${model.problem}`),
+  ];
+  return problems.flatMap((problem) => problem || []);
+}

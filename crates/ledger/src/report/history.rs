@@ -1,0 +1,99 @@
+//! Load, machines and money over time, in equal steps.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use aloft_types::NanoUsd;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::read;
+use crate::sql::{Row, sql};
+use crate::{Decision, Error, Ledger, MICROS_PER_HOUR, Measures, PER_TOKEN, timestamp};
+
+/// Those under an hour are summed from the requests' own rows, so they serve only short periods.
+const STEP_SECONDS: [i64; 7] = [10, 30, 60, 3600, 3 * 3600, 6 * 3600, 24 * 3600];
+/// The shortest step is taken that needs no more than this.
+const STEPS: i64 = 125;
+const MAX_STEPS: i64 = 1_000;
+const MAX_DECISIONS: usize = 500;
+
+pub struct History {
+    step_seconds: i64,
+    points: Vec<Point>,
+    decisions: Vec<Decision>,
+}
+
+#[derive(Default)]
+struct Point {
+    /// The last is cut short by the period's end.
+    micros: Range<i64>,
+    measures: Measures,
+    billed: NanoUsd,
+    /// The average number, by tier.
+    machines: BTreeMap<String, f64>,
+}
+
+impl Ledger {
+    /// It starts on a whole step, at most 1,000 days back.
+    pub async fn history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
+        let (since, until) = (period.start.as_microsecond(), period.end.as_microsecond());
+        let is_enough = |seconds: &i64| (until - since) / (seconds * 1_000_000) <= STEPS;
+        let step_seconds = STEP_SECONDS.into_iter().find(is_enough).unwrap_or(STEP_SECONDS[STEP_SECONDS.len() - 1]);
+        let step = step_seconds * 1_000_000;
+        let since = since.max(until - MAX_STEPS * step).div_euclid(step) * step;
+
+        let mut db = self.store.reader().await?.snapshot().await?;
+        let lifetimes = read::lifetimes(&mut db, &(since..until)).await?;
+        let (table, time) = if step < MICROS_PER_HOUR { ("requests", "ended_at") } else { ("hourly", "hour") };
+        let select = format!(
+            "SELECT ({time} - ?) / ?, tier, {} FROM {table} WHERE {time} >= ? AND {time} < ? GROUP BY 1, 2",
+            read::sums()
+        );
+        let sum = |row: &mut Row| Ok((row.take::<usize>()?, row.take::<String>()?, Measures::read(row)?));
+        let sums = db.read(sql!(select, since, step, since, until), sum).await?;
+        db.commit().await?;
+
+        let point = |start: i64| Point { micros: start..(start + step).min(until), ..Point::default() };
+        let mut points: Vec<Point> = (since..until).step_by(step as usize).map(point).collect();
+        for (index, tier, measures) in sums {
+            points[index].measures += measures;
+            points[index].billed.0 += if tier == PER_TOKEN { measures.used_nano_usd } else { 0 };
+        }
+        for lifetime in &lifetimes {
+            let first = ((lifetime.micros.start - since).max(0) / step) as usize;
+            for point in points[first..].iter_mut().take_while(|point| point.micros.start < lifetime.micros.end) {
+                let (time, cost) = lifetime.within(point.micros.clone());
+                *point.machines.entry(lifetime.tier.clone()).or_default() += time.as_secs_f64() / point.seconds();
+                point.billed.0 += cost.0;
+            }
+        }
+        Ok(History { step_seconds, points, decisions: self.decisions(period, MAX_DECISIONS).await? })
+    }
+}
+
+impl Point {
+    fn seconds(&self) -> f64 {
+        (self.micros.end - self.micros.start) as f64 / 1e6
+    }
+}
+
+impl History {
+    /// These names are interface.
+    pub fn to_json(&self) -> Value {
+        let point = |point @ Point { micros, measures, billed, machines }: &Point| {
+            json!({
+                "at": timestamp(micros.start),
+                "seconds": point.seconds(),
+                "requests": measures.requests,
+                "failed_requests": measures.failures,
+                "input_tokens": measures.input_tokens,
+                "output_tokens": measures.output_tokens,
+                "billed_usd": billed.usd(),
+                "used_usd": NanoUsd(measures.used_nano_usd).usd(),
+                "machines": machines,
+            })
+        };
+        json!({ "step_seconds": self.step_seconds, "points": self.points.iter().map(point).collect::<Value>(), "decisions": self.decisions })
+    }
+}

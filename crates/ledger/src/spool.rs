@@ -1,0 +1,133 @@
+//! Where rows wait while a shared database is away: a small SQLite file on the gateway's own disk.
+//!
+//! A lot is deleted here only after the database has it, and writing one twice changes nothing.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::sqlite::SqliteConnectOptions;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::requests::Lot;
+use crate::sql::{Row, sql};
+use crate::store::{Migrations, Store};
+use crate::{Error, Ledger};
+
+const MIGRATIONS: Migrations = &[(
+    "spool",
+    "CREATE TABLE lots (id INTEGER PRIMARY KEY AUTOINCREMENT, requests BIGINT NOT NULL, lot BLOB NOT NULL)",
+)];
+/// Of 4 KiB, so 2 GiB: some three million requests.
+const MAX_PAGES: &str = "524288";
+/// A commit that takes longer goes to the spool instead.
+const PATIENCE: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const LOTS_PER_COMMIT: i64 = 64;
+
+/// What is on this machine's disk and not yet in the database.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Backlog {
+    /// What went wrong, until the database takes a commit again.
+    pub outage: Option<String>,
+    pub requests: u64,
+    lots: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Spool {
+    store: Store,
+    backlog: Arc<watch::Sender<Backlog>>,
+}
+
+impl Ledger {
+    /// From now on a [`crate::Recorder`]'s rows can wait in `data_dir`. Those that an earlier run left are written first.
+    pub async fn with_spool(mut self, data_dir: &Path, deployment: &str) -> Result<Self, Error> {
+        // The name keeps one database's rows out of another.
+        let path = data_dir.join(format!("{deployment}.spool"));
+        let options = SqliteConnectOptions::new().pragma("auto_vacuum", "FULL").pragma("max_page_count", MAX_PAGES);
+        let spool = Spool { store: Store::sqlite(path, options, MIGRATIONS).await?, backlog: Arc::default() };
+        while spool.forward_some(&self).await?.is_some() {}
+        self.spool = Some(spool);
+        Ok(self)
+    }
+
+    /// It never changes for a ledger with no spool.
+    pub fn backlog(&self) -> watch::Receiver<Backlog> {
+        self.spool.as_ref().map_or_else(|| watch::channel(Backlog::default()).1, |spool| spool.backlog.subscribe())
+    }
+
+    /// Completes when nothing waits in the spool.
+    pub async fn caught_up(&self) {
+        let _ = self.backlog().wait_for(|backlog| backlog.lots == 0).await;
+    }
+
+    /// Puts a lot where it outlives this process: in the database, or failing that in the spool.
+    pub(crate) async fn keep(&self, lot: &Lot) -> Result<(), Error> {
+        let Some(spool) = &self.spool else { return self.write_lot(lot).await };
+        if spool.backlog.borrow().outage.is_some() {
+            return spool.add(lot, None).await;
+        }
+        match timeout(PATIENCE, self.write_lot(lot)).await.unwrap_or(Err(Error::Silent(PATIENCE))) {
+            Ok(()) => Ok(()),
+            Err(error) => spool.add(lot, Some(error.to_string())).await,
+        }
+    }
+
+    /// Moves lots from the spool to the database, for ever.
+    pub(crate) async fn forward_spool(self) {
+        let Some(spool) = &self.spool else { return };
+        loop {
+            let _ = self.backlog().wait_for(|backlog| backlog.lots > 0).await;
+            match spool.forward_some(&self).await {
+                Ok(moved) => spool.backlog.send_modify(|backlog| {
+                    let (lots, requests) = moved.unwrap_or_default();
+                    *backlog =
+                        Backlog { outage: None, requests: backlog.requests - requests, lots: backlog.lots - lots };
+                }),
+                Err(error) => {
+                    spool.backlog.send_modify(|backlog| backlog.outage = Some(error.to_string()));
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+impl Spool {
+    async fn add(&self, lot: &Lot, new_outage: Option<String>) -> Result<(), Error> {
+        let requests = lot.rows.iter().filter(|row| row.leg == 0).count() as u64;
+        let json = serde_json::to_vec(lot).map_err(Error::Spooled)?;
+        // The connection is held until the lot is counted, so that it cannot be deleted first.
+        let mut db = self.store.writer().await?;
+        db.run(sql!("INSERT INTO lots (requests, lot) VALUES (?, ?)", requests, &json[..])).await?;
+        self.backlog.send_modify(|backlog| {
+            (backlog.lots, backlog.requests) = (backlog.lots + 1, backlog.requests + requests);
+            backlog.outage = new_outage.or(backlog.outage.take());
+        });
+        Ok(())
+    }
+
+    /// Returns how many lots and requests it moved, or `None` if there were none.
+    async fn forward_some(&self, ledger: &Ledger) -> Result<Option<(u64, u64)>, Error> {
+        let (mut merged, mut last, mut requests) = (Lot::default(), None::<i64>, 0);
+        let merge = |row: &mut Row| {
+            (last, requests) = (row.take()?, requests + row.take::<u64>()?);
+            serde_json::from_slice(&row.take::<Vec<u8>>()?).map(|lot| merged.absorb(lot)).map_err(Error::Spooled)
+        };
+        let lots = self
+            .store
+            .read(sql!("SELECT id, requests, lot FROM lots ORDER BY id LIMIT ?", LOTS_PER_COMMIT), merge)
+            .await?
+            .len();
+        let Some(last) = last else { return Ok(None) };
+        ledger.write_lot(&merged).await?;
+        self.store.change(sql!("DELETE FROM lots WHERE id <= ?", last)).await?;
+        Ok(Some((lots as u64, requests)))
+    }
+
+    pub async fn close(&self) {
+        self.store.close().await;
+    }
+}

@@ -1,0 +1,308 @@
+//! Statements that SQLite and PostgreSQL both run. Only this file and `store.rs` know which it is.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::time::Duration;
+
+use aloft_types::{HourlyRate, NanoUsd};
+use jiff::Timestamp;
+use sqlx::pool::PoolConnection;
+use sqlx::{AssertSqlSafe, Decode, Encode, Postgres, Row as _, Sqlite, Type};
+
+use crate::Error;
+
+/// For one statement on PostgreSQL, which a broken network can leave unanswered for ever.
+const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
+
+/// The text is always our own. Each `?` in it stands for the next of the values.
+pub struct Sql<'a> {
+    pub text: String,
+    pub values: Vec<Value<'a>>,
+}
+
+#[derive(Clone)]
+pub enum Value<'a> {
+    Integer(Option<i64>),
+    Text(Option<Cow<'a, str>>),
+    Bytes(&'a [u8]),
+}
+
+/// A list of [`Value`]s.
+macro_rules! values {
+    ($($value:expr),* $(,)?) => { vec![$($crate::sql::Bind::value($value)),*] };
+}
+
+macro_rules! sql {
+    ($text:expr $(, $value:expr)* $(,)?) => {
+        $crate::sql::Sql { text: $text.into(), values: $crate::sql::values![$($value),*] }
+    };
+}
+
+pub(crate) use {sql, values};
+
+impl<'a> Sql<'a> {
+    pub fn and(mut self, more: Sql<'a>) -> Self {
+        self.text += &more.text;
+        self.values.extend(more.values);
+        self
+    }
+
+    /// Appends `(?, ?), (?, ?)`.
+    pub fn rows(mut self, rows: impl IntoIterator<Item = Vec<Value<'a>>>) -> Self {
+        for (index, row) in rows.into_iter().enumerate() {
+            self.text += if index == 0 { " (?" } else { ", (?" };
+            self.text.extend(row.iter().skip(1).map(|_| ", ?"));
+            self.text += ")";
+            self.values.extend(row);
+        }
+        self
+    }
+
+    fn for_postgres(self) -> Self {
+        let mut pieces = self.text.split('?');
+        let mut text = pieces.next().unwrap_or_default().to_owned();
+        (1..).zip(pieces).for_each(|(number, piece)| _ = write!(text, "${number}{piece}"));
+        Self { text, ..self }
+    }
+
+    fn query<D: sqlx::Database>(self) -> sqlx::query::Query<'a, D, D::Arguments>
+    where
+        Option<i64>: Encode<'a, D> + Type<D>,
+        Option<Cow<'a, str>>: Encode<'a, D> + Type<D>,
+        &'a [u8]: Encode<'a, D> + Type<D>,
+    {
+        self.values.into_iter().fold(sqlx::query(AssertSqlSafe(self.text)), |query, value| match value {
+            Value::Integer(number) => query.bind(number),
+            Value::Text(text) => query.bind(text),
+            Value::Bytes(bytes) => query.bind(bytes),
+        })
+    }
+}
+
+pub enum Connection {
+    Sqlite(PoolConnection<Sqlite>),
+    Postgres(PoolConnection<Postgres>),
+}
+
+/// A connection from a pool. Dropped in the middle of anything, it is closed, which rolls back.
+pub struct Session {
+    connection: Connection,
+    is_waiting: bool,
+    in_transaction: bool,
+}
+
+impl Session {
+    pub fn new(connection: Connection) -> Self {
+        Self { connection, is_waiting: false, in_transaction: false }
+    }
+
+    /// Returns how many rows changed.
+    pub async fn run(&mut self, sql: Sql<'_>) -> Result<u64, Error> {
+        self.is_waiting = true;
+        let changed = match &mut self.connection {
+            Connection::Sqlite(db) => sql.query().execute(&mut **db).await?.rows_affected(),
+            Connection::Postgres(db) => limited(sql.for_postgres().query().execute(&mut **db)).await?.rows_affected(),
+        };
+        self.is_waiting = false;
+        Ok(changed)
+    }
+
+    pub async fn read<T>(
+        &mut self,
+        sql: Sql<'_>,
+        mut read: impl FnMut(&mut Row) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        self.is_waiting = true;
+        let rows: Vec<Fields> = match &mut self.connection {
+            Connection::Sqlite(db) => sql.query().fetch_all(&mut **db).await?.into_iter().map(Fields::Sqlite).collect(),
+            Connection::Postgres(db) => limited(sql.for_postgres().query().fetch_all(&mut **db))
+                .await?
+                .into_iter()
+                .map(Fields::Postgres)
+                .collect(),
+        };
+        self.is_waiting = false;
+        rows.into_iter().map(|fields| read(&mut Row { fields, taken: 0 })).collect()
+    }
+
+    /// The first column of the first row.
+    pub async fn value<T: Column>(&mut self, sql: Sql<'_>) -> Result<T, Error> {
+        self.read(sql, Row::take).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
+    }
+
+    /// A gateway that freezes in a transaction must not keep its successor from the same rows.
+    pub async fn begin(self) -> Result<Self, Error> {
+        self.open("BEGIN IMMEDIATE", "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'").await
+    }
+
+    /// For reading several tables as of one moment.
+    pub async fn snapshot(self) -> Result<Self, Error> {
+        self.open("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ").await
+    }
+
+    pub async fn commit(self) -> Result<(), Error> {
+        self.finish("COMMIT").await
+    }
+
+    pub async fn roll_back(self) -> Result<(), Error> {
+        self.finish("ROLLBACK").await
+    }
+
+    async fn open(mut self, sqlite: &'static str, postgres: &'static str) -> Result<Self, Error> {
+        self.in_transaction = true;
+        match &mut self.connection {
+            Connection::Sqlite(db) => _ = sqlx::query(sqlite).execute(&mut **db).await?,
+            Connection::Postgres(db) => _ = limited(sqlx::raw_sql(postgres).execute(&mut **db)).await?,
+        }
+        Ok(self)
+    }
+
+    async fn finish(mut self, statement: &'static str) -> Result<(), Error> {
+        self.run(sql!(statement)).await.map(|_| self.in_transaction = false)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        match &mut self.connection {
+            _ if !self.is_waiting && !self.in_transaction => {}
+            Connection::Sqlite(db) => db.close_on_drop(),
+            Connection::Postgres(db) => db.close_on_drop(),
+        }
+    }
+}
+
+async fn limited<T>(statement: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
+    Ok(tokio::time::timeout(STATEMENT_LIMIT, statement).await.map_err(|_| Error::Silent(STATEMENT_LIMIT))??)
+}
+
+/// Gives its columns from left to right.
+pub struct Row {
+    fields: Fields,
+    taken: usize,
+}
+
+enum Fields {
+    Sqlite(sqlx::sqlite::SqliteRow),
+    Postgres(sqlx::postgres::PgRow),
+}
+
+impl Row {
+    pub fn take<T: Column>(&mut self) -> Result<T, Error> {
+        self.taken += 1;
+        Ok(T::from_stored(match &self.fields {
+            Fields::Sqlite(row) => row.try_get(self.taken - 1)?,
+            Fields::Postgres(row) => row.try_get(self.taken - 1)?,
+        }))
+    }
+}
+
+pub trait Column {
+    type Stored: for<'r> Decode<'r, Sqlite> + for<'r> Decode<'r, Postgres> + Type<Sqlite> + Type<Postgres>;
+
+    fn from_stored(stored: Self::Stored) -> Self;
+}
+
+pub trait Bind<'a> {
+    /// PostgreSQL wants even this to have a type.
+    const NULL: Value<'a>;
+
+    fn value(self) -> Value<'a>;
+}
+
+/// Each type that is kept as a BIGINT, with the way there and the way back.
+macro_rules! integers {
+    ($($kind:ty: $there:expr, $back:expr;)*) => {$(
+        impl<'a> Bind<'a> for $kind {
+            const NULL: Value<'a> = Value::Integer(None);
+
+            fn value(self) -> Value<'a> {
+                let there: fn(Self) -> i64 = $there;
+                Value::Integer(Some(there(self)))
+            }
+        }
+
+        impl Column for $kind {
+            type Stored = i64;
+
+            fn from_stored(stored: i64) -> Self {
+                let back: fn(i64) -> Self = $back;
+                back(stored)
+            }
+        }
+    )*};
+}
+
+integers! {
+    i64: |number| number, |number| number;
+    u64: |count| count as i64, |count| count as u64;
+    usize: |count| count as i64, |count| count as usize;
+    bool: i64::from, |flag| flag != 0;
+    Timestamp: Timestamp::as_microsecond, crate::timestamp;
+    Duration: |time| time.as_micros() as i64, |micros| Duration::from_micros(micros as u64);
+    NanoUsd: |amount| amount.0 as i64, |nanos| NanoUsd(nanos as u64);
+    HourlyRate: |rate| rate.0.0 as i64, |nanos| HourlyRate(NanoUsd(nanos as u64));
+}
+
+/// PostgreSQL refuses NUL in text, and one client's must not hold up everyone's rows.
+impl<'a> Bind<'a> for Cow<'a, str> {
+    const NULL: Value<'a> = Value::Text(None);
+
+    fn value(self) -> Value<'a> {
+        Value::Text(Some(if self.contains('\0') { self.replace('\0', "\u{fffd}").into() } else { self }))
+    }
+}
+
+macro_rules! texts {
+    ($($kind:ty),*) => {$(
+        impl<'a> Bind<'a> for $kind {
+            const NULL: Value<'a> = Value::Text(None);
+
+            fn value(self) -> Value<'a> {
+                Cow::<str>::from(self).value()
+            }
+        }
+    )*};
+}
+
+texts!(&'a str, &'a String, String);
+
+impl<'a, T: Bind<'a>> Bind<'a> for Option<T> {
+    const NULL: Value<'a> = T::NULL;
+
+    fn value(self) -> Value<'a> {
+        self.map_or(T::NULL, T::value)
+    }
+}
+
+impl<'a> Bind<'a> for &'a [u8] {
+    const NULL: Value<'a> = Value::Bytes(&[]);
+
+    fn value(self) -> Value<'a> {
+        Value::Bytes(self)
+    }
+}
+
+impl Column for String {
+    type Stored = Self;
+
+    fn from_stored(stored: Self) -> Self {
+        stored
+    }
+}
+
+impl Column for Vec<u8> {
+    type Stored = Self;
+
+    fn from_stored(stored: Self) -> Self {
+        stored
+    }
+}
+
+impl<T: Column> Column for Option<T> {
+    type Stored = Option<T::Stored>;
+
+    fn from_stored(stored: Self::Stored) -> Self {
+        stored.map(T::from_stored)
+    }
+}

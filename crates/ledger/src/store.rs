@@ -1,0 +1,187 @@
+//! Opening a database, and keeping its connections.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{Connection as _, PgConnection, PgPool, SqlSafeStr, SqlitePool};
+use tokio::time::timeout;
+
+use crate::Error;
+use crate::sql::{Connection, Row, Session, Sql, sql};
+
+/// Each is a name and its SQL, in order. A released one is never edited: its checksum is in users' databases.
+pub type Migrations = &'static [(&'static str, &'static str)];
+
+const READERS: u32 = 4;
+/// For SQLite's lock, or for a connection to PostgreSQL.
+const WAIT: Duration = Duration::from_secs(5);
+/// Fewer are not worth waking the disk for.
+const WRITES_PER_CHECKPOINT: usize = 32;
+/// Of 4 KiB. The log starts over when a checkpoint has all of it, so one this long has had no quiet moment.
+const LONG_LOG_PAGES: i64 = 32_768;
+/// Past this a commit folds in the log by itself, and waits for the disk.
+const MAX_LOG_PAGES: &str = "65536";
+
+#[derive(Clone)]
+pub struct Store {
+    readers: Pool,
+    /// One connection. SQLite's own lock is not fair, so an upload could keep requests' rows waiting; and a connection
+    /// loses its cache whenever another writes. On PostgreSQL it keeps two commits from deadlocking.
+    writer: Pool,
+    file: Option<Arc<File>>,
+}
+
+#[derive(Clone)]
+pub enum Pool {
+    Sqlite(SqlitePool),
+    Postgres(PgPool),
+}
+
+struct File {
+    path: PathBuf,
+    inode: Option<u64>,
+    /// Since the latest checkpoint.
+    writes: AtomicUsize,
+}
+
+impl Store {
+    /// A commit survives the death of the process without waiting for the disk. A power cut can lose the latest
+    /// commits, but does not damage the file.
+    pub async fn sqlite(path: PathBuf, options: SqliteConnectOptions, migrations: Migrations) -> Result<Self, Error> {
+        let options = options
+            .filename(&path)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Normal)
+            .pragma("wal_autocheckpoint", MAX_LOG_PAGES)
+            .busy_timeout(WAIT);
+        let of_size = |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
+        let readers = of_size(READERS).connect_with(options.clone()).await?;
+        migrator(migrations).run(&readers).await?;
+        let file = File { inode: inode(&path), path, writes: AtomicUsize::new(0) };
+        let writer = Pool::Sqlite(of_size(1).connect_lazy_with(options));
+        Ok(Self { readers: Pool::Sqlite(readers), writer, file: Some(file.into()) })
+    }
+
+    pub async fn postgres(url: &str, migrations: Migrations) -> Result<Self, Error> {
+        let mut options: PgConnectOptions = url.parse()?;
+        if options.get_application_name().is_none() {
+            options = options.application_name("aloft");
+        }
+        // A pool would try again until its time was up, and then not say what was wrong.
+        let mut first =
+            timeout(WAIT, PgConnection::connect_with(&options)).await.map_err(|_| Error::Silent(WAIT))??;
+        migrator(migrations).run(&mut first).await?;
+        first.close().await?;
+        Ok(Self { readers: Pool::postgres(&options, READERS), writer: Pool::postgres(&options, 1), file: None })
+    }
+
+    /// A connection that no report or commit can keep waiting. `None` for a database that is not shared.
+    pub fn private_line(&self) -> Option<Pool> {
+        if let Pool::Postgres(pool) = &self.readers { Some(Pool::postgres(&pool.connect_options(), 1)) } else { None }
+    }
+
+    pub async fn reader(&self) -> Result<Session, Error> {
+        self.readers.session().await
+    }
+
+    pub async fn writer(&self) -> Result<Session, Error> {
+        if let Some(File { path, inode: own, writes }) = self.file.as_deref() {
+            // SQLite would go on writing to a deleted file without complaint.
+            if inode(path) != *own {
+                return Err(Error::Replaced(path.clone()));
+            }
+            writes.fetch_add(1, Ordering::Relaxed);
+        }
+        self.writer.session().await
+    }
+
+    pub async fn read<T>(&self, sql: Sql<'_>, read: impl FnMut(&mut Row) -> Result<T, Error>) -> Result<Vec<T>, Error> {
+        self.reader().await?.read(sql, read).await
+    }
+
+    /// Returns whether any row changed.
+    pub async fn change(&self, sql: Sql<'_>) -> Result<bool, Error> {
+        Ok(self.writer().await?.run(sql).await? > 0)
+    }
+
+    /// Repeats a statement that deletes a few rows, until it finds none. Other writers get turns in between.
+    pub async fn delete_all<'a>(&self, statement: impl Fn() -> Sql<'a>) -> Result<(), Error> {
+        while self.change(statement()).await? {}
+        Ok(())
+    }
+
+    /// Folds SQLite's log into its file, beside the commits. Only a long log holds them up, for what came meanwhile.
+    pub async fn checkpoint(&self) -> Result<(), Error> {
+        if let Some(file) =
+            self.file.as_ref().filter(|file| file.writes.load(Ordering::Relaxed) >= WRITES_PER_CHECKPOINT)
+        {
+            file.writes.store(0, Ordering::Relaxed);
+            if self.readers.fold_log().await? > LONG_LOG_PAGES {
+                self.readers.fold_log().await?;
+                self.writer.fold_log().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves no write-ahead log.
+    pub async fn close(&self) {
+        self.writer.close().await;
+        self.readers.close().await;
+    }
+}
+
+impl Pool {
+    fn postgres(options: &PgConnectOptions, connections: u32) -> Self {
+        let pool = PgPoolOptions::new().max_connections(connections).acquire_timeout(WAIT);
+        Self::Postgres(pool.connect_lazy_with(options.clone()))
+    }
+
+    pub async fn session(&self) -> Result<Session, Error> {
+        Ok(Session::new(match self {
+            Self::Sqlite(pool) => Connection::Sqlite(pool.acquire().await?),
+            Self::Postgres(pool) => Connection::Postgres(pool.acquire().await.map_err(|error| match error {
+                sqlx::Error::PoolTimedOut => Error::Silent(WAIT),
+                error => error.into(),
+            })?),
+        }))
+    }
+
+    /// Returns how many pages the log had.
+    async fn fold_log(&self) -> Result<i64, Error> {
+        let pass = sql!("PRAGMA wal_checkpoint(PASSIVE)");
+        let pages = self.session().await?.read(pass, |row| row.take::<bool>().and_then(|_| row.take())).await?;
+        Ok(pages.first().copied().unwrap_or(0))
+    }
+
+    async fn close(&self) {
+        match self {
+            Self::Sqlite(pool) => pool.close().await,
+            Self::Postgres(pool) => _ = timeout(WAIT, pool.close()).await,
+        }
+    }
+}
+
+impl From<MigrateError> for Error {
+    fn from(error: MigrateError) -> Self {
+        if matches!(error, MigrateError::VersionMissing(_)) { Self::TooNew } else { Self::Database(error.into()) }
+    }
+}
+
+fn migrator(migrations: Migrations) -> Migrator {
+    let migration = |(version, &(name, sql)): (i64, &(&'static str, &'static str))| {
+        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    };
+    Migrator::with_migrations((1..).zip(migrations).map(migration).collect())
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|file| file.ino())
+}

@@ -1,0 +1,69 @@
+//! What only a shared database has: the lease, and the spool.
+
+use aloft_ledger::{Attachments, Claim, Lease, Ledger, Recorder, StoredResponse, Tenure};
+use aloft_testkit::postgres::Postgres;
+use jiff::Timestamp;
+use tempfile::TempDir;
+
+use crate::{HOUR, machine, report, row};
+
+async fn win(mut lease: Lease) -> Tenure {
+    loop {
+        if let Ok(Claim::Won(tenure)) = lease.claim().await {
+            return tenure;
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn one_of_many_rivals_gets_the_lease_each_time_that_it_is_given_up() {
+    let server = Postgres::start();
+    let (ledger, mut rivals) = (Ledger::connect(&server.url()).await.unwrap(), tokio::task::JoinSet::new());
+    (0..6).for_each(|name| _ = rivals.spawn(win(ledger.lease(name.to_string(), None).unwrap())));
+    for term in 1..=6 {
+        let tenure = rivals.join_next().await.unwrap().unwrap();
+        let mut onlooker = ledger.lease("onlooker".into(), None).unwrap();
+        while !matches!(onlooker.claim().await.unwrap(), Claim::Held) {}
+        assert!(tenure.term() == Some(term) && tenure.is_sure() && rivals.try_join_next().is_none());
+        tenure.give_up().await;
+        assert!(!tenure.is_sure());
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn rows_wait_on_disk_through_an_outage_and_a_restart() {
+    let (server, folder, now) = (Postgres::start(), TempDir::new().unwrap(), Timestamp::now());
+    let open = async || Ledger::connect(&server.url()).await.unwrap().with_spool(folder.path(), "d").await.unwrap();
+    let (ledger, machine) = (open().await, machine("a", 1.0, now));
+    let recorder = Recorder::start(ledger.clone(), HOUR);
+    let record = async |ids: std::ops::Range<u32>| {
+        for id in ids {
+            let response = Some(StoredResponse { id: id.to_string(), input: "[]".into(), response: "{}".into() });
+            recorder
+                .record_with(vec![row(id, &machine, "w", now, 1)], Attachments { response, line: None })
+                .await
+                .unwrap();
+        }
+    };
+    let recorded =
+        async |ledger: &Ledger| report(ledger, "workload", now - HOUR, now + HOUR).await.all_requests().used().0;
+
+    record(0..10).await;
+    server.stop();
+    record(10..200).await;
+    assert!(ledger.backlog().borrow().requests == 190 && recorder.failure().borrow().is_none());
+    server.resume();
+    record(200..210).await;
+    ledger.caught_up().await;
+    assert_eq!(recorded(&ledger).await, 210);
+
+    server.stop();
+    record(210..220).await;
+    assert!(recorder.close().await);
+    ledger.close().await;
+    server.resume();
+    let ledger = open().await;
+    assert!(recorded(&ledger).await == 220 && ledger.response("w", "219", now - HOUR).await.unwrap().is_some());
+}

@@ -1,0 +1,169 @@
+//! `[server]`, and the tables that say where else the gateway sends things.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use crate::Problem;
+use crate::sections::Section;
+use crate::source::resolve_path;
+use crate::table::Table;
+use crate::values::{address, boolean, bytes, count, fraction, http_url, origins, string, variable};
+
+pub const SERVER: Section = Section {
+    header: "[server]",
+    keys: &[
+        "listen",
+        "data_dir",
+        "database",
+        "database_env",
+        "tls",
+        "require_keys",
+        "allow_unauthenticated",
+        "max_body",
+        "max_connections",
+        "cors_origins",
+    ],
+};
+pub const TLS: Section = Section { header: "[server.tls]", keys: &["certificate", "key"] };
+pub const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
+pub const TRACING: Section = Section { header: "[tracing]", keys: &["otlp_url", "sample"] };
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Server {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    /// PostgreSQL, in place of the ledger in `data_dir`.
+    pub database: Option<SecretUrl>,
+    pub tls: Option<Tls>,
+    /// Refuse every request until there is a key.
+    pub require_keys: bool,
+    pub allow_unauthenticated: bool,
+    pub max_body_bytes: u64,
+    pub max_connections: usize,
+    /// Sites whose pages may call the API, in lower case, or `*` for any.
+    pub cors_origins: Vec<String>,
+}
+
+/// Two PEM files.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Tracing {
+    /// With its path.
+    pub otlp_url: String,
+    /// Of the requests that come with no `traceparent`.
+    pub sample: f64,
+}
+
+/// A URL that may hold a password, and so may be kept in the environment.
+#[derive(Debug, Clone, PartialEq)]
+pub enum SecretUrl {
+    Given(String),
+    FromEnvironment { key: String, variable: String, schemes: [&'static str; 2] },
+}
+
+impl SecretUrl {
+    pub fn reveal(&self) -> Result<String, Problem> {
+        match self {
+            Self::Given(url) => Ok(url.clone()),
+            Self::FromEnvironment { key, variable, schemes } => {
+                let url = std::env::var(variable).ok().and_then(|url| with_scheme(url.trim(), *schemes).ok());
+                url.ok_or_else(|| {
+                    Problem::new(format!(
+                        "`{key}` names the variable {variable}, which does not hold a {} URL",
+                        schemes[0]
+                    ))
+                })
+            }
+        }
+    }
+
+    /// Reads `key`, or `key_env`.
+    fn read(table: &Table<'_>, key: &str, schemes: [&'static str; 2]) -> Result<Option<Self>, Problem> {
+        let (given, other_key) = (table.get(key, |value| with_scheme(&string(value)?, schemes))?, format!("{key}_env"));
+        let named = table.get(&other_key, |value| match given {
+            None => Ok(Self::FromEnvironment { key: other_key.clone(), variable: variable(value)?, schemes }),
+            Some(_) => Err(Problem::new(format!("cannot stand beside `{key}`")).hint("keep one of them")),
+        })?;
+        Ok(named.or(given.map(Self::Given)))
+    }
+}
+
+fn with_scheme(url: &str, schemes: [&str; 2]) -> Result<String, Problem> {
+    let is_known = schemes.iter().any(|scheme| url.starts_with(scheme));
+    is_known.then(|| url.into()).ok_or_else(|| Problem::new(format!("must start with {}", schemes.join(" or "))))
+}
+
+pub fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
+    SERVER.check(table)?;
+    let default = Server::default();
+    let max_body = table.get("max_body", |value| match bytes(value)? {
+        size @ 1024..=0x4000_0000 => Ok(size),
+        _ => Err(Problem::new("must be from 1 KiB to 1 GiB")),
+    })?;
+    let require_keys = table.get("require_keys", boolean)?.unwrap_or(default.require_keys);
+    let allow_unauthenticated = table.get("allow_unauthenticated", |value| match boolean(value)? {
+        true if require_keys => Err(Problem::new("cannot stand beside `require_keys`").hint("keep one of them")),
+        allowed => Ok(allowed),
+    })?;
+    Ok(Server {
+        listen: table.get("listen", address)?.unwrap_or(default.listen),
+        data_dir: table.get("data_dir", string)?.map_or(base.join(default.data_dir), |dir| resolve_path(&dir, base)),
+        database: SecretUrl::read(table, "database", ["postgres://", "postgresql://"])?,
+        tls: tls(table, base)?,
+        require_keys,
+        allow_unauthenticated: allow_unauthenticated.unwrap_or(default.allow_unauthenticated),
+        max_body_bytes: max_body.unwrap_or(default.max_body_bytes),
+        max_connections: table.get("max_connections", count(1..=1_000_000))?.unwrap_or(default.max_connections),
+        cors_origins: table.get("cors_origins", origins)?.unwrap_or(default.cors_origins),
+    })
+}
+
+fn tls(server: &Table<'_>, base: &Path) -> Result<Option<Tls>, Problem> {
+    let Some(entry) = server.entry("tls") else { return Ok(None) };
+    let table = entry.table("server.tls")?;
+    TLS.check(&table)?;
+    let path = |key: &str| {
+        let hint = "write it like: tls = { certificate = \"cert.pem\", key = \"key.pem\" }";
+        let path = table.get(key, string)?.ok_or_else(|| entry.problem(format!("`tls` has no `{key}`")).hint(hint));
+        path.map(|path| resolve_path(&path, base))
+    };
+    Ok(Some(Tls { certificate: path("certificate")?, key: path("key")? }))
+}
+
+pub fn webhook(table: &Table<'_>) -> Result<Option<SecretUrl>, Problem> {
+    NOTIFICATIONS.check(table)?;
+    SecretUrl::read(table, "webhook_url", ["https://", "http://"])
+}
+
+/// A URL with no path gets OTLP's usual one.
+pub fn tracing(table: &Table<'_>) -> Result<Option<Tracing>, Problem> {
+    TRACING.check(table)?;
+    let url =
+        table.get("otlp_url", http_url)?.map(|url| if url.matches('/').count() > 2 { url } else { url + "/v1/traces" });
+    let sample = table.get("sample", |value| match url {
+        Some(_) => fraction(value),
+        None => Err(Problem::new("does nothing by itself").hint("add: otlp_url = \"http://127.0.0.1:4318\"")),
+    })?;
+    Ok(url.map(|otlp_url| Tracing { otlp_url, sample: sample.unwrap_or(1.0) }))
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 8080).into(),
+            data_dir: ".aloft".into(),
+            database: None,
+            tls: None,
+            require_keys: false,
+            allow_unauthenticated: false,
+            max_body_bytes: 4 << 20,
+            max_connections: 10_000,
+            cors_origins: Vec::new(),
+        }
+    }
+}

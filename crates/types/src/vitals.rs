@@ -1,0 +1,63 @@
+//! What a worker says of how it is doing.
+
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Named;
+
+/// Sent at most once a second while a worker is busy, and whenever it comes to rest.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Vitals {
+    /// Since the last of these.
+    pub activity: Activity,
+    /// For each version of a model, the pages that sequences hold now.
+    pub kv_pages: Vec<(String, usize)>,
+}
+
+/// Sums over some steps.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    pub steps: u64,
+    pub sequences: u64,
+    pub reading: Duration,
+    pub writing: Duration,
+    /// The same time again, by each step's [`Limit`].
+    pub limited: [Duration; 4],
+    pub preemptions: u64,
+}
+
+/// What kept a step from doing more.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Limit {
+    /// Most of its time went on reading the weights, so more sequences would have been almost free.
+    Bandwidth,
+    Compute,
+    /// Sequences waited because the batch had all that it may.
+    Seats,
+    /// Sequences waited for pages.
+    KvCache,
+}
+
+impl Named for Limit {
+    const ALL: &[Self] = &[Self::Bandwidth, Self::Compute, Self::Seats, Self::KvCache];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Bandwidth => "bandwidth",
+            Self::Compute => "compute",
+            Self::Seats => "seats",
+            Self::KvCache => "kv_cache",
+        }
+    }
+}
+
+impl AddAssign for Activity {
+    fn add_assign(&mut self, other: Self) {
+        (self.steps, self.sequences) = (self.steps + other.steps, self.sequences + other.sequences);
+        (self.reading, self.writing) = (self.reading + other.reading, self.writing + other.writing);
+        self.limited.iter_mut().zip(other.limited).for_each(|(own, more)| *own += more);
+        self.preemptions += other.preemptions;
+    }
+}

@@ -1,0 +1,70 @@
+image:
+  # Build it from docker/Dockerfile, and push it where your cluster can pull it.
+  repository: aloft
+  tag: ""                       # default: the chart's appVersion
+  pullSecrets: []
+
+# The chart writes [server], [fleet] and [pools]. This is the rest of models.toml. Gateways follow edits to it.
+registry: |
+  [models.chat]
+  source = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# More keys for [server] and [fleet], such as max_hourly_usd.
+server: {}
+fleet: {}
+
+# Each is a pool of worker pods. Beside the three keys below, it takes those of [pools.NAME].
+#   pod:              laid over the spec of the chart's own worker pod, for selectors, tolerations and volumes
+#   container:        laid over its one container, for the image and the resources
+#   pending_timeout:  how long a pod may wait for a node
+# Set a pool to null to remove it. examples/spot-gpus.yaml has pools of GPUs.
+pools:
+  cpu:
+    tier: reserved
+    hourly_usd: 0.10            # an example: put in what one pod's share of its node costs
+    max_machines: 2
+    memory: 2 GiB
+    container:
+      resources:
+        limits: { cpu: "2", memory: 3Gi }
+
+gateway:
+  # More than one needs `database`. One is active and Ready; the others stand by, and are not Ready.
+  replicas: 1
+  resources:
+    requests: { cpu: 500m, memory: 512Mi }
+    limits: { memory: 2Gi }
+  # For the ledger; or with `database`, for the rows that wait while it is away.
+  storage: { size: 10Gi, className: "" }
+  env: []
+  nodeSelector: {}
+  tolerations: []
+
+# A Secret with the PostgreSQL URL. Without one, the ledger is SQLite on the gateway's volume.
+database:
+  secret: ""
+  key: url
+
+# A Secret with `admin-key` and `metrics-key`. Without one, the chart makes its own at install, and keeps it.
+# Tools that only render the chart, such as Argo CD, need one of yours.
+keysSecret: ""
+
+# A Secret with `token`, for gated models.
+huggingFaceSecret: ""
+
+# A kubernetes.io/tls Secret with `ca.crt`, whose certificate names the Service as NAME.NAMESPACE.svc.
+tlsSecret: ""
+
+service:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+
+serviceAccount:
+  # For an IAM role, if the registry also has ec2 pools.
+  annotations: {}
+
+# For the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
