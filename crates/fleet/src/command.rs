@@ -162,9 +162,9 @@ impl Provider for Command {
         })
     }
 
-    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<(), String>> {
+    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<bool, String>> {
         Box::pin(async move {
-            self.run("terminate", &self.programs.terminate, json!({ "instance": instance })).await.map(drop)
+            self.run("terminate", &self.programs.terminate, json!({ "instance": instance })).await.map(|_| false)
         })
     }
 

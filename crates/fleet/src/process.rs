@@ -91,8 +91,8 @@ impl Provider for Process {
         Box::pin(self.survey(None))
     }
 
-    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<(), String>> {
-        Box::pin(async { self.survey(Some(instance.into())).await.map(drop) })
+    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<bool, String>> {
+        Box::pin(async { self.survey(Some(instance.into())).await.map(|_| false) })
     }
 
     fn habits(&self) -> Habits {

@@ -36,8 +36,9 @@ pub trait Provider: Send + Sync {
     /// Every machine of this deployment and pool that may cost money, and no other.
     fn list(&self) -> BoxFuture<'_, Result<Vec<Instance>, String>>;
 
-    /// One that is already gone is no error.
-    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<(), String>>;
+    /// One that is already gone is no error. True if the provider says that it knew the machine, which then cannot
+    /// turn up late in a list.
+    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<bool, String>>;
 
     fn habits(&self) -> Habits;
 }

@@ -130,10 +130,15 @@ impl Tenancy {
         let (mut instance, mut pause, mut was_refused) = (self.now().instance, END_PAUSES[0], false);
         for attempt in 1.. {
             self.supplier.right_to_end().await;
-            let refusal = match &instance {
-                Some(instance) => self.supplier.provider().terminate(instance).await.err(),
-                None => None,
+            let outcome = match &instance {
+                Some(instance) => self.supplier.provider().terminate(instance).await,
+                None => Ok(false),
             };
+            if outcome == Ok(true) {
+                self.unlisted_until = Instant::now();
+                self.meter = self.meter.take().or_else(|| Some(self.supplier.recorder.meter(self.now().bill)));
+            }
+            let refusal = outcome.err();
             let listing = self.supplier.lister.fresh().await;
             let problem = match self.find_in(&listing).await {
                 Ok(None) if listing.began_at >= self.unlisted_until => return,

@@ -241,11 +241,11 @@ impl Provider for Ec2 {
     }
 
     /// One at a time, since one bad id fails a whole call.
-    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<(), String>> {
+    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<bool, String>> {
         Box::pin(async move {
             match self.api.call::<IgnoredAny>(&Form::new("TerminateInstances").list("InstanceId", [instance])).await {
                 Err(fault) if !fault.is("InvalidInstanceID.NotFound") => Err(fault.to_string()),
-                _ => Ok(()),
+                outcome => Ok(outcome.is_ok()),
             }
         })
     }

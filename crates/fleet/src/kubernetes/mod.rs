@@ -152,7 +152,7 @@ impl Provider for Kubernetes {
         Box::pin(async { self.ask(every_page).await.map_err(|fault| fault.problem) })
     }
 
-    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<(), String>> {
+    fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<bool, String>> {
         Box::pin(async {
             if self
                 .delete(instance, DeleteParams::default())
@@ -161,7 +161,7 @@ impl Provider for Kubernetes {
             {
                 self.delete(instance, DeleteParams::default().grace_period(0)).await?;
             }
-            Ok(())
+            Ok(false)
         })
     }
 
