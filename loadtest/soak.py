@@ -37,6 +37,7 @@ batch_sequences = {SEATS}
 max_queue = {2 * SEATS}
 [pools.local]
 hourly_usd = 0.10
+threads = 1
 """
 
 
