@@ -1,22 +1,44 @@
-# One image for gateways and workers. From the repository's root:
+# One image for gateways and workers, and one for workers on GPUs. From the repository's root:
 #
-#   docker build -f docker/Dockerfile -t aloft .
+#   docker build -f docker/Dockerfile -t aloft:0.1.0 .
+#   docker build -f docker/Dockerfile -t aloft:0.1.0-cuda --build-arg DEVICE=cuda .
 
-ARG BUILDER=docker.io/library/rust:1.95-bookworm
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG DEVICE=cpu
+ARG RUST=docker.io/library/rust:1.95-bookworm
+ARG DEBIAN=docker.io/library/debian:bookworm-slim
+ARG CUDA_TOOLKIT=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
+ARG CUDA_RUNTIME=docker.io/nvidia/cuda:13.0.1-runtime-ubuntu24.04
 # The stage that has /aloft. Name an image here to package a binary that is built already.
-ARG BINARY=build
+ARG BINARY=build-$DEVICE
 
-FROM $BUILDER AS build
+FROM $RUST AS rust
+
+FROM rust AS build-cpu
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/var/cache/cargo \
     CARGO_TARGET_DIR=/var/cache/cargo cargo build --release --locked --package aloft \
     && cp /var/cache/cargo/release/aloft /aloft
 
+FROM $CUDA_TOOLKIT AS build-cuda
+# The oldest card that candle's own kernels are to run on. A T4 needs 75.
+ARG CUDA_COMPUTE_CAP=80
+ENV RUSTUP_HOME=/usr/local/rustup CARGO_HOME=/usr/local/cargo PATH=/usr/local/cargo/bin:$PATH
+COPY --from=rust /usr/local/rustup /usr/local/rustup
+COPY --from=rust /usr/local/cargo /usr/local/cargo
+RUN apt-get update && apt-get install --yes --no-install-recommends build-essential ca-certificates
+WORKDIR /source
+COPY . .
+RUN --mount=type=cache,target=/var/cache/cargo-cuda \
+    CARGO_TARGET_DIR=/var/cache/cargo-cuda cargo build --release --locked --package aloft --features cuda \
+    && cp /var/cache/cargo-cuda/release/aloft /aloft
+
 FROM $BINARY AS binary
 
-FROM $BASE
+FROM $DEBIAN AS base-cpu
+FROM $CUDA_RUNTIME AS base-cuda
+
+FROM base-$DEVICE
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 aloft && useradd --uid 10001 --gid 10001 --create-home --home-dir /var/lib/aloft aloft
 COPY --from=binary /aloft /usr/local/bin/aloft

@@ -32,11 +32,8 @@ def test_the_image_answers_a_chat_request_as_a_plain_user(buildah, tmp_path):
         container = output(*buildah, "from", "scratch").strip()
         output(*buildah, "copy", container, source, target)
         output(*buildah, "commit", "--rm", container, name)
-    arguments = [
-        "--build-arg=BASE=localhost/base",
-        "--build-arg=BINARY=localhost/binary",
-        "--build-arg=BUILDER=localhost/base",
-    ]
+    arguments = [f"--build-arg={name}=localhost/base" for name in ["RUST", "DEBIAN", "CUDA_TOOLKIT", "CUDA_RUNTIME"]]
+    arguments.append("--build-arg=BINARY=localhost/binary")
     output(
         *buildah,
         "build",

@@ -86,6 +86,7 @@ def test_the_fleet_grows_survives_preemption_shrinks_and_is_adopted(cluster, tmp
             reason = wait_until(lambda: decided(tmp_path, "end"))[-1]
             assert "no capacity" in reason and "didn't match Pod's node affinity/selector" in reason
             assert [pool["pool"] for pool in report(tmp_path, "cost")["pools"]] == ["baseline"]
+            wait_until(lambda: [one["hourly_usd"] for one in report(tmp_path, "audit")["machines"]] == [0.80, 0])
 
             cluster.add_node("cheap", gpus=2, labels=SPOT_NODE)
             first = spot_pod(tmp_path)
@@ -133,6 +134,31 @@ def test_a_pod_on_a_node_that_has_vanished_is_replaced_and_removed(cluster, tmp_
         cluster.add_node("another", gpus=1, labels=SPOT_NODE)
         spot_pod(tmp_path, other_than=first)
         assert first not in cluster.pods()
+
+
+def test_values_reach_the_workers_pods():
+    cache = {"name": "models", "persistentVolumeClaim": {"claimName": "cache"}}
+    values = {
+        "image": {"repository": "example/aloft", "tag": 20261225},
+        "pools": {"spot": {"pod": {"volumes": [cache]}}},
+    }
+    command = [
+        "helm",
+        "template",
+        CHART,
+        "--values",
+        EXAMPLE,
+        "--values",
+        "-",
+        "--show-only",
+        "templates/registry.yaml",
+    ]
+    files = yaml.safe_load(output(*command, input=json.dumps(values)))["data"]
+    pod = yaml.safe_load(files["spot.yaml"])["spec"]
+    assert pod["containers"][0]["image"] == "example/aloft:20261225-cuda"
+    assert [volume for volume in pod["volumes"] if volume["name"] != "tmp"] == [cache]
+    clash = subprocess.run(command, input="server: { listen: x }", capture_output=True, text=True)
+    assert "the chart sets `listen` itself" in clash.stderr
 
 
 def test_the_chart_lints_and_its_pods_and_its_account_are_confined(cluster):

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use aloft_fleet::Condition;
 use aloft_gateway::{Finding, audit_json};
 use aloft_ledger::{Machine, Rental};
 use aloft_registry::Registry;
@@ -49,7 +50,9 @@ async fn ask_providers(registry: &Registry) -> Result<Value> {
                     let (id, tier) = (listed.machine, pool.tier.name().into());
                     let unknown =
                         Machine { id, pool: pool.name.clone(), tier, rate: listed.rate.or(pool.rate), started_at: now };
-                    orphan(known.unwrap_or(unknown), Some(listed.instance))
+                    let machine = known.unwrap_or(unknown);
+                    let rate = if matches!(listed.condition, Condition::Unplaced(_)) { None } else { machine.rate };
+                    orphan(Machine { rate, ..machine }, Some(listed.instance))
                 }));
             }
             Err(problem) => problems.push(format!("The pool `{}` cannot be listed: {problem}", pool.name)),

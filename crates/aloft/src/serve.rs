@@ -141,6 +141,9 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
     let mut tenure = Tenure::default();
     if let Some(lease) = cluster::lease(&ledger, Some(reachable(address)))? {
         announce()?;
+        if crate::variable("ALOFT_ADMIN_KEY").is_none() {
+            tracing::warn!("ALOFT_ADMIN_KEY is not set, so a standby that takes over will have another admin key");
+        }
         let waiting = cluster::stand_by(lease, || _ = tokio::spawn(startup::rehearse(registry.clone())));
         tenure = tokio::select! { tenure = waiting => tenure, () = signals.next() => return Ok(()), () = &mut serving => return Ok(()) };
         // The file may have been edited meanwhile. If it is bad now, the last good one serves.

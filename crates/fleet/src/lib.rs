@@ -10,6 +10,6 @@ mod reconciler;
 mod rental;
 mod sizing;
 
-pub use provider::{Instance, Site, check, list};
+pub use provider::{Condition, Instance, Site, check, list};
 pub use reconciler::{News, Reconciler};
 pub use sizing::{Fits, Sizing};

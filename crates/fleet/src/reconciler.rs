@@ -3,7 +3,7 @@
 //! Each rental is a task of its own (see `rental.rs`), and each pool has one that lists. A listed machine
 //! that no rental answers for is an orphan, and becomes a rental that is ending.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -80,6 +80,8 @@ pub(crate) struct Supplier {
     pub recorder: Recorder,
     /// By machine, as each one's task has it now.
     pub rentals: Mutex<HashMap<String, watch::Sender<Rental>>>,
+    /// The machines that are waiting for hardware.
+    pub unplaced: Mutex<HashSet<String>>,
     closing: watch::Receiver<bool>,
     news: UnboundedSender<News>,
 }
@@ -146,6 +148,11 @@ impl Reconciler {
     pub fn end(&self, machine: &str) -> bool {
         let end = |rental: &watch::Sender<Rental>| rental.send_modify(|rental| rental.ending = true);
         self.suppliers.lock().values().any(|supplier| supplier.rentals.lock().get(machine).map(end).is_some())
+    }
+
+    /// Such a machine costs nothing yet.
+    pub fn is_unplaced(&self, machine: &str) -> bool {
+        self.suppliers.lock().values().any(|supplier| supplier.unplaced.lock().contains(machine))
     }
 
     pub fn strays(&self) -> Vec<Rental> {
@@ -222,6 +229,7 @@ impl Reconciler {
             ledger: self.ledger.clone(),
             recorder: self.recorder.clone(),
             rentals: Mutex::default(),
+            unplaced: Mutex::default(),
             news: self.news.clone(),
             closing: self.closing.subscribe(),
         });

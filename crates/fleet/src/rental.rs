@@ -56,6 +56,7 @@ impl Tenancy {
         // If this fails, the next gateway finds that the machine is gone.
         let _ = self.supplier.ledger.close_rental(&id).await;
         self.supplier.rentals.lock().remove(&id);
+        self.supplier.unplaced.lock().remove(&id);
         self.supplier.tell(News::Gone(id));
     }
 
@@ -177,10 +178,12 @@ impl Tenancy {
 
     /// Starts the bill of a machine that has hardware, and a new one whenever its price changes.
     async fn bill(&mut self, Instance { condition, rate, .. }: &Instance) {
+        let Rental { machine, bill, instance, .. } = self.now();
         if matches!(condition, Condition::Unplaced(_)) {
+            self.supplier.unplaced.lock().insert(machine.id);
             return;
         }
-        let Rental { machine, bill, instance, .. } = self.now();
+        self.supplier.unplaced.lock().remove(&machine.id);
         let new_price = rate.filter(|&rate| Some(rate) != bill.rate && self.supplier.site.tenure.is_sure());
         // The first price that is heard of holds from the launch.
         let is_first = self.meter.is_none() && instance.is_none() && bill == machine;

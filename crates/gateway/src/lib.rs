@@ -117,6 +117,9 @@ impl Gateway {
         gateway.spawn_task(Self::report_batches);
         gateway.spawn_task(Self::sweep);
         gateway.spawn_task(Self::count_costs);
+        if gateway.tenure.term().is_some() {
+            gateway.spawn_task(async |gateway| gateway.accounts.follow_ledger().await);
+        }
         Ok(gateway)
     }
 

@@ -24,7 +24,7 @@ export function element(name, ...children) {
  * @param {string} otherwise what to say if there are none
  */
 export function fill(id, children, otherwise) {
-  byId(id).replaceChildren(...(children.length > 0 ? children : [element("p.empty", otherwise)]));
+  byId(id).replaceChildren(...(children.length > 0 ? children : [element("p.empty", ...prose(otherwise))]));
 }
 
 /**
@@ -32,6 +32,12 @@ export function fill(id, children, otherwise) {
  * @param {string} text
  */
 export const name = (text) => Object.assign(element(".name", text), { title: text });
+
+/**
+ * The gateway's messages set names off with backticks.
+ * @param {string} message
+ */
+export const prose = (message) => message.split("`").map((part, index) => (index % 2 === 1 ? element("code", part) : part));
 
 /**
  * @param {HTMLElement} target

@@ -1,6 +1,6 @@
 // The machines: what was decided, and how each worker is doing.
 
-import { bar, byId, chip, element, fill, legend, name } from "./dom.js";
+import { bar, byId, chip, element, fill, legend, name, prose } from "./dom.js";
 import { TIER_TONES, bytes, clock, dollars, percent, plural } from "./format.js";
 
 /** @import { Activity, Decision, Memory, Status, Worker } from "./api.js" */
@@ -23,7 +23,7 @@ export function showDecisions(decisions) {
     element(
       "li",
       element(".pair", chip(action, ACTION_TONES[action] ?? "quiet"), name(subject), element("time.quiet", clock(at, 0))),
-      element("p.quiet", reason),
+      element("p.quiet", ...prose(reason)),
     );
   fill("decisions", decisions.map(item), "Nothing was decided in this period.");
 }
@@ -66,7 +66,7 @@ function workerCard({ id, tier, state, device, models, hourly_usd, memory, memor
 export function showWorkers({ workers, models }) {
   const total = (/** @type {"running" | "queued"} */ field) => models.reduce((sum, model) => sum + model[field], 0);
   byId("summary").textContent = `${plural(workers.length, "worker")} · ${total("running")} running · ${total("queued")} queued`;
-  const rest = workers.length > MAX_WORKERS ? [element("p.empty", `And ${workers.length - MAX_WORKERS} more, which \`aloft status\` lists.`)] : [];
+  const rest = workers.length > MAX_WORKERS ? [element("p.empty", ...prose(`And ${workers.length - MAX_WORKERS} more, which \`aloft status\` lists.`))] : [];
   fill("workers", [...workers.slice(0, MAX_WORKERS).map(workerCard), ...rest], "There are no workers.");
 }
 

@@ -2,7 +2,7 @@
 
 import { Refused, read, session } from "./api.js";
 import { showHistory } from "./charts.js";
-import { byId, element, tabs } from "./dom.js";
+import { byId, element, prose, tabs } from "./dom.js";
 import { problemsIn, showDecisions, showWorkers } from "./fleet.js";
 import { offerModels, offerWorkloads } from "./playground.js";
 import { GROUPINGS, showBreakdown, showBudgets, showFigures, showPools } from "./spend.js";
@@ -28,7 +28,7 @@ function askForKey(refusal) {
 /** @param {string[]} problems */
 function showProblems(problems) {
   [byId("dashboard").hidden, byId("sign-in").hidden] = [false, true];
-  byId("problems").replaceChildren(...problems.map((problem) => element("p", problem)));
+  byId("problems").replaceChildren(...problems.map((problem) => element("p", ...prose(problem))));
 }
 
 async function refresh() {
@@ -41,6 +41,8 @@ async function refresh() {
     showProblems(problemsIn(status));
     showWorkers(status);
     offerModels(status);
+    // With no figures to keep on show, there would only be empty frames.
+    document.body.classList.toggle("no-ledger", status.ledger.outage !== null && !byId("figures").hasChildNodes());
     if (status.ledger.outage === null) {
       const paths = [`cost?since=${since}&by=${by}`, `history?since=${since}`, "workloads"];
       const [cost, history, { workloads }] = await Promise.all(paths.map(read));

@@ -1,6 +1,6 @@
 // The money: totals, pools, who spent it, and budgets.
 
-import { bar, byId, chip, element, fill, name } from "./dom.js";
+import { bar, byId, chip, element, fill, name, prose } from "./dom.js";
 import { TIER_TONES, count, dollars, percent, plural } from "./format.js";
 
 /** @import { Cost, Row, Status, Workload } from "./api.js" */
@@ -19,11 +19,12 @@ export const GROUPINGS = { "workload,owner": "Workload", owner: "Owner", model: 
 export function showFigures(cost, status) {
   const saved = cost.response_cache_saved_usd + cost.prefix_cache_saved_usd;
   const cap = status.max_hourly_usd === null ? `${dollars(status.hourly_usd * HOURS_IN_A_MONTH)} a month` : `limit ${dollars(status.max_hourly_usd)}`;
+  const unpadded = cost.used_usd_per_million_tokens === null ? "no tokens yet" : `${dollars(cost.used_usd_per_million_tokens)} with no idle time`;
   const figures = [
     ["Billed", dollars(cost.billed_usd), `${plural(cost.requests, "request")}, ${plural(cost.input_tokens + cost.output_tokens, "token")}`],
     ["Used", dollars(cost.used_usd), `${percent(cost.utilization)} utilization`],
     ["Idle", dollars(cost.idle_usd), `${dollars(cost.unallocated_usd)} unallocated`],
-    ["Per million tokens", dollars(cost.usd_per_million_tokens), `${dollars(cost.used_usd_per_million_tokens)} with no idle time`],
+    ["Per million tokens", dollars(cost.usd_per_million_tokens), unpadded],
     ["Saved by caches", dollars(saved), `${dollars(cost.prefix_cache_saved_usd)} on prefixes`],
     ["An hour, now", dollars(status.hourly_usd), cap],
   ];
@@ -67,7 +68,7 @@ export function showBreakdown({ rows }, grouping) {
   const titles = [Reflect.get(GROUPINGS, grouping), "Requests", "Tokens", "Per million", "Used", "With idle", ""];
   const note = rows.length > MAX_ROWS ? [`The dearest ${MAX_ROWS} of ${rows.length}. \`aloft cost\` lists them all.`] : [];
   const notes = (rows.length === 0 ? ["No request ended in this period."] : note).map((text) =>
-    element("tr", Object.assign(element("td", element("p.empty", text)), { colSpan: titles.length })),
+    element("tr", Object.assign(element("td", element("p.empty", ...prose(text))), { colSpan: titles.length })),
   );
   byId("breakdown").replaceChildren(
     element("thead", element("tr", ...titles.map((title) => element("th", title)))),

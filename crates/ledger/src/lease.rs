@@ -71,7 +71,8 @@ impl Lease {
         }
         let look = async {
             let state = |row: &mut Row| Ok((row.take::<Option<String>>()?, row.take::<u64>()?, row.take()?));
-            self.line.session().await?.read(sql!("SELECT holder, term, beat FROM lease"), state).await
+            // This lock holds up nobody, but fails on a read-only connection, over which no lease could be renewed or won.
+            self.line.session().await?.read(sql!("SELECT holder, term, beat FROM lease FOR KEY SHARE"), state).await
         };
         let (holder, term, beat) = promptly(look).await?.pop().ok_or(sqlx::Error::RowNotFound)?;
         let still = watched.filter(|(before, _)| *before == beat).map_or(0, |(_, still)| still + 1);

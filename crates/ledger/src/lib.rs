@@ -48,8 +48,10 @@ const MIGRATIONS: Migrations = &[
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}{hint}", hint = if .0.to_string().contains("disk I/O") { "; is the disk full?" } else { "" })]
+    #[error("{}", describe(.0))]
     Database(sqlx::Error),
+    #[error("its encoding is {0}, which cannot hold every name and tag; create the database with ENCODING 'UTF8'")]
+    Encoding(String),
     #[error("the database did not answer within {0:?}")]
     Silent(Duration),
     #[error("its file, {}, has been deleted or replaced; restart the gateway", .0.display())]
@@ -60,6 +62,20 @@ pub enum Error {
     Spooled(serde_json::Error),
     #[error("the file {0} was deleted while it was in use")]
     FileGone(String),
+}
+
+impl Error {
+    /// PostgreSQL is there, and will never take these values: SQLSTATE's data, constraint and limit classes.
+    fn is_refusal(&self) -> bool {
+        let Self::Database(sqlx::Error::Database(error)) = self else { return false };
+        error.code().is_some_and(|code| code.len() == 5 && ["22", "23", "54"].contains(&&code[..2]))
+    }
+}
+
+fn describe(error: &sqlx::Error) -> String {
+    // In whole, it would end with a line number in PostgreSQL's own source.
+    let text = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
+    if text.contains("disk I/O") { text + "; is the disk full?" } else { text }
 }
 
 impl From<sqlx::Error> for Error {

@@ -1,6 +1,7 @@
 //! Where rows wait while a shared database is away: a small SQLite file on the gateway's own disk.
 //!
-//! A lot is deleted here only after the database has it, and writing one twice changes nothing.
+//! A lot is deleted here only after the database has it, and writing one twice changes nothing. One that the
+//! database refuses is set aside until the next start, so that it holds up no other.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::{Error, Ledger};
 
 const MIGRATIONS: Migrations = &[(
     "spool",
-    "CREATE TABLE lots (id INTEGER PRIMARY KEY AUTOINCREMENT, requests BIGINT NOT NULL, lot BLOB NOT NULL)",
+    "CREATE TABLE lots (id INTEGER PRIMARY KEY AUTOINCREMENT, requests BIGINT NOT NULL, lot BLOB NOT NULL, refusal TEXT)",
 )];
 /// Of 4 KiB, so 2 GiB: some three million requests.
 const MAX_PAGES: &str = "524288";
@@ -48,6 +49,7 @@ impl Ledger {
         let path = data_dir.join(format!("{deployment}.spool"));
         let options = SqliteConnectOptions::new().pragma("auto_vacuum", "FULL").pragma("max_page_count", MAX_PAGES);
         let spool = Spool { store: Store::sqlite(path, options, MIGRATIONS).await?, backlog: Arc::default() };
+        spool.store.change(sql!("UPDATE lots SET refusal = NULL")).await?;
         while spool.forward_some(&self).await?.is_some() {}
         self.spool = Some(spool);
         Ok(self)
@@ -71,7 +73,7 @@ impl Ledger {
         }
         match timeout(PATIENCE, self.write_lot(lot)).await.unwrap_or(Err(Error::Silent(PATIENCE))) {
             Ok(()) => Ok(()),
-            Err(error) => spool.add(lot, Some(error.to_string())).await,
+            Err(error) => spool.add(lot, (!error.is_refusal()).then(|| error.to_string())).await,
         }
     }
 
@@ -109,21 +111,32 @@ impl Spool {
         Ok(())
     }
 
-    /// Returns how many lots and requests it moved, or `None` if there were none.
+    /// Returns how many lots and requests no longer wait, or `None` if there were none.
     async fn forward_some(&self, ledger: &Ledger) -> Result<Option<(u64, u64)>, Error> {
+        match self.forward(ledger, LOTS_PER_COMMIT).await {
+            Err(error) if error.is_refusal() => self.forward(ledger, 1).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn forward(&self, ledger: &Ledger, most: i64) -> Result<Option<(u64, u64)>, Error> {
         let (mut merged, mut last, mut requests) = (Lot::default(), None::<i64>, 0);
         let merge = |row: &mut Row| {
             (last, requests) = (row.take()?, requests + row.take::<u64>()?);
             serde_json::from_slice(&row.take::<Vec<u8>>()?).map(|lot| merged.absorb(lot)).map_err(Error::Spooled)
         };
-        let lots = self
-            .store
-            .read(sql!("SELECT id, requests, lot FROM lots ORDER BY id LIMIT ?", LOTS_PER_COMMIT), merge)
-            .await?
-            .len();
+        let oldest = sql!("SELECT id, requests, lot FROM lots WHERE refusal IS NULL ORDER BY id LIMIT ?", most);
+        let lots = self.store.read(oldest, merge).await?.len();
         let Some(last) = last else { return Ok(None) };
-        ledger.write_lot(&merged).await?;
-        self.store.change(sql!("DELETE FROM lots WHERE id <= ?", last)).await?;
+        let done = match ledger.write_lot(&merged).await {
+            Ok(()) => sql!("DELETE FROM lots WHERE id <= ? AND refusal IS NULL", last),
+            Err(error) if error.is_refusal() && lots == 1 => {
+                tracing::error!(%error, requests, "the database refused some rows; they are kept, and tried again at the next start");
+                sql!("UPDATE lots SET refusal = ? WHERE id = ?", error.to_string(), last)
+            }
+            Err(error) => return Err(error),
+        };
+        self.store.change(done).await?;
         Ok(Some((lots as u64, requests)))
     }
 

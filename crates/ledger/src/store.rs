@@ -77,6 +77,10 @@ impl Store {
         // A pool would try again until its time was up, and then not say what was wrong.
         let mut first =
             timeout(WAIT, PgConnection::connect_with(&options)).await.map_err(|_| Error::Silent(WAIT))??;
+        let encoding: String = sqlx::query_scalar("SHOW server_encoding").fetch_one(&mut first).await?;
+        if encoding != "UTF8" {
+            return Err(Error::Encoding(encoding));
+        }
         migrator(migrations).run(&mut first).await?;
         first.close().await?;
         Ok(Self { readers: Pool::postgres(&options, READERS), writer: Pool::postgres(&options, 1), file: None })

@@ -94,6 +94,13 @@ impl Account {
         standing.alert().filter(|&alert| Some(alert) > before)
     }
 
+    /// The ledger can be ahead of this account, when another gateway has handed in rows late.
+    pub fn catch_up(&mut self, now: Timestamp, recorded: &Standing) -> Option<Alert> {
+        let standing = self.standing(now).filter(|standing| standing.period == recorded.period)?;
+        let missed = NanoUsd(recorded.spent.0.saturating_sub(standing.spent.0));
+        self.settle(now, Reservation::default(), 0, missed)
+    }
+
     /// The budget in the period that holds `now`.
     pub fn standing(&mut self, now: Timestamp) -> Option<&mut Standing> {
         self.standing.as_mut().map(|standing| standing.roll_over(now))

@@ -142,7 +142,7 @@ fn pods(pool: &Entry<'_>, table: &Table<'_>, base: &Path) -> Result<Pods, Proble
 
 fn ec2(pool: &Entry<'_>, table: &Table<'_>) -> Result<Ec2, Problem> {
     let list = |key, prefix, example| table.get(key, identifiers(prefix, example)).map(Option::unwrap_or_default);
-    let region = table.get("region", identifier("", "us-east-1"))?;
+    let region = table.get("region", region)?;
     let types = table.get("instance_types", instance_types)?;
     let ec2 = Ec2 {
         region: region.ok_or_else(|| lacks(pool, "ec2", "region", "\"us-east-1\""))?,
@@ -155,7 +155,7 @@ fn ec2(pool: &Entry<'_>, table: &Table<'_>) -> Result<Ec2, Problem> {
         instance_profile: table.get("instance_profile", string)?,
         tags: table.get("tags", tags)?.unwrap_or_default(),
         setup: table.get("setup", script)?,
-        command: table.get("command", script)?.unwrap_or("aloft".into()),
+        command: table.get("command", start_command)?.unwrap_or("aloft".into()),
         endpoint: table.get("endpoint", http_url)?,
         metadata_url: table.get("metadata_url", http_url)?.unwrap_or(METADATA_URL.into()),
         timeout: table.get("timeout", duration)?.unwrap_or(EC2_TIMEOUT),
@@ -170,6 +170,24 @@ fn ec2(pool: &Entry<'_>, table: &Table<'_>) -> Result<Ec2, Problem> {
             Err(zones.problem(format!("the zone {zone} is not in {}", ec2.region)))
         }
         _ => Ok(ec2),
+    }
+}
+
+fn region(value: &DeValue<'_>) -> Result<String, Problem> {
+    match identifier("", "us-east-1")(value)? {
+        name if name.ends_with(|last: char| last.is_ascii_digit()) => Ok(name),
+        name => {
+            Err(Problem::new(format!("cannot be {name:?}")).hint("write it like \"us-east-1\"; a zone goes in `zones`"))
+        }
+    }
+}
+
+fn start_command(value: &DeValue<'_>) -> Result<String, Problem> {
+    match script(value)? {
+        line if line.contains("aloft worker") => {
+            Err(Problem::new("must end before `worker`").hint("aloft adds `worker --join …` to it"))
+        }
+        line => Ok(line),
     }
 }
 

@@ -71,12 +71,10 @@ impl SecretUrl {
         match self {
             Self::Given(url) => Ok(url.clone()),
             Self::FromEnvironment { key, variable, schemes } => {
-                let url = std::env::var(variable).ok().and_then(|url| with_scheme(url.trim(), *schemes).ok());
-                url.ok_or_else(|| {
-                    Problem::new(format!(
-                        "`{key}` names the variable {variable}, which does not hold a {} URL",
-                        schemes[0]
-                    ))
+                let url = std::env::var(variable).unwrap_or_default();
+                check_url(url.trim(), *schemes).map_err(|problem| Problem {
+                    message: format!("`{key}` names the variable {variable}, whose URL {}", problem.message),
+                    ..problem
                 })
             }
         }
@@ -84,7 +82,7 @@ impl SecretUrl {
 
     /// Reads `key`, or `key_env`.
     fn read(table: &Table<'_>, key: &str, schemes: [&'static str; 2]) -> Result<Option<Self>, Problem> {
-        let (given, other_key) = (table.get(key, |value| with_scheme(&string(value)?, schemes))?, format!("{key}_env"));
+        let (given, other_key) = (table.get(key, |value| check_url(&string(value)?, schemes))?, format!("{key}_env"));
         let named = table.get(&other_key, |value| match given {
             None => Ok(Self::FromEnvironment { key: other_key.clone(), variable: variable(value)?, schemes }),
             Some(_) => Err(Problem::new(format!("cannot stand beside `{key}`")).hint("keep one of them")),
@@ -93,9 +91,21 @@ impl SecretUrl {
     }
 }
 
-fn with_scheme(url: &str, schemes: [&str; 2]) -> Result<String, Problem> {
-    let is_known = schemes.iter().any(|scheme| url.starts_with(scheme));
-    is_known.then(|| url.into()).ok_or_else(|| Problem::new(format!("must start with {}", schemes.join(" or "))))
+fn check_url(url: &str, schemes: [&str; 2]) -> Result<String, Problem> {
+    let rest = schemes.iter().find_map(|scheme| url.strip_prefix(scheme));
+    let rest = rest.ok_or_else(|| Problem::new(format!("must start with {}", schemes.join(" or "))))?;
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let (credentials, host) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let has_bad_port =
+        host.rsplit_once(':').is_some_and(|(_, port)| !port.ends_with(']') && port.parse::<u16>().is_err());
+    if host.contains(',') {
+        Err(Problem::new("must name one host"))
+    } else if path.contains('@') && (has_bad_port || credentials.contains(':')) {
+        // Part of the password would be looked up as a host.
+        Err(Problem::new("has a password that needs escapes").hint("write / as %2F, ? as %3F, # as %23 and @ as %40"))
+    } else {
+        Ok(url.into())
+    }
 }
 
 pub fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {

@@ -38,6 +38,10 @@ impl Postgres {
         format!("postgres://aloft@127.0.0.1:{}/postgres", self.port)
     }
 
+    pub fn execute(&self, statement: &str) {
+        assert!(self.run("psql", &["--no-psqlrc", "--command", statement, &self.url()]));
+    }
+
     /// As in a crash.
     pub fn stop(&self) -> bool {
         self.run("pg_ctl", &["stop", "--mode=immediate"])

@@ -1,5 +1,6 @@
 image:
   # Build it from docker/Dockerfile, and push it where your cluster can pull it.
+  # Pools with `device: cuda` use this tag with -cuda after it: build that with DEVICE=cuda.
   repository: aloft
   tag: ""                       # default: the chart's appVersion
   pullSecrets: []
@@ -14,7 +15,8 @@ server: {}
 fleet: {}
 
 # Each is a pool of worker pods. Beside the three keys below, it takes those of [pools.NAME].
-#   pod:              laid over the spec of the chart's own worker pod, for selectors, tolerations and volumes
+#   pod:              laid over the spec of the chart's own worker pod, for selectors, tolerations and volumes;
+#                     a volume named `models` replaces the empty one that downloads go to
 #   container:        laid over its one container, for the image and the resources
 #   pending_timeout:  how long a pod may wait for a node
 # Set a pool to null to remove it. examples/spot-gpus.yaml has pools of GPUs.

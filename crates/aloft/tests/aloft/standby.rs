@@ -38,7 +38,7 @@ impl Cluster {
             [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|free| free.local_addr().unwrap());
         let project = project(&format!(
             "[server]\ndatabase = 'postgres://aloft@127.0.0.1/postgres'\n[fleet]\njoin_url = ['{}', '{}']\n[models.m]\nsource = '.'\n\
-             [pools.cloud]\nhourly_usd = 3600\nthreads = 1\n{}",
+             [workloads.default]\nbudget = {{ usd = 1e6, per = 'month' }}\n[pools.cloud]\nhourly_usd = 3600\nthreads = 1\n{}",
             addresses[0],
             addresses[1],
             cloud.provider()
@@ -206,6 +206,10 @@ fn a_gateway_that_is_cut_off_from_the_database_steps_down_and_hands_in_its_rows_
     cluster.run(0, cluster.database.port);
     cluster.await_role(0, "standby");
     cluster.check_books(&answers);
+
+    let admin = |path| cluster.client(1).with_key(ADMIN_KEY).get(path).ok();
+    let used = admin("/admin/cost?until=2999-01-01")["used_usd"].take();
+    eventually(|| (admin("/admin/workloads")["workloads"][0]["budget"]["spent_usd"] == used).then_some(()));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Value, json};
 
 use super::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
@@ -11,6 +11,9 @@ use crate::provider::Order;
 const TOKEN_VARIABLE: &str = "ALOFT_JOIN_TOKEN";
 /// Past `max_lifetime`, so that the worker and the gateway each get to end it first.
 const DEADLINE_SLACK_SECONDS: u64 = 60;
+const POD_KEYS: &str = "apiVersion kind metadata spec status";
+const METADATA_KEYS: &str = "labels annotations name generateName namespace uid resourceVersion generation \
+    creationTimestamp ownerReferences finalizers managedFields";
 
 /// It stays JSON, so that fields which are newer than this program reach the cluster.
 pub struct Template {
@@ -27,12 +30,24 @@ impl Template {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        let document: Value =
-            serde_saphyr::from_str(text).map_err(|error| format!("is not one YAML document: {error}"))?;
+        // As kubectl does, for `defaultMode: 0440`.
+        let options = serde_saphyr::options! { legacy_octal_numbers: true };
+        let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(text, options)
+            .map_err(|error| format!("is not YAML: {error}"))?;
+        let documents: Vec<_> = documents.iter().filter(|document| !document.is_null()).collect();
+        let [document] = documents[..] else {
+            return Err(format!("has {} documents, and must have one", documents.len()));
+        };
         // A Deployment's or a Job's template will do, and so will a PodTemplate's.
         let places = ["/spec/template", "/template", ""].into_iter().filter_map(|place| document.pointer(place));
         let pod =
             places.into_iter().find(|pod| pod["spec"]["containers"].is_array()).ok_or("has no `spec.containers`")?;
+        // The API server judges `spec`. It would never see a selector that slipped out of there.
+        if let Some(key) = stranger(pod, POD_KEYS) {
+            return Err(format!("has `{key}` beside the pod's `spec`; should it be inside?"));
+        } else if let Some(key) = stranger(&pod["metadata"], METADATA_KEYS) {
+            return Err(format!("has `{key}` in the pod's `metadata`, which is not a field of that"));
+        }
         let metadata = json!({ "labels": pod["metadata"]["labels"], "annotations": pod["metadata"]["annotations"] });
         let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod["spec"] });
 
@@ -40,9 +55,12 @@ impl Template {
         let containers = typed.spec.map(|spec| spec.containers).unwrap_or_default();
         let worker = containers.iter().position(|container| container.name == "worker" || containers.len() == 1);
         let worker = worker.ok_or("must have one container, or one that is named `worker`")?;
-        if containers[worker].image.is_none() {
+        let Container { image, command, args, .. } = &containers[worker];
+        if image.is_none() {
             return Err("names no `image` for the worker".into());
-        } else if containers[worker].args.iter().flatten().next().is_some_and(|first| !first.starts_with('-')) {
+        } else if command.iter().flatten().any(|word| word == "worker" || word.contains("aloft worker")) {
+            return Err("must not have `worker` in its `command`: aloft adds `worker --join …` to that".into());
+        } else if args.iter().flatten().next().is_some_and(|first| !first.starts_with('-')) {
             return Err("may have only options in the worker's `args`: aloft puts `worker --join …` before them".into());
         }
         Ok(Self { pod, worker })
@@ -72,5 +90,33 @@ impl Template {
         // Why a worker failed is then in its pod's status, where the gateway can read it.
         worker["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
         self.pod
+    }
+}
+
+/// The first key of `object` that is not among the words of `known`.
+fn stranger<'a>(object: &'a Value, known: &str) -> Option<&'a String> {
+    object.as_object()?.keys().find(|&key| !known.split(' ').any(|word| word == key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Template;
+
+    #[test]
+    fn what_kubectl_takes_is_taken_and_what_would_be_lost_is_refused() {
+        let pod = |worker: &str, rest: &str| {
+            Template::parse(&format!("spec:\n  containers: [{{ name: a, image: b, {worker} }}]\n{rest}\n"))
+        };
+        let taken = pod("command: [tini, --, aloft]", "  volumes: [{ name: v, secret: { defaultMode: 0440 } }]\n---");
+        assert_eq!(taken.unwrap().pod["spec"]["volumes"][0]["secret"]["defaultMode"], 0o440);
+        for (worker, rest, problem) in [
+            ("", "nodeSelector: { spot: 'true' }", "`nodeSelector` beside"),
+            ("", "metadata: { lables: {} }", "`lables` in"),
+            ("", "---\nkind: Service", "2 documents"),
+            ("command: [sh, -c, aloft worker]", "", "`command`"),
+            ("args: [worker]", "", "`args`"),
+        ] {
+            assert!(pod(worker, rest).err().unwrap().contains(problem), "{problem}");
+        }
     }
 }

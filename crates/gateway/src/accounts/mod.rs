@@ -5,6 +5,7 @@ mod tenant;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_ledger::{Holder, Key, Ledger};
 use aloft_policy::Standing;
@@ -17,7 +18,9 @@ pub use tenant::Tenant;
 
 use crate::Notifier;
 
-/// Keys and spending are read from the ledger once, so only one of these may be open on it at a time.
+const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Keys are read from the ledger once, so only one of these may be open on it at a time.
 pub struct Accounts {
     ledger: Ledger,
     notifier: Notifier,
@@ -74,6 +77,17 @@ impl Accounts {
         let manual = registry.pools.iter().filter(|pool| pool.provider == Provider::Manual);
         *self.manual_pools.write() = manual.map(|pool| pool.name.clone()).collect();
         Ok(())
+    }
+
+    /// Adds to budgets what earlier gateways on a shared ledger write to it late.
+    pub(crate) async fn follow_ledger(&self) {
+        loop {
+            tokio::time::sleep(CATCH_UP_INTERVAL).await;
+            let tenants: Vec<_> = self.tenants.read().values().cloned().collect();
+            for tenant in tenants {
+                tenant.catch_up(&self.ledger).await;
+            }
+        }
     }
 
     /// A budget may have been added or lowered since the last run, and so be spent with no line crossed.

@@ -67,6 +67,14 @@ impl Tenant {
         }
     }
 
+    pub(super) async fn catch_up(&self, ledger: &Ledger) {
+        let Ok(Some(recorded)) = read_standing(&self.workload, ledger).await else { return };
+        let alert = self.account.lock().catch_up(Timestamp::now(), &recorded);
+        if alert.is_some() {
+            self.announce_standing();
+        }
+    }
+
     /// Tells the owner if the budget is nearly or wholly spent.
     pub(super) fn announce_standing(&self) {
         let Some((alert, standing)) = self.standing().and_then(|standing| Some((standing.alert()?, standing))) else {

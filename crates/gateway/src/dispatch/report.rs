@@ -94,10 +94,12 @@ impl Dispatcher {
         let is_worker = |machine: &&Machine| !matches!(machine.state, MachineState::Away { .. } | MachineState::Ending);
         let (workers, departing): (Vec<_>, Vec<_>) = oldest_first(&state).into_iter().partition(is_worker);
         let listed = |machines: Vec<&Machine>| {
-            machines.into_iter().map(|machine| worker_json(&state, machine)).collect::<Value>()
+            machines.into_iter().map(|machine| worker_json(&state, machine, self.rate_now(machine))).collect::<Value>()
         };
+        let hourly =
+            NanoUsd(state.fleet.machines().filter_map(|machine| self.rate_now(machine)).map(|rate| rate.0.0).sum());
         json!({
-            "hourly_usd": state.fleet.hourly_cost().usd(),
+            "hourly_usd": hourly.usd(),
             "max_hourly_usd": state.layout.settings.max_rate.map(HourlyRate::usd),
             "models": models.map(model).collect::<Value>(),
             "pools": state.layout.pools.iter().enumerate().filter(is_current).map(pool).collect::<Value>(),
@@ -146,7 +148,7 @@ impl Dispatcher {
             let (id, unused) = (&machine.contract.id, since(machine.used_at, now));
             let threshold = IDLE_AFTER.min(state.layout.pools[machine.contract.pool].idle_timeout);
             Finding {
-                machine: state.billed(&machine.contract),
+                machine: Billed { rate: self.rate_now(machine), ..state.billed(&machine.contract) },
                 instance: state.instances.get(id).cloned(),
                 state: state_name(machine),
                 idle_for: (machine.state == MachineState::Ready && machine.sequences() == 0 && unused >= threshold)
@@ -164,6 +166,10 @@ impl Dispatcher {
         oldest_first(&state).into_iter().map(finding).chain(self.reconciler.strays().into_iter().map(stray)).collect()
     }
 
+    fn rate_now(&self, Machine { contract, .. }: &Machine) -> Option<HourlyRate> {
+        contract.rate.map(|rate| if self.reconciler.is_unplaced(&contract.id) { HourlyRate(NanoUsd(0)) } else { rate })
+    }
+
     fn problems(&self) -> Vec<String> {
         let problem = |pool: &Pool| {
             Some(format!("The pool `{}` cannot be listed: {}", pool.name, self.reconciler.problem(&pool.name)?))
@@ -172,7 +178,7 @@ impl Dispatcher {
     }
 }
 
-fn worker_json(state: &State, machine: &Machine) -> Value {
+fn worker_json(state: &State, machine: &Machine, rate: Option<HourlyRate>) -> Value {
     let contract = &machine.contract;
     let link = state.links.get(&contract.id);
     let hello = link.map(|link| &link.host.hello);
@@ -183,7 +189,7 @@ fn worker_json(state: &State, machine: &Machine) -> Value {
         "tier": contract.tier.name(),
         "state": state_name(machine),
         "instance": state.instances.get(&contract.id),
-        "hourly_usd": contract.rate.map(HourlyRate::usd),
+        "hourly_usd": rate.map(HourlyRate::usd),
         "started_at": format!("{:.0}", contract.started_at),
         "device": hello.map(|hello| &hello.device),
         "kernels": hello.map(|hello| hello.kernels.name()),

@@ -67,3 +67,44 @@ async fn rows_wait_on_disk_through_an_outage_and_a_restart() {
     let ledger = open().await;
     assert!(recorded(&ledger).await == 220 && ledger.response("w", "219", now - HOUR).await.unwrap().is_some());
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_row_that_the_database_refuses_holds_up_no_other_and_is_not_lost() {
+    let (server, folder, now) = (Postgres::start(), TempDir::new().unwrap(), Timestamp::now());
+    let open = async || Ledger::connect(&server.url()).await.unwrap().with_spool(folder.path(), "d").await.unwrap();
+    let recorded =
+        async |ledger: Ledger| report(&ledger, "workload", now - HOUR, now + HOUR).await.all_requests().used().0;
+    let (ledger, machine) = (open().await, machine("a", 1.0, now));
+    let recorder = Recorder::start(ledger.clone(), HOUR);
+    server.execute("ALTER TABLE requests ADD CONSTRAINT fussy CHECK (id NOT IN ('2', '7'))");
+    for id in 0..10 {
+        if id == 5 {
+            server.stop();
+        }
+        recorder.record_with(vec![row(id, &machine, "w", now, 1)], Attachments::default()).await.unwrap();
+    }
+    server.resume();
+    ledger.caught_up().await;
+    assert!(recorder.close().await);
+    assert_eq!([recorded(ledger).await, recorded(open().await).await], [8, 8]);
+    server.execute("ALTER TABLE requests DROP CONSTRAINT fussy");
+    assert_eq!(recorded(open().await).await, 10);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_database_that_will_not_do_is_refused_in_plain_words() {
+    let server = Postgres::start();
+    let problem =
+        async |name| Ledger::connect(&format!("{}?dbname={name}", server.url())).await.err().unwrap().to_string();
+    server.execute("CREATE DATABASE latin ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0");
+    assert!(problem("latin").await.starts_with("its encoding is LATIN1"));
+    assert_eq!(problem("absent").await, "database \"absent\" does not exist");
+
+    let ledger = Ledger::connect(&server.url()).await.unwrap();
+    let _holder = win(ledger.lease("first".into(), None).unwrap()).await;
+    server.execute("ALTER DATABASE postgres SET default_transaction_read_only = on");
+    let look = ledger.lease("second".into(), None).unwrap().claim().await;
+    assert!(look.err().unwrap().to_string().contains("read-only"));
+}

@@ -182,7 +182,7 @@ impl Fleet {
     }
 
     /// What every machine together costs an hour, those that are booting or ending included.
-    pub fn hourly_cost(&self) -> NanoUsd {
+    fn hourly_cost(&self) -> NanoUsd {
         NanoUsd(self.machines().filter_map(|machine| machine.contract.rate).map(|rate| rate.0.0).sum())
     }
 

@@ -15,10 +15,10 @@ pools:
   baseline:
     tier: reserved
     hourly_usd: 0.80
+    device: cuda
     min_machines: 1
     max_machines: 1
     container: &gpu
-      image: aloft:cuda
       resources:
         limits: { nvidia.com/gpu: 1, memory: 14Gi }
     pod:
@@ -27,6 +27,7 @@ pools:
   spot:
     tier: spot
     hourly_usd: 0.35
+    device: cuda
     max_machines: 8
     max_lifetime: 12h
     container: *gpu

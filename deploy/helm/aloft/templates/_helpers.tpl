@@ -2,8 +2,9 @@
 {{ ternary .Release.Name (printf "%s-aloft" .Release.Name) (contains "aloft" .Release.Name) | trunc 44 | trimSuffix "-" }}
 {{- end }}
 
+{{/* toJson keeps a tag that YAML took for a number from becoming 2.0261225e+07. */}}
 {{- define "aloft.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"" }}
 {{- end }}
 
 {{- define "aloft.keys" -}}
@@ -54,16 +55,23 @@ securityContext:
 {{/* JSON's strings, numbers and lists are TOML's too. */}}
 {{- define "aloft.toml" -}}
 {{- range $key, $value := . }}
+{{- if has $key (list "listen" "data_dir" "require_keys" "database" "database_env" "tls" "provider") }}
+{{- fail (printf "the chart sets `%s` itself; see values.yaml" $key) }}
+{{- end }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}
 {{- end }}
 
-{{/* Lays `over` on `base`. Lists are joined, so that one more volume or variable loses none of the chart's. */}}
+{{/* Lays `over` on `base`. Lists are joined, and an item replaces the chart's own of the same name. */}}
 {{- define "aloft.overlay" -}}
 {{- $merged := mergeOverwrite (deepCopy .base) (deepCopy (.over | default dict)) }}
-{{- range $key, $value := .over }}
-{{- if and (kindIs "slice" $value) (get $.base $key) }}
-{{- $_ := set $merged $key (concat (get $.base $key) $value) }}
+{{- range $key, $items := .over }}
+{{- if and (kindIs "slice" $items) (get $.base $key) }}
+{{- $names := list }}
+{{- range $items }}{{ $names = append $names .name }}{{ end }}
+{{- $kept := list }}
+{{- range get $.base $key }}{{ if not (has .name $names) }}{{ $kept = append $kept . }}{{ end }}{{ end }}
+{{- $_ := set $merged $key (concat $kept $items) }}
 {{- end }}
 {{- end }}
 {{- toYaml $merged }}

@@ -1,6 +1,6 @@
 {{- define "aloft.workerContainer" -}}
 name: worker
-image: {{ include "aloft.image" . | quote }}
+image: {{ print (include "aloft.image" .) (.cuda | ternary "-cuda" "") | quote }}
 {{ include "aloft.containerSecurity" . }}
 env:
   - { name: ALOFT_HEALTH_FILE, value: /tmp/aloft-health }
@@ -33,7 +33,8 @@ volumes:
 
 {{/* The pod template of one pool. */}}
 {{- define "aloft.workerPod" -}}
-{{- $container := include "aloft.overlay" (dict "base" (include "aloft.workerContainer" .root | fromYaml) "over" .pool.container) | fromYaml }}
+{{- $context := dict "Values" .root.Values "Chart" .root.Chart "cuda" (hasPrefix "cuda" (.pool.device | default "")) }}
+{{- $container := include "aloft.overlay" (dict "base" (include "aloft.workerContainer" $context | fromYaml) "over" .pool.container) | fromYaml }}
 {{- $spec := set (include "aloft.workerSpec" .root | fromYaml) "containers" (list $container) -}}
 metadata:
   labels:
