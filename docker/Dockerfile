@@ -2,6 +2,8 @@
 #
 #   docker build -f docker/Dockerfile -t aloft:0.1.0 .
 #   docker build -f docker/Dockerfile -t aloft:0.1.0-cuda --build-arg DEVICE=cuda .
+#
+# Debian 12's buildah skips a stage that only a default names: give it DEVICE=cpu and BINARY=build-cpu, or their cuda forms.
 
 ARG DEVICE=cpu
 ARG RUST=docker.io/library/rust:1.95-bookworm

@@ -33,7 +33,7 @@ def test_the_image_answers_a_chat_request_as_a_plain_user(buildah, tmp_path):
         output(*buildah, "copy", container, source, target)
         output(*buildah, "commit", "--rm", container, name)
     arguments = [f"--build-arg={name}=localhost/base" for name in ["RUST", "DEBIAN", "CUDA_TOOLKIT", "CUDA_RUNTIME"]]
-    arguments.append("--build-arg=BINARY=localhost/binary")
+    arguments += ["--build-arg=DEVICE=cpu", "--build-arg=BINARY=localhost/binary"]
     output(
         *buildah,
         "build",

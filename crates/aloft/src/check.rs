@@ -4,14 +4,14 @@ use std::path::Path;
 
 use aloft_checkpoint::{Allotment, Hub, Misfit};
 use aloft_fleet::Sizing;
-use aloft_models::Compute;
 use aloft_registry::{Model, Price, Registry, Split, Upstream};
 use aloft_types::model::PAGE_TOKENS;
-use aloft_types::{HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
+use aloft_types::{HourlyRate, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
+use crate::machine::kernels;
 use crate::serve::check_exposure;
 use crate::{Config, block_on, output, startup};
 
@@ -58,12 +58,6 @@ fn fits<'a>(registry: &'a Registry, sizing: &Sizing, model: usize) -> Vec<(&'a P
             (pool, pool.hardware.memory_bytes.and_then(|memory| sizing.on(pool, memory, &[]).swap_remove(model)))
         })
         .collect()
-}
-
-/// What `auto` comes to, where the machine is this one.
-fn kernels(pool: &Pool) -> Kernels {
-    let here = Compute::new(pool.hardware.kernels, 1).ok().filter(|_| pool.provider.is_local());
-    here.map_or(pool.hardware.kernels, |compute| compute.kernels())
 }
 
 fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
@@ -177,6 +171,7 @@ fn pool_json(pool: &Pool) -> Value {
         "provider": pool.provider.name(),
         "tier": pool.tier.name(),
         "hourly_usd": pool.rate.map(HourlyRate::usd),
+        "device": pool.hardware.device.to_string(),
         "memory_bytes": pool.hardware.memory_bytes,
         "threads": pool.hardware.threads,
         "kernels": kernels(pool).name(),

@@ -1,55 +1,97 @@
-//! What this machine, or the container that aloft is in, has to give, and a worker on it.
+//! What this machine, or the container that aloft is in, has to give, and the workers on it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint, Hub, Mirror};
-use aloft_models::{ARITHMETIC_VERSION, Compute};
+use aloft_kernels::gpu::{Card, cuda};
+use aloft_models::{ARITHMETIC_VERSION, Compute, Processor};
 use aloft_types::model::{Model, PAGE_TOKENS};
 use aloft_types::protocol::{Hello, Replica};
-use aloft_types::{Hardware, Named, Pool, Provider};
-use aloft_worker::Worker;
+use aloft_types::{Device, Hardware, Kernels, Named, Pool, Provider};
+use aloft_worker::{Crew, Gauge, Loader};
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 /// Gives each pool on this machine the memory and threads that it does not name: an equal part for
-/// each worker that could be running.
+/// each worker that could be running on the same devices.
 pub fn share_out(pools: &mut [Pool]) -> Result<()> {
-    let is_local = |pool: &Pool| pool.provider.is_local();
-    let workers = pools.iter().filter(|pool| is_local(pool)).map(|pool| pool.max_machines).sum::<usize>().max(1);
-    for pool in pools.iter_mut().filter(|pool| is_local(pool)) {
+    let about = |pool: &Pool| format!("pool `{}`", pool.name);
+    let mut local: Vec<_> = pools.iter_mut().filter(|pool| pool.provider.is_local()).collect();
+    let claims =
+        local.iter().map(|pool| Ok((Processor::all(&pool.hardware).with_context(|| about(pool))?, pool.max_machines)));
+    let claims = claims.collect::<Result<Vec<_>>>()?;
+    let workers = claims.iter().map(|(_, workers)| workers).sum::<usize>().max(1);
+    let place = |processor: &Processor| processor.card().map(|card| card.index);
+    for (pool, (processors, _)) in local.iter_mut().zip(&claims) {
         // The embedded worker is often the only one, so it keeps every core.
         let core_sharers = if pool.provider == Provider::Embedded { 1 } else { workers };
         pool.hardware.threads.get_or_insert((cores() / core_sharers).max(1));
-        let memory = memory(pool.hardware.memory_bytes, workers).with_context(|| format!("pool `{}`", pool.name))?;
-        pool.hardware.memory_bytes = Some(memory);
+        let sharers = |own: &Processor| {
+            let same = claims.iter().filter(|(others, _)| others.iter().any(|other| place(other) == place(own)));
+            same.map(|(_, workers)| workers).sum()
+        };
+        let sharers = processors.iter().map(sharers).fold(1, usize::max);
+        pool.hardware.memory_bytes =
+            Some(budget(processors, pool.hardware.memory_bytes, sharers).with_context(|| about(pool))?);
     }
     Ok(())
 }
 
-/// `mirror` is where a worker on a machine of its own gets the files that it lacks.
-pub fn start_worker(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Worker)> {
-    let threads = hardware.threads.unwrap_or_else(cores);
-    let compute = Compute::new(hardware.kernels, threads)?;
+/// What a pool's workers will run, as far as can be told from here.
+pub fn kernels(pool: &Pool) -> Kernels {
+    let here = pool.provider.is_local().then(|| Processor::all(&pool.hardware).ok()).flatten();
+    match (here, pool.hardware.device) {
+        (Some(processors), _) => processors[0].kernels(),
+        (None, Device::Cuda(_)) => Kernels::Cuda,
+        (None, Device::Metal) => Kernels::Metal,
+        (None, Device::Auto | Device::Cpu) => pool.hardware.kernels,
+    }
+}
+
+/// One for each device. `mirror` is where a machine of its own gets the files that it lacks.
+pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Crew)> {
+    let (processors, threads) = (Processor::all(&hardware)?, hardware.threads.unwrap_or_else(cores));
+    let (devices, first, mirror) = (processors.len(), &processors[0], mirror.map(Arc::new));
     let hello = Hello {
-        device: "cpu".into(),
-        memory_bytes: memory(hardware.memory_bytes, 1)?,
+        device: if devices == 1 { first.to_string() } else { format!("{devices} × {first}") },
+        devices,
+        memory_bytes: budget(&processors, hardware.memory_bytes, 1)?,
         threads,
-        kernels: compute.kernels(),
+        kernels: first.kernels(),
         arithmetic: ARITHMETIC_VERSION,
     };
-    let loader = move |replica: &Replica| {
-        let loaded = load(replica, &compute, mirror.as_ref()).map_err(|error| format!("{error:#}"));
-        loaded.inspect_err(|problem| tracing::error!(model = replica.model, problem, "cannot load"))
+    if cfg!(feature = "cuda") && hardware.device == Device::Auto && first.card().is_none() {
+        tracing::warn!("this worker runs on the CPU; with `device = \"cuda\"` it would say why, and stop");
+    }
+    let loader = |processor: &Processor| -> Result<Loader> {
+        let compute = Compute::on(processor, threads.div_ceil(devices), hello.memory_bytes, hardware.cuda_graphs)?;
+        let mirror = mirror.clone();
+        Ok(Arc::new(move |replica: &Replica| {
+            let loaded = load(replica, &compute, mirror.as_deref()).map_err(|error| format!("{error:#}"));
+            loaded.inspect_err(|problem| tracing::error!(model = replica.model, problem, "cannot load"))
+        }))
     };
-    Ok((hello, Worker::spawn(Arc::new(loader))?))
+    let crew = Crew::spawn(processors.iter().map(loader).collect::<Result<_>>()?, gauge(&processors))?;
+    Ok((hello, crew))
+}
+
+fn gauge(processors: &[Processor]) -> Option<Gauge> {
+    let cards: Vec<Card> = processors.iter().map(|processor| processor.card().cloned()).collect::<Option<_>>()?;
+    let gauge = cuda::gauge(&cards).inspect_err(|problem| tracing::warn!(problem, "NVML cannot be read"));
+    Some(Arc::new(gauge.ok()?))
 }
 
 fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result<Box<dyn Model>> {
     let Replica { model, files, precision, kv_precision, batch, context, kv_pages } = replica;
-    let source = mirror.map_or(Ok(files.source.clone()), |mirror| mirror.locate(files))?;
-    let checkpoint = Checkpoint::open(&source, &Hub::from_env())?;
+    // A machine's workers all want the same files at once, and only the first need fetch them.
+    static FETCHING: Mutex<()> = Mutex::new(());
+    let checkpoint = {
+        let _turn = FETCHING.lock();
+        let source = mirror.map_or(Ok(files.source.clone()), |mirror| mirror.locate(files))?;
+        Checkpoint::open(&source, &Hub::from_env())?
+    };
     let footprint = Footprint::of(&checkpoint.architecture, *precision, *kv_precision, *batch);
     let weights =
         compute.load(&checkpoint, *precision, &Allotment { footprint, kv_pages: *kv_pages, context: *context })?;
@@ -63,6 +105,16 @@ fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result
         "loaded",
     );
     Ok(weights)
+}
+
+/// What a worker may take of each of its devices, when there are this many `workers` on them.
+pub fn budget(processors: &[Processor], asked: Option<u64>, workers: usize) -> Result<u64> {
+    match (processors.iter().filter_map(Processor::usable_bytes).min(), asked) {
+        (None, _) => memory(asked, workers),
+        // `memory = "80 GiB"` is how people name a card, so it means all that the card can spare.
+        (Some(usable), Some(asked)) => Ok(asked.min(usable)),
+        (Some(usable), None) => Ok(usable / workers as u64),
+    }
 }
 
 /// By default the workers share half of the memory: the prefix cache in time fills all that it is given.

@@ -8,6 +8,7 @@ mod check;
 mod cluster;
 mod cost;
 mod data_dir;
+mod gpu_check;
 mod health;
 mod keys;
 mod logging;
@@ -56,6 +57,8 @@ enum Command {
     Size(size::Options),
     /// Quality, memory, speed and cost at each precision, on your own prompts
     Verify(verify::Options),
+    /// Check the kernels on this machine's GPU, and measure it. Needs no network and no model
+    GpuCheck(gpu_check::Options),
     /// Measure any OpenAI-compatible server under load, or find the highest rate that meets an SLO
     Loadtest(capacity::loadtest::Options),
     /// Replay traffic on a simulated fleet, under aloft's scaling policy and others
@@ -140,6 +143,7 @@ fn main() -> ExitCode {
         Command::Reload(target) => reload::run(&config, &target),
         Command::Size(options) => size::run(&config, &options),
         Command::Verify(options) => verify::run(&config, &options),
+        Command::GpuCheck(options) => gpu_check::run(&options),
         Command::Loadtest(options) => capacity::loadtest::run(&config, &options),
         Command::Simulate(options) => capacity::simulate::run(&config, &options),
         Command::Plan(options) => capacity::plan::run(&config, &options),

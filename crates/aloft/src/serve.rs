@@ -9,7 +9,7 @@ use aloft_fleet::Site;
 use aloft_gateway::{Gateway, Setup};
 use aloft_ledger::Tenure;
 use aloft_registry::{Model, Registry, Server, parse_address, parse_name, parse_rate, parse_source};
-use aloft_types::{HourlyRate, Precision, Provider};
+use aloft_types::{Device, HourlyRate, Precision, Provider};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
@@ -33,6 +33,9 @@ pub struct Options {
     /// How to hold the weights of --model: q4, q8, bf16 or f32 [default: q8, or a GGUF file's own]
     #[arg(long, requires = "model", value_parser = parse_name::<Precision>)]
     precision: Option<Precision>,
+    /// auto, cpu, cuda, cuda:N or metal [default: the embedded pool's, or auto]
+    #[arg(long, value_name = "NAME")]
+    device: Option<Device>,
     /// What this machine costs an hour, for the cost on each reply
     #[arg(long, value_name = "USD", value_parser = parse_rate)]
     hourly_usd: Option<HourlyRate>,
@@ -97,9 +100,12 @@ fn registry(file: &Watched, options: &Options) -> Result<Registry> {
     server.data_dir = options.data_dir.clone().unwrap_or(server.data_dir.clone());
     server.require_keys |= options.require_keys;
     server.allow_unauthenticated |= options.allow_unauthenticated;
-    if let Some(rate) = options.hourly_usd {
+    if options.hourly_usd.is_some() || options.device.is_some() {
         let embedded = registry.pools.iter_mut().find(|pool| pool.provider == Provider::Embedded);
-        embedded.context("--hourly-usd prices the embedded pool, and this registry has none")?.rate = Some(rate);
+        let pool =
+            embedded.context("--hourly-usd and --device are for the embedded pool, and this registry has none")?;
+        pool.rate = options.hourly_usd.or(pool.rate);
+        pool.hardware.device = options.device.unwrap_or(pool.hardware.device);
     }
     Ok(registry)
 }

@@ -7,7 +7,7 @@ use aloft_checkpoint::{Architecture, Checkpoint, Hub, Manifest};
 use aloft_fleet::{Site, Sizing};
 use aloft_gateway::{Catalog, Described, Edition, Gateway};
 use aloft_ledger::{Deployment, Ledger, Tenure};
-use aloft_models::Compute;
+use aloft_models::supports;
 use aloft_registry::{Model, Registry};
 use aloft_text::{ModelText, Overrides};
 use aloft_types::protocol::Message;
@@ -22,12 +22,10 @@ use crate::machine;
 /// All that can be known to work without the weights. It completes the registry's local pools.
 pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
     machine::share_out(&mut registry.pools)?;
-    for pool in registry.pools.iter().filter(|pool| pool.provider.is_local()) {
-        let compute = Compute::new(pool.hardware.kernels, 1)?;
-        let mut models = registry.models.iter().filter(|model| model.may_run_on(pool));
-        models.try_for_each(|model| compute.supports(model.precision).with_context(about(model)))?;
-    }
     for pool in &registry.pools {
+        for model in registry.models.iter().filter(|model| model.may_run_on(pool)) {
+            supports(machine::kernels(pool), model.precision, model.kv_precision).with_context(about(model))?;
+        }
         aloft_fleet::check(pool).map_err(|problem| anyhow!("pool `{}`: {problem}", pool.name))?;
     }
     let is_elsewhere = |pool: &&Pool| pool.provider.rents() && !pool.provider.is_local();
@@ -159,7 +157,7 @@ pub async fn run(
 
 /// The channel brings each failure to load, and closes if the worker crashes.
 fn embed(pool: &Pool, catalog: &Catalog) -> Result<UnboundedReceiver<String>> {
-    let (hello, worker) = machine::start_worker(pool.hardware, None)?;
+    let (hello, worker) = machine::start_workers(pool.hardware, None)?;
     let worker = Arc::new(worker);
     let obedient = Arc::clone(&worker);
     let session = catalog.embed(hello, move |command| obedient.obey(command));

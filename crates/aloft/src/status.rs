@@ -81,6 +81,7 @@ fn as_text(status: &Value) -> String {
         Some(_) => format!("\n{}", output::table(&header, 7, machines().map(worker))),
         None => "\nThere are no workers.\n".into(),
     };
+    text += &gpus_text(status);
     let cap = status["max_hourly_usd"].as_f64().map(|_| format!(", of at most {}", dollars(&status["max_hourly_usd"])));
     text += &format!("\nThe fleet costs {} an hour{}.\n", dollars(&status["hourly_usd"]), cap.unwrap_or_default());
     for (kind, list) in [("model", "models"), ("pool", "pools")] {
@@ -94,6 +95,24 @@ fn as_text(status: &Value) -> String {
     };
     let latest = items(&status["decisions"]).take(SHOWN_DECISIONS).rev().map(decision);
     text + "\n" + &output::table(&["time (UTC)", "decision", "on", "reason"], 4, latest)
+}
+
+fn gpus_text(status: &Value) -> String {
+    let row = |worker: &Value, gpu: &Value| {
+        let bytes = |field: &str| gpu[field].as_u64().map(|bytes| ByteSize(bytes).to_string());
+        let figures = [
+            bytes("memory_used_bytes"),
+            bytes("memory_bytes"),
+            gpu["utilization"].as_f64().map(|share| format!("{:.0}%", share * 100.0)),
+            gpu["power_watts"].as_f64().map(|watts| format!("{watts:.0} W")),
+        ];
+        let figures = figures.map(|figure| figure.unwrap_or("-".into()));
+        [cell(&worker["id"]), format!("cuda:{}", gpu["index"])].into_iter().chain(figures).collect()
+    };
+    let rows: Vec<_> =
+        items(&status["workers"]).flat_map(|worker| items(&worker["gpus"]).map(move |gpu| row(worker, gpu))).collect();
+    let header = ["worker", "gpu", "memory used", "of", "utilization", "power"];
+    if rows.is_empty() { String::new() } else { format!("\n{}", output::table(&header, 2, rows)) }
 }
 
 fn ledger_text(ledger: &Value) -> String {

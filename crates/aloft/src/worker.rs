@@ -6,7 +6,7 @@ use std::time::Duration;
 use aloft_checkpoint::Mirror;
 use aloft_link::{FILES_PATH, Introduction};
 use aloft_registry::{parse_bytes, parse_duration, parse_name, parse_url};
-use aloft_types::{Hardware, Kernels};
+use aloft_types::{Device, Hardware, Kernels};
 use aloft_worker::remote::{self, Parting, Terms};
 use anyhow::{Context, Result, anyhow};
 use sysinfo::System;
@@ -27,7 +27,10 @@ pub struct Options {
     /// What `aloft status` calls a manual machine [default: HOST:PID]
     #[arg(long, value_name = "NAME")]
     instance: Option<String>,
-    /// For weights, scratch and KV caches [default: the pool's, or half of this machine's]
+    /// auto, cpu, cuda, cuda:N or metal [default: the pool's]
+    #[arg(long, value_name = "NAME")]
+    device: Option<Device>,
+    /// Of each device, for weights, scratch and KV caches [default: the pool's, or most of a GPU, or half of this machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory: Option<u64>,
     /// [default: the pool's, or every core]
@@ -101,13 +104,15 @@ async fn work(options: &Options) -> Result<Parting> {
     };
     let start = |pool: Hardware| {
         let hardware = Hardware {
+            device: options.device.unwrap_or(pool.device),
             memory_bytes: options.memory.or(pool.memory_bytes),
             threads: options.threads.map(usize::from).or(pool.threads),
             kernels: options.kernels.unwrap_or(pool.kernels),
+            cuda_graphs: pool.cuda_graphs,
         };
         let urls = terms.gateways.iter().map(|gateway| format!("{gateway}{FILES_PATH}")).collect();
         let mirror = Mirror::new(urls, terms.token.clone(), options.model_cache.clone());
-        machine::start_worker(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
+        machine::start_workers(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
     };
     Ok(remote::work(&terms, &start, Signals::new()?.next()).await)
 }

@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 
 pub use architecture::{
     Architecture, Body, Decoder, DecoderLayer, Encoder, EncoderLayer, Encodings, Experts, FeedForward, Linear, Mlp,
-    NameAndShape, Norm, Output, Pooling, Rope, Task,
+    NameAndShape, Norm, Output, Pooling, Role, Rope, Task,
 };
 pub use estimate::{Estimate, GPUS, Load};
 pub use hub::Hub;

@@ -1,7 +1,7 @@
 //! Reading the registry again whenever that is asked for, and saying how it went.
 
 use aloft_registry::Registry;
-use aloft_types::{ApiError, ErrorKind, Provider};
+use aloft_types::{ApiError, ErrorKind, Hardware, Provider};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -107,7 +107,7 @@ impl Reloads {
 fn fixed_at_start(running: &Registry, edited: &Registry) -> Vec<&'static str> {
     let engine = |registry: &Registry| {
         let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
-        embedded.map(|pool| (pool.hardware.threads, pool.hardware.kernels))
+        embedded.map(|pool| Hardware { memory_bytes: None, ..pool.hardware })
     };
     let sections = [
         ("[server]", running.server != edited.server),
@@ -116,7 +116,7 @@ fn fixed_at_start(running: &Registry, edited: &Registry) -> Vec<&'static str> {
         ("[notifications]", running.webhook != edited.webhook),
         ("[tracing]", running.tracing != edited.tracing),
         ("`join_url`", running.fleet.join_urls != edited.fleet.join_urls),
-        ("the embedded pool's `threads` and `kernels`", engine(running) != engine(edited)),
+        ("the embedded pool's `device`, `threads`, `kernels` and `cuda_graphs`", engine(running) != engine(edited)),
     ];
     sections.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
 }

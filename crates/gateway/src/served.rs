@@ -136,7 +136,7 @@ impl ServedModel {
         };
         let coverage = self.coverage();
         let mut queue = self.queue.lock();
-        queue.resize(coverage.expected, coverage.speed);
+        queue.resize(coverage.devices + coverage.expected - coverage.ready, coverage.speed);
         Ok(Seats { queue: &self.queue, ticket: queue.enter(workload, request.sequences()).map_err(blame)? })
     }
 }

@@ -15,7 +15,8 @@
  * @typedef {{ step_seconds: number, points: Point[], decisions: Decision[] }} History
  * @typedef {Record<"weights_bytes" | "scratch_bytes" | "kv_used_bytes" | "kv_free_bytes", number>} Memory
  * @typedef {{ reading: number, writing: number, idle: number, batch: number | null, limit: string }} Activity
- * @typedef {{ id: string, tier: string, state: string, device: string | null, models: string[], sequences: number,
+ * @typedef {{ index: number, utilization: number | null, power_watts: number | null }} Gpu
+ * @typedef {{ id: string, tier: string, state: string, device: string | null, gpus: Gpu[], models: string[], sequences: number,
  *   hourly_usd: number | null, memory_bytes: number | null, memory: Memory | null, last_minute: Activity | null }} Worker
  * @typedef {{ name: string, problem?: string | null }} Named
  * @typedef {{ hourly_usd: number, max_hourly_usd: number | null, workers: Worker[], pools: Named[], upstreams: Named[],

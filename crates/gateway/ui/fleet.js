@@ -3,7 +3,7 @@
 import { bar, byId, chip, element, fill, legend, name, prose } from "./dom.js";
 import { TIER_TONES, bytes, clock, dollars, percent, plural } from "./format.js";
 
-/** @import { Activity, Decision, Memory, Status, Worker } from "./api.js" */
+/** @import { Activity, Decision, Gpu, Memory, Status, Worker } from "./api.js" */
 
 const MAX_WORKERS = 60;
 /** @type {Record<string, string>} */
@@ -50,14 +50,20 @@ function timeMeter({ reading, writing, idle, batch }) {
   return element("", element(".pair", "Time", element("span.quiet", batch === null ? "" : `mean batch ${batch}`)), bar(...parts), legend(...parts));
 }
 
+/** @param {Gpu} gpu */
+function gpuLine({ index, utilization, power_watts }) {
+  const figures = [utilization === null ? "" : `${percent(utilization)} busy`, power_watts === null ? "" : `${Math.round(power_watts)} W`];
+  return element(".pair", `GPU ${index}`, element("span.quiet", figures.filter(Boolean).join(" · ")));
+}
+
 /** @param {Worker} worker */
-function workerCard({ id, tier, state, device, models, hourly_usd, memory, memory_bytes, last_minute }) {
+function workerCard({ id, tier, state, device, gpus, models, hourly_usd, memory, memory_bytes, last_minute }) {
   const title = element(".pair", name(id), chip(tier, TIER_TONES[tier]), element("span.quiet", hourly_usd === null ? "" : `${dollars(hourly_usd)} an hour`));
   const card = element("article.worker", element("", title, element("p.quiet", [state, device, ...models].filter(Boolean).join(" · "))));
   if (memory && memory_bytes && last_minute) {
     const [limit, advice] = LIMITS[last_minute.limit];
     const verdict = element("p", "Limited by ", element("b", limit), ". ", element("span.quiet", advice));
-    card.append(memoryMeter(memory, memory_bytes), timeMeter(last_minute), verdict);
+    card.append(memoryMeter(memory, memory_bytes), timeMeter(last_minute), ...gpus.map(gpuLine), verdict);
   }
   return card;
 }

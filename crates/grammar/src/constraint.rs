@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock};
 
 use aloft_types::TokenId;
+use aloft_types::draw::Allowed;
 use aloft_types::protocol::Spellings;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -24,7 +25,7 @@ pub struct Compiler {
 /// One sequence's place in its grammar.
 pub struct Constraint {
     matcher: Matcher,
-    end_token: usize,
+    end_token: TokenId,
 }
 
 impl Compiler {
@@ -43,8 +44,7 @@ impl Compiler {
         let known = self.kept.iter().position(|(other, _)| other == grammar).and_then(|index| self.kept.remove(index));
         let fresh = known.map_or_else(|| compile(&self.factory, grammar), |(_, fresh)| Ok(fresh))?;
         // A shallow clone would share the lexer's limit on states with other requests.
-        let mut constraint =
-            Constraint { matcher: fresh.deep_clone(), end_token: self.factory.tok_env().eos_token() as usize };
+        let mut constraint = Constraint { matcher: fresh.deep_clone(), end_token: self.factory.tok_env().eos_token() };
         self.kept.truncate(KEPT_GRAMMARS - 1);
         self.kept.push_front((Arc::clone(grammar), fresh));
         generated.iter().try_for_each(|&token| constraint.advance(token)).map(|()| constraint)
@@ -52,23 +52,12 @@ impl Compiler {
 }
 
 impl Constraint {
-    /// The logits, with minus infinity for each token that may not come next.
-    ///
-    /// Where the answer may end, a model that would rather say something forbidden is taken to have finished.
-    /// Otherwise one that wants to chat after a call would be pushed into call after call.
-    pub fn mask(&mut self, logits: &[f32]) -> Result<Vec<f32>, String> {
-        let allowed = self.matcher.compute_mask_or_eos().map_err(complaint)?;
-        let (mut masked, mut is_open) = (vec![f32::NEG_INFINITY; logits.len()], false);
-        allowed.iter_set_entries(|token| {
-            if let Some(&logit) = logits.get(token) {
-                (masked[token], is_open) = (logit, true);
-            }
-        });
-        if masked.get(self.end_token).is_some_and(|logit| logit.is_finite()) {
-            let forbidden = logits.iter().zip(&masked).filter(|(_, kept)| !kept.is_finite());
-            masked[self.end_token] = forbidden.fold(masked[self.end_token], |best, (&logit, _)| best.max(logit));
+    pub fn allowed(&mut self) -> Result<Allowed, String> {
+        let bits = self.matcher.compute_mask_or_eos().map_err(complaint)?.as_slice().to_vec();
+        if bits.iter().all(|&word| word == 0) {
+            return Err("the model has no token that it allows next".into());
         }
-        is_open.then_some(masked).ok_or_else(|| "the model has no token that it allows next".into())
+        Ok(Allowed { bits, end_token: self.end_token })
     }
 
     /// Takes any token but an end token.

@@ -39,7 +39,7 @@ fn flag() -> Value {
 }
 
 fn allowed(constraint: &mut Constraint) -> Vec<u32> {
-    let masked = constraint.mask(&[0.0; 300]).unwrap();
+    let masked = constraint.allowed().unwrap().mask(&[0.0; 300]);
     (0..).zip(masked).filter(|(_, logit)| *logit == 0.0).map(|(token, _)| token).collect()
 }
 
@@ -79,7 +79,8 @@ fn what_generators_of_schemas_write_is_enforced() {
 fn a_model_that_would_say_what_is_forbidden_ends_if_it_may() {
     let (number, mut logits) = (of_schema(json!({ "type": "integer" })).unwrap(), [0.0; 300]);
     logits[usize::from(b'!')] = 5.0;
-    let end_after = |said: &[u32]| compiler().start(&number, said).unwrap().mask(&logits).unwrap()[END as usize];
+    let end_after =
+        |said: &[u32]| compiler().start(&number, said).unwrap().allowed().unwrap().mask(&logits)[END as usize];
     assert_eq!([end_after(&[]), end_after(&[b'7'.into()])], [f32::NEG_INFINITY, 5.0]);
 }
 

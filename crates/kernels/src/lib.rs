@@ -1,7 +1,7 @@
-//! CPU kernels, as candle custom ops.
+//! Kernels for the CPU, and in [`gpu`] for CUDA, as candle custom ops.
 //!
-//! No row's arithmetic depends on another row, on the tile it falls in or on the thread that runs
-//! it. That is why a request gets the same bits in any batch, and every change here must keep it so.
+//! On the CPU no row's arithmetic depends on another row, on the tile it falls in or on the thread that
+//! runs it. That is why a request gets the same bits in any batch, and every change here must keep it so.
 
 #![allow(unsafe_code)]
 // Tiles are arrays of registers. Indexed loops unroll and inline under a target feature; closures
@@ -9,6 +9,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+pub mod gpu;
 mod matmul;
 mod memory;
 mod norm;

@@ -1,15 +1,20 @@
-use aloft_checkpoint::{Linear, NameAndShape, StoredTensor, Tensors};
-use aloft_types::arithmetic::{Attending, Encoding};
-use aloft_types::model::Chunk;
-use candle_core::{Device, Error, Result, Tensor};
+use aloft_checkpoint::{Linear, Tensors};
+use aloft_types::TokenId;
+use aloft_types::arithmetic::{Encoding, Reach};
+use aloft_types::draw::Reader;
+use aloft_types::model::{Chunk, LOGIT_ROWS};
+use candle_core::{Device, Result, Tensor};
+
+use crate::parts::Norm;
 
 /// The operations that a model is made of. A backend owns its KV cache.
 ///
-/// Activations are f32 tensors with a row for each token of the step.
-pub trait Backend: Send {
+/// Activations have a row for each token of the step. They are f32, though what only a product reads may be narrower.
+/// An operation that has a body here is one that a GPU does in fewer passes.
+pub trait Backend: Send + Sized {
     type Matrix: Send;
     type Vector: Send;
-    /// What every layer's attention needs to know about one step.
+    /// What every layer needs to know about one step.
     type Step;
 
     fn device(&self) -> &Device;
@@ -24,26 +29,76 @@ pub trait Backend: Send {
 
     fn embed(&self, rows: &[u32], table: &Self::Matrix) -> Result<Tensor>;
 
-    /// By root mean square, or with a `bias` a layer norm.
-    fn norm(&self, input: &Tensor, weight: &Self::Vector, bias: Option<&Self::Vector>, epsilon: f32) -> Result<Tensor>;
+    fn norm(&self, input: &Tensor, norm: &Norm<Self>) -> Result<Tensor>;
 
     /// Includes the matrix's bias and its activation, where it has them.
     fn matmul(&self, input: &Tensor, matrix: &Self::Matrix) -> Result<Tensor>;
 
+    /// Norms and rotates queries and keys, stores keys and values, and attends.
+    fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &Self::Step) -> Result<Tensor>;
+
     /// `sum + matmul(input)`. It may reuse the memory of `sum`.
-    fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &Self::Matrix) -> Result<Tensor>;
+    fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &Self::Matrix) -> Result<Tensor> {
+        sum + self.matmul(input, matrix)?
+    }
 
-    /// Rotates queries and keys, stores keys and values, and attends.
-    fn attend(&mut self, qkv: &Tensor, how: Attending<'_>, step: &Self::Step) -> Result<Tensor>;
+    /// Likewise, with the product's `own` norm if it has one. It returns the sum, and the `next` norm of that.
+    fn add_and_norm(
+        &self,
+        sum: Tensor,
+        (input, matrix): (&Tensor, &Self::Matrix),
+        own: Option<&Norm<Self>>,
+        next: &Norm<Self>,
+    ) -> Result<[Tensor; 2]> {
+        let sum = match own {
+            Some(own) => sum + self.norm(&self.matmul(input, matrix)?, own)?,
+            None => self.add_matmul(sum, input, matrix),
+        }?;
+        self.norm(&sum, next).map(|normed| [sum, normed])
+    }
+
+    /// `tokens` are the step's own.
+    fn embed_step(&self, tokens: &[TokenId], _: &Self::Step, table: &Self::Matrix, scale: f32) -> Result<Tensor> {
+        self.embed(tokens, table)? * f64::from(scale)
+    }
+
+    fn run(&mut self, layers: Layers<'_, Self>, step: &Self::Step, interrupt: Interrupt<'_>) -> Result<Option<Tensor>> {
+        layers(self, step, interrupt)
+    }
+
+    /// Gives `reader` what it wants of `hidden × head`.
+    fn deliver(&self, hidden: &Tensor, head: &Self::Matrix, reader: &mut dyn Reader) -> Result<()> {
+        emit_logits(self, hidden, head, &mut |row| reader.take_row(row))
+    }
 }
 
-pub fn find(tensors: &Tensors, parts: impl IntoIterator<Item = NameAndShape>) -> Result<Vec<StoredTensor<'_>>> {
-    parts.into_iter().map(|(name, shape)| tensors.get(&name, &shape).map_err(Error::wrap)).collect()
+/// A decoder from its tokens to its last norm. `None` if it was interrupted.
+pub type Layers<'a, B> = &'a dyn Fn(&mut B, &<B as Backend>::Step, Interrupt<'_>) -> Result<Option<Tensor>>;
+
+pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
+
+/// How one layer attends.
+pub struct Attention<B: Backend> {
+    /// Its place in the KV cache.
+    pub layer: usize,
+    pub reach: Reach,
+    pub scale: f32,
+    /// Which of the model's ropes.
+    pub rope: Option<usize>,
+    /// For each head of the queries, and of the keys.
+    pub head_norms: Option<[Norm<B>; 2]>,
 }
 
-/// The values of `parts`, end to end.
-pub fn read_all(tensors: &Tensors, parts: impl IntoIterator<Item = NameAndShape>) -> Result<Vec<f32>> {
-    let parts: Result<Vec<_>> =
-        find(tensors, parts)?.iter().map(|part| part.values(0..part.rows()).map_err(Error::wrap)).collect();
-    Ok(parts?.concat())
+pub fn emit_logits<B: Backend>(
+    backend: &B,
+    hidden: &Tensor,
+    head: &B::Matrix,
+    emit: &mut dyn FnMut(&[f32]),
+) -> Result<()> {
+    let rows = hidden.dim(0)?;
+    for first in (0..rows).step_by(LOGIT_ROWS) {
+        let logits = backend.matmul(&hidden.narrow(0, first, LOGIT_ROWS.min(rows - first))?, head)?;
+        logits.flatten_all()?.to_vec1()?.chunks_exact(logits.dim(1)?).for_each(&mut *emit);
+    }
+    Ok(())
 }

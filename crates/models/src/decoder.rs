@@ -1,33 +1,35 @@
 //! The forward pass of every decoder.
 
-use aloft_checkpoint::{self as described, Architecture, Rope};
+use aloft_checkpoint as described;
 use aloft_types::TokenId;
-use aloft_types::arithmetic::{Attending, Reach};
-use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
+use aloft_types::draw::Reader;
+use aloft_types::model::{Chunk, Model, ModelError, Pass, Work};
 use candle_core::{Result, Tensor};
 
-use crate::backend::Backend;
+use crate::backend::{Attention, Backend, Interrupt, emit_logits};
 use crate::experts::Experts;
 use crate::parts::{Loader, Mlp, Norm};
 
 pub struct Decoder<B: Backend> {
     backend: B,
-    architecture: Architecture,
+    stack: Stack<B>,
+    head: Option<B::Matrix>,
+    work: Work,
+}
+
+/// All that comes before the logits.
+struct Stack<B: Backend> {
     embedding: B::Matrix,
     embedding_scale: f32,
-    ropes: Vec<Rope>,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
-    head: Option<B::Matrix>,
 }
 
 /// See [`described::DecoderLayer`].
 struct Layer<B: Backend> {
     attention_norm: Norm<B>,
     qkv: B::Matrix,
-    head_norms: Option<[Norm<B>; 2]>,
-    rope: Option<usize>,
-    reach: Reach,
+    attention: Attention<B>,
     attention_output: B::Matrix,
     mlp_norm: Norm<B>,
     feed_forward: FeedForward<B>,
@@ -40,72 +42,83 @@ enum FeedForward<B: Backend> {
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(mut loader: Loader<'_, B>, decoder: &described::Decoder, context: usize) -> Result<Self> {
+    pub fn load(mut loader: Loader<'_, B>, decoder: &described::Decoder) -> Result<Self> {
         let architecture = &loader.checkpoint.architecture;
-        Ok(Self {
-            layers: decoder.layers.iter().map(|layer| Layer::load(&mut loader, layer)).collect::<Result<_>>()?,
+        let layers = decoder.layers.iter().enumerate().map(|(index, layer)| Layer::load(&mut loader, index, layer));
+        let stack = Stack {
+            layers: layers.collect::<Result<_>>()?,
             embedding: loader.matrix(&architecture.embedding)?,
             embedding_scale: decoder.embedding_scale,
-            ropes: decoder.ropes.iter().map(|rope| rope.for_context(context)).collect(),
-            head: decoder.head.as_ref().map(|head| loader.matrix(head)).transpose()?,
             final_norm: loader.norm(&decoder.final_norm)?,
-            architecture: architecture.clone(),
-            backend: loader.backend,
-        })
+        };
+        let head = decoder.head.as_ref().map(|head| loader.matrix(head)).transpose()?;
+        Ok(Self { backend: loader.backend, stack, head, work: architecture.work() })
     }
 
+    /// `finish` is given the rows that logits are wanted of, and the matrix that makes them.
     fn pass(
         &mut self,
         chunks: &[Chunk<'_>],
-        emit: &mut dyn FnMut(&[f32]),
-        interrupt: &mut dyn FnMut() -> bool,
+        interrupt: Interrupt<'_>,
+        finish: impl FnOnce(&B, &Tensor, &B::Matrix) -> Result<()>,
     ) -> Result<Pass> {
-        let Self { backend, architecture, layers, .. } = self;
-        let tokens: Vec<TokenId> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
-        let rotations =
-            |rope: &Rope| chunks.iter().flat_map(Chunk::positions).flat_map(|at| rope.rotation(at)).collect();
-        let (step, rotations): (_, Vec<Vec<f32>>) =
-            (backend.prepare(chunks)?, self.ropes.iter().map(rotations).collect());
+        let Self { backend, stack, head, .. } = self;
+        let step = backend.prepare(chunks)?;
+        let hidden =
+            backend.run(&|backend, step, interrupt| stack.run(backend, chunks, step, interrupt), &step, interrupt)?;
+        match &hidden {
+            Some(hidden) if hidden.dim(0)? > 0 => finish(backend, hidden, head.as_ref().unwrap_or(&stack.embedding))?,
+            // Nothing is read back, but the time that the device takes is still this step's.
+            _ => backend.device().synchronize()?,
+        }
+        Ok(if hidden.is_some() { Pass::Complete } else { Pass::Interrupted })
+    }
+}
 
-        let mut hidden = (backend.embed(&tokens, &self.embedding)? * f64::from(self.embedding_scale))?;
-        for (index, layer) in layers.iter().enumerate() {
+impl<B: Backend> Stack<B> {
+    fn run(
+        &self,
+        backend: &mut B,
+        chunks: &[Chunk<'_>],
+        step: &B::Step,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Option<Tensor>> {
+        let tokens: Vec<TokenId> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
+        let norm_before = |index: usize| self.layers.get(index).map_or(&self.final_norm, |layer| &layer.attention_norm);
+        let mut sum = backend.embed_step(&tokens, step, &self.embedding, self.embedding_scale)?;
+        let mut normed = backend.norm(&sum, norm_before(0))?;
+        for (index, layer) in self.layers.iter().enumerate() {
             if interrupt() {
-                return Ok(Pass::Interrupted);
+                return Ok(None);
             }
-            let (qkv, rotations) =
-                (layer.qkv(backend, architecture, &hidden)?, layer.rope.map_or(&[][..], |rope| &rotations[rope]));
-            let how = Attending { layer: index, reach: layer.reach, scale: architecture.attention_scale, rotations };
-            let mut attended = backend.attend(&qkv, how, &step)?;
+            let mut attended = backend.attend(&backend.matmul(&normed, &layer.qkv)?, &layer.attention, step)?;
             // Once the last keys and values are stored, only the rows that give logits matter.
-            if index == layers.len() - 1 {
+            if index == self.layers.len() - 1 && chunks.iter().any(|chunk| chunk.logits < chunk.tokens.len()) {
                 let wanted = wanted_rows(chunks);
                 if wanted.is_empty() {
-                    return Ok(Pass::Complete);
+                    return normed.narrow(0, 0, 0).map(Some);
                 }
                 let wanted = Tensor::new(wanted, backend.device())?;
-                (hidden, attended) = (hidden.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
+                (sum, attended) = (sum.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
             }
-            hidden = layer.finish(backend, hidden, &attended)?;
+            [sum, normed] = layer.finish(backend, sum, &attended, norm_before(index + 1))?;
         }
-
-        let hidden = self.final_norm.apply(backend, &hidden)?;
-        let (head, rows) = (self.head.as_ref().unwrap_or(&self.embedding), hidden.dim(0)?);
-        for first in (0..rows).step_by(LOGIT_ROWS) {
-            let logits = backend.matmul(&hidden.narrow(0, first, LOGIT_ROWS.min(rows - first))?, head)?;
-            logits.flatten_all()?.to_vec1()?.chunks_exact(architecture.vocabulary).for_each(&mut *emit);
-        }
-        Ok(Pass::Complete)
+        Ok(Some(normed))
     }
 }
 
 impl<B: Backend> Layer<B> {
-    fn load(loader: &mut Loader<'_, B>, layer: &described::DecoderLayer) -> Result<Self> {
+    fn load(loader: &mut Loader<'_, B>, index: usize, layer: &described::DecoderLayer) -> Result<Self> {
         Ok(Self {
             attention_norm: loader.norm(&layer.attention_norm)?,
             qkv: loader.matrix(&layer.qkv)?,
-            head_norms: loader.norm_pair(layer.head_norms.as_ref())?,
-            rope: layer.rope,
-            reach: layer.reach,
+            attention: Attention {
+                layer: index,
+                reach: layer.reach,
+                scale: loader.checkpoint.architecture.attention_scale,
+                rope: layer.rope,
+                head_norms: loader.norm_pair(layer.head_norms.as_ref())?,
+            },
             attention_output: loader.matrix(&layer.attention_output)?,
             mlp_norm: loader.norm(&layer.mlp_norm)?,
             feed_forward: match &layer.feed_forward {
@@ -116,28 +129,18 @@ impl<B: Backend> Layer<B> {
         })
     }
 
-    fn qkv(&self, backend: &B, architecture: &Architecture, hidden: &Tensor) -> Result<Tensor> {
-        let qkv = backend.matmul(&self.attention_norm.apply(backend, hidden)?, &self.qkv)?;
-        let Some([query_norm, key_norm]) = &self.head_norms else { return Ok(qkv) };
-        let Architecture { query_heads, kv_heads, head_dim, .. } = *architecture;
-        let heads = qkv.reshape((qkv.dim(0)?, (), head_dim))?;
-        let take = |first: usize, count: usize| heads.narrow(1, first, count)?.contiguous();
-        let queries = query_norm.apply(backend, &take(0, query_heads)?)?;
-        let keys = key_norm.apply(backend, &take(query_heads, kv_heads)?)?;
-        Tensor::cat(&[queries, keys, take(query_heads + kv_heads, kv_heads)?], 1)?.flatten_from(1)
-    }
-
-    /// All that follows attention.
-    fn finish(&self, backend: &B, hidden: Tensor, attended: &Tensor) -> Result<Tensor> {
-        let add = |sum: Tensor, input: &Tensor, matrix: &B::Matrix, which: usize| match &self.output_norms {
-            Some(norms) => sum + norms[which].apply(backend, &backend.matmul(input, matrix)?)?,
-            None => backend.add_matmul(sum, input, matrix),
-        };
-        let hidden = add(hidden, attended, &self.attention_output, 0)?;
-        let input = self.mlp_norm.apply(backend, &hidden)?;
+    /// All that follows attention. It returns the sum, and the `next` norm of that.
+    fn finish(&self, backend: &B, sum: Tensor, attended: &Tensor, next: &Norm<B>) -> Result<[Tensor; 2]> {
+        let own = |which: usize| self.output_norms.as_ref().map(|norms| &norms[which]);
+        let [sum, input] = backend.add_and_norm(sum, (attended, &self.attention_output), own(0), &self.mlp_norm)?;
         match &self.feed_forward {
-            FeedForward::Dense(Mlp { up, down }) => add(hidden, &backend.matmul(&input, up)?, down, 1),
-            FeedForward::Sparse(experts) => experts.add_to(backend, hidden, &input),
+            FeedForward::Dense(Mlp { up, down }) => {
+                backend.add_and_norm(sum, (&backend.matmul(&input, up)?, down), own(1), next)
+            }
+            FeedForward::Sparse(experts) => {
+                let sum = experts.add_to(backend, sum, &input)?;
+                backend.norm(&sum, next).map(|normed| [sum, normed])
+            }
         }
     }
 }
@@ -147,9 +150,18 @@ impl<B: Backend> Model for Decoder<B> {
         &mut self,
         chunks: &[Chunk<'_>],
         emit: &mut dyn FnMut(&[f32]),
-        interrupt: &mut dyn FnMut() -> bool,
+        interrupt: Interrupt<'_>,
     ) -> std::result::Result<Pass, ModelError> {
-        Ok(self.pass(chunks, emit, interrupt)?)
+        Ok(self.pass(chunks, interrupt, |backend, hidden, head| emit_logits(backend, hidden, head, emit))?)
+    }
+
+    fn step(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        reader: &mut dyn Reader,
+        interrupt: Interrupt<'_>,
+    ) -> std::result::Result<Pass, ModelError> {
+        Ok(self.pass(chunks, interrupt, |backend, hidden, head| backend.deliver(hidden, head, reader))?)
     }
 
     fn resize_cache(&mut self, kv_pages: usize) -> std::result::Result<(), ModelError> {
@@ -157,7 +169,7 @@ impl<B: Backend> Model for Decoder<B> {
     }
 
     fn work(&self) -> Work {
-        self.architecture.work()
+        self.work
     }
 }
 

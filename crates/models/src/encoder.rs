@@ -1,11 +1,11 @@
 //! The forward pass of BERT-family encoders. Texts lie end to end in a step, with no padding.
 
 use aloft_checkpoint::{self as described, Architecture, Pooling};
-use aloft_types::arithmetic::{Attending, Reach};
+use aloft_types::arithmetic::Reach;
 use aloft_types::model::{Chunk, Model, ModelError, Pass, SECOND_SEGMENT, Work};
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 
-use crate::backend::Backend;
+use crate::backend::{Attention, Backend};
 use crate::parts::{Loader, Mlp, Norm};
 
 pub struct Encoder<B: Backend> {
@@ -70,25 +70,20 @@ impl<B: Backend> Encoder<B> {
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass> {
         let (mut hidden, step) = (self.embed(chunks)?, self.backend.prepare(chunks)?);
-        let how =
-            Attending { layer: 0, reach: Reach::Everywhere, scale: self.architecture.attention_scale, rotations: &[] };
+        let scale = self.architecture.attention_scale;
+        let how = Attention { layer: 0, reach: Reach::Everywhere, scale, rope: None, head_norms: None };
         let backend = &mut self.backend;
         for layer in &self.layers {
             if interrupt() {
-                return Ok(Pass::Interrupted);
+                return backend.device().synchronize().map(|()| Pass::Interrupted);
             }
-            let attended = backend.attend(&backend.matmul(&hidden, &layer.qkv)?, how, &step)?;
-            hidden = layer
-                .attention_norm
-                .apply(backend, &backend.add_matmul(hidden, &attended, &layer.attention_output)?)?;
+            let attended = backend.attend(&backend.matmul(&hidden, &layer.qkv)?, &how, &step)?;
+            hidden = backend
+                .norm(&backend.add_matmul(hidden, &attended, &layer.attention_output)?, &layer.attention_norm)?;
             let widened = backend.matmul(&hidden, &layer.mlp.up)?;
-            hidden = layer.mlp_norm.apply(backend, &backend.add_matmul(hidden, &widened, &layer.mlp.down)?)?;
+            hidden = backend.norm(&backend.add_matmul(hidden, &widened, &layer.mlp.down)?, &layer.mlp_norm)?;
         }
-        let mut first = 0;
-        for chunk in chunks {
-            emit(&self.reduce(&hidden.narrow(0, first, chunk.tokens.len())?)?);
-            first += chunk.tokens.len();
-        }
+        self.reduce(&hidden, chunks)?.iter().for_each(|vector| emit(vector));
         Ok(Pass::Complete)
     }
 
@@ -104,17 +99,24 @@ impl<B: Backend> Encoder<B> {
             &self.positions,
             &mut chunks.iter().flat_map(Chunk::positions).map(|at| (self.first_position + at) as u32),
         )?;
-        self.input_norm.apply(&self.backend, &((words + segments)? + positions)?)
+        self.backend.norm(&((words + segments)? + positions)?, &self.input_norm)
     }
 
-    /// From the rows of one text.
-    fn reduce(&self, rows: &Tensor) -> Result<Vec<f32>> {
+    /// A vector for each text.
+    fn reduce(&self, hidden: &Tensor, chunks: &[Chunk<'_>]) -> Result<Vec<Vec<f32>>> {
+        let lengths = chunks.iter().map(|chunk| chunk.tokens.len());
+        let firsts = lengths.clone().scan(0, |end, length| Some(std::mem::replace(end, *end + length)));
         match &self.output {
             Output::Score(Mlp { up, down }) => {
-                let pooled = self.backend.matmul(&rows.narrow(0, 0, 1)?, up)?.tanh()?;
-                self.backend.matmul(&pooled, down)?.flatten_all()?.to_vec1()
+                let firsts = Tensor::from_iter(firsts.map(|row| row as u32), self.backend.device())?;
+                let pooled = self.backend.matmul(&hidden.index_select(&firsts, 0)?, up)?.tanh()?;
+                self.backend.matmul(&pooled, down)?.to_vec2()
             }
-            &Output::Embedding { pooling, normalize } => Ok(pool(rows.to_vec2()?, pooling, normalize)),
+            &Output::Embedding { pooling, normalize } => {
+                let hidden = hidden.to_device(&Device::Cpu)?;
+                let of = |(first, length)| Ok(pool(hidden.narrow(0, first, length)?.to_vec2()?, pooling, normalize));
+                firsts.zip(lengths).map(of).collect()
+            }
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The pieces that decoders and encoders share, and how each is loaded.
 
 use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear};
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 
-use crate::backend::{Backend, read_all};
+use crate::backend::Backend;
+use crate::stored::read_all;
 
 pub struct Loader<'a, B> {
     pub backend: B,
@@ -11,10 +12,11 @@ pub struct Loader<'a, B> {
     pub encodings: Encodings,
 }
 
+/// By root mean square, or with a `bias` a layer norm.
 pub struct Norm<B: Backend> {
-    weight: B::Vector,
-    bias: Option<B::Vector>,
-    epsilon: f32,
+    pub weight: B::Vector,
+    pub bias: Option<B::Vector>,
+    pub epsilon: f32,
 }
 
 pub struct Mlp<B: Backend> {
@@ -44,11 +46,5 @@ impl<B: Backend> Loader<'_, B> {
 
     pub fn norm_pair(&self, pair: Option<&[described::Norm; 2]>) -> Result<Option<[Norm<B>; 2]>> {
         pair.map(|[first, second]| Ok([self.norm(first)?, self.norm(second)?])).transpose()
-    }
-}
-
-impl<B: Backend> Norm<B> {
-    pub fn apply(&self, backend: &B, input: &Tensor) -> Result<Tensor> {
-        backend.norm(input, &self.weight, self.bias.as_ref(), self.epsilon)
     }
 }

@@ -1,19 +1,23 @@
-//! The backend on plain candle operations. It is written to be plainly right, not fast.
+//! The backend on plain candle operations, in f32 on any device.
 
-use aloft_checkpoint::{Architecture, Linear, Tensors};
 use std::ops::Range;
 
-use aloft_types::arithmetic::{Activation, Attending, Encoding};
+use aloft_checkpoint::{Allotment, Architecture, Linear, Rope, Tensors};
+use aloft_kernels::Heads;
+use aloft_types::arithmetic::{Activation, Encoding};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Work};
-use candle_core::{D, DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
-use crate::backend::{Backend, read_all};
+use crate::backend::{Attention, Backend};
+use crate::heads::{Rotations, heads_of, split};
+use crate::parts::Norm;
+use crate::reference;
+use crate::stored::read_all;
 
 pub struct Plain {
     device: Device,
-    query_heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
+    heads: Heads,
+    ropes: Vec<Rope>,
     /// Each layer's keys and values, as `[slot, kv head, dimension]`.
     cache: Vec<[Tensor; 2]>,
 }
@@ -29,6 +33,7 @@ pub struct PlainStep {
     /// The cache slot of each row.
     slots: Vec<u32>,
     sequences: Vec<PlainSequence>,
+    rotations: Rotations,
 }
 
 struct PlainSequence {
@@ -39,46 +44,11 @@ struct PlainSequence {
 }
 
 impl Plain {
-    pub fn new(device: Device, architecture: &Architecture, kv_pages: usize) -> Result<Self> {
-        let Architecture { query_heads, kv_heads, head_dim, .. } = *architecture;
-        let empty = || Tensor::zeros((kv_pages * PAGE_TOKENS, kv_heads, head_dim), DType::F32, &device);
+    pub fn new(device: Device, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
+        let heads = heads_of(architecture);
+        let empty = || Tensor::zeros((memory.kv_pages * PAGE_TOKENS, heads.kv, heads.dim), DType::F32, &device);
         let cache = (0..architecture.kv_layers()).map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()?;
-        Ok(Self { device, query_heads, kv_heads, head_dim, cache })
-    }
-
-    /// `queries` is `[row, head, dimension]`.
-    fn attend_one(&self, queries: &Tensor, how: Attending<'_>, sequence: &PlainSequence) -> Result<Tensor> {
-        let group = self.query_heads / self.kv_heads;
-        let kv_head_of_query =
-            Tensor::from_iter((0..self.query_heads).map(|head| (head / group) as u32), &self.device)?;
-        let by_head = |tensor: &Tensor| tensor.transpose(0, 1)?.contiguous();
-        let gather =
-            |cached: &Tensor| by_head(&cached.index_select(&sequence.slots, 0)?.index_select(&kv_head_of_query, 1)?);
-        let [keys, values] = &self.cache[how.layer];
-        let length = sequence.positions.end;
-        let mask_row = |own: usize| {
-            (0..length)
-                .map(move |other| if how.reach.of(own, length).contains(&other) { 0.0 } else { f32::NEG_INFINITY })
-        };
-        let mask =
-            Tensor::from_iter(sequence.positions.clone().flat_map(mask_row), &self.device)?.reshape(((), length))?;
-
-        let scores = (by_head(queries)?.matmul(&gather(keys)?.t()?)? * f64::from(how.scale))?;
-        let weights = candle_nn::ops::softmax_last_dim(&scores.broadcast_add(&mask)?)?;
-        weights.matmul(&gather(values)?)?.transpose(0, 1)?.flatten_from(1)
-    }
-
-    /// `heads` is `[row, head, dimension]`.
-    fn rotate(&self, heads: Tensor, rotations: &[f32]) -> Result<Tensor> {
-        let half = rotations.len() / heads.dim(0)? / 2;
-        if half == 0 {
-            return Ok(heads);
-        }
-        let rotations = Tensor::from_slice(rotations, ((), 2 * half), &self.device)?;
-        let (cos, sin) = (rotations.narrow(1, 0, half)?.contiguous()?, rotations.narrow(1, half, half)?.contiguous()?);
-        let turned =
-            candle_nn::rotary_emb::rope_thd(&heads.narrow(2, 0, 2 * half)?.contiguous()?.unsqueeze(0)?, &cos, &sin)?;
-        heads.slice_scatter(&turned.squeeze(0)?, 2, 0)?.contiguous()
+        Ok(Self { device, heads, ropes: architecture.ropes(memory.context), cache })
     }
 }
 
@@ -120,47 +90,25 @@ impl Backend for Plain {
             let all_slots = Tensor::from_iter((0..chunk.end()).map(slot), &self.device)?;
             sequences.push(PlainSequence { slots: all_slots, positions: chunk.positions() });
         }
-        Ok(PlainStep { slots, sequences })
+        Ok(PlainStep { slots, sequences, rotations: Rotations::new(&self.ropes, chunks) })
     }
 
     fn embed(&self, rows: &[u32], table: &PlainMatrix) -> Result<Tensor> {
         table.weight.embedding(&Tensor::new(rows, &self.device)?)
     }
 
-    fn norm(&self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>, epsilon: f32) -> Result<Tensor> {
-        match bias {
-            Some(bias) => candle_nn::ops::layer_norm(input, weight, bias, epsilon),
-            None => candle_nn::ops::rms_norm(input, weight, epsilon),
-        }
+    fn norm(&self, input: &Tensor, norm: &Norm<Self>) -> Result<Tensor> {
+        reference::norm(input, &norm.weight, norm.bias.as_ref(), norm.epsilon)
     }
 
     fn matmul(&self, input: &Tensor, matrix: &PlainMatrix) -> Result<Tensor> {
-        let mut output = input.matmul(&matrix.weight.t()?)?;
-        if let Some(bias) = &matrix.bias {
-            output = output.broadcast_add(bias)?;
-        }
-        let activate = |values: &Tensor| match matrix.activation {
-            Some(Activation::Silu) => values.silu(),
-            Some(Activation::Gelu) => values.gelu_erf(),
-            Some(Activation::GeluTanh) => values.gelu(),
-            None => Ok(values.clone()),
-        };
-        match &output.chunk(if matrix.gated { 2 } else { 1 }, D::Minus1)?[..] {
-            [gate, gated] => activate(gate)? * gated,
-            _ => activate(&output),
-        }
+        reference::finish(input.matmul(&matrix.weight.t()?)?, matrix.bias.as_ref(), matrix.activation, matrix.gated)
     }
 
-    fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &PlainMatrix) -> Result<Tensor> {
-        sum + self.matmul(input, matrix)?
-    }
-
-    fn attend(&mut self, qkv: &Tensor, how: Attending<'_>, step: &PlainStep) -> Result<Tensor> {
-        let heads = qkv.reshape((step.slots.len(), (), self.head_dim))?;
-        let take = |first: usize, count: usize| heads.narrow(1, first, count)?.contiguous();
-        let queries = self.rotate(take(0, self.query_heads)?, how.rotations)?;
-        let keys = self.rotate(take(self.query_heads, self.kv_heads)?, how.rotations)?;
-        let values = take(self.query_heads + self.kv_heads, self.kv_heads)?;
+    fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &PlainStep) -> Result<Tensor> {
+        let [queries, keys, values] = split(&how.norm_heads(self, qkv, self.heads)?, self.heads)?;
+        let rotate = |heads| reference::rotate(heads, how.attending(&step.rotations).rotations);
+        let (queries, keys) = (rotate(queries)?, rotate(keys)?);
 
         for (cached, new) in self.cache[how.layer].iter().zip([keys, values]) {
             for (row, &slot) in step.slots.iter().enumerate() {
@@ -168,10 +116,11 @@ impl Backend for Plain {
             }
         }
         let (mut outputs, mut first_row) = (Vec::new(), 0);
-        for sequence in &step.sequences {
-            let rows = sequence.positions.len();
-            outputs.push(self.attend_one(&queries.narrow(0, first_row, rows)?, how, sequence)?);
-            first_row += rows;
+        for PlainSequence { slots, positions } in &step.sequences {
+            let [keys, values] = self.cache[how.layer].each_ref().map(|cached| cached.index_select(slots, 0));
+            let queries = queries.narrow(0, first_row, positions.len())?;
+            outputs.push(reference::attend([&queries, &keys?, &values?], positions.clone(), how.reach, how.scale)?);
+            first_row += positions.len();
         }
         Tensor::cat(&outputs, 0)
     }

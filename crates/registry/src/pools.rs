@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{Hardware, NanoUsd, Pool, Provider};
+use aloft_types::{Device, Hardware, Kernels, NanoUsd, Pool, Provider};
 
 use crate::providers::{self, provider};
 use crate::sections::{Section, check_name};
 use crate::table::{Entry, Table};
-use crate::values::{bytes, count, duration, name, one_of, parse_url, rate, strings, time_of_day};
+use crate::values::{boolean, bytes, count, duration, name, parse_url, rate, string, strings, time_of_day};
 use crate::{Fleet, Problem, Registry};
 
 pub const MAX_MACHINES: usize = 10_000;
@@ -24,6 +24,7 @@ pub const POOL: Section = Section {
         "memory",
         "threads",
         "kernels",
+        "cuda_graphs",
         "min_machines",
         "max_machines",
         "idle_timeout",
@@ -54,7 +55,6 @@ pub fn pools(tables: &Table<'_>, base: &Path) -> Result<Vec<Pool>, Problem> {
 fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
     let table = POOL.open(entry, "pools")?;
     check_name(entry)?;
-    table.get("device", one_of(&["auto", "cpu"]))?;
     let default = Pool::new(entry.key, provider(entry, &table, base)?);
     let min_machines = table.get("min_machines", count(0..=MAX_MACHINES))?.unwrap_or(default.min_machines);
     let max_machines = table.get("max_machines", |value| {
@@ -64,11 +64,7 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
     Ok(Pool {
         tier,
         rate: providers::price(entry, &default.provider, tier, table.get("hourly_usd", rate)?)?,
-        hardware: Hardware {
-            memory_bytes: table.get("memory", bytes)?,
-            threads: table.get("threads", count(1..=1024))?,
-            kernels: table.get("kernels", name)?.unwrap_or_default(),
-        },
+        hardware: hardware(&table)?,
         min_machines,
         max_machines: max_machines.unwrap_or(default.max_machines.max(min_machines)),
         idle_timeout: table.get("idle_timeout", duration)?.unwrap_or(default.idle_timeout),
@@ -84,6 +80,27 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
         boot_timeout: table.get("boot_timeout", duration)?.unwrap_or(default.boot_timeout),
         orphan_timeout: table.get("orphan_timeout", duration)?.or(default.orphan_timeout),
         ..default
+    })
+}
+
+fn hardware(table: &Table<'_>) -> Result<Hardware, Problem> {
+    let default = Hardware::default();
+    let device = table.get("device", |value| {
+        let text = string(value)?;
+        text.parse::<Device>().map_err(|hint| Problem::new(format!("cannot be {text:?}")).hint(hint))
+    })?;
+    let kernels = table.get("kernels", |value| match (name(value)?, device) {
+        (kernels, Some(gpu @ (Device::Cuda(_) | Device::Metal))) if kernels != Kernels::Auto => {
+            Err(Problem::new(format!("is for the CPU, and this pool's device is {gpu}")).hint("leave it out"))
+        }
+        (kernels, _) => Ok(kernels),
+    })?;
+    Ok(Hardware {
+        device: device.unwrap_or(default.device),
+        memory_bytes: table.get("memory", bytes)?,
+        threads: table.get("threads", count(1..=1024))?,
+        kernels: kernels.unwrap_or(default.kernels),
+        cuda_graphs: table.get("cuda_graphs", boolean)?.unwrap_or(default.cuda_graphs),
     })
 }
 

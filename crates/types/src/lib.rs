@@ -2,6 +2,8 @@
 
 pub mod arithmetic;
 mod conversation;
+mod device;
+pub mod draw;
 mod error;
 mod event;
 pub mod model;
@@ -16,6 +18,7 @@ mod vitals;
 mod workload;
 
 pub use conversation::{Conversation, Message, Role, Thought, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
+pub use device::{CardReading, Device};
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};

@@ -6,11 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::TokenId;
+use crate::draw::Reader;
 
 /// Positions in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
 
-/// The most rows of logits that a model holds at once.
+/// The most rows of logits that a model holds at once in the host's memory.
 pub const LOGIT_ROWS: usize = 32;
 
 /// Set in an encoder's token to mark it as part of the second text of a pair.
@@ -32,6 +33,16 @@ pub trait Model: Send {
         emit: &mut dyn FnMut(&[f32]),
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass, ModelError>;
+
+    /// The same step. A model that can sample on its device does so, and any other gives `reader` whole rows.
+    fn step(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        reader: &mut dyn Reader,
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass, ModelError> {
+        self.forward(chunks, &mut |row| reader.take_row(row), interrupt)
+    }
 
     /// The pages that stay keep their contents.
     fn resize_cache(&mut self, kv_pages: usize) -> Result<(), ModelError>;

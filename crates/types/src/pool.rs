@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HourlyRate, Kernels, Named, Provider};
+use crate::{Device, HourlyRate, Kernels, Named, Provider};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Pool {
@@ -48,11 +48,20 @@ impl Pool {
 }
 
 /// How much of its machine a worker takes. It works out for itself what is not given.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {
+    pub device: Device,
+    /// Of each device.
     pub memory_bytes: Option<u64>,
     pub threads: Option<usize>,
     pub kernels: Kernels,
+    pub cuda_graphs: bool,
+}
+
+impl Default for Hardware {
+    fn default() -> Self {
+        Self { device: Device::Auto, memory_bytes: None, threads: None, kernels: Kernels::Auto, cuda_graphs: true }
+    }
 }
 
 /// How a pool's machines are paid for.

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Speed;
 use crate::{
-    BatchLimits, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision, Priority, Sampling, Source,
-    TokenId, Vitals,
+    BatchLimits, CardReading, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision, Priority, Sampling,
+    Source, TokenId, Vitals,
 };
 
 /// Raise it with any change to a type in this file, or to one that they hold.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The gateway's first word.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -28,7 +28,9 @@ pub struct Welcome {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Hello {
     pub device: String,
-    /// For weights, scratch and KV caches.
+    /// Each holds every model, and steps by itself. The time that they report is their part of the machine's.
+    pub devices: usize,
+    /// Of each device, for weights, scratch and KV caches.
     pub memory_bytes: u64,
     pub threads: usize,
     pub kernels: Kernels,
@@ -66,6 +68,8 @@ pub enum Message {
         problem: String,
     },
     Vitals(Vitals),
+    /// Sent every second by a worker that has NVIDIA cards.
+    Cards(Vec<CardReading>),
     /// The cloud is taking the machine back soon. It works on until it is dismissed, or must leave.
     Warned,
     /// The machine is about to go, and gives up all its sequences.

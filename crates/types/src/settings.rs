@@ -132,6 +132,9 @@ pub enum Kernels {
     Portable,
     /// Plain candle operations: slow, and the standard that the others are tested against.
     Reference,
+    /// These two follow from the device, and cannot be asked for by name.
+    Cuda,
+    Metal,
 }
 
 impl Named for Kernels {
@@ -145,6 +148,8 @@ impl Named for Kernels {
             Self::Neon => "neon",
             Self::Portable => "portable",
             Self::Reference => "reference",
+            Self::Cuda => "cuda",
+            Self::Metal => "metal",
         }
     }
 }

@@ -10,7 +10,7 @@ use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{Activity, BatchLimits, FinishReason, Limit, Priority};
 
 use crate::generation::{Generation, Outcome};
-use crate::logits;
+use crate::harvest::Harvest;
 
 pub struct Engine {
     model: Box<dyn Model>,
@@ -99,27 +99,21 @@ impl Engine {
         let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
         send(plan.iter().filter_map(start).collect());
 
-        let (mut report, mut outcomes) = (Report::new(), Vec::new());
         let chunks = self.scheduler.chunks(&plan);
-        let mut rows =
+        let rows =
             plan.iter().zip(&chunks).flat_map(|(planned, chunk)| chunk.logit_positions().map(|at| (planned.id, at)));
-        let absorb = if self.model.is_encoder() { Generation::absorb_vector } else { Generation::absorb };
-        let mut absorb = |logits: &[f32]| {
-            if let Some((id, position)) = rows.next()
-                && let Some(generation) = self.generations.get_mut(&id)
-            {
-                let outcome = if logits::are_finite(logits) {
-                    absorb(generation, position, logits, &mut report)
-                } else {
-                    Some(Outcome::End(Ending::Failed("the model produced logits that are not numbers".into())))
-                };
-                outcomes.extend(outcome.map(|outcome| (id, outcome)));
-            }
+        let mut harvest = Harvest {
+            generations: &mut self.generations,
+            rows: rows.collect(),
+            is_encoder: self.model.is_encoder(),
+            report: Report::new(),
+            outcomes: Vec::new(),
         };
-        let pass = match self.model.forward(&chunks, &mut absorb, &mut || outranked(priority)) {
-            Ok(Pass::Complete) if rows.next().is_some() => Err("the model gave too few rows of logits".into()),
+        let pass = match self.model.step(&chunks, &mut harvest, &mut || outranked(priority)) {
+            Ok(Pass::Complete) if !harvest.rows.is_empty() => Err("the model gave too few rows of logits".into()),
             pass => pass,
         };
+        let Harvest { mut report, outcomes, .. } = harvest;
 
         let work: Vec<u64> = chunks.iter().map(|chunk| self.work.of(chunk)).collect();
         let (time, lengths) = (started.elapsed(), plan.iter().map(|planned| planned.positions.len()));
@@ -181,12 +175,13 @@ pub fn measure_speed(model: &mut dyn Model, context: usize) -> Result<Speed, Mod
     let mut time = |tokens: &[u32]| {
         let (started, mut is_sound) = (Instant::now(), true);
         let chunk = Chunk { tokens, start: 0, pages: &PAGES, logits: 1 };
-        model.forward(&[chunk], &mut |row| is_sound = logits::are_finite(row), &mut || false)?;
+        model.forward(&[chunk], &mut |row| is_sound = aloft_sampler::are_finite(row), &mut || false)?;
         is_sound.then(|| started.elapsed() / tokens.len() as u32).ok_or(ModelError::from("its output is not numbers"))
     };
-    // The first pass also pays for touching the memory.
+    // The first pass of each size also pays for touching the memory, or for loading a GPU's kernels.
     let per_output_token = time(&[0])?.min(time(&[0])?).min(time(&[0])?);
-    Ok(Speed { per_output_token, per_input_token: time(&vec![0; context.min(PAGES.len() * PAGE_TOKENS)])? })
+    let prompt = vec![0; context.min(PAGES.len() * PAGE_TOKENS)];
+    Ok(Speed { per_output_token, per_input_token: time(&prompt)?.min(time(&prompt)?) })
 }
 
 /// Splits `time` in proportion to `work`. The shares add up to `time` exactly.

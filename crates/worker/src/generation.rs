@@ -4,16 +4,17 @@ use std::ops::Range;
 use std::time::Duration;
 
 use aloft_grammar::Constraint;
+use aloft_sampler::Sampler;
+use aloft_types::draw::{Draw, Drawn, Wanted};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{DeviceTime, FinishReason, TokenId};
-
-use crate::logits;
-use crate::sampler::Sampler;
 
 pub struct Generation {
     sequence: Sequence,
     sampler: Sampler,
     constraint: Option<Constraint>,
+    /// Why the grammar could not say what may come next.
+    dead_end: Option<String>,
     started: bool,
 }
 
@@ -24,7 +25,7 @@ pub enum Outcome {
 
 impl Generation {
     pub fn new(sequence: Sequence, constraint: Option<Constraint>) -> Self {
-        Self { sampler: Sampler::new(&sequence), sequence, constraint, started: false }
+        Self { sampler: Sampler::new(&sequence), sequence, constraint, dead_end: None, started: false }
     }
 
     pub fn per_token(&self) -> Option<Duration> {
@@ -45,31 +46,40 @@ impl Generation {
         }
     }
 
-    /// Takes an encoder's one row.
-    pub fn absorb_vector(&mut self, _position: usize, vector: &[f32], report: &mut Report) -> Option<Outcome> {
-        report.push((self.sequence.id, Update::Vector(vector.into())));
-        Some(Outcome::End(Ending::Finished(FinishReason::Stop)))
+    /// What it wants of the logits that follow `position`.
+    pub fn draw(&mut self, position: usize) -> Draw {
+        const NOTHING: Draw = Draw { token: Wanted::Given(0), alternatives: None };
+        let Sequence { prompt, generated, max_tokens, logprobs, .. } = &self.sequence;
+        if let Some(&next) = prompt.get(position + 1) {
+            return Draw { token: Wanted::Given(next), alternatives: Some(logprobs.unwrap_or(0)) };
+        } else if position + 1 < prompt.len() + generated.len() || generated.len() >= *max_tokens {
+            return NOTHING;
+        }
+        match self.constraint.as_mut().map(Constraint::allowed).transpose() {
+            Ok(allowed) => {
+                Draw { token: Wanted::Picked(self.sampler.pick(position + 1, allowed)), alternatives: *logprobs }
+            }
+            Err(problem) => {
+                self.dead_end = Some(problem);
+                NOTHING
+            }
+        }
     }
 
-    /// Takes the logits that follow `position`. There is an outcome once they follow the last token.
-    pub fn absorb(&mut self, position: usize, logits: &[f32], report: &mut Report) -> Option<Outcome> {
-        let Sequence { id, prompt, generated, max_tokens, end_tokens, logprobs, .. } = &mut self.sequence;
-        if let Some(&next) = prompt.get(position + 1) {
-            report.push((*id, Update::PromptScore(logits::score(logits, next, logprobs.unwrap_or(0)))));
-        }
+    /// Takes what came of [`Self::draw`]. There is an outcome once that follows the last token.
+    pub fn absorb(&mut self, position: usize, Drawn { token, score }: Drawn, report: &mut Report) -> Option<Outcome> {
+        let Sequence { id, prompt, generated, max_tokens, end_tokens, .. } = &mut self.sequence;
         if position + 1 < prompt.len() + generated.len() {
+            report.extend(score.map(|score| (*id, Update::PromptScore(score))));
             return None;
+        } else if let Some(problem) = self.dead_end.take() {
+            return Some(Outcome::End(Ending::Unenforceable(problem)));
         }
 
         if generated.len() < *max_tokens {
-            let masked = match self.constraint.as_mut().map(|constraint| constraint.mask(logits)).transpose() {
-                Ok(masked) => masked,
-                Err(problem) => return Some(Outcome::End(Ending::Unenforceable(problem))),
-            };
-            let token = self.sampler.sample(masked.as_deref().unwrap_or(logits), position + 1);
             generated.push(token);
-            report
-                .push((*id, Update::Token { id: token, score: logprobs.map(|top| logits::score(logits, token, top)) }));
+            self.sampler.remember(token);
+            report.push((*id, Update::Token { id: token, score }));
             if end_tokens.contains(&token) {
                 return Some(Outcome::End(Ending::Finished(FinishReason::Stop)));
             }

@@ -1,15 +1,16 @@
 //! Runs models for a gateway: commands come in, messages go out.
 //!
-//! All of a worker's models take turns on one thread. The machine does one step at a time, so no
-//! moment of its time is charged twice.
+//! Each device has a worker, and all of that worker's models take turns on one thread. The device does one step
+//! at a time, so no moment of its time is charged twice.
 
+mod crew;
 mod engine;
 mod generation;
 mod grammars;
+mod harvest;
 mod interruption;
-mod logits;
 pub mod remote;
-mod sampler;
+mod roster;
 mod shelf;
 
 use std::collections::VecDeque;
@@ -24,6 +25,7 @@ use aloft_types::Priority;
 use aloft_types::model::Model;
 use aloft_types::protocol::{Command, Ending, Message, Replica, Report, Sequence, Update};
 
+pub use crew::{Crew, Gauge};
 pub use engine::{Engine, measure_speed};
 
 use grammars::{Compiled, Grammars};
@@ -38,7 +40,7 @@ pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send 
 pub type Outlet = Box<dyn FnMut(Message) + Send>;
 
 /// The handle on a worker's thread. Dropping it stops the worker.
-pub struct Worker {
+struct Worker {
     inputs: Sender<Input>,
     thread: JoinHandle<()>,
     pulse: Arc<Pulse>,
@@ -53,7 +55,7 @@ enum Input {
 }
 
 impl Worker {
-    pub fn spawn(loader: Loader) -> std::io::Result<Self> {
+    fn spawn(loader: Loader) -> std::io::Result<Self> {
         let ((inputs, inbox), pulse) = (mpsc::channel(), Arc::<Pulse>::default());
         let (shelf, grammars) = (Shelf::new(loader, inputs.clone()), Grammars::spawn(inputs.clone())?);
         let steps = Steps { shelf, grammars, outlet: Box::new(drop), pulse: Arc::clone(&pulse) };
@@ -61,16 +63,15 @@ impl Worker {
         Ok(Self { inputs, thread, pulse })
     }
 
-    /// Ends the sequences of the connection before, and keeps its models. A crash drops `outlet`.
-    pub fn connect(&self, outlet: Outlet) {
+    fn connect(&self, outlet: Outlet) {
         let _ = self.inputs.send(Input::Connect(outlet));
     }
 
-    pub fn obey(&self, command: Command) {
+    fn obey(&self, command: Command) {
         let _ = self.inputs.send(Input::Command(command));
     }
 
-    pub fn has_crashed(&self) -> bool {
+    fn has_crashed(&self) -> bool {
         self.thread.is_finished()
     }
 

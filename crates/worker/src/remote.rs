@@ -13,7 +13,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::{Worker, interruption};
+use crate::{Crew, interruption};
 
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
 /// For the gateway to hear that the worker is leaving. It finds out anyway when the connection closes.
@@ -48,12 +48,12 @@ pub enum Parting {
 }
 
 /// Makes the worker, at the first join, for the hardware that its pool gives it.
-type Start<'a> = &'a dyn Fn(Hardware) -> Result<(Hello, Worker), String>;
+type Start<'a> = &'a dyn Fn(Hardware) -> Result<(Hello, Crew), String>;
 
 struct Employment<'a> {
     terms: &'a Terms,
     start: Start<'a>,
-    worker: Option<(Hello, Worker)>,
+    worker: Option<(Hello, Crew)>,
     orphan_timeout: Option<Duration>,
     /// When the gateway was last there.
     seen_at: Instant,
@@ -165,7 +165,7 @@ impl Employment<'_> {
     }
 }
 
-async fn breakdown(worker: &Worker, health_file: Option<&PathBuf>) -> String {
+async fn breakdown(worker: &Crew, health_file: Option<&PathBuf>) -> String {
     loop {
         // A failure shows as ill health.
         let _ = health_file.map(File::create);

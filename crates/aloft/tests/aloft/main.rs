@@ -7,6 +7,7 @@ mod cli;
 mod cost;
 mod failover;
 mod fleet;
+mod gpu;
 mod process;
 mod reference;
 mod reload;

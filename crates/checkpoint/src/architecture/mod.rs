@@ -116,6 +116,14 @@ impl Architecture {
         }
     }
 
+    /// For sequences of up to `context`. An encoder has none.
+    pub fn ropes(&self, context: usize) -> Vec<Rope> {
+        match &self.body {
+            Body::Decoder(decoder) => decoder.ropes.iter().map(|rope| rope.for_context(context)).collect(),
+            Body::Encoder(_) => Vec::new(),
+        }
+    }
+
     /// Whether a `context` this long changes the answers to short prompts too.
     pub fn is_stretched(&self, context: usize) -> bool {
         matches!(&self.body, Body::Decoder(decoder) if decoder.ropes.iter().any(|rope| rope.is_stretched(context)))

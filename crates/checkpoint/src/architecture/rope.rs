@@ -10,9 +10,9 @@ use super::config::Config;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
     /// Radians a position, for each pair of a head's dimensions.
-    frequencies: Vec<f32>,
+    pub frequencies: Vec<f32>,
     /// YaRN lengthens queries and keys as it turns them.
-    magnitude: f32,
+    pub magnitude: f32,
     /// LongRoPE has other frequencies for contexts past this one.
     stretched: Option<(usize, Vec<f32>)>,
 }
@@ -40,6 +40,10 @@ struct RopeConfig {
 }
 
 impl Rope {
+    pub fn from_frequencies(frequencies: Vec<f32>, magnitude: f32) -> Self {
+        Self { frequencies, magnitude, stretched: None }
+    }
+
     /// That of the layers that see everything, and then that of the sliding ones if they have their own.
     pub(super) fn all(model: &Config) -> Result<Vec<Self>, String> {
         let keys = &model.decoder;
@@ -69,11 +73,7 @@ impl Rope {
         // Every scaling slows each pair by `factor`, not at all, or by a blend of the two.
         let blend = |factor: f64, magnitude: f64, slowed_share: &dyn Fn(usize) -> f64| {
             let frequency = |pair| unscaled(pair) * (1.0 + slowed_share(pair).clamp(0.0, 1.0) * (factor.recip() - 1.0));
-            Self {
-                frequencies: (0..head_dim / 2).map(|pair| frequency(pair) as f32).collect(),
-                magnitude: magnitude as f32,
-                stretched: None,
-            }
+            Self::from_frequencies((0..head_dim / 2).map(|pair| frequency(pair) as f32).collect(), magnitude as f32)
         };
         let rope = match kind {
             "default" => blend(1.0, 1.0, &|_| 0.0),
@@ -120,8 +120,7 @@ impl Rope {
 
     /// transformers changes frequencies once a sequence grows long, which would spoil its cached keys. So,
     /// as in vLLM and llama.cpp, the model's `context` chooses them.
-    #[must_use]
-    pub fn for_context(&self, context: usize) -> Self {
+    pub(super) fn for_context(&self, context: usize) -> Self {
         let stretched = self.stretched.clone().filter(|_| self.is_stretched(context));
         Self { frequencies: stretched.map_or(self.frequencies.clone(), |(_, long)| long), stretched: None, ..*self }
     }

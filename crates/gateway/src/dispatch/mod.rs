@@ -80,7 +80,7 @@ impl Dispatcher {
         notifier: Notifier,
         metrics: Arc<Metrics>,
     ) -> Result<Arc<Self>, aloft_ledger::Error> {
-        let shaped = pools.iter().map(|pool| (pool.clone(), Shape { memory_bytes: 0, rooms: Vec::new() }));
+        let shaped = pools.iter().map(|pool| (pool.clone(), Shape { devices: 1, memory_bytes: 0, rooms: Vec::new() }));
         let fleet = Fleet::new(shaped.collect(), Vec::new(), None, fastrand::u32(..), Timestamp::now());
         let (sender, mut news) = unbounded_channel();
         let dispatcher = Arc::new(Self {

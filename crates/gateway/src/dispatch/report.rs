@@ -192,6 +192,8 @@ fn worker_json(state: &State, machine: &Machine, rate: Option<HourlyRate>) -> Va
         "hourly_usd": rate.map(HourlyRate::usd),
         "started_at": format!("{:.0}", contract.started_at),
         "device": hello.map(|hello| &hello.device),
+        "devices": hello.map(|hello| hello.devices),
+        "gpus": link.map_or(&[][..], |link| &link.pulse.cards),
         "kernels": hello.map(|hello| hello.kernels.name()),
         "threads": hello.map(|hello| hello.threads),
         "memory_bytes": link.map(|link| link.memory_bytes),

@@ -7,7 +7,7 @@ use aloft_checkpoint::Allotment;
 use aloft_fleet::Fits;
 use aloft_ledger::{Machine, Meter};
 use aloft_link::Introduction;
-use aloft_policy::fleet::{Contract, Decision, MachineId, State as MachineState};
+use aloft_policy::fleet::{Contract, Decision, MachineId, Shape, State as MachineState};
 use aloft_types::protocol::{Command, Ending, Hello, Message, Report, SequenceId, Update, Welcome};
 use aloft_types::{ApiError, ErrorKind, Named, Pool, Provider};
 use jiff::Timestamp;
@@ -18,6 +18,7 @@ use super::{Dispatcher, State};
 
 /// Of a worker's or a provider's own words, in a decision or a status.
 const MAX_QUOTED_CHARACTERS: usize = 1_000;
+const MAX_DEVICES: usize = 256;
 
 /// A worker that has shown its right to join.
 pub(crate) struct Applicant {
@@ -115,11 +116,11 @@ impl Dispatcher {
         mut hello: Hello,
         commands: impl Fn(Command) + Send + 'static,
     ) -> Option<Session> {
-        hello.device = quoted(&hello.device);
+        (hello.device, hello.devices) = (quoted(&hello.device), hello.devices.clamp(1, MAX_DEVICES));
         let serial = self.update(|state, now| {
             let (settings, memory_bytes) = (&state.layout.pools[pool], hello.memory_bytes);
             let fits = state.layout.sizing.on(settings, memory_bytes, &[]);
-            let shape = state.layout.sizing.shape(memory_bytes, &fits);
+            let shape = Shape { devices: hello.devices, ..state.layout.sizing.shape(memory_bytes, &fits) };
             if let Some(instance) = instance {
                 let contract =
                     Contract { id: Arc::clone(&id), pool, tier: settings.tier, rate: settings.rate, started_at: now };
@@ -240,6 +241,13 @@ impl Session {
                 {
                     dispatcher.metrics.count_activity(&link.host.bill.pool, &vitals.activity);
                     link.pulse.take(Timestamp::now(), vitals);
+                }
+            }
+            Message::Cards(mut cards) => {
+                if let Some(link) = dispatcher.state.lock().links.get_mut(id).filter(|link| link.serial == self.serial)
+                {
+                    cards.truncate(link.host.hello.devices);
+                    link.pulse.cards = cards;
                 }
             }
             Message::Warned => self.update(|state, now| state.fleet.warned(now, id)),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use aloft_policy::fleet::{Machine, since};
-use aloft_types::{Activity, Limit, Named, Vitals};
+use aloft_types::{Activity, CardReading, Limit, Named, Vitals};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -21,11 +21,12 @@ pub(super) struct Pulse {
     /// At most one for each second of the window.
     seconds: VecDeque<(Timestamp, Activity)>,
     kv_pages: Vec<(String, usize)>,
+    pub cards: Vec<CardReading>,
 }
 
 impl Pulse {
     pub fn new(joined_at: Timestamp) -> Self {
-        Self { joined_at, seconds: VecDeque::new(), kv_pages: Vec::new() }
+        Self { joined_at, seconds: VecDeque::new(), kv_pages: Vec::new(), cards: Vec::new() }
     }
 
     pub fn take(&mut self, now: Timestamp, Vitals { activity, kv_pages }: Vitals) {
@@ -55,7 +56,7 @@ impl Pulse {
     }
 }
 
-/// The parts add up to the worker's budget. Pages that only cache a prefix count as free.
+/// The parts add up to the budget of one of the worker's devices. Pages that only cache a prefix count as free.
 pub(super) fn memory_json(link: &Link, machine: &Machine, layout: &Layout) -> Value {
     let (mut weights, mut scratch, mut kv, mut kv_used) = (0, 0, 0, 0);
     for (slot, allotment) in machine.held().filter_map(|slot| Some((slot, link.allotments.get(&slot)?))) {

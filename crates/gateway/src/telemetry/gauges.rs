@@ -85,7 +85,7 @@ impl Gauges {
         let memory = self.family(
             "aloft_worker_memory_bytes",
             &["worker", "pool", "device", "part"],
-            "Each worker's memory budget, in its parts.",
+            "The memory budget of each of a worker's devices, in its parts.",
         );
         for worker in items(&status["workers"]).chain(items(&status["departing"])) {
             let [id, pool, tier, state, device] =
@@ -93,6 +93,23 @@ impl Gauges {
             machines.with_label_values(&[pool, tier, state]).inc();
             for (part, bytes) in worker["memory"].as_object().into_iter().flatten() {
                 memory.with_label_values(&[id, pool, device, part.trim_end_matches("_bytes")]).set(number(bytes));
+            }
+        }
+    }
+
+    fn gpus(&self, status: &Value) {
+        for (name, field, help) in [
+            ("aloft_gpu_memory_bytes", "memory_bytes", "A card's memory."),
+            ("aloft_gpu_memory_used_bytes", "memory_used_bytes", "How much of it any process holds."),
+            ("aloft_gpu_utilization_ratio", "utilization", "The share of the time in which some kernel ran."),
+            ("aloft_gpu_power_watts", "power_watts", "What a card draws."),
+        ] {
+            let family = self.family(name, &["worker", "pool", "gpu"], help);
+            for worker in items(&status["workers"]) {
+                for gpu in items(&worker["gpus"]).filter(|gpu| gpu[field].is_number()) {
+                    let labels = [text(&worker["id"]), text(&worker["pool"]), &gpu["index"].to_string()];
+                    family.with_label_values(&labels).set(number(&gpu[field]));
+                }
             }
         }
     }
@@ -105,6 +122,7 @@ impl Gateway {
             gauges.gateway(&status);
             gauges.models(&status);
             gauges.fleet(&status);
+            gauges.gpus(&status);
         }
         let limits = gauges.family("aloft_budget_usd", &["workload"], "This period's budget, with its overrides.");
         let spent = gauges.family("aloft_budget_spent_usd", &["workload"], "How much of it is spent.");

@@ -16,7 +16,7 @@ use aloft_text::{ModelText, Overrides};
 use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Command, Hello, Message, Sequence};
 use aloft_types::{Kernels, Source};
-use aloft_worker::Worker;
+use aloft_worker::{Crew, Gauge, Loader};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sqlx::{Connection, SqliteConnection};
@@ -150,7 +150,7 @@ impl Server {
         };
         let catalog = self.runtime.block_on(self.gateway.prepare(edition, site)).unwrap();
 
-        let (hello, worker) = worker_loading(Arc::clone(&self.next_model));
+        let (hello, worker) = crew_loading(vec![Arc::clone(&self.next_model)], None);
         let (worker, seen) = (Arc::new(worker), Arc::clone(&self.commands));
         let obedient = Arc::clone(&worker);
         let obey = move |command: Command| {
@@ -246,21 +246,19 @@ impl Server {
     }
 }
 
-/// A worker that loads `model` the first time that it is asked for any.
-pub fn worker_with(model: Scripted) -> (Hello, Worker) {
-    worker_loading(Arc::new(Mutex::new(Some(model))))
+/// A machine with a device for each of `models`, which it loads the first time that it is asked for any.
+pub fn crew_with(models: Vec<Scripted>, gauge: Option<Gauge>) -> (Hello, Crew) {
+    crew_loading(models.into_iter().map(|model| Arc::new(Mutex::new(Some(model)))).collect(), gauge)
 }
 
-fn worker_loading(next: NextModel) -> (Hello, Worker) {
+fn crew_loading(models: Vec<NextModel>, gauge: Option<Gauge>) -> (Hello, Crew) {
+    let (device, devices) = ("test".into(), models.len());
     let hello =
-        Hello { device: "test".into(), memory_bytes: 64 << 20, threads: 1, kernels: Kernels::Portable, arithmetic: 1 };
-    (
-        hello,
-        Worker::spawn(Arc::new(move |_| {
-            Ok(Box::new(next.lock().take().ok_or("it was loaded before")?) as Box<dyn Model>)
-        }))
-        .unwrap(),
-    )
+        Hello { device, devices, memory_bytes: 64 << 20, threads: 1, kernels: Kernels::Portable, arithmetic: 1 };
+    let loader = |next: NextModel| -> Loader {
+        Arc::new(move |_| Ok(Box::new(next.lock().take().ok_or("it was loaded before")?) as Box<dyn Model>))
+    };
+    (hello, Crew::spawn(models.into_iter().map(loader).collect(), gauge).unwrap())
 }
 
 pub fn chat(changes: Value) -> Value {

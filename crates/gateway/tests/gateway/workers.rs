@@ -1,17 +1,20 @@
 //! Scripted workers that join over the real WebSocket.
 
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use aloft_link::{Introduction, LINK_PATH};
 use aloft_testkit::eventually;
 use aloft_testkit::scripted::{Controls, Fault, Scripted};
+use aloft_types::CardReading;
+use aloft_worker::Gauge;
 use aloft_worker::remote::{Parting, Terms, work};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::harness::{COMPLETIONS, Server, completion, worker_with};
+use crate::harness::{COMPLETIONS, Server, completion, crew_with};
 
 /// The embedded worker is left with no model to serve.
 const POOLS: &str = "pools = ['owned', 'spot']\n[cache]\nsize = 0\n\
@@ -32,6 +35,10 @@ impl Remote {
     }
 
     fn dial(server: &Server, pool: &str, token: &Value) -> Self {
+        Self::dial_with(server, pool, token, vec![Scripted::babbling()], None)
+    }
+
+    fn dial_with(server: &Server, pool: &str, token: &Value, models: Vec<Scripted>, gauge: Option<Gauge>) -> Self {
         let introduction =
             Introduction { pool: pool.into(), instance: "box".into(), process: fastrand::u64(..).to_string() };
         let (gateway, token) = (format!("http://{}", server.client.address), token["key"].as_str().unwrap().into());
@@ -44,12 +51,13 @@ impl Remote {
             metadata_url: None,
             health_file: None,
         };
-        let (model, (notice, noticed)) = (Scripted::babbling(), oneshot::channel());
-        let (controls, model) = (model.controls(), Mutex::new(Some(model)));
+        let (notice, noticed) = oneshot::channel();
+        let (controls, models) = (models[0].controls(), Mutex::new(Some(models)));
         let thread = std::thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime
-                .block_on(work(&terms, &|_| Ok(worker_with(model.lock().take().unwrap())), async { _ = noticed.await }))
+            runtime.block_on(work(&terms, &|_| Ok(crew_with(models.lock().take().unwrap(), gauge.clone())), async {
+                _ = noticed.await
+            }))
         });
         Self { model: controls, notice: Some(notice), thread }
     }
@@ -179,4 +187,43 @@ fn only_a_live_token_for_the_pool_and_the_same_protocol_get_in() {
     assert!(Remote::dial(&server, "owned", &api_key).failure().contains("unknown or revoked"));
     server.admin.send("DELETE", &format!("/admin/keys/{}", owned["id"].as_str().unwrap()), b"").finish().ok();
     assert!(worker.failure().contains("revoked"));
+}
+
+#[test]
+fn a_machine_with_two_cards_steps_both_at_once_and_each_costs_half_of_its_price() {
+    let (server, models) = (Server::babbling(POOLS), vec![Scripted::babbling(), Scripted::babbling()]);
+    let cards: Vec<Controls> = models.iter().map(Scripted::controls).collect();
+    let reading = |index| CardReading {
+        index,
+        memory_bytes: Some(80),
+        memory_used_bytes: Some(70),
+        utilization: Some(0.5),
+        power_watts: (index == 1).then_some(310.5),
+    };
+    let gauge: Gauge = Arc::new(move || vec![reading(0), reading(1)]);
+    let _remote = Remote::dial_with(&server, "owned", &token(&server, "owned"), models, Some(gauge));
+    eventually(|| (status(&server)["models"][0]["replicas"] == 1).then_some(()));
+
+    cards.iter().for_each(|card| card.allow_until(0));
+    let (started, held) = (std::time::Instant::now(), Duration::from_millis(300));
+    let costs = std::thread::scope(|scope| {
+        let ask = |prompt| server.complete(json!({ "prompt": prompt })).ok()["usage"]["cost"].as_f64().unwrap();
+        let replies = ["one", "two"].map(|prompt| scope.spawn(move || ask(prompt)));
+        cards.iter().for_each(|card| card.await_steps_begun(1));
+        std::thread::sleep(held);
+        cards.iter().for_each(Controls::allow_all);
+        replies.map(|reply| reply.join().unwrap())
+    });
+    // The machine costs a dollar a second.
+    let possible = held.as_secs_f64() / 2.0..=started.elapsed().as_secs_f64() / 2.0;
+    assert!(costs.iter().all(|cost| possible.contains(cost)), "{costs:?} are not in {possible:?}");
+
+    let is_read = |worker: &&Value| worker["devices"] == 2 && worker["gpus"][1]["power_watts"] == 310.5;
+    eventually(|| status(&server)["workers"].as_array().unwrap().iter().find(is_read).cloned());
+    let metrics = server.admin.get("/metrics").body;
+    let series = |name| metrics.lines().filter(|line| line.starts_with(name)).count();
+    assert_eq!(
+        ["aloft_gpu_memory_used_bytes{", "aloft_gpu_power_watts{gpu=\"1\"", "aloft_gpu_power"].map(series),
+        [2, 1, 1]
+    );
 }

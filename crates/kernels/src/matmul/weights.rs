@@ -32,6 +32,7 @@ pub struct Matrix {
 
 /// A row-major matrix to pack, with a row for each output. It is read a few rows at a time, so the
 /// unpacked matrix is never in memory.
+#[derive(Clone, Copy)]
 pub struct MatrixSource<'a> {
     pub rows: usize,
     pub inputs: usize,
@@ -48,6 +49,15 @@ pub enum Rows {
     Values(Vec<f32>),
     /// Of a kind that the matrix's encoding holds.
     Levels(Vec<Levels>),
+}
+
+impl Rows {
+    pub fn into_values(self) -> Vec<f32> {
+        match self {
+            Self::Values(values) => values,
+            Self::Levels(levels) => levels.iter().flat_map(Levels::values).collect(),
+        }
+    }
 }
 
 impl Matrix {
@@ -106,8 +116,12 @@ impl Weights {
         Tensor::from_vec(values, (ids.len(), matrix.inputs), &Device::Cpu)
     }
 
+    pub(crate) fn bytes(&self, matrix: &Matrix) -> &[u8] {
+        &self.memory[matrix.bytes.clone()]
+    }
+
     pub(super) fn blocks<F: Format>(&self, matrix: &Matrix) -> &[F::Block] {
-        cast_slice(&self.memory[matrix.bytes.clone()])
+        cast_slice(self.bytes(matrix))
     }
 
     fn pack_as<F: Format>(&mut self, cpu: &Cpu, source: &MatrixSource<'_>) -> Result<Matrix> {

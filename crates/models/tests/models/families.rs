@@ -11,7 +11,7 @@ use serde_json::{Value, from_value};
 use crate::{all_logits, load, relative_error, tiers};
 
 /// Each folder whose expectations have `key`.
-fn fixtures(key: &str) -> Vec<(PathBuf, Value)> {
+pub fn fixtures(key: &str) -> Vec<(PathBuf, Value)> {
     let folders = std::fs::read_dir(fixture("models")).unwrap().map(|entry| entry.unwrap().path());
     let all = folders.map(|folder| (read_json::<Value>(&folder.join("expected.json")), folder));
     all.filter(|(expected, _)| !expected[key].is_null()).map(|(expected, folder)| (folder, expected)).collect()

@@ -1,4 +1,6 @@
+mod emulator;
 mod families;
+mod gpu;
 mod tiers;
 mod transformers;
 

@@ -41,7 +41,9 @@ impl Fleet {
 
     /// The pools that there were, in the same order, and then any new ones.
     pub fn set_pools(&mut self, pools: Vec<(Pool, Shape)>, max_rate: Option<HourlyRate>) {
-        for (index, (settings, shape)) in pools.into_iter().enumerate() {
+        for (index, (settings, mut shape)) in pools.into_iter().enumerate() {
+            // Only a machine that has joined can tell.
+            shape.devices = self.pools.get(index).map_or(shape.devices, |supply| supply.shape.devices);
             let unjoined =
                 self.machines.values_mut().filter(|machine| machine.contract.pool == index && !machine.is_connected());
             unjoined.for_each(|machine| machine.shape = shape.clone());

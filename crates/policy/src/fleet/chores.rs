@@ -164,7 +164,7 @@ impl Fleet {
 
     /// Its speed, as a share of the fastest.
     fn power(&self, machine: &Machine, backlog: &Backlog<'_>) -> f64 {
-        self.power_at(self.speed_on(machine, backlog.model), backlog)
+        self.power_at(self.speed_on(machine, backlog.model), backlog) * machine.shape.devices as f64
     }
 
     fn power_at(&self, speed: Option<Speed>, &Backlog { model, speed: best, ref chores, .. }: &Backlog<'_>) -> f64 {
@@ -210,6 +210,7 @@ impl Fleet {
         });
         let power = pools.map(|supply| {
             (supply.settings.max_machines - supply.settings.min_machines.min(supply.settings.max_machines)) as f64
+                * supply.shape.devices as f64
                 * self.power_at(supply.models[backlog.model].speed, backlog)
         });
         power.sum::<f64>().min(backlog.most as f64)

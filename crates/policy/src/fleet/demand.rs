@@ -196,6 +196,13 @@ impl Demand {
     }
 }
 
+impl Share {
+    /// On machines that each have this many devices.
+    pub fn over(self, devices: usize) -> Self {
+        Self { machines: self.machines / devices as f64, ..self }
+    }
+}
+
 impl Service {
     /// On hardware that cannot keep the `slo` even for one stream, more machines would not help.
     pub(super) fn step_limit_seconds(&self, alone_seconds: f64) -> f64 {

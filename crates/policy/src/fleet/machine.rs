@@ -27,9 +27,11 @@ pub struct Contract {
     pub started_at: Timestamp,
 }
 
-/// A machine's memory, and what each model would take of it.
+/// The memory of each of a machine's devices, and what each model would take of it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Shape {
+    /// They hold the same models, and share the load. Speeds are those of one.
+    pub devices: usize,
     pub memory_bytes: u64,
     /// `None` for a model that does not fit, or may not run here.
     pub rooms: Vec<Option<Room>>,
@@ -280,6 +282,11 @@ impl Load {
 
     pub fn minus(self, other: Self) -> Self {
         self.zip(other, |a, b| a - b)
+    }
+
+    /// What the emptiest of some devices has of it.
+    pub fn over(self, devices: usize) -> Self {
+        self.zip(Self { sequences: devices, unread_tokens: devices, kv_tokens: devices }, |total, by| total / by)
     }
 
     fn zip(self, other: Self, combine: fn(usize, usize) -> usize) -> Self {

@@ -55,7 +55,8 @@ impl Fleet {
     /// A pool that has not run the model is taken to be as fast as the fastest that has.
     fn seconds_per_token(&self, pool: usize, model: usize) -> Option<f64> {
         let speed = self.pools[pool].models[model].speed.or_else(|| self.best_speed(model))?;
-        Some(self.models[model].demand.seconds_per_token(&self.models[model].service, speed))
+        let on_one_device = self.models[model].demand.seconds_per_token(&self.models[model].service, speed);
+        Some(on_one_device / self.pools[pool].shape.devices as f64)
     }
 
     pub(super) fn why_this_pool(&self, now: Timestamp, model: usize, pool: usize) -> String {

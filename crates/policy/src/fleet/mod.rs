@@ -29,7 +29,7 @@ use jiff::Timestamp;
 
 pub use chores::Chore;
 pub use machine::{Contract, Machine, Room, Shape, State};
-pub use prefixes::Prefixes;
+pub use prefixes::{Prefixes, Recent};
 pub use routing::{Ask, JobId};
 
 use demand::Demand;
@@ -80,6 +80,8 @@ pub struct Coverage {
     pub ready: usize,
     /// Those, and the ones that are loading or booting.
     pub expected: usize,
+    /// Of the ready replicas. Each has a batch of its own.
+    pub devices: usize,
     pub loading: usize,
     /// A connected machine could hold it, with nothing else loaded.
     pub fits: bool,
@@ -205,6 +207,7 @@ impl Fleet {
         Coverage {
             ready,
             expected: ready.max(*planned),
+            devices: self.serving(model).map(|machine| machine.shape.devices).sum(),
             loading: self.machines().filter(is_loading).count(),
             fits: self.machines().any(|machine| machine.is_working() && machine.shape.rooms[model].is_some()),
             has_failed: failure.is_some(),

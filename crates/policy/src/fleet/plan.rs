@@ -78,8 +78,10 @@ impl Fleet {
 
     fn lay(&self, now: Timestamp, model: usize, counting: Counting, margin: Margin, plan: &mut Plan) {
         let Model { service, demand, .. } = &self.models[model];
-        let measured = self.pools.iter().filter_map(|pool| Some((pool.models[model].speed?, pool.shape.rooms[model]?)));
-        let loads = measured.map(|(speed, room)| demand.share(service, Some(speed), room.kv_tokens).machines);
+        let loads = self.pools.iter().filter_map(|pool| {
+            let share = demand.share(service, Some(pool.models[model].speed?), pool.shape.rooms[model]?.kv_tokens);
+            Some(share.over(pool.shape.devices).machines)
+        });
         let load = loads.reduce(f64::min).unwrap_or(0.0);
         let fill = demand.headroom.fill(load, margin);
 
@@ -94,7 +96,9 @@ impl Fleet {
             if count == most || (count >= least && left <= 0.0) {
                 break;
             }
-            share = demand.share(service, self.speed_on(machine, model), machine.kv_tokens(model));
+            share = demand
+                .share(service, self.speed_on(machine, model), machine.kv_tokens(model))
+                .over(machine.shape.devices);
             let time_left = fill - plan.slots.get(&machine.contract.id).map_or(0.0, |slot| slot.time);
             let part = left.min(time_left.max(0.0) / share.machines);
             if part > 1e-6 || count < least {

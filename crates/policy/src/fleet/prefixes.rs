@@ -31,7 +31,7 @@ impl FromIterator<u64> for Prefixes {
 
 /// Two generations, of half the cache each, stand in for least-recently-used order.
 #[derive(Debug, Default)]
-pub(super) struct Recent {
+pub struct Recent {
     young: HashSet<u64>,
     old: HashSet<u64>,
 }

@@ -133,6 +133,8 @@ impl Fleet {
     /// A machine has taken `time` over each of some `steps` that had `tokens`.
     pub fn timed(&mut self, machine: &str, model: usize, steps: u64, tokens: usize, time: Duration) {
         let Some(machine) = self.machines.get_mut(machine) else { return };
+        // Each device reports only its part of the machine's time.
+        let time = time * machine.shape.devices as u32;
         machine.replicas.get_mut(&model).into_iter().for_each(|replica| replica.observe_steps(steps, tokens, time));
     }
 
@@ -216,7 +218,7 @@ impl Fleet {
                 service,
                 replica.speed(),
                 machine.kv_tokens(model),
-                replica.load(priority).unread_tokens,
+                replica.load(priority).over(machine.shape.devices).unread_tokens,
             )
         };
         let in_time = service.slo.first_token.as_secs_f64() * WAIT_SHARE;
@@ -235,14 +237,16 @@ impl Fleet {
         let Ask { model, priority, sequences, input_tokens, output_tokens, ref prefixes, .. } = job.ask;
         let (service, replica) = (&self.models[model].service, &machine.replicas[&model]);
         let own = job.seat.as_ref().filter(|seat| seat.machine == machine.contract.id).map(|seat| seat.load);
-        let ahead = replica.load(priority).minus(own.unwrap_or_default());
+        let devices = machine.shape.devices;
+        let ahead = replica.load(priority).minus(own.unwrap_or_default()).over(devices);
         let unread_tokens = input_tokens.saturating_sub(replica.prefixes.cached_tokens(prefixes)) + job.written;
         let load = Load { sequences, unread_tokens, kv_tokens: unread_tokens + output_tokens };
         let all = ahead.plus(load);
 
         // A machine's models take turns, so a token waits for a step of each.
         let others = machine.replicas.iter().filter(|(other, _)| **other != model);
-        let their_steps: f64 = others.map(|(_, other)| other.step_seconds(other.load(priority).sequences)).sum();
+        let their_steps: f64 =
+            others.map(|(_, other)| other.step_seconds(other.load(priority).over(devices).sequences)).sum();
         let step = their_steps + replica.step_seconds(all.sequences);
         let reading = |tokens: usize| tokens as f64 * replica.token_seconds;
         let limits = [
@@ -259,7 +263,7 @@ impl Fleet {
 
     fn seat(&mut self, now: Timestamp, id: JobId, machine: MachineId, load: Load) {
         let (Some(job), Some(host)) = (self.jobs.get_mut(&id), self.machines.get_mut(&machine)) else { return };
-        let kv_tokens = host.kv_tokens(job.ask.model);
+        let kv_tokens = host.kv_tokens(job.ask.model).saturating_mul(host.shape.devices);
         host.used_at = now;
         if let Some(replica) = host.replicas.get_mut(&job.ask.model) {
             replica.replace(job.ask.priority, Load::default(), load);

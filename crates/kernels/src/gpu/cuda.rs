@@ -1,0 +1,213 @@
+//! The driver for real cards, and NVML. It is all the code that the `cuda` feature adds.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use aloft_types::CardReading;
+use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
+use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use candle_core::cuda::cudarc::driver::{
+    CudaFunction, CudaGraph, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result,
+};
+use candle_core::cuda::cudarc::nvrtc::Ptx;
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
+use nvml_wrapper::Nvml;
+use parking_lot::Mutex;
+
+use super::{Card, Driver, Gpu, Launch, Replay};
+
+const BF16_KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bf16"));
+const F16_KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/f16"));
+/// What NVIDIA advises for Hopper.
+const BLAS_WORKSPACE_BYTES: usize = 32 << 20;
+
+/// Opening a stream waits for the whole card, which would spoil a recording that is under way on another.
+static OPENING_OR_RECORDING: Mutex<()> = Mutex::new(());
+
+/// It takes none of their memory.
+pub fn cards() -> std::result::Result<Vec<Card>, String> {
+    let describe = |index: i32| {
+        let device = result::device::get(index)?;
+        // SAFETY: the driver has just given this device.
+        let (memory, kilohertz, bus_bits) = unsafe {
+            (
+                result::device::total_mem(device)?,
+                result::device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?,
+                result::device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?,
+            )
+        };
+        // There are two transfers in a cycle.
+        let bandwidth = 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0;
+        Ok(Card { index: index as u8, name: result::device::get_name(device)?, memory_bytes: memory as u64, bandwidth })
+    };
+    let count = result::init().and_then(|()| result::device::get_count());
+    // Only the code is shown, since a driver that cannot start may be unable to describe it.
+    count.and_then(|count| (0..count).map(describe).collect()).map_err(|DriverError(code)| {
+        format!(
+            "the CUDA driver answers {code:?}\n  help: see that `nvidia-smi` lists the card, and shows CUDA 13 or later"
+        )
+    })
+}
+
+/// A stream of its own, so that one model can load while another steps.
+pub fn open(card: &Card) -> Result<Gpu> {
+    let _alone = OPENING_OR_RECORDING.lock();
+    let device = CudaDevice::new_with_stream(card.index.into())?;
+    // SAFETY: this device's tensors are only ever used on its one stream, which orders them.
+    unsafe { device.disable_event_tracking() };
+    let stream = device.cuda_stream();
+    let context = stream.context();
+    let (half, kernels) = match context.compute_capability().w()? {
+        (8.., _) => (DType::BF16, BF16_KERNELS),
+        (7, 5..) => (DType::F16, F16_KERNELS),
+        (major, minor) => bail!("{} has compute capability {major}.{minor}, and aloft needs 7.5 or later", card.name),
+    };
+    if context.has_async_alloc() {
+        // Otherwise each step's activations would go back to the driver at its end, and be mapped again.
+        let (threshold, mut all) = (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+        // SAFETY: the device is the context's own, and this attribute is a u64.
+        unsafe {
+            let pool = result::device::get_mem_pool(context.cu_device()).w()?;
+            result::mem_pool::set_attribute(pool, threshold, (&raw mut all).cast()).w()?;
+        }
+    }
+    let (blas, workspace) = (CudaBlas::new(Arc::clone(&stream)).w()?, device.alloc_zeros(BLAS_WORKSPACE_BYTES)?);
+    let start = start_of(&workspace) as *mut c_void;
+    // SAFETY: the workspace has that size, and is dropped after the handle.
+    unsafe { cublas::sys::cublasSetWorkspace_v2(*blas.handle(), start, BLAS_WORKSPACE_BYTES) }.result().w()?;
+    let module = context.load_module(Ptx::from_binary(kernels.to_vec())).w()?;
+    let multiprocessors = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()? as usize;
+    let driver = Cuda { stream, module, functions: Mutex::default(), blas, _workspace: workspace };
+    Ok(Gpu::new(driver, Device::Cuda(device), half, multiprocessors))
+}
+
+/// What no process holds.
+pub fn free_bytes(gpu: &Gpu) -> Result<u64> {
+    Ok(gpu.device.as_cuda_device()?.cuda_stream().context().mem_get_info().w()?.0 as u64)
+}
+
+pub fn gauge(cards: &[Card]) -> std::result::Result<impl Fn() -> Vec<CardReading> + Send + Sync + use<>, String> {
+    let nvml = Nvml::init().map_err(|error| error.to_string())?;
+    // NVML numbers the cards in its own way, and does not heed `CUDA_VISIBLE_DEVICES`.
+    let identify = |card: &Card| {
+        let uuid = result::device::get(card.index.into()).and_then(result::device::get_uuid);
+        let hex: String = uuid.map_err(|error| error.to_string())?.bytes.map(|byte| format!("{byte:02x}")).concat();
+        Ok((card.index, format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])))
+    };
+    let cards = cards.iter().map(identify).collect::<std::result::Result<Vec<_>, String>>()?;
+    Ok(move || {
+        let read = |(index, uuid): &(u8, String)| {
+            let device = nvml.device_by_uuid(uuid.as_str()).ok()?;
+            let memory = device.memory_info().ok();
+            Some(CardReading {
+                index: *index,
+                memory_bytes: memory.as_ref().map(|memory| memory.total),
+                memory_used_bytes: memory.map(|memory| memory.used),
+                utilization: device.utilization_rates().ok().map(|percent| f64::from(percent.gpu) / 1e2),
+                power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+            })
+        };
+        cards.iter().filter_map(read).collect()
+    })
+}
+
+pub(super) fn address(storage: &CudaStorage) -> Result<u64> {
+    Ok(match &storage.slice {
+        CudaStorageSlice::U8(slice) => start_of(slice),
+        CudaStorageSlice::U32(slice) => start_of(slice),
+        CudaStorageSlice::BF16(slice) => start_of(slice),
+        CudaStorageSlice::F16(slice) => start_of(slice),
+        CudaStorageSlice::F32(slice) => start_of(slice),
+        _ => bail!("no kernel takes this type"),
+    })
+}
+
+fn start_of<T>(slice: &CudaSlice<T>) -> u64 {
+    slice.device_ptr(slice.stream()).0
+}
+
+struct Cuda {
+    stream: Arc<CudaStream>,
+    module: Arc<CudaModule>,
+    functions: Mutex<HashMap<&'static str, CudaFunction>>,
+    blas: CudaBlas,
+    _workspace: CudaSlice<u8>,
+}
+
+struct Instance(CudaGraph);
+
+// SAFETY: a graph may be used from any thread, though not from two at once, and this is not `Sync`.
+unsafe impl Send for Instance {}
+
+impl Instance {
+    fn run(&self) -> Result<()> {
+        self.0.launch().w()
+    }
+}
+
+impl Driver for Cuda {
+    fn launch(&self, Launch { kernel, grid, threads, shared_bytes, mut arguments, .. }: Launch) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        let function = match self.functions.lock().entry(kernel) {
+            Entry::Occupied(known) => known.get().cu_function(),
+            Entry::Vacant(place) => place.insert(self.module.load_function(kernel).w()?).cu_function(),
+        };
+        let (stream, mut parameters) = (self.stream.cu_stream(), [arguments.as_mut_ptr().cast()]);
+        // SAFETY: only `Gpu::launch` makes a launch, from tensors whose shapes were checked against its geometry. The
+        // stream frees a tensor only after the kernels that were launched while it lived.
+        unsafe { result::launch_kernel(function, grid.into(), (threads, 1, 1), shared_bytes, stream, &mut parameters) }
+            .w()
+    }
+
+    fn multiply(&self, output: &Tensor, input: &Tensor, weights: &Tensor) -> Result<()> {
+        use cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+        use cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+
+        let ((tokens, inputs), rows) = (input.dims2()?, weights.dim(0)?);
+        let half = if weights.dtype() == DType::BF16 { CUDA_R_16BF } else { CUDA_R_16F };
+        let pointer = |tensor| super::address(tensor).map(|address| address as *mut c_void);
+        let (one, zero) = (1f32, 0f32);
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: `Gpu::multiply` has checked the shapes and the types. cuBLAS reads by columns, so it sees each
+        // tensor transposed.
+        unsafe {
+            cublas::result::gemm_ex(
+                *self.blas.handle(),
+                CUBLAS_OP_T,
+                CUBLAS_OP_N,
+                rows as i32,
+                tokens as i32,
+                inputs as i32,
+                (&raw const one).cast(),
+                pointer(weights)?,
+                half,
+                inputs as i32,
+                pointer(input)?,
+                half,
+                inputs as i32,
+                (&raw const zero).cast(),
+                pointer(output)?,
+                CUDA_R_32F,
+                output.stride()[0] as i32,
+                cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
+    }
+
+    fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay> {
+        let _alone = OPENING_OR_RECORDING.lock();
+        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).w()?;
+        let outcome = work();
+        // A tensor that failed to be freed leaves its error in the context, which would keep the capture from ending.
+        let freeing = self.stream.context().check_err();
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0));
+        outcome.and(freeing.w())?;
+        let Some(instance) = graph.w()?.map(Instance) else { bail!("nothing was recorded") };
+        Ok(Box::new(move || instance.run()))
+    }
+}

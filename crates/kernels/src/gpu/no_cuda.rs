@@ -1,0 +1,28 @@
+//! What a build without the `cuda` feature has in place of `cuda.rs`.
+
+use aloft_types::CardReading;
+use candle_core::{CudaStorage, Result, bail};
+
+use super::{Card, Gpu};
+
+const ABSENT: &str = "this aloft was built without CUDA";
+
+pub fn cards() -> std::result::Result<Vec<Card>, String> {
+    Err(format!("{ABSENT}\n  help: build it with `cargo build --release --features cuda`, or use the CUDA image"))
+}
+
+pub fn open(_: &Card) -> Result<Gpu> {
+    bail!("{ABSENT}")
+}
+
+pub fn free_bytes(_: &Gpu) -> Result<u64> {
+    bail!("{ABSENT}")
+}
+
+pub fn gauge(_: &[Card]) -> std::result::Result<fn() -> Vec<CardReading>, String> {
+    Err(ABSENT.into())
+}
+
+pub(super) fn address(_: &CudaStorage) -> Result<u64> {
+    bail!("{ABSENT}")
+}

@@ -1,0 +1,123 @@
+//! A device that is ready for models, and the backend that each is loaded onto.
+
+use std::sync::Arc;
+
+use aloft_checkpoint::{Allotment, Body, Checkpoint, Encodings};
+use aloft_kernels::Cpu;
+use aloft_kernels::gpu::{Card, Gpu, cuda};
+use aloft_types::model::Model;
+use aloft_types::{Kernels, KvPrecision, Precision};
+use bytesize::ByteSize;
+use candle_core::Device;
+
+use crate::backend::Backend;
+use crate::decoder::Decoder;
+use crate::encoder::Encoder;
+use crate::gpu::{self, OnGpu, Operation, Operations};
+use crate::parts::Loader;
+use crate::plain::{Plain, Unbatched};
+use crate::processor::tier;
+use crate::tuned::Tuned;
+use crate::{Error, Processor, supports};
+
+/// What does the arithmetic for all the models of one worker.
+pub struct Compute {
+    kernels: Kernels,
+    means: Means,
+}
+
+enum Means {
+    Reference,
+    Cpu(Arc<Cpu>),
+    /// The CPU rounds the weights as they load.
+    Cuda {
+        card: Card,
+        cpu: Arc<Cpu>,
+        avoided: Vec<Operation>,
+    },
+    Metal(Device),
+}
+
+impl Compute {
+    /// On the CPU.
+    pub fn new(wanted: Kernels, threads: usize) -> Result<Self, Error> {
+        Self::on(&Processor::cpu(wanted)?, threads, 0, false)
+    }
+
+    /// A card must have `budget` free, and each kernel is checked on it before it is trusted.
+    pub fn on(processor: &Processor, threads: usize, budget: u64, cuda_graphs: bool) -> Result<Self, Error> {
+        let means = match processor {
+            Processor::Cpu(None) => Means::Reference,
+            Processor::Cpu(Some(tier)) => Means::Cpu(Arc::new(Cpu::new(*tier, threads)?)),
+            Processor::Metal => Means::Metal(Device::new_metal(0)?),
+            Processor::Cuda(card) => {
+                let (gpu, cpu) = (Arc::new(cuda::open(card)?), Arc::new(Cpu::new(tier(Kernels::Auto)?, threads)?));
+                let free = cuda::free_bytes(&gpu)?;
+                if free < budget {
+                    return Err(Error::CardInUse { card: card.index, free: ByteSize(free), budget: ByteSize(budget) });
+                }
+                let avoided = gpu::distrusted(&gpu, &cpu, &format!("cuda:{}", card.index), cuda_graphs)?;
+                Means::Cuda { card: card.clone(), cpu, avoided }
+            }
+        };
+        Ok(Self { kernels: processor.kernels(), means })
+    }
+
+    /// Never [`Kernels::Auto`].
+    pub fn kernels(&self) -> Kernels {
+        self.kernels
+    }
+
+    pub fn load(
+        &self,
+        checkpoint: &Checkpoint,
+        precision: Precision,
+        memory: &Allotment,
+    ) -> Result<Box<dyn Model>, Error> {
+        let kv_precision = if memory.footprint.kv_bits == 8 { KvPrecision::Q8 } else { KvPrecision::Auto };
+        supports(self.kernels, precision, kv_precision)?;
+        match &self.means {
+            Means::Reference => Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))),
+            Means::Cpu(cpu) => {
+                assemble(Tuned::new(Arc::clone(cpu), &checkpoint.architecture, memory)?, checkpoint, precision)
+            }
+            Means::Metal(device) => load_plain(checkpoint, device.clone(), memory),
+            Means::Cuda { card, .. } if precision == Precision::F32 => {
+                load_plain(checkpoint, cuda::open(card)?.device().clone(), memory)
+            }
+            Means::Cuda { card, cpu, avoided } => {
+                load_on_gpu(cuda::open(card)?, cpu, avoided, checkpoint, precision, memory)
+            }
+        }
+    }
+}
+
+/// The model in f32 on plain candle operations, which run on any device.
+pub fn load_plain(checkpoint: &Checkpoint, device: Device, memory: &Allotment) -> Result<Box<dyn Model>, Error> {
+    assemble(Plain::new(device, &checkpoint.architecture, memory)?, checkpoint, Precision::F32)
+}
+
+/// The model on our GPU kernels, but for the `avoided` operations.
+pub fn load_on_gpu(
+    gpu: Gpu,
+    cpu: &Arc<Cpu>,
+    avoided: &[Operation],
+    checkpoint: &Checkpoint,
+    precision: Precision,
+    memory: &Allotment,
+) -> Result<Box<dyn Model>, Error> {
+    let operations = Operations { gpu: Arc::new(gpu), cpu: Arc::clone(cpu), avoided: avoided.to_vec() };
+    assemble(OnGpu::new(operations, &checkpoint.architecture, memory)?, checkpoint, precision)
+}
+
+fn assemble<B: Backend + 'static>(
+    backend: B,
+    checkpoint: &Checkpoint,
+    precision: Precision,
+) -> Result<Box<dyn Model>, Error> {
+    let loader = Loader { backend, checkpoint, encodings: Encodings::new(&checkpoint.architecture, precision) };
+    Ok(match &checkpoint.architecture.body {
+        Body::Decoder(decoder) => Box::new(Decoder::load(loader, decoder)?),
+        Body::Encoder(encoder) => Box::new(Encoder::load(loader, encoder)?),
+    })
+}

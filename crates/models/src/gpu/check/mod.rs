@@ -1,0 +1,173 @@
+//! Each kernel against the plain candle path, on the card itself and on sizes that miss its tiles.
+
+mod attention;
+mod sampling;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use aloft_kernels::gpu::{Gpu, RmsNorm};
+use aloft_kernels::{Cpu, MatrixSource, Rows};
+use aloft_types::Named;
+use aloft_types::arithmetic::{Activation, Encoding};
+use candle_core::quantized::QMatMul;
+use candle_core::{DType, Result, Tensor};
+
+use super::operations::{Operation, Operations, Weights};
+
+/// Of the largest number in a result. Rounding to bf16 accounts for up to a third of it.
+pub const TOLERANCE: f32 = 0.02;
+
+/// The two paths on one GPU, and seeded inputs for them.
+pub struct Check {
+    ours: Operations,
+    plain: Operations,
+    random: RefCell<fastrand::Rng>,
+}
+
+/// The operations that must take the plain path on this card, which `device` names.
+pub(crate) fn distrusted(gpu: &Arc<Gpu>, cpu: &Arc<Cpu>, device: &str, cuda_graphs: bool) -> Result<Vec<Operation>> {
+    let avoided = Check::new(gpu, cpu).failures(device, cuda_graphs);
+    // A kernel that has crashed leaves the card unable to run anything.
+    gpu.device().synchronize().map(|()| avoided)
+}
+
+impl Check {
+    pub fn new(gpu: &Arc<Gpu>, cpu: &Arc<Cpu>) -> Self {
+        let with = |avoided| Operations { gpu: Arc::clone(gpu), cpu: Arc::clone(cpu), avoided };
+        Self {
+            ours: with(Vec::new()),
+            plain: with(Operation::ALL.to_vec()),
+            random: fastrand::Rng::with_seed(1).into(),
+        }
+    }
+
+    /// Logs each as an error. Without `cuda_graphs`, graphs are among them untried.
+    pub fn failures(&self, device: &str, cuda_graphs: bool) -> Vec<Operation> {
+        let fails = |&operation: &Operation| {
+            if operation == Operation::Graphs && !cuda_graphs {
+                return true;
+            }
+            let problem = match self.error(operation) {
+                Ok(error) if error <= TOLERANCE => return false,
+                Ok(error) => format!("it is off by {:.1}%", error * 100.0),
+                Err(error) => error.to_string(),
+            };
+            tracing::error!(
+                device,
+                operation = operation.name(),
+                problem,
+                "A GPU KERNEL FAILED ITS CHECK, so the slow plain path takes its place. Please report `aloft gpu-check`"
+            );
+            true
+        };
+        Operation::ALL.iter().copied().filter(fails).collect()
+    }
+
+    /// The worst of its cases, to be held to [`TOLERANCE`].
+    pub fn error(&self, operation: Operation) -> Result<f32> {
+        match operation {
+            Operation::Embedding => self.embedding(&self.matrix(Encoding::Bf16, 70, 300)?),
+            Operation::Product => self.products(&self.matrix(Encoding::Bf16, 70, 300)?, &[1, 5, 130]),
+            Operation::QuantizedWeights => self.quantized(),
+            Operation::Norm => worst([(1, 4_100), (7, 70)].map(|(rows, width)| self.norm(rows, width))),
+            Operation::Activation => self.activations(),
+            Operation::RopeAndStore => worst(attention::SHAPES.map(|(heads, _)| self.rope_and_store(heads))),
+            Operation::Attention => worst(attention::SHAPES.map(|(heads, reach)| self.attention(heads, reach, 300))),
+            Operation::Sampling => self.sampling(),
+            Operation::Graphs => self.graphs(),
+        }
+    }
+
+    fn gpu(&self) -> &Arc<Gpu> {
+        &self.ours.gpu
+    }
+
+    /// From -2 to 2.
+    fn numbers(&self, count: usize) -> Vec<f32> {
+        let mut random = self.random.borrow_mut();
+        (0..count).map(|_| 4.0 * random.f32() - 2.0).collect()
+    }
+
+    fn tensor(&self, dims: &[usize]) -> Result<Tensor> {
+        Tensor::from_vec(self.numbers(dims.iter().product()), dims, self.gpu().device())
+    }
+
+    /// Runs `work` each way, and compares the tensors that it gives.
+    fn compare<const N: usize>(&self, work: impl Fn(&Operations) -> Result<[Tensor; N]>) -> Result<f32> {
+        worst(work(&self.ours)?.iter().zip(&work(&self.plain)?).map(|(ours, plain)| difference(ours, plain)))
+    }
+
+    /// Ours, and the same weights as the CPU's kernels round them.
+    fn matrix(&self, encoding: Encoding, rows: usize, inputs: usize) -> Result<[Weights; 2]> {
+        let values = self.numbers(rows * inputs);
+        let read =
+            |rows: std::ops::Range<usize>| Ok(Rows::Values(values[rows.start * inputs..rows.end * inputs].to_vec()));
+        let source = MatrixSource { rows, inputs, encoding, activation: None, gated: false, bias: None, read: &read };
+        let mut on_cpu = aloft_kernels::Weights::reserve(8 * values.len())?;
+        let packed = on_cpu.pack(&self.ours.cpu, &source)?;
+        let rounded = on_cpu.rows(&packed, &Vec::from_iter(0..rows as u32))?.to_device(self.gpu().device())?;
+        Ok([self.ours.upload(&source)?, Weights::Plain(QMatMul::Tensor(rounded))])
+    }
+
+    fn embedding(&self, [ours, plain]: &[Weights; 2]) -> Result<f32> {
+        let ids = self.gpu().ids(&[69, 0, 33, 33, 18, 47], 70)?;
+        difference(&self.ours.gather(ours, &ids, 1.5)?, &self.plain.gather(plain, &ids, 1.5)?)
+    }
+
+    fn products(&self, [ours, plain]: &[Weights; 2], tokens: &[usize]) -> Result<f32> {
+        let inputs = self.plain.gather(plain, &self.gpu().ids(&[0], 1)?, 1.0)?.dim(1)?;
+        worst(tokens.iter().map(|&tokens| {
+            let input = self.tensor(&[tokens, inputs])?;
+            difference(&self.ours.multiply(&input, ours)?, &self.plain.multiply(&input, plain)?)
+        }))
+    }
+
+    fn quantized(&self) -> Result<f32> {
+        worst([Encoding::Q4, Encoding::Q5, Encoding::Q4Halves, Encoding::Q6Halves, Encoding::Q8].map(|encoding| {
+            let (long, odd) = (self.matrix(encoding, 70, 1_100)?, self.matrix(encoding, 70, 33)?);
+            worst([self.embedding(&long), self.products(&long, &[1, 9, 30, 64, 65]), self.products(&odd, &[2])])
+        }))
+    }
+
+    fn norm(&self, rows: usize, width: usize) -> Result<f32> {
+        let (sum, addend, weights) = (
+            self.tensor(&[rows, width])?,
+            self.tensor(&[rows, width])?,
+            [self.tensor(&[width])?, self.tensor(&[width])?],
+        );
+        let [own, next] = weights.each_ref().map(|weight| RmsNorm { weight, epsilon: 0.1 });
+        let cases = [(None, None), (Some(&addend), None), (Some(&addend), Some(own))];
+        worst(cases.map(|(addend, own)| self.compare(|way| way.add_norm(sum.copy()?, addend, own, next))))
+    }
+
+    fn activations(&self) -> Result<f32> {
+        let (product, bias) = (self.tensor(&[3, 600])?, self.tensor(&[600])?);
+        let cases = [
+            (None, false),
+            (Some(Activation::Silu), true),
+            (Some(Activation::Gelu), false),
+            (Some(Activation::GeluTanh), true),
+        ];
+        worst(cases.map(|(activation, gated)| {
+            self.compare(|way| Ok([way.finish(product.copy()?, Some(&bias), activation, gated)?]))
+        }))
+    }
+}
+
+fn worst(errors: impl IntoIterator<Item = Result<f32>>) -> Result<f32> {
+    errors.into_iter().try_fold(0.0, |worst, error| Ok(error?.max(worst)))
+}
+
+/// The largest difference, as a share of the largest number expected. It is infinite if either has one that is no number.
+fn difference(actual: &Tensor, expected: &Tensor) -> Result<f32> {
+    let [actual, expected] =
+        [actual, expected].map(|tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>());
+    let (actual, expected) = (actual?, expected?);
+    if actual.len() != expected.len() || !aloft_sampler::are_finite(&actual) || !aloft_sampler::are_finite(&expected) {
+        return Ok(f32::INFINITY);
+    }
+    let largest = expected.iter().fold(f32::MIN_POSITIVE, |largest, value| value.abs().max(largest));
+    Ok(actual.iter().zip(&expected).fold(0.0, |worst, (actual, expected)| (actual - expected).abs().max(worst))
+        / largest)
+}

@@ -1,0 +1,127 @@
+//! What a `device` setting comes to on this machine. Finding out takes no memory on any card.
+
+use std::fmt;
+
+use aloft_kernels::Tier;
+use aloft_kernels::gpu::{Card, cuda};
+use aloft_types::{Device, Hardware, Kernels, KvPrecision, Named, Precision};
+use bytesize::GIB;
+
+use crate::Error;
+
+/// The least of a card that is left to the driver, cuBLAS, graphs and logits. Otherwise it is a tenth.
+const LEAST_HEADROOM: u64 = 2 * GIB;
+
+#[derive(Debug, Clone)]
+pub enum Processor {
+    /// With no tier, it runs the reference.
+    Cpu(Option<Tier>),
+    Cuda(Card),
+    Metal,
+}
+
+impl Processor {
+    /// At least one, and all of one kind. Only `auto` ever settles for the CPU.
+    pub fn all(&Hardware { device, kernels, .. }: &Hardware) -> Result<Vec<Self>, Error> {
+        let missing = |reason: String| Error::MissingDevice { wanted: device, reason };
+        match (device, kernels) {
+            (Device::Auto, Kernels::Auto) => match cuda::cards() {
+                Ok(cards) if !cards.is_empty() => Ok(cards.into_iter().map(Self::Cuda).collect()),
+                _ => Ok(vec![Self::cpu(kernels)?]),
+            },
+            (Device::Auto | Device::Cpu, _) => Ok(vec![Self::cpu(kernels)?]),
+            (Device::Cuda(index), Kernels::Auto) => choose(cuda::cards().map_err(missing)?, index).map_err(missing),
+            (Device::Metal, Kernels::Auto) if cfg!(feature = "metal") => Ok(vec![Self::Metal]),
+            (Device::Metal, Kernels::Auto) => Err(missing(
+                "this aloft was built without Metal\n  help: on a Mac, build it with `--features metal`".into(),
+            )),
+            (Device::Cuda(_) | Device::Metal, _) => {
+                Err(missing(format!("the `{}` kernels are for the CPU", kernels.name())))
+            }
+        }
+    }
+
+    pub fn cpu(wanted: Kernels) -> Result<Self, Error> {
+        if wanted == Kernels::Reference { Ok(Self::Cpu(None)) } else { Ok(Self::Cpu(Some(tier(wanted)?))) }
+    }
+
+    /// Never [`Kernels::Auto`].
+    pub fn kernels(&self) -> Kernels {
+        match self {
+            Self::Cpu(tier) => tier.map_or(Kernels::Reference, Tier::kernels),
+            Self::Cuda(_) => Kernels::Cuda,
+            Self::Metal => Kernels::Metal,
+        }
+    }
+
+    /// `None` for one that uses the machine's own memory.
+    pub fn card(&self) -> Option<&Card> {
+        if let Self::Cuda(card) = self { Some(card) } else { None }
+    }
+
+    /// What models may take of a card.
+    pub fn usable_bytes(&self) -> Option<u64> {
+        self.card().map(|card| card.memory_bytes.saturating_sub(LEAST_HEADROOM.max(card.memory_bytes / 10)))
+    }
+}
+
+impl fmt::Display for Processor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cpu(_) => "cpu",
+            Self::Cuda(card) => &card.name,
+            Self::Metal => "metal",
+        })
+    }
+}
+
+pub fn supports(kernels: Kernels, precision: Precision, kv_precision: KvPrecision) -> Result<(), Error> {
+    match kernels {
+        Kernels::Reference | Kernels::Metal if precision != Precision::F32 => Err(Error::NeedsF32(kernels)),
+        Kernels::Cuda if kv_precision == KvPrecision::Q8 => Err(Error::NoQuantizedCache),
+        _ => Ok(()),
+    }
+}
+
+pub fn tier(wanted: Kernels) -> Result<Tier, Error> {
+    let tiers = Tier::available();
+    tiers.iter().copied().find(|tier| wanted == Kernels::Auto || wanted == tier.kernels()).ok_or_else(|| {
+        let names: Vec<_> = tiers.iter().map(|tier| tier.kernels().name()).collect();
+        Error::MissingInstructions { wanted, available: names.join(", ") }
+    })
+}
+
+fn choose(cards: Vec<Card>, index: Option<u8>) -> Result<Vec<Processor>, String> {
+    let names: Vec<_> = cards.iter().map(|card| format!("cuda:{} ({})", card.index, card.name)).collect();
+    let chosen: Vec<_> =
+        cards.into_iter().filter(|card| index.is_none_or(|index| index == card.index)).map(Processor::Cuda).collect();
+    match (&chosen[..], &names[..]) {
+        ([], []) => Err("this machine has no NVIDIA card".into()),
+        ([], _) => Err(format!("this machine has only {}", names.join(", "))),
+        _ => Ok(chosen),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cards_are_chosen_by_number_and_keep_their_headroom() {
+        let card = |(index, gibibytes): (u8, u64)| Card {
+            index,
+            name: "X".into(),
+            memory_bytes: gibibytes * GIB,
+            bandwidth: 0.0,
+        };
+        let budgets = |index| {
+            let chosen = choose([(0, 16), (1, 80)].map(card).into(), index)?;
+            Ok::<_, String>(
+                chosen.iter().filter_map(Processor::usable_bytes).map(|bytes| bytes / GIB).collect::<Vec<_>>(),
+            )
+        };
+        assert_eq!([budgets(None), budgets(Some(1))], [Ok(vec![14, 72]), Ok(vec![72])]);
+        assert_eq!(budgets(Some(2)).unwrap_err(), "this machine has only cuda:0 (X), cuda:1 (X)");
+        assert_eq!(choose(Vec::new(), None).unwrap_err(), "this machine has no NVIDIA card");
+    }
+}
