@@ -6,7 +6,7 @@ use aloft_checkpoint::{Allotment, Hub, Misfit};
 use aloft_fleet::Sizing;
 use aloft_registry::{Model, Price, Registry, Split, Upstream};
 use aloft_types::model::PAGE_TOKENS;
-use aloft_types::{HourlyRate, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
+use aloft_types::{Device, HourlyRate, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
@@ -104,6 +104,7 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
 
 fn pool_text(pool: &Pool) -> String {
     let mut facts = vec![pool.provider.name().to_owned()];
+    facts.extend((pool.hardware.device != Device::Auto).then(|| format!("device {}", pool.hardware.device)));
     facts.extend(pool.hardware.memory_bytes.map(|bytes| format!("memory {}", ByteSize(bytes))));
     facts.extend(pool.hardware.threads.map(|threads| format!("threads {threads}")));
     facts.extend([format!("kernels {}", kernels(pool).name()), pool.tier.name().into()]);

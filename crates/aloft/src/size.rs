@@ -1,6 +1,6 @@
 //! `aloft size`.
 
-use aloft_checkpoint::{Architecture, Checkpoint, Estimate, GPUS, Hub, Load};
+use aloft_checkpoint::{Architecture, Checkpoint, Estimate, GPUS, Hub, Load, usable_gpu_bytes};
 use aloft_registry::{Model, parse_bytes, parse_name};
 use aloft_types::{KvPrecision, Named, Precision};
 use anyhow::{Result, anyhow, bail, ensure};
@@ -77,7 +77,8 @@ fn size(model: &Model, options: &Options) -> Result<Findings> {
 
     let is_possible = |&&precision: &&Precision| Model::check_precision(&model.source, precision).is_ok();
     let loads = Precision::ALL.iter().filter(is_possible).map(|&precision| Load { precision, ..asked }).collect();
-    let gpu = options.gpu.map(|(name, bytes)| (format!("{name} ({})", ByteSize(bytes)), bytes));
+    let gpu = options.gpu.map(|(name, bytes)| (name, usable_gpu_bytes(bytes)));
+    let gpu = gpu.map(|(name, bytes)| (format!("{name} ({} usable)", ByteSize(bytes)), bytes));
     let target = gpu.or(options.memory.map(|bytes| (ByteSize(bytes).to_string(), bytes))).map(|(name, bytes)| {
         let fits = asked.estimate(&architecture).total() <= bytes;
         Target { name, bytes, fits, nearest: if fits { Vec::new() } else { asked.nearest(&architecture, bytes) } }
@@ -94,7 +95,7 @@ pub fn gpu(text: &str) -> Result<(&'static str, u64), String> {
 }
 
 fn gpus_for(estimate: &Estimate) -> Vec<&'static str> {
-    GPUS.into_iter().filter(|(_, bytes)| estimate.total() <= *bytes).map(|(name, _)| name).collect()
+    GPUS.into_iter().filter(|(_, bytes)| estimate.total() <= usable_gpu_bytes(*bytes)).map(|(name, _)| name).collect()
 }
 
 fn as_text(model: &Model, Findings { architecture, asked, loads, target }: &Findings) -> String {

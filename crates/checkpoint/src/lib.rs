@@ -21,7 +21,7 @@ pub use architecture::{
     Architecture, Body, Decoder, DecoderLayer, Encoder, EncoderLayer, Encodings, Experts, FeedForward, Linear, Mlp,
     NameAndShape, Norm, Output, Pooling, Role, Rope, Task,
 };
-pub use estimate::{Estimate, GPUS, Load};
+pub use estimate::{Estimate, GPUS, Load, usable_gpu_bytes};
 pub use hub::Hub;
 pub use manifest::Manifest;
 pub use memory::{Allotment, Demand, Footprint, Misfit, allot};

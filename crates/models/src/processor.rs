@@ -2,15 +2,12 @@
 
 use std::fmt;
 
+use aloft_checkpoint::usable_gpu_bytes;
 use aloft_kernels::Tier;
 use aloft_kernels::gpu::{Card, cuda};
 use aloft_types::{Device, Hardware, Kernels, KvPrecision, Named, Precision};
-use bytesize::GIB;
 
 use crate::Error;
-
-/// The least of a card that is left to the driver, cuBLAS, graphs and logits. Otherwise it is a tenth.
-const LEAST_HEADROOM: u64 = 2 * GIB;
 
 #[derive(Debug, Clone)]
 pub enum Processor {
@@ -61,7 +58,7 @@ impl Processor {
 
     /// What models may take of a card.
     pub fn usable_bytes(&self) -> Option<u64> {
-        self.card().map(|card| card.memory_bytes.saturating_sub(LEAST_HEADROOM.max(card.memory_bytes / 10)))
+        self.card().map(|card| usable_gpu_bytes(card.memory_bytes))
     }
 }
 
@@ -104,6 +101,8 @@ fn choose(cards: Vec<Card>, index: Option<u8>) -> Result<Vec<Processor>, String>
 
 #[cfg(test)]
 mod tests {
+    use bytesize::GIB;
+
     use super::*;
 
     #[test]

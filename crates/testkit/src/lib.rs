@@ -12,8 +12,8 @@ pub mod webhook;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use aloft_types::protocol::{Sequence, SequenceId};
-use aloft_types::{Priority, Sampling, TokenId};
+use aloft_types::TokenId;
+use aloft_types::protocol::Sequence;
 use serde::de::DeserializeOwned;
 
 /// A path within `tests/fixtures`.
@@ -46,21 +46,5 @@ pub fn signal(pid: impl ToString, name: &str) -> bool {
 
 /// A greedy sequence with no end token.
 pub fn sequence(id: u64, prompt: &[TokenId], max_tokens: usize) -> Sequence {
-    Sequence {
-        id: SequenceId(id),
-        model: "m".into(),
-        workload: "default".into(),
-        priority: Priority::Interactive,
-        per_token: None,
-        prompt: prompt.into(),
-        generated: Vec::new(),
-        max_tokens,
-        end_tokens: Vec::new(),
-        sampling: Sampling::greedy().into(),
-        grammar: None,
-        seed: 0,
-        choice: 0,
-        logprobs: None,
-        score_prompt: false,
-    }
+    Sequence { model: "m".into(), ..Sequence::greedy(id, prompt, max_tokens) }
 }

@@ -144,6 +144,29 @@ pub struct Sequence {
     pub score_prompt: bool,
 }
 
+impl Sequence {
+    /// For an engine that is driven directly. It runs to `max_tokens`, with no end token.
+    pub fn greedy(id: u64, prompt: &[TokenId], max_tokens: usize) -> Self {
+        Self {
+            id: SequenceId(id),
+            model: String::new(),
+            workload: "default".into(),
+            priority: Priority::Interactive,
+            per_token: None,
+            prompt: prompt.into(),
+            generated: Vec::new(),
+            max_tokens,
+            end_tokens: Vec::new(),
+            sampling: Sampling::greedy().into(),
+            grammar: None,
+            seed: 0,
+            choice: 0,
+            logprobs: None,
+            score_prompt: false,
+        }
+    }
+}
+
 /// What a grammar needs to know of a vocabulary.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spellings {

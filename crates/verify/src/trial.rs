@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use aloft_text::{ModelText, Transcriber};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, Conversation, Cut, Format, Priority, Sampling, TokenId};
+use aloft_types::{BatchLimits, Conversation, Cut, Format, TokenId};
 use aloft_worker::Engine;
 
 use crate::agreement::{Agreement, Trace};
@@ -139,23 +139,8 @@ impl<'a> Subject<'a> {
     fn answer(&self, model: Box<dyn Model>, batch: BatchLimits, kv_pages: usize) -> Result<Run, ModelError> {
         let (mut engine, mut report) = (Engine::new(model, batch, kv_pages), Report::new());
         for (index, prompt) in self.prompts.iter().enumerate() {
-            let sequence = Sequence {
-                id: SequenceId(index as u64),
-                model: String::new(),
-                workload: "".into(),
-                priority: Priority::default(),
-                per_token: None,
-                prompt: prompt[..].into(),
-                generated: Vec::new(),
-                max_tokens: self.answer_tokens,
-                end_tokens: self.text.end_tokens().to_vec(),
-                sampling: Sampling::greedy().into(),
-                grammar: None,
-                seed: 0,
-                choice: 0,
-                logprobs: None,
-                score_prompt: false,
-            };
+            let end_tokens = self.text.end_tokens().to_vec();
+            let sequence = Sequence { end_tokens, ..Sequence::greedy(index as u64, prompt, self.answer_tokens) };
             engine.start(sequence, None, &mut report);
         }
         let (started, mut answers) = (Instant::now(), vec![Vec::new(); self.prompts.len()]);

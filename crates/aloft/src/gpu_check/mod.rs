@@ -17,8 +17,10 @@ use aloft_registry::parse_name;
 use aloft_types::{Device, Hardware, Kernels, Named, Precision};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::output::{self, items};
+use crate::signals::Signals;
 use crate::{logging, machine};
 use random_model::RandomModel;
 use trials::{Bench, Peak};
@@ -68,10 +70,11 @@ fn check(options: &Options) -> Result<Value> {
     let processor = Processor::all(&Hardware { device, ..Hardware::default() })?.swap_remove(0);
     let (kernels, peak) = probe(&processor, options)?;
 
-    let mut models = vec![RandomModel::tiny()?];
+    let scratch = scratch()?;
+    let mut models = vec![RandomModel::tiny(scratch.path())?];
     if options.layers > 0 {
         tracing::info!(layers = options.layers, "writing a random model shaped like Llama-3-8B");
-        models.push(RandomModel::llama_8b(options.layers.into())?);
+        models.push(RandomModel::llama_8b(scratch.path(), options.layers.into())?);
     }
     let (timed, sequences) =
         (&models[models.len() - 1], Vec::from_iter(options.sequences.iter().map(|&count| count.into())));
@@ -110,6 +113,20 @@ fn check(options: &Options) -> Result<Value> {
         "speeds": speeds,
         "transformers": peer.unwrap_or_else(|error| json!({ "problem": format!("{error:#}") })),
     }))
+}
+
+/// It will hold gigabytes, so a signal removes it too.
+fn scratch() -> Result<TempDir> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut signals = runtime.block_on(async { Signals::new() })?;
+    let folder = TempDir::with_prefix("aloft-gpu-check-").context("cannot make a folder; set TMPDIR")?;
+    let path = folder.path().to_owned();
+    std::thread::spawn(move || {
+        runtime.block_on(signals.next());
+        let _ = std::fs::remove_dir_all(path);
+        std::process::exit(130);
+    });
+    Ok(folder)
 }
 
 /// Each GPU operation's finding, and what the device can do at best.

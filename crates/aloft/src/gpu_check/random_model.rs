@@ -3,36 +3,34 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aloft_checkpoint::{Architecture, Body, Checkpoint, Hub, NameAndShape};
 use aloft_types::Source;
 use anyhow::{Context, Result};
 use half::bf16;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 /// Each row is cut from this many random numbers, which is far quicker than making billions.
 const POOL: usize = 1 << 20;
 
-/// Its files go when it is dropped.
 pub struct RandomModel {
     pub name: &'static str,
     pub layers: usize,
-    folder: TempDir,
+    folder: PathBuf,
 }
 
 impl RandomModel {
-    pub fn tiny() -> Result<Self> {
-        Self::write("tiny", 2, [1_000, 192, 500, 3, 1])
+    pub fn tiny(scratch: &Path) -> Result<Self> {
+        Self::write(scratch.join("tiny"), "tiny", 2, [1_000, 192, 500, 3, 1])
     }
 
-    pub fn llama_8b(layers: usize) -> Result<Self> {
-        Self::write("Llama-3-8B's shape", layers, [128_256, 4_096, 14_336, 32, 8])
+    pub fn llama_8b(scratch: &Path, layers: usize) -> Result<Self> {
+        Self::write(scratch.join("large"), "Llama-3-8B's shape", layers, [128_256, 4_096, 14_336, 32, 8])
     }
 
     pub fn folder(&self) -> &Path {
-        self.folder.path()
+        &self.folder
     }
 
     /// With only its first `layers`.
@@ -45,6 +43,7 @@ impl RandomModel {
     }
 
     fn write(
+        folder: PathBuf,
         name: &'static str,
         layers: usize,
         [vocabulary, hidden, mlp, heads, kv_heads]: [usize; 5],
@@ -56,14 +55,11 @@ impl RandomModel {
             "tie_word_embeddings": false,
         });
         let tensors = Architecture::from_config(config.clone()).map_err(anyhow::Error::msg)?.tensors();
-        let write = || -> std::io::Result<TempDir> {
-            let folder = TempDir::with_prefix("aloft-gpu-check-")?;
-            std::fs::write(folder.path().join("config.json"), config.to_string())?;
-            write_weights(&folder.path().join("model.safetensors"), &tensors).map(|()| folder)
-        };
-        let place = std::env::temp_dir();
-        let advice = || format!("cannot write a model in {}; set TMPDIR, or lower --layers", place.display());
-        Ok(Self { name, layers, folder: write().with_context(advice)? })
+        std::fs::create_dir(&folder)
+            .and_then(|()| std::fs::write(folder.join("config.json"), config.to_string()))
+            .and_then(|()| write_weights(&folder.join("model.safetensors"), &tensors))
+            .with_context(|| format!("cannot write a model in {}; set TMPDIR, or lower --layers", folder.display()))?;
+        Ok(Self { name, layers, folder })
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use aloft_checkpoint::{Allotment, Architecture, Checkpoint, Footprint};
 use aloft_models::Compute;
 use aloft_types::model::{Chunk, PAGE_TOKENS, PageId};
-use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, KvPrecision, Named, Precision, Priority, Sampling, TokenId};
+use aloft_types::protocol::{Ending, Report, Sequence, Update};
+use aloft_types::{BatchLimits, KvPrecision, Named, Precision, TokenId};
 use aloft_worker::Engine;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Value, json};
@@ -136,7 +136,10 @@ fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> R
 fn time(engine: &mut Engine, vocabulary: usize, count: usize, round: u64) -> Result<[Duration; 2]> {
     let mut run = |lot: u64, max_tokens: usize| {
         let prompts = random_tokens(vocabulary, count * PROMPT_TOKENS, 2 * round + lot);
-        finish(engine, prompts.chunks(PROMPT_TOKENS).zip(0..).map(|(prompt, id)| sequence(id, prompt, max_tokens)))
+        finish(
+            engine,
+            prompts.chunks(PROMPT_TOKENS).zip(0..).map(|(prompt, id)| Sequence::greedy(id, prompt, max_tokens)),
+        )
     };
     // The first lot warms up. The second is still in the prefix cache when it comes again.
     run(0, 1)?;
@@ -162,24 +165,4 @@ fn finish(engine: &mut Engine, sequences: impl Iterator<Item = Sequence>) -> Res
         }
     }
     Ok(steps)
-}
-
-fn sequence(id: u64, prompt: &[TokenId], max_tokens: usize) -> Sequence {
-    Sequence {
-        id: SequenceId(id),
-        model: String::new(),
-        workload: "".into(),
-        priority: Priority::Interactive,
-        per_token: None,
-        prompt: prompt.into(),
-        generated: Vec::new(),
-        max_tokens,
-        end_tokens: Vec::new(),
-        sampling: Sampling::greedy().into(),
-        grammar: None,
-        seed: 0,
-        choice: 0,
-        logprobs: None,
-        score_prompt: false,
-    }
 }

@@ -12,6 +12,8 @@ use crate::Heads;
 const BLOCK_WARPS: usize = 4;
 /// Contexts are split until each multiprocessor has this many warps, which hides the wait for memory.
 const WARPS_PER_MULTIPROCESSOR: usize = 16;
+/// At once. candle counts the numbers of a copy in 32 bits.
+const COPIED_PAGES: usize = 1_024;
 const MAX_SPLITS: usize = 128;
 /// For heads up to each size.
 const KERNELS: [(usize, &str, &str); 3] =
@@ -57,7 +59,9 @@ impl Cache {
         let dims = self.dims();
         for layer in &mut self.layers {
             let resized = Tensor::zeros(&dims, layer.dtype(), layer.device())?;
-            resized.slice_set(&layer.narrow(0, 0, kept)?, 0, 0)?;
+            for first in (0..kept).step_by(COPIED_PAGES) {
+                resized.slice_set(&layer.narrow(0, first, COPIED_PAGES.min(kept - first))?, 0, first)?;
+            }
             *layer = resized;
         }
         Ok(())

@@ -43,6 +43,21 @@ fn a_load_that_sits_at_any_threshold_does_not_flap() {
 }
 
 #[test]
+fn a_machine_with_four_devices_takes_the_load_of_about_four() {
+    let rents = |devices, rate| {
+        let mut offers = [owned(), spot("spot")];
+        offers[0].shape.devices = devices;
+        let mut world = world(offers, 1);
+        world.run(300, |world| world.offer_load(rate));
+        world.reload();
+        world.run(300, |world| world.offer_load(rate));
+        assert!(world.fleet.coverage(0).waiting <= 10);
+        world.count("spot") > 0
+    };
+    assert_eq!([rents(1, 0.7), rents(4, 2.8), rents(1, 2.0), rents(4, 8.0)], [false, false, true, true]);
+}
+
+#[test]
 fn demand_is_work_and_memory_and_not_requests_or_busy_time() {
     let rented = |seconds_apart: i64, ask: Ask, kv_tokens| {
         let mut offers = [owned(), spot("spot")];

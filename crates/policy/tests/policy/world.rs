@@ -251,22 +251,23 @@ impl World {
             }
         }
         vm.held.retain(|_, loaded| *loaded);
-        let mut spent = vm.debt;
+        let (mut spent, devices) = (vm.debt, offer.shape.devices);
         while spent < SECOND {
             let models: Vec<usize> = self.vms[id].held.keys().copied().collect();
-            let time: Duration = models.into_iter().map(|model| self.run_step(id, model, speed)).sum();
+            let turn = |device| models.iter().map(|&model| self.run_step(id, model, speed, [device, devices])).sum();
+            let time: Duration = (0..devices).map(turn).max().unwrap();
             spent += if time.is_zero() { SECOND - spent } else { time };
         }
         self.vms.get_mut(id).unwrap().debt = spent - SECOND;
     }
 
-    fn run_step(&mut self, machine: &MachineId, model: usize, speed: Speed) -> Duration {
+    fn run_step(&mut self, machine: &MachineId, model: usize, speed: Speed, [device, devices]: [usize; 2]) -> Duration {
         let (mut budget, mut shares, mut tokens) = (STEP_TOKENS, Vec::new(), 0);
         let here = self
             .requests
             .iter_mut()
             .filter(|request| request.machine.as_ref() == Some(machine) && request.ask.model == model);
-        for request in here.take(self.services[model].seats) {
+        for request in here.skip(device).step_by(devices).take(self.services[model].seats) {
             let tokens_read = request.unread.min(budget);
             if request.unread == 0 || tokens_read > 0 {
                 request.written += usize::from(request.unread == 0);
@@ -277,7 +278,7 @@ impl World {
         }
         let Some(first) = shares.first_mut() else { return Duration::ZERO };
         let time = speed.per_output_token + speed.per_input_token * (tokens - 1);
-        first.1.output = time;
+        first.1.output = time / devices as u32;
         self.fleet.stepped(self.now, machine, &shares);
         for request in self.requests.extract_if(.., |request| request.written >= request.ask.output_tokens) {
             self.fleet.finish(request.id);
