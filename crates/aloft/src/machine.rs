@@ -63,7 +63,7 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
         arithmetic: ARITHMETIC_VERSION,
     };
     if cfg!(feature = "cuda") && hardware.device == Device::Auto && first.card().is_none() {
-        tracing::warn!("this worker runs on the CPU; with `device = \"cuda\"` it would say why, and stop");
+        tracing::warn!(problem = cuda::cards().err(), "`device` is auto, and this worker runs on the CPU");
     }
     let loader = |processor: &Processor| -> Result<Loader> {
         let compute = Compute::on(processor, threads.div_ceil(devices), hello.memory_bytes, hardware.cuda_graphs)?;

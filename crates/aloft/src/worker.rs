@@ -27,7 +27,7 @@ pub struct Options {
     /// What `aloft status` calls a manual machine [default: HOST:PID]
     #[arg(long, value_name = "NAME")]
     instance: Option<String>,
-    /// auto, cpu, cuda, cuda:N or metal [default: the pool's]
+    /// cpu, cuda, cuda:N or metal [default: the pool's]
     #[arg(long, value_name = "NAME")]
     device: Option<Device>,
     /// Of each device, for weights, scratch and KV caches [default: the pool's, or most of a GPU, or half of this machine's]
@@ -104,7 +104,7 @@ async fn work(options: &Options) -> Result<Parting> {
     };
     let start = |pool: Hardware| {
         let hardware = Hardware {
-            device: options.device.unwrap_or(pool.device),
+            device: options.device.filter(|&device| device != Device::Auto).unwrap_or(pool.device),
             memory_bytes: options.memory.or(pool.memory_bytes),
             threads: options.threads.map(usize::from).or(pool.threads),
             kernels: options.kernels.unwrap_or(pool.kernels),

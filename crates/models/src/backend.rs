@@ -10,7 +10,7 @@ use crate::parts::Norm;
 /// The operations that a model is made of. A backend owns its KV cache.
 ///
 /// Activations have a row for each token of the step. They are f32, though what only a product reads may be narrower.
-/// An operation that has a body here is one that a GPU does in fewer passes.
+/// Most operations that have a body here are ones that a GPU does in fewer passes.
 pub trait Backend: Send + Sized {
     type Matrix: Send;
     type Vector: Send;
@@ -36,6 +36,11 @@ pub trait Backend: Send + Sized {
 
     /// Norms and rotates queries and keys, stores keys and values, and attends.
     fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &Self::Step) -> Result<Tensor>;
+
+    /// The first try may only bring out an error that is already over.
+    fn is_lost(&self) -> bool {
+        (0..2).all(|_| self.device().synchronize().is_err())
+    }
 
     /// `sum + matmul(input)`. It may reuse the memory of `sum`.
     fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &Self::Matrix) -> Result<Tensor> {

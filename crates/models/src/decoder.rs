@@ -168,6 +168,10 @@ impl<B: Backend> Model for Decoder<B> {
         Ok(self.backend.resize_cache(kv_pages)?)
     }
 
+    fn is_lost(&self) -> bool {
+        self.backend.is_lost()
+    }
+
     fn work(&self) -> Work {
         self.work
     }

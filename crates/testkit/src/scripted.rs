@@ -26,6 +26,7 @@ struct State {
     /// `None` for no limit.
     allowed_steps: Option<usize>,
     fault: Option<Fault>,
+    is_lost: bool,
     /// For each step that has begun, the number of tokens in each chunk.
     steps: Vec<Vec<usize>>,
 }
@@ -33,6 +34,8 @@ struct State {
 #[derive(Clone, Copy)]
 pub enum Fault {
     Error,
+    /// An error that the device does not recover from.
+    Lost,
     NotANumber,
     Panic,
 }
@@ -84,7 +87,7 @@ impl Model for Scripted {
         }
         for chunk in chunks {
             match fault {
-                Some(Fault::Error) => return Err("scripted fault".into()),
+                Some(Fault::Error | Fault::Lost) => return Err("scripted fault".into()),
                 Some(Fault::Panic) => panic!("scripted fault"),
                 Some(Fault::NotANumber) | None => {}
             }
@@ -103,6 +106,10 @@ impl Model for Scripted {
     fn resize_cache(&mut self, kv_pages: usize) -> Result<(), ModelError> {
         self.pages.retain(|&page, _| (page as usize) < kv_pages);
         Ok(())
+    }
+
+    fn is_lost(&self) -> bool {
+        self.controls.0.0.lock().is_lost
     }
 
     fn work(&self) -> Work {
@@ -143,6 +150,7 @@ impl Controls {
         let mut state = self.0.0.lock();
         state.steps.push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         self.0.1.wait_while(&mut state, |state| state.allowed_steps.is_some_and(|allowed| state.steps.len() > allowed));
+        state.is_lost |= matches!(state.fault, Some(Fault::Lost));
         state.fault.take()
     }
 }

@@ -49,6 +49,11 @@ pub trait Model: Send {
 
     fn work(&self) -> Work;
 
+    /// Whether its device can do nothing more. A GPU is like that after some faults, until its process ends.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     /// An encoder reads each sequence whole, and its one row for it is an embedding or a score.
     fn is_encoder(&self) -> bool {
         false

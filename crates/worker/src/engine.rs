@@ -21,6 +21,7 @@ pub struct Engine {
     /// The shortest step so far, which did little but read the weights.
     quickest: Duration,
     activity: Activity,
+    is_lost: bool,
 }
 
 impl Engine {
@@ -28,7 +29,16 @@ impl Engine {
         let scheduler = Scheduler::new(limits, kv_pages);
         let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
         let (pace, generations, activity) = Default::default();
-        Self { work: model.work(), model, scheduler, pace, generations, quickest: Duration::MAX, activity }
+        Self {
+            work: model.work(),
+            model,
+            scheduler,
+            pace,
+            generations,
+            quickest: Duration::MAX,
+            activity,
+            is_lost: false,
+        }
     }
 
     /// `time` is what a step of one token was measured to take.
@@ -39,6 +49,11 @@ impl Engine {
     /// Of the steps since the last call.
     pub fn take_activity(&mut self) -> Activity {
         std::mem::take(&mut self.activity)
+    }
+
+    /// After a step has found its device lost, it must not step again. Its sequences are left for another worker.
+    pub fn is_lost(&self) -> bool {
+        self.is_lost
     }
 
     pub fn into_model(self) -> Box<dyn Model> {
@@ -160,6 +175,10 @@ impl Engine {
                 Outcome::End(ending) => self.end(id, ending, report),
             }),
             Ok(Pass::Interrupted) => self.scheduler.undo(plan),
+            Err(error) if self.model.is_lost() => {
+                tracing::error!(%error, "the device is lost");
+                self.is_lost = true;
+            }
             Err(error) => {
                 tracing::error!(%error, sequences = plan.len(), "a step failed");
                 plan.iter().for_each(|planned| self.end(planned.id, Ending::Failed(error.to_string()), report));

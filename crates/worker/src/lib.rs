@@ -132,6 +132,9 @@ impl Steps {
                             early.iter().any(|input| outranks(input, priority))
                         });
                         self.pulse.0.store(0, Relaxed);
+                        if engine.is_lost() {
+                            return;
+                        }
                     }
                 },
             }

@@ -44,6 +44,9 @@ pub struct Options {
     /// The batch sizes to time
     #[arg(long, value_name = "LIST", default_value = "1,16,64,256", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..=1024))]
     sequences: Vec<u16>,
+    /// The length of each timed prompt, and so of the context in decoding
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..=8_000))]
+    prompt_tokens: u16,
     /// Launch every kernel by itself
     #[arg(long)]
     no_cuda_graphs: bool,
@@ -78,8 +81,9 @@ fn check(options: &Options) -> Result<Value> {
     }
     let (timed, sequences) =
         (&models[models.len() - 1], Vec::from_iter(options.sequences.iter().map(|&count| count.into())));
+    let prompt_tokens = options.prompt_tokens.into();
     // It goes first, because our own memory is not given back to the card.
-    let peer = peer::measure(&options.python, timed.folder(), &processor, &sequences);
+    let peer = peer::measure(&options.python, timed.folder(), &processor, &sequences, prompt_tokens);
 
     let bench = Bench {
         compute: Compute::on(&processor, machine::cores(), 0, !options.no_cuda_graphs)?,
@@ -90,29 +94,59 @@ fn check(options: &Options) -> Result<Value> {
         )?,
         memory_bytes: machine::budget(std::slice::from_ref(&processor), None, 1)?,
         peak,
+        prompt_tokens,
     };
     let (mut logits, mut speeds) = (Vec::new(), Vec::new());
-    for &precision in &options.precision {
-        let about = || format!("at {}", precision.name());
+    let mut try_at = |precision: Precision| -> Result<()> {
         tracing::info!(precision = precision.name(), "comparing logits with the CPU's");
         for model in &models {
-            let (error, tolerance) =
-                (bench.logit_error(&model.open(COMPARED_LAYERS)?, precision).with_context(about)?, trials::TOLERANCE);
-            logits.push(json!({ "model": model.name, "precision": precision.name(), "error": error, "tolerance": tolerance, "ok": error <= tolerance }));
+            let (error, tolerance) = (bench.logit_error(&model.open(COMPARED_LAYERS)?, precision)?, trials::TOLERANCE);
+            logits.push(json!({
+                "model": model.name,
+                "precision": precision.name(),
+                "error": error,
+                "tolerance": tolerance,
+                "ok": error <= tolerance,
+            }));
         }
         tracing::info!(precision = precision.name(), "timing");
-        speeds.extend(bench.speeds(&timed.open(usize::MAX)?, precision, &sequences).with_context(about)?);
-    }
+        bench.speeds(&timed.open(usize::MAX)?, precision, &sequences).map(|rows| speeds.extend(rows))
+    };
+    // Time on a card is dear, so a late error loses none of what came before it.
+    let problem =
+        |&precision: &Precision| try_at(precision).err().map(|error| format!("at {}: {error:#}", precision.name()));
+    let problems: Vec<String> = options.precision.iter().filter_map(problem).collect();
     Ok(json!({
-        "ok": items(&kernels).chain(&logits).all(|finding| finding["ok"] == true),
+        "ok": problems.is_empty() && items(&kernels).chain(&logits).all(|finding| finding["ok"] == true),
         "device": processor.to_string(),
         "peak": { "bytes_per_second": peak.bytes, "flops": 2.0 * peak.products, "quantized_flops": 2.0 * peak.quantized_products },
         "kernels": kernels,
         "logits": logits,
-        "timed": { "model": timed.name, "layers": timed.layers, "prompt_tokens": trials::PROMPT_TOKENS },
+        "timed": { "model": timed.name, "layers": timed.layers, "prompt_tokens": prompt_tokens },
+        "targets": targets(&speeds),
         "speeds": speeds,
+        "problems": problems,
         "transformers": peer.unwrap_or_else(|error| json!({ "problem": format!("{error:#}") })),
     }))
+}
+
+/// Those that were timed. They are meant for the whole 8B shape on a card, and missing one is no failure.
+fn targets(speeds: &[Value]) -> Vec<Value> {
+    let decode = |sequences: usize, figure: &str| {
+        speeds.iter().find(|row| row["precision"] == "bf16" && row["sequences"] == sequences)?["decode"][figure]
+            .as_f64()
+    };
+    let gain = decode(64, "tokens_per_second").zip(decode(1, "tokens_per_second")).map(|(many, one)| many / one);
+    let target = |(name, measured, least): (&str, Option<f64>, f64)| {
+        Some(json!({ "name": name, "measured": measured?, "least": least, "met": measured? >= least }))
+    };
+    [
+        ("share of bandwidth, decoding one sequence at bf16", decode(1, "bandwidth_share"), 0.7),
+        ("64 sequences over one, decoding at bf16", gain, 30.0),
+    ]
+    .into_iter()
+    .filter_map(target)
+    .collect()
 }
 
 /// It will hold gigabytes, so a signal removes it too.
@@ -150,7 +184,13 @@ fn probe(processor: &Processor, options: &Options) -> Result<(Value, Peak)> {
         // Said at once, since a kernel that crashes takes the rest of the check with it.
         tracing::info!(operation = operation.name(), ?outcome, "checked");
         let ok = outcome.as_ref().is_ok_and(|&error| error <= TOLERANCE);
-        json!({ "operation": operation.name(), "error": outcome.as_ref().ok(), "problem": outcome.as_ref().err(), "tolerance": TOLERANCE, "ok": ok })
+        json!({
+            "operation": operation.name(),
+            "error": outcome.as_ref().ok(),
+            "problem": outcome.as_ref().err(),
+            "tolerance": TOLERANCE,
+            "ok": ok,
+        })
     };
     let wanted = Operation::ALL.iter().filter(|&&operation| operation != Operation::Graphs || !options.no_cuda_graphs);
     Ok((wanted.map(finding).collect(), Peak { bytes: card.bandwidth, products, quantized_products: products }))

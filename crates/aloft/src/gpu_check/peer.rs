@@ -10,16 +10,22 @@ use aloft_types::Span;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::trials::{ANSWER_TOKENS, PROMPT_TOKENS};
+use super::trials::ANSWER_TOKENS;
 
 const LIMIT: Duration = Duration::from_secs(10 * 60);
 
-pub fn measure(python: &Path, folder: &Path, processor: &Processor, sequences: &[usize]) -> Result<Value> {
+pub fn measure(
+    python: &Path,
+    folder: &Path,
+    processor: &Processor,
+    sequences: &[usize],
+    prompt_tokens: usize,
+) -> Result<Value> {
     let job = json!({
         "folder": folder,
         "device": processor.card().map_or("cpu".into(), |card| format!("cuda:{}", card.index)),
         "sequences": sequences,
-        "prompt_tokens": PROMPT_TOKENS,
+        "prompt_tokens": prompt_tokens,
         "answer_tokens": ANSWER_TOKENS,
     });
     tracing::info!("timing transformers, if it is installed");

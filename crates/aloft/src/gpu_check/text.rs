@@ -8,8 +8,15 @@ pub fn render(report: &Value) -> String {
     let peak = |field: &str| report["peak"][field].as_f64().unwrap_or_default();
     let (bandwidth, arithmetic) = (peak("bytes_per_second") / 1e9, peak("flops") / 1e12);
     let heading = format!("{}: {bandwidth:.0} GB/s and {arithmetic:.2} TFLOP/s at best\n", cell(&report["device"]));
-    let verdict = if report["ok"] == true { "Every comparison passed.\n" } else { "A COMPARISON FAILED.\n" };
-    [heading, findings(report), speeds(report), verdict.into()].join("\n")
+    let verdict = if report["ok"] == true { "Every comparison passed.\n" } else { "THE CHECK FAILED.\n" };
+    let problems = items(&report["problems"]).map(|problem| format!("It stopped {}\n", printable(&cell(problem))));
+    let target = |target: &Value| {
+        let (verdict, measured) =
+            (if target["met"] == true { "met" } else { "MISSED" }, target["measured"].as_f64().unwrap_or_default());
+        format!("Target {verdict}: {measured:.2} for {}, where {} is wanted.\n", cell(&target["name"]), target["least"])
+    };
+    let ending = items(&report["targets"]).map(target).chain(problems).chain([verdict.into()]).collect();
+    [heading, findings(report), speeds(report), ending].join("\n")
 }
 
 fn findings(report: &Value) -> String {

@@ -13,10 +13,8 @@ use serde_json::{Value, json};
 
 /// Of a row's root mean square. The CPU rounds the inputs of quantized products, which alone accounts for 3%.
 pub const TOLERANCE: f32 = 0.08;
-pub const PROMPT_TOKENS: usize = 128;
 pub const ANSWER_TOKENS: usize = 32;
 const BATCH_TOKENS: usize = 2_048;
-const SEQUENCE_PAGES: usize = (PROMPT_TOKENS + ANSWER_TOKENS).div_ceil(PAGE_TOKENS);
 
 /// Each second.
 #[derive(Clone, Copy)]
@@ -33,6 +31,7 @@ pub struct Bench {
     pub standard: Compute,
     pub memory_bytes: u64,
     pub peak: Peak,
+    pub prompt_tokens: usize,
 }
 
 impl Bench {
@@ -51,7 +50,8 @@ impl Bench {
 
     /// A row for each number of `sequences`. One that does not fit in the device has no figures.
     pub fn speeds(&self, checkpoint: &Checkpoint, precision: Precision, sequences: &[usize]) -> Result<Vec<Value>> {
-        let memory = |count: usize| allotment(&checkpoint.architecture, precision, count);
+        let memory =
+            |count: usize| allotment(&checkpoint.architecture, precision, count, self.prompt_tokens + ANSWER_TOKENS);
         let most = sequences.iter().copied().filter(|&count| memory(count).total_bytes() <= self.memory_bytes).max();
         let load = |most| self.compute.load(checkpoint, precision, &memory(most)).map(|model| (most, model));
         let mut engine = most.map(load).transpose()?.map(|(most, model)| {
@@ -60,7 +60,8 @@ impl Bench {
         let row = |(round, &count): (usize, &usize)| {
             let mut row = json!({ "precision": precision.name(), "sequences": count, "fits": Some(count) <= most });
             if let Some(engine) = engine.as_mut().filter(|_| Some(count) <= most) {
-                let times = time(engine, checkpoint.architecture.vocabulary, count, round as u64)?;
+                let times =
+                    time(engine, checkpoint.architecture.vocabulary, [count, self.prompt_tokens], round as u64)?;
                 let figures = self.figures(&checkpoint.architecture, precision, count, times);
                 [row["prefill"], row["decode"]] = figures;
             }
@@ -77,8 +78,11 @@ impl Bench {
         count: usize,
         [prefill, decode]: [Duration; 2],
     ) -> [Value; 2] {
-        let (work, footprint, context) =
-            (architecture.work(), allotment(architecture, precision, 1).footprint, PROMPT_TOKENS + ANSWER_TOKENS / 2);
+        let (work, footprint, context) = (
+            architecture.work(),
+            allotment(architecture, precision, 1, 1).footprint,
+            self.prompt_tokens + ANSWER_TOKENS / 2,
+        );
         // Of the embedding, a step reads only its own rows.
         let weights =
             footprint.weights as f64 * (work.per_token + work.per_logit_row) as f64 / architecture.parameters() as f64;
@@ -97,14 +101,14 @@ impl Bench {
                 "arithmetic_share": products as f64 / seconds / peak_products,
             })
         };
-        [figures(prefill, 0, PROMPT_TOKENS), figures(decode, context, 1)]
+        [figures(prefill, 0, self.prompt_tokens), figures(decode, context, 1)]
     }
 }
 
-fn allotment(architecture: &Architecture, precision: Precision, sequences: usize) -> Allotment {
+fn allotment(architecture: &Architecture, precision: Precision, sequences: usize, context: usize) -> Allotment {
     let batch = BatchLimits { tokens: BATCH_TOKENS, sequences };
     let footprint = Footprint::of(architecture, precision, KvPrecision::Auto, batch);
-    Allotment { footprint, kv_pages: sequences * SEQUENCE_PAGES, context: SEQUENCE_PAGES * PAGE_TOKENS }
+    Allotment { footprint, kv_pages: sequences * context.div_ceil(PAGE_TOKENS), context }
 }
 
 fn random_tokens(vocabulary: usize, count: usize, seed: u64) -> Vec<TokenId> {
@@ -115,14 +119,15 @@ fn random_tokens(vocabulary: usize, count: usize, seed: u64) -> Vec<TokenId> {
 /// Of three prompts in one step, and then of enough steps of one token each for a graph to be replayed.
 fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> Result<Vec<Vec<f32>>> {
     const PROMPTS: [usize; 3] = [3, 15, 50];
-    let memory = allotment(&checkpoint.architecture, precision, PROMPTS.len());
+    const CONTEXT: usize = 64;
+    let memory = allotment(&checkpoint.architecture, precision, PROMPTS.len(), CONTEXT);
     let (mut model, mut rows) = (compute.load(checkpoint, precision, &memory)?, Vec::new());
     let (tokens, pages) = (
-        random_tokens(checkpoint.architecture.vocabulary, 64, 0),
+        random_tokens(checkpoint.architecture.vocabulary, CONTEXT, 0),
         Vec::from_iter((0..memory.kv_pages as PageId).rev()),
     );
     for step in 0..4 {
-        let chunks = PROMPTS.iter().zip(pages.chunks(SEQUENCE_PAGES)).map(|(&prompt, pages)| {
+        let chunks = PROMPTS.iter().zip(pages.chunks(CONTEXT / PAGE_TOKENS)).map(|(&prompt, pages)| {
             let start = if step == 0 { 0 } else { prompt + step - 1 };
             Chunk { tokens: &tokens[start..prompt + step], start, pages, logits: 1 }
         });
@@ -132,14 +137,11 @@ fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> R
     Ok(rows)
 }
 
-/// The time to read `count` new prompts, and the median of the steps that write a token for each.
-fn time(engine: &mut Engine, vocabulary: usize, count: usize, round: u64) -> Result<[Duration; 2]> {
+/// The time to read `count` new prompts of `length`, and the median of the steps that write a token for each.
+fn time(engine: &mut Engine, vocabulary: usize, [count, length]: [usize; 2], round: u64) -> Result<[Duration; 2]> {
     let mut run = |lot: u64, max_tokens: usize| {
-        let prompts = random_tokens(vocabulary, count * PROMPT_TOKENS, 2 * round + lot);
-        finish(
-            engine,
-            prompts.chunks(PROMPT_TOKENS).zip(0..).map(|(prompt, id)| Sequence::greedy(id, prompt, max_tokens)),
-        )
+        let prompts = random_tokens(vocabulary, count * length, 2 * round + lot);
+        finish(engine, prompts.chunks(length).zip(0..).map(|(prompt, id)| Sequence::greedy(id, prompt, max_tokens)))
     };
     // The first lot warms up. The second is still in the prefix cache when it comes again.
     run(0, 1)?;

@@ -39,7 +39,19 @@ fn a_gpu_that_is_not_there_is_an_error_and_never_the_cpu() {
 fn the_gpu_check_runs_to_its_end_with_the_cpu_as_its_device() {
     let folder = tempfile::tempdir().unwrap();
     let check = |more: &[&str]| {
-        let arguments = ["gpu-check", "--device", "cpu", "--layers", "0", "--sequences", "1,17", "--python", "absent"];
+        let arguments = [
+            "gpu-check",
+            "--device",
+            "cpu",
+            "--layers",
+            "0",
+            "--sequences",
+            "1,64",
+            "--python",
+            "absent",
+            "--prompt-tokens",
+            "20",
+        ];
         stdout(aloft(folder.path(), &[&arguments, more].concat()).env("TMPDIR", folder.path()))
     };
     let report: Value = serde_json::from_str(&check(&["--json"])).unwrap();
@@ -52,6 +64,9 @@ fn the_gpu_check_runs_to_its_end_with_the_cpu_as_its_device() {
                 .all(|name| figures[name].as_f64() > Some(0.0))
         );
     }
+    let rate = |row: usize| speeds[row]["decode"]["tokens_per_second"].as_f64().unwrap();
+    let (gain, target) = (rate(1) / rate(0), &report["targets"][1]);
+    assert_eq!((&target["measured"], &target["met"]), (&gain.into(), &(gain >= 30.0).into()));
     let text = check(&["--precision", "q8"]);
     assert!(
         text.contains("transformers was not timed: cannot run absent") && text.ends_with("Every comparison passed.\n"),

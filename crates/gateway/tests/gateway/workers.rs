@@ -227,3 +227,15 @@ fn a_machine_with_two_cards_steps_both_at_once_and_each_costs_half_of_its_price(
         [2, 1, 1]
     );
 }
+
+#[test]
+fn a_lost_card_stops_its_machine_and_the_request_goes_on_elsewhere() {
+    let server = Server::babbling(POOLS);
+    let cards = vec![Scripted::babbling(), Scripted::babbling()];
+    let broken = Remote::dial_with(&server, "owned", &token(&server, "owned"), cards, None);
+    eventually(|| (status(&server)["models"][0]["replicas"] == 1).then_some(()));
+    let sound = Remote::join(&server, "spot");
+    broken.model.inject(Fault::Lost);
+    assert_eq!((server.complete(json!({})).texts()[0].len(), sound.model.steps().len()), (16, 16));
+    assert_eq!(broken.failure(), "the worker crashed");
+}

@@ -60,7 +60,8 @@ pub fn open(card: &Card) -> Result<Gpu> {
     unsafe { device.disable_event_tracking() };
     let stream = device.cuda_stream();
     let context = stream.context();
-    let (half, kernels) = match context.compute_capability().w()? {
+    let capability = context.compute_capability().w()?;
+    let (half, kernels) = match capability {
         (8.., _) => (DType::BF16, BF16_KERNELS),
         (7, 5..) => (DType::F16, F16_KERNELS),
         (major, minor) => bail!("{} has compute capability {major}.{minor}, and aloft needs 7.5 or later", card.name),
@@ -81,7 +82,14 @@ pub fn open(card: &Card) -> Result<Gpu> {
     let module = context.load_module(Ptx::from_binary(kernels.to_vec())).w()?;
     let multiprocessors = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()? as usize;
     let driver = Cuda { stream, module, functions: Mutex::default(), blas, _workspace: workspace };
-    Ok(Gpu::new(driver, Device::Cuda(device), half, multiprocessors))
+    let device = Device::Cuda(device);
+    // candle's own kernels are built for one capability. An older card cannot load them, and an older build lacks bf16.
+    let one = || Tensor::new(&[1f32], &device)?.to_dtype(half);
+    if let Err(error) = one().and_then(|target| target.slice_set(&one()?, 0, 0)) {
+        let (name, (major, minor)) = (&card.name, capability);
+        bail!("this build does not run on the {name}: {error}\n  help: build it with CUDA_COMPUTE_CAP={major}{minor}");
+    }
+    Ok(Gpu::new(driver, device, half, multiprocessors))
 }
 
 /// What no process holds.
