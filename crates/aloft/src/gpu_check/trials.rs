@@ -91,9 +91,13 @@ impl Bench {
                 as f64;
         let peak_products =
             if precision == Precision::Bf16 { self.peak.products } else { self.peak.quantized_products };
+        // The last layer stops after attention, but for the rows that give logits.
+        let qkv = architecture.hidden * (architecture.query_heads + 2 * architecture.kv_heads) * architecture.head_dim;
+        let skipped = work.per_token / architecture.kv_layers() as u64 - qkv as u64;
         let figures = |time: Duration, start: usize, tokens: usize| {
             let (seconds, steps) = (time.as_secs_f64(), (count * tokens).div_ceil(BATCH_TOKENS));
-            let products = work.of(&Chunk { tokens: &vec![0; tokens], start, pages: &[], logits: 1 }) * count as u64;
+            let chunk = Chunk { tokens: &vec![0; tokens], start, pages: &[], logits: 1 };
+            let products = (work.of(&chunk) - skipped * (tokens as u64 - 1)) * count as u64;
             let bytes = weights * steps as f64 + kv_per_token * (count * (start + tokens)) as f64;
             json!({
                 "tokens_per_second": (count * tokens) as f64 / seconds,
