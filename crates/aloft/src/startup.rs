@@ -23,8 +23,9 @@ use crate::machine;
 pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
     machine::share_out(&mut registry.pools)?;
     for pool in &registry.pools {
+        let kernels = machine::kernels(pool);
         for model in registry.models.iter().filter(|model| model.may_run_on(pool)) {
-            supports(machine::kernels(pool), model.precision, model.kv_precision).with_context(about(model))?;
+            supports(kernels, model.precision, model.kv_precision).with_context(about(model))?;
         }
         aloft_fleet::check(pool).map_err(|problem| anyhow!("pool `{}`: {problem}", pool.name))?;
     }

@@ -109,15 +109,14 @@ impl Sizing {
         fits
     }
 
-    /// Of a machine with one device.
-    pub fn shape(&self, memory_bytes: u64, fits: &Fits) -> Shape {
+    pub fn shape(&self, devices: usize, memory_bytes: u64, fits: &Fits) -> Shape {
         let room = |(fit, (_, architecture)): (&Option<Result<Allotment, Misfit>>, &(Model, Architecture))| {
             let fit = fit.as_ref()?.as_ref().ok()?;
             // An encoder's inputs hold no memory while they wait.
             let kv_tokens = if architecture.task() == Task::Generate { fit.kv_pages * PAGE_TOKENS } else { usize::MAX };
             Some(Room { bytes: fit.total_bytes(), kv_tokens })
         };
-        Shape { devices: 1, memory_bytes, rooms: fits.iter().zip(&self.models).map(room).collect() }
+        Shape { devices, memory_bytes, rooms: fits.iter().zip(&self.models).map(room).collect() }
     }
 
     /// That of a machine that has yet to join. One whose memory is not known is taken to hold anything.
@@ -126,7 +125,7 @@ impl Sizing {
             |(model, _): &(Model, _)| model.may_run_on(pool).then_some(Room { bytes: 0, kv_tokens: usize::MAX });
         memory_bytes.map_or_else(
             || Shape { devices: 1, memory_bytes: 0, rooms: self.models.iter().map(boundless).collect() },
-            |memory| self.shape(memory, &self.on(pool, memory, &[])),
+            |memory| self.shape(1, memory, &self.on(pool, memory, &[])),
         )
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aloft_checkpoint::Manifest;
 use aloft_fleet::Sizing;
-use aloft_policy::fleet::{Service, Shape};
+use aloft_policy::fleet::Service;
 use aloft_registry::Model;
 use aloft_types::protocol::{Files, Replica};
 use aloft_types::{Pool, Provider, Replication};
@@ -159,11 +159,7 @@ impl State {
                 pool.hardware.memory_bytes.filter(|_| pool.provider.is_local()).unwrap_or(link.memory_bytes);
             let fits = sizing.on(pool, link.memory_bytes, &machine.held().collect::<Vec<_>>());
             link.resize(&fits);
-            self.fleet.reshape(
-                now,
-                id,
-                Shape { devices: link.host.hello.devices, ..sizing.shape(link.memory_bytes, &fits) },
-            );
+            self.fleet.reshape(now, id, sizing.shape(link.host.hello.devices, link.memory_bytes, &fits));
         }
     }
 }

@@ -7,7 +7,7 @@ use aloft_checkpoint::Allotment;
 use aloft_fleet::Fits;
 use aloft_ledger::{Machine, Meter};
 use aloft_link::Introduction;
-use aloft_policy::fleet::{Contract, Decision, MachineId, Shape, State as MachineState};
+use aloft_policy::fleet::{Contract, Decision, MachineId, State as MachineState};
 use aloft_types::protocol::{Command, Ending, Hello, Message, Report, SequenceId, Update, Welcome};
 use aloft_types::{ApiError, ErrorKind, Named, Pool, Provider};
 use jiff::Timestamp;
@@ -120,7 +120,7 @@ impl Dispatcher {
         let serial = self.update(|state, now| {
             let (settings, memory_bytes) = (&state.layout.pools[pool], hello.memory_bytes);
             let fits = state.layout.sizing.on(settings, memory_bytes, &[]);
-            let shape = Shape { devices: hello.devices, ..state.layout.sizing.shape(memory_bytes, &fits) };
+            let shape = state.layout.sizing.shape(hello.devices, memory_bytes, &fits);
             if let Some(instance) = instance {
                 let contract =
                     Contract { id: Arc::clone(&id), pool, tier: settings.tier, rate: settings.rate, started_at: now };
@@ -237,15 +237,13 @@ impl Session {
                 slot(state, &model).inspect(|&model| state.fleet.load_failed(now, id, model, &quoted(&problem)));
             }),
             Message::Vitals(vitals) => {
-                if let Some(link) = dispatcher.state.lock().links.get_mut(id).filter(|link| link.serial == self.serial)
-                {
+                if let Some(link) = self.link(&mut dispatcher.state.lock()) {
                     dispatcher.metrics.count_activity(&link.host.bill.pool, &vitals.activity);
                     link.pulse.take(Timestamp::now(), vitals);
                 }
             }
             Message::Cards(mut cards) => {
-                if let Some(link) = dispatcher.state.lock().links.get_mut(id).filter(|link| link.serial == self.serial)
-                {
+                if let Some(link) = self.link(&mut dispatcher.state.lock()) {
                     cards.truncate(link.host.hello.devices);
                     link.pulse.cards = cards;
                 }
@@ -260,16 +258,17 @@ impl Session {
         self.ending = why;
     }
 
-    fn is_current(&self, state: &State) -> bool {
-        state.links.get(&self.id).is_some_and(|link| link.serial == self.serial)
+    /// `None` once a later connection has taken its place.
+    fn link<'a>(&self, state: &'a mut State) -> Option<&'a mut Link> {
+        state.links.get_mut(&self.id).filter(|link| link.serial == self.serial)
     }
 
     fn update(&self, event: impl FnOnce(&mut State, Timestamp)) {
-        self.dispatcher.update(|state, now| self.is_current(state).then(|| event(state, now)));
+        self.dispatcher.update(|state, now| self.link(state).is_some().then(|| event(state, now)));
     }
 
     fn route(&self, state: &mut State, report: Report) {
-        let Some(link) = state.links.get_mut(&self.id).filter(|link| link.serial == self.serial) else { return };
+        let Some(link) = self.link(state) else { return };
         let mut shares = Vec::new();
         for (id, update) in report {
             let Some(Route { job, number, updates }) = link.routes.get(&id) else { continue };

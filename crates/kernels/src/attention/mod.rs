@@ -14,7 +14,7 @@ use bytemuck::{cast_slice_mut, zeroed_vec};
 use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, bail};
 
 pub use cache::{Heads, KvCache};
-pub use plan::AttentionPlan;
+pub use plan::{AttentionPlan, checked_pages};
 
 use crate::memory::Divided;
 use crate::simd::{Kernel, LANES, Lanes, Simd};

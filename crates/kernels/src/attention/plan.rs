@@ -45,9 +45,7 @@ impl AttentionPlan {
         let kv_pages = cache.geometry.pages;
         let mut plan = Self { runs: Vec::new(), bundles: Vec::new(), rows: 0, page_tables: Vec::new(), kv_pages };
         for chunk in chunks {
-            let Some(pages) = chunk.pages.get(..chunk.end().div_ceil(PAGE_TOKENS)) else {
-                bail!("{} pages cannot hold {} positions", chunk.pages.len(), chunk.end());
-            };
+            let pages = checked_pages(chunk, kv_pages)?;
             let table = plan.page_tables.len();
             plan.page_tables.extend(pages);
             for page in chunk.start / PAGE_TOKENS..pages.len() {
@@ -62,9 +60,6 @@ impl AttentionPlan {
         written.sort_unstable();
         if written.windows(2).any(|pair| pair[0] == pair[1]) {
             bail!("two chunks write to the same KV page");
-        }
-        if plan.page_tables.iter().any(|&page| page as usize >= cache.geometry.pages) {
-            bail!("a page is outside the KV cache of {} pages", cache.geometry.pages);
         }
         plan.bundle();
         Ok(plan)
@@ -97,5 +92,14 @@ impl AttentionPlan {
 
     pub(super) fn own_page(&self, run: &Run) -> PageId {
         self.pages(run)[run.positions.start / PAGE_TOKENS]
+    }
+}
+
+/// The chunk's pages as far as its end, in a cache of `kv_pages`.
+pub fn checked_pages<'a>(chunk: &Chunk<'a>, kv_pages: usize) -> Result<&'a [PageId]> {
+    match chunk.pages.get(..chunk.end().div_ceil(PAGE_TOKENS)) {
+        Some(pages) if pages.iter().all(|&page| (page as usize) < kv_pages) => Ok(pages),
+        Some(_) => bail!("a page is outside the KV cache of {kv_pages} pages"),
+        None => bail!("{} pages cannot hold {} positions", chunk.pages.len(), chunk.end()),
     }
 }

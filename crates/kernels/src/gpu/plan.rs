@@ -8,6 +8,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::launch::words;
 use super::{Cache, Gpu};
+use crate::attention::checked_pages;
 
 /// See `Row` and `Tile` in the kernels.
 const ROW_WORDS: usize = 4;
@@ -61,7 +62,7 @@ impl Gpu {
 
         let (mut words, mut pages, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
         for chunk in chunks {
-            let own_pages = checked_pages(chunk, cache)?;
+            let own_pages = checked_pages(chunk, cache.pages())?;
             let table = prompt_tiles.start + prompts.len() + pages.len();
             for (&token, position) in chunk.tokens.iter().zip(chunk.positions()) {
                 words.extend(words![checked_id(token & !SECOND_SEGMENT, vocabulary)?, position, table, chunk.end()]);
@@ -113,14 +114,6 @@ impl Ids {
     pub fn to_tensor(&self) -> Result<Tensor> {
         let words = self.words.narrow(0, 0, self.count * self.stride)?;
         words.reshape((self.count, self.stride))?.narrow(1, 0, 1)?.force_contiguous()?.flatten_all()
-    }
-}
-
-fn checked_pages<'a>(chunk: &Chunk<'a>, cache: &Cache) -> Result<&'a [PageId]> {
-    match chunk.pages.get(..chunk.end().div_ceil(PAGE_TOKENS)) {
-        Some(pages) if pages.iter().all(|&page| (page as usize) < cache.pages()) => Ok(pages),
-        Some(_) => bail!("a page is outside the KV cache of {} pages", cache.pages()),
-        None => bail!("{} pages cannot hold {} positions", chunk.pages.len(), chunk.end()),
     }
 }
 
