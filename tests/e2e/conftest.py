@@ -4,12 +4,14 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import openai
 import pytest
+
+pytest_plugins = ["needs"]
 
 CHAT = '[models.chat]\nsource = "HuggingFaceTB/SmolLM2-135M-Instruct"\ncontext = 2048\n'
 REGISTRY = (
@@ -127,11 +129,12 @@ def base_url(folder):
 
 
 @contextmanager
-def serving(folder, *arguments, listen="127.0.0.1:0"):
+def serving(folder, *arguments, listen="127.0.0.1:0", program=None, env=None, is_gentle=False):
+    """A gentle stop lets the gateway end the workers that it started."""
     log = folder / "log"
     with log.open("w") as stderr:
-        command = [os.environ["ALOFT_BINARY"], "serve", "--listen", listen, *arguments]
-        server = subprocess.Popen(command, cwd=folder, stderr=stderr)
+        command = [program or os.environ["ALOFT_BINARY"], "serve", "--listen", listen, *arguments]
+        server = subprocess.Popen(command, cwd=folder, env=env, stderr=stderr)
     try:
         deadline = time.monotonic() + START_LIMIT_SECONDS
         while not (ready := [line for line in log.read_text().split("\n")[:-1] if '"message":"ready"' in line]):
@@ -139,6 +142,10 @@ def serving(folder, *arguments, listen="127.0.0.1:0"):
             time.sleep(0.05)
         yield json.loads(ready[0])["url"]
     finally:
+        if is_gentle:
+            server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(LIMIT_SECONDS)
         server.kill()
         server.wait()
 

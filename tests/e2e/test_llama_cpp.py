@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import socket
 import statistics
 import subprocess
@@ -15,10 +14,10 @@ import openai
 import pytest
 from conftest import FIXTURES, LIMIT_SECONDS, run, serving, wait_until
 from huggingface_hub import snapshot_download
+from needs import LLAMA_CPP
 from write_gguf import add_byte_level_tokenizer, write_gguf
 
-PROGRAMS = Path(os.environ.get("LLAMA_CPP", "."))
-pytestmark = pytest.mark.skipif(not (PROGRAMS / "llama-server").exists(), reason="LLAMA_CPP does not name llama.cpp")
+pytestmark = pytest.mark.needs("llama.cpp")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = json.loads((FIXTURES / "smollm2.json").read_text())[MODEL]
@@ -54,7 +53,7 @@ def llama_server(model, *options):
             return False
 
     command = [
-        PROGRAMS / "llama-server",
+        LLAMA_CPP / "llama-server",
         "--model",
         model,
         "--port",
@@ -75,7 +74,7 @@ def llama_server(model, *options):
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_a_quantized_file_scores_as_in_llama_cpp(f16, tmp_path, kind):
     file = tmp_path / "model.gguf"
-    subprocess.run([PROGRAMS / "llama-quantize", f16, file, kind], check=True, capture_output=True)
+    subprocess.run([LLAMA_CPP / "llama-quantize", f16, file, kind], check=True, capture_output=True)
     (tmp_path / "models.toml").write_text('[models.chat]\nsource = "model.gguf"\ncontext = 1024')
     ids, exact = CASES[0]["scored_ids"][:SCORED_POSITIONS], CASES[0]["scored_logprobs"]
 

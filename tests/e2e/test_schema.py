@@ -1,16 +1,14 @@
 """Replies against OpenAI's OpenAPI document (github.com/openai/openai-openapi), which ALOFT_OPENAPI names."""
 
 import json
-import os
-from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
 from conftest import wait_until
+from needs import OPENAI_SCHEMA
 
-DOCUMENT = Path(os.environ.get("ALOFT_OPENAPI", ""))
-pytestmark = pytest.mark.skipif(not DOCUMENT.is_file(), reason="ALOFT_OPENAPI does not name OpenAI's openapi.json")
+pytestmark = pytest.mark.needs("openai-schema")
 
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Say ☕ in Japanese"}], "max_tokens": 8}
 COMPLETION = {"model": "chat", "prompt": ["東京 is", "Paris is"], "max_tokens": 4}
@@ -40,7 +38,7 @@ def with_nulls(schema):
 
 @pytest.fixture(scope="module")
 def validate():
-    components = json.loads(DOCUMENT.read_text())["components"]
+    components = json.loads(OPENAI_SCHEMA.read_text())["components"]
     # OpenAI itself sends null in these, though its document does not say so.
     choice = components["schemas"]["CreateCompletionResponse"]["properties"]["choices"]["items"]["properties"]
     choice["finish_reason"]["nullable"] = True
