@@ -19,8 +19,8 @@ FROM rust AS build-cpu
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/var/cache/cargo \
-    CARGO_TARGET_DIR=/var/cache/cargo cargo build --release --locked --package aloft \
-    && cp /var/cache/cargo/release/aloft /aloft
+    CARGO_TARGET_DIR=/var/cache/cargo cargo build --profile dist --locked --package aloft \
+    && cp /var/cache/cargo/dist/aloft /aloft
 
 FROM $CUDA_TOOLKIT AS build-cuda
 # The oldest card that candle's own kernels are to run on. A T4 needs 75.
@@ -32,8 +32,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends build-essent
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/var/cache/cargo-cuda \
-    CARGO_TARGET_DIR=/var/cache/cargo-cuda cargo build --release --locked --package aloft --features cuda \
-    && cp /var/cache/cargo-cuda/release/aloft /aloft
+    CARGO_TARGET_DIR=/var/cache/cargo-cuda cargo build --profile dist --locked --package aloft --features cuda \
+    && cp /var/cache/cargo-cuda/dist/aloft /aloft
 
 FROM $BINARY AS binary
 
