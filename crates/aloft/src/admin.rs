@@ -114,9 +114,9 @@ fn call_directly(registry: &Registry, call: AdminCall) -> Result<Value> {
         .init();
     let answer = block_on(async {
         let ledger = data_dir::open_ledger(&registry.server).await?;
-        let tenure = cluster::borrow_lease(&ledger).await?;
+        let leadership = cluster::borrow_lease(&ledger).await?;
         let answer = Accounts::open(ledger.clone(), registry, notifier.clone()).await?.administer(call).await;
-        tenure.give_up().await;
+        leadership.give_up().await;
         ledger.close().await;
         Ok(answer?)
     });

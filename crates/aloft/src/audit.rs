@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aloft_fleet::Condition;
+use aloft_fleet::provider::Condition;
 use aloft_gateway::{Finding, audit_json};
 use aloft_ledger::{Machine, Rental};
 use aloft_registry::Registry;
@@ -39,7 +39,7 @@ async fn ask_providers(registry: &Registry) -> Result<Value> {
     let orphan = |machine, instance| Finding { machine, instance, state: "lost", idle_for: None, orphaned: true };
     let (mut findings, mut problems, mut listed_pools) = (Vec::new(), Vec::new(), Vec::new());
     for pool in registry.pools.iter().filter(|pool| pool.provider.rents()) {
-        match aloft_fleet::list(pool, &site).await {
+        match aloft_providers::list(pool, &site).await {
             Ok(instances) => {
                 listed_pools.push(&pool.name);
                 findings.extend(instances.into_iter().map(|listed| {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aloft_checkpoint::{Allotment, Hub, Misfit};
+use aloft_checkpoint::{Allotment, DoesNotFit, Hub};
 use aloft_fleet::{DeviceSize, Sizing};
 use aloft_registry::{Model, Price, Registry, Split, Upstream};
 use aloft_types::model::PAGE_TOKENS;
@@ -16,7 +16,7 @@ use crate::serve::check_exposure;
 use crate::{Config, block_on, output, startup};
 
 /// `None` where the pool's memory is not known until a worker joins.
-type Fit = Option<Result<Allotment, Misfit>>;
+type Fit = Option<Result<Allotment, DoesNotFit>>;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -89,7 +89,7 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
                         memory.batch.tokens, memory.batch.sequences
                     )
                 }
-                Some(Err(misfit)) => format!("  does not fit {}\n", misfit.to_string().replace('\n', "\n  ")),
+                Some(Err(error)) => format!("  does not fit {}\n", error.to_string().replace('\n', "\n  ")),
                 None => format!("  may fit {pool}: set the pool's `memory` to know before a worker joins\n"),
             };
         }
@@ -175,8 +175,8 @@ fn fit_json((pool, fit): (&Pool, Fit)) -> Value {
             "batch_tokens": memory.batch.tokens,
             "batch_sequences": memory.batch.sequences,
         }),
-        Some(Err(misfit)) => {
-            json!({ "name": pool.name, "fits": false, "problem": misfit.problem, "hint": misfit.remedy })
+        Some(Err(error)) => {
+            json!({ "name": pool.name, "fits": false, "problem": error.problem, "hint": error.remedy })
         }
         None => json!({ "name": pool.name, "fits": null }),
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aloft_ledger::{Claim, Lease, Ledger, Tenure};
+use aloft_ledger::{Claim, Leadership, Lease, Ledger};
 use aloft_registry::Registry;
 use anyhow::{Result, bail};
 use tokio::task::spawn_blocking;
@@ -18,13 +18,13 @@ pub fn lease(ledger: &Ledger, url: Option<String>) -> Result<Option<Lease>> {
 }
 
 /// Waits for as long as it takes. `meanwhile` is started once it is clear that this gateway is a standby.
-pub async fn stand_by(mut lease: Lease, meanwhile: impl FnOnce()) -> Tenure {
+pub async fn stand_by(mut lease: Lease, meanwhile: impl FnOnce()) -> Leadership {
     let (mut meanwhile, mut was_failing) = (Some(meanwhile), false);
     loop {
         match lease.claim().await {
-            Ok(Claim::Won(tenure)) => {
-                tracing::info!(term = tenure.term(), "this gateway is now the active one");
-                return tenure;
+            Ok(Claim::Won(leadership)) => {
+                tracing::info!(term = leadership.term(), "this gateway is now the active one");
+                return leadership;
             }
             Ok(Claim::Held | Claim::Undecided) => {
                 was_failing = false;
@@ -44,11 +44,11 @@ pub async fn stand_by(mut lease: Lease, meanwhile: impl FnOnce()) -> Tenure {
 }
 
 /// For a command that changes keys or budgets, which the active gateway would not see.
-pub async fn borrow_lease(ledger: &Ledger) -> Result<Tenure> {
-    let Some(mut lease) = lease(ledger, None)? else { return Ok(Tenure::default()) };
+pub async fn borrow_lease(ledger: &Ledger) -> Result<Leadership> {
+    let Some(mut lease) = lease(ledger, None)? else { return Ok(Leadership::default()) };
     loop {
         match lease.claim().await? {
-            Claim::Won(tenure) => return Ok(tenure),
+            Claim::Won(leadership) => return Ok(leadership),
             Claim::Held => bail!(
                 "a gateway is active on this database, and cannot be reached from here\n  help: name it with --url, or set \
                  `join_url` under [fleet]"
@@ -59,19 +59,19 @@ pub async fn borrow_lease(ledger: &Ledger) -> Result<Tenure> {
 }
 
 /// Completes when another gateway has taken over. One that is cut off from the database alone finds out from its rival.
-pub async fn deposed(tenure: &Tenure, peers: &[String]) {
+pub async fn lost_leadership(leadership: &Leadership, peers: &[String]) {
     let outranked = async {
         loop {
             sleep(POLL).await;
-            for url in peers.iter().filter(|_| !tenure.is_sure()) {
+            for url in peers.iter().filter(|_| !leadership.is_valid()) {
                 let url = url.clone();
-                if spawn_blocking(move || term_at(&url)).await.is_ok_and(|term| term > tenure.term()) {
+                if spawn_blocking(move || term_at(&url)).await.is_ok_and(|term| term > leadership.term()) {
                     return;
                 }
             }
         }
     };
-    tokio::select! { () = tenure.ended() => {}, () = outranked => {} }
+    tokio::select! { () = leadership.ended() => {}, () = outranked => {} }
 }
 
 /// The database is asked last, since this must work while it is away.

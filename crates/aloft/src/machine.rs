@@ -10,7 +10,7 @@ use aloft_registry::parse_name;
 use aloft_types::model::{Model, PAGE_TOKENS};
 use aloft_types::protocol::{Hello, Replica};
 use aloft_types::{Device, Hardware, Kernels, Named, Pool, Provider};
-use aloft_worker::{Crew, Gauge, Loader};
+use aloft_worker::{GpuMonitor, Loader, Worker};
 use anyhow::{Context, Result, anyhow, bail};
 use bytesize::ByteSize;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -55,7 +55,7 @@ pub fn kernels(pool: &Pool) -> Kernels {
 }
 
 /// One for each device. `mirror` is where a machine of its own gets the files that it lacks.
-pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Crew)> {
+pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Worker)> {
     let (processors, threads) = (Processor::all(&hardware)?, hardware.threads.unwrap_or_else(cores));
     let (devices, first, mirror) = (processors.len(), &processors[0], mirror.map(Arc::new));
     let hello = Hello {
@@ -78,8 +78,8 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
             loaded.inspect_err(|problem| tracing::error!(model = replica.model, problem, "cannot load"))
         }))
     };
-    let crew = Crew::spawn(processors.iter().map(loader).collect::<Result<_>>()?, gauge(&processors))?;
-    Ok((hello, crew))
+    let worker = Worker::spawn(processors.iter().map(loader).collect::<Result<_>>()?, gauge(&processors))?;
+    Ok((hello, worker))
 }
 
 /// The GPU operations that the operator has turned off.
@@ -90,7 +90,7 @@ pub fn unwanted_operations(cuda_graphs: bool) -> Result<Vec<Operation>> {
     named.chain((!cuda_graphs).then_some(Ok(Operation::Graphs))).collect()
 }
 
-fn gauge(processors: &[Processor]) -> Option<Gauge> {
+fn gauge(processors: &[Processor]) -> Option<GpuMonitor> {
     let cards: Vec<Card> = processors.iter().map(|processor| processor.card().cloned()).collect::<Option<_>>()?;
     let gauge = cuda::gauge(&cards).inspect_err(|problem| tracing::warn!(problem, "NVML cannot be read"));
     Some(Arc::new(gauge.ok()?))

@@ -65,7 +65,7 @@ pub async fn follow(
     mut hangups: Signal,
     registry: impl Fn() -> Result<Registry>,
 ) {
-    let edition = async || startup::edition(registry()?, true).await;
+    let resolved = async || startup::resolved(registry()?, true).await;
     let signals = async {
         while hangups.recv().await.is_some() {
             gateway.ask_for_reload();
@@ -76,7 +76,7 @@ pub async fn follow(
             file.watch(gateway).await;
         }
     };
-    tokio::join!(gateway.follow(async || edition().await.map_err(|error| format!("{error:#}"))), signals, changes);
+    tokio::join!(gateway.follow(async || resolved().await.map_err(|error| format!("{error:#}"))), signals, changes);
 }
 
 /// `aloft reload`.

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 
-use aloft_fleet::Site;
+use aloft_fleet::DeploymentInfo;
 use aloft_gateway::{Gateway, Setup};
-use aloft_ledger::Tenure;
+use aloft_ledger::Leadership;
 use aloft_registry::{Model, Registry, Server, parse_address, parse_name, parse_rate, parse_source};
 use aloft_types::{Device, HourlyRate, Precision, Provider};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -144,14 +144,14 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
     let (drain, draining) = oneshot::channel();
     let mut serving = pin!(Arc::clone(&server).run(listener, draining));
 
-    let mut tenure = Tenure::default();
+    let mut leadership = Leadership::default();
     if let Some(lease) = cluster::lease(&ledger, Some(reachable(address)))? {
         announce()?;
         if crate::variable("ALOFT_ADMIN_KEY").is_none() {
             tracing::warn!("ALOFT_ADMIN_KEY is not set, so a standby that takes over will have another admin key");
         }
-        let waiting = cluster::stand_by(lease, || _ = tokio::spawn(startup::rehearse(registry.clone())));
-        tenure = tokio::select! { tenure = waiting => tenure, () = signals.next() => return Ok(()), () = &mut serving => return Ok(()) };
+        let waiting = cluster::stand_by(lease, || _ = tokio::spawn(startup::prefetch(registry.clone())));
+        leadership = tokio::select! { leadership = waiting => leadership, () = signals.next() => return Ok(()), () = &mut serving => return Ok(()) };
         // The file may have been edited meanwhile. If it is bad now, the last good one serves.
         match read() {
             Ok(latest) => registry = Registry { server: settings.clone(), ..latest },
@@ -160,23 +160,23 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
             }
         }
     }
-    let setup = Setup { admin_key, metrics_key, notifier: notifier.clone(), tenure: tenure.clone() };
+    let setup = Setup { admin_key, metrics_key, notifier: notifier.clone(), leadership: leadership.clone() };
     let gateway = Gateway::start(&registry, ledger.clone(), setup).await.map_err(anyhow::Error::msg)?;
     server.activate(&gateway);
-    if tenure.term().is_none() {
+    if leadership.term().is_none() {
         announce()?;
     }
 
     let (site, peers) = (
-        Site { tenure: tenure.clone(), ..startup::site(&registry, deployment, address) },
+        DeploymentInfo { leadership: leadership.clone(), ..startup::site(&registry, deployment, address) },
         registry.fleet.join_urls.clone(),
     );
-    let mut is_deposed = false;
+    let mut has_lost_leadership = false;
     // The first signal lets replies finish, and the second does not.
     let ending = async {
-        tokio::select! { () = signals.next() => {}, () = cluster::deposed(&tenure, &peers) => return is_deposed = true }
+        tokio::select! { () = signals.next() => {}, () = cluster::lost_leadership(&leadership, &peers) => return has_lost_leadership = true }
         tracing::info!("shutting down once the replies under way have finished");
-        if tenure.term().is_some() {
+        if leadership.term().is_some() {
             gateway.hand_over().await;
         }
         let _ = drain.send(());
@@ -196,13 +196,13 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
         () = ending => Ok(()),
         outcome = startup::run(registry, &gateway, site, once_ready) => outcome,
     };
-    let recorded = gateway.close(is_deposed).await;
-    tenure.give_up().await;
+    let recorded = gateway.close(has_lost_leadership).await;
+    leadership.give_up().await;
     ledger.close().await;
     notifier.flush();
     outcome?;
     ensure!(recorded, "the ledger could not be written; the log has the rows that it lacks");
-    ensure!(!is_deposed, "another gateway has taken over\n  help: start this one again, and it will stand by");
+    ensure!(!has_lost_leadership, "another gateway has taken over\n  help: start this one again, and it will stand by");
     Ok(())
 }
 

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use aloft_checkpoint::{Architecture, Checkpoint, Hub, Manifest};
-use aloft_fleet::{Site, Sizing};
-use aloft_gateway::{Catalog, Described, Edition, Gateway};
-use aloft_ledger::{Deployment, Ledger, Tenure};
+use aloft_fleet::{DeploymentInfo, Sizing};
+use aloft_gateway::{Catalog, Gateway, ModelInfo, ResolvedRegistry};
+use aloft_ledger::{Deployment, Leadership, Ledger};
 use aloft_models::supports;
 use aloft_registry::{Model, Registry};
 use aloft_text::{ModelText, Overrides};
@@ -27,7 +27,7 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
         for model in registry.models.iter().filter(|model| model.may_run_on(pool)) {
             supports(kernels, model.precision, model.kv_precision).with_context(about(model))?;
         }
-        aloft_fleet::check(pool).map_err(|problem| anyhow!("pool `{}`: {problem}", pool.name))?;
+        aloft_providers::check(pool).map_err(|problem| anyhow!("pool `{}`: {problem}", pool.name))?;
     }
     let is_elsewhere = |pool: &&Pool| pool.provider.rents() && !pool.provider.is_local();
     if let Some(pool) = registry.pools.iter().find(is_elsewhere)
@@ -73,15 +73,15 @@ fn check_stand_ins(registry: &Registry, architectures: &[Architecture]) -> Resul
     Ok(())
 }
 
-pub fn describe(model: &Model, hub: &Hub) -> Result<Described> {
+pub fn describe(model: &Model, hub: &Hub) -> Result<ModelInfo> {
     let manifest = Manifest::of(&model.source, hub).with_context(about(model))?;
     let overrides = Overrides { tool_format: model.tool_format, reasoning: model.reasoning };
     let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).with_context(about(model))?;
-    Ok(Described { text, manifest })
+    Ok(ModelInfo { text, manifest })
 }
 
 /// With `fetch`, the weights that this machine may need are downloaded now, and not while requests wait.
-pub async fn edition(mut registry: Registry, fetch: bool) -> Result<Edition> {
+pub async fn resolved(mut registry: Registry, fetch: bool) -> Result<ResolvedRegistry> {
     let reading = spawn_blocking(move || {
         let hub = Hub::from_env();
         let sizing = size(&mut registry, &hub)?;
@@ -92,14 +92,14 @@ pub async fn edition(mut registry: Registry, fetch: bool) -> Result<Edition> {
             Checkpoint::open(&model.source, &hub).with_context(about(model))?;
         }
         let models = registry.models.iter().map(|model| describe(model, &hub)).collect::<Result<_>>()?;
-        Ok(Edition { registry, sizing, models })
+        Ok(ResolvedRegistry { registry, sizing, models })
     });
     reading.await.context("a model's files could not be read")?
 }
 
 /// Has a standby fetch what it would need, so that a takeover downloads nothing.
-pub async fn rehearse(registry: Registry) {
-    if let Err(error) = edition(registry, true).await {
+pub async fn prefetch(registry: Registry) {
+    if let Err(error) = resolved(registry, true).await {
         tracing::error!(error = format!("{error:#}"), "this standby could not take over as things are");
     }
 }
@@ -114,18 +114,18 @@ pub async fn deployment(ledger: &Ledger) -> Result<Deployment> {
     ledger.deployment(&proposal).await.context("cannot write the ledger")
 }
 
-pub fn site(registry: &Registry, Deployment { id, secret }: Deployment, address: SocketAddr) -> Site {
+pub fn site(registry: &Registry, Deployment { id, secret }: Deployment, address: SocketAddr) -> DeploymentInfo {
     let (local, named) = (reachable(address), &registry.fleet.join_urls);
     let own = if registry.server.tls.is_some() { local.replacen("http", "https", 1) } else { local.clone() };
     // A worker beside this gateway may have to go on with a standby.
     let standbys = named.iter().filter(|url| registry.server.database.is_some() && **url != local).cloned();
-    Site {
+    DeploymentInfo {
         deployment: id,
         join_urls: if named.is_empty() { vec![own] } else { named.clone() },
         local_urls: [local.clone()].into_iter().chain(standbys).collect(),
         secret,
         data_dir: registry.server.data_dir.clone(),
-        tenure: Tenure::default(),
+        leadership: Leadership::default(),
     }
 }
 
@@ -133,12 +133,12 @@ pub fn site(registry: &Registry, Deployment { id, secret }: Deployment, address:
 pub async fn run(
     registry: Registry,
     gateway: &Gateway,
-    site: Site,
+    site: DeploymentInfo,
     afterwards: impl Future<Output = ()>,
 ) -> Result<()> {
-    let edition = edition(registry, false).await?;
-    let embedded = edition.registry.pools.iter().find(|pool| pool.provider == Provider::Embedded).cloned();
-    let catalog = gateway.prepare(edition, site).await.map_err(|problem| anyhow!(problem))?;
+    let resolved = resolved(registry, false).await?;
+    let embedded = resolved.registry.pools.iter().find(|pool| pool.provider == Provider::Embedded).cloned();
+    let catalog = gateway.prepare(resolved, site, aloft_providers::open).await.map_err(|problem| anyhow!(problem))?;
     let failures = embedded.map(|pool| embed(&pool, &catalog)).transpose()?;
     gateway.publish(catalog);
 

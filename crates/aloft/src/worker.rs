@@ -7,7 +7,7 @@ use aloft_checkpoint::Mirror;
 use aloft_link::{FILES_PATH, Introduction};
 use aloft_registry::{parse_bytes, parse_duration, parse_name, parse_url};
 use aloft_types::{Device, Hardware, Kernels};
-use aloft_worker::remote::{self, Parting, Terms};
+use aloft_worker::remote::{self, ExitReason, JoinConfig};
 use anyhow::{Context, Result, anyhow};
 use sysinfo::System;
 
@@ -64,24 +64,24 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let _flush_logs = logging::start(options.log_format);
-    let parting = block_on(work(options));
-    if let Some(command) = options.shutdown.as_ref().filter(|_| !matches!(parting, Ok(Parting::Notice))) {
+    let reason = block_on(work(options));
+    if let Some(command) = options.shutdown.as_ref().filter(|_| !matches!(reason, Ok(ExitReason::Notice))) {
         match std::process::Command::new("sh").args(["-c", command]).env_remove("ALOFT_JOIN_TOKEN").status() {
             Ok(status) if status.success() => {}
             outcome => tracing::error!(?outcome, "the --shutdown command failed, so this machine may still be running"),
         }
     }
-    let reason = match parting? {
-        Parting::Notice => "it was told to",
-        Parting::Dismissed => "the gateway no longer wants it",
-        Parting::Expired => "it has reached its max_lifetime",
-        Parting::Failed(problem) => return Err(anyhow!(problem)),
+    let reason = match reason? {
+        ExitReason::Notice => "it was told to",
+        ExitReason::Dismissed => "the gateway no longer wants it",
+        ExitReason::Expired => "it has reached its max_lifetime",
+        ExitReason::Failed(problem) => return Err(anyhow!(problem)),
     };
     tracing::info!(reason, "stopping");
     Ok(())
 }
 
-async fn work(options: &Options) -> Result<Parting> {
+async fn work(options: &Options) -> Result<ExitReason> {
     let token = variable("ALOFT_JOIN_TOKEN").with_context(|| {
         format!(
             "ALOFT_JOIN_TOKEN is not set\n  help: on the gateway, `aloft keys create --pool {}` makes a token",
@@ -89,7 +89,7 @@ async fn work(options: &Options) -> Result<Parting> {
         )
     })?;
     let host = || format!("{}:{}", System::host_name().unwrap_or_default(), std::process::id());
-    let terms = Terms {
+    let config = JoinConfig {
         gateways: options.join.clone(),
         token,
         introduction: Introduction {
@@ -110,9 +110,9 @@ async fn work(options: &Options) -> Result<Parting> {
             kernels: options.kernels.unwrap_or(pool.kernels),
             cuda_graphs: pool.cuda_graphs,
         };
-        let urls = terms.gateways.iter().map(|gateway| format!("{gateway}{FILES_PATH}")).collect();
-        let mirror = Mirror::new(urls, terms.token.clone(), options.model_cache.clone());
+        let urls = config.gateways.iter().map(|gateway| format!("{gateway}{FILES_PATH}")).collect();
+        let mirror = Mirror::new(urls, config.token.clone(), options.model_cache.clone());
         machine::start_workers(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
     };
-    Ok(remote::work(&terms, &start, Signals::new()?.next()).await)
+    Ok(remote::work(&config, &start, Signals::new()?.next()).await)
 }

@@ -15,4 +15,4 @@ pub mod traffic;
 
 pub use profile::Profile;
 pub use scenario::{Background, ModelFiles, Objective, Offer, Scenario};
-pub use tally::{Outcome, Spread, Summary, Tally};
+pub use tally::{LatencyRecorder, Outcome, Spread, Summary};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_scheduler::Pace;
+use aloft_scheduler::PrefillBudget;
 use aloft_types::model::Speed;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -107,13 +107,13 @@ impl Profile {
 
     /// About how much of a prompt a step reads beside so many answers.
     pub(crate) fn chunk_beside(&self, answers: usize) -> usize {
-        let mut pace = Pace::default();
+        let mut pace = PrefillBudget::default();
         pace.observe(TRIAL_TOKENS, TRIAL_TOKENS, Duration::from_secs_f64(self.reading(0, TRIAL_TOKENS)));
         self.budget(&pace, answers).saturating_sub(answers).max(1)
     }
 
     /// The tokens of a step that has so many answers.
-    pub(crate) fn budget(&self, pace: &Pace, answers: usize) -> usize {
+    pub(crate) fn budget(&self, pace: &PrefillBudget, answers: usize) -> usize {
         let limit = self.paced_step_ms.filter(|_| answers > 0).map(|ms| Duration::from_secs_f64(ms / 1e3));
         limit.map_or(usize::MAX, |limit| pace.budget(answers, limit)).min(self.batch_tokens)
     }

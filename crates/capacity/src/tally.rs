@@ -23,7 +23,7 @@ pub struct Outcome {
     pub error: Option<String>,
 }
 
-pub struct Tally {
+pub struct LatencyRecorder {
     objective: Objective,
     /// Microseconds.
     spreads: [Histogram<u64>; 3],
@@ -72,7 +72,7 @@ impl Outcome {
     }
 }
 
-impl Tally {
+impl LatencyRecorder {
     pub fn new(objective: Objective) -> Self {
         let spreads = [(); 3].map(|()| Histogram::new(3).expect("three figures are within its range"));
         Self { objective, spreads, summary: Summary::default(), cost_usd: None, last_end: 0.0 }

@@ -94,14 +94,14 @@ impl Allotment {
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{problem}\n  help: {remedy}")]
-pub struct Misfit {
+pub struct DoesNotFit {
     pub problem: String,
     pub remedy: String,
 }
 
 /// Gives each model the least that it can run in, then on a GPU a larger batch, and then shares out the rest of
 /// `budget` as KV cache.
-pub fn allot(demands: &[Demand<'_>], budget: u64) -> Result<Vec<Allotment>, Misfit> {
+pub fn allot(demands: &[Demand<'_>], budget: u64) -> Result<Vec<Allotment>, DoesNotFit> {
     let mut allotments = demands.iter().map(Demand::least).collect::<Result<Vec<_>, _>>()?;
     let Some(spare) = budget.checked_sub(total(&allotments)) else {
         return Err(over_budget(demands, &allotments, budget));
@@ -148,11 +148,11 @@ impl Demand<'_> {
         fitting.map_or(least, |(batch, footprint)| Allotment { footprint, batch, ..least })
     }
 
-    fn least(&self) -> Result<Allotment, Misfit> {
+    fn least(&self) -> Result<Allotment, DoesNotFit> {
         let (name, longest) = (self.name, self.architecture.max_context);
         let (batch, footprint) = self.batch_with(BatchLimits::default());
         if let Some(context) = self.context.filter(|&context| context > longest) {
-            return Err(Misfit {
+            return Err(DoesNotFit {
                 problem: format!("model `{name}` has context = {context}, but it was trained for {longest} tokens"),
                 remedy: format!("set `context = {longest}` or less"),
             });
@@ -165,7 +165,7 @@ impl Demand<'_> {
         if held < needed {
             let bytes = rounded_up(needed.div_ceil(PAGE_TOKENS) as u64 * footprint.kv_page);
             let shorter = if held > 0 { format!(", or `context = {held}`") } else { String::new() };
-            return Err(Misfit {
+            return Err(DoesNotFit {
                 problem: format!(
                     "model `{name}` has a kv_cache that holds {held} tokens, which is less than one context"
                 ),
@@ -176,7 +176,7 @@ impl Demand<'_> {
     }
 }
 
-fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Misfit {
+fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> DoesNotFit {
     let needed = total(least);
     let mut problem = format!("its memory is {}, and its models need {}", ByteSize(budget), ByteSize(needed));
     let mut remedies = vec![format!("set the pool's `memory = \"{}\"` on a machine that has it", rounded_up(needed))];
@@ -199,7 +199,7 @@ fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Misf
             remedies.push(format!("`context = {context}`{no_fixed_size} for `{name}`"));
         }
     }
-    Misfit { problem, remedy: remedies.join(", or ") }
+    DoesNotFit { problem, remedy: remedies.join(", or ") }
 }
 
 fn total(allotments: &[Allotment]) -> u64 {

@@ -1,15 +1,11 @@
 //! Where machines come from, what each can hold, and the reconciler that leaves none forgotten.
 
-mod command;
-mod ec2;
-mod kubernetes;
 mod lister;
-mod process;
-mod provider;
+pub mod provider;
 mod reconciler;
 mod rental;
 mod sizing;
 
-pub use provider::{Condition, Instance, Site, check, list};
-pub use reconciler::{News, Reconciler};
+pub use provider::{DeploymentInfo, ProviderFactory};
+pub use reconciler::{ProviderEvent, Reconciler};
 pub use sizing::{DeviceSize, Fits, Sizing};

@@ -33,7 +33,7 @@ impl Lister {
             inspect(&listing);
             self.latest.send_replace(Some(Arc::new(listing)));
             sleep(LEAST_INTERVAL).await;
-            let _ = timeout(provider().habits().list_interval, self.wanted.notified()).await;
+            let _ = timeout(provider().capabilities().list_interval, self.wanted.notified()).await;
         }
     }
 

@@ -4,19 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::Tenure;
+use aloft_ledger::Leadership;
 use aloft_types::{HourlyRate, Pool};
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::command::Command;
-use crate::ec2::Ec2;
-use crate::kubernetes::{self, Kubernetes};
-use crate::process::Process;
-
 /// What providers need to know of the gateway.
 #[derive(Clone)]
-pub struct Site {
+pub struct DeploymentInfo {
     /// Marks every machine that this gateway, or another on the same ledger, has launched.
     pub deployment: String,
     pub join_urls: Vec<String>,
@@ -26,8 +21,11 @@ pub struct Site {
     pub secret: String,
     pub data_dir: PathBuf,
     /// Nothing is launched or ended while another gateway might be the active one.
-    pub tenure: Tenure,
+    pub leadership: Leadership,
 }
+
+/// Opens a pool's provider. It returns `None` for a pool whose machines aloft does not rent.
+pub type ProviderFactory = fn(&Pool, &DeploymentInfo) -> Option<Arc<dyn Provider>>;
 
 /// One pool's provider. An error is in plain words, for the operator.
 pub trait Provider: Send + Sync {
@@ -40,11 +38,11 @@ pub trait Provider: Send + Sync {
     /// turn up late in a list.
     fn terminate<'a>(&'a self, instance: &'a str) -> BoxFuture<'a, Result<bool, String>>;
 
-    fn habits(&self) -> Habits;
+    fn capabilities(&self) -> ProviderCapabilities;
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Habits {
+pub struct ProviderCapabilities {
     pub list_interval: Duration,
     /// How long a new machine may be absent from the list.
     pub list_lag: Duration,
@@ -56,7 +54,7 @@ pub struct Habits {
     pub patience: Duration,
 }
 
-impl Default for Habits {
+impl Default for ProviderCapabilities {
     fn default() -> Self {
         let (list_interval, list_lag) = (Duration::from_secs(15), Duration::from_secs(10));
         Self { list_interval, list_lag, outlives_gateway: true, is_idempotent: true, patience: Duration::MAX }
@@ -108,40 +106,7 @@ pub enum Condition {
 }
 
 impl Instance {
-    pub(crate) fn new(instance: String, machine: &str) -> Self {
+    pub fn new(instance: String, machine: &str) -> Self {
         Self { instance, machine: machine.into(), condition: Condition::Sound, rate: None }
-    }
-}
-
-/// What can be checked of a pool's provider without asking it.
-pub fn check(pool: &Pool) -> Result<(), String> {
-    match &pool.provider {
-        aloft_types::Provider::Kubernetes(pods) => kubernetes::Template::read(&pods.template).map(drop),
-        _ => Ok(()),
-    }
-}
-
-/// An error and its causes, on one line.
-pub fn explain(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string);
-    causes.fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") })
-}
-
-/// `None` for a pool whose machines aloft does not rent.
-pub fn open(pool: &Pool, site: &Site) -> Option<Arc<dyn Provider>> {
-    match &pool.provider {
-        aloft_types::Provider::Embedded | aloft_types::Provider::Manual => None,
-        aloft_types::Provider::Process => Some(Arc::new(Process::new(pool, site))),
-        aloft_types::Provider::Command(programs) => Some(Arc::new(Command::new(programs, pool, site))),
-        aloft_types::Provider::Kubernetes(pods) => Some(Arc::new(Kubernetes::new(pods, pool, site))),
-        aloft_types::Provider::Ec2(settings) => Some(Arc::new(Ec2::new(settings, pool, site))),
-    }
-}
-
-/// What a pool's provider has now, with no gateway running.
-pub async fn list(pool: &Pool, site: &Site) -> Result<Vec<Instance>, String> {
-    match open(pool, site) {
-        Some(provider) => provider.list().await,
-        None => Ok(Vec::new()),
     }
 }

@@ -16,8 +16,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::lister::{Lister, Listing};
-use crate::provider::{self, Instance, Provider, Site};
-use crate::rental::Tenancy;
+use crate::provider::{DeploymentInfo, Instance, Provider, ProviderFactory};
+use crate::rental::RentalTask;
 
 const TOKEN_PREFIX: &str = "aloft-launch-";
 /// At shutdown, for the machines that do not outlive the gateway.
@@ -25,7 +25,7 @@ const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 
 /// What the reconciler has found out. A `String` alone is a machine's id.
 #[derive(Debug)]
-pub enum News {
+pub enum ProviderEvent {
     /// Left by an earlier gateway.
     Inherited(Rental),
     /// It carries this deployment's id and nobody answers for it, so it is being ended.
@@ -61,20 +61,21 @@ pub enum News {
 
 pub struct Reconciler {
     /// By pool.
-    suppliers: Mutex<HashMap<String, Arc<Supplier>>>,
+    drivers: Mutex<HashMap<String, Arc<PoolDriver>>>,
     /// Rented in pools that the registry no longer has.
     strays: Mutex<Vec<Rental>>,
-    site: Site,
+    site: DeploymentInfo,
+    open_provider: ProviderFactory,
     ledger: Ledger,
     recorder: Recorder,
-    news: UnboundedSender<News>,
+    events: UnboundedSender<ProviderEvent>,
     closing: watch::Sender<bool>,
 }
 
 /// One pool that aloft rents in.
-pub(crate) struct Supplier {
+pub(crate) struct PoolDriver {
     terms: Mutex<(Pool, Arc<dyn Provider>)>,
-    pub site: Site,
+    pub site: DeploymentInfo,
     pub lister: Lister,
     pub ledger: Ledger,
     pub recorder: Recorder,
@@ -83,38 +84,40 @@ pub(crate) struct Supplier {
     /// The machines that are waiting for hardware.
     pub unplaced: Mutex<HashSet<String>>,
     closing: watch::Receiver<bool>,
-    news: UnboundedSender<News>,
+    events: UnboundedSender<ProviderEvent>,
 }
 
 impl Reconciler {
-    /// By the time that it returns, `news` has every machine that was inherited.
+    /// By the time that it returns, `events` has every machine that was inherited.
     pub async fn start(
         pools: &[Pool],
-        site: Site,
+        site: DeploymentInfo,
+        open_provider: ProviderFactory,
         ledger: &Ledger,
         recorder: &Recorder,
-        news: UnboundedSender<News>,
+        events: UnboundedSender<ProviderEvent>,
     ) -> Result<Self, aloft_ledger::Error> {
         let (ledger, recorder) = (ledger.clone(), recorder.clone());
         let reconciler = Self {
-            suppliers: Mutex::default(),
+            drivers: Mutex::default(),
             strays: Mutex::default(),
             site,
+            open_provider,
             ledger: ledger.clone(),
             recorder,
-            news: news.clone(),
+            events: events.clone(),
             closing: watch::Sender::new(false),
         };
-        let suppliers: Vec<_> = pools.iter().filter_map(|pool| reconciler.add(pool)).collect();
+        let drivers: Vec<_> = pools.iter().filter_map(|pool| reconciler.add(pool)).collect();
         for rental in ledger.rentals().await? {
-            if let Some(supplier) = reconciler.supplier(&rental.machine.pool) {
-                let Pool { orphan_timeout, max_lifetime, .. } = supplier.pool();
+            if let Some(driver) = reconciler.driver(&rental.machine.pool) {
+                let Pool { orphan_timeout, max_lifetime, .. } = driver.pool();
                 if let Some(outliving) = orphan_timeout.filter(|_| rental.instance.is_some() && !rental.ending) {
                     let expiry = max_lifetime.map_or(Timestamp::MAX, |lifetime| rental.machine.started_at + lifetime);
                     ledger.presume_running(&rental.bill.id, outliving, expiry.min(Timestamp::now())).await?;
                 }
-                supplier.tell(News::Inherited(rental.clone()));
-                supplier.keep(rental, true);
+                driver.tell(ProviderEvent::Inherited(rental.clone()));
+                driver.keep(rental, true);
             } else {
                 let Machine { id, pool, .. } = &rental.machine;
                 let problem = format!(
@@ -122,37 +125,37 @@ impl Reconciler {
                      will end itself; check that the provider no longer has {}, then clear it with `aloft drain {id}`",
                     rental.instance.as_deref().unwrap_or(id)
                 );
-                let _ = news.send(News::Trouble { subject: id.clone(), problem });
+                let _ = events.send(ProviderEvent::Trouble { subject: id.clone(), problem });
                 reconciler.strays.lock().push(rental);
             }
         }
-        suppliers.into_iter().for_each(|supplier| _ = tokio::spawn(supplier.watch()));
+        drivers.into_iter().for_each(|driver| _ = tokio::spawn(driver.watch()));
         Ok(reconciler)
     }
 
     /// Takes on a new pool, or a known one's new settings.
     pub fn configure(&self, pool: &Pool) {
-        match self.supplier(&pool.name).zip(provider::open(pool, &self.site)) {
-            Some((supplier, provider)) => *supplier.terms.lock() = (pool.clone(), provider),
-            None => _ = self.add(pool).map(|supplier| tokio::spawn(supplier.watch())),
+        match self.driver(&pool.name).zip((self.open_provider)(pool, &self.site)) {
+            Some((driver, provider)) => *driver.terms.lock() = (pool.clone(), provider),
+            None => _ = self.add(pool).map(|driver| tokio::spawn(driver.watch())),
         }
     }
 
     pub fn launch(&self, machine: Machine) {
-        if let Some(supplier) = self.supplier(&machine.pool) {
-            supplier.keep(Rental::new(machine), false);
+        if let Some(driver) = self.driver(&machine.pool) {
+            driver.keep(Rental::new(machine), false);
         }
     }
 
     /// False if the machine is not a rented one.
     pub fn end(&self, machine: &str) -> bool {
         let end = |rental: &watch::Sender<Rental>| rental.send_modify(|rental| rental.ending = true);
-        self.suppliers.lock().values().any(|supplier| supplier.rentals.lock().get(machine).map(end).is_some())
+        self.drivers.lock().values().any(|driver| driver.rentals.lock().get(machine).map(end).is_some())
     }
 
     /// Such a machine costs nothing yet.
     pub fn is_unplaced(&self, machine: &str) -> bool {
-        self.suppliers.lock().values().any(|supplier| supplier.unplaced.lock().contains(machine))
+        self.drivers.lock().values().any(|driver| driver.unplaced.lock().contains(machine))
     }
 
     pub fn strays(&self) -> Vec<Rental> {
@@ -172,12 +175,12 @@ impl Reconciler {
 
     /// Lists a pool soon, because one of its machines may have gone.
     pub fn look(&self, pool: &str) {
-        self.supplier(pool).inspect(|supplier| supplier.lister.hurry());
+        self.driver(pool).inspect(|driver| driver.lister.hurry());
     }
 
     /// Why a pool's machines could not be listed, the last time.
     pub fn problem(&self, pool: &str) -> Option<String> {
-        self.supplier(pool)?.lister.problem()
+        self.driver(pool)?.lister.problem()
     }
 
     /// The machine that a launch's token was made for, while it is wanted.
@@ -185,24 +188,21 @@ impl Reconciler {
         let (id, _) = token.strip_prefix(TOKEN_PREFIX)?.rsplit_once('-')?;
         // blake3 compares hashes in constant time.
         (blake3::hash(token.as_bytes()) == blake3::hash(self.site.join_token(id).as_bytes())).then_some(())?;
-        let rental = self
-            .suppliers
-            .lock()
-            .values()
-            .find_map(|supplier| Some(supplier.rentals.lock().get(id)?.borrow().clone()))?;
+        let rental =
+            self.drivers.lock().values().find_map(|driver| Some(driver.rentals.lock().get(id)?.borrow().clone()))?;
         (!rental.ending).then_some(rental.machine)
     }
 
     /// Ends the machines that do not outlive the gateway, and returns the ids of those that are left. A gateway that
     /// was deposed leaves them all, since its successor may be using them.
-    pub async fn close(&self, is_deposed: bool) -> Vec<String> {
-        let ids = |wanted: fn(&Supplier) -> bool| -> Vec<String> {
-            let suppliers = self.suppliers.lock();
-            let suppliers = suppliers.values().filter(|supplier| wanted(supplier));
-            suppliers.flat_map(|supplier| supplier.rentals.lock().keys().cloned().collect::<Vec<_>>()).collect()
+    pub async fn close(&self, has_lost_leadership: bool) -> Vec<String> {
+        let ids = |wanted: fn(&PoolDriver) -> bool| -> Vec<String> {
+            let drivers = self.drivers.lock();
+            let drivers = drivers.values().filter(|driver| wanted(driver));
+            drivers.flat_map(|driver| driver.rentals.lock().keys().cloned().collect::<Vec<_>>()).collect()
         };
-        let mortal = || ids(|supplier| !supplier.provider().habits().outlives_gateway);
-        if is_deposed {
+        let mortal = || ids(|driver| !driver.provider().capabilities().outlives_gateway);
+        if has_lost_leadership {
             return ids(|_| true);
         }
         self.closing.send_replace(true);
@@ -216,36 +216,36 @@ impl Reconciler {
         ids(|_| true)
     }
 
-    fn supplier(&self, pool: &str) -> Option<Arc<Supplier>> {
-        self.suppliers.lock().get(pool).cloned()
+    fn driver(&self, pool: &str) -> Option<Arc<PoolDriver>> {
+        self.drivers.lock().get(pool).cloned()
     }
 
     /// `None` for a pool that aloft does not rent in.
-    fn add(&self, pool: &Pool) -> Option<Arc<Supplier>> {
-        let supplier = Arc::new(Supplier {
-            terms: Mutex::new((pool.clone(), provider::open(pool, &self.site)?)),
+    fn add(&self, pool: &Pool) -> Option<Arc<PoolDriver>> {
+        let driver = Arc::new(PoolDriver {
+            terms: Mutex::new((pool.clone(), (self.open_provider)(pool, &self.site)?)),
             site: self.site.clone(),
             lister: Lister::new(),
             ledger: self.ledger.clone(),
             recorder: self.recorder.clone(),
             rentals: Mutex::default(),
             unplaced: Mutex::default(),
-            news: self.news.clone(),
+            events: self.events.clone(),
             closing: self.closing.subscribe(),
         });
-        self.suppliers.lock().insert(pool.name.clone(), Arc::clone(&supplier));
-        Some(supplier)
+        self.drivers.lock().insert(pool.name.clone(), Arc::clone(&driver));
+        Some(driver)
     }
 }
 
-impl Site {
+impl DeploymentInfo {
     pub(crate) fn join_token(&self, machine: &str) -> String {
         let key = blake3::derive_key("aloft 2026 join tokens", self.secret.as_bytes());
         format!("{TOKEN_PREFIX}{machine}-{}", &blake3::keyed_hash(&key, machine.as_bytes()).to_hex()[..48])
     }
 }
 
-impl Supplier {
+impl PoolDriver {
     pub fn pool(&self) -> Pool {
         self.terms.lock().0.clone()
     }
@@ -256,19 +256,19 @@ impl Supplier {
 
     /// Completes when no other gateway can be using the pool's machines, or they are to end with this one anyway.
     pub async fn right_to_end(&self) {
-        let (mut closing, is_mortal) = (self.closing.clone(), !self.provider().habits().outlives_gateway);
-        tokio::select! { () = self.site.tenure.sure() => {}, Ok(_) = closing.wait_for(|&closing| closing), if is_mortal => {} }
+        let (mut closing, is_mortal) = (self.closing.clone(), !self.provider().capabilities().outlives_gateway);
+        tokio::select! { () = self.site.leadership.wait_until_valid() => {}, Ok(_) = closing.wait_for(|&closing| closing), if is_mortal => {} }
     }
 
-    pub fn tell(&self, news: News) {
+    pub fn tell(&self, events: ProviderEvent) {
         // Nobody listens once the gateway has stopped.
-        let _ = self.news.send(news);
+        let _ = self.events.send(events);
     }
 
     fn keep(self: &Arc<Self>, rental: Rental, is_inherited: bool) {
         let (id, rental) = (rental.machine.id.clone(), watch::Sender::new(rental));
         self.rentals.lock().insert(id, rental.clone());
-        tokio::spawn(Tenancy::new(Arc::clone(self), rental).run(is_inherited));
+        tokio::spawn(RentalTask::new(Arc::clone(self), rental).run(is_inherited));
     }
 
     async fn watch(self: Arc<Self>) {
@@ -276,11 +276,11 @@ impl Supplier {
         let inspect = |listing: &Listing| {
             match &listing.instances {
                 // These might be another gateway's.
-                Ok(_) if !self.site.tenure.is_sure() => {}
+                Ok(_) if !self.site.leadership.is_valid() => {}
                 Ok(instances) => instances.iter().for_each(|instance| self.claim(instance)),
                 Err(problem) if !was_failing => {
                     let problem = format!("its machines cannot be listed, so none is launched: {problem}");
-                    self.tell(News::Trouble { subject: self.pool().name, problem });
+                    self.tell(ProviderEvent::Trouble { subject: self.pool().name, problem });
                 }
                 Err(_) => {}
             }
@@ -302,7 +302,7 @@ impl Supplier {
             let machine =
                 Machine { id, pool: name.clone(), tier: tier.name().into(), rate: price.or(*rate), started_at };
             let rental = Rental { instance: Some(instance.clone()), ending: true, ..Rental::new(machine) };
-            self.tell(News::Orphan(rental.clone()));
+            self.tell(ProviderEvent::Orphan(rental.clone()));
             self.keep(rental, false);
         }
     }

@@ -12,15 +12,15 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::lister::Listing;
 use crate::provider::{Condition, Instance, LaunchError, Order};
-use crate::reconciler::{News, Supplier};
+use crate::reconciler::{PoolDriver, ProviderEvent};
 
 /// Between attempts to end a machine: the first, and the longest.
 const END_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
 /// A person is told of a machine that is still there after this many, and of the first that is refused.
 const NOTABLE_END_ATTEMPTS: u32 = 10;
 
-pub struct Tenancy {
-    supplier: Arc<Supplier>,
+pub struct RentalTask {
+    driver: Arc<PoolDriver>,
     rental: watch::Sender<Rental>,
     /// Until this time, the machine may exist without being listed.
     unlisted_until: Instant,
@@ -28,10 +28,10 @@ pub struct Tenancy {
     meter: Option<Meter>,
 }
 
-impl Tenancy {
-    pub fn new(supplier: Arc<Supplier>, rental: watch::Sender<Rental>) -> Self {
-        let lag = supplier.provider().habits().list_lag;
-        let mut tenancy = Self { supplier, rental, unlisted_until: Instant::now(), meter: None };
+impl RentalTask {
+    pub fn new(driver: Arc<PoolDriver>, rental: watch::Sender<Rental>) -> Self {
+        let lag = driver.provider().capabilities().list_lag;
+        let mut tenancy = Self { driver, rental, unlisted_until: Instant::now(), meter: None };
         tenancy.unlisted_until +=
             if tenancy.now().instance.is_none() { lag } else { lag.saturating_sub(tenancy.age()) };
         tenancy
@@ -45,42 +45,42 @@ impl Tenancy {
                 self.end().await;
             }
             Err(LaunchError::Unknown(problem)) => {
-                self.supplier.tell(News::LaunchFailed { machine: id.clone(), problem });
+                self.driver.tell(ProviderEvent::LaunchFailed { machine: id.clone(), problem });
                 self.end().await;
             }
             Err(LaunchError::Refused(problem)) => {
-                self.supplier.tell(News::LaunchFailed { machine: id.clone(), problem })
+                self.driver.tell(ProviderEvent::LaunchFailed { machine: id.clone(), problem })
             }
         }
         self.meter = None;
         // If this fails, the next gateway finds that the machine is gone.
-        let _ = self.supplier.ledger.close_rental(&id).await;
-        self.supplier.rentals.lock().remove(&id);
-        self.supplier.unplaced.lock().remove(&id);
-        self.supplier.tell(News::Gone(id));
+        let _ = self.driver.ledger.close_rental(&id).await;
+        self.driver.rentals.lock().remove(&id);
+        self.driver.unplaced.lock().remove(&id);
+        self.driver.tell(ProviderEvent::Gone(id));
     }
 
     async fn launch(&mut self, is_inherited: bool) -> Result<(), LaunchError> {
         if self.now().instance.is_some() || self.now().ending {
             return Ok(());
         }
-        let (mut rental, site) = (self.rental.subscribe(), &self.supplier.site);
-        tokio::select! { () = site.tenure.sure() => {}, _ = rental.wait_for(|rental| rental.ending) => return Ok(()) }
+        let (mut rental, site) = (self.rental.subscribe(), &self.driver.site);
+        tokio::select! { () = site.leadership.wait_until_valid() => {}, _ = rental.wait_for(|rental| rental.ending) => return Ok(()) }
         // What cannot be listed could be forgotten. The list also shows a launch whose answer was lost.
-        let mut listing = self.supplier.lister.fresh().await;
-        if is_inherited && !self.supplier.provider().habits().is_idempotent {
+        let mut listing = self.driver.lister.fresh().await;
+        if is_inherited && !self.driver.provider().capabilities().is_idempotent {
             while self.find_in(&listing).await == Ok(None) && listing.began_at < self.unlisted_until {
-                listing = self.supplier.lister.after(listing.began_at).await;
+                listing = self.driver.lister.after(listing.began_at).await;
             }
         }
         let instance = match self.find_in(&listing).await.map_err(LaunchError::Refused)? {
             Some(found) => found.instance,
             None if self.now().ending => return Ok(()),
             None => {
-                let saved = self.supplier.ledger.save_rental(&self.now()).await;
+                let saved = self.driver.ledger.save_rental(&self.now()).await;
                 saved.map_err(|error| LaunchError::Refused(format!("the ledger cannot be written: {error}")))?;
-                let outcome = self.supplier.provider().launch(&self.order()).await;
-                self.unlisted_until = Instant::now() + self.supplier.provider().habits().list_lag;
+                let outcome = self.driver.provider().launch(&self.order()).await;
+                self.unlisted_until = Instant::now() + self.driver.provider().capabilities().list_lag;
                 let launched = outcome?;
                 self.bill(&launched).await;
                 launched.instance
@@ -88,7 +88,7 @@ impl Tenancy {
         };
         self.rental.send_modify(|rental| rental.instance = Some(instance.clone()));
         self.save().await;
-        self.supplier.tell(News::Launched { machine: self.now().machine.id, instance });
+        self.driver.tell(ProviderEvent::Launched { machine: self.now().machine.id, instance });
         Ok(())
     }
 
@@ -96,18 +96,18 @@ impl Tenancy {
     async fn watch(&mut self) {
         let (mut rental, mut listed_at, machine) = (self.rental.subscribe(), Instant::now(), self.now().machine.id);
         if self.meter.is_none() {
-            self.supplier.lister.hurry();
+            self.driver.lister.hurry();
         }
         loop {
             let listing = tokio::select! {
-                listing = self.supplier.lister.after(listed_at) => listing,
+                listing = self.driver.lister.after(listed_at) => listing,
                 _ = rental.wait_for(|rental| rental.ending) => return,
             };
             listed_at = listing.began_at;
-            let patience = self.supplier.provider().habits().patience;
+            let patience = self.driver.provider().capabilities().patience;
             let problem = match self.find_in(&listing).await.map(|found| found.map(|found| found.condition)) {
                 Ok(None) if listed_at >= self.unlisted_until => {
-                    self.supplier.tell(News::Missing(machine.clone()));
+                    self.driver.tell(ProviderEvent::Missing(machine.clone()));
                     continue;
                 }
                 Ok(Some(Condition::Unplaced(why))) if self.age() >= patience => {
@@ -119,33 +119,33 @@ impl Tenancy {
                 Ok(Some(Condition::Stopped(why))) => format!("it has stopped: {why}"),
                 _ => continue,
             };
-            self.supplier.tell(News::Failed { machine: machine.clone(), problem });
+            self.driver.tell(ProviderEvent::Failed { machine: machine.clone(), problem });
         }
     }
 
     /// Returns only once a list shows that the machine is gone.
     async fn end(&mut self) {
         self.rental.send_modify(|rental| rental.ending = true);
-        self.supplier.right_to_end().await;
+        self.driver.right_to_end().await;
         self.save().await;
         let (mut instance, mut pause, mut was_refused) = (self.now().instance, END_PAUSES[0], false);
         for attempt in 1.. {
-            self.supplier.right_to_end().await;
+            self.driver.right_to_end().await;
             let outcome = match &instance {
-                Some(instance) => self.supplier.provider().terminate(instance).await,
+                Some(instance) => self.driver.provider().terminate(instance).await,
                 None => Ok(false),
             };
             if outcome == Ok(true) {
                 self.unlisted_until = Instant::now();
-                self.meter = self.meter.take().or_else(|| Some(self.supplier.recorder.meter(self.now().bill)));
+                self.meter = self.meter.take().or_else(|| Some(self.driver.recorder.meter(self.now().bill)));
             }
             let refusal = outcome.err();
-            let listing = self.supplier.lister.fresh().await;
+            let listing = self.driver.lister.fresh().await;
             let problem = match self.find_in(&listing).await {
                 Ok(None) if listing.began_at >= self.unlisted_until => return,
                 Ok(None) => {
                     sleep_until(
-                        self.unlisted_until.min(Instant::now() + self.supplier.provider().habits().list_interval),
+                        self.unlisted_until.min(Instant::now() + self.driver.provider().capabilities().list_interval),
                     )
                     .await;
                     continue;
@@ -156,7 +156,7 @@ impl Tenancy {
             };
             if attempt == NOTABLE_END_ATTEMPTS || (refusal.is_some() && !std::mem::replace(&mut was_refused, true)) {
                 let problem = format!("it will not end, and is still being tried: {problem}");
-                self.supplier.tell(News::Trouble { subject: self.now().machine.id, problem });
+                self.driver.tell(ProviderEvent::Trouble { subject: self.now().machine.id, problem });
             }
             sleep(pause).await;
             pause = (pause * 2).min(END_PAUSES[1]);
@@ -180,28 +180,28 @@ impl Tenancy {
     async fn bill(&mut self, Instance { condition, rate, .. }: &Instance) {
         let Rental { machine, bill, instance, .. } = self.now();
         if matches!(condition, Condition::Unplaced(_)) {
-            self.supplier.unplaced.lock().insert(machine.id);
+            self.driver.unplaced.lock().insert(machine.id);
             return;
         }
-        self.supplier.unplaced.lock().remove(&machine.id);
-        let new_price = rate.filter(|&rate| Some(rate) != bill.rate && self.supplier.site.tenure.is_sure());
+        self.driver.unplaced.lock().remove(&machine.id);
+        let new_price = rate.filter(|&rate| Some(rate) != bill.rate && self.driver.site.leadership.is_valid());
         // The first price that is heard of holds from the launch.
         let is_first = self.meter.is_none() && instance.is_none() && bill == machine;
         if self.meter.is_none() && !(is_first && new_price.is_some()) {
-            self.meter = Some(self.supplier.recorder.meter(bill));
+            self.meter = Some(self.driver.recorder.meter(bill));
         }
         if new_price.is_some() {
             let bill = machine.repriced(new_price, if is_first { machine.started_at } else { Timestamp::now() });
-            self.meter = Some(self.supplier.recorder.meter(bill.clone()));
+            self.meter = Some(self.driver.recorder.meter(bill.clone()));
             self.rental.send_modify(|rental| rental.bill = bill.clone());
-            self.supplier.tell(News::Priced { machine: machine.id, bill });
+            self.driver.tell(ProviderEvent::Priced { machine: machine.id, bill });
             self.save().await;
         }
     }
 
     fn order(&self) -> Order {
         let (Pool { name, provider, orphan_timeout, max_lifetime, .. }, site) =
-            (&self.supplier.pool(), &self.supplier.site);
+            (&self.driver.pool(), &self.driver.site);
         let urls = if provider.is_local() { &site.local_urls } else { &site.join_urls };
         let mut arguments = ["worker", "--join", &urls.join(","), "--pool", name].map(String::from).to_vec();
         for (flag, time) in [("--orphan-timeout", orphan_timeout), ("--max-lifetime", max_lifetime)] {
@@ -218,7 +218,7 @@ impl Tenancy {
 
     /// Once the intent is stored, the provider's list can make up for any later write that fails.
     async fn save(&self) {
-        if let Err(error) = self.supplier.ledger.save_rental(&self.now()).await {
+        if let Err(error) = self.driver.ledger.save_rental(&self.now()).await {
             tracing::error!(%error, machine = self.now().machine.id, "cannot store a rental");
         }
     }

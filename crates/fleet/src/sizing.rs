@@ -3,14 +3,14 @@
 //! A model's share depends on the machine and the registry, not on what else is loaded at the time. So a
 //! model can come and go without another being resized.
 
-use aloft_checkpoint::{Allotment, Architecture, Demand, Misfit, Task, allot};
-use aloft_policy::fleet::{Room, Shape};
+use aloft_checkpoint::{Allotment, Architecture, Demand, DoesNotFit, Task, allot};
+use aloft_policy::fleet::{MachineCapacity, Room};
 use aloft_registry::{Model, Registry};
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{Device, Pool};
 
 /// For each model. `None` where it may not run.
-pub type Fits = Vec<Option<Result<Allotment, Misfit>>>;
+pub type Fits = Vec<Option<Result<Allotment, DoesNotFit>>>;
 
 /// What sizing needs to know of each of a machine's devices.
 #[derive(Debug, Clone, Copy)]
@@ -40,7 +40,7 @@ pub struct Sizing {
 impl Sizing {
     /// `architectures` are those of the registry's models, in order. A model with no `context` gets the
     /// longest that all its pools of known memory hold, since any request may have to move between them.
-    pub fn new(registry: &Registry, architectures: Vec<Architecture>) -> Result<Self, Misfit> {
+    pub fn new(registry: &Registry, architectures: Vec<Architecture>) -> Result<Self, DoesNotFit> {
         let mut sizing = Self { models: registry.models.iter().cloned().zip(architectures).collect() };
         let known = || registry.pools.iter().filter_map(|pool| Some((pool, pool.hardware.memory_bytes?)));
         // Contexts come first: a GPU's larger batches take only what they leave.
@@ -57,8 +57,8 @@ impl Sizing {
             let fitted = fits_of(index).flatten().map(|allotment| allotment.context).min();
             // It must fit some pool, and every one that it names.
             let must_fit = model.pools.is_some() || (fitted.is_none() && !may_fit_elsewhere(model));
-            if let Some(misfit) = fits_of(index).find_map(|fit| fit.as_ref().err()).filter(|_| must_fit) {
-                return Err(misfit.clone());
+            if let Some(error) = fits_of(index).find_map(|fit| fit.as_ref().err()).filter(|_| must_fit) {
+                return Err(error.clone());
             }
             contexts.push(fitted.unwrap_or(anywhere));
         }
@@ -74,7 +74,7 @@ impl Sizing {
                 let company = confined().filter(|&model| model == guest || sizing.is_pinned(model));
                 let together = allot(&company.map(|model| sizing.demand(model)).collect::<Vec<_>>(), memory);
                 let take_turns = ", or `min_replicas = 0` for all of them, so that they take turns";
-                together.map_err(|misfit| in_pool(pool, Misfit { remedy: misfit.remedy + take_turns, ..misfit }))?;
+                together.map_err(|error| in_pool(pool, DoesNotFit { remedy: error.remedy + take_turns, ..error }))?;
             }
         }
         sizing.models.iter_mut().zip(contexts).for_each(|((model, _), context)| model.context = Some(context));
@@ -100,7 +100,7 @@ impl Sizing {
     pub fn on(&self, pool: &Pool, DeviceSize { memory_bytes, is_gpu }: DeviceSize, held: &[usize]) -> Fits {
         let demand = |&model: &usize| Demand { is_on_gpu: is_gpu, ..self.demand(model) };
         let together = |company: &[usize]| allot(&company.iter().map(demand).collect::<Vec<_>>(), memory_bytes);
-        let alone = |model: usize| together(&[model]).map(|alone| alone[0]).map_err(|misfit| in_pool(pool, misfit));
+        let alone = |model: usize| together(&[model]).map(|alone| alone[0]).map_err(|error| in_pool(pool, error));
         let mut fits: Fits =
             (0..self.models.len()).map(|model| self.models[model].0.may_run_on(pool).then(|| alone(model))).collect();
         let mut fitting: Vec<usize> = (0..fits.len()).filter(|&model| matches!(fits[model], Some(Ok(_)))).collect();
@@ -129,24 +129,24 @@ impl Sizing {
         fits
     }
 
-    pub fn shape(&self, devices: usize, memory_bytes: u64, fits: &Fits) -> Shape {
-        let room = |(fit, (_, architecture)): (&Option<Result<Allotment, Misfit>>, &(Model, Architecture))| {
+    pub fn shape(&self, devices: usize, memory_bytes: u64, fits: &Fits) -> MachineCapacity {
+        let room = |(fit, (_, architecture)): (&Option<Result<Allotment, DoesNotFit>>, &(Model, Architecture))| {
             let fit = fit.as_ref()?.as_ref().ok()?;
             // An encoder's inputs hold no memory while they wait.
             let kv_tokens = if architecture.task() == Task::Generate { fit.kv_pages * PAGE_TOKENS } else { usize::MAX };
             Some(Room { bytes: fit.total_bytes(), kv_tokens, seats: fit.batch.sequences })
         };
-        Shape { devices, memory_bytes, rooms: fits.iter().zip(&self.models).map(room).collect() }
+        MachineCapacity { devices, memory_bytes, rooms: fits.iter().zip(&self.models).map(room).collect() }
     }
 
     /// That of a machine that has yet to join. One whose memory is not known is taken to hold anything.
-    pub fn expected_shape(&self, pool: &Pool, device: Option<DeviceSize>) -> Shape {
+    pub fn expected_shape(&self, pool: &Pool, device: Option<DeviceSize>) -> MachineCapacity {
         let boundless = |(model, _): &(Model, _)| {
             let seats = model.batch.least().sequences;
             model.may_run_on(pool).then_some(Room { bytes: 0, kv_tokens: usize::MAX, seats })
         };
         device.map_or_else(
-            || Shape { devices: 1, memory_bytes: 0, rooms: self.models.iter().map(boundless).collect() },
+            || MachineCapacity { devices: 1, memory_bytes: 0, rooms: self.models.iter().map(boundless).collect() },
             |device| self.shape(1, device.memory_bytes, &self.on(pool, device, &[])),
         )
     }
@@ -171,6 +171,6 @@ impl Sizing {
     }
 }
 
-fn in_pool(pool: &Pool, misfit: Misfit) -> Misfit {
-    Misfit { problem: format!("pool `{}`: {}", pool.name, misfit.problem), ..misfit }
+fn in_pool(pool: &Pool, error: DoesNotFit) -> DoesNotFit {
+    DoesNotFit { problem: format!("pool `{}`: {}", pool.name, error.problem), ..error }
 }

@@ -35,7 +35,7 @@ impl Gateway {
             record.note(|facts| facts.model = Some(target.name().into()));
             // A batch can wait for its own model, and the fallback may charge by the token.
             match (self.ask(&target, envelope, control, record).await, target.fallback()) {
-                (Err(error), Some(fallback)) if error.kind.is_outage() && !record.is_batch_line() => {
+                (Err(error), Some(fallback)) if error.kind.allows_fallback() && !record.is_batch_line() => {
                     // A reload may have taken the fallback away.
                     target = self.target(fallback).await.map_err(|_| error.clone())?;
                     record.start_over(error.kind);
@@ -60,7 +60,7 @@ impl Gateway {
                 |catalog: &Option<Arc<Catalog>>| catalog.iter().all(|catalog| !catalog.held.contains(&held));
             if timeout(limit, self.catalog.subscribe().wait_for(is_released)).await.is_err() {
                 let message = format!("`{held}` is being replaced, and its successor was not ready within {limit:?}");
-                return Err(ApiError::passing(ErrorKind::NoWorker, message));
+                return Err(ApiError::retryable(ErrorKind::NoWorker, message));
             }
         }
     }

@@ -21,7 +21,7 @@ impl Backlog {
     pub fn check(&self) -> Result<(), ApiError> {
         if self.0.load(Relaxed) > MAX_BYTES {
             let message = format!("this workload's clients have over {} MiB of replies still to read", MAX_BYTES >> 20);
-            return Err(ApiError::passing(ErrorKind::QueueFull, message));
+            return Err(ApiError::retryable(ErrorKind::QueueFull, message));
         }
         Ok(())
     }

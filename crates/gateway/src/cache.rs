@@ -164,7 +164,7 @@ impl Flight {
     pub async fn interruption(&self, record: &Record) -> ApiError {
         tokio::select! {
             () = self.abandoned() => ApiError::new(ErrorKind::Unavailable, "the request was cancelled"),
-            () = record.stopping() => ApiError::passing(ErrorKind::Unavailable, "the gateway is shutting down"),
+            () = record.stopping() => ApiError::retryable(ErrorKind::Unavailable, "the gateway is shutting down"),
         }
     }
 

@@ -11,15 +11,15 @@ use aloft_types::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 
 use crate::dispatch::{Dispatcher, Session};
-use crate::served::{Described, ServedModel};
+use crate::served::{ModelInfo, ServedModel};
 use crate::upstream::Upstream;
 
 /// A registry whose models' files have been read, and which is known to fit.
-pub struct Edition {
+pub struct ResolvedRegistry {
     pub registry: Registry,
     pub sizing: Sizing,
     /// For each of the registry's `models`.
-    pub models: Vec<Described>,
+    pub models: Vec<ModelInfo>,
 }
 
 #[derive(Clone)]
@@ -41,9 +41,13 @@ pub(crate) enum Target {
 
 impl Catalog {
     /// Whatever is as it was in `earlier` is taken over, with its queue and what has been learnt of it.
-    pub(crate) fn new(edition: Edition, dispatcher: &Arc<Dispatcher>, earlier: Option<&Self>) -> Result<Self, String> {
-        let Edition { registry, sizing, models } = edition;
-        let served = |(index, (settings, described)): (usize, (&Model, Described))| {
+    pub(crate) fn new(
+        resolved: ResolvedRegistry,
+        dispatcher: &Arc<Dispatcher>,
+        earlier: Option<&Self>,
+    ) -> Result<Self, String> {
+        let ResolvedRegistry { registry, sizing, models } = resolved;
+        let served = |(index, (settings, described)): (usize, (&Model, ModelInfo))| {
             let rates = registry.pools.iter().filter(|pool| settings.may_run_on(pool)).filter_map(|pool| pool.rate);
             let settings = Model { context: Some(sizing.context(index)), ..settings.clone() };
             let new = ServedModel::new(settings, described, rates.max_by_key(|rate| rate.0), dispatcher);
@@ -107,10 +111,10 @@ impl Catalog {
     /// One of [`Self::find`], drawn by weight.
     pub(crate) fn pick(&self, name: &str) -> Result<Target, ApiError> {
         let mut shares = self.find(name)?;
-        let mut ticket = fastrand::usize(..shares.iter().map(|(_, weight)| weight).sum::<usize>());
+        let mut permit = fastrand::usize(..shares.iter().map(|(_, weight)| weight).sum::<usize>());
         let drawn = shares
             .iter()
-            .take_while(|(_, weight)| ticket.checked_sub(*weight).map(|rest| ticket = rest).is_some())
+            .take_while(|(_, weight)| permit.checked_sub(*weight).map(|rest| permit = rest).is_some())
             .count();
         Ok(shares.swap_remove(drawn).0)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aloft_text::{Manner, Parser, Transcriber};
+use aloft_text::{Detokenizer, OutputFormat, Parser};
 use aloft_types::protocol::{Ending, Score, Sequence, Update};
 use aloft_types::{ApiError, Delta, ErrorKind, Event, FinishReason, Input, Request, TokenId};
 
@@ -13,7 +13,7 @@ pub struct Choice<'a> {
     /// With every token so far, so that it is all that another worker needs to go on.
     sequence: Sequence,
     is_chat: bool,
-    transcriber: Transcriber<'a>,
+    detokenizer: Detokenizer<'a>,
     /// For an answer that may hold reasoning or calls.
     parser: Option<Parser<'a>>,
     /// The prompt, until it has been written out.
@@ -22,7 +22,7 @@ pub struct Choice<'a> {
     pub finished: bool,
     /// As the first worker to begin on it found.
     pub cached_tokens: Option<usize>,
-    pub tokens_read: usize,
+    pub prefill_tokens: usize,
     pub reasoning_tokens: usize,
     /// What an encoder made of it.
     pub vector: Option<Arc<[f32]>>,
@@ -34,30 +34,36 @@ struct Echo<'a> {
 }
 
 impl<'a> Choice<'a> {
-    pub fn new(model: &'a ServedModel, request: &'a Request, manner: Manner, index: usize, sequence: Sequence) -> Self {
-        let parser = request
-            .conversation()
-            .and_then(|chat| Parser::new(&chat.tools, manner.tool_format, &request.format, manner.thought));
+    pub fn new(
+        model: &'a ServedModel,
+        request: &'a Request,
+        output_format: OutputFormat,
+        index: usize,
+        sequence: Sequence,
+    ) -> Self {
+        let parser = request.conversation().and_then(|chat| {
+            Parser::new(&chat.tools, output_format.tool_format, &request.format, output_format.reasoning_state)
+        });
         let parser = parser.map(|parser| parser.stopping_at(request.stop.clone()));
         let (vocabulary, stops) =
             (model.text.vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
-        let (transcriber, text) = match &request.input {
-            Input::Chat(chat) if !chat.prefill.is_empty() => (Transcriber::continuing(vocabulary, stops), None),
-            Input::Chat(_) | Input::Texts(_) => (Transcriber::fresh(vocabulary, stops), None),
+        let (detokenizer, text) = match &request.input {
+            Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary, stops), None),
+            Input::Chat(_) | Input::Texts(_) => (Detokenizer::fresh(vocabulary, stops), None),
             Input::Prompts(prompts) => {
-                (Transcriber::continuing(vocabulary, stops), prompts[index / request.choices].text())
+                (Detokenizer::continuing(vocabulary, stops), prompts[index / request.choices].text())
             }
         };
         Self {
             index,
             is_chat: matches!(request.input, Input::Chat(_)),
-            transcriber: transcriber.with_marks(parser.is_some() || sequence.grammar.is_some()),
+            detokenizer: detokenizer.with_marks(parser.is_some() || sequence.grammar.is_some()),
             parser,
             echo: request.echo.then(|| Echo { text, scores: sequence.score_prompt.then(Vec::new) }),
             sequence,
             finished: false,
             cached_tokens: None,
-            tokens_read: 0,
+            prefill_tokens: 0,
             reasoning_tokens: 0,
             vector: None,
         }
@@ -83,7 +89,7 @@ impl<'a> Choice<'a> {
     /// Returns whether the worker should be told to stop, because a stop string or a call has ended the choice.
     pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<bool, ApiError> {
         match update {
-            Update::Used(time) => self.tokens_read += time.tokens_read,
+            Update::Used(time) => self.prefill_tokens += time.prefill_tokens,
             _ if self.finished => {}
             Update::Started { cached_tokens } => _ = self.cached_tokens.get_or_insert(cached_tokens),
             Update::PromptScore(score) => {
@@ -118,14 +124,14 @@ impl<'a> Choice<'a> {
         self.write_echo(events);
         let is_end = self.sequence.end_tokens.contains(&id);
         if !is_end {
-            let (delta, was_thinking) = (self.transcriber.push(id, score), self.is_thinking());
+            let (delta, was_thinking) = (self.detokenizer.push(id, score), self.is_thinking());
             self.write(delta, events);
             self.reasoning_tokens += usize::from(was_thinking || self.is_thinking());
         } else if !self.is_chat {
-            self.write(self.transcriber.unwritten(id, score), events);
+            self.write(self.detokenizer.unwritten(id, score), events);
         }
         let early =
-            self.transcriber.stopped().map(FinishReason::StopString).or_else(|| self.parser.as_ref()?.early_end());
+            self.detokenizer.stopped().map(FinishReason::StopString).or_else(|| self.parser.as_ref()?.early_end());
         if is_end || early.is_some() {
             self.finish(early.unwrap_or(FinishReason::Stop), events);
         }
@@ -138,7 +144,7 @@ impl<'a> Choice<'a> {
 
     fn finish(&mut self, reason: FinishReason, events: &mut Vec<Event>) {
         self.write_echo(events);
-        let held_back = self.transcriber.finish();
+        let held_back = self.detokenizer.finish();
         self.write(held_back, events);
         let (rest, reason) = self.parser.as_mut().map_or((Vec::new(), reason), |parser| parser.finish(reason));
         events.extend(rest.into_iter().map(|delta| Event::Delta { choice: self.index, delta }));
@@ -153,7 +159,7 @@ impl<'a> Choice<'a> {
 
     fn write_echo(&mut self, events: &mut Vec<Event>) {
         if let Some(Echo { text, scores }) = self.echo.take() {
-            let delta = self.transcriber.echo(&self.sequence.prompt, text, scores);
+            let delta = self.detokenizer.echo(&self.sequence.prompt, text, scores);
             self.write(delta, events);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aloft_policy::fleet::{Ask, Prefixes};
+use aloft_policy::fleet::{PrefixHashes, RouteRequest};
 use aloft_policy::{Estimate, Size};
 use aloft_types::protocol::{Sequence, SequenceId};
 use aloft_types::{ApiError, DeviceTime, Input, NanoUsd, Priority, Request, Usage, Workload};
@@ -42,13 +42,13 @@ impl Generation<'_> {
     async fn run(&self, request: Arc<Request>) -> Result<(Usage, bool), ApiError> {
         let (model, tenant) = (self.model, self.record.tenant());
         let seats = model.seat(&Workload { priority: self.record.priority(), ..tenant.workload.clone() }, &request)?;
-        let Prepared { prompts, manner, grammar } = tokio::select! {
+        let Prepared { prompts, output_format, grammar } = tokio::select! {
             prepared = prompt::prepare(model, &request, &tenant.tokenizing_turn) => prepared?,
             error = self.interruption(Waiting::InQueue) => return Err(error),
         };
         let sequences = self.sequences(&request, &prompts, grammar.as_ref()).into_iter().enumerate();
         let mut choices: Vec<_> =
-            sequences.map(|(index, sequence)| Choice::new(model, &request, manner, index, sequence)).collect();
+            sequences.map(|(index, sequence)| Choice::new(model, &request, output_format, index, sequence)).collect();
         let is_encoding = matches!(request.input, Input::Texts(_));
         if is_encoding {
             self.recall_vectors(&prompts, &mut choices);
@@ -59,8 +59,8 @@ impl Generation<'_> {
         let (outcome, shares) = match &unanswered.map(|(prompt, _)| prompt).collect::<Vec<_>>()[..] {
             [] => (Ok(()), Vec::new()),
             unanswered => {
-                let spellings = grammar.and_then(|_| model.text.spellings());
-                let job = model.dispatcher.open_job(self.reserve(&seats, &request, unanswered)?, spellings);
+                let token_bytes = grammar.and_then(|_| model.text.token_bytes());
+                let job = model.dispatcher.open_job(self.reserve(&seats, &request, unanswered)?, token_bytes);
                 let mut relay = Relay::new(self, job, &seats, &mut choices);
                 (relay.run().await, relay.finish())
             }
@@ -85,7 +85,7 @@ impl Generation<'_> {
         for (prompt, choices) in prompts.iter().zip(choices.chunks(choices.len() / prompts.len())) {
             // A prompt counts once however many choices it has, and only as far as it was read.
             let (cached, length) = (choices[0].cached_tokens.unwrap_or(0), prompt.tokens.len());
-            usage.prompt_tokens += if is_whole { length } else { length.min(cached + choices[0].tokens_read) };
+            usage.prompt_tokens += if is_whole { length } else { length.min(cached + choices[0].prefill_tokens) };
             usage.cached_tokens += cached;
             usage.completion_tokens += choices.iter().map(Choice::completion_tokens).sum::<usize>();
             usage.reasoning_tokens += choices.iter().map(|choice| choice.reasoning_tokens).sum::<usize>();
@@ -128,7 +128,7 @@ impl Generation<'_> {
     }
 
     /// Checks that the request can start in time, and sets aside the tokens and money that it may use.
-    fn reserve(&self, seats: &Seats<'_>, request: &Request, prompts: &[&Fitted]) -> Result<Ask, ApiError> {
+    fn reserve(&self, seats: &Seats<'_>, request: &Request, prompts: &[&Fitted]) -> Result<RouteRequest, ApiError> {
         let (most, tenant) = (request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS), self.record.tenant());
         let input_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let output_tokens = prompts.iter().map(|prompt| prompt.max_tokens.min(most) * request.choices).sum();
@@ -141,16 +141,16 @@ impl Generation<'_> {
             output_tokens: output_tokens as u64,
             cost: self.model.rate.map(|rate| rate.cost(time)).unwrap_or_default(),
         })?;
-        Ok(Ask {
+        Ok(RouteRequest {
             model: self.model.version.slot,
             priority: self.record.priority(),
-            is_chore: self.record.is_batch_line(),
+            is_batch_line: self.record.is_batch_line(),
             sequences,
             input_tokens,
             output_tokens,
             prefixes: match request.input {
-                Input::Texts(_) => Prefixes::default(),
-                _ => Prefixes::of(&tenant.workload.name, &prompts[0].tokens),
+                Input::Texts(_) => PrefixHashes::default(),
+                _ => PrefixHashes::of(&tenant.workload.name, &prompts[0].tokens),
             },
         })
     }

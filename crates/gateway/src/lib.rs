@@ -27,8 +27,8 @@ mod upstream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_fleet::Site;
-use aloft_ledger::{Backlog, Ledger, Recorder, Tenure};
+use aloft_fleet::DeploymentInfo;
+use aloft_ledger::{Leadership, Ledger, Recorder, SpoolStatus};
 use aloft_registry::Registry;
 use aloft_types::{ApiError, ErrorKind};
 use serde_json::{Value, json};
@@ -36,11 +36,11 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
-pub use catalog::{Catalog, Edition};
+pub use catalog::{Catalog, ResolvedRegistry};
 pub use dispatch::{Finding, Session, audit_json};
 pub use http::Server;
 pub use notify::Notifier;
-pub use served::Described;
+pub use served::ModelInfo;
 
 use batches::Batches;
 use cache::ResponseCache;
@@ -59,7 +59,7 @@ pub struct Setup {
     /// Opens `/metrics`, and nothing else.
     pub metrics_key: Option<String>,
     pub notifier: Notifier,
-    pub tenure: Tenure,
+    pub leadership: Leadership,
 }
 
 pub struct Gateway {
@@ -75,7 +75,7 @@ pub struct Gateway {
     metrics_key: Option<blake3::Hash>,
     metrics: Arc<Metrics>,
     traces: Option<Traces>,
-    tenure: Tenure,
+    leadership: Leadership,
     /// Set to end the batches and the sweeps, which a successor is to take up.
     retiring: watch::Sender<bool>,
     ledger: Ledger,
@@ -87,13 +87,13 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn start(registry: &Registry, ledger: Ledger, setup: Setup) -> Result<Arc<Self>, String> {
-        let Setup { admin_key, metrics_key, notifier, tenure } = setup;
+        let Setup { admin_key, metrics_key, notifier, leadership } = setup;
         let traces = registry.tracing.as_ref().map(Traces::start).transpose()?;
         let accounts = Accounts::open(ledger.clone(), registry, notifier.clone()).await.map_err(unreadable)?;
-        accounts.announce_standings();
+        accounts.announce_budgets();
         let recorder = Recorder::start(ledger.clone(), registry.retention);
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
-        tokio::spawn(announce_outages(ledger.backlog(), notifier.clone()));
+        tokio::spawn(announce_outages(ledger.spool_status(), notifier.clone()));
         let unfinished = ledger.unfinished_batches().await.map_err(unreadable)?;
         let gateway = Arc::new(Self {
             catalog: watch::Sender::new(None),
@@ -106,7 +106,7 @@ impl Gateway {
             metrics_key: metrics_key.map(|key| blake3::hash(key.as_bytes())),
             metrics: Metrics::new().into(),
             traces,
-            tenure,
+            leadership,
             retiring: watch::Sender::new(false),
             ledger,
             recorder,
@@ -117,7 +117,7 @@ impl Gateway {
         gateway.spawn_task(Self::report_batches);
         gateway.spawn_task(Self::sweep);
         gateway.spawn_task(Self::count_costs);
-        if gateway.tenure.term().is_some() {
+        if gateway.leadership.term().is_some() {
             gateway.spawn_task(async |gateway| gateway.accounts.follow_ledger().await);
         }
         Ok(gateway)
@@ -140,17 +140,23 @@ impl Gateway {
     }
 
     /// Takes over the machines that an earlier gateway left, and makes the first catalog.
-    pub async fn prepare(&self, edition: Edition, site: Site) -> Result<Catalog, String> {
+    pub async fn prepare(
+        &self,
+        resolved: ResolvedRegistry,
+        site: DeploymentInfo,
+        providers: aloft_fleet::ProviderFactory,
+    ) -> Result<Catalog, String> {
         let dispatcher = Dispatcher::start(
-            &edition.registry.pools,
+            &resolved.registry.pools,
             site,
+            providers,
             &self.ledger,
             self.recorder.clone(),
             self.notifier.clone(),
             Arc::clone(&self.metrics),
         );
         let dispatcher = dispatcher.await.map_err(unreadable)?;
-        Catalog::new(edition, &dispatcher, None).inspect(|catalog| catalog.arrange(&self.recorder))
+        Catalog::new(resolved, &dispatcher, None).inspect(|catalog| catalog.arrange(&self.recorder))
     }
 
     /// Starts to answer from the first catalog.
@@ -167,10 +173,10 @@ impl Gateway {
     }
 
     /// Ends the requests under way and records them. False if the ledger could not take every row.
-    pub async fn close(&self, is_deposed: bool) -> bool {
+    pub async fn close(&self, has_lost_leadership: bool) -> bool {
         self.stop_requests().await;
         if let Ok(catalog) = self.catalog_now() {
-            catalog.dispatcher.close(is_deposed).await;
+            catalog.dispatcher.close(has_lost_leadership).await;
         }
         if let Some(traces) = &self.traces {
             traces.flush().await;
@@ -186,7 +192,7 @@ impl Gateway {
             self.recorder.flush().await
         };
         let _ = timeout(RECORD_WAIT, recorded).await;
-        self.tenure.give_up().await;
+        self.leadership.give_up().await;
     }
 
     async fn stop_requests(&self) {
@@ -197,10 +203,10 @@ impl Gateway {
 
     /// What `aloft status` shows.
     fn status(&self) -> Result<Value, ApiError> {
-        let (mut status, backlog) = (self.catalog_now()?.status(), self.ledger.backlog().borrow().clone());
+        let (mut status, backlog) = (self.catalog_now()?.status(), self.ledger.spool_status().borrow().clone());
         status["registry"] = self.reloads.status();
         status["ledger"] = json!({
-            "term": self.tenure.term(),
+            "term": self.leadership.term(),
             "problem": *self.recorder.failure().borrow(),
             "outage": backlog.outage,
             "waiting_requests": backlog.requests,
@@ -228,7 +234,7 @@ fn unreadable(error: aloft_ledger::Error) -> String {
 }
 
 fn still_loading() -> ApiError {
-    ApiError::passing(ErrorKind::Unavailable, "the models are still loading")
+    ApiError::retryable(ErrorKind::Unavailable, "the models are still loading")
 }
 
 /// Unique, and in order of time.
@@ -252,7 +258,7 @@ async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String>>, 
     }
 }
 
-async fn announce_outages(mut backlog: watch::Receiver<Backlog>, notifier: Notifier) {
+async fn announce_outages(mut backlog: watch::Receiver<SpoolStatus>, notifier: Notifier) {
     while let Ok(Some(problem)) =
         backlog.wait_for(|backlog| backlog.outage.is_some()).await.map(|backlog| backlog.outage.clone())
     {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_grammar::Rules;
-use aloft_text::{ChatPrompt, Manner};
+use aloft_text::{ChatPrompt, OutputFormat};
 use aloft_types::model::SECOND_SEGMENT;
 use aloft_types::{ApiError, Cut, ErrorKind, Format, Input, Prompt, Request, Texts, TokenId, Tools};
 use tokio::sync::Semaphore;
@@ -26,7 +26,7 @@ pub struct Fitted {
 /// A request, as its model is to get it.
 pub struct Prepared {
     pub prompts: Vec<Fitted>,
-    pub manner: Manner,
+    pub output_format: OutputFormat,
     pub grammar: Option<Arc<str>>,
 }
 
@@ -36,8 +36,8 @@ pub async fn prepare(
     turns: &Arc<Semaphore>,
 ) -> Result<Prepared, ApiError> {
     off_thread(model, request, turns, |model, request| {
-        let (prompts, manner) = fit_all(model, request)?;
-        Ok(Prepared { prompts, manner, grammar: grammar(model, request, manner)? })
+        let (prompts, output_format) = fit_all(model, request)?;
+        Ok(Prepared { prompts, output_format, grammar: grammar(model, request, output_format)? })
     })
     .await
 }
@@ -90,19 +90,20 @@ fn text_bytes(input: &Input) -> usize {
 fn grammar(
     model: &ServedModel,
     request: &Request,
-    Manner { thought, tool_format }: Manner,
+    OutputFormat { reasoning_state, tool_format }: OutputFormat,
 ) -> Result<Option<Arc<str>>, ApiError> {
     let (chat, no_tools) = (request.conversation(), Tools::default());
     let (tools, format) = (chat.map_or(&no_tools, |chat| &chat.tools), &request.format);
     let leading_space = chat.is_some() && model.text.vocabulary().has_leading_space();
-    let Some(grammar) = aloft_grammar::write(&Rules { format, tools, tool_format, thought, leading_space })? else {
+    let Some(grammar) = aloft_grammar::write(&Rules { format, tools, tool_format, reasoning_state, leading_space })?
+    else {
         return Ok(None);
     };
     let (param, obstacle) = if request.ignore_eos {
         ("ignore_eos", "`ignore_eos` would run on past its end")
     } else if chat.is_some_and(|chat| !chat.prefill.is_empty()) {
         ("messages", "the last message begins the answer already")
-    } else if model.text.spellings().is_none() {
+    } else if model.text.token_bytes().is_none() {
         ("model", "this model has no end token")
     } else {
         return Ok(Some(grammar));
@@ -111,8 +112,8 @@ fn grammar(
         .at(param))
 }
 
-fn fit_all(model: &ServedModel, request: &Request) -> Result<(Vec<Fitted>, Manner), ApiError> {
-    let mut manner = Manner::default();
+fn fit_all(model: &ServedModel, request: &Request) -> Result<(Vec<Fitted>, OutputFormat), ApiError> {
+    let mut output_format = OutputFormat::default();
     check_ids(model, request.sampling.logit_bias.keys().copied()).map_err(|error| error.at("logit_bias"))?;
     let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request);
     let numbered = |index, error: ApiError| match request.sequences() / request.choices {
@@ -122,8 +123,8 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<(Vec<Fitted>, Manne
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
         Input::Chat(conversation) => {
             let prompt = model.text.encode_chat(conversation, &request.format, model.context);
-            let tokens = prompt.map(|ChatPrompt { tokens, manner: own }| {
-                manner = own;
+            let tokens = prompt.map(|ChatPrompt { tokens, output_format: own }| {
+                output_format = own;
                 tokens
             });
             fit(tokens).map(|prompt| vec![prompt])
@@ -155,7 +156,7 @@ fn fit_all(model: &ServedModel, request: &Request) -> Result<(Vec<Fitted>, Manne
         );
         return Err(ApiError::invalid("logprobs", message));
     }
-    Ok((prompts, manner))
+    Ok((prompts, output_format))
 }
 
 fn fit_one(model: &ServedModel, tokens: Vec<TokenId>, request: &Request) -> Result<Fitted, ApiError> {

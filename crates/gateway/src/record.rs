@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::Gateway;
-use crate::accounts::{Caller, Tenant};
+use crate::accounts::{Caller, WorkloadState};
 use crate::backlog::Unread;
 use crate::cache::CacheState;
 use crate::telemetry::{Metrics, Trace};
@@ -125,7 +125,7 @@ impl Record {
         &self.0.request_id
     }
 
-    pub fn tenant(&self) -> &Tenant {
+    pub fn tenant(&self) -> &WorkloadState {
         &self.0.caller.tenant
     }
 
@@ -179,7 +179,7 @@ impl Record {
 }
 
 pub fn ledger_unavailable() -> ApiError {
-    ApiError::passing(
+    ApiError::retryable(
         ErrorKind::LedgerUnavailable,
         "the gateway cannot write its ledger, and answers nothing that it cannot record",
     )
@@ -270,7 +270,7 @@ fn by_leg(request: RequestRow, facts: &Facts) -> Vec<RequestRow> {
         let (used_ns, output_tokens) = (leg.used.total().as_nanos() as u64, leg.output_tokens as u64);
         let measures = Measures {
             output_tokens,
-            computed_input_tokens: leg.used.tokens_read as u64,
+            computed_input_tokens: leg.used.prefill_tokens as u64,
             useful_tokens: if facts.outcome == Some(Ok(())) { output_tokens } else { 0 },
             used_ns,
             used_nano_usd: leg.cost.0,

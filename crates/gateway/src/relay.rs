@@ -96,7 +96,7 @@ impl<'a, 'm> Relay<'a, 'm> {
                 return Err(ApiError::new(ErrorKind::WorkersLost, message));
             }
         }
-        Err(ApiError::passing(
+        Err(ApiError::retryable(
             ErrorKind::WorkersLost,
             format!("this request has been on {MAX_ATTEMPTS} workers without finishing"),
         ))
@@ -175,7 +175,7 @@ impl Generation<'_> {
                 self.model.no_worker(Some(limit))
             } else {
                 let message = format!("the request waited {limit:?} in the queue for `{}`; try again later", self.model.name());
-                ApiError::passing(ErrorKind::QueueTimeout, message)
+                ApiError::retryable(ErrorKind::QueueTimeout, message)
             },
         }
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::{Edition, Gateway};
+use crate::{Gateway, ResolvedRegistry};
 
 #[derive(Default)]
 pub(crate) struct Reloads {
@@ -34,16 +34,16 @@ impl Gateway {
     }
 
     /// Carries out reloads, for ever. One that is overtaken by a newer request is given up.
-    pub async fn follow(&self, read: impl AsyncFn() -> Result<Edition, String>) {
+    pub async fn follow(&self, read: impl AsyncFn() -> Result<ResolvedRegistry, String>) {
         let Ok(first) = self.catalog_now().map(|catalog| Registry::clone(&catalog.registry)) else { return };
         let mut asked = self.reloads.asked.subscribe();
         loop {
             let answered = self.reloads.outcome.borrow().answers;
             let Ok(answers) = asked.wait_for(|&asked| asked > answered).await.map(|asked| *asked) else { return };
             let reload = async {
-                let edition = read().await?;
-                let needs_restart = fixed_at_start(&first, &edition.registry);
-                self.swap(edition).await.map(|()| needs_restart)
+                let resolved = read().await?;
+                let needs_restart = fixed_at_start(&first, &resolved.registry);
+                self.swap(resolved).await.map(|()| needs_restart)
             };
             tokio::select! {
                 result = reload => self.conclude(answers, result),

@@ -7,7 +7,7 @@ use aloft_types::{Answer, ApiError, Event};
 use aloft_wire::{Endpoint, Envelope, Frame, Heading, Render};
 use jiff::Timestamp;
 
-use crate::accounts::Tenant;
+use crate::accounts::WorkloadState;
 use crate::answer::Begun;
 use crate::cache::{CacheControl, CacheState};
 use crate::catalog::Target;
@@ -54,7 +54,7 @@ impl Gateway {
     }
 
     /// The tokens of a request's prompt. For an upstream it is an estimate.
-    pub(crate) async fn count_tokens(&self, mut envelope: Envelope, tenant: &Tenant) -> Result<usize, ApiError> {
+    pub(crate) async fn count_tokens(&self, mut envelope: Envelope, tenant: &WorkloadState) -> Result<usize, ApiError> {
         self.recall_responses(&mut envelope, &tenant.workload.name).await?;
         match self.target(&envelope.model).await? {
             Target::Upstream(upstream) => Ok(envelope.forward(&upstream.settings.model)?.0.estimated_input_tokens),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aloft_checkpoint::{Manifest, Task};
 use aloft_policy::fleet::Coverage;
-use aloft_policy::{Queue, Size, Ticket};
+use aloft_policy::{Permit, Queue, Size};
 use aloft_registry::Model;
 use aloft_text::ModelText;
 use aloft_types::model::Speed;
@@ -23,7 +23,7 @@ const DEFAULT_MAX_QUEUE: usize = 256;
 const DEFAULT_MAX_ENCODER_QUEUE: usize = 8_192;
 
 /// What the gateway itself reads of a model.
-pub struct Described {
+pub struct ModelInfo {
     pub manifest: Manifest,
     pub text: ModelText,
 }
@@ -51,7 +51,7 @@ impl ServedModel {
     /// `settings` must have a `context`.
     pub(crate) fn new(
         settings: Model,
-        Described { manifest, text }: Described,
+        ModelInfo { manifest, text }: ModelInfo,
         rate: Option<HourlyRate>,
         dispatcher: &Arc<Dispatcher>,
     ) -> Self {
@@ -121,7 +121,7 @@ impl ServedModel {
         let waited = waited.map(|time| format!(", and none came within {time:?}")).unwrap_or_default();
         let message =
             format!("no worker has `{}`{waited}: {}", self.name(), coverage.obstacle.as_deref().unwrap_or(otherwise));
-        ApiError::passing(ErrorKind::NoWorker, message)
+        ApiError::retryable(ErrorKind::NoWorker, message)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -137,32 +137,32 @@ impl ServedModel {
         let mut queue = self.queue.lock();
         queue.resize(coverage.devices + coverage.expected - coverage.ready, coverage.speed);
         queue.set_batch_sequences(coverage.seats);
-        Ok(Seats { queue: &self.queue, ticket: queue.enter(workload, request.sequences()).map_err(blame)? })
+        Ok(Seats { queue: &self.queue, permit: queue.enter(workload, request.sequences()).map_err(blame)? })
     }
 }
 
 /// A request's place in a model's [`Queue`], until this is dropped.
 pub struct Seats<'a> {
     queue: &'a Mutex<Queue>,
-    ticket: Ticket,
+    permit: Permit,
 }
 
 impl Seats<'_> {
     pub fn weigh(&self, size: Size, wait_limit: Duration) -> Result<Duration, ApiError> {
-        self.queue.lock().weigh(self.ticket, size, wait_limit)
+        self.queue.lock().weigh(self.permit, size, wait_limit)
     }
 
     pub fn start(&self) {
-        self.queue.lock().start(self.ticket);
+        self.queue.lock().start(self.permit);
     }
 
     pub fn learn(&self, usage: &Usage, time: DeviceTime) {
-        self.queue.lock().learn(self.ticket, usage, time);
+        self.queue.lock().learn(self.permit, usage, time);
     }
 }
 
 impl Drop for Seats<'_> {
     fn drop(&mut self) {
-        self.queue.lock().leave(self.ticket);
+        self.queue.lock().leave(self.permit);
     }
 }

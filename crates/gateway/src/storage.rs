@@ -42,10 +42,10 @@ impl Gateway {
     pub(crate) async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
         let oldest = ago(self.catalog().await?.registry.responses.retention);
         // It may be among the rows that an outage has left waiting.
-        let is_behind = self.ledger.backlog().borrow().requests > 0;
+        let is_behind = self.ledger.spool_status().borrow().requests > 0;
         match self.ledger.response(workload, id, oldest).await.map_err(unavailable)? {
             None if is_behind => {
-                Err(ApiError::passing(ErrorKind::LedgerUnavailable, "the database is still catching up"))
+                Err(ApiError::retryable(ErrorKind::LedgerUnavailable, "the database is still catching up"))
             }
             found => Ok(found),
         }
@@ -87,7 +87,7 @@ impl Gateway {
 /// The client is not told the cause, which may name a path.
 pub fn unavailable(error: aloft_ledger::Error) -> ApiError {
     tracing::error!(%error, "the ledger cannot be used");
-    ApiError::passing(ErrorKind::LedgerUnavailable, "the gateway cannot use its database just now; its log says why")
+    ApiError::retryable(ErrorKind::LedgerUnavailable, "the gateway cannot use its database just now; its log says why")
 }
 
 pub fn parse(stored: &str) -> Result<serde_json::Value, ApiError> {

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 use crate::Gateway;
-use crate::catalog::{Catalog, Edition, Target};
+use crate::catalog::{Catalog, ResolvedRegistry, Target};
 use crate::served::ServedModel;
 use crate::upstream::Upstream;
 
@@ -40,11 +40,11 @@ enum Stage {
 
 impl Gateway {
     /// An error has changed nothing, and so has dropping this before it completes.
-    pub async fn swap(&self, edition: Edition) -> Result<(), String> {
+    pub async fn swap(&self, resolved: ResolvedRegistry) -> Result<(), String> {
         let old = self.catalog_now().map_err(|error| error.message)?;
-        old.dispatcher.check_pools(&edition.registry.pools)?;
-        let limit = edition.registry.pools.iter().map(|pool| pool.boot_timeout).fold(WARM_LIMIT, Duration::max);
-        let new = Catalog::new(edition, &old.dispatcher, Some(&old))?;
+        old.dispatcher.check_pools(&resolved.registry.pools)?;
+        let limit = resolved.registry.pools.iter().map(|pool| pool.boot_timeout).fold(WARM_LIMIT, Duration::max);
+        let new = Catalog::new(resolved, &old.dispatcher, Some(&old))?;
         try_join_all(taking_over(&new, &old).iter().map(|upstream| upstream.probe())).await?;
         let mut swap = Swap::new(self, old, &new);
         timeout(limit, swap.warm())

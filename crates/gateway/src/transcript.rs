@@ -67,7 +67,7 @@ impl Transcript {
                 delta.text.capacity() + ALLOCATION_OVERHEAD + delta.logprobs.iter().map(token).sum::<usize>()
             }
             Event::Vector { values, .. } => size_of_val(&**values) + ALLOCATION_OVERHEAD,
-            Event::Foreign(part) => part.len() + ALLOCATION_OVERHEAD,
+            Event::Passthrough(part) => part.len() + ALLOCATION_OVERHEAD,
             Event::Finish { .. } | Event::Done(_) => 0,
         });
         self.events.capacity() * size_of::<Event>() + contents.sum::<usize>()

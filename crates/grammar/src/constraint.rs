@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use aloft_types::TokenId;
 use aloft_types::draw::Allowed;
-use aloft_types::protocol::Spellings;
+use aloft_types::protocol::TokenBytes;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -29,7 +29,7 @@ pub struct Constraint {
 }
 
 impl Compiler {
-    pub fn new(Spellings { tokens, end_tokens }: &Spellings) -> Result<Self, String> {
+    pub fn new(TokenBytes { tokens, end_tokens }: &TokenBytes) -> Result<Self, String> {
         let mut words: Vec<Vec<u8>> = tokens.iter().map(|bytes| bytes.to_vec()).collect();
         for &end in end_tokens {
             words[end as usize] = [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<end{end}>").as_bytes()].concat();

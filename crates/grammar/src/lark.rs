@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread;
 
-use aloft_types::{ApiError, ErrorKind, Format, Thought, Tool, ToolChoice, ToolFormat, Tools};
+use aloft_types::{ApiError, ErrorKind, Format, ReasoningState, Tool, ToolChoice, ToolFormat, Tools};
 use serde_json::{Value, json};
 
 use crate::STACK_BYTES;
@@ -19,7 +19,7 @@ pub struct Rules<'a> {
     pub format: &'a Format,
     pub tools: &'a Tools,
     pub tool_format: ToolFormat,
-    pub thought: Thought,
+    pub reasoning_state: ReasoningState,
     /// The first token may carry a space that is no part of the text.
     pub leading_space: bool,
 }
@@ -85,15 +85,20 @@ impl Rules<'_> {
     }
 
     fn start(&self) -> String {
-        let (lead, opener, closer) =
-            (if self.leading_space { r#"" "?"# } else { "" }, quoted(Thought::OPENER), quoted(Thought::CLOSER));
-        let thought = format!("thought[lazy]: ANY {closer}");
-        match self.thought {
-            Thought::Closed => format!("start: {lead} answer"),
-            Thought::Possible => {
-                format!("start: {lead} (opener thought SPACE?)? answer\nopener[lazy]: {lead} {opener}\n{thought}")
+        let (lead, opener, closer) = (
+            if self.leading_space { r#"" "?"# } else { "" },
+            quoted(ReasoningState::OPENER),
+            quoted(ReasoningState::CLOSER),
+        );
+        let reasoning_state = format!("thought[lazy]: ANY {closer}");
+        match self.reasoning_state {
+            ReasoningState::Closed => format!("start: {lead} answer"),
+            ReasoningState::Possible => {
+                format!(
+                    "start: {lead} (opener thought SPACE?)? answer\nopener[lazy]: {lead} {opener}\n{reasoning_state}"
+                )
             }
-            Thought::Open => format!("start: thought SPACE? answer\n{thought}"),
+            ReasoningState::Open => format!("start: thought SPACE? answer\n{reasoning_state}"),
         }
     }
 

@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use aloft_grammar::{Compiler, Constraint, Rules, write};
 use aloft_text::Parser;
-use aloft_types::protocol::Spellings;
+use aloft_types::protocol::TokenBytes;
 use aloft_types::{
-    ApiError, Choice, Delta, FinishReason, Format, Named, Part, Thought, Tool, ToolChoice, ToolFormat, Tools,
+    ApiError, Choice, Delta, FinishReason, Format, Named, Part, ReasoningState, Tool, ToolChoice, ToolFormat, Tools,
 };
 use serde_json::{Value, json};
 
@@ -13,20 +13,20 @@ const END: u32 = 256;
 
 fn compiler() -> Compiler {
     let tokens = (0..=255).map(|byte| Arc::from([byte])).chain([Arc::default(), Arc::default()]);
-    Compiler::new(&Spellings { tokens: tokens.collect(), end_tokens: vec![END] }).unwrap()
+    Compiler::new(&TokenBytes { tokens: tokens.collect(), end_tokens: vec![END] }).unwrap()
 }
 
 fn grammar(
     format: &Format,
     tools: &Tools,
     tool_format: ToolFormat,
-    thought: Thought,
+    reasoning_state: ReasoningState,
 ) -> Result<Option<Arc<str>>, ApiError> {
-    write(&Rules { format, tools, tool_format, thought, leading_space: false })
+    write(&Rules { format, tools, tool_format, reasoning_state, leading_space: false })
 }
 
 fn of_schema(schema: Value) -> Result<Arc<str>, ApiError> {
-    grammar(&Format::Schema(schema), &Tools::default(), ToolFormat::Hermes, Thought::Closed).map(Option::unwrap)
+    grammar(&Format::Schema(schema), &Tools::default(), ToolFormat::Hermes, ReasoningState::Closed).map(Option::unwrap)
 }
 
 fn tools(choice: ToolChoice, strict: bool, parameters: Value) -> Tools {
@@ -112,7 +112,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
 fn a_tool_that_is_not_strict_keeps_what_can_be_enforced() {
     let schema = json!({ "properties": { "a": { "type": "array", "uniqueItems": true, "items": { "pattern": "(?!a)" } } }, "required": ["a"] });
     let of = |choice, strict| {
-        grammar(&Format::Text, &tools(choice, strict, schema.clone()), ToolFormat::Llama3, Thought::Closed)
+        grammar(&Format::Text, &tools(choice, strict, schema.clone()), ToolFormat::Llama3, ReasoningState::Closed)
     };
     assert_eq!(of(ToolChoice::Auto, false), Ok(None));
     assert!(of(ToolChoice::Auto, true).unwrap_err().message.contains("the tool `f` cannot be enforced"));
@@ -133,7 +133,7 @@ fn with_strict_tools_text_is_free_until_it_opens_a_call() {
         ),
         (ToolFormat::Mistral, r#"[TOOL_CALLS]f[ARGS]{"on": true}[TOOL_CALLS]g[ARGS]{}"#),
     ] {
-        let grammar = grammar(&Format::Text, &tools, format, Thought::Possible).unwrap().unwrap();
+        let grammar = grammar(&Format::Text, &tools, format, ReasoningState::Possible).unwrap().unwrap();
         for before in ["", "Let me see. ", &format!("<think>{} or not?</think>\n\n", format.opener())] {
             assert!(
                 accepts(&grammar, &format!("{before}{call}")) && accepts(&grammar, &format!("{before}No.")),
@@ -152,7 +152,7 @@ fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
     for &format in ToolFormat::ALL {
         for choice in [ToolChoice::Required, ToolChoice::Named("f".into())] {
             let tools = tools(choice, false, schema.clone());
-            let grammar = grammar(&Format::Text, &tools, format, Thought::Closed).unwrap().unwrap();
+            let grammar = grammar(&Format::Text, &tools, format, ReasoningState::Closed).unwrap().unwrap();
             for _ in 0..40 {
                 let (mut constraint, mut said) = (compiler.start(&grammar, &[]).unwrap(), Vec::new());
                 while let Some(token) = random.choice(allowed(&mut constraint)).filter(|&token| token != END) {
@@ -164,7 +164,7 @@ fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
                 }
                 let text = String::from_utf8(said.iter().map(|&token| u8::try_from(token).unwrap()).collect()).unwrap();
                 let (mut parser, mut answer) =
-                    (Parser::new(&tools, format, &Format::Text, Thought::Closed).unwrap(), Choice::default());
+                    (Parser::new(&tools, format, &Format::Text, ReasoningState::Closed).unwrap(), Choice::default());
                 parser.push(Delta::new(Part::Text, &text)).into_iter().for_each(|delta| answer.add(delta));
                 assert_eq!(parser.finish(FinishReason::Stop), (Vec::new(), FinishReason::ToolCalls), "{text}");
                 for Delta { part, text: arguments, .. } in answer.blocks {

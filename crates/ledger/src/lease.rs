@@ -32,7 +32,7 @@ pub struct Lease {
 
 /// What came of one look at the lease.
 pub enum Claim {
-    Won(Tenure),
+    Won(Leadership),
     /// Another has it, and has been seen to renew it.
     Held,
     Undecided,
@@ -40,7 +40,7 @@ pub enum Claim {
 
 /// The right to act for the deployment. The default is that of a gateway with a ledger of its own, and never ends.
 #[derive(Clone, Default)]
-pub struct Tenure(Option<Arc<Held>>);
+pub struct Leadership(Option<Arc<Held>>);
 
 struct Held {
     line: Pool,
@@ -85,7 +85,7 @@ impl Lease {
                 let held =
                     Arc::new(Held { line: self.line.clone(), name: self.name.clone(), term: term + 1, sure_until });
                 tokio::spawn(Arc::clone(&held).renew());
-                return Ok(Claim::Won(Tenure(Some(held))));
+                return Ok(Claim::Won(Leadership(Some(held))));
             }
         }
         self.watched = Some((beat, still));
@@ -107,18 +107,18 @@ impl Held {
     }
 }
 
-impl Tenure {
+impl Leadership {
     /// Counts the holders so far. `None` where there is no lease.
     pub fn term(&self) -> Option<u64> {
         self.0.as_ref().map(|held| held.term)
     }
 
     /// Whether no other gateway can be active now. It is not, while the database is away.
-    pub fn is_sure(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         self.0.as_ref().is_none_or(|held| held.sure_until.borrow().is_some_and(|until| Instant::now() < until))
     }
 
-    pub async fn sure(&self) {
+    pub async fn wait_until_valid(&self) {
         if let Some(held) = &self.0 {
             let _ =
                 held.sure_until.subscribe().wait_for(|until| until.is_some_and(|until| Instant::now() < until)).await;

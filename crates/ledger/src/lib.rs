@@ -25,12 +25,12 @@ pub use access::{Holder, Key, Override};
 pub use batches::{Batch, BatchStatus, LineOutcome, LineResult};
 pub use decisions::Decision;
 pub use files::{File, FileReader, FileWriter};
-pub use lease::{Claim, Lease, Tenure};
+pub use lease::{Claim, Leadership, Lease};
 pub use machines::{Deployment, Machine, Rental};
 pub use recorder::{Meter, Receipt, Recorder};
 pub use requests::{Attachments, Labels, Measures, RequestRow};
 pub use responses::StoredResponse;
-pub use spool::Backlog;
+pub use spool::SpoolStatus;
 
 use spool::Spool;
 use sql::{Sql, sql};

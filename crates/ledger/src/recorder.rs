@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::requests::Lot;
+use crate::requests::WriteBatch;
 use crate::{Attachments, Decision, Ledger, Machine, RequestRow};
 
 const MAX_QUEUED_ROWS: usize = 100_000;
@@ -30,7 +30,7 @@ const LAST_FORWARDING: Duration = Duration::from_secs(3);
 /// Completes when its rows would outlive the process.
 pub type Receipt = oneshot::Receiver<()>;
 
-type Entry = (Lot, oneshot::Sender<()>);
+type Entry = (WriteBatch, oneshot::Sender<()>);
 /// Each machine that is being billed, and when its bill ended, once it has.
 type Bills = Arc<Mutex<Vec<(Machine, Arc<OnceLock<Timestamp>>)>>>;
 
@@ -93,21 +93,21 @@ impl Recorder {
     }
 
     pub fn record_decision(&self, decision: Decision) {
-        self.enqueue(Lot { decisions: vec![decision], ..Lot::default() });
+        self.enqueue(WriteBatch { decisions: vec![decision], ..WriteBatch::default() });
     }
 
     /// Completes when all that has been recorded so far is committed, or in the spool.
     pub fn flush(&self) -> Receipt {
-        self.enqueue(Lot::default())
+        self.enqueue(WriteBatch::default())
     }
 
     pub fn record_with(&self, legs: Vec<RequestRow>, attachments: Attachments) -> Receipt {
         let first = legs.first().filter(|_| attachments.response.is_some() || attachments.line.is_some());
         let attachments = first.map(|row| (row.id.clone(), attachments)).into_iter().collect();
-        self.enqueue(Lot { rows: legs, attachments, ..Lot::default() })
+        self.enqueue(WriteBatch { rows: legs, attachments, ..WriteBatch::default() })
     }
 
-    fn enqueue(&self, lot: Lot) -> Receipt {
+    fn enqueue(&self, lot: WriteBatch) -> Receipt {
         let (committed, receipt) = oneshot::channel();
         if let Err(refused) = self.queue.try_send((lot, committed)) {
             refused.into_inner().0.rows.iter().for_each(log_unrecorded);
@@ -164,7 +164,7 @@ impl Writer {
             lot.rows.iter().for_each(log_unrecorded);
         }
         if timeout(LAST_FORWARDING, self.ledger.caught_up()).await.is_err() {
-            let requests = self.ledger.backlog().borrow().requests;
+            let requests = self.ledger.spool_status().borrow().requests;
             tracing::warn!(requests, "rows still wait in the data_dir; start a gateway on it again to write them");
         }
         forwarding.abort();
@@ -173,7 +173,7 @@ impl Writer {
 
     /// Keeps trying, and gives up only at shutdown. The machines that the rows used are always billed with them.
     async fn commit(&self, group: Vec<Entry>, every_machine: bool) -> bool {
-        let (mut lot, mut receipts) = (Lot::default(), Vec::new());
+        let (mut lot, mut receipts) = (WriteBatch::default(), Vec::new());
         for (part, receipt) in group {
             lot.absorb(part);
             receipts.push(receipt);

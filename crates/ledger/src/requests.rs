@@ -22,7 +22,7 @@ const LABELS: &str = "workload, owner, model, pool, tier";
 
 /// All that one transaction writes. As JSON it is the spool's format, so a new field needs a default.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Lot {
+pub(crate) struct WriteBatch {
     /// Machines, and when each was last known to be running.
     pub seen: Vec<(Machine, Timestamp)>,
     pub rows: Vec<RequestRow>,
@@ -31,7 +31,7 @@ pub(crate) struct Lot {
     pub decisions: Vec<Decision>,
 }
 
-impl Lot {
+impl WriteBatch {
     pub fn absorb(&mut self, other: Self) {
         self.seen.extend(other.seen);
         self.rows.extend(other.rows);
@@ -136,10 +136,10 @@ measures! {
 impl Ledger {
     /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
     pub async fn write(&self, seen: &[(Machine, Timestamp)], rows: &[RequestRow]) -> Result<(), Error> {
-        self.write_lot(&Lot { seen: seen.to_vec(), rows: rows.to_vec(), ..Lot::default() }).await
+        self.write_lot(&WriteBatch { seen: seen.to_vec(), rows: rows.to_vec(), ..WriteBatch::default() }).await
     }
 
-    pub(crate) async fn write_lot(&self, lot: &Lot) -> Result<(), Error> {
+    pub(crate) async fn write_lot(&self, lot: &WriteBatch) -> Result<(), Error> {
         for statement_rows in [ROWS_PER_STATEMENT, 1] {
             let mut db = self.store.writer().await?.begin().await?;
             machines::extend(&mut db, &lot.seen).await?;

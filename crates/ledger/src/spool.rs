@@ -11,7 +11,7 @@ use sqlx::sqlite::SqliteConnectOptions;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::requests::Lot;
+use crate::requests::WriteBatch;
 use crate::sql::{Row, sql};
 use crate::store::{Migrations, Store};
 use crate::{Error, Ledger};
@@ -29,7 +29,7 @@ const LOTS_PER_COMMIT: i64 = 64;
 
 /// What is on this machine's disk and not yet in the database.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Backlog {
+pub struct SpoolStatus {
     /// What went wrong, until the database takes a commit again.
     pub outage: Option<String>,
     pub requests: u64,
@@ -39,7 +39,7 @@ pub struct Backlog {
 #[derive(Clone)]
 pub(crate) struct Spool {
     store: Store,
-    backlog: Arc<watch::Sender<Backlog>>,
+    spool_status: Arc<watch::Sender<SpoolStatus>>,
 }
 
 impl Ledger {
@@ -48,7 +48,7 @@ impl Ledger {
         // The name keeps one database's rows out of another.
         let path = data_dir.join(format!("{deployment}.spool"));
         let options = SqliteConnectOptions::new().pragma("auto_vacuum", "FULL").pragma("max_page_count", MAX_PAGES);
-        let spool = Spool { store: Store::sqlite(path, options, MIGRATIONS).await?, backlog: Arc::default() };
+        let spool = Spool { store: Store::sqlite(path, options, MIGRATIONS).await?, spool_status: Arc::default() };
         spool.store.change(sql!("UPDATE lots SET refusal = NULL")).await?;
         while spool.forward_some(&self).await?.is_some() {}
         self.spool = Some(spool);
@@ -56,19 +56,21 @@ impl Ledger {
     }
 
     /// It never changes for a ledger with no spool.
-    pub fn backlog(&self) -> watch::Receiver<Backlog> {
-        self.spool.as_ref().map_or_else(|| watch::channel(Backlog::default()).1, |spool| spool.backlog.subscribe())
+    pub fn spool_status(&self) -> watch::Receiver<SpoolStatus> {
+        self.spool
+            .as_ref()
+            .map_or_else(|| watch::channel(SpoolStatus::default()).1, |spool| spool.spool_status.subscribe())
     }
 
     /// Completes when nothing waits in the spool.
     pub async fn caught_up(&self) {
-        let _ = self.backlog().wait_for(|backlog| backlog.lots == 0).await;
+        let _ = self.spool_status().wait_for(|spool_status| spool_status.lots == 0).await;
     }
 
     /// Puts a lot where it outlives this process: in the database, or failing that in the spool.
-    pub(crate) async fn keep(&self, lot: &Lot) -> Result<(), Error> {
+    pub(crate) async fn keep(&self, lot: &WriteBatch) -> Result<(), Error> {
         let Some(spool) = &self.spool else { return self.write_lot(lot).await };
-        if spool.backlog.borrow().outage.is_some() {
+        if spool.spool_status.borrow().outage.is_some() {
             return spool.add(lot, None).await;
         }
         match timeout(PATIENCE, self.write_lot(lot)).await.unwrap_or(Err(Error::Silent(PATIENCE))) {
@@ -81,15 +83,18 @@ impl Ledger {
     pub(crate) async fn forward_spool(self) {
         let Some(spool) = &self.spool else { return };
         loop {
-            let _ = self.backlog().wait_for(|backlog| backlog.lots > 0).await;
+            let _ = self.spool_status().wait_for(|spool_status| spool_status.lots > 0).await;
             match spool.forward_some(&self).await {
-                Ok(moved) => spool.backlog.send_modify(|backlog| {
+                Ok(moved) => spool.spool_status.send_modify(|spool_status| {
                     let (lots, requests) = moved.unwrap_or_default();
-                    *backlog =
-                        Backlog { outage: None, requests: backlog.requests - requests, lots: backlog.lots - lots };
+                    *spool_status = SpoolStatus {
+                        outage: None,
+                        requests: spool_status.requests - requests,
+                        lots: spool_status.lots - lots,
+                    };
                 }),
                 Err(error) => {
-                    spool.backlog.send_modify(|backlog| backlog.outage = Some(error.to_string()));
+                    spool.spool_status.send_modify(|spool_status| spool_status.outage = Some(error.to_string()));
                     sleep(RETRY_PAUSE).await;
                 }
             }
@@ -98,15 +103,15 @@ impl Ledger {
 }
 
 impl Spool {
-    async fn add(&self, lot: &Lot, new_outage: Option<String>) -> Result<(), Error> {
+    async fn add(&self, lot: &WriteBatch, new_outage: Option<String>) -> Result<(), Error> {
         let requests = lot.rows.iter().filter(|row| row.leg == 0).count() as u64;
         let json = serde_json::to_vec(lot).map_err(Error::Spooled)?;
         // The connection is held until the lot is counted, so that it cannot be deleted first.
         let mut db = self.store.writer().await?;
         db.run(sql!("INSERT INTO lots (requests, lot) VALUES (?, ?)", requests, &json[..])).await?;
-        self.backlog.send_modify(|backlog| {
-            (backlog.lots, backlog.requests) = (backlog.lots + 1, backlog.requests + requests);
-            backlog.outage = new_outage.or(backlog.outage.take());
+        self.spool_status.send_modify(|spool_status| {
+            (spool_status.lots, spool_status.requests) = (spool_status.lots + 1, spool_status.requests + requests);
+            spool_status.outage = new_outage.or(spool_status.outage.take());
         });
         Ok(())
     }
@@ -120,7 +125,7 @@ impl Spool {
     }
 
     async fn forward(&self, ledger: &Ledger, most: i64) -> Result<Option<(u64, u64)>, Error> {
-        let (mut merged, mut last, mut requests) = (Lot::default(), None::<i64>, 0);
+        let (mut merged, mut last, mut requests) = (WriteBatch::default(), None::<i64>, 0);
         let merge = |row: &mut Row| {
             (last, requests) = (row.take()?, requests + row.take::<u64>()?);
             serde_json::from_slice(&row.take::<Vec<u8>>()?).map(|lot| merged.absorb(lot)).map_err(Error::Spooled)

@@ -26,7 +26,9 @@ pub enum Broken {
     #[error("nothing was heard for {:?}", HEARTBEAT * SILENT_BEATS)]
     Silent,
     #[error("a message could not be understood ({0})")]
-    Garbled(#[from] postcard::Error),
+    Garbled(#[from] rmp_serde::decode::Error),
+    #[error("a message could not be written ({0})")]
+    Unwritable(#[from] rmp_serde::encode::Error),
     #[error("the connection failed ({0})")]
     Failed(#[from] Error),
 }
@@ -81,8 +83,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
     }
 }
 
+/// MessagePack, with fields by name, so that a later version can add some.
 fn encode(item: &impl Serialize) -> Result<Message, Broken> {
-    Ok(Message::binary(postcard::to_stdvec(item)?))
+    Ok(Message::binary(rmp_serde::to_vec_named(item)?))
 }
 
 async fn receive<T: DeserializeOwned>(
@@ -91,7 +94,7 @@ async fn receive<T: DeserializeOwned>(
     let mut silent_beats = 0;
     while silent_beats < SILENT_BEATS {
         match timeout(HEARTBEAT, stream.next()).await {
-            Ok(Some(Ok(Message::Binary(bytes)))) => return Ok(postcard::from_bytes(&bytes)?),
+            Ok(Some(Ok(Message::Binary(bytes)))) => return Ok(rmp_serde::from_slice(&bytes)?),
             Ok(None | Some(Ok(Message::Close(_)) | Err(Error::Protocol(_) | Error::Io(_)))) => {
                 return Err(Broken::Closed);
             }

@@ -7,14 +7,14 @@ use aloft_types::{ApiError, BudgetAction, ErrorKind, Named, NanoUsd, Workload};
 use jiff::Timestamp;
 
 use crate::bucket::{Allowance, Bucket};
-use crate::spending::{Alert, Standing};
+use crate::spending::{Alert, BudgetState};
 
 /// A request enters, reserves what it may use, and at its end settles for what it did use.
 pub struct Account {
     workload: Arc<str>,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
-    standing: Option<Standing>,
+    budget_state: Option<BudgetState>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -38,22 +38,22 @@ impl Account {
             workload: Arc::clone(&workload.name),
             requests: workload.requests_per_minute.map(|limit| Bucket::new(limit, now)),
             tokens: workload.tokens_per_minute.map(|limit| Bucket::new(limit, now)),
-            standing: workload.budget.map(|budget| Standing::new(budget, now)),
+            budget_state: workload.budget.map(|budget| BudgetState::new(budget, now)),
         }
     }
 
-    /// Takes on new settings. `standing` is for a budget that this account did not have for this period.
-    pub fn amend(&mut self, workload: &Workload, now: Timestamp, standing: Option<Standing>) {
+    /// Takes on new settings. `budget_state` is for a budget that this account did not have for this period.
+    pub fn amend(&mut self, workload: &Workload, now: Timestamp, budget_state: Option<BudgetState>) {
         let limits =
             [(&mut self.requests, workload.requests_per_minute), (&mut self.tokens, workload.tokens_per_minute)];
         for (bucket, limit) in limits.into_iter().filter(|(bucket, limit)| bucket.as_ref().map(Bucket::limit) != *limit)
         {
             *bucket = limit.map(|limit| Bucket::new(limit, now));
         }
-        let known = self.standing.take();
-        self.standing = standing.map(|standing| match known {
-            Some(known) if known.period == standing.period => Standing { budget: standing.budget, ..known },
-            known => Standing { reserved: known.map(|known| known.reserved).unwrap_or_default(), ..standing },
+        let known = self.budget_state.take();
+        self.budget_state = budget_state.map(|budget_state| match known {
+            Some(known) if known.period == budget_state.period => BudgetState { budget: budget_state.budget, ..known },
+            known => BudgetState { reserved: known.map(|known| known.reserved).unwrap_or_default(), ..budget_state },
         });
     }
 
@@ -80,30 +80,30 @@ impl Account {
         let tokens = limit.min(estimate.input_tokens + estimate.output_tokens);
         check_rate(&self.workload, &mut self.tokens, "tokens", now, tokens)?;
         self.tokens.iter_mut().for_each(|bucket| bucket.add(now, -(tokens as f64)));
-        self.standing.iter_mut().for_each(|standing| standing.reserved.0 += estimate.cost.0);
-        Ok(Reservation { tokens, cost: self.standing.as_ref().map(|_| estimate.cost).unwrap_or_default() })
+        self.budget_state.iter_mut().for_each(|budget_state| budget_state.reserved.0 += estimate.cost.0);
+        Ok(Reservation { tokens, cost: self.budget_state.as_ref().map(|_| estimate.cost).unwrap_or_default() })
     }
 
     pub fn settle(&mut self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) -> Option<Alert> {
         self.tokens.iter_mut().for_each(|bucket| bucket.add(now, reservation.tokens as f64 - tokens as f64));
-        let standing = self.standing(now)?;
-        let before = standing.alert();
+        let budget_state = self.budget_state(now)?;
+        let before = budget_state.alert();
         // The budget may have been taken away and put back since.
-        standing.reserved.0 = standing.reserved.0.saturating_sub(reservation.cost.0);
-        standing.spent.0 += cost.0;
-        standing.alert().filter(|&alert| Some(alert) > before)
+        budget_state.reserved.0 = budget_state.reserved.0.saturating_sub(reservation.cost.0);
+        budget_state.spent.0 += cost.0;
+        budget_state.alert().filter(|&alert| Some(alert) > before)
     }
 
     /// The ledger can be ahead of this account, when another gateway has handed in rows late.
-    pub fn catch_up(&mut self, now: Timestamp, recorded: &Standing) -> Option<Alert> {
-        let standing = self.standing(now).filter(|standing| standing.period == recorded.period)?;
-        let missed = NanoUsd(recorded.spent.0.saturating_sub(standing.spent.0));
+    pub fn catch_up(&mut self, now: Timestamp, recorded: &BudgetState) -> Option<Alert> {
+        let budget_state = self.budget_state(now).filter(|budget_state| budget_state.period == recorded.period)?;
+        let missed = NanoUsd(recorded.spent.0.saturating_sub(budget_state.spent.0));
         self.settle(now, Reservation::default(), 0, missed)
     }
 
     /// The budget in the period that holds `now`.
-    pub fn standing(&mut self, now: Timestamp) -> Option<&mut Standing> {
-        self.standing.as_mut().map(|standing| standing.roll_over(now))
+    pub fn budget_state(&mut self, now: Timestamp) -> Option<&mut BudgetState> {
+        self.budget_state.as_mut().map(|budget_state| budget_state.roll_over(now))
     }
 
     /// For requests, and for tokens.
@@ -114,27 +114,29 @@ impl Account {
     /// With no `estimate`, only that some of the budget is left.
     pub fn check_budget(&mut self, now: Timestamp, estimate: Option<&Estimate>) -> Result<(), ApiError> {
         let name = Arc::clone(&self.workload);
-        let Some(standing) = self.standing(now).filter(|standing| standing.budget.action == BudgetAction::Block) else {
+        let Some(budget_state) =
+            self.budget_state(now).filter(|budget_state| budget_state.budget.action == BudgetAction::Block)
+        else {
             return Ok(());
         };
-        let (limit, per) = (standing.limit(), standing.budget.per.name());
-        if standing.spent >= limit {
+        let (limit, per) = (budget_state.limit(), budget_state.budget.per.name());
+        if budget_state.spent >= limit {
             let message = format!(
                 "the workload `{name}` has spent its budget of {limit} a {per}; it renews at {}, or an operator can \
                  add to it with `aloft budget override {name} --usd AMOUNT`",
-                standing.period.end
+                budget_state.period.end
             );
             return Err(ApiError::new(ErrorKind::OverBudget, message));
         }
         let Some(&Estimate { sequences, cost, .. }) = estimate else { return Ok(()) };
-        let (needed, left) = (cost.share(sequences - 1, sequences), NanoUsd(limit.0 - standing.spent.0));
+        let (needed, left) = (cost.share(sequences - 1, sequences), NanoUsd(limit.0 - budget_state.spent.0));
         if needed >= left {
             let message = format!(
                 "this request may cost {cost}, and the workload `{name}` has {left} of its budget left; ask for fewer prompts, choices or tokens"
             );
             return Err(ApiError::new(ErrorKind::OverBudget, message));
         }
-        if needed.0 + standing.reserved.0 >= left.0 {
+        if needed.0 + budget_state.reserved.0 >= left.0 {
             let message = format!(
                 "the workload `{name}` has requests in flight that may use the rest of its budget of {limit} a {per}"
             );

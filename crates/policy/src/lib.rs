@@ -13,6 +13,6 @@ mod spending;
 
 pub use account::{Account, Estimate, Reservation};
 pub use bucket::Allowance;
-pub use queue::{Queue, Size, Ticket};
+pub use queue::{Permit, Queue, Size};
 pub use servers::Servers;
-pub use spending::{Alert, Standing};
+pub use spending::{Alert, BudgetState};

@@ -8,7 +8,7 @@ const DECAY: f64 = 0.9;
 /// The measurement at load counts as much as a request of this many tokens.
 const SEED_TOKENS: f64 = 32.0;
 
-pub struct Pace {
+pub struct SpeedEstimate {
     /// For each that is read, and not found in the prefix cache.
     pub seconds_per_input_token: Ratio,
     pub seconds_per_output_token: Ratio,
@@ -36,7 +36,7 @@ impl Ratio {
     }
 }
 
-impl Pace {
+impl SpeedEstimate {
     pub fn new(alone: Speed) -> Self {
         Self {
             seconds_per_input_token: Ratio::seeded(alone.per_input_token.as_secs_f64()),
@@ -48,7 +48,7 @@ impl Pace {
     }
 
     pub fn observe(&mut self, usage: &Usage, time: DeviceTime, estimated_output_tokens: usize) {
-        self.seconds_per_input_token.observe(time.input.as_secs_f64(), time.tokens_read);
+        self.seconds_per_input_token.observe(time.input.as_secs_f64(), time.prefill_tokens);
         // The first token of an answer comes out of its prompt's step.
         self.seconds_per_output_token.observe(time.output.as_secs_f64(), usage.completion_tokens.saturating_sub(1));
         self.fill.observe(usage.completion_tokens as f64, estimated_output_tokens);

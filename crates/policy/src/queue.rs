@@ -7,7 +7,7 @@ use std::time::Duration;
 use aloft_types::model::Speed;
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Priority, TokenId, Usage, Workload};
 
-use crate::pace::{Pace, Ratio};
+use crate::pace::{Ratio, SpeedEstimate};
 
 pub struct Queue {
     model: String,
@@ -18,14 +18,14 @@ pub struct Queue {
     /// Those that serve the model or soon will.
     replicas: usize,
     measured: bool,
-    pace: Pace,
+    pace: SpeedEstimate,
     lanes: Vec<Lane>,
-    entries: BTreeMap<Ticket, Entry>,
+    entries: BTreeMap<Permit, Entry>,
     issued: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Permit(u64);
 
 #[derive(Debug, Clone, Default)]
 pub struct Size {
@@ -58,7 +58,7 @@ struct Entry {
 struct Weight {
     sequences: usize,
     /// Prompt tokens still to be read, less those that the prefix cache is likely to have.
-    unread_tokens: usize,
+    pending_prefill_tokens: usize,
     output_tokens: usize,
 }
 
@@ -72,7 +72,8 @@ impl Entry {
     fn set_weight(&mut self, lanes: &mut [Lane], weight: Weight) {
         let (old, sum) = (std::mem::replace(&mut self.weight, weight), &mut lanes[self.lane].weight);
         sum.sequences = sum.sequences + weight.sequences - old.sequences;
-        sum.unread_tokens = sum.unread_tokens + weight.unread_tokens - old.unread_tokens;
+        sum.pending_prefill_tokens =
+            sum.pending_prefill_tokens + weight.pending_prefill_tokens - old.pending_prefill_tokens;
         sum.output_tokens = sum.output_tokens + weight.output_tokens - old.output_tokens;
     }
 }
@@ -86,7 +87,7 @@ impl Queue {
             max_queue,
             replicas: 1,
             measured: false,
-            pace: Pace::new(speed),
+            pace: SpeedEstimate::new(speed),
             lanes: Vec::new(),
             entries: BTreeMap::new(),
             issued: 0,
@@ -101,7 +102,7 @@ impl Queue {
     pub fn resize(&mut self, replicas: usize, speed: Option<Speed>) {
         self.replicas = replicas;
         if let Some(speed) = speed.filter(|_| !self.measured) {
-            (self.pace, self.measured) = (Pace::new(speed), true);
+            (self.pace, self.measured) = (SpeedEstimate::new(speed), true);
         }
     }
 
@@ -111,7 +112,7 @@ impl Queue {
     }
 
     /// Takes all of a request's sequences, or none. It needs no tokens, so it bounds tokenizing too.
-    pub fn enter(&mut self, workload: &Workload, sequences: usize) -> Result<Ticket, ApiError> {
+    pub fn enter(&mut self, workload: &Workload, sequences: usize) -> Result<Permit, ApiError> {
         let (model, capacity) = (&self.model, self.batch_sequences + self.max_queue);
         if sequences > capacity {
             let message = format!(
@@ -137,18 +138,18 @@ impl Queue {
             );
         if self.lanes[lane].sequences + sequences > capacity {
             let message = format!("the queue for `{model}` is full ({capacity} sequences); try again shortly");
-            return Err(ApiError::passing(ErrorKind::QueueFull, message));
+            return Err(ApiError::retryable(ErrorKind::QueueFull, message));
         }
         self.issued += 1;
         self.lanes[lane].sequences += sequences;
         self.entries
-            .insert(Ticket(self.issued), Entry { lane, sequences, weight: Weight::default(), last_prompt: None });
-        Ok(Ticket(self.issued))
+            .insert(Permit(self.issued), Entry { lane, sequences, weight: Weight::default(), last_prompt: None });
+        Ok(Permit(self.issued))
     }
 
     /// Refuses a request that would wait past `wait_limit`. Otherwise estimates the time it will use.
-    pub fn weigh(&mut self, ticket: Ticket, size: Size, wait_limit: Duration) -> Result<Duration, ApiError> {
-        let Some(&Entry { lane, sequences, .. }) = self.entries.get(&ticket) else { return Ok(Duration::ZERO) };
+    pub fn weigh(&mut self, permit: Permit, size: Size, wait_limit: Duration) -> Result<Duration, ApiError> {
+        let Some(&Entry { lane, sequences, .. }) = self.entries.get(&permit) else { return Ok(Duration::ZERO) };
         let wait = self.least_wait(&self.lanes[lane]);
         if wait > wait_limit {
             let message = format!(
@@ -167,25 +168,25 @@ impl Queue {
         let shared: usize = pairs
             .filter_map(|(prompt, before)| Some(prompt.iter().zip(before?.iter()).take_while(|(a, b)| a == b).count()))
             .sum();
-        let unread_tokens =
+        let pending_prefill_tokens =
             (input_tokens - shared).min((self.lanes[lane].uncached.get() * input_tokens as f64) as usize);
-        if let Some(entry) = self.entries.get_mut(&ticket) {
-            entry.set_weight(&mut self.lanes, Weight { sequences, unread_tokens, output_tokens });
+        if let Some(entry) = self.entries.get_mut(&permit) {
+            entry.set_weight(&mut self.lanes, Weight { sequences, pending_prefill_tokens, output_tokens });
             entry.last_prompt = prompts.last().cloned();
         }
         Ok(Duration::from_secs_f64(seconds))
     }
 
     /// The engine has begun on the request.
-    pub fn start(&mut self, ticket: Ticket) {
-        if let Some(entry) = self.entries.get_mut(&ticket) {
-            entry.set_weight(&mut self.lanes, Weight { unread_tokens: 0, ..entry.weight });
+    pub fn start(&mut self, permit: Permit) {
+        if let Some(entry) = self.entries.get_mut(&permit) {
+            entry.set_weight(&mut self.lanes, Weight { pending_prefill_tokens: 0, ..entry.weight });
         }
     }
 
     /// The request was answered in full, and so says something of the model's pace.
-    pub fn learn(&mut self, ticket: Ticket, usage: &Usage, time: DeviceTime) {
-        if let Some(entry) = self.entries.get(&ticket) {
+    pub fn learn(&mut self, permit: Permit, usage: &Usage, time: DeviceTime) {
+        if let Some(entry) = self.entries.get(&permit) {
             self.pace.observe(usage, time, entry.weight.output_tokens);
             self.lanes[entry.lane]
                 .uncached
@@ -193,8 +194,8 @@ impl Queue {
         }
     }
 
-    pub fn leave(&mut self, ticket: Ticket) {
-        if let Some(mut entry) = self.entries.remove(&ticket) {
+    pub fn leave(&mut self, permit: Permit) {
+        if let Some(mut entry) = self.entries.remove(&permit) {
             entry.set_weight(&mut self.lanes, Weight::default());
             self.lanes[entry.lane].sequences -= entry.sequences;
         }
@@ -215,7 +216,7 @@ impl Queue {
         let unseated_share = (1.0 - self.batch_sequences as f64 / sequences).max(0.0);
         let output_tokens = total(|weight| weight.output_tokens) * self.pace.fill.get() * unseated_share;
         Duration::from_secs_f64(
-            total(|weight| weight.unread_tokens) * self.pace.seconds_per_queued_input_token()
+            total(|weight| weight.pending_prefill_tokens) * self.pace.seconds_per_queued_input_token()
                 + output_tokens * self.pace.seconds_per_batched_token(self.batch_sequences),
         )
     }

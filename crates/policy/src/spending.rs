@@ -8,7 +8,7 @@ use jiff::Timestamp;
 const WARNING_PERCENT: u64 = 80;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Standing {
+pub struct BudgetState {
     pub budget: Budget,
     pub period: Range<Timestamp>,
     /// Added by overrides, for this period alone.
@@ -25,7 +25,7 @@ pub enum Alert {
     Spent,
 }
 
-impl Standing {
+impl BudgetState {
     pub fn new(budget: Budget, now: Timestamp) -> Self {
         let zero = NanoUsd(0);
         Self { budget, period: budget.per.around(now), extra: zero, spent: zero, reserved: zero }

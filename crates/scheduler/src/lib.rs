@@ -5,9 +5,9 @@
 //! or KV pages run out, a sequence gives up its own and is recomputed later.
 
 mod lane;
-mod pace;
 mod pages;
 mod preemption;
+mod prefill_budget;
 mod sequence;
 
 use std::ops::Range;
@@ -17,7 +17,7 @@ use aloft_types::model::{Chunk, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{BatchLimits, Limit, Named, Priority, TokenId};
 
-pub use pace::Pace;
+pub use prefill_budget::PrefillBudget;
 
 use lane::Lanes;
 use pages::Pages;
@@ -171,7 +171,7 @@ impl Scheduler {
             self.plan_answers(priority, &mut step);
         }
         let has_seat = self.running.len() < self.limits.sequences;
-        self.shortage = step.blocked.then_some(if has_seat { Limit::KvCache } else { Limit::Seats });
+        self.shortage = step.blocked.then_some(if has_seat { Limit::KvCache } else { Limit::BatchSize });
         step.plan
     }
 

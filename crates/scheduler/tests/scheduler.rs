@@ -297,7 +297,7 @@ fn an_encoders_texts_are_packed_whole_and_share_no_page() {
 
 #[test]
 fn the_budget_follows_the_time_that_steps_take() {
-    let (mut pace, millis) = (aloft_scheduler::Pace::default(), std::time::Duration::from_millis);
+    let (mut pace, millis) = (aloft_scheduler::PrefillBudget::default(), std::time::Duration::from_millis);
     // Tokens grow dearer along a prompt, and then a new prompt begins.
     for micros_each in (500..4_000).step_by(50).chain([500; 12]) {
         let tokens = pace.budget(4, millis(100));

@@ -12,6 +12,7 @@ use crate::tiny::{END, VOCABULARY};
 
 /// It keeps tokens where a real model keeps keys and values, and reads its context back from there.
 /// So a mistake in paging changes what it says.
+#[derive(Clone)]
 pub struct Scripted {
     script: Option<Vec<TokenId>>,
     pages: HashMap<PageId, [TokenId; PAGE_TOKENS]>,
@@ -26,6 +27,9 @@ struct State {
     /// `None` for no limit.
     allowed_steps: Option<usize>,
     fault: Option<Fault>,
+    /// The fault is repeated at every step.
+    is_fault_lasting: bool,
+    fails_next_resize: bool,
     is_lost: bool,
     /// For each step that has begun, the number of tokens in each chunk.
     steps: Vec<Vec<usize>>,
@@ -104,6 +108,9 @@ impl Model for Scripted {
     }
 
     fn resize_cache(&mut self, kv_pages: usize) -> Result<(), ModelError> {
+        if std::mem::take(&mut self.controls.0.0.lock().fails_next_resize) {
+            return Err("scripted fault".into());
+        }
         self.pages.retain(|&page, _| (page as usize) < kv_pages);
         Ok(())
     }
@@ -132,6 +139,19 @@ impl Controls {
         self.edit(|state| state.fault = Some(fault));
     }
 
+    /// Every step goes wrong, until [`Self::recover`].
+    pub fn keep_failing(&self, fault: Fault) {
+        self.edit(|state| (state.fault, state.is_fault_lasting) = (Some(fault), true));
+    }
+
+    pub fn recover(&self) {
+        self.edit(|state| (state.fault, state.is_fault_lasting) = (None, false));
+    }
+
+    pub fn fail_next_resize(&self) {
+        self.edit(|state| state.fails_next_resize = true);
+    }
+
     /// For each step that has begun, the number of tokens in each chunk.
     pub fn steps(&self) -> Vec<Vec<usize>> {
         self.0.0.lock().steps.clone()
@@ -151,6 +171,6 @@ impl Controls {
         state.steps.push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         self.0.1.wait_while(&mut state, |state| state.allowed_steps.is_some_and(|allowed| state.steps.len() > allowed));
         state.is_lost |= matches!(state.fault, Some(Fault::Lost));
-        state.fault.take()
+        if state.is_fault_lasting { state.fault } else { state.fault.take() }
     }
 }

@@ -1,6 +1,6 @@
 //! What a chat template knows of tools and reasoning, and making up for what it does not.
 
-use aloft_types::{Conversation, Format, Message, Role, Thought, Tool, ToolCall, ToolFormat, Tools};
+use aloft_types::{Conversation, Format, Message, ReasoningState, Role, Tool, ToolCall, ToolFormat, Tools};
 use serde_json::json;
 
 use crate::ChatTemplate;
@@ -36,8 +36,9 @@ impl Chat {
         if tool_format.is_none() && shows.tools {
             (shows.tools, shows.calls, shows.results) = (false, false, false);
         }
-        let reasons =
-            overrides.reasoning.unwrap_or(source.contains(Thought::OPENER) || source.contains(Thought::CLOSER));
+        let reasons = overrides
+            .reasoning
+            .unwrap_or(source.contains(ReasoningState::OPENER) || source.contains(ReasoningState::CLOSER));
         Self { template, tool_format: tool_format.unwrap_or(ToolFormat::Hermes), reasons, shows }
     }
 
@@ -62,12 +63,12 @@ impl Chat {
     }
 
     /// Where a rendered prompt leaves the model.
-    pub fn thought(&self, prompt: &str) -> Thought {
+    pub fn reasoning_state(&self, prompt: &str) -> ReasoningState {
         match prompt.trim_end() {
-            _ if !self.reasons => Thought::Closed,
-            prompt if prompt.ends_with(Thought::OPENER) => Thought::Open,
-            prompt if prompt.ends_with(Thought::CLOSER) => Thought::Closed,
-            _ => Thought::Possible,
+            _ if !self.reasons => ReasoningState::Closed,
+            prompt if prompt.ends_with(ReasoningState::OPENER) => ReasoningState::Open,
+            prompt if prompt.ends_with(ReasoningState::CLOSER) => ReasoningState::Closed,
+            _ => ReasoningState::Possible,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Everything between a client's text and a model's tokens.
 
 mod chat;
+mod detokenizer;
 mod files;
 mod json_scan;
 mod parser;
@@ -8,21 +9,20 @@ mod stop;
 mod template;
 mod tojson;
 mod tokenizer;
-mod transcriber;
 mod vocabulary;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use aloft_types::protocol::Spellings;
-use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, Thought, TokenId, ToolFormat};
+use aloft_types::protocol::TokenBytes;
+use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, ReasoningState, TokenId, ToolFormat};
 use serde_json::json;
 
 pub use chat::Overrides;
+pub use detokenizer::Detokenizer;
 pub use parser::Parser;
 pub use template::ChatTemplate;
-pub use transcriber::Transcriber;
 pub use vocabulary::Vocabulary;
 
 use chat::Chat;
@@ -44,25 +44,25 @@ pub struct ModelText {
     /// In its place, when tools are offered.
     tool_chat: Option<Chat>,
     end_tokens: Vec<TokenId>,
-    spellings: OnceLock<Option<Arc<Spellings>>>,
+    token_bytes: OnceLock<Option<Arc<TokenBytes>>>,
 }
 
 pub struct ChatPrompt {
     pub tokens: Vec<TokenId>,
-    pub manner: Manner,
+    pub output_format: OutputFormat,
 }
 
 /// How the answer to a prompt will be written.
 #[derive(Debug, Clone, Copy)]
-pub struct Manner {
-    pub thought: Thought,
+pub struct OutputFormat {
+    pub reasoning_state: ReasoningState,
     pub tool_format: ToolFormat,
 }
 
 /// That of a prompt which is no chat.
-impl Default for Manner {
+impl Default for OutputFormat {
     fn default() -> Self {
-        Self { thought: Thought::Closed, tool_format: ToolFormat::Hermes }
+        Self { reasoning_state: ReasoningState::Closed, tool_format: ToolFormat::Hermes }
     }
 }
 
@@ -90,7 +90,7 @@ impl ModelText {
         };
         let (chat, tool_chat) =
             (chat(files.template, ChatTemplate::compile)?, chat(files.tool_template, ChatTemplate::parse)?);
-        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, spellings: OnceLock::new() })
+        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, token_bytes: OnceLock::new() })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
@@ -103,8 +103,8 @@ impl ModelText {
     }
 
     /// `None` for a model with no end token.
-    pub fn spellings(&self) -> Option<Arc<Spellings>> {
-        self.spellings.get_or_init(|| self.vocabulary.spellings(&self.end_tokens).map(Arc::new)).clone()
+    pub fn token_bytes(&self) -> Option<Arc<TokenBytes>> {
+        self.token_bytes.get_or_init(|| self.vocabulary.token_bytes(&self.end_tokens).map(Arc::new)).clone()
     }
 
     /// A raw prompt. It may spell out special tokens, and gets those that the tokenizer adds.
@@ -140,14 +140,14 @@ impl ModelText {
         let mut inputs = json!([template::variables(&chat.adapt(conversation, format)), conversation.prefill]);
         let mark = self.tokenizer.defuse(&mut inputs).map_err(untokenizable)?;
         let (text, prefill) = (chat.template.render(&inputs[0])?, inputs[1].as_str().unwrap_or_default());
-        let thought = match chat.thought(&text) {
-            Thought::Possible if !prefill.is_empty() => Thought::Closed,
-            thought => thought,
+        let reasoning_state = match chat.reasoning_state(&text) {
+            ReasoningState::Possible if !prefill.is_empty() => ReasoningState::Closed,
+            reasoning_state => reasoning_state,
         };
         let text = text + prefill;
         self.check_size(&text, context)?;
         let tokens = self.tokenizer.encode_defused(&text, mark).map_err(untokenizable)?;
-        Ok(ChatPrompt { tokens, manner: Manner { thought, tool_format: chat.tool_format } })
+        Ok(ChatPrompt { tokens, output_format: OutputFormat { reasoning_state, tool_format: chat.tool_format } })
     }
 
     /// Tokenizing is slow, so text that could not fit even in the longest tokens is refused first.

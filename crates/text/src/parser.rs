@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use aloft_types::{
-    Call, Delta, FinishReason, Format, Part, Thought, TokenLogprob, Tool, ToolChoice, ToolFormat, Tools,
+    Call, Delta, FinishReason, Format, Part, ReasoningState, TokenLogprob, Tool, ToolChoice, ToolFormat, Tools,
 };
 use serde_json::{Map, Value};
 
@@ -41,7 +41,7 @@ enum State {
     Start {
         may_think: bool,
     },
-    Thought,
+    ReasoningState,
     AfterThought,
     Text,
     /// What is held starts with an opener, or with white space and then one.
@@ -65,11 +65,16 @@ enum State {
 
 impl<'a> Parser<'a> {
     /// `None` for an answer that can only be text.
-    pub fn new(tools: &'a Tools, tool_format: ToolFormat, format: &Format, thought: Thought) -> Option<Self> {
-        let state = match thought {
-            Thought::Closed if tools.offered.is_empty() => return None,
-            Thought::Open => State::Thought,
-            thought => State::Start { may_think: thought == Thought::Possible },
+    pub fn new(
+        tools: &'a Tools,
+        tool_format: ToolFormat,
+        format: &Format,
+        reasoning_state: ReasoningState,
+    ) -> Option<Self> {
+        let state = match reasoning_state {
+            ReasoningState::Closed if tools.offered.is_empty() => return None,
+            ReasoningState::Open => State::ReasoningState,
+            reasoning_state => State::Start { may_think: reasoning_state == ReasoningState::Possible },
         };
         Some(Self {
             tools,
@@ -101,7 +106,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn is_thinking(&self) -> bool {
-        matches!(self.state, State::Thought)
+        matches!(self.state, State::ReasoningState)
     }
 
     /// Why nothing more is wanted of the model.
@@ -114,7 +119,7 @@ impl<'a> Parser<'a> {
     /// What was held back, and the reason as the client is to have it.
     pub fn finish(&mut self, reason: FinishReason) -> (Vec<Delta>, FinishReason) {
         match self.state {
-            State::Thought => self.release(Part::Reasoning, self.held.trim_end().len()),
+            State::ReasoningState => self.release(Part::Reasoning, self.held.trim_end().len()),
             // The start of a call that was cut short is markup, and no part of the text.
             State::Opened if reason == FinishReason::Length => {}
             State::Object { start, .. } if reason == FinishReason::Length && self.has_opener(start) => {}
@@ -136,13 +141,13 @@ impl<'a> Parser<'a> {
     fn step(&mut self) -> Option<State> {
         match self.state {
             State::Start { may_think } => self.start(may_think),
-            State::Thought => {
+            State::ReasoningState => {
                 if self.part != Part::Reasoning {
                     self.skip(char::is_whitespace);
                 }
-                self.release_until(Part::Reasoning, Thought::CLOSER)?;
+                self.release_until(Part::Reasoning, ReasoningState::CLOSER)?;
                 self.skip(char::is_whitespace);
-                self.held.drain(..Thought::CLOSER.len());
+                self.held.drain(..ReasoningState::CLOSER.len());
                 Some(State::AfterThought)
             }
             State::AfterThought => {
@@ -173,9 +178,9 @@ impl<'a> Parser<'a> {
     fn start(&mut self, may_think: bool) -> Option<State> {
         let rest = self.held.trim_start();
         let start = self.held.len() - rest.len();
-        if may_think && starts_with(rest, Thought::OPENER)? {
-            self.held.drain(..start + Thought::OPENER.len());
-            return Some(State::Thought);
+        if may_think && starts_with(rest, ReasoningState::OPENER)? {
+            self.held.drain(..start + ReasoningState::OPENER.len());
+            return Some(State::ReasoningState);
         }
         match self.format {
             _ if rest.is_empty() => None,

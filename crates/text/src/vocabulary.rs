@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aloft_types::protocol::Spellings;
-use aloft_types::{Named, Thought, TokenId, ToolFormat};
+use aloft_types::protocol::TokenBytes;
+use aloft_types::{Named, ReasoningState, TokenId, ToolFormat};
 use serde_json::Value;
 
 pub struct Vocabulary {
@@ -59,15 +59,18 @@ impl Vocabulary {
         let openers = ToolFormat::ALL.iter().map(|format| format.opener());
         let others = [ToolFormat::HERMES_CLOSER, ToolFormat::MISTRAL_ARGUMENTS, ToolFormat::MISTRAL_ID];
         let bytes = self.bytes(id);
-        openers.chain(others).chain([Thought::OPENER, Thought::CLOSER]).any(|mark| *mark.as_bytes() == *bytes)
+        openers
+            .chain(others)
+            .chain([ReasoningState::OPENER, ReasoningState::CLOSER])
+            .any(|mark| *mark.as_bytes() == *bytes)
     }
 
     /// `None` if no end token is in the vocabulary, so that a grammar could never end an answer.
-    pub(crate) fn spellings(&self, end_tokens: &[TokenId]) -> Option<Spellings> {
+    pub(crate) fn token_bytes(&self, end_tokens: &[TokenId]) -> Option<TokenBytes> {
         let spelling = |id| if self.is_special(id) && !self.is_mark(id) { Arc::default() } else { self.bytes(id) };
         let count = self.tokens.len() as TokenId;
         let end_tokens: Vec<TokenId> = end_tokens.iter().copied().filter(|&id| id < count).collect();
-        (!end_tokens.is_empty()).then(|| Spellings { tokens: (0..count).map(spelling).collect(), end_tokens })
+        (!end_tokens.is_empty()).then(|| TokenBytes { tokens: (0..count).map(spelling).collect(), end_tokens })
     }
 
     pub(crate) fn longest_token(&self) -> usize {

@@ -155,7 +155,7 @@ impl ToolFormat {
 
 /// Where a prompt leaves the model, as to reasoning.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Thought {
+pub enum ReasoningState {
     #[default]
     Closed,
     Possible,
@@ -163,7 +163,7 @@ pub enum Thought {
     Open,
 }
 
-impl Thought {
+impl ReasoningState {
     pub const OPENER: &str = "<think>";
     pub const CLOSER: &str = "</think>";
 }

@@ -54,7 +54,7 @@ impl ApiError {
     }
 
     /// A refusal that may be gone in a moment.
-    pub fn passing(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub fn retryable(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::new(kind, message).retry_after(Duration::from_secs(1))
     }
 
@@ -80,7 +80,7 @@ impl ErrorKind {
     }
 
     /// The fault is the model's and not the request's, so another model may do better.
-    pub fn is_outage(self) -> bool {
+    pub fn allows_fallback(self) -> bool {
         use ErrorKind::*;
         matches!(
             self,

@@ -22,7 +22,7 @@ pub enum Event {
         values: Arc<[f32]>,
     },
     /// A chunk of an upstream's stream, or its whole reply, as a JSON object.
-    Foreign(Arc<str>),
+    Passthrough(Arc<str>),
     /// The last event of a whole answer.
     Done(Usage),
 }
@@ -145,7 +145,7 @@ impl Answer {
             Event::Delta { choice, delta } => self.choice(choice).add(delta),
             Event::Finish { choice, reason } => self.choice(choice).finish = Some(reason),
             Event::Vector { choice, values } => self.choice(choice).vector = values,
-            Event::Foreign(part) => self.foreign.push(part),
+            Event::Passthrough(part) => self.foreign.push(part),
             Event::Done(usage) => self.usage = usage,
         }
     }

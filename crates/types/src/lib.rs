@@ -10,26 +10,28 @@ pub mod model;
 mod money;
 mod off_peak;
 mod pool;
+mod prefixes;
 pub mod protocol;
 mod provider;
 mod request;
 mod settings;
-mod vitals;
+mod stats;
 mod workload;
 
-pub use conversation::{Conversation, Message, Role, Thought, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
+pub use conversation::{Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
 pub use device::{CardReading, Device};
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
 pub use off_peak::{OffPeak, Window};
 pub use pool::{Hardware, Pool, Tier, WhenIdle};
+pub use prefixes::{PrefixHashes, RecentPrefixes};
 pub use provider::{Ec2, Pods, Programs, Provider};
 pub use request::{Cut, Format, Input, Prompt, Request, Sampling, Texts};
 pub use settings::{
     BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span,
 };
-pub use vitals::{Activity, Limit, Vitals};
+pub use stats::{Activity, Limit, WorkerStats};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.

@@ -53,7 +53,7 @@ pub struct DeviceTime {
     /// Writing answers.
     pub output: Duration,
     /// The prompt tokens that were read in that time.
-    pub tokens_read: usize,
+    pub prefill_tokens: usize,
 }
 
 impl DeviceTime {
@@ -66,7 +66,7 @@ impl AddAssign for DeviceTime {
     fn add_assign(&mut self, other: Self) {
         self.input += other.input;
         self.output += other.output;
-        self.tokens_read += other.tokens_read;
+        self.prefill_tokens += other.prefill_tokens;
     }
 }
 

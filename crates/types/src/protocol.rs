@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::Speed;
 use crate::{
     BatchLimits, CardReading, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision, Priority, Sampling,
-    Source, TokenId, Vitals,
+    Source, TokenId, WorkerStats,
 };
 
 /// Raise it with any change to a type in this file, or to one that they hold.
@@ -46,13 +46,13 @@ pub enum Command {
     /// Sequences that join the queue together.
     Start(Vec<Sequence>),
     /// Comes before the first sequence with a grammar. It is forgotten when its model is no longer held.
-    Spell { model: String, spellings: Arc<Spellings> },
+    SetVocabulary { model: String, token_bytes: Arc<TokenBytes> },
     /// Ends a sequence before the next step. One that has already ended is ignored.
     Cancel(SequenceId),
     /// Every model that the worker is to have. It unloads the others first, and answers for each of these.
-    Hold(Vec<Replica>),
+    SetReplicas(Vec<Replica>),
     /// The machine is no longer wanted.
-    Dismiss,
+    Shutdown,
 }
 
 /// From a worker.
@@ -67,11 +67,11 @@ pub enum Message {
         model: String,
         problem: String,
     },
-    Vitals(Vitals),
+    Stats(WorkerStats),
     /// Sent every second by a worker that has NVIDIA cards.
-    Cards(Vec<CardReading>),
+    Gpus(Vec<CardReading>),
     /// The cloud is taking the machine back soon. It works on until it is dismissed, or must leave.
-    Warned,
+    PreemptionNotice,
     /// The machine is about to go, and gives up all its sequences.
     Leaving,
 }
@@ -169,7 +169,7 @@ impl Sequence {
 
 /// What a grammar needs to know of a vocabulary.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Spellings {
+pub struct TokenBytes {
     /// What each token adds to an answer's text. One that adds nothing is never allowed.
     pub tokens: Vec<Arc<[u8]>>,
     /// At least one, and all among `tokens`.

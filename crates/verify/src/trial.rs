@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use aloft_text::{ModelText, Transcriber};
+use aloft_engine::Engine;
+use aloft_text::{Detokenizer, ModelText};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, Conversation, Cut, Format, TokenId};
-use aloft_worker::Engine;
 
 use crate::agreement::{Agreement, Trace};
 use crate::cases::Case;
@@ -176,8 +176,8 @@ impl<'a> Subject<'a> {
     }
 
     fn spell(&self, tokens: &[TokenId]) -> String {
-        let mut transcriber = Transcriber::fresh(self.text.vocabulary(), Vec::new());
-        tokens.iter().map(|&token| transcriber.push(token, None).text).collect::<String>() + &transcriber.finish().text
+        let mut detokenizer = Detokenizer::fresh(self.text.vocabulary(), Vec::new());
+        tokens.iter().map(|&token| detokenizer.push(token, None).text).collect::<String>() + &detokenizer.finish().text
     }
 }
 

@@ -32,7 +32,7 @@ impl Blocks {
                 self.0.blocks.resize(before.max(1), Delta::default());
                 (before == 0).then_some(Step::Open(0)).into_iter().chain([Step::Close(before.max(1) - 1)]).collect()
             }
-            Event::Vector { .. } | Event::Foreign(_) | Event::Done(_) => Vec::new(),
+            Event::Vector { .. } | Event::Passthrough(_) | Event::Done(_) => Vec::new(),
         }
     }
 }

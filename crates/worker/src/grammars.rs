@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use aloft_grammar::{Compiler, Constraint, STACK_BYTES};
-use aloft_types::protocol::{Replica, Sequence, SequenceId, Spellings};
+use aloft_types::protocol::{Replica, Sequence, SequenceId, TokenBytes};
 
 use crate::Input;
 
@@ -22,7 +22,7 @@ pub struct Grammars {
 }
 
 enum Order {
-    Learn(String, Arc<Spellings>),
+    Learn(String, Arc<TokenBytes>),
     Keep(Vec<String>),
     Compile(u64, Vec<Sequence>),
 }
@@ -34,8 +34,8 @@ impl Grammars {
         Ok(Self { orders, awaited: HashSet::new(), epoch: 0 })
     }
 
-    pub fn learn(&self, model: String, spellings: Arc<Spellings>) {
-        let _ = self.orders.send(Order::Learn(model, spellings));
+    pub fn learn(&self, model: String, token_bytes: Arc<TokenBytes>) {
+        let _ = self.orders.send(Order::Learn(model, token_bytes));
     }
 
     pub fn keep(&self, replicas: &[Replica]) {
@@ -69,7 +69,9 @@ fn run(inbox: &Receiver<Order>, inputs: &Sender<Input>) {
     let mut compilers: HashMap<String, Result<Compiler, String>> = HashMap::new();
     for order in inbox {
         match order {
-            Order::Learn(model, spellings) => _ = compilers.entry(model).or_insert_with(|| Compiler::new(&spellings)),
+            Order::Learn(model, token_bytes) => {
+                _ = compilers.entry(model).or_insert_with(|| Compiler::new(&token_bytes))
+            }
             Order::Keep(models) => compilers.retain(|model, _| models.contains(model)),
             Order::Compile(epoch, sequences) => {
                 let compile = |sequence: Sequence| {

@@ -3,16 +3,12 @@
 //! Each device has a worker, and all of that worker's models take turns on one thread. The device does one step
 //! at a time, so no moment of its time is charged twice.
 
-mod crew;
-mod engine;
-mod generation;
+mod device_router;
 mod grammars;
-mod harvest;
 mod interruption;
+mod model_manager;
 pub mod remote;
-mod roster;
-mod shelf;
-mod speed;
+mod worker;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -26,47 +22,45 @@ use aloft_types::Priority;
 use aloft_types::model::Model;
 use aloft_types::protocol::{Command, Ending, Message, Replica, Report, Sequence, Update};
 
-pub use crew::{Crew, Gauge};
-pub use engine::Engine;
-pub use speed::measure_speed;
+pub use worker::{GpuMonitor, Worker};
 
 use grammars::{Compiled, Grammars};
-use shelf::Shelf;
+use model_manager::ModelManager;
 
-const VITALS_INTERVAL: Duration = Duration::from_secs(1);
+const STATS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
 pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send + Sync>;
 
 /// Where a worker's messages go. It must not block.
-pub type Outlet = Box<dyn FnMut(Message) + Send>;
+pub type MessageSink = Box<dyn FnMut(Message) + Send>;
 
 /// The handle on a worker's thread. Dropping it stops the worker.
-struct Worker {
+struct DeviceWorker {
     inputs: Sender<Input>,
     thread: JoinHandle<()>,
-    pulse: Arc<Pulse>,
+    progress: Arc<Progress>,
 }
 
 enum Input {
     Command(Command),
-    Connect(Outlet),
+    Connect(MessageSink),
     Loaded(Replica, Result<Box<dyn Model>, String>),
     Compiled(u64, Vec<Compiled>),
     Stop,
 }
 
-impl Worker {
+impl DeviceWorker {
     fn spawn(loader: Loader) -> std::io::Result<Self> {
-        let ((inputs, inbox), pulse) = (mpsc::channel(), Arc::<Pulse>::default());
-        let (shelf, grammars) = (Shelf::new(loader, inputs.clone()), Grammars::spawn(inputs.clone())?);
-        let steps = Steps { shelf, grammars, outlet: Box::new(drop), pulse: Arc::clone(&pulse) };
+        let ((inputs, inbox), progress) = (mpsc::channel(), Arc::<Progress>::default());
+        let (models, grammars) = (ModelManager::new(loader, inputs.clone()), Grammars::spawn(inputs.clone())?);
+        let steps = Steps { models, grammars, sink: Box::new(drop), progress: Arc::clone(&progress) };
         let thread = thread::Builder::new().name("worker".into()).spawn(move || steps.run(&inbox))?;
-        Ok(Self { inputs, thread, pulse })
+        Ok(Self { inputs, thread, progress })
     }
 
-    fn connect(&self, outlet: Outlet) {
-        let _ = self.inputs.send(Input::Connect(outlet));
+    fn connect(&self, sink: MessageSink) {
+        let _ = self.inputs.send(Input::Connect(sink));
     }
 
     fn obey(&self, command: Command) {
@@ -79,11 +73,11 @@ impl Worker {
 
     /// How many calls in a row, this one included, have found the worker in the same layer of one step.
     fn stalled_checks(&self) -> u32 {
-        self.pulse.0.fetch_update(Relaxed, Relaxed, |count| (count > 0).then_some(count + 1)).unwrap_or(0)
+        self.progress.0.fetch_update(Relaxed, Relaxed, |count| (count > 0).then_some(count + 1)).unwrap_or(0)
     }
 }
 
-impl Drop for Worker {
+impl Drop for DeviceWorker {
     fn drop(&mut self) {
         let _ = self.inputs.send(Input::Stop);
     }
@@ -91,13 +85,13 @@ impl Drop for Worker {
 
 /// 0 between steps. A step sets it to 1 at every layer, and whoever watches counts it up.
 #[derive(Default)]
-struct Pulse(AtomicU32);
+struct Progress(AtomicU32);
 
 struct Steps {
-    shelf: Shelf,
+    models: ModelManager,
     grammars: Grammars,
-    outlet: Outlet,
-    pulse: Arc<Pulse>,
+    sink: MessageSink,
+    progress: Arc<Progress>,
 }
 
 impl Steps {
@@ -108,36 +102,36 @@ impl Steps {
         let mut untold_since: Option<Instant> = None;
         loop {
             let is_due = |since: &mut Instant| {
-                since.elapsed() >= VITALS_INTERVAL || self.shelf.engines().all(|engine| engine.urgency().is_none())
+                since.elapsed() >= STATS_INTERVAL || self.models.engines().all(|engine| engine.urgency().is_none())
             };
             if untold_since.take_if(is_due).is_some() {
-                (self.outlet)(Message::Vitals(self.shelf.take_vitals()));
+                (self.sink)(Message::Stats(self.models.take_stats()));
             }
             let input = early.pop_front().or_else(|| inbox.try_recv().ok());
             if input.as_ref().is_some_and(needs_the_device) {
-                self.shelf.finish_launched(&mut self.outlet);
+                self.models.finish_launched(&mut self.sink);
             }
             match input {
                 Some(Input::Stop) => return,
                 Some(Input::Command(command)) => self.obey(command),
-                Some(Input::Loaded(replica, outcome)) => self.shelf.receive(replica, outcome, &mut self.outlet),
+                Some(Input::Loaded(replica, outcome)) => self.models.receive(replica, outcome, &mut self.sink),
                 Some(Input::Compiled(epoch, compiled)) => self.start_compiled(epoch, compiled),
-                Some(Input::Connect(outlet)) => {
+                Some(Input::Connect(sink)) => {
                     self.grammars.cancel_all();
-                    self.shelf.engines().for_each(|engine| engine.end_all(&mut Report::new()));
-                    self.outlet = outlet;
+                    self.models.engines().for_each(|engine| engine.end_all(&mut Report::new()));
+                    self.sink = sink;
                 }
-                None => match self.shelf.next_turn() {
+                None => match self.models.next_turn() {
                     None => early.extend(inbox.recv()),
                     Some(engine) => {
                         untold_since.get_or_insert_with(Instant::now);
-                        self.pulse.0.store(1, Relaxed);
-                        engine.step(&mut |report| send(&mut self.outlet, report), &mut |priority| {
-                            self.pulse.0.store(1, Relaxed);
+                        self.progress.0.store(1, Relaxed);
+                        engine.step(&mut |report| send(&mut self.sink, report), &mut |priority| {
+                            self.progress.0.store(1, Relaxed);
                             early.extend(inbox.try_iter());
                             early.iter().any(|input| outranks(input, priority))
                         });
-                        self.pulse.0.store(0, Relaxed);
+                        self.progress.0.store(0, Relaxed);
                         if engine.is_lost() {
                             return;
                         }
@@ -157,18 +151,18 @@ impl Steps {
                     self.grammars.compile(bound);
                 }
             }
-            Command::Spell { model, spellings } => self.grammars.learn(model, spellings),
+            Command::SetVocabulary { model, token_bytes } => self.grammars.learn(model, token_bytes),
             Command::Cancel(id) if self.grammars.cancel(id) => report.push((id, Update::Ended(Ending::Cancelled))),
             Command::Cancel(id) => {
-                self.shelf.engines().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report))
+                self.models.engines().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report))
             }
-            Command::Hold(replicas) => {
+            Command::SetReplicas(replicas) => {
                 self.grammars.keep(&replicas);
-                self.shelf.hold(replicas, &mut self.outlet);
+                self.models.hold(replicas, &mut self.sink);
             }
-            Command::Dismiss => self.obey(Command::Hold(Vec::new())),
+            Command::Shutdown => self.obey(Command::SetReplicas(Vec::new())),
         }
-        send(&mut self.outlet, report);
+        send(&mut self.sink, report);
     }
 
     fn start_compiled(&mut self, epoch: u64, compiled: Vec<Compiled>) {
@@ -179,11 +173,11 @@ impl Steps {
                 Err(problem) => report.push((sequence.id, Update::Ended(Ending::Unenforceable(problem)))),
             }
         }
-        send(&mut self.outlet, report);
+        send(&mut self.sink, report);
     }
 
     fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
-        if let Some(engine) = self.shelf.engine(&sequence.model) {
+        if let Some(engine) = self.models.engine(&sequence.model) {
             engine.start(sequence, constraint, report);
         } else {
             let ending = Ending::Failed(format!("the model `{}` is not loaded", sequence.model));
@@ -192,15 +186,15 @@ impl Steps {
     }
 }
 
-fn send(outlet: &mut Outlet, report: Report) {
+fn send(sink: &mut MessageSink, report: Report) {
     if !report.is_empty() {
-        outlet(Message::Report(report));
+        sink(Message::Report(report));
     }
 }
 
 /// A step that has been launched must end first, or it would be billed for the time that this input takes.
 fn needs_the_device(input: &Input) -> bool {
-    matches!(input, Input::Loaded(..) | Input::Command(Command::Hold(_) | Command::Dismiss))
+    matches!(input, Input::Loaded(..) | Input::Command(Command::SetReplicas(_) | Command::Shutdown))
 }
 
 fn outranks(input: &Input, priority: Priority) -> bool {

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::{Crew, interruption};
+use crate::{Worker, interruption};
 
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
 /// For the gateway to hear that the worker is leaving. It finds out anyway when the connection closes.
@@ -24,7 +24,7 @@ const STALLED_BEATS: u32 = 120;
 /// Of the two minutes that a notice gives. The rest is in hand for the poll, and for a notice that came late.
 const NOTICE_PERIOD: Duration = Duration::from_secs(100);
 
-pub struct Terms {
+pub struct JoinConfig {
     /// Of an active gateway and its standbys. They are tried in turn.
     pub gateways: Vec<String>,
     pub token: String,
@@ -40,7 +40,7 @@ pub struct Terms {
 
 /// Why a worker stopped.
 #[derive(Debug, PartialEq)]
-pub enum Parting {
+pub enum ExitReason {
     Notice,
     Dismissed,
     Expired,
@@ -48,12 +48,12 @@ pub enum Parting {
 }
 
 /// Makes the worker, at the first join, for the hardware that its pool gives it.
-type Start<'a> = &'a dyn Fn(Hardware) -> Result<(Hello, Crew), String>;
+type Start<'a> = &'a dyn Fn(Hardware) -> Result<(Hello, Worker), String>;
 
-struct Employment<'a> {
-    terms: &'a Terms,
+struct Connection<'a> {
+    config: &'a JoinConfig,
     start: Start<'a>,
-    worker: Option<(Hello, Crew)>,
+    worker: Option<(Hello, Worker)>,
     orphan_timeout: Option<Duration>,
     /// When the gateway was last there.
     seen_at: Instant,
@@ -61,83 +61,86 @@ struct Employment<'a> {
 }
 
 /// Works until `notice` completes, or there is another reason to stop.
-pub async fn work(terms: &Terms, start: Start<'_>, notice: impl Future<Output = ()>) -> Parting {
-    let expiry = terms.max_lifetime.map(|lifetime| Instant::now() + lifetime);
+pub async fn work(config: &JoinConfig, start: Start<'_>, notice: impl Future<Output = ()>) -> ExitReason {
+    let expiry = config.max_lifetime.map(|lifetime| Instant::now() + lifetime);
     let (warning, is_warned) = watch::channel(false);
     let interruption = async {
-        let Some(url) = &terms.metadata_url else { return pending().await };
+        let Some(url) = &config.metadata_url else { return pending().await };
         interruption::notice(url).await;
         tracing::warn!("the cloud is taking this machine back");
         warning.send_replace(true);
         sleep(NOTICE_PERIOD).await;
     };
     let mut stop = pin!(async {
-        tokio::select! { () = notice => Parting::Notice, () = interruption => Parting::Notice, () = until(expiry) => Parting::Expired }
+        tokio::select! { () = notice => ExitReason::Notice, () = interruption => ExitReason::Notice, () = until(expiry) => ExitReason::Expired }
     });
-    let (orphan_timeout, seen_at) = (terms.orphan_timeout, Instant::now());
-    let mut employment = Employment { terms, start, worker: None, orphan_timeout, seen_at, is_warned };
-    let (mut pause, mut last_problems, mut turn) = (RETRY_PAUSES[0], vec![String::new(); terms.gateways.len()], 0);
+    let (orphan_timeout, seen_at) = (config.orphan_timeout, Instant::now());
+    let mut connection = Connection { config, start, worker: None, orphan_timeout, seen_at, is_warned };
+    let (mut pause, mut last_problems, mut turn) = (RETRY_PAUSES[0], vec![String::new(); config.gateways.len()], 0);
     loop {
-        let (before, gateway) = (employment.seen_at, &terms.gateways[turn]);
-        let problem = match employment.connect(gateway, stop.as_mut()).await {
-            Ok(parting) => return parting,
+        let (before, gateway) = (connection.seen_at, &config.gateways[turn]);
+        let problem = match connection.connect(gateway, stop.as_mut()).await {
+            Ok(reason) => return reason,
             Err(problem) => problem,
         };
-        if problem != last_problems[turn] || employment.seen_at != before {
+        if problem != last_problems[turn] || connection.seen_at != before {
             tracing::warn!(gateway, problem, "no gateway; trying again");
         }
-        pause = if employment.seen_at == before { (pause * 2).min(RETRY_PAUSES[1]) } else { RETRY_PAUSES[0] };
-        if let Some(limit) = employment.orphan_timeout.filter(|&limit| employment.seen_at.elapsed() >= limit) {
-            return Parting::Failed(format!("there has been no gateway at {gateway} for {}: {problem}", Span(limit)));
+        pause = if connection.seen_at == before { (pause * 2).min(RETRY_PAUSES[1]) } else { RETRY_PAUSES[0] };
+        if let Some(limit) = connection.orphan_timeout.filter(|&limit| connection.seen_at.elapsed() >= limit) {
+            return ExitReason::Failed(format!(
+                "there has been no gateway at {gateway} for {}: {problem}",
+                Span(limit)
+            ));
         }
         last_problems[turn] = problem;
-        turn = (turn + 1) % terms.gateways.len();
+        turn = (turn + 1) % config.gateways.len();
         // The jitter keeps a fleet from dialling a restarted gateway all at once.
-        if let Ok(parting) =
-            timeout(pause.mul_f64((0.5 + fastrand::f64() / 2.0) / terms.gateways.len() as f64), stop.as_mut()).await
+        if let Ok(reason) =
+            timeout(pause.mul_f64((0.5 + fastrand::f64() / 2.0) / config.gateways.len() as f64), stop.as_mut()).await
         {
-            return parting;
+            return reason;
         }
     }
 }
 
-impl Employment<'_> {
+impl Connection<'_> {
     /// One connection. An error is a reason to try another.
     async fn connect(
         &mut self,
         gateway: &str,
-        mut stop: Pin<&mut impl Future<Output = Parting>>,
-    ) -> Result<Parting, String> {
-        let Terms { token, introduction, health_file, .. } = self.terms;
+        mut stop: Pin<&mut impl Future<Output = ExitReason>>,
+    ) -> Result<ExitReason, String> {
+        let JoinConfig { token, introduction, health_file, .. } = self.config;
         let greeting = async {
             let mut socket = dial(gateway, token, introduction).await?;
             let welcome: Welcome = socket.receive().await.map_err(|error| DialError::Unavailable(error.to_string()))?;
             Ok((socket, welcome))
         };
         let (mut socket, welcome) = tokio::select! {
-            parting = stop.as_mut() => return Ok(parting),
+            reason = stop.as_mut() => return Ok(reason),
             greeting = greeting => match greeting {
                 Ok(greeting) => greeting,
-                Err(DialError::Refused(reason)) => return Ok(Parting::Failed(format!("cannot join {gateway}: {reason}"))),
+                Err(DialError::Refused(reason)) => return Ok(ExitReason::Failed(format!("cannot join {gateway}: {reason}"))),
                 Err(DialError::Unavailable(problem)) => return Err(problem),
             },
         };
-        self.orphan_timeout = self.terms.orphan_timeout.or(welcome.orphan_timeout);
+        self.orphan_timeout = self.config.orphan_timeout.or(welcome.orphan_timeout);
         let (hello, worker) = match &mut self.worker {
             Some(started) => started,
             unstarted => match (self.start)(welcome.hardware) {
                 Ok(started) => unstarted.insert(started),
-                Err(problem) => return Ok(Parting::Failed(problem)),
+                Err(problem) => return Ok(ExitReason::Failed(problem)),
             },
         };
         socket.send(hello).await.map_err(|error| error.to_string())?;
         tracing::info!(id = welcome.id, gateway, "joined");
 
-        let (outlet, outgoing) = unbounded_channel();
-        let farewell = outlet.clone();
-        worker.connect(Box::new(move |message| _ = outlet.send(message)));
+        let (sink, outgoing) = unbounded_channel();
+        let farewell = sink.clone();
+        worker.connect(Box::new(move |message| _ = sink.send(message)));
         let mut link = pin!(socket.pump(outgoing, |command| match command {
-            Command::Dismiss => false,
+            Command::Shutdown => false,
             command => {
                 worker.obey(command);
                 true
@@ -145,18 +148,18 @@ impl Employment<'_> {
         }));
         let pass_on_warning = async {
             if self.is_warned.wait_for(|&is_warned| is_warned).await.is_ok() {
-                let _ = farewell.send(Message::Warned);
+                let _ = farewell.send(Message::PreemptionNotice);
             }
             pending().await
         };
         let outcome = tokio::select! {
             never = pass_on_warning => never,
-            ending = &mut link => ending.map(|()| Parting::Dismissed).map_err(|error| error.to_string()),
-            problem = breakdown(worker, health_file.as_ref()) => Ok(Parting::Failed(problem)),
-            parting = stop => {
+            ending = &mut link => ending.map(|()| ExitReason::Dismissed).map_err(|error| error.to_string()),
+            problem = breakdown(worker, health_file.as_ref()) => Ok(ExitReason::Failed(problem)),
+            reason = stop => {
                 let _ = farewell.send(Message::Leaving);
                 let _ = timeout(FAREWELL_LIMIT, link).await;
-                Ok(parting)
+                Ok(reason)
             }
         };
         worker.connect(Box::new(drop));
@@ -165,7 +168,7 @@ impl Employment<'_> {
     }
 }
 
-async fn breakdown(worker: &Crew, health_file: Option<&PathBuf>) -> String {
+async fn breakdown(worker: &Worker, health_file: Option<&PathBuf>) -> String {
     loop {
         // A failure shows as ill health.
         let _ = health_file.map(File::create);

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use aloft_checkpoint::{Allotment, Checkpoint, Demand, allot};
+use aloft_engine::Engine;
 use aloft_models::Compute;
 use aloft_types::model::{Chunk, PAGE_TOKENS, PageId};
 use aloft_types::protocol::{Ending, Report, Sequence, Update};
 use aloft_types::{BatchSettings, KvPrecision, Named, Precision, TokenId};
-use aloft_worker::Engine;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -187,7 +187,7 @@ fn finish(engine: &mut Engine, sequences: impl Iterator<Item = Sequence>) -> Res
         let started = Instant::now();
         engine.step(&mut |more| report.extend(more), &mut |_| false);
         let (time, activity) = (started.elapsed(), engine.take_activity());
-        steps.push((time, if activity.reading.is_zero() { activity.sequences as usize } else { 0 }));
+        steps.push((time, if activity.prefill.is_zero() { activity.sequences as usize } else { 0 }));
     }
     for (_, update) in report {
         if let Update::Ended(Ending::Failed(problem)) = update {

@@ -237,7 +237,7 @@ impl Bench {
             batch: *batch,
             is_on_gpu: false,
         };
-        Ok(allot(&[demand], self.memory_bytes).map_err(|misfit| anyhow!("this machine: {}", misfit.problem))?[0])
+        Ok(allot(&[demand], self.memory_bytes).map_err(|error| anyhow!("this machine: {}", error.problem))?[0])
     }
 
     fn load(

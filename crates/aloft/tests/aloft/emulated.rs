@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint, Hub, Manifest};
 use aloft_emulator::{Emulator, sanitized};
-use aloft_fleet::{Site, Sizing};
-use aloft_gateway::{Described, Edition, Gateway, Notifier, Server, Setup};
+use aloft_fleet::{DeploymentInfo, Sizing};
+use aloft_gateway::{Gateway, ModelInfo, Notifier, ResolvedRegistry, Server, Setup};
 use aloft_kernels::{Cpu, Tier};
 use aloft_ledger::Ledger;
 use aloft_models::load_on_gpu;
@@ -17,7 +17,7 @@ use aloft_testkit::{reference, tiny};
 use aloft_text::{ModelText, Overrides};
 use aloft_types::Kernels;
 use aloft_types::protocol::{Hello, Replica};
-use aloft_worker::{Crew, Loader};
+use aloft_worker::{Loader, Worker};
 use candle_core::DType;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -39,7 +39,7 @@ fn serve(settings: &str) -> Served {
     let manifest = Manifest::of(&registry.models[0].source, &Hub::from_env()).unwrap();
     let sizing = Sizing::new(&registry, vec![manifest.architecture.clone()]).unwrap();
     let text = ModelText::new(&manifest.text_origin, &manifest.text, Overrides::default()).unwrap();
-    let edition = Edition { registry: registry.clone(), sizing, models: vec![Described { text, manifest }] };
+    let resolved = ResolvedRegistry { registry: registry.clone(), sizing, models: vec![ModelInfo { text, manifest }] };
 
     let emulator = Emulator::new(DType::BF16);
     let (gpu, cpu) = (emulator.gpu(), Arc::new(Cpu::new(Tier::available()[0], 1).unwrap()));
@@ -58,14 +58,14 @@ fn serve(settings: &str) -> Served {
         kernels: Kernels::Cuda,
         arithmetic: 1,
     };
-    let worker = Arc::new(Crew::spawn(vec![loader], None).unwrap());
+    let worker = Arc::new(Worker::spawn(vec![loader], None).unwrap());
 
     let (runtime, data_dir) = (Runtime::new().unwrap(), TempDir::new().unwrap());
     let client = runtime.block_on(async {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (client, notifier) =
             (Client::new(listener.local_addr().unwrap()), Notifier::webhook(Webhook::start().url).unwrap());
-        let setup = Setup { admin_key: "admin".into(), metrics_key: None, notifier, tenure: Default::default() };
+        let setup = Setup { admin_key: "admin".into(), metrics_key: None, notifier, leadership: Default::default() };
         let gateway = Gateway::start(&registry, Ledger::open(data_dir.path()).await.unwrap(), setup).await.unwrap();
         let server = Server::new(&registry.server).unwrap();
         server.activate(&gateway);
@@ -73,15 +73,15 @@ fn serve(settings: &str) -> Served {
 
         let (deployment, secret, data_dir) = ("test".into(), "secret".into(), data_dir.path().into());
         let urls = vec![format!("http://{}", client.address)];
-        let site = Site {
+        let site = DeploymentInfo {
             deployment,
             join_urls: urls.clone(),
             local_urls: urls,
-            tenure: Default::default(),
+            leadership: Default::default(),
             secret,
             data_dir,
         };
-        let (catalog, obedient) = (gateway.prepare(edition, site).await.unwrap(), Arc::clone(&worker));
+        let (catalog, obedient) = (gateway.prepare(resolved, site, |_, _| None).await.unwrap(), Arc::clone(&worker));
         let session = catalog.embed(hello, move |command| obedient.obey(command)).unwrap();
         worker.connect(Box::new(move |message| session.deliver(message)));
         gateway.publish(catalog);

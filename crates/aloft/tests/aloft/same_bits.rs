@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
+use aloft_engine::Engine;
 use aloft_models::Compute;
 use aloft_testkit::{reference, sequence};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, Priority, Sampling};
-use aloft_worker::Engine;
 
 fn engine(
     checkpoint: &Checkpoint,

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until};
 pub use server::{Reading, Server, Target};
 pub use sweep::{Limit, Settings, Sweep, sweep};
 
-use crate::{Objective, Outcome, Scenario, Summary, Tally};
+use crate::{LatencyRecorder, Objective, Outcome, Scenario, Summary};
 
 const MAX_IN_FLIGHT: usize = 10_000;
 /// Each one's reading is kept, for the plots.
@@ -93,8 +93,8 @@ impl Trial {
         let count = |is: fn(&&Reading) -> bool| readings.iter().filter(is).count();
         let (short_answers, lumpy_answers) = (count(|reading| reading.is_short), count(|reading| reading.is_lumpy));
         let outcomes: Vec<Outcome> = readings.into_iter().map(|reading| reading.outcome).collect();
-        let summary =
-            Tally::of(objective, &outcomes).summary(duration, |seconds| Some(hourly_usd? * seconds / 3_600.0));
+        let summary = LatencyRecorder::of(objective, &outcomes)
+            .summary(duration, |seconds| Some(hourly_usd? * seconds / 3_600.0));
         Self {
             meets_slo: summary.slo_attainment >= objective.attainment,
             generator_lag_ms: lag * 1e3,

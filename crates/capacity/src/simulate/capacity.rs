@@ -1,7 +1,7 @@
 //! What machines of one profile can do with some traffic, found by simulating it steady.
 
-use aloft_policy::Ticket;
-use aloft_policy::fleet::JobId;
+use aloft_policy::Permit;
+use aloft_policy::fleet::RequestId;
 
 use super::setting::{Pool, Setting};
 use super::worker::{Request, Worker};
@@ -18,7 +18,7 @@ const LEAST_TRIAL_SECONDS: f64 = 600.0;
 pub fn throughput(traffic: &Traffic, profile: &Profile, seed: u64) -> f64 {
     let (mut worker, mut now, mut answered) = (Worker::new(profile), 0.0, Vec::new());
     for shot in traffic.sizes(seed).take(SATURATING_REQUESTS) {
-        worker.add(now, Request::new(JobId::default(), Ticket::default(), shot));
+        worker.add(now, Request::new(RequestId::default(), Permit::default(), shot));
     }
     while let Some(stint) = worker.begin(now) {
         now = stint.end();

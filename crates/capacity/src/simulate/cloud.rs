@@ -10,7 +10,7 @@ use super::spot::Change;
 use super::worker::Worker;
 use super::world::{Event, World, shape};
 use super::{Bill, Run, Sample};
-use crate::Tally;
+use crate::LatencyRecorder;
 
 /// Clouds bill at least this much.
 const LEAST_BILLED: f64 = 60.0;
@@ -97,7 +97,7 @@ impl<'a> Cloud<'a> {
         number
     }
 
-    pub fn account(&self, tally: &Tally, timeline: Vec<Sample>) -> Run {
+    pub fn account(&self, tally: &LatencyRecorder, timeline: Vec<Sample>) -> Run {
         let (setting, end) = (self.setting, self.start + self.setting.duration);
         let mut bills = vec![Bill::default(); setting.pools.len()];
         for Machine { pool, answered, started, ended, .. } in &self.machines {

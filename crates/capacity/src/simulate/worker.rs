@@ -6,16 +6,16 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use aloft_policy::Ticket;
-use aloft_policy::fleet::JobId;
-use aloft_scheduler::Pace;
+use aloft_policy::Permit;
+use aloft_policy::fleet::RequestId;
+use aloft_scheduler::PrefillBudget;
 
 use crate::Profile;
 use crate::traffic::{Prefix, Shot};
 
 pub struct Request {
-    pub job: JobId,
-    pub ticket: Ticket,
+    pub job: RequestId,
+    pub permit: Permit,
     pub shot: Shot,
     pub first_token_at: Option<f64>,
     pub cached_tokens: usize,
@@ -40,7 +40,7 @@ pub struct Stint {
 
 pub struct Worker<'a> {
     profile: &'a Profile,
-    pace: Pace,
+    pace: PrefillBudget,
     waiting: VecDeque<Request>,
     reading: Vec<Request>,
     /// The next to end is last.
@@ -49,17 +49,17 @@ pub struct Worker<'a> {
     /// Those of all the answers being written.
     positions: usize,
     kv_held: usize,
-    /// For each block of a prefix, `tokens_read` when it was last used.
+    /// For each block of a prefix, `prefill_tokens` when it was last used.
     blocks: HashMap<u64, usize>,
-    tokens_read: usize,
+    prefill_tokens: usize,
     pub stint: Option<Stint>,
 }
 
 impl Request {
-    pub fn new(job: JobId, ticket: Ticket, shot: Shot) -> Self {
+    pub fn new(job: RequestId, permit: Permit, shot: Shot) -> Self {
         Self {
             job,
-            ticket,
+            permit,
             shot,
             first_token_at: None,
             cached_tokens: 0,
@@ -98,7 +98,7 @@ impl<'a> Worker<'a> {
             positions: 0,
             kv_held: 0,
             blocks,
-            tokens_read: 0,
+            prefill_tokens: 0,
             stint: None,
         }
     }
@@ -112,7 +112,7 @@ impl<'a> Worker<'a> {
         std::mem::replace(&mut stint.steps, sooner) > sooner
     }
 
-    pub fn take(&mut self, job: JobId) -> Option<Request> {
+    pub fn take(&mut self, job: RequestId) -> Option<Request> {
         let is_it = |request: &Request| request.job == job;
         if let Some(index) = self.waiting.iter().position(is_it) {
             return self.waiting.remove(index);
@@ -156,7 +156,7 @@ impl<'a> Worker<'a> {
         self.positions += self.writing.len() * stint.steps as usize;
         for request in self.reading.iter_mut().filter(|request| request.chunk > 0) {
             request.computed += request.chunk;
-            self.tokens_read += request.chunk;
+            self.prefill_tokens += request.chunk;
             let tokens = std::mem::take(&mut request.chunk);
             read(request, tokens);
         }
@@ -193,13 +193,13 @@ impl<'a> Worker<'a> {
 
     /// The tokens of a prefix that are cached. A block stays until a cache's worth of others has been read.
     fn reuse(&mut self, prefix: &Prefix) -> usize {
-        let oldest = self.tokens_read.saturating_sub(self.profile.kv_tokens());
+        let oldest = self.prefill_tokens.saturating_sub(self.profile.kv_tokens());
         let cached =
             prefix.blocks.iter().take_while(|block| self.blocks.get(block).is_some_and(|&used| used >= oldest)).count();
         if self.blocks.len() == self.blocks.capacity() {
             self.blocks.retain(|_, used| *used >= oldest);
         }
-        self.blocks.extend(prefix.blocks.iter().map(|&block| (block, self.tokens_read)));
+        self.blocks.extend(prefix.blocks.iter().map(|&block| (block, self.prefill_tokens)));
         cached * prefix.block_tokens
     }
 }

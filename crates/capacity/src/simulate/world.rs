@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::time::Duration;
 
-use aloft_policy::fleet::{Action, Ask, Fleet, JobId, Prefixes, Room, Service, Shape};
+use aloft_policy::fleet::{Action, Fleet, MachineCapacity, PrefixHashes, RequestId, Room, RouteRequest, Service};
 use aloft_policy::{Queue, Size};
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{DeviceTime, ErrorKind, HourlyRate, Provider, Replication, Tier, Usage, Workload};
@@ -16,7 +16,7 @@ use super::threshold::Threshold;
 use super::worker::Request;
 use super::{Run, Sample};
 use crate::traffic::{Prefix, Shot};
-use crate::{Outcome, Tally};
+use crate::{LatencyRecorder, Outcome};
 
 /// The gateway thinks four times a second. A long run thinks less often, which can only do the policy harm.
 const TICK_SECONDS: [f64; 2] = [0.25, 2.0];
@@ -60,10 +60,10 @@ pub struct World<'a> {
     /// The replicas that the queue allows for, as of the latest tick.
     coverage: (usize, Option<aloft_types::model::Speed>),
     longest_request: usize,
-    hosts: HashMap<JobId, usize>,
+    hosts: HashMap<RequestId, usize>,
     homeless: Vec<Request>,
     answered: Vec<Request>,
-    tally: Tally,
+    tally: LatencyRecorder,
     samples: Vec<Sample>,
     /// When counting begins.
     pub start: f64,
@@ -92,7 +92,7 @@ impl<'a> World<'a> {
             hosts: HashMap::new(),
             homeless: Vec::new(),
             answered: Vec::new(),
-            tally: Tally::new(setting.objective),
+            tally: LatencyRecorder::new(setting.objective),
             samples: Vec::new(),
             setting,
             scaler,
@@ -171,9 +171,9 @@ impl<'a> World<'a> {
                 match action {
                     Action::Launch(id) => self.launch(id),
                     Action::End(id) => self.terminate(id),
-                    Action::Hold(id, models) => self.hold(id, models),
-                    Action::Recall(job) => self.recall(*job),
-                    Action::Tell(_) => {}
+                    Action::SetReplicas(id, models) => self.hold(id, models),
+                    Action::Migrate(job) => self.recall(*job),
+                    Action::Record(_) => {}
                 }
             }
         }
@@ -185,30 +185,30 @@ impl<'a> World<'a> {
         }
         let Shot { input_tokens, output_tokens, .. } = shot;
         self.queue.resize(self.coverage.0, self.coverage.1);
-        let ticket = match self.queue.enter(&self.workload, 1) {
-            Ok(ticket) => ticket,
+        let permit = match self.queue.enter(&self.workload, 1) {
+            Ok(permit) => permit,
             Err(error) => return self.fail(&shot, error.kind),
         };
         let weighed =
-            self.queue.weigh(ticket, Size { input_tokens, output_tokens, prompts: Vec::new() }, QUEUE_TIMEOUT);
+            self.queue.weigh(permit, Size { input_tokens, output_tokens, prompts: Vec::new() }, QUEUE_TIMEOUT);
         let too_long =
             (input_tokens + output_tokens > self.longest_request).then_some(ErrorKind::ContextLengthExceeded);
         if let Some(kind) = too_long.or(weighed.err().map(|error| error.kind)) {
-            self.queue.leave(ticket);
+            self.queue.leave(permit);
             return self.fail(&shot, kind);
         }
         let prefixes = shot.prefix.as_ref().map(|prefix| prefixes(prefix, input_tokens)).unwrap_or_default();
-        let ask = Ask {
+        let ask = RouteRequest {
             model: 0,
             priority: self.workload.priority,
-            is_chore: false,
+            is_batch_line: false,
             sequences: 1,
             input_tokens,
             output_tokens,
             prefixes,
         };
         let job = self.fleet.arrive(self.clock(), ask);
-        self.route(Request::new(job, ticket, shot));
+        self.route(Request::new(job, permit, shot));
     }
 
     fn route(&mut self, request: Request) {
@@ -217,7 +217,7 @@ impl<'a> World<'a> {
                 return self.homeless.push(request);
             }
             self.fleet.finish(request.job);
-            self.queue.leave(request.ticket);
+            self.queue.leave(request.permit);
             return self.fail(&request.shot, ErrorKind::NoWorker);
         };
         let machine = self.cloud.number(&id);
@@ -231,7 +231,7 @@ impl<'a> World<'a> {
         stint.into_iter().for_each(|stint| self.schedule(stint.end(), Event::StintEnds(machine)));
     }
 
-    fn recall(&mut self, job: JobId) {
+    fn recall(&mut self, job: RequestId) {
         let Some(machine) = self.hosts.remove(&job).map(|machine| &mut self.cloud.machines[machine]) else { return };
         let Some(request) = machine.worker.take(job) else { return };
         self.route(request);
@@ -243,14 +243,14 @@ impl<'a> World<'a> {
         let Some(stint) = machine.worker.stint.filter(|stint| stint.end() <= now && machine.is_up) else { return };
         let (fleet, queue, id) = (&mut self.fleet, &mut self.queue, &machine.id);
         let read = |request: &Request, tokens| {
-            queue.start(request.ticket);
+            queue.start(request.permit);
             fleet.advanced(clock, id, request.job, tokens, 0);
         };
         machine.worker.end(now, read, &mut self.answered);
         fleet.timed(id, 0, stint.steps, stint.tokens, Duration::from_secs_f64(stint.each));
 
         let profile = self.setting.pools[machine.pool].profile;
-        for Request { job, ticket, shot, first_token_at, cached_tokens, .. } in self.answered.drain(..) {
+        for Request { job, permit, shot, first_token_at, cached_tokens, .. } in self.answered.drain(..) {
             let Shot { due, input_tokens, output_tokens, .. } = shot;
             fleet.advanced(clock, id, job, 0, output_tokens);
             fleet.finish(job);
@@ -266,8 +266,8 @@ impl<'a> World<'a> {
                 stint.each / stint.tokens as f64 * output_tokens as f64,
             ];
             let [input, output] = seconds.map(Duration::from_secs_f64);
-            queue.learn(ticket, &usage, DeviceTime { input, output, tokens_read: input_tokens - cached_tokens });
-            queue.leave(ticket);
+            queue.learn(permit, &usage, DeviceTime { input, output, prefill_tokens: input_tokens - cached_tokens });
+            queue.leave(permit);
             if due >= self.start {
                 machine.answered += 1;
                 let [first_token, last_token] =
@@ -324,12 +324,12 @@ fn policy_pool(pool: &Pool<'_>, may_rent: bool) -> aloft_types::Pool {
     }
 }
 
-pub fn shape(pool: &Pool<'_>) -> Shape {
+pub fn shape(pool: &Pool<'_>) -> MachineCapacity {
     let room = Room { bytes: 1, kv_tokens: pool.profile.kv_tokens(), seats: pool.profile.batch_sequences };
-    Shape { devices: 1, memory_bytes: 1, rooms: vec![Some(room)] }
+    MachineCapacity { devices: 1, memory_bytes: 1, rooms: vec![Some(room)] }
 }
 
-fn prefixes(prefix: &Prefix, input_tokens: usize) -> Prefixes {
+fn prefixes(prefix: &Prefix, input_tokens: usize) -> PrefixHashes {
     let pages = (prefix.blocks.len() * prefix.block_tokens).min(input_tokens) / PAGE_TOKENS;
     let block_of = |page: usize| prefix.blocks[((page + 1) * PAGE_TOKENS - 1) / prefix.block_tokens];
     (0..pages).map(|page| block_of(page).rotate_left(24) ^ page as u64).collect()

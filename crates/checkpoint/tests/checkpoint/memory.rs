@@ -42,10 +42,10 @@ fn spare_memory_becomes_kv_cache_and_sets_the_default_context() {
 fn a_misfit_gives_the_numbers_and_settings_that_do_fit() {
     let architecture = architecture();
     let long = Demand { context: Some(131_072), ..demand(&architecture) };
-    let misfit = allot(&[long], 16 * GIB).unwrap_err();
-    assert!(misfit.problem.contains("16.0 GiB") && misfit.problem.contains("weights 7.9 GiB"), "{misfit}");
+    let error = allot(&[long], 16 * GIB).unwrap_err();
+    assert!(error.problem.contains("16.0 GiB") && error.problem.contains("weights 7.9 GiB"), "{error}");
     let number_after = |text: &str| -> u64 {
-        misfit
+        error
             .remedy
             .split_once(text)
             .unwrap()

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Accounts, Tenant, hash, new_secret};
+use super::{Accounts, WorkloadState, hash, new_secret};
 
 const KEY_PREFIX: &str = "sk-aloft-";
 const JOIN_TOKEN_PREFIX: &str = "aloft-join-";
@@ -147,20 +147,20 @@ impl Accounts {
             let message = format!(
                 "the revocation is not saved ({error}), so it lasts only while this gateway runs; repeat it until it succeeds"
             );
-            return Err(ApiError::passing(ErrorKind::LedgerUnavailable, message));
+            return Err(ApiError::retryable(ErrorKind::LedgerUnavailable, message));
         }
         Ok(revoked)
     }
 
     async fn override_budget(&self, NewOverride { workload, usd, by, reason }: NewOverride) -> Result<Value, ApiError> {
         let tenant = self.tenant(&workload)?;
-        let standing = tenant.standing().ok_or_else(|| {
+        let budget_state = tenant.budget_state().ok_or_else(|| {
             ApiError::invalid("workload", format!("the workload `{workload}` has no budget to add to"))
         })?;
         let amount =
-            NanoUsd::from_usd(usd.abs()).filter(|&amount| amount.0 > 0 && (usd > 0.0 || amount <= standing.extra));
+            NanoUsd::from_usd(usd.abs()).filter(|&amount| amount.0 > 0 && (usd > 0.0 || amount <= budget_state.extra));
         let amount = amount.ok_or_else(|| {
-            let (most, added) = (NanoUsd::MAX_USD, standing.extra);
+            let (most, added) = (NanoUsd::MAX_USD, budget_state.extra);
             ApiError::invalid(
                 "usd",
                 format!("`usd` must add up to ${most}, or take back some of the {added} added this period"),
@@ -178,21 +178,21 @@ impl Accounts {
         self.workload_json(&tenant).await
     }
 
-    async fn workload_json(&self, tenant: &Tenant) -> Result<Value, ApiError> {
+    async fn workload_json(&self, tenant: &WorkloadState) -> Result<Value, ApiError> {
         let workload = &tenant.workload;
         let overrides = self.ledger.overrides(&workload.name).await.map_err(ledger_failed)?;
         let grant = |grant: &Override| json!({ "granted_at": to_second(grant.granted_at), "usd": grant.nano_usd as f64 / 1e9, "by": grant.granted_by, "reason": grant.reason });
-        let budget = tenant.standing().map(|standing| {
+        let budget = tenant.budget_state().map(|budget_state| {
             json!({
-                "usd": standing.budget.limit.usd(),
-                "per": standing.budget.per.name(),
-                "action": standing.budget.action.name(),
-                "override_usd": standing.extra.usd(),
-                "limit_usd": standing.limit().usd(),
-                "spent_usd": standing.spent.usd(),
-                "spent_nano_usd": standing.spent.0,
-                "reserved_usd": standing.reserved.usd(),
-                "renews_at": to_second(standing.period.end),
+                "usd": budget_state.budget.limit.usd(),
+                "per": budget_state.budget.per.name(),
+                "action": budget_state.budget.action.name(),
+                "override_usd": budget_state.extra.usd(),
+                "limit_usd": budget_state.limit().usd(),
+                "spent_usd": budget_state.spent.usd(),
+                "spent_nano_usd": budget_state.spent.0,
+                "reserved_usd": budget_state.reserved.usd(),
+                "renews_at": to_second(budget_state.period.end),
             })
         });
         Ok(json!({
@@ -225,5 +225,5 @@ fn note(field: &str, text: Option<String>) -> Result<Option<String>, ApiError> {
 }
 
 fn ledger_failed(error: aloft_ledger::Error) -> ApiError {
-    ApiError::passing(ErrorKind::LedgerUnavailable, format!("the ledger failed: {error}"))
+    ApiError::retryable(ErrorKind::LedgerUnavailable, format!("the ledger failed: {error}"))
 }

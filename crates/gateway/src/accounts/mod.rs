@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_ledger::{Holder, Key, Ledger};
-use aloft_policy::Standing;
+use aloft_policy::BudgetState;
 use aloft_registry::Registry;
 use aloft_types::{ApiError, ErrorKind, Provider, Workload};
 use parking_lot::RwLock;
 
 pub use admin::{AdminCall, NewKey, NewOverride};
-pub use tenant::Tenant;
+pub use tenant::WorkloadState;
 
 use crate::Notifier;
 
@@ -24,7 +24,7 @@ const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Accounts {
     ledger: Ledger,
     notifier: Notifier,
-    tenants: RwLock<BTreeMap<Arc<str>, Arc<Tenant>>>,
+    tenants: RwLock<BTreeMap<Arc<str>, Arc<WorkloadState>>>,
     /// By hash. Revoked keys stay.
     keys: RwLock<HashMap<String, Key>>,
     /// Likewise. They are apart so that making one does not close the API.
@@ -36,7 +36,7 @@ pub struct Accounts {
 
 #[derive(Clone)]
 pub struct Caller {
-    pub tenant: Arc<Tenant>,
+    pub tenant: Arc<WorkloadState>,
     pub key_id: Option<String>,
 }
 
@@ -59,21 +59,21 @@ impl Accounts {
 
     /// Takes on a registry's workloads. Each keeps what it has spent and reserved. An error changes nothing.
     pub(crate) async fn amend(&self, registry: &Registry) -> Result<(), aloft_ledger::Error> {
-        let mut standings = Vec::new();
+        let mut budget_states = Vec::new();
         for workload in &registry.workloads {
-            standings.push(tenant::read_standing(workload, &self.ledger).await?);
+            budget_states.push(tenant::read_budget_state(workload, &self.ledger).await?);
         }
         let mut tenants = self.tenants.write();
-        let tenant = |(workload, standing): (&Workload, _)| {
-            let tenant = Tenant::new(
+        let tenant = |(workload, budget_state): (&Workload, _)| {
+            let tenant = WorkloadState::new(
                 workload.clone(),
-                standing,
+                budget_state,
                 tenants.get(&workload.name).map(|known| &**known),
                 &self.notifier,
             );
             (Arc::clone(&workload.name), Arc::new(tenant))
         };
-        *tenants = registry.workloads.iter().zip(standings).map(tenant).collect();
+        *tenants = registry.workloads.iter().zip(budget_states).map(tenant).collect();
         let manual = registry.pools.iter().filter(|pool| pool.provider == Provider::Manual);
         *self.manual_pools.write() = manual.map(|pool| pool.name.clone()).collect();
         Ok(())
@@ -91,13 +91,17 @@ impl Accounts {
     }
 
     /// A budget may have been added or lowered since the last run, and so be spent with no line crossed.
-    pub(crate) fn announce_standings(&self) {
-        self.tenants.read().values().for_each(|tenant| tenant.announce_standing());
+    pub(crate) fn announce_budgets(&self) {
+        self.tenants.read().values().for_each(|tenant| tenant.announce_budget());
     }
 
     /// Each workload that has a budget, and how it stands.
-    pub(crate) fn standings(&self) -> Vec<(Arc<str>, Standing)> {
-        self.tenants.read().iter().filter_map(|(name, tenant)| Some((Arc::clone(name), tenant.standing()?))).collect()
+    pub(crate) fn budget_states(&self) -> Vec<(Arc<str>, BudgetState)> {
+        self.tenants
+            .read()
+            .iter()
+            .filter_map(|(name, tenant)| Some((Arc::clone(name), tenant.budget_state()?)))
+            .collect()
     }
 
     /// True once a key has existed, even if all are revoked: losing the last must not open the door.
@@ -134,7 +138,7 @@ impl Accounts {
         if holder.pool().is_some() { &self.join_tokens } else { &self.keys }
     }
 
-    pub(crate) fn tenant(&self, name: &str) -> Result<Arc<Tenant>, ApiError> {
+    pub(crate) fn tenant(&self, name: &str) -> Result<Arc<WorkloadState>, ApiError> {
         let tenants = self.tenants.read();
         tenants.get(name).cloned().ok_or_else(|| {
             let known = tenants.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");

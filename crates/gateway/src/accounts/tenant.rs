@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_ledger::{Ledger, Override};
-use aloft_policy::{Account, Alert, Allowance, Estimate, Reservation, Standing};
+use aloft_policy::{Account, Alert, Allowance, BudgetState, Estimate, Reservation};
 use aloft_types::{ApiError, BudgetAction, Named, NanoUsd, Workload};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use crate::Notifier;
 use crate::backlog::Backlog;
 
 /// A reload makes a new one, which shares all but its settings with the one that requests under way have.
-pub struct Tenant {
+pub struct WorkloadState {
     pub workload: Workload,
     pub backlog: Backlog,
     /// Held while a long input is tokenized.
@@ -22,10 +22,10 @@ pub struct Tenant {
     notifier: Notifier,
 }
 
-impl Tenant {
+impl WorkloadState {
     pub(super) fn new(
         workload: Workload,
-        standing: Option<Standing>,
+        budget_state: Option<BudgetState>,
         earlier: Option<&Self>,
         notifier: &Notifier,
     ) -> Self {
@@ -39,10 +39,10 @@ impl Tenant {
                 Mutex::new(Account::new(&Workload::new(&workload.name), Timestamp::now())).into(),
             ),
         };
-        account.lock().amend(&workload, Timestamp::now(), standing);
+        account.lock().amend(&workload, Timestamp::now(), budget_state);
         let tenant = Self { workload, backlog, tokenizing_turn, account, notifier: notifier.clone() };
         if earlier.is_some_and(|earlier| earlier.workload.budget != tenant.workload.budget) {
-            tenant.announce_standing();
+            tenant.announce_budget();
         }
         tenant
     }
@@ -63,24 +63,26 @@ impl Tenant {
     pub fn settle(&self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) {
         let alert = self.account.lock().settle(now, reservation, tokens, cost);
         if alert.is_some() {
-            self.announce_standing();
+            self.announce_budget();
         }
     }
 
     pub(super) async fn catch_up(&self, ledger: &Ledger) {
-        let Ok(Some(recorded)) = read_standing(&self.workload, ledger).await else { return };
+        let Ok(Some(recorded)) = read_budget_state(&self.workload, ledger).await else { return };
         let alert = self.account.lock().catch_up(Timestamp::now(), &recorded);
         if alert.is_some() {
-            self.announce_standing();
+            self.announce_budget();
         }
     }
 
     /// Tells the owner if the budget is nearly or wholly spent.
-    pub(super) fn announce_standing(&self) {
-        let Some((alert, standing)) = self.standing().and_then(|standing| Some((standing.alert()?, standing))) else {
+    pub(super) fn announce_budget(&self) {
+        let Some((alert, budget_state)) =
+            self.budget_state().and_then(|budget_state| Some((budget_state.alert()?, budget_state)))
+        else {
             return;
         };
-        let consequence = match (alert, standing.budget.action) {
+        let consequence = match (alert, budget_state.budget.action) {
             (Alert::NearlySpent, BudgetAction::Block) => "At 100% its requests will be refused.".to_owned(),
             (Alert::Spent, BudgetAction::Block) => {
                 format!(
@@ -91,7 +93,7 @@ impl Tenant {
             (_, BudgetAction::Warn) => "This budget only warns, so its requests will still be served.".to_owned(),
         };
         let (spent, limit, per, renewal) =
-            (standing.spent, standing.limit(), standing.budget.per.name(), standing.period.end);
+            (budget_state.spent, budget_state.limit(), budget_state.budget.per.name(), budget_state.period.end);
         let share = if alert == Alert::Spent { "all" } else { "over 80%" };
         self.notify(&format!(
             "has used {share} of its budget for the {per}: {spent} of {limit}. It renews at {renewal}. {consequence}"
@@ -102,12 +104,16 @@ impl Tenant {
         self.account.lock().allowances(Timestamp::now())
     }
 
-    pub(super) fn standing(&self) -> Option<Standing> {
-        self.account.lock().standing(Timestamp::now()).cloned()
+    pub(super) fn budget_state(&self) -> Option<BudgetState> {
+        self.account.lock().budget_state(Timestamp::now()).cloned()
     }
 
     pub(super) fn grant(&self, grant: &Override) {
-        self.account.lock().standing(Timestamp::now()).into_iter().for_each(|standing| add_if_current(standing, grant));
+        self.account
+            .lock()
+            .budget_state(Timestamp::now())
+            .into_iter()
+            .for_each(|budget_state| add_if_current(budget_state, grant));
         let reason = grant.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
         let (amount, direction) =
             (NanoUsd(grant.nano_usd.unsigned_abs()), if grant.nano_usd > 0 { "more" } else { "less" });
@@ -121,20 +127,20 @@ impl Tenant {
 }
 
 /// The workload's budget, with what the ledger has for its present period.
-pub(super) async fn read_standing(
+pub(super) async fn read_budget_state(
     workload: &Workload,
     ledger: &Ledger,
-) -> Result<Option<Standing>, aloft_ledger::Error> {
-    let Some(mut standing) = workload.budget.map(|budget| Standing::new(budget, Timestamp::now())) else {
+) -> Result<Option<BudgetState>, aloft_ledger::Error> {
+    let Some(mut budget_state) = workload.budget.map(|budget| BudgetState::new(budget, Timestamp::now())) else {
         return Ok(None);
     };
-    standing.spent = ledger.spent(&workload.name, &standing.period).await?;
-    ledger.overrides(&workload.name).await?.iter().for_each(|grant| add_if_current(&mut standing, grant));
-    Ok(Some(standing))
+    budget_state.spent = ledger.spent(&workload.name, &budget_state.period).await?;
+    ledger.overrides(&workload.name).await?.iter().for_each(|grant| add_if_current(&mut budget_state, grant));
+    Ok(Some(budget_state))
 }
 
-fn add_if_current(standing: &mut Standing, grant: &Override) {
-    if standing.period.contains(&grant.granted_at) {
-        standing.extra.0 = standing.extra.0.saturating_add_signed(grant.nano_usd);
+fn add_if_current(budget_state: &mut BudgetState, grant: &Override) {
+    if budget_state.period.contains(&grant.granted_at) {
+        budget_state.extra.0 = budget_state.extra.0.saturating_add_signed(grant.nano_usd);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use aloft_ledger::Batch;
-use aloft_policy::fleet::{Chore, since};
+use aloft_policy::fleet::{BatchBacklog, since};
 use aloft_types::{ApiError, ErrorKind, Usage};
 use aloft_wire::batch::Line;
 use jiff::Timestamp;
@@ -28,12 +28,12 @@ pub struct Progress {
 #[derive(Default)]
 struct Remainder {
     lines: usize,
-    guessed: Tally,
-    answered: Tally,
+    guessed: Totals,
+    answered: Totals,
 }
 
 #[derive(Default)]
-struct Tally {
+struct Totals {
     lines: f64,
     input_tokens: f64,
     output_tokens: f64,
@@ -98,11 +98,11 @@ impl Progress {
     }
 
     /// Nothing is rented for lines that would not be let in.
-    pub fn chores(&self, batch: &Batch, catalog: &Catalog) -> Vec<Chore> {
+    pub fn chores(&self, batch: &Batch, catalog: &Catalog) -> Vec<BatchBacklog> {
         let chore = |(target, share, remainder): (Target, f64, &Remainder)| {
             let Target::Served(model) = target else { return None };
             let (lines, (input, output)) = (remainder.lines as f64 * share, remainder.tokens_per_line());
-            Some(Chore {
+            Some(BatchBacklog {
                 model: model.version.slot,
                 workload: batch.workload.as_str().into(),
                 lines: lines.ceil() as usize,
@@ -143,7 +143,7 @@ impl Remainder {
     }
 }
 
-impl Tally {
+impl Totals {
     fn add(&mut self, input_tokens: f64, output_tokens: f64) {
         self.lines += 1.0;
         self.input_tokens += input_tokens;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aloft_policy::fleet::{Ask, JobId, MachineId};
-use aloft_types::protocol::{Command, Sequence, SequenceId, Spellings, Update};
+use aloft_policy::fleet::{MachineId, RequestId, RouteRequest};
+use aloft_types::protocol::{Command, Sequence, SequenceId, TokenBytes, Update};
 use jiff::Timestamp;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -12,9 +12,9 @@ use super::{Dispatcher, Host, State};
 /// Counts as demand until it is dropped.
 pub struct Job<'a> {
     dispatcher: &'a Dispatcher,
-    id: JobId,
+    id: RequestId,
     /// For a job with a grammar.
-    spellings: Option<Arc<Spellings>>,
+    token_bytes: Option<Arc<TokenBytes>>,
 }
 
 /// Some of a job's sequences, on one worker.
@@ -27,7 +27,7 @@ pub struct Attempt {
 
 /// Where one sequence's updates go.
 pub(super) struct Route {
-    pub job: JobId,
+    pub job: RequestId,
     pub number: usize,
     pub updates: UnboundedSender<(usize, Update)>,
 }
@@ -39,8 +39,8 @@ pub(super) struct Running {
 }
 
 impl Dispatcher {
-    pub(crate) fn open_job(&self, ask: Ask, spellings: Option<Arc<Spellings>>) -> Job<'_> {
-        Job { dispatcher: self, id: self.state.lock().fleet.arrive(Timestamp::now(), ask), spellings }
+    pub(crate) fn open_job(&self, ask: RouteRequest, token_bytes: Option<Arc<TokenBytes>>) -> Job<'_> {
+        Job { dispatcher: self, id: self.state.lock().fleet.arrive(Timestamp::now(), ask), token_bytes }
     }
 }
 
@@ -80,10 +80,10 @@ impl Job<'_> {
         }
         let ids = sequences.iter().map(|(number, sequence)| (*number, sequence.id)).collect();
         state.attempts.insert(self.id, Running { machine, sequences: ids });
-        if let Some((spellings, (_, first))) = self.spellings.as_ref().zip(sequences.first())
+        if let Some((token_bytes, (_, first))) = self.token_bytes.as_ref().zip(sequences.first())
             && link.spelled.insert(first.model.clone())
         {
-            link.send(Command::Spell { model: first.model.clone(), spellings: Arc::clone(spellings) });
+            link.send(Command::SetVocabulary { model: first.model.clone(), token_bytes: Arc::clone(token_bytes) });
         }
         link.send(Command::Start(sequences.drain(..).map(|(_, sequence)| sequence).collect()));
         Some(Attempt { host: Arc::clone(&link.host), updates })
@@ -100,11 +100,11 @@ impl Drop for Job<'_> {
 }
 
 impl State {
-    pub(super) fn cancel(&self, job: JobId) {
+    pub(super) fn cancel(&self, job: RequestId) {
         self.cancel_where(job, |_| true);
     }
 
-    fn cancel_where(&self, job: JobId, wanted: impl Fn(usize) -> bool) {
+    fn cancel_where(&self, job: RequestId, wanted: impl Fn(usize) -> bool) {
         let Some(Running { machine, sequences }) = self.attempts.get(&job) else { return };
         let Some(link) = self.links.get(machine) else { return };
         let live = sequences.iter().filter(|(number, id)| wanted(*number) && link.routes.contains_key(id));

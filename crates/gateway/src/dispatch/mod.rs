@@ -13,9 +13,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_fleet::{News, Reconciler, Site};
+use aloft_fleet::{DeploymentInfo, ProviderEvent, Reconciler};
 use aloft_ledger::{Ledger, Machine, Recorder, Rental};
-use aloft_policy::fleet::{Action, Chore, Contract, Coverage, Decision, Fleet, JobId, MachineId, Shape};
+use aloft_policy::fleet::{
+    Action, BatchBacklog, Contract, Coverage, Decision, Fleet, MachineCapacity, MachineId, RequestId,
+};
 use aloft_types::protocol::Command;
 use aloft_types::{Named, OffPeak, Pool, Tier};
 use jiff::Timestamp;
@@ -59,7 +61,7 @@ struct State {
     layout: Layout,
     links: HashMap<MachineId, Link>,
     /// Where each job's sequences are now.
-    attempts: HashMap<JobId, job::Running>,
+    attempts: HashMap<RequestId, job::Running>,
     /// Providers' names for their machines, and manual workers' for their own.
     instances: HashMap<MachineId, String>,
     /// For the machines whose price has changed since they started.
@@ -74,17 +76,19 @@ impl Dispatcher {
     /// It has no models until it is given them: see `layout.rs`.
     pub(crate) async fn start(
         pools: &[Pool],
-        site: Site,
+        site: DeploymentInfo,
+        providers: aloft_fleet::ProviderFactory,
         ledger: &Ledger,
         recorder: Recorder,
         notifier: Notifier,
         metrics: Arc<Metrics>,
     ) -> Result<Arc<Self>, aloft_ledger::Error> {
-        let shaped = pools.iter().map(|pool| (pool.clone(), Shape { devices: 1, memory_bytes: 0, rooms: Vec::new() }));
+        let shaped =
+            pools.iter().map(|pool| (pool.clone(), MachineCapacity { devices: 1, memory_bytes: 0, rooms: Vec::new() }));
         let fleet = Fleet::new(shaped.collect(), Vec::new(), None, fastrand::u32(..), Timestamp::now());
         let (sender, mut news) = unbounded_channel();
         let dispatcher = Arc::new(Self {
-            reconciler: Reconciler::start(pools, site, ledger, &recorder, sender).await?,
+            reconciler: Reconciler::start(pools, site, providers, ledger, &recorder, sender).await?,
             state: Mutex::new(State {
                 fleet,
                 layout: Layout { pools: pools.to_vec(), ..Layout::default() },
@@ -131,9 +135,9 @@ impl Dispatcher {
     }
 
     /// Stops deciding, and ends the machines that are not to outlive the gateway.
-    pub(crate) async fn close(&self, is_deposed: bool) {
+    pub(crate) async fn close(&self, has_lost_leadership: bool) {
         self.tasks.lock().drain(..).for_each(|task| task.abort());
-        let left = self.reconciler.close(is_deposed).await;
+        let left = self.reconciler.close(has_lost_leadership).await;
         if !left.is_empty() {
             let machines = left.join(", ");
             tracing::warn!(
@@ -147,7 +151,7 @@ impl Dispatcher {
         self.state.lock().fleet.coverage(model)
     }
 
-    pub(crate) fn set_chores(&self, chores: Vec<Chore>, off_peak: Option<OffPeak>) {
+    pub(crate) fn set_chores(&self, chores: Vec<BatchBacklog>, off_peak: Option<OffPeak>) {
         self.update(|state, _| state.fleet.set_chores(chores, off_peak));
     }
 
@@ -189,23 +193,23 @@ impl Dispatcher {
                         state.forget(&id);
                     }
                 }
-                Action::Hold(id, models) => {
+                Action::SetReplicas(id, models) => {
                     let Some(link) = state.links.get_mut(&id) else { continue };
                     let replicas: Vec<_> =
                         models.iter().filter_map(|&model| state.layout.replica(link, model)).collect();
                     link.spelled.retain(|model| replicas.iter().any(|replica| replica.model == *model));
-                    link.send(Command::Hold(replicas));
+                    link.send(Command::SetReplicas(replicas));
                 }
-                Action::Recall(job) => state.cancel(job),
-                Action::Tell(decision) => self.tell(state, decision),
+                Action::Migrate(job) => state.cancel(job),
+                Action::Record(decision) => self.tell(state, decision),
             }
         }
     }
 
-    fn hear(&self, news: News) {
+    fn hear(&self, news: ProviderEvent) {
         self.update(|state, now| match news {
-            News::Inherited(rental) => self.take_over(state, now, rental),
-            News::Orphan(rental) => {
+            ProviderEvent::Inherited(rental) => self.take_over(state, now, rental),
+            ProviderEvent::Orphan(rental) => {
                 let (subject, instance) = (rental.machine.id.clone(), rental.instance.clone().unwrap_or_default());
                 let reason = format!(
                     "{instance} carries this deployment's id, but no launch answers for it, so it is being ended"
@@ -217,13 +221,15 @@ impl Dispatcher {
                 state.orphans.push(subject.into());
                 self.take_over(state, now, rental);
             }
-            News::Launched { machine, instance } => _ = state.instances.insert(machine.into(), instance),
-            News::LaunchFailed { machine, problem } => state.fleet.launch_failed(now, &machine, &quoted(&problem)),
-            News::Priced { machine, bill } => state.rebill(&machine, bill),
-            News::Failed { machine, problem } => state.fleet.failed(now, &machine, &quoted(&problem)),
-            News::Missing(machine) => state.fleet.missing(now, &machine),
-            News::Gone(machine) => state.forget(&machine),
-            News::Trouble { subject, problem } => {
+            ProviderEvent::Launched { machine, instance } => _ = state.instances.insert(machine.into(), instance),
+            ProviderEvent::LaunchFailed { machine, problem } => {
+                state.fleet.launch_failed(now, &machine, &quoted(&problem))
+            }
+            ProviderEvent::Priced { machine, bill } => state.rebill(&machine, bill),
+            ProviderEvent::Failed { machine, problem } => state.fleet.failed(now, &machine, &quoted(&problem)),
+            ProviderEvent::Missing(machine) => state.fleet.missing(now, &machine),
+            ProviderEvent::Gone(machine) => state.forget(&machine),
+            ProviderEvent::Trouble { subject, problem } => {
                 self.tell(state, Decision { at: now, action: "trouble", subject, reason: problem, notable: true });
             }
         });

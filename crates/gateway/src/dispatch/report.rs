@@ -91,7 +91,8 @@ impl Dispatcher {
             state.layout.listed_pools.contains(&pool.name)
                 || state.fleet.machines().any(|machine| machine.contract.pool == index)
         };
-        let is_worker = |machine: &&Machine| !matches!(machine.state, MachineState::Away { .. } | MachineState::Ending);
+        let is_worker =
+            |machine: &&Machine| !matches!(machine.state, MachineState::Disconnected { .. } | MachineState::Ending);
         let (workers, departing): (Vec<_>, Vec<_>) = oldest_first(&state).into_iter().partition(is_worker);
         let listed = |machines: Vec<&Machine>| {
             machines.into_iter().map(|machine| worker_json(&state, machine, self.rate_now(machine))).collect::<Value>()
@@ -215,7 +216,7 @@ fn state_name(machine: &Machine) -> &'static str {
         MachineState::Booting { .. } | MachineState::Loading { .. } => "booting",
         MachineState::Ready => "ready",
         MachineState::Draining { .. } => "draining",
-        MachineState::Away { .. } => "lost",
+        MachineState::Disconnected { .. } => "lost",
         MachineState::Ending => "ending",
     }
 }

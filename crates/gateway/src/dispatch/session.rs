@@ -88,10 +88,13 @@ impl Dispatcher {
             let message = format!("this join token is for the pool `{}`, not `{}`", pool.name, introduction.pool);
             Err(ApiError::new(ErrorKind::Forbidden, message))
         } else if state.links.contains_key(&applicant.id) {
-            Err(ApiError::passing(ErrorKind::Unavailable, format!("the worker {} is already connected", applicant.id)))
+            Err(ApiError::retryable(
+                ErrorKind::Unavailable,
+                format!("the worker {} is already connected", applicant.id),
+            ))
         } else if !pool.provider.rents() && connected >= pool.max_machines {
             let message = format!("the pool `{}` is at its max_machines = {}", pool.name, pool.max_machines);
-            Err(ApiError::passing(ErrorKind::Unavailable, message))
+            Err(ApiError::retryable(ErrorKind::Unavailable, message))
         } else {
             Ok(Welcome { id: applicant.id.to_string(), hardware: pool.hardware, orphan_timeout: pool.orphan_timeout })
         }
@@ -144,8 +147,8 @@ impl Dispatcher {
             let kind = format!("{} {}", hello.kernels.name(), hello.arithmetic);
             state.fleet.joined(now, &id, shape, &kind).then_some(())?;
             state.layout.seen_devices.insert(pool, device);
-            for misfit in fits.iter().flatten().filter_map(|fit| fit.as_ref().err()) {
-                let reason = quoted(&misfit.to_string());
+            for error in fits.iter().flatten().filter_map(|fit| fit.as_ref().err()) {
+                let reason = quoted(&error.to_string());
                 self.tell(
                     state,
                     Decision { at: now, action: "misfit", subject: id.to_string(), reason, notable: false },
@@ -237,19 +240,19 @@ impl Session {
             Message::LoadFailed { model, problem } => self.update(|state, now| {
                 slot(state, &model).inspect(|&model| state.fleet.load_failed(now, id, model, &quoted(&problem)));
             }),
-            Message::Vitals(vitals) => {
+            Message::Stats(vitals) => {
                 if let Some(link) = self.link(&mut dispatcher.state.lock()) {
                     dispatcher.metrics.count_activity(&link.host.bill.pool, &vitals.activity);
                     link.pulse.take(Timestamp::now(), vitals);
                 }
             }
-            Message::Cards(mut cards) => {
+            Message::Gpus(mut cards) => {
                 if let Some(link) = self.link(&mut dispatcher.state.lock()) {
                     cards.truncate(link.host.hello.devices);
                     link.pulse.cards = cards;
                 }
             }
-            Message::Warned => self.update(|state, now| state.fleet.warned(now, id)),
+            Message::PreemptionNotice => self.update(|state, now| state.fleet.warned(now, id)),
             Message::Leaving => self.update(|state, now| state.fleet.leaving(now, id)),
         }
     }
@@ -308,7 +311,7 @@ impl Link {
 
     /// Its sequences are handed back, not lost: no request is to blame.
     pub fn dismiss(self) {
-        self.send(Command::Dismiss);
+        self.send(Command::Shutdown);
         self.routes.values().for_each(|route| _ = route.updates.send((route.number, Update::Ended(Ending::Cancelled))));
     }
 }

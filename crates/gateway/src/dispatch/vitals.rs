@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use aloft_policy::fleet::{Machine, since};
-use aloft_types::{Activity, CardReading, Limit, Named, Vitals};
+use aloft_types::{Activity, CardReading, Limit, Named, WorkerStats};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ impl Pulse {
         Self { joined_at, seconds: VecDeque::new(), kv_pages: Vec::new(), cards: Vec::new() }
     }
 
-    pub fn take(&mut self, now: Timestamp, Vitals { activity, kv_pages }: Vitals) {
+    pub fn take(&mut self, now: Timestamp, WorkerStats { activity, kv_pages }: WorkerStats) {
         match self.seconds.back_mut() {
             Some((latest, sum)) if latest.as_second() >= now.as_second() => *sum += activity,
             _ => self.seconds.push_back((now, activity)),
@@ -41,13 +41,13 @@ impl Pulse {
     pub fn to_json(&self, now: Timestamp) -> Value {
         let mut sum = Activity::default();
         self.seconds.iter().filter(|(time, _)| since(*time, now) <= WINDOW).for_each(|(_, activity)| sum += *activity);
-        let busy = sum.reading + sum.writing;
+        let busy = sum.prefill + sum.decode;
         let elapsed = since(self.joined_at, now).clamp(Duration::from_millis(1), WINDOW).max(busy);
         let share = |time: Duration| (time.div_duration_f64(elapsed) * 1e3).round() / 1e3;
         let strongest = Limit::ALL.iter().max_by_key(|&&limit| sum.limited[limit as usize]);
         json!({
-            "reading": share(sum.reading),
-            "writing": share(sum.writing),
+            "reading": share(sum.prefill),
+            "writing": share(sum.decode),
             "idle": share(elapsed - busy),
             "batch": (sum.steps > 0).then(|| (sum.sequences as f64 / sum.steps as f64 * 10.0).round() / 10.0),
             "preemptions": sum.preemptions,

@@ -45,7 +45,7 @@ impl BodyLimits {
                 bytes.extend_from_slice(&chunk);
                 continue;
             } else {
-                ApiError::passing(
+                ApiError::retryable(
                     ErrorKind::QueueFull,
                     "too many large requests are arriving at once; try again shortly",
                 )

@@ -11,7 +11,7 @@ use crate::Gateway;
 
 pub fn router() -> Router {
     let refusal =
-        || ApiError::passing(ErrorKind::Standby, "this gateway is a standby; the active one's /ready answers 200");
+        || ApiError::retryable(ErrorKind::Standby, "this gateway is a standby; the active one's /ready answers 200");
     Router::new()
         .route("/health", get(async || Json(json!({ "status": "ok", "role": "standby" }))))
         .route("/metrics", get(async || status::exposition(Gateway::scrape_standby())))

@@ -18,7 +18,7 @@ const ANTHROPIC_HEADER: &str = "anthropic-version";
 
 /// A gateway that has lost sight of the database reads its rivals' `term` here.
 pub async fn health(State(app): State<App>) -> Json<Value> {
-    Json(match app.gateway.tenure.term() {
+    Json(match app.gateway.leadership.term() {
         Some(term) => json!({ "status": "ok", "role": "active", "term": term }),
         None => json!({ "status": "ok" }),
     })

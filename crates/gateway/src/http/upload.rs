@@ -57,7 +57,7 @@ async fn store(
 ) -> Result<File, ApiError> {
     static UPLOADS: Semaphore = Semaphore::const_new(MAX_UPLOADS);
     let busy = |_| {
-        ApiError::passing(ErrorKind::QueueFull, format!("{MAX_UPLOADS} files are being uploaded; try again shortly"))
+        ApiError::retryable(ErrorKind::QueueFull, format!("{MAX_UPLOADS} files are being uploaded; try again shortly"))
     };
     let (_place, mut form) = (UPLOADS.try_acquire().map_err(busy)?, Form::open(gateway, workload, headers, chunks)?);
     let mut writer = gateway.ledger.begin_file(workload, crate::new_file_id()).await.map_err(unavailable)?;

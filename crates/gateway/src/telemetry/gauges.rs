@@ -126,9 +126,9 @@ impl Gateway {
         }
         let limits = gauges.family("aloft_budget_usd", &["workload"], "This period's budget, with its overrides.");
         let spent = gauges.family("aloft_budget_spent_usd", &["workload"], "How much of it is spent.");
-        for (workload, standing) in self.accounts.standings() {
-            limits.with_label_values(&[&workload]).set(standing.limit().usd());
-            spent.with_label_values(&[&workload]).set(standing.spent.usd());
+        for (workload, budget_state) in self.accounts.budget_states() {
+            limits.with_label_values(&[&workload]).set(budget_state.limit().usd());
+            spent.with_label_values(&[&workload]).set(budget_state.spent.usd());
         }
         TextEncoder::new().encode_to_string(&[gauges.0.gather(), self.metrics.gather()].concat()).unwrap_or_default()
     }

@@ -133,11 +133,11 @@ impl Metrics {
         // Nobody waits for a batch's lines, and a refusal or a cache hit would flatter the model.
         if request.custom_id.is_none() && request.measures.cache_hits == 0 {
             let whole = (request.measures.failures == 0).then_some(request.total);
-            let writing = whole
+            let decode = whole
                 .zip(request.first_token)
                 .filter(|_| output_tokens > 1)
                 .map(|(end, first)| end.saturating_sub(first));
-            let per_token = writing.map(|time| time.div_f64((output_tokens - 1) as f64));
+            let per_token = decode.map(|time| time.div_f64((output_tokens - 1) as f64));
             let times = [
                 (&self.duration, whole),
                 (&self.first_token, request.first_token),
@@ -158,8 +158,8 @@ impl Metrics {
     }
 
     pub fn count_activity(&self, pool: &str, activity: &Activity) {
-        self.busy.with_label_values(&[pool, "reading"]).inc_by(activity.reading.as_secs_f64());
-        self.busy.with_label_values(&[pool, "writing"]).inc_by(activity.writing.as_secs_f64());
+        self.busy.with_label_values(&[pool, "reading"]).inc_by(activity.prefill.as_secs_f64());
+        self.busy.with_label_values(&[pool, "writing"]).inc_by(activity.decode.as_secs_f64());
         for (limit, time) in Limit::ALL.iter().zip(activity.limited) {
             self.limited.with_label_values(&[pool, limit.name()]).inc_by(time.as_secs_f64());
         }

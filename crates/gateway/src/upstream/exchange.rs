@@ -6,7 +6,7 @@ use std::time::Duration;
 use aloft_policy::Estimate;
 use aloft_registry::Price;
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Event, NanoUsd, Span, Usage};
-use aloft_wire::upstream::{self, Outgoing, Stream, Tally};
+use aloft_wire::upstream::{self, Outgoing, Stream, UsageCounter};
 use jiff::Timestamp;
 use reqwest::Response;
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -48,7 +48,7 @@ struct Visit<'a> {
     server: usize,
     entered: Duration,
     first_part: Option<Duration>,
-    tally: Tally,
+    tally: UsageCounter,
     bytes: usize,
 }
 
@@ -93,7 +93,7 @@ impl<'a> Exchange<'a> {
                 suspects.iter().filter(|(other, _)| *other != server).for_each(|(other, error)| eject(*other, error));
                 return Ok(());
             };
-            if error.kind.is_outage() {
+            if error.kind.allows_fallback() {
                 upstream.servers.lock().note_failure(server, &error.message);
             }
             match blame {
@@ -189,7 +189,7 @@ impl<'a> Exchange<'a> {
             });
         }
         let counted = parts.into_iter().inspect(|(_, part)| visit.tally.add(part));
-        self.flight.write(&mut counted.map(|(text, _)| Event::Foreign(text)).collect());
+        self.flight.write(&mut counted.map(|(text, _)| Event::Passthrough(text)).collect());
     }
 }
 
@@ -198,10 +198,10 @@ impl<'a> Visit<'a> {
         let (mut servers, most) = (upstream.servers.lock(), upstream.settings.max_requests);
         if (0..upstream.bills.len()).map(|server| servers.in_flight(server)).sum::<usize>() >= most {
             return Err(upstream
-                .blame(ApiError::passing(ErrorKind::QueueFull, format!("has its max_requests = {most} in flight"))));
+                .blame(ApiError::retryable(ErrorKind::QueueFull, format!("has its max_requests = {most} in flight"))));
         }
         let entered = servers.enter(Timestamp::now(), server);
-        Ok(Self { upstream, server, entered, first_part: None, tally: Tally::default(), bytes: 0 })
+        Ok(Self { upstream, server, entered, first_part: None, tally: UsageCounter::default(), bytes: 0 })
     }
 
     fn clock(&self) -> Duration {
@@ -219,7 +219,8 @@ impl<'a> Visit<'a> {
         // An unstreamed answer does not show where reading ended, so its time is divided by tokens.
         let by_tokens = share.mul_f64(usage.prompt_tokens as f64 / usage.total_tokens().max(1) as f64).min(share);
         let input = self.first_part.filter(|_| request.stream).map_or(by_tokens, |first| first - self.entered);
-        let used = DeviceTime { input, output: share - input, tokens_read: usage.prompt_tokens - usage.cached_tokens };
+        let used =
+            DeviceTime { input, output: share - input, prefill_tokens: usage.prompt_tokens - usage.cached_tokens };
         let mut leg = Leg::timed(self.upstream.bills[self.server].clone(), used, usage.completion_tokens);
         if let Some(Price::Tokens(prices)) = self.upstream.settings.price {
             (leg.cost, leg.input_cost) =

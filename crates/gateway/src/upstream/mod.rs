@@ -99,7 +99,7 @@ impl Upstream {
     pub fn outage(&self) -> Option<ApiError> {
         let (servers, now) = (self.servers.lock(), Timestamp::now());
         let problems: Option<Vec<&str>> = (0..self.bills.len()).map(|server| servers.problem(now, server)).collect();
-        problems.map(|problems| self.blame(ApiError::passing(ErrorKind::UpstreamFailed, problems[0])))
+        problems.map(|problems| self.blame(ApiError::retryable(ErrorKind::UpstreamFailed, problems[0])))
     }
 
     pub fn status(&self) -> Value {
@@ -113,7 +113,7 @@ impl Upstream {
 
     /// Completes the message of an error that is not the request's fault. Clients are not told the URL.
     fn blame(&self, error: ApiError) -> ApiError {
-        let is_theirs = error.kind.is_outage();
+        let is_theirs = error.kind.allows_fallback();
         ApiError {
             message: if is_theirs {
                 format!("the upstream of `{}` {error}", self.settings.name)

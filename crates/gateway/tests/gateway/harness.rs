@@ -4,8 +4,8 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use aloft_checkpoint::{Hub, Manifest};
-use aloft_fleet::{Site, Sizing};
-use aloft_gateway::{Described, Edition, Gateway, Notifier, Setup};
+use aloft_fleet::{DeploymentInfo, Sizing};
+use aloft_gateway::{Gateway, ModelInfo, Notifier, ResolvedRegistry, Setup};
 use aloft_ledger::Ledger;
 use aloft_registry::Registry;
 use aloft_testkit::http::{Client, Reply};
@@ -16,7 +16,7 @@ use aloft_text::{ModelText, Overrides};
 use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Command, Hello, Message, Sequence};
 use aloft_types::{Kernels, Source};
-use aloft_worker::{Crew, Gauge, Loader};
+use aloft_worker::{GpuMonitor, Loader, Worker};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sqlx::{Connection, SqliteConnection};
@@ -68,13 +68,20 @@ impl Server {
 
     /// `settings` is TOML that continues the table of the model `m`.
     pub fn unloaded(settings: &str) -> Self {
-        Self::on(Arc::new(TempDir::new().unwrap()), settings)
+        Self::on(Arc::new(TempDir::new().unwrap()), None, settings)
+    }
+
+    /// The embedded worker has this much memory, and `m` has no fixed context or KV cache.
+    pub fn with_memory(bytes: u64, settings: &str) -> Self {
+        let server = Self::on(Arc::new(TempDir::new().unwrap()), Some(bytes), settings);
+        server.load(Scripted::babbling(), 0);
+        server
     }
 
     /// Shuts down, and starts again on the same ledger.
     pub fn restarted(self, settings: &str) -> Self {
         assert!(self.close());
-        let server = Self::on(self.data_dir, settings);
+        let server = Self::on(self.data_dir, None, settings);
         server.load(Scripted::babbling(), 0);
         server
     }
@@ -83,7 +90,7 @@ impl Server {
         self.runtime.block_on(self.gateway.close(false))
     }
 
-    fn on(data_dir: Arc<TempDir>, settings: &str) -> Self {
+    fn on(data_dir: Arc<TempDir>, memory_bytes: Option<u64>, settings: &str) -> Self {
         static LOGGING: Once = Once::new();
         LOGGING.call_once(|| tracing_subscriber::fmt().json().flatten_event(true).with_writer(|| LogLine).init());
         // The pool's name tells this server's log lines from those of other tests.
@@ -93,9 +100,10 @@ impl Server {
         let room = format!("context = {CONTEXT}\nkv_cache = '108 KiB'");
         let model = format!(
             "source = 'unused'\naliases = ['org/alias']\n{}",
-            if settings.contains(ROOMY) { "" } else { &room }
+            if settings.contains(ROOMY) || memory_bytes.is_some() { "" } else { &room }
         );
-        let text = format!("{pool}\n{price}\n[models.m]\n{model}\n{settings}");
+        let memory = memory_bytes.map(|bytes| format!("memory = '{bytes} B'")).unwrap_or_default();
+        let text = format!("{pool}\n{price}\n{memory}\n[models.m]\n{model}\n{settings}");
         let registry = Registry::parse(&text, Path::new("models.toml")).unwrap();
 
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
@@ -104,7 +112,7 @@ impl Server {
         let notifier = Notifier::webhook(webhook.url.clone()).unwrap();
         let ledger = runtime.block_on(Ledger::open(data_dir.path())).unwrap();
         let metrics_key = Some(METRICS_KEY.into());
-        let setup = Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, tenure: Default::default() };
+        let setup = Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, leadership: Default::default() };
         let gateway = runtime.block_on(Gateway::start(&registry, ledger, setup)).unwrap();
         let server = aloft_gateway::Server::new(&registry.server).unwrap();
         server.activate(&gateway);
@@ -127,30 +135,35 @@ impl Server {
     /// The first call starts the fleet, and later ones swap. Models with one `seed` have the same files.
     pub fn load(&self, model: Scripted, seed: u64) {
         let folder = tiny::folder(&json!({ "max_position_embeddings": 4096 }), seed);
-        let manifest = Manifest::of(&Source::Folder(folder.path().into()), &Hub::from_env()).unwrap();
-        let sizing = Sizing::new(&self.registry, vec![manifest.architecture.clone()]).unwrap();
-        let settings = &self.registry.models[0];
-        let overrides = Overrides { tool_format: settings.tool_format, reasoning: settings.reasoning };
-        let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).unwrap();
-        let described = Described { text, manifest };
-        let edition = Edition { registry: self.registry.clone(), sizing, models: vec![described] };
+        let manifest = || Manifest::of(&Source::Folder(folder.path().into()), &Hub::from_env()).unwrap();
+        let architectures = vec![manifest().architecture; self.registry.models.len()];
+        let sizing = Sizing::new(&self.registry, architectures).unwrap();
+        let describe = |settings: &aloft_registry::Model| {
+            let manifest = manifest();
+            let overrides = Overrides { tool_format: settings.tool_format, reasoning: settings.reasoning };
+            let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).unwrap();
+            ModelInfo { text, manifest }
+        };
+        let models = self.registry.models.iter().map(describe).collect();
+        let resolved = ResolvedRegistry { registry: self.registry.clone(), sizing, models };
         self.controls.lock().push(model.controls());
         *self.next_model.lock() = Some(model);
         if self.controls.lock().len() > 1 {
-            return self.runtime.block_on(self.gateway.swap(edition)).unwrap();
+            return self.runtime.block_on(self.gateway.swap(resolved)).unwrap();
         }
         let (url, data_dir) = (format!("http://{}", self.client.address), self.data_dir.path().into());
-        let site = Site {
+        let site = DeploymentInfo {
             deployment: "test".into(),
             join_urls: vec![url.clone()],
             local_urls: vec![url],
-            tenure: Default::default(),
+            leadership: Default::default(),
             secret: ADMIN_KEY.into(),
             data_dir,
         };
-        let catalog = self.runtime.block_on(self.gateway.prepare(edition, site)).unwrap();
+        let catalog = self.runtime.block_on(self.gateway.prepare(resolved, site, |_, _| None)).unwrap();
 
-        let (hello, worker) = crew_loading(vec![Arc::clone(&self.next_model)], None);
+        let (mut hello, worker) = worker_loading(vec![Arc::clone(&self.next_model)], None);
+        hello.memory_bytes = self.registry.pools[0].hardware.memory_bytes.unwrap_or(hello.memory_bytes);
         let (worker, seen) = (Arc::new(worker), Arc::clone(&self.commands));
         let obedient = Arc::clone(&worker);
         let obey = move |command: Command| {
@@ -170,6 +183,10 @@ impl Server {
 
     pub fn model(&self) -> Controls {
         self.controls.lock().last().unwrap().clone()
+    }
+
+    pub fn status(&self) -> Value {
+        self.admin.get("/admin/status").ok()
     }
 
     pub fn chat(&self, changes: Value) -> Reply {
@@ -246,19 +263,18 @@ impl Server {
     }
 }
 
-/// A machine with a device for each of `models`, which it loads the first time that it is asked for any.
-pub fn crew_with(models: Vec<Scripted>, gauge: Option<Gauge>) -> (Hello, Crew) {
-    crew_loading(models.into_iter().map(|model| Arc::new(Mutex::new(Some(model)))).collect(), gauge)
+/// A machine with a device for each of `models`, which it loads whichever model it is asked for.
+pub fn worker_with(models: Vec<Scripted>, gauge: Option<GpuMonitor>) -> (Hello, Worker) {
+    worker_loading(models.into_iter().map(|model| Arc::new(Mutex::new(Some(model)))).collect(), gauge)
 }
 
-fn crew_loading(models: Vec<NextModel>, gauge: Option<Gauge>) -> (Hello, Crew) {
+fn worker_loading(models: Vec<NextModel>, gauge: Option<GpuMonitor>) -> (Hello, Worker) {
     let (device, devices) = ("test".into(), models.len());
     let hello =
         Hello { device, devices, memory_bytes: 64 << 20, threads: 1, kernels: Kernels::Portable, arithmetic: 1 };
-    let loader = |next: NextModel| -> Loader {
-        Arc::new(move |_| Ok(Box::new(next.lock().take().ok_or("it was loaded before")?) as Box<dyn Model>))
-    };
-    (hello, Crew::spawn(models.into_iter().map(loader).collect(), gauge).unwrap())
+    let loader =
+        |next: NextModel| -> Loader { Arc::new(move |_| Ok(Box::new(next.lock().clone().unwrap()) as Box<dyn Model>)) };
+    (hello, Worker::spawn(models.into_iter().map(loader).collect(), gauge).unwrap())
 }
 
 pub fn chat(changes: Value) -> Value {

@@ -10,6 +10,7 @@ mod keys;
 mod ledger;
 mod messages;
 mod priorities;
+mod remote;
 mod responses;
 mod surface;
 mod telemetry;

@@ -1,82 +1,18 @@
-//! Scripted workers that join over the real WebSocket.
+//! Joining, failover and draining.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use aloft_link::{Introduction, LINK_PATH};
+use aloft_link::LINK_PATH;
 use aloft_testkit::eventually;
 use aloft_testkit::scripted::{Controls, Fault, Scripted};
 use aloft_types::CardReading;
-use aloft_worker::Gauge;
-use aloft_worker::remote::{Parting, Terms, work};
-use parking_lot::Mutex;
+use aloft_worker::GpuMonitor;
+use aloft_worker::remote::ExitReason;
 use serde_json::{Value, json};
-use tokio::sync::oneshot;
 
-use crate::harness::{COMPLETIONS, Server, completion, crew_with};
-
-/// The embedded worker is left with no model to serve.
-const POOLS: &str = "pools = ['owned', 'spot']\n[cache]\nsize = 0\n\
-    [pools.owned]\nprovider = 'manual'\nhourly_usd = 3600\n[pools.spot]\nprovider = 'manual'\ntier = 'spot'\nhourly_usd = 360\n";
-
-struct Remote {
-    model: Controls,
-    notice: Option<oneshot::Sender<()>>,
-    thread: JoinHandle<Parting>,
-}
-
-impl Remote {
-    fn join(server: &Server, pool: &str) -> Self {
-        let ready = || status(server)["models"][0]["replicas"].as_u64().unwrap();
-        let (before, remote) = (ready(), Self::dial(server, pool, &token(server, pool)));
-        eventually(|| (ready() > before).then_some(remote.model.clone()));
-        remote
-    }
-
-    fn dial(server: &Server, pool: &str, token: &Value) -> Self {
-        Self::dial_with(server, pool, token, vec![Scripted::babbling()], None)
-    }
-
-    fn dial_with(server: &Server, pool: &str, token: &Value, models: Vec<Scripted>, gauge: Option<Gauge>) -> Self {
-        let introduction =
-            Introduction { pool: pool.into(), instance: "box".into(), process: fastrand::u64(..).to_string() };
-        let (gateway, token) = (format!("http://{}", server.client.address), token["key"].as_str().unwrap().into());
-        let terms = Terms {
-            gateways: vec![gateway],
-            token,
-            introduction,
-            orphan_timeout: None,
-            max_lifetime: None,
-            metadata_url: None,
-            health_file: None,
-        };
-        let (notice, noticed) = oneshot::channel();
-        let (controls, models) = (models[0].controls(), Mutex::new(Some(models)));
-        let thread = std::thread::spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(work(&terms, &|_| Ok(crew_with(models.lock().take().unwrap(), gauge.clone())), async {
-                _ = noticed.await
-            }))
-        });
-        Self { model: controls, notice: Some(notice), thread }
-    }
-
-    fn failure(self) -> String {
-        match self.thread.join().unwrap() {
-            Parting::Failed(reason) => reason,
-            parting => panic!("{parting:?}"),
-        }
-    }
-}
-
-fn token(server: &Server, pool: &str) -> Value {
-    server.admin.post("/admin/keys", &json!({ "pool": pool })).ok()
-}
-
-fn status(server: &Server) -> Value {
-    server.admin.get("/admin/status").ok()
-}
+use crate::harness::{COMPLETIONS, Server, completion};
+use crate::remote::{POOLS, Remote, token};
 
 #[test]
 fn a_request_that_is_cut_at_any_step_goes_on_as_if_it_had_not_been_and_each_tier_is_billed_its_part() {
@@ -103,12 +39,12 @@ fn a_request_that_is_cut_at_any_step_goes_on_as_if_it_had_not_been_and_each_tier
         assert!(reply.header("x-aloft-worker").starts_with("owned-"));
         assert_eq!(
             (&reply.ok()["choices"], owned.thread.join().unwrap()),
-            (&undisturbed["choices"], Parting::Notice),
+            (&undisturbed["choices"], ExitReason::Notice),
             "cut at {cut}"
         );
         assert_eq!(reply.ok()["usage"]["total_tokens"], undisturbed["usage"]["total_tokens"]);
         told.push(reply.ok()["usage"]["cost"].as_f64().unwrap());
-        eventually(|| (status(&server)["models"][0]["replicas"] == 1).then_some(()));
+        eventually(|| (server.status()["models"][0]["replicas"] == 1).then_some(()));
     }
     let report = server.admin.get("/admin/cost?by=tier").ok();
     let column = |name: &str| {
@@ -129,7 +65,7 @@ fn a_request_that_crashes_workers_is_given_up_on_before_it_takes_them_all() {
     let workers = [(); 4].map(|()| Remote::join(&server, "owned"));
     workers.iter().for_each(|worker| worker.model.inject(Fault::Panic));
     server.complete(json!({})).error(503, "workers_lost");
-    assert_eq!(status(&server)["models"][0]["replicas"], 1);
+    assert_eq!(server.status()["models"][0]["replicas"], 1);
 }
 
 #[test]
@@ -142,7 +78,7 @@ fn neither_a_step_longer_than_the_heartbeat_limit_nor_bad_requests_cost_a_worker
     std::thread::sleep(Duration::from_secs(8));
     slow.model.allow_all();
     assert_eq!((stream.finish().texts()[0].len(), slow.model.steps().len(), other.model.steps().len()), (16, 16, 0));
-    assert!(!status(&server)["decisions"].to_string().contains("lost"));
+    assert!(!server.status()["decisions"].to_string().contains("lost"));
 }
 
 #[test]
@@ -153,15 +89,15 @@ fn a_queue_moves_to_a_worker_that_joins_and_a_drained_worker_is_dismissed() {
     let begin = |prompt| server.client.begin(COMPLETIONS, &completion(json!({ "prompt": prompt, "stream": true })));
     let (running, queued) = (begin("first"), begin("second"));
     let idle = Remote::join(&server, "spot");
-    eventually(|| (status(&server)["workers"][2]["sequences"] == 1).then_some(()));
+    eventually(|| (server.status()["workers"][2]["sequences"] == 1).then_some(()));
     busy.model.allow_until(2);
     assert_eq!((queued.finish().texts()[0].len(), idle.model.steps().len()), (16, 16));
 
-    let id = status(&server)["workers"][1]["id"].as_str().unwrap().to_owned();
+    let id = server.status()["workers"][1]["id"].as_str().unwrap().to_owned();
     server.admin.send("DELETE", &format!("/admin/workers/{id}"), b"").finish().ok();
-    assert_eq!(status(&server)["workers"][1]["state"], "draining");
+    assert_eq!(server.status()["workers"][1]["state"], "draining");
     busy.model.allow_all();
-    assert_eq!((running.finish().texts()[0].len(), busy.thread.join().unwrap()), (16, Parting::Dismissed));
+    assert_eq!((running.finish().texts()[0].len(), busy.thread.join().unwrap()), (16, ExitReason::Dismissed));
 }
 
 #[test]
@@ -200,9 +136,9 @@ fn a_machine_with_two_cards_steps_both_at_once_and_each_costs_half_of_its_price(
         utilization: Some(0.5),
         power_watts: (index == 1).then_some(310.5),
     };
-    let gauge: Gauge = Arc::new(move || vec![reading(0), reading(1)]);
+    let gauge: GpuMonitor = Arc::new(move || vec![reading(0), reading(1)]);
     let _remote = Remote::dial_with(&server, "owned", &token(&server, "owned"), models, Some(gauge));
-    eventually(|| (status(&server)["models"][0]["replicas"] == 1).then_some(()));
+    eventually(|| (server.status()["models"][0]["replicas"] == 1).then_some(()));
 
     cards.iter().for_each(|card| card.allow_until(0));
     let (started, held) = (std::time::Instant::now(), Duration::from_millis(300));
@@ -219,7 +155,7 @@ fn a_machine_with_two_cards_steps_both_at_once_and_each_costs_half_of_its_price(
     assert!(costs.iter().all(|cost| possible.contains(cost)), "{costs:?} are not in {possible:?}");
 
     let is_read = |worker: &&Value| worker["devices"] == 2 && worker["gpus"][1]["power_watts"] == 310.5;
-    eventually(|| status(&server)["workers"].as_array().unwrap().iter().find(is_read).cloned());
+    eventually(|| server.status()["workers"].as_array().unwrap().iter().find(is_read).cloned());
     let metrics = server.admin.get("/metrics").body;
     let series = |name| metrics.lines().filter(|line| line.starts_with(name)).count();
     assert_eq!(
@@ -233,7 +169,7 @@ fn a_lost_card_stops_its_machine_and_the_request_goes_on_elsewhere() {
     let server = Server::babbling(POOLS);
     let cards = vec![Scripted::babbling(), Scripted::babbling()];
     let broken = Remote::dial_with(&server, "owned", &token(&server, "owned"), cards, None);
-    eventually(|| (status(&server)["models"][0]["replicas"] == 1).then_some(()));
+    eventually(|| (server.status()["models"][0]["replicas"] == 1).then_some(()));
     let sound = Remote::join(&server, "spot");
     broken.model.inject(Fault::Lost);
     assert_eq!((server.complete(json!({})).texts()[0].len(), sound.model.steps().len()), (16, 16));

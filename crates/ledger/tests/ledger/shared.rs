@@ -1,16 +1,16 @@
 //! What only a shared database has: the lease, and the spool.
 
-use aloft_ledger::{Attachments, Claim, Lease, Ledger, Recorder, StoredResponse, Tenure};
+use aloft_ledger::{Attachments, Claim, Leadership, Lease, Ledger, Recorder, StoredResponse};
 use aloft_testkit::postgres::Postgres;
 use jiff::Timestamp;
 use tempfile::TempDir;
 
 use crate::{HOUR, machine, report, row};
 
-async fn win(mut lease: Lease) -> Tenure {
+async fn win(mut lease: Lease) -> Leadership {
     loop {
-        if let Ok(Claim::Won(tenure)) = lease.claim().await {
-            return tenure;
+        if let Ok(Claim::Won(leadership)) = lease.claim().await {
+            return leadership;
         }
     }
 }
@@ -22,12 +22,12 @@ async fn one_of_many_rivals_gets_the_lease_each_time_that_it_is_given_up() {
     let (ledger, mut rivals) = (Ledger::connect(&server.url()).await.unwrap(), tokio::task::JoinSet::new());
     (0..6).for_each(|name| _ = rivals.spawn(win(ledger.lease(name.to_string(), None).unwrap())));
     for term in 1..=6 {
-        let tenure = rivals.join_next().await.unwrap().unwrap();
+        let leadership = rivals.join_next().await.unwrap().unwrap();
         let mut onlooker = ledger.lease("onlooker".into(), None).unwrap();
         while !matches!(onlooker.claim().await.unwrap(), Claim::Held) {}
-        assert!(tenure.term() == Some(term) && tenure.is_sure() && rivals.try_join_next().is_none());
-        tenure.give_up().await;
-        assert!(!tenure.is_sure());
+        assert!(leadership.term() == Some(term) && leadership.is_valid() && rivals.try_join_next().is_none());
+        leadership.give_up().await;
+        assert!(!leadership.is_valid());
     }
 }
 
@@ -53,7 +53,7 @@ async fn rows_wait_on_disk_through_an_outage_and_a_restart() {
     record(0..10).await;
     server.stop();
     record(10..200).await;
-    assert!(ledger.backlog().borrow().requests == 190 && recorder.failure().borrow().is_none());
+    assert!(ledger.spool_status().borrow().requests == 190 && recorder.failure().borrow().is_none());
     server.resume();
     record(200..210).await;
     ledger.caught_up().await;

@@ -6,8 +6,8 @@
 use aloft_types::{HourlyRate, Pool, Tier};
 use jiff::Timestamp;
 
-use super::machine::{Phase, Shape};
-use super::supply::{Record, Supply};
+use super::machine::{MachineCapacity, Phase};
+use super::supply::{PoolState, Record};
 use super::{Fleet, Model, Service};
 
 impl Fleet {
@@ -40,7 +40,7 @@ impl Fleet {
     }
 
     /// The pools that there were, in the same order, and then any new ones.
-    pub fn set_pools(&mut self, pools: Vec<(Pool, Shape)>, max_rate: Option<HourlyRate>) {
+    pub fn set_pools(&mut self, pools: Vec<(Pool, MachineCapacity)>, max_rate: Option<HourlyRate>) {
         for (index, (settings, mut shape)) in pools.into_iter().enumerate() {
             // Only a machine that has joined can tell.
             shape.devices = self.pools.get(index).map_or(shape.devices, |supply| supply.shape.devices);
@@ -49,7 +49,7 @@ impl Fleet {
             unjoined.for_each(|machine| machine.shape = shape.clone());
             match self.pools.get_mut(index) {
                 Some(supply) => (supply.settings, supply.shape) = (settings, shape),
-                None => self.pools.push(Supply::new(settings, shape)),
+                None => self.pools.push(PoolState::new(settings, shape)),
             }
         }
         self.max_rate = max_rate;
@@ -66,7 +66,7 @@ impl Fleet {
     }
 
     /// The machine's memory has been divided anew. Replicas that no longer fit are drained.
-    pub fn reshape(&mut self, now: Timestamp, id: &str, shape: Shape) {
+    pub fn reshape(&mut self, now: Timestamp, id: &str, shape: MachineCapacity) {
         let machine = self.edit(id);
         (machine.shape, machine.told) = (shape, None);
         let (mut free, mut misfits) = (machine.shape.memory_bytes, Vec::new());

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 
 use super::demand::Tokens;
 use super::machine::Machine;
-use super::plan::{Counting, Plan, Shortfall, Slot};
+use super::plan::{CapacityView, MachinePlan, Plan, Shortfall};
 use super::{Fleet, MachineId, since};
 
 /// Work is taken to be this much more than it looks, when a deadline is at stake.
@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 /// What is left of one batch, for one model.
 #[derive(Debug, Clone)]
-pub struct Chore {
+pub struct BatchBacklog {
     pub model: usize,
     pub workload: Arc<str>,
     pub lines: usize,
@@ -44,11 +44,11 @@ pub struct Chore {
 }
 
 /// One model's chores, earliest first. Work is in seconds of its fastest machine.
-struct Backlog<'a> {
+struct ModelBacklog<'a> {
     model: usize,
     speed: Speed,
     /// Each with the work that must be done by its deadline.
-    chores: Vec<(&'a Chore, f64)>,
+    chores: Vec<(&'a BatchBacklog, f64)>,
     /// More machines would have no lines to run.
     most: usize,
 }
@@ -68,17 +68,17 @@ struct Wants {
 
 impl Fleet {
     /// All the batch work that is left. It replaces what was known before.
-    pub fn set_chores(&mut self, mut chores: Vec<Chore>, off_peak: Option<OffPeak>) {
+    pub fn set_chores(&mut self, mut chores: Vec<BatchBacklog>, off_peak: Option<OffPeak>) {
         chores.sort_by_key(|chore| chore.due);
         (self.chores, self.off_peak) = (chores, off_peak);
     }
 
-    pub(super) fn lay_chores(&self, now: Timestamp, counting: Counting, plan: &mut Plan) {
+    pub(super) fn lay_chores(&self, now: Timestamp, view: CapacityView, plan: &mut Plan) {
         let (mut taken, mut laid) = (BTreeMap::new(), Vec::new());
-        for &Chore { model, guess, .. } in self.chores.iter().filter(|chore| chore.due > now) {
+        for &BatchBacklog { model, guess, .. } in self.chores.iter().filter(|chore| chore.due > now) {
             if !laid.contains(&model) {
                 laid.push(model);
-                self.lay_backlog(now, counting, &self.backlog(now, model, guess), &mut taken, plan);
+                self.lay_backlog(now, view, &self.backlog(now, model, guess), &mut taken, plan);
             }
         }
     }
@@ -92,10 +92,10 @@ impl Fleet {
             .is_some_and(|off_peak| off_peak.admits(settings.tier, settings.rate) && is_open(off_peak))
     }
 
-    fn backlog(&self, now: Timestamp, model: usize, guess: Speed) -> Backlog<'_> {
+    fn backlog(&self, now: Timestamp, model: usize, guess: Speed) -> ModelBacklog<'_> {
         let (service, speed) = (&self.models[model].service, self.best_speed(model).unwrap_or(guess));
         let own = || self.chores.iter().filter(|chore| chore.model == model && chore.due > now);
-        let work = |chore: &Chore| {
+        let work = |chore: &BatchBacklog| {
             Tokens { read: chore.input_tokens, written: chore.output_tokens }.device_seconds(service, speed)
         };
         // Within a workload the earliest goes first, and workloads share equally until each is done.
@@ -107,7 +107,7 @@ impl Fleet {
             (chore, totals.values().map(|total| total.min(*due)).sum())
         });
         let lines: usize = own().map(|chore| chore.lines).sum();
-        Backlog {
+        ModelBacklog {
             model,
             speed,
             chores: chores.collect(),
@@ -119,14 +119,14 @@ impl Fleet {
     fn lay_backlog(
         &self,
         now: Timestamp,
-        counting: Counting,
-        backlog: &Backlog<'_>,
+        view: CapacityView,
+        backlog: &ModelBacklog<'_>,
         taken: &mut BTreeMap<MachineId, f64>,
         plan: &mut Plan,
     ) {
         let model = backlog.model;
         let (paid_for, rented): (Vec<_>, Vec<_>) = self
-            .candidates(now, model, counting, plan)
+            .candidates(now, model, view, plan)
             .into_iter()
             .partition(|(machine, _)| self.is_paid_for(machine, plan));
 
@@ -163,18 +163,22 @@ impl Fleet {
     }
 
     /// Its speed, as a share of the fastest.
-    fn power(&self, machine: &Machine, backlog: &Backlog<'_>) -> f64 {
+    fn power(&self, machine: &Machine, backlog: &ModelBacklog<'_>) -> f64 {
         self.power_at(self.speed_on(machine, backlog.model), backlog) * machine.shape.devices as f64
     }
 
-    fn power_at(&self, speed: Option<Speed>, &Backlog { model, speed: best, ref chores, .. }: &Backlog<'_>) -> f64 {
+    fn power_at(
+        &self,
+        speed: Option<Speed>,
+        &ModelBacklog { model, speed: best, ref chores, .. }: &ModelBacklog<'_>,
+    ) -> f64 {
         let mix = Tokens { read: chores[0].0.input_tokens.max(1.0), written: chores[0].0.output_tokens };
         let seconds = |speed| mix.device_seconds(&self.models[model].service, speed).max(f64::MIN_POSITIVE);
         seconds(best) / seconds(speed.unwrap_or(best))
     }
 
     /// `paid` is the machines' worth of time that is free.
-    fn wants(&self, now: Timestamp, backlog: &Backlog<'_>, paid: f64) -> Wants {
+    fn wants(&self, now: Timestamp, backlog: &ModelBacklog<'_>, paid: f64) -> Wants {
         let (boot, spot) = (self.models[backlog.model].demand.horizon.as_secs_f64(), self.off_peak_power(backlog));
         let mut wants = Wants::default();
         for (index, &(chore, work)) in backlog.chores.iter().enumerate() {
@@ -198,7 +202,7 @@ impl Fleet {
     }
 
     /// All the spot that could be had off-peak. A pool that is failing is not counted on.
-    fn off_peak_power(&self, backlog: &Backlog<'_>) -> f64 {
+    fn off_peak_power(&self, backlog: &ModelBacklog<'_>) -> f64 {
         let pools = self.pools.iter().filter(|supply| {
             supply.settings.provider.rents()
                 && supply.backoff.failures == 0
@@ -216,10 +220,10 @@ impl Fleet {
         power.sum::<f64>().min(backlog.most as f64)
     }
 
-    fn ask_for(&self, now: Timestamp, backlog: &Backlog<'_>, wants: &Wants, plan: &mut Plan) {
-        let (&Backlog { model, most, ref chores, .. }, replicas) = (backlog, plan.replicas[backlog.model]);
+    fn ask_for(&self, now: Timestamp, backlog: &ModelBacklog<'_>, wants: &Wants, plan: &mut Plan) {
+        let (&ModelBacklog { model, most, ref chores, .. }, replicas) = (backlog, plan.replicas[backlog.model]);
         let has_waited =
-            |(chore, _): &(&Chore, f64)| since(chore.known_at, now) >= PATIENCE.min(chore.window.mul_f64(SLACK));
+            |(chore, _): &(&BatchBacklog, f64)| since(chore.known_at, now) >= PATIENCE.min(chore.window.mul_f64(SLACK));
         // One machine measures the model before any more are rented on a guess.
         let is_blind = replicas > 0 && self.best_speed(model).is_none();
         if replicas >= most || is_blind || !chores.iter().any(has_waited) {
@@ -239,12 +243,12 @@ impl Fleet {
             plan.shortfalls.push(Shortfall {
                 model,
                 reason: format!("{state}, and it is off-peak"),
-                only_bargains: true,
+                off_peak_only: true,
             });
         }
         if wants.rescue > 0.0 && wants.is_urgent {
             let reason = format!("{state}, and would miss a completion window");
-            plan.shortfalls.push(Shortfall { model, reason, only_bargains: false });
+            plan.shortfalls.push(Shortfall { model, reason, off_peak_only: false });
         }
     }
 }
@@ -252,13 +256,16 @@ impl Fleet {
 /// False if the model has all the replicas that it can use.
 fn claim(
     plan: &mut Plan,
-    &Backlog { model, most, .. }: &Backlog<'_>,
+    &ModelBacklog { model, most, .. }: &ModelBacklog<'_>,
     machine: &MachineId,
     evicted: Vec<usize>,
 ) -> bool {
     let has_room = plan.replicas[model] < most;
     if has_room {
-        let slot = plan.slots.entry(Arc::clone(machine)).or_insert(Slot { is_for_chores: true, ..Slot::default() });
+        let slot = plan
+            .slots
+            .entry(Arc::clone(machine))
+            .or_insert(MachinePlan { is_for_chores: true, ..MachinePlan::default() });
         slot.models.push(model);
         slot.evicted.extend(evicted);
         plan.replicas[model] += 1;
@@ -266,6 +273,6 @@ fn claim(
     has_room
 }
 
-fn seconds_left(now: Timestamp, chore: &Chore) -> f64 {
+fn seconds_left(now: Timestamp, chore: &BatchBacklog) -> f64 {
     since(now, chore.due).as_secs_f64()
 }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::bursts::Bursts;
 use super::forecast::Forecast;
 use super::headroom::Headroom;
-use super::supply::Supply;
+use super::supply::PoolState;
 use super::{Fleet, Service, since};
 use crate::pace::Ratio;
 
@@ -45,7 +45,7 @@ pub(super) struct Demand {
     /// There was a job at the latest tick, or just before it.
     pub active: bool,
     /// Of the oldest job that has no machine.
-    pub homeless_since: Option<Timestamp>,
+    pub unassigned_since: Option<Timestamp>,
     /// Since when there has always been a job waiting past the `slo`.
     pub late_since: Option<Timestamp>,
     /// How long a new machine takes to help.
@@ -62,7 +62,7 @@ pub(super) struct Demand {
 
 /// The whole of a model's demand, on machines of one kind.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Share {
+pub(super) struct RequiredReplicas {
     pub machines: f64,
     /// The KV cache is what keeps its batches small.
     pub is_held_by_memory: bool,
@@ -74,7 +74,7 @@ struct Census {
     jobs: usize,
     running: usize,
     unstarted: usize,
-    homeless_since: Option<Timestamp>,
+    unassigned_since: Option<Timestamp>,
     backlog: Tokens,
     /// Of the live jobs that are running.
     sequences: usize,
@@ -97,12 +97,12 @@ impl Fleet {
             let census = &mut censuses[job.ask.model];
             census.running += usize::from(job.waiting_since.is_none());
             census.unstarted += usize::from(job.waiting_since.is_some());
-            if job.ask.is_chore {
+            if job.ask.is_batch_line {
                 continue;
             }
             census.jobs += 1;
             if job.seat.is_none() {
-                census.homeless_since = census.homeless_since.into_iter().chain(job.waiting_since).min();
+                census.unassigned_since = census.unassigned_since.into_iter().chain(job.waiting_since).min();
             }
             if job.ask.priority != Priority::Background {
                 if let Some(waiting_since) = job.waiting_since {
@@ -119,7 +119,7 @@ impl Fleet {
                 self.pools.iter().filter(|pool| pool.settings.provider.rents() && pool.shape.rooms[index].is_some());
             // A pool that has never been needed says nothing beside one that has.
             let quickest = rentable.min_by_key(|pool| (pool.boot.is_none(), pool.boot));
-            let boot = quickest.map(Supply::expected_boot).unwrap_or_default();
+            let boot = quickest.map(PoolState::expected_boot).unwrap_or_default();
             model.demand.update(now, &census, boot, model.service.slo.first_token);
         }
     }
@@ -135,7 +135,7 @@ impl Demand {
             unstarted: 0,
             just_served: false,
             active: false,
-            homeless_since: None,
+            unassigned_since: None,
             late_since: None,
             horizon: Duration::ZERO,
             uncached: Ratio::seeded(1.0),
@@ -164,19 +164,22 @@ impl Demand {
         }
         self.headroom.update(elapsed);
         self.late_since = census.late.then(|| self.late_since.unwrap_or(now));
-        (self.jobs, self.homeless_since) = (census.jobs, census.homeless_since);
+        (self.jobs, self.unassigned_since) = (census.jobs, census.unassigned_since);
         (self.running, self.unstarted) = (census.running, census.unstarted);
         self.active = std::mem::take(&mut self.just_served) || census.jobs > 0;
         (self.horizon, self.measured_at) = (horizon, now);
     }
 
     /// Until a model's speed is known, one machine is taken to be enough.
-    pub fn share(&self, service: &Service, speed: Option<Speed>, kv_tokens: usize) -> Share {
-        let Some(speed) = speed else { return Share::default() };
+    pub fn share(&self, service: &Service, speed: Option<Speed>, kv_tokens: usize) -> RequiredReplicas {
+        let Some(speed) = speed else { return RequiredReplicas::default() };
         // On average, half a sequence's worth of a full cache is too little for the next.
         let held = self.sequence_tokens.map_or(f64::INFINITY, |size| (kv_tokens as f64 / size - 0.5).max(1.0));
         let batch = service.largest_batch(speed);
-        Share { machines: self.flow.seconds_in_batches_of(batch.min(held), speed), is_held_by_memory: held < batch }
+        RequiredReplicas {
+            machines: self.flow.seconds_in_batches_of(batch.min(held), speed),
+            is_held_by_memory: held < batch,
+        }
     }
 
     pub fn expects_bursts(&self) -> bool {
@@ -184,8 +187,14 @@ impl Demand {
     }
 
     /// How long a full machine takes to work through a queue of this many prompt tokens, with their answers.
-    pub fn queue_seconds(&self, service: &Service, speed: Speed, kv_tokens: usize, unread_tokens: usize) -> f64 {
-        self.share(service, Some(speed), kv_tokens).machines * unread_tokens as f64
+    pub fn queue_seconds(
+        &self,
+        service: &Service,
+        speed: Speed,
+        kv_tokens: usize,
+        pending_prefill_tokens: usize,
+    ) -> f64 {
+        self.share(service, Some(speed), kv_tokens).machines * pending_prefill_tokens as f64
             / self.flow.read.max(f64::MIN_POSITIVE)
     }
 
@@ -196,7 +205,7 @@ impl Demand {
     }
 }
 
-impl Share {
+impl RequiredReplicas {
     /// On machines that each have this many devices.
     pub fn over(self, devices: usize) -> Self {
         Self { machines: self.machines / devices as f64, ..self }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use aloft_types::{Span, Tier};
 use jiff::Timestamp;
 
-use super::machine::{Contract, Machine, Retirement, Shape, State};
+use super::machine::{Contract, Machine, MachineCapacity, Retirement, State};
 use super::plan::BLIP;
 use super::{Action, Fleet, since};
 use crate::backoff::Backoff;
@@ -18,7 +18,7 @@ const REJOIN_LIMIT: Duration = Duration::from_secs(30);
 /// Longer, since the gateway before may keep its workers while its last replies finish.
 const ADOPTION_LIMIT: Duration = Duration::from_secs(60);
 /// A spot pool that has lost one machine is likely to lose the next.
-const SHUN: Duration = Duration::from_secs(60);
+const COOLDOWN: Duration = Duration::from_secs(60);
 /// Failures in a row at which a person is told.
 const NOTABLE_FAILURES: u32 = 3;
 
@@ -48,13 +48,13 @@ impl Fleet {
     }
 
     /// False if the machine is not expected. Whatever it had before is forgotten.
-    pub fn joined(&mut self, now: Timestamp, id: &str, shape: Shape, kind: &str) -> bool {
+    pub fn joined(&mut self, now: Timestamp, id: &str, shape: MachineCapacity, kind: &str) -> bool {
         let Some(machine) = self.machines.get_mut(id) else { return false };
         let supply = &mut self.pools[machine.contract.pool];
         let (deadline, reason) = match machine.state {
             State::Booting { deadline } if machine.on_trial => (deadline, "its worker has connected"),
             State::Booting { .. } => (now + supply.settings.boot_timeout, "its worker has connected"),
-            State::Away { .. } => (now + supply.settings.boot_timeout, "its worker has come back"),
+            State::Disconnected { .. } => (now + supply.settings.boot_timeout, "its worker has come back"),
             _ => return false,
         };
         supply.shape = shape.clone();
@@ -73,15 +73,15 @@ impl Fleet {
         if was_draining {
             self.end(now, id, "it was draining".into());
         } else {
-            self.shun(now, id);
-            self.edit(id).state = State::Away { since: now };
+            self.cool_down(now, id);
+            self.edit(id).state = State::Disconnected { since: now };
         }
     }
 
     /// Its cloud will take it back soon. It serves until a successor is ready, or until then.
     pub fn warned(&mut self, now: Timestamp, id: &str) {
         if self.machines.get(id).is_some_and(Machine::is_working) {
-            self.shun(now, id);
+            self.cool_down(now, id);
             self.edit(id).retiring = Some(Retirement::Ending);
             self.decide(now, "replace", id, "its cloud has given notice that it is taking the machine back".into());
         }
@@ -91,7 +91,7 @@ impl Fleet {
     pub fn leaving(&mut self, now: Timestamp, id: &str) {
         if self.machines.get(id).is_some_and(Machine::is_connected) {
             let moved = self.vacate(now, id);
-            self.shun(now, id);
+            self.cool_down(now, id);
             self.abandon(now, id, &format!("its worker was told to stop; {moved} requests move"));
         }
     }
@@ -163,11 +163,11 @@ impl Fleet {
                         &format!("its models did not load within the boot_timeout of {boot_timeout}"),
                     );
                 }
-                State::Away { since: lost } if since(lost, now) >= REJOIN_LIMIT => {
+                State::Disconnected { since: lost } if since(lost, now) >= REJOIN_LIMIT => {
                     self.abandon(now, &id, &format!("its worker did not come back within {}", Span(REJOIN_LIMIT)));
                 }
                 // Waiting any longer would cost the requests more than a new machine does.
-                State::Away { since: lost }
+                State::Disconnected { since: lost }
                     if since(lost, now) >= boot.max(BLIP) && self.is_in_the_way(now, machine) =>
                 {
                     self.abandon(
@@ -227,17 +227,17 @@ impl Fleet {
     fn is_in_the_way(&self, now: Timestamp, machine: &Machine) -> bool {
         let is_stranded = |model: usize| {
             machine.shape.rooms[model].is_some()
-                && self.models[model].demand.homeless_since.is_some()
+                && self.models[model].demand.unassigned_since.is_some()
                 && self.coverage(model).expected == 0
                 && self.best_pool(now, model, false).is_none()
         };
         self.pools[machine.contract.pool].settings.provider.rents() && (0..self.models.len()).any(is_stranded)
     }
 
-    fn shun(&mut self, now: Timestamp, id: &str) {
+    fn cool_down(&mut self, now: Timestamp, id: &str) {
         let Contract { pool, tier, .. } = self.machines[id].contract;
         if tier == Tier::Spot {
-            self.pools[pool].shunned_until = now + SHUN;
+            self.pools[pool].cooldown_until = now + COOLDOWN;
         }
     }
 

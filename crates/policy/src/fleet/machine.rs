@@ -9,8 +9,8 @@ use aloft_types::{HourlyRate, Priority, Tier};
 use jiff::Timestamp;
 
 use super::MachineId;
-use super::prefixes::Recent;
 use crate::backoff::Backoff;
+use aloft_types::RecentPrefixes;
 
 /// How far one step moves the estimate of a replica's speed.
 const STEP_WEIGHT: f64 = 0.02;
@@ -29,7 +29,7 @@ pub struct Contract {
 
 /// The memory of each of a machine's devices, and what each model would take of it.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Shape {
+pub struct MachineCapacity {
     /// They hold the same models, and share the load. Speeds are those of one.
     pub devices: usize,
     pub memory_bytes: u64,
@@ -57,7 +57,7 @@ pub enum State {
     },
     Ready,
     /// Its link broke, and it may come back.
-    Away {
+    Disconnected {
         since: Timestamp,
     },
     Draining {
@@ -74,7 +74,7 @@ pub struct Machine {
     pub used_at: Timestamp,
     /// The last time that the demand could not have been met without it.
     pub(super) needed_at: Timestamp,
-    pub(super) shape: Shape,
+    pub(super) shape: MachineCapacity,
     /// Machines of one kind give the same bits.
     pub(super) kind: Arc<str>,
     pub(super) replicas: BTreeMap<usize, Replica>,
@@ -101,7 +101,7 @@ pub struct Machine {
 /// Why a machine is to go as soon as others can do its work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Retirement {
-    Dearer,
+    ReplacedBySpot,
     /// It is near its `max_lifetime`, or has had notice.
     Ending,
 }
@@ -113,7 +113,7 @@ pub(super) struct Replica {
     pub since: Timestamp,
     pub needed_at: Timestamp,
     pub spare: bool,
-    pub prefixes: Recent,
+    pub prefixes: RecentPrefixes,
     /// By priority.
     loads: [Load; 3],
     /// A step of one token, and what each further token adds. They are measured at load, and then learnt.
@@ -133,12 +133,12 @@ pub(super) enum Phase {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Load {
     pub sequences: usize,
-    pub unread_tokens: usize,
+    pub pending_prefill_tokens: usize,
     pub kv_tokens: usize,
 }
 
 impl Machine {
-    pub(super) fn new(contract: Contract, state: State, shape: Shape, now: Timestamp) -> Self {
+    pub(super) fn new(contract: Contract, state: State, shape: MachineCapacity, now: Timestamp) -> Self {
         Self {
             contract,
             state,
@@ -222,7 +222,7 @@ impl Replica {
             since: now,
             needed_at: now,
             spare: false,
-            prefixes: Recent::default(),
+            prefixes: RecentPrefixes::default(),
             loads: Default::default(),
             alone_seconds: 0.0,
             token_seconds: 0.0,
@@ -288,13 +288,15 @@ impl Load {
 
     /// What the emptiest of some devices has of it.
     pub fn over(self, devices: usize) -> Self {
-        self.zip(Self { sequences: devices, unread_tokens: devices, kv_tokens: devices }, |total, by| total / by)
+        self.zip(Self { sequences: devices, pending_prefill_tokens: devices, kv_tokens: devices }, |total, by| {
+            total / by
+        })
     }
 
     fn zip(self, other: Self, combine: fn(usize, usize) -> usize) -> Self {
         Self {
             sequences: combine(self.sequences, other.sequences),
-            unread_tokens: combine(self.unread_tokens, other.unread_tokens),
+            pending_prefill_tokens: combine(self.pending_prefill_tokens, other.pending_prefill_tokens),
             kv_tokens: combine(self.kv_tokens, other.kv_tokens),
         }
     }

@@ -14,13 +14,13 @@ const JUST_PREEMPTED: f64 = 1.5;
 
 impl Fleet {
     /// The pool whose next machine would give the cheapest tokens.
-    pub(super) fn best_pool(&self, now: Timestamp, model: usize, only_bargains: bool) -> Option<usize> {
+    pub(super) fn best_pool(&self, now: Timestamp, model: usize, off_peak_only: bool) -> Option<usize> {
         let key = |pool: usize| {
-            let weight = if now < self.pools[pool].shunned_until { JUST_PREEMPTED } else { 1.0 };
+            let weight = if now < self.pools[pool].cooldown_until { JUST_PREEMPTED } else { 1.0 };
             (self.weighed_cost(pool, model) * weight, self.tier_order(pool))
         };
         let is_open = |&pool: &usize| {
-            self.hindrance_for(now, pool, model).is_none() && (!only_bargains || self.is_bargain(now, pool))
+            self.hindrance_for(now, pool, model).is_none() && (!off_peak_only || self.is_bargain(now, pool))
         };
         let open = || (0..self.pools.len()).filter(is_open);
         let cheaper = |best: usize, other: usize| if key(other) < key(best) { other } else { best };
@@ -28,7 +28,7 @@ impl Fleet {
         // A pool that is dear by the hour may be cheap by the token, and only a machine can tell.
         let is_tried = |pool: usize| self.pools[pool].models[model].speed.is_some() || self.pools[pool].boot.is_some();
         let is_peer =
-            |pool: usize| self.tier_order(pool) == self.tier_order(best) && now >= self.pools[pool].shunned_until;
+            |pool: usize| self.tier_order(pool) == self.tier_order(best) && now >= self.pools[pool].cooldown_until;
         let untried = open().filter(|&pool| is_peer(pool) && !is_tried(pool) && self.in_pool(pool).next().is_none());
         Some(untried.reduce(cheaper).filter(|_| is_tried(best)).unwrap_or(best))
     }
@@ -76,7 +76,7 @@ impl Fleet {
     /// For each pool that is `wanted`, why it is not the one to launch in.
     pub(super) fn hindrances(&self, now: Timestamp, model: usize, wanted: impl Fn(usize) -> bool) -> String {
         let sentence = |pool: usize| {
-            let shunned = now < self.pools[pool].shunned_until;
+            let shunned = now < self.pools[pool].cooldown_until;
             let otherwise = if shunned { "has just lost a machine" } else { "costs more for a token" };
             let hindrance = self.hindrance_for(now, pool, model).unwrap_or(otherwise.into());
             format!("the pool `{}` {hindrance}", self.pools[pool].settings.name)

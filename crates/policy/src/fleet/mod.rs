@@ -14,7 +14,6 @@ mod machine;
 mod market;
 mod placement;
 mod plan;
-mod prefixes;
 mod routing;
 mod scaling;
 mod supply;
@@ -27,15 +26,15 @@ use aloft_types::model::Speed;
 use aloft_types::{HourlyRate, NanoUsd, OffPeak, Pool, Replication, Slo, Span};
 use jiff::Timestamp;
 
-pub use chores::Chore;
-pub use machine::{Contract, Machine, Room, Shape, State};
-pub use prefixes::{Prefixes, Recent};
-pub use routing::{Ask, JobId};
+pub use aloft_types::{PrefixHashes, RecentPrefixes};
+pub use chores::BatchBacklog;
+pub use machine::{Contract, Machine, MachineCapacity, Room, State};
+pub use routing::{RequestId, RouteRequest};
 
 use demand::Demand;
 use machine::Phase;
 use routing::Job;
-use supply::Supply;
+use supply::PoolState;
 
 pub type MachineId = Arc<str>;
 
@@ -55,10 +54,10 @@ pub enum Action {
     /// Dismiss its worker, and end it if it is rented. It counts until [`Fleet::gone`].
     End(MachineId),
     /// The models that the machine is to have from now on.
-    Hold(MachineId, Vec<usize>),
+    SetReplicas(MachineId, Vec<usize>),
     /// Take a job off the machine that it was started on, and route it again.
-    Recall(JobId),
-    Tell(Decision),
+    Migrate(RequestId),
+    Record(Decision),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -97,13 +96,13 @@ pub struct Coverage {
 }
 
 pub struct Fleet {
-    pools: Vec<Supply>,
+    pools: Vec<PoolState>,
     models: Vec<Model>,
     max_rate: Option<HourlyRate>,
     machines: BTreeMap<MachineId, Machine>,
-    jobs: BTreeMap<JobId, Job>,
+    jobs: BTreeMap<RequestId, Job>,
     /// Earliest deadline first.
-    chores: Vec<Chore>,
+    chores: Vec<BatchBacklog>,
     off_peak: Option<OffPeak>,
     /// Numbers jobs and machines.
     serial: u64,
@@ -118,7 +117,7 @@ struct Model {
     planned: usize,
     /// Why no machine could be launched for it.
     blocked: Option<String>,
-    held_back_at: Timestamp,
+    scale_blocked_at: Timestamp,
     /// Why it last failed to load, until it next loads.
     failure: Option<String>,
 }
@@ -130,7 +129,7 @@ impl Model {
             demand: Demand::new(now),
             planned: 0,
             blocked: None,
-            held_back_at: Timestamp::MIN,
+            scale_blocked_at: Timestamp::MIN,
             failure: None,
         }
     }
@@ -139,14 +138,14 @@ impl Model {
 impl Fleet {
     /// Each pool comes with what its machines are expected to hold. Machines' ids count up from `seed`.
     pub fn new(
-        pools: Vec<(Pool, Shape)>,
+        pools: Vec<(Pool, MachineCapacity)>,
         services: Vec<Service>,
         max_rate: Option<HourlyRate>,
         seed: u32,
         now: Timestamp,
     ) -> Self {
         Self {
-            pools: pools.into_iter().map(|(pool, shape)| Supply::new(pool, shape)).collect(),
+            pools: pools.into_iter().map(|(pool, shape)| PoolState::new(pool, shape)).collect(),
             models: services.into_iter().map(|service| Model::new(service, now)).collect(),
             max_rate,
             machines: BTreeMap::new(),
@@ -243,11 +242,11 @@ impl Fleet {
     }
 
     fn decide(&mut self, at: Timestamp, action: &'static str, subject: &str, reason: String) {
-        self.actions.push(Action::Tell(Decision { at, action, subject: subject.into(), reason, notable: false }));
+        self.actions.push(Action::Record(Decision { at, action, subject: subject.into(), reason, notable: false }));
     }
 
     fn notify(&mut self, at: Timestamp, action: &'static str, subject: &str, reason: String) {
-        self.actions.push(Action::Tell(Decision { at, action, subject: subject.into(), reason, notable: true }));
+        self.actions.push(Action::Record(Decision { at, action, subject: subject.into(), reason, notable: true }));
     }
 }
 

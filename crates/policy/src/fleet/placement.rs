@@ -104,7 +104,7 @@ impl Fleet {
         for (id, machine) in self.machines.iter_mut().filter(|(_, machine)| machine.is_connected()) {
             if machine.told.as_ref().is_none_or(|told| !told.iter().eq(machine.replicas.keys())) {
                 let models = machine.told.insert(machine.replicas.keys().copied().collect());
-                self.actions.push(Action::Hold(Arc::clone(id), models.clone()));
+                self.actions.push(Action::SetReplicas(Arc::clone(id), models.clone()));
             }
         }
         let has_loaded = |machine: &Machine| {

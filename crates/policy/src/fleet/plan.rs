@@ -10,7 +10,7 @@ use std::time::Duration;
 use aloft_types::model::Speed;
 use jiff::Timestamp;
 
-use super::demand::Share;
+use super::demand::RequiredReplicas;
 use super::headroom::Margin;
 use super::machine::{Machine, Phase, Retirement, State};
 use super::{Fleet, MachineId, Model, since};
@@ -24,7 +24,7 @@ const MAX_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What a plan may count on.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Counting {
+pub(super) enum CapacityView {
     /// Replicas that can answer now.
     Present,
     /// Also models that could be loaded, and machines that are booting.
@@ -33,7 +33,7 @@ pub(super) enum Counting {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    pub slots: BTreeMap<MachineId, Slot>,
+    pub slots: BTreeMap<MachineId, MachinePlan>,
     /// For each model.
     pub replicas: Vec<usize>,
     pub shortfalls: Vec<Shortfall>,
@@ -41,7 +41,7 @@ pub(super) struct Plan {
 
 /// One machine's part.
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct MachinePlan {
     pub models: Vec<usize>,
     /// Models that must go first, to make room.
     pub evicted: Vec<usize>,
@@ -54,7 +54,7 @@ pub(super) struct Shortfall {
     pub model: usize,
     pub reason: String,
     /// It may be met only with off-peak spot.
-    pub only_bargains: bool,
+    pub off_peak_only: bool,
 }
 
 impl Plan {
@@ -64,19 +64,19 @@ impl Plan {
 }
 
 impl Fleet {
-    pub(super) fn plan(&self, now: Timestamp, counting: Counting, margin: Margin) -> Plan {
+    pub(super) fn plan(&self, now: Timestamp, view: CapacityView, margin: Margin) -> Plan {
         let mut plan = Plan { replicas: vec![0; self.models.len()], ..Plan::default() };
         let mut order: Vec<usize> = (0..self.models.len()).collect();
         order.sort_by_cached_key(|&model| {
             let pools = self.pools.iter().filter(|pool| pool.shape.rooms[model].is_some()).count();
-            (self.models[model].demand.homeless_since.unwrap_or(Timestamp::MAX), pools)
+            (self.models[model].demand.unassigned_since.unwrap_or(Timestamp::MAX), pools)
         });
-        order.into_iter().for_each(|model| self.lay(now, model, counting, margin, &mut plan));
-        self.lay_chores(now, counting, &mut plan);
+        order.into_iter().for_each(|model| self.lay(now, model, view, margin, &mut plan));
+        self.lay_chores(now, view, &mut plan);
         plan
     }
 
-    fn lay(&self, now: Timestamp, model: usize, counting: Counting, margin: Margin, plan: &mut Plan) {
+    fn lay(&self, now: Timestamp, model: usize, view: CapacityView, margin: Margin, plan: &mut Plan) {
         let Model { service, demand, .. } = &self.models[model];
         let loads = self.pools.iter().filter_map(|pool| {
             let share = demand.share(service, Some(pool.models[model].speed?), pool.shape.rooms[model]?.kv_tokens);
@@ -91,8 +91,8 @@ impl Fleet {
         let most = jobs.min(service.replication.max).max(floor);
         let overdue = demand.late_since.is_some_and(|late| since(late, now) >= demand.horizon.min(MAX_PATIENCE));
         let least = if overdue { (self.serving(model).count() + 1).clamp(floor, most) } else { floor };
-        let (mut count, mut left, mut share) = (0, 1.0_f64, Share::default());
-        for (machine, evicted) in self.candidates(now, model, counting, plan) {
+        let (mut count, mut left, mut share) = (0, 1.0_f64, RequiredReplicas::default());
+        for (machine, evicted) in self.candidates(now, model, view, plan) {
             if count == most || (count >= least && left <= 0.0) {
                 break;
             }
@@ -128,7 +128,7 @@ impl Fleet {
         } else {
             return;
         };
-        plan.shortfalls.push(Shortfall { model, reason, only_bargains: false });
+        plan.shortfalls.push(Shortfall { model, reason, off_peak_only: false });
     }
 
     /// Best first, each with the models that it would have to unload.
@@ -136,25 +136,25 @@ impl Fleet {
         &self,
         now: Timestamp,
         model: usize,
-        counting: Counting,
+        view: CapacityView,
         plan: &Plan,
     ) -> Vec<(&Machine, Vec<usize>)> {
-        let may_add = counting == Counting::Coming && self.holders(model) < self.models[model].service.replication.max;
+        let may_add = view == CapacityView::Coming && self.holders(model) < self.models[model].service.replication.max;
         let mut candidates = Vec::new();
         for machine in self.machines() {
             let phase = machine.replicas.get(&model).map(|replica| replica.phase);
             let is_coming = machine.retiring != Some(Retirement::Ending)
                 && match machine.state {
-                    State::Away { since: lost } => since(lost, now) < BLIP,
+                    State::Disconnected { since: lost } => since(lost, now) < BLIP,
                     state => machine.is_working() || matches!(state, State::Booting { .. }),
                 };
-            let evicted = match (counting, phase) {
-                (Counting::Present, _) => machine.serves(model).then(Vec::new),
-                (Counting::Coming, Some(Phase::Open | Phase::Loading)) => is_coming.then(Vec::new),
-                (Counting::Coming, None) if is_coming && may_add && machine.can_load(now, model) => {
+            let evicted = match (view, phase) {
+                (CapacityView::Present, _) => machine.serves(model).then(Vec::new),
+                (CapacityView::Coming, Some(Phase::Open | Phase::Loading)) => is_coming.then(Vec::new),
+                (CapacityView::Coming, None) if is_coming && may_add && machine.can_load(now, model) => {
                     self.make_room(now, machine, model, plan.slots.get(&machine.contract.id))
                 }
-                (Counting::Coming, _) => None,
+                (CapacityView::Coming, _) => None,
             };
             candidates.extend(evicted.map(|evicted| (machine, evicted)));
         }
@@ -166,13 +166,19 @@ impl Fleet {
     }
 
     /// The models to unload so that `model` fits. `None` if it cannot be made to.
-    fn make_room(&self, now: Timestamp, machine: &Machine, model: usize, slot: Option<&Slot>) -> Option<Vec<usize>> {
+    fn make_room(
+        &self,
+        now: Timestamp,
+        machine: &Machine,
+        model: usize,
+        slot: Option<&MachinePlan>,
+    ) -> Option<Vec<usize>> {
         let (planned, spoken_for) = slot.map_or((&[][..], &[][..]), |slot| (&slot.models, &slot.evicted));
         let staying = machine.replicas.keys().filter(|held| !spoken_for.contains(held));
         let coming = planned.iter().filter(|planned| !machine.replicas.contains_key(planned));
         let mut bytes: u64 = staying.clone().chain(coming).chain([&model]).map(|&model| machine.bytes(model)).sum();
 
-        let starving = self.models[model].demand.homeless_since.is_some_and(|waiting| since(waiting, now) >= TURN);
+        let starving = self.models[model].demand.unassigned_since.is_some_and(|waiting| since(waiting, now) >= TURN);
         let unserved = self.holders(model) == 0;
         let may_go = |held: &usize| {
             let replica = &machine.replicas[held];

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::demand::Tokens;
 use super::machine::{Load, Machine};
-use super::{Action, Fleet, MachineId, Model, Prefixes, since};
+use super::{Action, Fleet, MachineId, Model, PrefixHashes, since};
 
 /// A job may wait this share of `slo.first_token` behind other prompts. The rest is for its own.
 const WAIT_SHARE: f64 = 0.5;
@@ -20,24 +20,24 @@ const MAX_OVERFLOW_SECONDS: f64 = 120.0;
 const MOVE_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct JobId(u64);
+pub struct RequestId(u64);
 
 /// A request, as far as routing and scaling care. Its sequences stay together, to share their prompt.
 #[derive(Debug, Clone)]
-pub struct Ask {
+pub struct RouteRequest {
     pub model: usize,
     pub priority: Priority,
-    /// A line of a batch. It is no demand in itself: its [`Chore`](super::Chore) is.
-    pub is_chore: bool,
+    /// A line of a batch. It is no demand in itself: its [`BatchBacklog`](super::Chore) is.
+    pub is_batch_line: bool,
     pub sequences: usize,
     pub input_tokens: usize,
     /// An estimate, for all the sequences together.
     pub output_tokens: usize,
-    pub prefixes: Prefixes,
+    pub prefixes: PrefixHashes,
 }
 
 pub(super) struct Job {
-    pub ask: Ask,
+    pub ask: RouteRequest,
     pub expected: Tokens,
     pub seat: Option<Seat>,
     /// `None` while a machine is working on it.
@@ -66,7 +66,7 @@ struct Prospect<'a> {
 }
 
 impl Fleet {
-    pub fn arrive(&mut self, now: Timestamp, ask: Ask) -> JobId {
+    pub fn arrive(&mut self, now: Timestamp, ask: RouteRequest) -> RequestId {
         let demand = &mut self.models[ask.model].demand;
         let expected = Tokens {
             read: ask.input_tokens as f64 * demand.uncached.get().min(1.0),
@@ -79,12 +79,12 @@ impl Fleet {
         let arrived_at = (ask.priority != Priority::Background).then_some(now);
         let job =
             Job { ask, expected, seat: None, waiting_since: Some(now), arrived_at, read: 0, written: 0, kind: None };
-        self.jobs.insert(JobId(self.serial), job);
-        JobId(self.serial)
+        self.jobs.insert(RequestId(self.serial), job);
+        RequestId(self.serial)
     }
 
     /// The job's machine. `None` while no replica can take it.
-    pub fn route(&mut self, now: Timestamp, id: JobId) -> Option<MachineId> {
+    pub fn route(&mut self, now: Timestamp, id: RequestId) -> Option<MachineId> {
         let job = self.jobs.get(&id)?;
         if job.seat.is_none() {
             let best = self.best_prospect(job)?;
@@ -95,35 +95,35 @@ impl Fleet {
     }
 
     /// One step of a machine, as each of its sequences' jobs and shares.
-    pub fn stepped(&mut self, now: Timestamp, machine: &str, shares: &[(JobId, DeviceTime)]) {
+    pub fn stepped(&mut self, now: Timestamp, machine: &str, shares: &[(RequestId, DeviceTime)]) {
         let (mut model, mut live) = (None, Duration::ZERO);
         for (id, share) in shares {
-            self.advanced(now, machine, *id, share.tokens_read, usize::from(share.tokens_read == 0));
+            self.advanced(now, machine, *id, share.prefill_tokens, usize::from(share.prefill_tokens == 0));
             let Some(Job { ask, .. }) = self.jobs.get(id) else { continue };
-            (model, live) = (Some(ask.model), live + if ask.is_chore { Duration::ZERO } else { share.total() });
+            (model, live) = (Some(ask.model), live + if ask.is_batch_line { Duration::ZERO } else { share.total() });
         }
         if let Some(model) = model {
-            let tokens = shares.iter().map(|(_, share)| share.tokens_read.max(1)).sum();
+            let tokens = shares.iter().map(|(_, share)| share.prefill_tokens.max(1)).sum();
             self.timed(machine, model, 1, tokens, shares.iter().map(|(_, share)| share.total()).sum());
             self.machines.get_mut(machine).into_iter().for_each(|machine| machine.worked += live);
         }
     }
 
     /// A machine has read this much more of a job's prompts, and written this much more of its answers.
-    pub fn advanced(&mut self, now: Timestamp, machine: &str, id: JobId, read: usize, written: usize) {
+    pub fn advanced(&mut self, now: Timestamp, machine: &str, id: RequestId, read: usize, written: usize) {
         let (Some(machine), Some(job)) = (self.machines.get_mut(machine), self.jobs.get_mut(&id)) else { return };
         (job.read, job.written) = (job.read + read, job.written + written);
         job.kind.get_or_insert_with(|| Arc::clone(&machine.kind));
         let Some(seat) = job.seat.as_mut().filter(|seat| seat.machine == machine.contract.id) else { return };
         let Some(replica) = machine.replicas.get_mut(&job.ask.model) else { return };
-        let unread_tokens = if read == 0 { 0 } else { seat.load.unread_tokens.saturating_sub(read) };
-        let load = Load { unread_tokens, ..seat.load };
+        let pending_prefill_tokens = if read == 0 { 0 } else { seat.load.pending_prefill_tokens.saturating_sub(read) };
+        let load = Load { pending_prefill_tokens, ..seat.load };
         replica.replace(job.ask.priority, std::mem::replace(&mut seat.load, load), load);
         job.waiting_since = None;
 
         // A prompt that is too long to be read in time says nothing about the number of machines.
         let Model { service, demand, .. } = &mut self.models[job.ask.model];
-        if let Some(arrived_at) = job.arrived_at.take_if(|_| unread_tokens == 0)
+        if let Some(arrived_at) = job.arrived_at.take_if(|_| pending_prefill_tokens == 0)
             && replica.step_seconds(job.read) < service.slo.first_token.as_secs_f64()
         {
             demand.headroom.observe(since(arrived_at, now) > service.slo.first_token);
@@ -139,9 +139,9 @@ impl Fleet {
     }
 
     /// However it ended.
-    pub fn finish(&mut self, id: JobId) {
+    pub fn finish(&mut self, id: RequestId) {
         self.unseat(id);
-        if let Some(job) = self.jobs.remove(&id).filter(|job| job.read > 0 && !job.ask.is_chore) {
+        if let Some(job) = self.jobs.remove(&id).filter(|job| job.read > 0 && !job.ask.is_batch_line) {
             let demand = &mut self.models[job.ask.model].demand;
             demand.just_served = true;
             demand.uncached.observe(job.read as f64, job.ask.input_tokens);
@@ -171,7 +171,7 @@ impl Fleet {
                     let (machine, load) = (Arc::clone(&better.machine.contract.id), better.load);
                     self.unseat(id);
                     self.seat(now, id, machine, load);
-                    self.actions.push(Action::Recall(id));
+                    self.actions.push(Action::Migrate(id));
                 }
             }
         }
@@ -184,14 +184,14 @@ impl Fleet {
                 && model.is_none_or(|model| model == job.ask.model)
         };
         let there = self.jobs.iter_mut().filter(|(_, job)| is_there(job));
-        let recalled: Vec<JobId> = there
+        let recalled: Vec<RequestId> = there
             .map(|(&id, job)| {
                 job.waiting_since.get_or_insert(now);
                 id
             })
             .collect();
         recalled.iter().for_each(|&id| self.unseat(id));
-        self.actions.extend(recalled.iter().copied().map(Action::Recall));
+        self.actions.extend(recalled.iter().copied().map(Action::Migrate));
         recalled.len()
     }
 
@@ -210,7 +210,7 @@ impl Fleet {
     /// Spreading an overload evenly makes every job late. So while more machines are on their way, a job that
     /// would be late anywhere joins the longest queue, and waits there to be moved.
     fn queue_for<'a>(&'a self, job: &Job, least_full: Prospect<'a>) -> Prospect<'a> {
-        let Ask { model, priority, .. } = job.ask;
+        let RouteRequest { model, priority, .. } = job.ask;
         let Model { service, demand, .. } = &self.models[model];
         let wait = |machine: &Machine| {
             let replica = &machine.replicas[&model];
@@ -218,7 +218,7 @@ impl Fleet {
                 service,
                 replica.speed(),
                 machine.kv_tokens(model),
-                replica.load(priority).over(machine.shape.devices).unread_tokens,
+                replica.load(priority).over(machine.shape.devices).pending_prefill_tokens,
             )
         };
         let in_time = service.slo.first_token.as_secs_f64() * WAIT_SHARE;
@@ -234,13 +234,14 @@ impl Fleet {
     }
 
     fn prospect<'a>(&self, job: &Job, machine: &'a Machine) -> Prospect<'a> {
-        let Ask { model, priority, sequences, input_tokens, output_tokens, ref prefixes, .. } = job.ask;
+        let RouteRequest { model, priority, sequences, input_tokens, output_tokens, ref prefixes, .. } = job.ask;
         let (service, replica) = (&self.models[model].service, &machine.replicas[&model]);
         let own = job.seat.as_ref().filter(|seat| seat.machine == machine.contract.id).map(|seat| seat.load);
         let devices = machine.shape.devices;
         let ahead = replica.load(priority).minus(own.unwrap_or_default()).over(devices);
-        let unread_tokens = input_tokens.saturating_sub(replica.prefixes.cached_tokens(prefixes)) + job.written;
-        let load = Load { sequences, unread_tokens, kv_tokens: unread_tokens + output_tokens };
+        let pending_prefill_tokens =
+            input_tokens.saturating_sub(replica.prefixes.cached_tokens(prefixes)) + job.written;
+        let load = Load { sequences, pending_prefill_tokens, kv_tokens: pending_prefill_tokens + output_tokens };
         let all = ahead.plus(load);
 
         // A machine's models take turns, so a token waits for a step of each.
@@ -250,7 +251,7 @@ impl Fleet {
         let step = their_steps + replica.step_seconds(all.sequences);
         let reading = |tokens: usize| tokens as f64 * replica.token_seconds;
         let limits = [
-            reading(ahead.unread_tokens) / (service.slo.first_token.as_secs_f64() * WAIT_SHARE),
+            reading(ahead.pending_prefill_tokens) / (service.slo.first_token.as_secs_f64() * WAIT_SHARE),
             step / service.step_limit_seconds(replica.alone_seconds),
             all.sequences as f64 / machine.shape.rooms[model].map_or(service.seats, |room| room.seats) as f64,
             all.kv_tokens as f64 / machine.kv_tokens(model) as f64,
@@ -258,10 +259,10 @@ impl Fleet {
         // A job that is too much for an empty machine is no better off on any other.
         let is_empty = ahead.sequences == 0 && their_steps == 0.0;
         let fullness = if is_empty { 0.0 } else { limits.into_iter().fold(0.0, f64::max) };
-        Prospect { machine, load, fullness, first_token_seconds: reading(all.unread_tokens) + step }
+        Prospect { machine, load, fullness, first_token_seconds: reading(all.pending_prefill_tokens) + step }
     }
 
-    fn seat(&mut self, now: Timestamp, id: JobId, machine: MachineId, load: Load) {
+    fn seat(&mut self, now: Timestamp, id: RequestId, machine: MachineId, load: Load) {
         let (Some(job), Some(host)) = (self.jobs.get_mut(&id), self.machines.get_mut(&machine)) else { return };
         let kv_tokens = host.kv_tokens(job.ask.model).saturating_mul(host.shape.devices);
         host.used_at = now;
@@ -272,7 +273,7 @@ impl Fleet {
         }
     }
 
-    fn unseat(&mut self, id: JobId) {
+    fn unseat(&mut self, id: RequestId) {
         if let Some(Job { ask, seat, .. }) = self.jobs.get_mut(&id)
             && let Some(seat) = seat.take()
             && let Some(replica) =

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::headroom::Margin;
 use super::machine::{Contract, Machine, Retirement, State};
-use super::plan::{Counting, Plan, Shortfall};
+use super::plan::{CapacityView, Plan, Shortfall};
 use super::{Action, Fleet, MachineId, since, span};
 
 /// Each launch is followed by a new plan, so this bounds the work of one tick.
@@ -27,7 +27,7 @@ impl Fleet {
             let mut staying: Vec<_> =
                 self.in_pool(pool).filter(stays).map(|machine| machine.contract.clone()).collect();
             staying.sort_by_key(|contract| {
-                (matches!(self.machines[&contract.id].state, State::Away { .. }), contract.started_at)
+                (matches!(self.machines[&contract.id].state, State::Disconnected { .. }), contract.started_at)
             });
             for Contract { id, .. } in staying.split_off(most.min(staying.len())) {
                 self.let_go(now, &id, format!("its pool is to have at most {most} machines"));
@@ -67,33 +67,33 @@ impl Fleet {
 
     /// Launches machines until the demand is covered, or no more can be had.
     pub(super) fn grow(&mut self, now: Timestamp) -> Plan {
-        let mut plan = self.plan(now, Counting::Coming, Margin::Launch);
+        let mut plan = self.plan(now, CapacityView::Coming, Margin::Launch);
         for _ in 0..LAUNCHES_PER_TICK {
             let chosen = plan.shortfalls.iter().find_map(|short| Some((short, self.pool_for(now, short)?)));
-            let Some((Shortfall { model, reason, only_bargains }, pool)) = chosen else { break };
+            let Some((Shortfall { model, reason, off_peak_only }, pool)) = chosen else { break };
             let id = self.launch(now, pool, format!("{reason}{}", self.why_this_pool(now, *model, pool)));
-            self.edit(&id).is_bargain = *only_bargains;
-            plan = self.plan(now, Counting::Coming, Margin::Launch);
+            self.edit(&id).is_bargain = *off_peak_only;
+            plan = self.plan(now, CapacityView::Coming, Margin::Launch);
         }
         for model in 0..self.models.len() {
-            let is_unmet = |short: &&Shortfall| !short.only_bargains && self.pool_for(now, short).is_none();
+            let is_unmet = |short: &&Shortfall| !short.off_peak_only && self.pool_for(now, short).is_none();
             let short = plan.shortfalls.iter().filter(|short| short.model == model).find(is_unmet);
             let blocked = short.map(|_| self.hindrances(now, model, |_| true) + &self.crowding(model));
             let was_blocked = std::mem::replace(&mut self.models[model].blocked, blocked.clone()).is_some();
             if let Some((short, blocked)) = short.zip(blocked).filter(|_| !was_blocked) {
-                self.hold_back(now, model, format!("{}, but {blocked}", short.reason));
+                self.report_scale_blocked(now, model, format!("{}, but {blocked}", short.reason));
             }
         }
         plan
     }
 
     fn pool_for(&self, now: Timestamp, shortfall: &Shortfall) -> Option<usize> {
-        self.best_pool(now, shortfall.model, shortfall.only_bargains)
+        self.best_pool(now, shortfall.model, shortfall.off_peak_only)
     }
 
     /// Drains the machines that have been replaced, or that the demand has long done without.
     pub(super) fn shrink(&mut self, now: Timestamp, coming: &Plan) {
-        let needed = self.plan(now, Counting::Present, Margin::Spare);
+        let needed = self.plan(now, CapacityView::Present, Margin::Spare);
         self.release_replicas(now, &needed, coming);
         for (id, machine) in &mut self.machines {
             machine.spare = machine.state == State::Ready && !needed.slots.contains_key(id);
@@ -144,13 +144,13 @@ impl Fleet {
             let model = slot.models[0];
             let is_better = |spot: &usize| {
                 self.pools[*spot].settings.tier == Tier::Spot
-                    && now >= self.pools[*spot].shunned_until
+                    && now >= self.pools[*spot].cooldown_until
                     && self.weighed_cost(*spot, model) < self.weighed_cost(machine.contract.pool, model)
                     && slot.models.iter().all(|&model| self.pools[*spot].shape.rooms[model].is_some())
             };
             if let Some(spot) = is_stopgap.then(|| self.best_pool(now, model, false)).flatten().filter(is_better) {
                 self.launch(now, spot, format!("spot may be back, and would replace the on-demand machine {id}"));
-                self.edit(id).retiring = Some(Retirement::Dearer);
+                self.edit(id).retiring = Some(Retirement::ReplacedBySpot);
             }
         }
     }
@@ -160,7 +160,7 @@ impl Fleet {
         if retiring.is_empty() {
             return;
         }
-        let needed = self.plan(now, Counting::Present, Margin::Launch);
+        let needed = self.plan(now, CapacityView::Present, Margin::Launch);
         for id in retiring {
             let Machine { contract, retiring, .. } = &self.machines[&id];
             let successors =
@@ -177,7 +177,7 @@ impl Fleet {
                     _ => "spot machines can do its work for less".into(),
                 };
                 self.start_draining(now, &id, reason);
-            } else if *retiring == Some(Retirement::Dearer) && !self.machines().any(Machine::is_starting) {
+            } else if *retiring == Some(Retirement::ReplacedBySpot) && !self.machines().any(Machine::is_starting) {
                 self.edit(&id).retiring = None;
             }
         }
@@ -207,9 +207,9 @@ impl Fleet {
         )
     }
 
-    fn hold_back(&mut self, now: Timestamp, model: usize, reason: String) {
-        if since(self.models[model].held_back_at, now) >= QUIET {
-            self.models[model].held_back_at = now;
+    fn report_scale_blocked(&mut self, now: Timestamp, model: usize, reason: String) {
+        if since(self.models[model].scale_blocked_at, now) >= QUIET {
+            self.models[model].scale_blocked_at = now;
             self.decide(now, "hold", &self.models[model].service.name.clone(), reason);
         }
     }

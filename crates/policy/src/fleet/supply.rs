@@ -6,21 +6,21 @@ use aloft_types::Pool;
 use aloft_types::model::Speed;
 use jiff::Timestamp;
 
-use super::Shape;
+use super::MachineCapacity;
 use crate::backoff::Backoff;
 
 /// Short, so that the first launch comes early. That launch measures the real time.
 const UNMEASURED_BOOT: Duration = Duration::from_secs(5);
 
-pub(super) struct Supply {
+pub(super) struct PoolState {
     pub settings: Pool,
     /// From the registry, and then from the latest machine to join.
-    pub shape: Shape,
+    pub shape: MachineCapacity,
     pub models: Vec<Record>,
     pub boot: Option<Duration>,
     pub backoff: Backoff,
     /// It has just lost a machine, so until then other pools are preferred.
-    pub shunned_until: Timestamp,
+    pub cooldown_until: Timestamp,
 }
 
 /// How one model has fared in a pool.
@@ -30,10 +30,10 @@ pub(super) struct Record {
     pub backoff: Backoff,
 }
 
-impl Supply {
-    pub fn new(settings: Pool, shape: Shape) -> Self {
+impl PoolState {
+    pub fn new(settings: Pool, shape: MachineCapacity) -> Self {
         let models = vec![Record::default(); shape.rooms.len()];
-        Self { settings, shape, models, boot: None, backoff: Backoff::default(), shunned_until: Timestamp::MIN }
+        Self { settings, shape, models, boot: None, backoff: Backoff::default(), cooldown_until: Timestamp::MIN }
     }
 
     pub fn expected_boot(&self) -> Duration {

@@ -34,7 +34,7 @@ fn each_line_is_announced_once_a_period_and_again_after_an_override() {
         [79, 1, 19, 1, 5].map(|nanos| spend(&mut account, nanos)),
         [None, Some(Alert::NearlySpent), None, Some(Alert::Spent), None]
     );
-    account.standing(now).unwrap().extra = NanoUsd(100);
+    account.budget_state(now).unwrap().extra = NanoUsd(100);
     assert_eq!([54, 1].map(|nanos| spend(&mut account, nanos)), [None, Some(Alert::NearlySpent)]);
 }
 
@@ -82,8 +82,8 @@ fn in_any_interleaving_limits_and_budgets_hold_and_nothing_stays_reserved() {
             );
             assert!(spent <= limit + 500, "at most one request over");
         }
-        let standing = account.standing(now).unwrap();
-        assert_eq!((standing.spent, standing.reserved), (NanoUsd(spent), NanoUsd(0)));
+        let budget_state = account.budget_state(now).unwrap();
+        assert_eq!((budget_state.spent, budget_state.reserved), (NanoUsd(spent), NanoUsd(0)));
     }
 }
 
@@ -111,8 +111,8 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
         workload("b", Priority::Background),
     );
     let submit = |queue: &mut Queue, workload: &Workload, prompt: &[u32], limit: u32| {
-        let ticket = queue.enter(workload, 1).unwrap();
-        queue.weigh(ticket, Size::of(vec![prompt.into()], 100), second * limit).ok().map(|_| ticket)
+        let permit = queue.enter(workload, 1).unwrap();
+        queue.weigh(permit, Size::of(vec![prompt.into()], 100), second * limit).ok().map(|_| permit)
     };
 
     // Two prompts of 10 tokens that have 8 in common are 12 seconds of reading.
@@ -121,12 +121,12 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
         [[0; 10], [0, 0, 0, 0, 0, 0, 0, 0, 1, 1]].map(|prompt| submit(&mut queue, &app, &prompt, 99).unwrap());
     assert!(submit(&mut queue, &app, &[], 11).is_none() && submit(&mut queue, &batch, &[], 11).is_none());
     for (workload, limit) in [(&peer, 0), (&batch, 12)] {
-        let ticket = submit(&mut queue, workload, &[], limit).unwrap();
-        queue.leave(ticket);
+        let permit = submit(&mut queue, workload, &[], limit).unwrap();
+        queue.leave(permit);
     }
 
     // Once answers are known to run long, the one with no seat counts too.
-    tickets.into_iter().for_each(|ticket| queue.start(ticket));
+    tickets.into_iter().for_each(|permit| queue.start(permit));
     let usage = Usage { completion_tokens: 100, ..Usage::default() };
     (0..50).for_each(|_| queue.learn(tickets[0], &usage, DeviceTime { output: second * 99, ..DeviceTime::default() }));
     assert!(submit(&mut queue, &app, &[], 95).is_none() && submit(&mut queue, &app, &[], 101).is_some());
@@ -150,11 +150,11 @@ fn cached_prompts_make_no_other_prompt_look_cheap() {
     let cached = queue.enter(&Workload::new("chat"), 1).unwrap();
     let usage = Usage { prompt_tokens: 600, cached_tokens: 595, ..Usage::default() };
     (0..60).for_each(|_| {
-        queue.learn(cached, &usage, DeviceTime { input: second * 5, tokens_read: 5, ..DeviceTime::default() })
+        queue.learn(cached, &usage, DeviceTime { input: second * 5, prefill_tokens: 5, ..DeviceTime::default() })
     });
     let mut submit = |workload: &str, token: u32| {
-        let ticket = queue.enter(&Workload::new(workload), 1).unwrap();
-        queue.weigh(ticket, Size::of(vec![[token; 600].into()], 0), second * 100).ok()
+        let permit = queue.enter(&Workload::new(workload), 1).unwrap();
+        queue.weigh(permit, Size::of(vec![[token; 600].into()], 0), second * 100).ok()
     };
     assert_eq!(
         [submit("fresh", 1), submit("fresh", 2)].map(|time| time.map(|time| time.as_secs_f64().round())),

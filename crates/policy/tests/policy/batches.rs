@@ -1,4 +1,4 @@
-use aloft_policy::fleet::{Ask, Chore, since};
+use aloft_policy::fleet::{BatchBacklog, RouteRequest, since};
 use aloft_types::{HourlyRate, OffPeak, Priority, Tier, Window};
 use jiff::Timestamp;
 use jiff::civil::time;
@@ -44,12 +44,12 @@ impl Run {
         world.run(hours * HOUR, |world| {
             let room = (80 * world.fleet.coverage(0).ready.max(1)).saturating_sub(world.lines_in_hand()).min(unsent);
             (0..room).for_each(|_| {
-                _ = world.submit(Ask { priority: Priority::Background, is_chore: true, ..ask(0, 20, 20) })
+                _ = world.submit(RouteRequest { priority: Priority::Background, is_batch_line: true, ..ask(0, 20, 20) })
             });
             unsent -= room;
             let (lines, due) = (left(world, unsent), known_at + window);
             let tokens = lines as f64 * 20.0;
-            let chore = Chore {
+            let chore = BatchBacklog {
                 model: 0,
                 workload: "w".into(),
                 lines,

@@ -1,4 +1,4 @@
-use aloft_policy::fleet::Ask;
+use aloft_policy::fleet::RouteRequest;
 use aloft_types::{Priority, Tier};
 use fastrand::Rng;
 
@@ -53,7 +53,7 @@ fn under_any_faults_the_limits_hold_every_request_is_answered_and_the_fleet_shri
                 let priority =
                     random.choice([Priority::Interactive, Priority::Interactive, Priority::Background]).unwrap();
                 let ask = ask(random.choice([0, 0, 0, 1, 2]).unwrap(), random.usize(1..60), random.usize(1..20));
-                world.submit(Ask { priority, ..ask });
+                world.submit(RouteRequest { priority, ..ask });
             }
             misbehave(world, &mut random);
         });

@@ -1,4 +1,4 @@
-use aloft_policy::fleet::{Ask, Prefixes};
+use aloft_policy::fleet::{PrefixHashes, RouteRequest};
 use aloft_types::Tier;
 
 use crate::world::{Offer, World, ask, offer, service};
@@ -13,7 +13,7 @@ fn reserved_machines_fill_first_and_share_the_load_unless_one_has_the_prefix() {
     spot.pool.min_machines = 1;
     let mut world = World::new(vec![spot, offer("owned", Tier::Reserved, 1.0, 2)], vec![service("m", 1)], None);
     world.run(15, |_| ());
-    let long = |workload| Ask { prefixes: Prefixes::of(workload, &[7; 160]), ..ask(0, 160, 500) };
+    let long = |workload| RouteRequest { prefixes: PrefixHashes::of(workload, &[7; 160]), ..ask(0, 160, 500) };
     assert_eq!([long("a"), long("b")].map(|ask| world.submit(ask).unwrap().to_string()), ["owned-0", "owned-1"]);
     world.run(3, |_| ());
     assert_eq!(

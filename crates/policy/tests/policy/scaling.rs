@@ -1,4 +1,4 @@
-use aloft_policy::fleet::{Ask, since};
+use aloft_policy::fleet::{RouteRequest, since};
 use aloft_types::{DeviceTime, Priority, Tier, WhenIdle};
 
 use crate::world::{Offer, SECOND, World, ask, offer, service};
@@ -59,7 +59,7 @@ fn a_machine_with_four_devices_takes_the_load_of_about_four() {
 
 #[test]
 fn demand_is_work_and_memory_and_not_requests_or_busy_time() {
-    let rented = |seconds_apart: i64, ask: Ask, kv_tokens| {
+    let rented = |seconds_apart: i64, ask: RouteRequest, kv_tokens| {
         let mut offers = [owned(), spot("spot")];
         offers.iter_mut().for_each(|offer| offer.shape.rooms[0].as_mut().unwrap().kv_tokens = kv_tokens);
         let mut world = world(offers, 1);
@@ -71,7 +71,7 @@ fn demand_is_work_and_memory_and_not_requests_or_busy_time() {
     assert!(rented(10, ask(0, 5, 200), 400).unwrap().contains("KV memory"));
     assert_eq!(rented(1, ask(0, 10, 10), 100_000), None);
     assert!(rented(1, ask(0, 150, 10), 100_000).unwrap().contains("device time"));
-    assert_eq!(rented(1, Ask { priority: Priority::Background, ..ask(0, 150, 10) }, 100_000), None);
+    assert_eq!(rented(1, RouteRequest { priority: Priority::Background, ..ask(0, 150, 10) }, 100_000), None);
 }
 
 #[test]
@@ -83,11 +83,11 @@ fn a_queue_that_stays_late_asks_for_a_machine_whatever_the_estimates_say() {
     world.run(3, |_| ());
     // Answers have been short of their limits, and now two run to them.
     for _ in 0..200 {
-        let job = world.fleet.arrive(world.now, Ask { priority: Priority::Background, ..ask(0, 1, 1_000) });
+        let job = world.fleet.arrive(world.now, RouteRequest { priority: Priority::Background, ..ask(0, 1, 1_000) });
         world.fleet.stepped(
             world.now,
             "owned-0",
-            &[(job, DeviceTime { tokens_read: 1, input: SECOND / 10, ..Default::default() })],
+            &[(job, DeviceTime { prefill_tokens: 1, input: SECOND / 10, ..Default::default() })],
         );
         world.fleet.finish(job);
     }

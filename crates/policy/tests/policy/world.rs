@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aloft_policy::fleet::{
-    Action, Ask, Contract, Decision, Fleet, JobId, MachineId, Prefixes, Room, Service, Shape, State, since,
+    Action, Contract, Decision, Fleet, MachineCapacity, MachineId, PrefixHashes, RequestId, Room, RouteRequest,
+    Service, State, since,
 };
 use aloft_types::model::Speed;
 use aloft_types::{DeviceTime, HourlyRate, Pool, Priority, Provider, Replication, Slo, Tier};
@@ -19,7 +20,7 @@ const STEP_TOKENS: usize = 64;
 #[derive(Clone)]
 pub struct Offer {
     pub pool: Pool,
-    pub shape: Shape,
+    pub shape: MachineCapacity,
     pub boot: Duration,
     pub speed: u32,
     pub refuses: bool,
@@ -40,9 +41,9 @@ pub struct Vm {
 }
 
 pub struct Request {
-    pub id: JobId,
+    pub id: RequestId,
     pub machine: Option<MachineId>,
-    ask: Ask,
+    ask: RouteRequest,
     unread: usize,
     written: usize,
 }
@@ -70,8 +71,11 @@ pub fn offer(name: &str, tier: Tier, hourly_usd: f64, max_machines: usize) -> Of
         idle_timeout: SECOND * 60,
         ..Pool::new(name, provider)
     };
-    let shape =
-        Shape { devices: 1, memory_bytes: 10, rooms: vec![Some(Room { bytes: 4, kv_tokens: 100_000, seats: 64 }); 3] };
+    let shape = MachineCapacity {
+        devices: 1,
+        memory_bytes: 10,
+        rooms: vec![Some(Room { bytes: 4, kv_tokens: 100_000, seats: 64 }); 3],
+    };
     Offer { pool, shape, boot: SECOND * 10, speed: 1, refuses: false, hangs: false, fails_loads: false }
 }
 
@@ -84,15 +88,15 @@ pub fn service(name: &str, min_replicas: usize) -> Service {
     }
 }
 
-pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> Ask {
-    Ask {
+pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> RouteRequest {
+    RouteRequest {
         model,
         priority: Priority::Interactive,
-        is_chore: false,
+        is_batch_line: false,
         sequences: 1,
         input_tokens,
         output_tokens,
-        prefixes: Prefixes::default(),
+        prefixes: PrefixHashes::default(),
     }
 }
 
@@ -149,7 +153,7 @@ impl World {
         }
     }
 
-    pub fn submit(&mut self, ask: Ask) -> Option<MachineId> {
+    pub fn submit(&mut self, ask: RouteRequest) -> Option<MachineId> {
         let id = self.fleet.arrive(self.now, ask.clone());
         let machine = self.fleet.route(self.now, id);
         self.requests.push(Request { id, machine: machine.clone(), unread: ask.input_tokens, written: 0, ask });
@@ -160,7 +164,7 @@ impl World {
     pub const SPEED: Speed = Speed { per_input_token: EACH, per_output_token: ALONE };
 
     pub fn lines_in_hand(&self) -> usize {
-        self.requests.iter().filter(|request| request.ask.is_chore).count()
+        self.requests.iter().filter(|request| request.ask.is_batch_line).count()
     }
 
     /// Requests of 20 tokens in and 20 out, at `rate` a second. A machine keeps up with about 2.2.
@@ -269,12 +273,12 @@ impl World {
             .iter_mut()
             .filter(|request| request.machine.as_ref() == Some(machine) && request.ask.model == model);
         for request in here.skip(device).step_by(devices).take(self.services[model].seats) {
-            let tokens_read = request.unread.min(budget);
-            if request.unread == 0 || tokens_read > 0 {
+            let prefill_tokens = request.unread.min(budget);
+            if request.unread == 0 || prefill_tokens > 0 {
                 request.written += usize::from(request.unread == 0);
                 (request.unread, budget, tokens) =
-                    (request.unread - tokens_read, budget - tokens_read, tokens + tokens_read.max(1) as u32);
-                shares.push((request.id, DeviceTime { tokens_read, ..DeviceTime::default() }));
+                    (request.unread - prefill_tokens, budget - prefill_tokens, tokens + prefill_tokens.max(1) as u32);
+                shares.push((request.id, DeviceTime { prefill_tokens, ..DeviceTime::default() }));
             }
         }
         let Some(first) = shares.first_mut() else { return Duration::ZERO };
@@ -326,7 +330,7 @@ impl World {
                 assert!(!vm.connected || was_warned, "{id} was working, and ends without draining");
                 (vm.connected, vm.ending) = (false, true);
             }
-            Action::Hold(id, models) => {
+            Action::SetReplicas(id, models) => {
                 let vm = self.vms.get_mut(&id).unwrap();
                 let shape = &self.offers[vm.contract.pool].shape;
                 assert!(
@@ -344,11 +348,11 @@ impl World {
                     );
                 }
             }
-            Action::Recall(id) => {
+            Action::Migrate(id) => {
                 let request = self.requests.iter_mut().find(|request| request.id == id).unwrap();
                 (request.machine, request.unread) = (None, request.ask.input_tokens + request.written);
             }
-            Action::Tell(decision) => {
+            Action::Record(decision) => {
                 assert!(decision.reason.split(' ').count() >= 3, "{decision:?}");
                 self.decisions.push(decision);
             }

@@ -1,17 +1,17 @@
 use aloft_text::Parser;
 use aloft_types::ToolFormat::{Hermes, Llama3, Mistral};
-use aloft_types::{Choice, Delta, FinishReason, Format, Named, Part, Thought, Tool, ToolFormat, Tools};
+use aloft_types::{Choice, Delta, FinishReason, Format, Named, Part, ReasoningState, Tool, ToolFormat, Tools};
 use serde_json::json;
 
 struct Setting {
     format: ToolFormat,
-    thought: Thought,
+    reasoning_state: ReasoningState,
     answer: Format,
     single: bool,
 }
 
 fn usual(format: ToolFormat) -> Setting {
-    Setting { format, thought: Thought::Possible, answer: Format::Text, single: false }
+    Setting { format, reasoning_state: ReasoningState::Possible, answer: Format::Text, single: false }
 }
 
 /// Each block as `kind:text`, where a call's kind is its name.
@@ -20,7 +20,7 @@ fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -> Ve
         |name: &str| Tool { name: name.into(), description: String::new(), parameters: json!({}), strict: false };
     let tools = Tools { offered: vec![tool("f"), tool("g")], single: setting.single, ..Tools::default() };
     let (mut parser, mut choice) =
-        (Parser::new(&tools, setting.format, &setting.answer, setting.thought).unwrap(), Choice::default());
+        (Parser::new(&tools, setting.format, &setting.answer, setting.reasoning_state).unwrap(), Choice::default());
     pieces.into_iter().flat_map(|piece| parser.push(Delta::new(Part::Text, piece))).for_each(|delta| choice.add(delta));
     parser.finish(FinishReason::Stop).0.into_iter().for_each(|delta| choice.add(delta));
     let block = |Delta { part, text, .. }: &Delta| match part {
@@ -92,11 +92,15 @@ fn reasoning_is_only_at_the_start() {
     check(&usual(Hermes), "<think>\n\n</think>\n\nHi", &["text:Hi"]);
     check(&usual(Hermes), "<think>Cut sho", &["think:Cut sho"]);
     check(
-        &Setting { thought: Thought::Open, ..usual(Llama3) },
+        &Setting { reasoning_state: ReasoningState::Open, ..usual(Llama3) },
         r#"Hm</think>{"name": "g", "parameters": {}}"#,
         &["think:Hm", "g:{}"],
     );
-    check(&Setting { thought: Thought::Closed, ..usual(Hermes) }, "<think>a</think>", &["text:<think>a</think>"]);
+    check(
+        &Setting { reasoning_state: ReasoningState::Closed, ..usual(Hermes) },
+        "<think>a</think>",
+        &["text:<think>a</think>"],
+    );
 }
 
 #[test]

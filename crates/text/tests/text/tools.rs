@@ -1,5 +1,5 @@
-use aloft_text::Manner;
-use aloft_types::{Conversation, Format, Message, Role, Thought, Tool, ToolCall, ToolFormat, Tools};
+use aloft_text::OutputFormat;
+use aloft_types::{Conversation, Format, Message, ReasoningState, Role, Tool, ToolCall, ToolFormat, Tools};
 use serde_json::{Value, json};
 
 use crate::{CONTEXT, load, user};
@@ -18,12 +18,12 @@ fn round_trip() -> Conversation {
     Conversation { tools: Tools { offered: vec![tool], ..Tools::default() }, ..messages.into() }
 }
 
-fn prompt_in(file: (&str, Value), conversation: &Conversation) -> (String, Manner) {
+fn prompt_in(file: (&str, Value), conversation: &Conversation) -> (String, OutputFormat) {
     let prompt = load(&[file]).unwrap().encode_chat(conversation, &Format::Text, CONTEXT).unwrap();
-    (String::from_utf8(prompt.tokens.iter().map(|&token| token as u8).collect()).unwrap(), prompt.manner)
+    (String::from_utf8(prompt.tokens.iter().map(|&token| token as u8).collect()).unwrap(), prompt.output_format)
 }
 
-fn prompt(template: &str, conversation: &Conversation) -> (String, Manner) {
+fn prompt(template: &str, conversation: &Conversation) -> (String, OutputFormat) {
     prompt_in(("chat_template.jinja", json!(template)), conversation)
 }
 
@@ -65,8 +65,8 @@ fn a_template_that_knows_tools_is_given_them_in_the_shape_that_it_takes() {
             "[assistant]0000call1{}0000call2{}[tool]A0000call1[tool]B0000call2".into(),
         ),
     ] {
-        let (text, manner) = prompt(&format!("{{# {sign} #}}{WITH_CALLS}"), &round_trip());
-        assert_eq!((text, manner.tool_format), (format!("f[user]hi{history}"), format));
+        let (text, output_format) = prompt(&format!("{{# {sign} #}}{WITH_CALLS}"), &round_trip());
+        assert_eq!((text, output_format.tool_format), (format!("f[user]hi{history}"), format));
     }
     let named = [("default", TURNS.into()), ("tool_use", format!("{{# <tool_call> #}}{WITH_CALLS}"))];
     let config =
@@ -77,7 +77,14 @@ fn a_template_that_knows_tools_is_given_them_in_the_shape_that_it_takes() {
 #[test]
 fn the_end_of_the_prompt_says_whether_the_model_may_reason() {
     let switch = "a{% if enable_thinking is false %}<think></think>\n{% endif %}";
-    let thought = |template, thinking| prompt(template, &Conversation { thinking, ..user("") }).1.thought;
-    assert_eq!([thought(switch, None), thought(switch, Some(false))], [Thought::Possible, Thought::Closed]);
-    assert_eq!([thought("a<think>\n\n", None), thought("a", None)], [Thought::Open, Thought::Closed]);
+    let reasoning_state =
+        |template, thinking| prompt(template, &Conversation { thinking, ..user("") }).1.reasoning_state;
+    assert_eq!(
+        [reasoning_state(switch, None), reasoning_state(switch, Some(false))],
+        [ReasoningState::Possible, ReasoningState::Closed]
+    );
+    assert_eq!(
+        [reasoning_state("a<think>\n\n", None), reasoning_state("a", None)],
+        [ReasoningState::Open, ReasoningState::Closed]
+    );
 }

@@ -94,7 +94,7 @@ impl Render for Reply {
                 let usage = self.stream_usage.then(|| self.body(heading, Vec::new(), Some(usage)));
                 return usage.into_iter().chain(["[DONE]".to_owned()]).map(Frame::from).collect();
             }
-            Event::Vector { .. } | Event::Foreign(_) => return Vec::new(),
+            Event::Vector { .. } | Event::Passthrough(_) => return Vec::new(),
         };
         vec![self.body(heading, vec![choice], None).into()]
     }

@@ -102,13 +102,13 @@ fn text_bytes(value: &Value) -> usize {
 
 /// The tokens of one answer, as its parts go by.
 #[derive(Default)]
-pub struct Tally {
+pub struct UsageCounter {
     /// The upstream's own `usage`.
     counted: Value,
     estimated_output_tokens: usize,
 }
 
-impl Tally {
+impl UsageCounter {
     pub fn add(&mut self, part: &Value) {
         if part["usage"].is_object() {
             self.counted = part["usage"].clone();
@@ -162,7 +162,7 @@ pub fn refusal(status: u16, body: &[u8]) -> ApiError {
         401 | 403 => {
             ApiError::new(ErrorKind::UpstreamFailed, format!("answered {status}: it does not accept aloft's API key"))
         }
-        429 => ApiError::passing(ErrorKind::UpstreamBusy, format!("answered 429: {message}")),
+        429 => ApiError::retryable(ErrorKind::UpstreamBusy, format!("answered 429: {message}")),
         _ => ApiError::new(ErrorKind::UpstreamFailed, format!("answered {status}: {message}")),
     }
 }

@@ -45,7 +45,7 @@ impl Render for Reply {
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {
         match event {
-            Event::Foreign(part) => {
+            Event::Passthrough(part) => {
                 let mut chunk = parse(part);
                 unfold(&mut chunk);
                 if chunk["usage"].is_object() {

@@ -43,7 +43,7 @@ impl Render for Translated {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
         let (mut reading, mut read) =
             (Reading { stops: self.reading.stops.clone(), ..Reading::default() }, Answer::default());
-        let events = answer.foreign.iter().cloned().map(Event::Foreign).chain([Event::Done(answer.usage)]);
+        let events = answer.foreign.iter().cloned().map(Event::Passthrough).chain([Event::Done(answer.usage)]);
         events.flat_map(|event| reading.read(&event)).for_each(|event| read.absorb(event));
         self.render.whole(heading, &read)
     }
@@ -64,7 +64,7 @@ impl Render for Translated {
 impl Reading {
     fn read(&mut self, event: &Event) -> Vec<Event> {
         let event_of = |delta| Event::Delta { choice: 0, delta };
-        let Event::Foreign(part) = event else {
+        let Event::Passthrough(part) = event else {
             let reason = match self.finish {
                 Some(FinishReason::Stop) | None if !self.calls.is_empty() => FinishReason::ToolCalls,
                 finish => finish.unwrap_or(FinishReason::Stop),

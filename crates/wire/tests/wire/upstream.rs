@@ -36,7 +36,7 @@ fn rendered(parts: &[Value], stream: bool) -> Vec<Value> {
     let (heading, mut reply, mut answer) =
         (envelope.heading("1", 2, "ours", None), envelope.forward("theirs").unwrap().1, Answer::default());
     let events: Vec<_> =
-        parts.iter().map(|part| Event::Foreign(part.to_string().into())).chain([Event::Done(USAGE)]).collect();
+        parts.iter().map(|part| Event::Passthrough(part.to_string().into())).chain([Event::Done(USAGE)]).collect();
     let frames: Vec<String> =
         events.iter().flat_map(|event| reply.frames(&heading, event)).map(|frame| frame.data).collect();
     events.into_iter().for_each(|event| answer.absorb(event));
@@ -101,7 +101,7 @@ fn calls_that_an_upstream_interleaves_become_whole_blocks() {
     let (heading, (_, mut reply), mut answer) =
         (envelope.heading("1", 2, "ours", None), envelope.forward("theirs").unwrap(), Answer::default());
     let events: Vec<_> =
-        chunks().iter().map(|part| Event::Foreign(part.to_string().into())).chain([Event::Done(USAGE)]).collect();
+        chunks().iter().map(|part| Event::Passthrough(part.to_string().into())).chain([Event::Done(USAGE)]).collect();
     let frames = events
         .iter()
         .flat_map(|event| reply.frames(&heading, event))

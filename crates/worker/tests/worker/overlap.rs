@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aloft_engine::Engine;
 use aloft_testkit::scripted::{Controls, Fault, Scripted};
 use aloft_testkit::{eventually, sequence};
 use aloft_types::draw::{Draw, Drawn};
 use aloft_types::model::{Chunk, Model, ModelError, PENDING, Pass, Pipeline, Work};
 use aloft_types::protocol::{Command, Ending, Files, Message, Replica, Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, KvPrecision, Precision, Priority, Sampling, Source, TokenId};
-use aloft_worker::{Crew, Engine, Loader};
+use aloft_worker::{Loader, Worker};
 use parking_lot::Mutex;
 
 /// The model that has the device, from a launch until its last step is collected.
@@ -223,8 +224,8 @@ fn a_lost_device_leaves_its_sequences_for_another_worker() {
 fn the_models_of_one_device_never_have_steps_under_way_together() {
     let (device, messages) = (Device::default(), Arc::new(Mutex::new(Vec::new())));
     let loader: Loader = Arc::new(move |replica| Ok(Box::new(Pipelined::new(replica.model.parse().unwrap(), &device))));
-    let (crew, inbox) = (Crew::spawn(vec![loader], None).unwrap(), Arc::clone(&messages));
-    crew.connect(Box::new(move |message| inbox.lock().push(message)));
+    let (worker, inbox) = (Worker::spawn(vec![loader], None).unwrap(), Arc::clone(&messages));
+    worker.connect(Box::new(move |message| inbox.lock().push(message)));
     let replica = |number: usize| Replica {
         model: number.to_string(),
         files: Files { source: Source::hub("a/b"), digests: Vec::new() },
@@ -235,7 +236,7 @@ fn the_models_of_one_device_never_have_steps_under_way_together() {
         kv_pages: 4_096,
     };
     let count = |wanted: &dyn Fn(&Message) -> usize| {
-        assert!(!crew.has_crashed());
+        assert!(!worker.has_crashed());
         messages.lock().iter().map(wanted).sum::<usize>()
     };
     let updates = |wanted: &dyn Fn(&(SequenceId, Update)) -> bool| {
@@ -246,16 +247,16 @@ fn the_models_of_one_device_never_have_steps_under_way_together() {
 
     // The second model loads, and then answers, while the first is decoding.
     for number in 0..2 {
-        crew.obey(Command::Hold((0..=number).map(replica).collect()));
+        worker.obey(Command::SetReplicas((0..=number).map(replica).collect()));
         let is_loaded =
             |message: &Message| matches!(message, Message::Loaded { model, .. } if *model == number.to_string());
         eventually(|| (count(&|message| is_loaded(message).into()) > 0).then_some(()));
         let job = Sequence { model: number.to_string(), ..sequence(number as u64, &[97], 60_000) };
-        crew.obey(Command::Start(vec![job]));
+        worker.obey(Command::Start(vec![job]));
         let is_own_token =
             |(id, update): &(SequenceId, Update)| id.0 == number as u64 && matches!(update, Update::Token { .. });
         eventually(|| (updates(&is_own_token) > 20).then_some(()));
     }
-    (0..2).for_each(|id| crew.obey(Command::Cancel(SequenceId(id))));
+    (0..2).for_each(|id| worker.obey(Command::Cancel(SequenceId(id))));
     eventually(|| (updates(&|(_, update)| *update == Update::Ended(Ending::Cancelled)) == 2).then_some(()));
 }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use aloft_checkpoint::Checkpoint;
 use aloft_emulator::Emulator;
+use aloft_engine::Engine;
 use aloft_kernels::{Cpu, Tier};
 use aloft_models::gpu::Operation;
 use aloft_models::load_on_gpu;
 use aloft_types::model::Model;
 use aloft_types::protocol::{Report, Sequence};
 use aloft_types::{Kernels, Precision, TokenId};
-use aloft_worker::Engine;
 
 use crate::{all_logits, load, memory, relative_error};
 

@@ -1,4 +1,5 @@
 use aloft_emulator::{Emulator, sanitized};
+use aloft_engine::Engine;
 use aloft_kernels::gpu::{Launch, Variant};
 use aloft_models::gpu::Operation;
 use aloft_models::gpu::check::Check;
@@ -6,7 +7,6 @@ use aloft_testkit::{reference, sequence, tiny};
 use aloft_types::model::{Chunk, Model};
 use aloft_types::protocol::{Sequence, Update};
 use aloft_types::{BatchLimits, Kernels, Named, Precision};
-use aloft_worker::Engine;
 use candle_core::DType;
 use serde_json::json;
 

@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use aloft_checkpoint::Allotment;
 use aloft_emulator::{Emulator, sanitized};
+use aloft_engine::Engine;
 use aloft_models::gpu::Operation;
 use aloft_models::load_on_gpu;
 use aloft_testkit::{sequence, tiny};
 use aloft_types::model::{Chunk, Model};
 use aloft_types::protocol::{Sequence, Update};
 use aloft_types::{BatchLimits, Precision, Sampling};
-use aloft_worker::Engine;
 use candle_core::DType;
 use serde_json::json;
 

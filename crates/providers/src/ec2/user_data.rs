@@ -2,7 +2,7 @@
 
 use aloft_types::Ec2;
 
-use crate::provider::Order;
+use aloft_fleet::provider::Order;
 
 /// Past `max_lifetime`, so that the worker and the gateway each get to end it first.
 const TIMER_SLACK_MINUTES: u64 = 5;

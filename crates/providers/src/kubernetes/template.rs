@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Value, json};
 
 use super::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
-use crate::provider::Order;
+use aloft_fleet::provider::Order;
 
 const TOKEN_VARIABLE: &str = "ALOFT_JOIN_TOKEN";
 /// Past `max_lifetime`, so that the worker and the gateway each get to end it first.

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use aloft_grammar::Constraint;
-use aloft_scheduler::{Arrival, Load, Pace, Planned, Scheduler};
+use aloft_scheduler::{Arrival, Load, Planned, PrefillBudget, Scheduler};
 use aloft_types::model::{Model, ModelError, Pass, Pipeline, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{Activity, BatchLimits, FinishReason, Limit, Priority};
 
 use crate::generation::{Generation, Outcome};
-use crate::harvest::{Generations, Harvest};
+use crate::output::{Generations, OutputProcessor};
 
 /// A step that is planned early cannot take in what arrives meanwhile. Beside a longer step than this, the host's time
 /// is too little to be worth that wait.
@@ -19,7 +19,7 @@ pub struct Engine {
     model: Box<dyn Model>,
     work: Work,
     scheduler: Scheduler,
-    pace: Pace,
+    prefill_budget: PrefillBudget,
     generations: Generations,
     /// The next step, which the device has begun. Only a [`Pipeline`] has one.
     launched: Option<Step>,
@@ -36,7 +36,7 @@ struct Step {
     priority: Priority,
     /// Of each part of the plan.
     work: Vec<u64>,
-    harvest: Harvest,
+    output: OutputProcessor,
     /// When the device could begin it.
     started: Instant,
     preemptions: u64,
@@ -46,12 +46,12 @@ impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
         let scheduler = Scheduler::new(limits, kv_pages);
         let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
-        let (pace, generations, activity) = Default::default();
+        let (prefill_budget, generations, activity) = Default::default();
         Self {
             work: model.work(),
             model,
             scheduler,
-            pace,
+            prefill_budget,
             generations,
             launched: None,
             may_overlap: true,
@@ -128,7 +128,7 @@ impl Engine {
         if let Some(step) = self.launched.as_mut().filter(is_in) {
             // It is billed for the step that is under way, so it ends with that.
             self.scheduler.remove(id);
-            step.harvest.outcomes.push((id, Outcome::End(ending)));
+            step.output.outcomes.push((id, Outcome::End(ending)));
         } else if self.generations.remove(&id).is_some() {
             self.scheduler.remove(id);
             report.push((id, Update::Ended(ending)));
@@ -164,35 +164,35 @@ impl Engine {
         let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
         send(plan.iter().filter_map(start).collect());
         let preemptions = self.load().preemptions - preemptions_before;
-        Some(Step { plan, priority, work: Vec::new(), harvest: Harvest::default(), started, preemptions })
+        Some(Step { plan, priority, work: Vec::new(), output: OutputProcessor::default(), started, preemptions })
     }
 
     /// A model that has a pipeline only launches the step.
     fn execute(&mut self, step: &mut Step, interrupt: &mut dyn FnMut() -> bool) -> Result<Pass, ModelError> {
-        let (chunks, harvest) = (self.scheduler.chunks(&step.plan), &mut step.harvest);
+        let (chunks, output) = (self.scheduler.chunks(&step.plan), &mut step.output);
         for (planned, chunk) in step.plan.iter().zip(&chunks) {
             step.work.push(self.work.of(chunk));
-            harvest.rows.extend(chunk.logit_positions().map(|position| (planned.id, position)));
+            output.rows.extend(chunk.logit_positions().map(|position| (planned.id, position)));
         }
         if let Some(pipeline) = self.model.pipeline() {
             pipeline.launch(&chunks, interrupt)
         } else if self.model.is_encoder() {
-            self.model.forward(&chunks, &mut |row| harvest.take_vector(row), interrupt)
+            self.model.forward(&chunks, &mut |row| output.take_vector(row), interrupt)
         } else {
-            self.model.forward(&chunks, &mut |row| harvest.take_logits(&mut self.generations, row), interrupt)
+            self.model.forward(&chunks, &mut |row| output.take_logits(&mut self.generations, row), interrupt)
         }
     }
 
     /// The next step is planned and launched before this one is waited for. Its draws are not, since grammars and
     /// penalties need this step's tokens: they are worked out while the device is at its layers.
     fn finish_launched(&mut self, mut step: Step, send: &mut impl FnMut(Report)) {
-        let draws = step.harvest.draws(&mut self.generations);
+        let draws = step.output.draws(&mut self.generations);
         let sampled = self.pipeline().and_then(|pipeline| pipeline.sample(&draws));
         let next = if sampled.is_ok() { self.launch_after(&step, send) } else { None };
         let drawn = sampled.and_then(|()| self.pipeline()?.collect());
         let (ended, problem) = (Instant::now(), drawn.as_ref().err().map(ToString::to_string));
         let pass = drawn.map(|rows| {
-            rows.into_iter().for_each(|drawn| step.harvest.take_drawn(&mut self.generations, drawn));
+            rows.into_iter().for_each(|drawn| step.output.take_drawn(&mut self.generations, drawn));
             Pass::Complete
         });
         self.complete(step, pass, ended, send);
@@ -212,7 +212,7 @@ impl Engine {
         if !self.may_overlap || tokens > MOST_OVERLAPPED_TOKENS || self.model.pipeline()?.launch_waits() {
             return None;
         }
-        for (row, &(id, position)) in step.harvest.rows.iter().enumerate() {
+        for (row, &(id, position)) in step.output.rows.iter().enumerate() {
             match self.generations.get(&id).filter(|generation| generation.is_last(position)) {
                 Some(generation) if generation.may_go_on() => self.scheduler.push_pending(id, row),
                 Some(_) => self.scheduler.remove(id),
@@ -230,14 +230,15 @@ impl Engine {
 
     /// Bills the step, and applies what came of it.
     fn complete(&mut self, step: Step, pass: Result<Pass, ModelError>, ended: Instant, send: &mut impl FnMut(Report)) {
-        let Step { plan, work, harvest: Harvest { rows, mut report, outcomes }, started, preemptions, .. } = step;
+        let Step { plan, work, output: OutputProcessor { rows, mut report, outcomes }, started, preemptions, .. } =
+            step;
         let pass = match pass {
             Ok(Pass::Complete) if !rows.is_empty() => Err("the model gave too few rows of logits".into()),
             pass => pass,
         };
         let (time, lengths) = (ended - started, plan.iter().map(|planned| planned.positions.len()));
         if matches!(pass, Ok(Pass::Complete)) {
-            self.pace.observe(lengths.clone().filter(|&length| length > 1).sum(), lengths.sum(), time);
+            self.prefill_budget.observe(lengths.clone().filter(|&length| length > 1).sum(), lengths.sum(), time);
             self.quickest = self.quickest.min(time);
         }
         let mut activity = self.describe(&plan, time, preemptions);
@@ -245,7 +246,7 @@ impl Engine {
             // Nobody pays for the row of a sequence that had already ended. It counts as idle time.
             let Some(generation) = self.generations.get(&planned.id) else { continue };
             let used = generation.spent(&planned.positions, share);
-            (activity.reading, activity.writing) = (activity.reading + used.input, activity.writing + used.output);
+            (activity.prefill, activity.decode) = (activity.prefill + used.input, activity.decode + used.output);
             report.push((planned.id, Update::Used(used)));
         }
         self.activity += activity;
@@ -263,7 +264,7 @@ impl Engine {
     /// The tokens that the next step has time for.
     fn budget(&self) -> usize {
         let limit = self.scheduler.answers().filter_map(|id| self.generations[&id].per_token()).min();
-        limit.map_or(usize::MAX, |limit| self.pace.budget(self.scheduler.answers().count(), limit))
+        limit.map_or(usize::MAX, |limit| self.prefill_budget.budget(self.scheduler.answers().count(), limit))
     }
 
     fn apply(

@@ -9,7 +9,7 @@ use crate::Named;
 
 /// Sent at most once a second while a worker is busy, and whenever it comes to rest.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Vitals {
+pub struct WorkerStats {
     /// Since the last of these.
     pub activity: Activity,
     /// For each version of a model, the pages that sequences hold now.
@@ -21,8 +21,8 @@ pub struct Vitals {
 pub struct Activity {
     pub steps: u64,
     pub sequences: u64,
-    pub reading: Duration,
-    pub writing: Duration,
+    pub prefill: Duration,
+    pub decode: Duration,
     /// The same time again, by each step's [`Limit`].
     pub limited: [Duration; 4],
     pub preemptions: u64,
@@ -35,19 +35,19 @@ pub enum Limit {
     Bandwidth,
     Compute,
     /// Sequences waited because the batch had all that it may.
-    Seats,
+    BatchSize,
     /// Sequences waited for pages.
     KvCache,
 }
 
 impl Named for Limit {
-    const ALL: &[Self] = &[Self::Bandwidth, Self::Compute, Self::Seats, Self::KvCache];
+    const ALL: &[Self] = &[Self::Bandwidth, Self::Compute, Self::BatchSize, Self::KvCache];
 
     fn name(self) -> &'static str {
         match self {
             Self::Bandwidth => "bandwidth",
             Self::Compute => "compute",
-            Self::Seats => "seats",
+            Self::BatchSize => "seats",
             Self::KvCache => "kv_cache",
         }
     }
@@ -56,7 +56,7 @@ impl Named for Limit {
 impl AddAssign for Activity {
     fn add_assign(&mut self, other: Self) {
         (self.steps, self.sequences) = (self.steps + other.steps, self.sequences + other.sequences);
-        (self.reading, self.writing) = (self.reading + other.reading, self.writing + other.writing);
+        (self.prefill, self.decode) = (self.prefill + other.prefill, self.decode + other.decode);
         self.limited.iter_mut().zip(other.limited).for_each(|(own, more)| *own += more);
         self.preemptions += other.preemptions;
     }

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::thread;
 
-use aloft_types::Vitals;
+use aloft_types::WorkerStats;
 use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Message, Replica, Report};
 
-use crate::{Engine, Input, Loader, Outlet, measure_speed, send};
+use crate::{Input, Loader, MessageSink, send};
+use aloft_engine::{Engine, measure_speed};
 
-pub struct Shelf {
+pub struct ModelManager {
     /// The one that has waited longest for a step is first.
-    held: Vec<Held>,
+    loaded: Vec<LoadedModel>,
     wanted: Vec<Replica>,
     /// One at a time, so that a load that is no longer wanted is dropped before the next takes memory.
     is_loading: bool,
@@ -21,75 +22,77 @@ pub struct Shelf {
     inputs: Sender<Input>,
 }
 
-struct Held {
+struct LoadedModel {
     replica: Replica,
     engine: Engine,
     speed: Speed,
 }
 
-impl Shelf {
+impl ModelManager {
     pub fn new(loader: Loader, inputs: Sender<Input>) -> Self {
-        Self { held: Vec::new(), wanted: Vec::new(), is_loading: false, loader, inputs }
+        Self { loaded: Vec::new(), wanted: Vec::new(), is_loading: false, loader, inputs }
     }
 
     pub fn engines(&mut self) -> impl Iterator<Item = &mut Engine> {
-        self.held.iter_mut().map(|held| &mut held.engine)
+        self.loaded.iter_mut().map(|loaded| &mut loaded.engine)
     }
 
     pub fn engine(&mut self, model: &str) -> Option<&mut Engine> {
-        self.held.iter_mut().find(|held| held.replica.model == model).map(|held| &mut held.engine)
+        self.loaded.iter_mut().find(|loaded| loaded.replica.model == model).map(|loaded| &mut loaded.engine)
     }
 
     /// The engine whose step is under way, or else the one with the most urgent work. `None` when all are idle.
     pub fn next_turn(&mut self) -> Option<&mut Engine> {
-        let claim = |(index, held): (usize, &Held)| Some((!held.engine.has_launched(), held.engine.urgency()?, index));
-        let claims: Vec<_> = self.held.iter().enumerate().filter_map(claim).collect();
+        let claim = |(index, loaded): (usize, &LoadedModel)| {
+            Some((!loaded.engine.has_launched(), loaded.engine.urgency()?, index))
+        };
+        let claims: Vec<_> = self.loaded.iter().enumerate().filter_map(claim).collect();
         let &(.., index) = claims.iter().min()?;
-        self.held[index..].rotate_left(1);
-        let engine = &mut self.held.last_mut()?.engine;
+        self.loaded[index..].rotate_left(1);
+        let engine = &mut self.loaded.last_mut()?.engine;
         engine.allow_overlap(claims.len() == 1);
         Some(engine)
     }
 
-    pub fn finish_launched(&mut self, outlet: &mut Outlet) {
+    pub fn finish_launched(&mut self, sink: &mut MessageSink) {
         for engine in self.engines().filter(|engine| engine.has_launched()) {
             engine.allow_overlap(false);
-            engine.step(&mut |report| send(outlet, report), &mut |_| false);
+            engine.step(&mut |report| send(sink, report), &mut |_| false);
         }
     }
 
-    pub fn take_vitals(&mut self) -> Vitals {
-        let mut vitals = Vitals::default();
-        for Held { replica, engine, .. } in &mut self.held {
-            vitals.activity += engine.take_activity();
-            vitals.kv_pages.push((replica.model.clone(), engine.load().pages_held));
+    pub fn take_stats(&mut self) -> WorkerStats {
+        let mut stats = WorkerStats::default();
+        for LoadedModel { replica, engine, .. } in &mut self.loaded {
+            stats.activity += engine.take_activity();
+            stats.kv_pages.push((replica.model.clone(), engine.load().pages_held));
         }
-        vitals
+        stats
     }
 
-    pub fn hold(&mut self, wanted: Vec<Replica>, outlet: &mut Outlet) {
+    pub fn hold(&mut self, wanted: Vec<Replica>, sink: &mut MessageSink) {
         let mut report = Report::new();
-        for mut unwanted in self.held.extract_if(.., |held| !held.follow(&wanted)) {
+        for mut unwanted in self.loaded.extract_if(.., |loaded| !loaded.follow(&wanted)) {
             unwanted.engine.end_all(&mut report);
             tracing::info!(model = unwanted.replica.model, "unloaded");
         }
-        send(outlet, report);
-        self.held.iter().for_each(|held| outlet(held.announcement()));
+        send(sink, report);
+        self.loaded.iter().for_each(|loaded| sink(loaded.announcement()));
         self.wanted = wanted;
         self.load_next();
     }
 
-    pub fn receive(&mut self, replica: Replica, outcome: Result<Box<dyn Model>, String>, outlet: &mut Outlet) {
+    pub fn receive(&mut self, replica: Replica, outcome: Result<Box<dyn Model>, String>, sink: &mut MessageSink) {
         self.is_loading = false;
         let wanted = self.wanted.iter().find(|wanted| wanted.model == replica.model);
-        match wanted.map(|wanted| Held::new(wanted, outcome?)) {
-            Some(Ok(held)) => {
-                outlet(held.announcement());
-                self.held.push(held);
+        match wanted.map(|wanted| LoadedModel::new(wanted, outcome?)) {
+            Some(Ok(loaded)) => {
+                sink(loaded.announcement());
+                self.loaded.push(loaded);
             }
             Some(Err(problem)) => {
                 self.wanted.retain(|wanted| wanted.model != replica.model);
-                outlet(Message::LoadFailed { model: replica.model, problem });
+                sink(Message::LoadFailed { model: replica.model, problem });
             }
             None => {}
         }
@@ -97,7 +100,8 @@ impl Shelf {
     }
 
     fn load_next(&mut self) {
-        let missing = self.wanted.iter().find(|wanted| self.held.iter().all(|held| held.replica.model != wanted.model));
+        let missing =
+            self.wanted.iter().find(|wanted| self.loaded.iter().all(|loaded| loaded.replica.model != wanted.model));
         let Some(replica) = missing.filter(|_| !self.is_loading).cloned() else { return };
         let (loader, inputs) = (Arc::clone(&self.loader), self.inputs.clone());
         self.is_loading = true;
@@ -108,7 +112,7 @@ impl Shelf {
     }
 }
 
-impl Held {
+impl LoadedModel {
     /// Measures on the thread that steps, where nothing else competes with it.
     fn new(replica: &Replica, mut model: Box<dyn Model>) -> Result<Self, String> {
         // Its share of the memory may have changed while it loaded.

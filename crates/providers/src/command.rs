@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Child;
 use tokio::time::timeout;
 
-use crate::provider::{Habits, Instance, LaunchError, Order, Provider, Site};
+use aloft_fleet::provider::{DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 
 const MAX_OUTPUT_BYTES: u64 = 8 << 20;
 /// Of a program's own words, in an error.
@@ -50,7 +50,7 @@ struct Entry {
 }
 
 impl Command {
-    pub fn new(programs: &Programs, pool: &Pool, site: &Site) -> Self {
+    pub fn new(programs: &Programs, pool: &Pool, site: &DeploymentInfo) -> Self {
         let context = json!({ "deployment": site.deployment, "pool": pool.name, "tier": pool.tier.name() });
         Self { programs: programs.clone(), deployment: site.deployment.clone(), context }
     }
@@ -168,7 +168,7 @@ impl Provider for Command {
         })
     }
 
-    fn habits(&self) -> Habits {
-        Habits::default()
+    fn capabilities(&self) -> ProviderCapabilities {
+        ProviderCapabilities::default()
     }
 }

@@ -7,7 +7,7 @@ use crate::Vocabulary;
 use crate::stop::StopScanner;
 
 /// Writes out one choice. Its deltas are whole characters, and never part of a stop string.
-pub struct Transcriber<'a> {
+pub struct Detokenizer<'a> {
     vocabulary: &'a Vocabulary,
     decoder: Decoder,
     stops: StopScanner,
@@ -16,7 +16,7 @@ pub struct Transcriber<'a> {
     marks: bool,
 }
 
-impl<'a> Transcriber<'a> {
+impl<'a> Detokenizer<'a> {
     /// An answer that is a text of its own, such as a chat reply.
     pub fn fresh(vocabulary: &'a Vocabulary, stops: Vec<String>) -> Self {
         let decoder = Decoder { drop_space: vocabulary.has_leading_space(), ..Decoder::default() };

@@ -9,11 +9,11 @@ const LEAST_PROMPT_TOKENS: usize = 16;
 
 /// Learnt from the latest steps that read a prompt, since a token grows dearer along its prompt.
 #[derive(Default)]
-pub struct Pace {
+pub struct PrefillBudget {
     seconds_per_token: Option<f64>,
 }
 
-impl Pace {
+impl PrefillBudget {
     /// `tokens` counts the answers' too.
     pub fn observe(&mut self, prompt_tokens: usize, tokens: usize, time: Duration) {
         if prompt_tokens >= LEAST_PROMPT_TOKENS {

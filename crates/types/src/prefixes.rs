@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use aloft_types::TokenId;
-use aloft_types::model::PAGE_TOKENS;
+use crate::TokenId;
+use crate::model::PAGE_TOKENS;
 
 /// A name for each full page of a prompt, together with all that comes before it.
 #[derive(Debug, Clone, Default)]
-pub struct Prefixes(Vec<u64>);
+pub struct PrefixHashes(Vec<u64>);
 
-impl Prefixes {
+impl PrefixHashes {
     pub fn of(workload: &str, prompt: &[TokenId]) -> Self {
         let mut hasher = DefaultHasher::new();
         workload.hash(&mut hasher);
@@ -23,7 +23,7 @@ impl Prefixes {
 }
 
 /// From the pages' names.
-impl FromIterator<u64> for Prefixes {
+impl FromIterator<u64> for PrefixHashes {
     fn from_iter<Names: IntoIterator<Item = u64>>(names: Names) -> Self {
         Self(names.into_iter().collect())
     }
@@ -31,17 +31,17 @@ impl FromIterator<u64> for Prefixes {
 
 /// Two generations, of half the cache each, stand in for least-recently-used order.
 #[derive(Debug, Default)]
-pub struct Recent {
+pub struct RecentPrefixes {
     young: HashSet<u64>,
     old: HashSet<u64>,
 }
 
-impl Recent {
-    pub fn cached_tokens(&self, prefixes: &Prefixes) -> usize {
+impl RecentPrefixes {
+    pub fn cached_tokens(&self, prefixes: &PrefixHashes) -> usize {
         prefixes.0.iter().take_while(|name| self.young.contains(name) || self.old.contains(name)).count() * PAGE_TOKENS
     }
 
-    pub fn remember(&mut self, prefixes: &Prefixes, kv_tokens: usize) {
+    pub fn remember(&mut self, prefixes: &PrefixHashes, kv_tokens: usize) {
         if self.young.len() * PAGE_TOKENS >= kv_tokens / 2 {
             self.old = std::mem::take(&mut self.young);
         }

@@ -12,14 +12,14 @@ use crate::generation::{Generation, NO_DRAW, Outcome};
 pub type Generations = HashMap<SequenceId, Generation>;
 
 #[derive(Default)]
-pub struct Harvest {
+pub struct OutputProcessor {
     /// The owner and the position of each row that is still to come.
     pub rows: VecDeque<(SequenceId, usize)>,
     pub report: Report,
     pub outcomes: Vec<(SequenceId, Outcome)>,
 }
 
-impl Harvest {
+impl OutputProcessor {
     /// An encoder's row.
     pub fn take_vector(&mut self, row: &[f32]) {
         let Some((id, _)) = self.rows.pop_front() else { return };

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tokio::sync::Mutex;
 
-use crate::provider::{Condition, Habits, Instance, LaunchError, Order, Provider, Site};
+use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 use api::{Api, Fault, Form, Page, Set};
 use market::{Market, Offer};
 
@@ -84,7 +84,7 @@ impl Page for Described {
 }
 
 impl Ec2 {
-    pub fn new(settings: &aloft_types::Ec2, pool: &Pool, site: &Site) -> Self {
+    pub fn new(settings: &aloft_types::Ec2, pool: &Pool, site: &DeploymentInfo) -> Self {
         Self {
             settings: settings.clone(),
             deployment: site.deployment.clone(),
@@ -251,7 +251,11 @@ impl Provider for Ec2 {
     }
 
     /// A later gateway might choose another offer, which has another token.
-    fn habits(&self) -> Habits {
-        Habits { list_lag: Duration::from_secs(120), is_idempotent: false, ..Habits::default() }
+    fn capabilities(&self) -> ProviderCapabilities {
+        ProviderCapabilities {
+            list_lag: Duration::from_secs(120),
+            is_idempotent: false,
+            ..ProviderCapabilities::default()
+        }
     }
 }

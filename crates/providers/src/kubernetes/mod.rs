@@ -17,7 +17,8 @@ use tokio::time::timeout;
 
 pub use template::Template;
 
-use crate::provider::{Condition, Habits, Instance, LaunchError, Order, Provider, Site, explain};
+use crate::explain::explain;
+use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 
 const DEPLOYMENT_LABEL: &str = "aloft/deployment";
 const POOL_LABEL: &str = "aloft/pool";
@@ -46,7 +47,7 @@ struct Fault {
 }
 
 impl Kubernetes {
-    pub fn new(settings: &Pods, pool: &Pool, site: &Site) -> Self {
+    pub fn new(settings: &Pods, pool: &Pool, site: &DeploymentInfo) -> Self {
         Self {
             settings: settings.clone(),
             deployment: site.deployment.clone(),
@@ -165,9 +166,14 @@ impl Provider for Kubernetes {
         })
     }
 
-    fn habits(&self) -> Habits {
+    fn capabilities(&self) -> ProviderCapabilities {
         let (list_interval, list_lag) = (Duration::from_secs(3), Duration::from_secs(2));
-        Habits { list_interval, list_lag, patience: self.settings.pending_timeout, ..Habits::default() }
+        ProviderCapabilities {
+            list_interval,
+            list_lag,
+            patience: self.settings.pending_timeout,
+            ..ProviderCapabilities::default()
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use aloft_types::Pool;
 use futures_util::future::BoxFuture;
 use sysinfo::{ProcessRefreshKind, RefreshKind, System, UpdateKind};
 
-use crate::provider::{Habits, Instance, LaunchError, Order, Provider, Site};
+use aloft_fleet::provider::{DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 
 const LOG_FILE: &str = "workers.log";
 /// Past this, the next launch empties it.
@@ -23,7 +23,7 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(pool: &Pool, site: &Site) -> Self {
+    pub fn new(pool: &Pool, site: &DeploymentInfo) -> Self {
         Self { mark: format!("--mark={}/{}/", site.deployment, pool.name), log: site.data_dir.join(LOG_FILE) }
     }
 
@@ -95,12 +95,12 @@ impl Provider for Process {
         Box::pin(async { self.survey(Some(instance.into())).await.map(|_| false) })
     }
 
-    fn habits(&self) -> Habits {
-        Habits {
+    fn capabilities(&self) -> ProviderCapabilities {
+        ProviderCapabilities {
             list_interval: Duration::from_secs(2),
             list_lag: Duration::from_millis(200),
             outlives_gateway: false,
-            ..Habits::default()
+            ..ProviderCapabilities::default()
         }
     }
 }

@@ -4,15 +4,15 @@
 
 use std::collections::HashMap;
 
-use aloft_policy::fleet::{Prefixes, Recent};
 use aloft_types::model::{PAGE_TOKENS, Speed};
 use aloft_types::protocol::{Command, Message, Replica, Report, Sequence, SequenceId, Update};
-use aloft_types::{Activity, Vitals};
+use aloft_types::{Activity, WorkerStats};
+use aloft_types::{PrefixHashes, RecentPrefixes};
 
 /// A device with one more sequence than another must have this much more of a prompt cached to be given it.
 const SEQUENCE_TOKENS: usize = 256;
 
-pub struct Roster {
+pub struct DeviceRouter {
     devices: Vec<Device>,
     places: HashMap<SequenceId, usize>,
     replicas: Vec<Replica>,
@@ -25,11 +25,11 @@ pub struct Roster {
 struct Device {
     sequences: usize,
     /// By model.
-    prefixes: HashMap<String, Recent>,
+    prefixes: HashMap<String, RecentPrefixes>,
     kv_pages: Vec<(String, usize)>,
 }
 
-impl Roster {
+impl DeviceRouter {
     pub fn new(devices: usize) -> Self {
         let (places, replicas, loaded) = Default::default();
         Self { devices: (0..devices).map(|_| Device::default()).collect(), places, replicas, loaded, connection: 0 }
@@ -57,8 +57,8 @@ impl Roster {
                 parts.map(|(device, part)| (device, Command::Start(part))).collect()
             }
             Command::Cancel(id) => self.places.get(&id).map(|&device| (device, command)).into_iter().collect(),
-            Command::Spell { .. } | Command::Hold(_) | Command::Dismiss => {
-                if let Command::Hold(replicas) = &command {
+            Command::SetVocabulary { .. } | Command::SetReplicas(_) | Command::Shutdown => {
+                if let Command::SetReplicas(replicas) = &command {
                     self.hold(replicas);
                 }
                 (0..self.devices.len()).map(|device| (device, command.clone())).collect()
@@ -72,7 +72,7 @@ impl Roster {
             _ if self.devices.len() == 1 => Some(message),
             _ if connection != self.connection => None,
             Message::Report(report) => Some(Message::Report(self.book(report))),
-            Message::Vitals(vitals) => Some(Message::Vitals(self.average(device, vitals))),
+            Message::Stats(stats) => Some(Message::Stats(self.average(device, stats))),
             Message::Loaded { model, speed } => {
                 let speeds = self.loaded.entry(model.clone()).or_default();
                 speeds.insert(device, speed);
@@ -95,7 +95,7 @@ impl Roster {
 
     fn place(&mut self, choices: &[Sequence]) -> usize {
         let Sequence { model, workload, prompt, .. } = &choices[0];
-        let prefixes = Prefixes::of(workload, prompt);
+        let prefixes = PrefixHashes::of(workload, prompt);
         let cost = |(_, device): &(usize, &Device)| {
             let cached = device.prefixes.get(model).map_or(0, |recent| recent.cached_tokens(&prefixes));
             device.sequences * SEQUENCE_TOKENS + prompt.len() - cached
@@ -122,17 +122,17 @@ impl Roster {
         report
     }
 
-    fn average(&mut self, device: usize, Vitals { activity, kv_pages }: Vitals) -> Vitals {
+    fn average(&mut self, device: usize, WorkerStats { activity, kv_pages }: WorkerStats) -> WorkerStats {
         let count = self.devices.len();
         self.devices[device].kv_pages = kv_pages;
         let mean = |(model, _): &(String, usize)| {
             let all = self.devices.iter().flat_map(|device| &device.kv_pages).filter(|(other, _)| other == model);
             (model.clone(), all.map(|(_, pages)| pages).sum::<usize>().div_ceil(count))
         };
-        let [reading, writing] = [activity.reading, activity.writing].map(|time| time / count as u32);
+        let [prefill, decode] = [activity.prefill, activity.decode].map(|time| time / count as u32);
         let limited = activity.limited.map(|time| time / count as u32);
-        Vitals {
-            activity: Activity { reading, writing, limited, ..activity },
+        WorkerStats {
+            activity: Activity { prefill, decode, limited, ..activity },
             kv_pages: self.devices[device].kv_pages.iter().map(mean).collect(),
         }
     }
@@ -148,7 +148,7 @@ mod tests {
 
     use super::*;
 
-    fn roster(devices: usize) -> Roster {
+    fn router(devices: usize) -> DeviceRouter {
         let replica = Replica {
             model: sequence(0, &[0], 1).model,
             files: Files { source: Source::hub("a/b"), digests: Vec::new() },
@@ -158,34 +158,34 @@ mod tests {
             context: 4_096,
             kv_pages: 1_000,
         };
-        let mut roster = Roster::new(devices);
-        assert_eq!(roster.assign(Command::Hold(vec![replica])).len(), devices);
-        roster
+        let mut router = DeviceRouter::new(devices);
+        assert_eq!(router.assign(Command::SetReplicas(vec![replica])).len(), devices);
+        router
     }
 
-    fn start(roster: &mut Roster, id: u64, prompt: &[TokenId]) -> usize {
-        roster.assign(Command::Start(vec![sequence(id, prompt, 1)]))[0].0
+    fn start(router: &mut DeviceRouter, id: u64, prompt: &[TokenId]) -> usize {
+        router.assign(Command::Start(vec![sequence(id, prompt, 1)]))[0].0
     }
 
     #[test]
     fn a_sequence_goes_to_the_emptiest_device_unless_another_has_its_prompt() {
-        let mut roster = roster(3);
-        assert_eq!([1, 2, 3].map(|id| start(&mut roster, id, &[id as TokenId; 600])), [0, 1, 2]);
-        assert_eq!([4, 5, 6, 7].map(|id| start(&mut roster, id, &[2; 700])), [1, 1, 1, 0]);
-        assert_eq!(roster.assign(Command::Cancel(SequenceId(3)))[0].0, 2);
+        let mut router = router(3);
+        assert_eq!([1, 2, 3].map(|id| start(&mut router, id, &[id as TokenId; 600])), [0, 1, 2]);
+        assert_eq!([4, 5, 6, 7].map(|id| start(&mut router, id, &[2; 700])), [1, 1, 1, 0]);
+        assert_eq!(router.assign(Command::Cancel(SequenceId(3)))[0].0, 2);
 
-        roster.merge(0, 2, Message::Report(vec![(SequenceId(3), Update::Ended(Ending::Cancelled))]));
-        assert!(roster.assign(Command::Cancel(SequenceId(3))).is_empty());
-        let choices = roster.assign(Command::Start((8..12).map(|id| sequence(id, &[9; 20], 1)).collect()));
+        router.merge(0, 2, Message::Report(vec![(SequenceId(3), Update::Ended(Ending::Cancelled))]));
+        assert!(router.assign(Command::Cancel(SequenceId(3))).is_empty());
+        let choices = router.assign(Command::Start((8..12).map(|id| sequence(id, &[9; 20], 1)).collect()));
         assert!(matches!(&choices[..], [(2, Command::Start(all))] if all.len() == 4));
     }
 
     #[test]
     fn a_model_is_loaded_once_every_device_has_it_and_is_as_fast_as_the_slowest() {
         let speed = |time| Speed { per_input_token: Duration::ZERO, per_output_token: Duration::from_millis(time) };
-        let (mut roster, loaded) = (roster(2), |time| Message::Loaded { model: "m".into(), speed: speed(time) });
-        assert!(roster.merge(0, 1, loaded(9)).is_none() && roster.merge(0, 1, loaded(9)).is_none());
-        assert!(matches!(roster.merge(0, 0, loaded(5)), Some(Message::Loaded { speed: told, .. }) if told == speed(9)));
+        let (mut router, loaded) = (router(2), |time| Message::Loaded { model: "m".into(), speed: speed(time) });
+        assert!(router.merge(0, 1, loaded(9)).is_none() && router.merge(0, 1, loaded(9)).is_none());
+        assert!(matches!(router.merge(0, 0, loaded(5)), Some(Message::Loaded { speed: told, .. }) if told == speed(9)));
     }
 
     #[test]
@@ -196,9 +196,9 @@ mod tests {
                 Update::Used(DeviceTime { output: Duration::from_secs(seconds), ..Default::default() }),
             )]
         };
-        let mut roster = roster(4);
-        assert!(matches!(roster.merge(0, 3, Message::Report(used(8))), Some(Message::Report(told)) if told == used(2)));
-        roster.reconnect();
-        assert!(roster.merge(0, 3, Message::Report(used(8))).is_none());
+        let mut router = router(4);
+        assert!(matches!(router.merge(0, 3, Message::Report(used(8))), Some(Message::Report(told)) if told == used(2)));
+        router.reconnect();
+        assert!(router.merge(0, 3, Message::Report(used(8))).is_none());
     }
 }

@@ -45,7 +45,7 @@ impl Generation {
     pub fn spent(&self, positions: &Range<usize>, time: Duration) -> DeviceTime {
         match positions.end.min(self.sequence.prompt.len()).saturating_sub(positions.start) {
             0 => DeviceTime { output: time, ..DeviceTime::default() },
-            tokens_read => DeviceTime { input: time, tokens_read, ..DeviceTime::default() },
+            prefill_tokens => DeviceTime { input: time, prefill_tokens, ..DeviceTime::default() },
         }
     }
 

@@ -1,0 +1,78 @@
+//! Scripted workers that join over the real WebSocket.
+
+use std::thread::JoinHandle;
+
+use aloft_link::Introduction;
+use aloft_testkit::eventually;
+use aloft_testkit::scripted::{Controls, Scripted};
+use aloft_worker::GpuMonitor;
+use aloft_worker::remote::{ExitReason, JoinConfig, work};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use crate::harness::{Server, worker_with};
+
+/// The embedded worker is left with no model to serve.
+pub const POOLS: &str = "pools = ['owned', 'spot']\n[cache]\nsize = 0\n\
+    [pools.owned]\nprovider = 'manual'\nhourly_usd = 3600\n[pools.spot]\nprovider = 'manual'\ntier = 'spot'\nhourly_usd = 360\n";
+
+pub struct Remote {
+    pub model: Controls,
+    pub notice: Option<oneshot::Sender<()>>,
+    pub thread: JoinHandle<ExitReason>,
+}
+
+impl Remote {
+    pub fn join(server: &Server, pool: &str) -> Self {
+        let ready = || server.status()["models"][0]["replicas"].as_u64().unwrap();
+        let (before, remote) = (ready(), Self::dial(server, pool, &token(server, pool)));
+        eventually(|| (ready() > before).then_some(remote.model.clone()));
+        remote
+    }
+
+    pub fn dial(server: &Server, pool: &str, token: &Value) -> Self {
+        Self::dial_with(server, pool, token, vec![Scripted::babbling()], None)
+    }
+
+    pub fn dial_with(
+        server: &Server,
+        pool: &str,
+        token: &Value,
+        models: Vec<Scripted>,
+        gauge: Option<GpuMonitor>,
+    ) -> Self {
+        let introduction =
+            Introduction { pool: pool.into(), instance: "box".into(), process: fastrand::u64(..).to_string() };
+        let (gateway, token) = (format!("http://{}", server.client.address), token["key"].as_str().unwrap().into());
+        let config = JoinConfig {
+            gateways: vec![gateway],
+            token,
+            introduction,
+            orphan_timeout: None,
+            max_lifetime: None,
+            metadata_url: None,
+            health_file: None,
+        };
+        let (notice, noticed) = oneshot::channel();
+        let (controls, models) = (models[0].controls(), Mutex::new(Some(models)));
+        let thread = std::thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            runtime.block_on(work(&config, &|_| Ok(worker_with(models.lock().take().unwrap(), gauge.clone())), async {
+                _ = noticed.await
+            }))
+        });
+        Self { model: controls, notice: Some(notice), thread }
+    }
+
+    pub fn failure(self) -> String {
+        match self.thread.join().unwrap() {
+            ExitReason::Failed(reason) => reason,
+            reason => panic!("{reason:?}"),
+        }
+    }
+}
+
+pub fn token(server: &Server, pool: &str) -> Value {
+    server.admin.post("/admin/keys", &json!({ "pool": pool })).ok()
+}
