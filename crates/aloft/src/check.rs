@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use aloft_checkpoint::{Allotment, DoesNotFit, Hub};
-use aloft_fleet::{DeviceSize, Sizing};
+use aloft_fleet::Sizing;
 use aloft_registry::{Model, Price, Registry, Split, Upstream};
+use aloft_types::memory::DeviceSize;
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{BatchLimits, Device, HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
 use anyhow::Result;
@@ -63,7 +64,7 @@ fn fits<'a>(registry: &'a Registry, sizing: &Sizing, model: usize) -> Vec<(&'a P
     let pools = registry.pools.iter().filter(|pool| registry.models[model].may_run_on(pool));
     let fit = |pool: &Pool| {
         let device = DeviceSize { memory_bytes: pool.hardware.memory_bytes?, is_gpu: kernels(pool) == Kernels::Cuda };
-        sizing.on(pool, device, &[]).swap_remove(model)
+        Some(sizing.allotment(model, pool, device))
     };
     pools.map(|pool| (pool, fit(pool))).collect()
 }
@@ -72,7 +73,8 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
     let mut text = format!("{} is valid.\n\n", config.display());
     text.extend(registry.pools.iter().map(pool_text));
     for (index, Model { name, source, precision, .. }) in registry.models.iter().enumerate() {
-        text += &format!("\nmodel {name}: {source} at {}, context {}\n", precision.name(), sizing.context(index));
+        text +=
+            &format!("\nmodel {name}: {source} at {}, context {}\n", precision.name(), sizing.models[index].context());
         for (settings @ Pool { name: pool, .. }, fit) in fits(registry, sizing, index) {
             let if_gpu = if kernels(settings) == Kernels::Auto && settings.hardware.device == Device::Auto {
                 " on a CPU"

@@ -9,7 +9,7 @@ use aloft_models::{ARITHMETIC_VERSION, AVOID_VARIABLE, Compute, Processor};
 use aloft_registry::parse_name;
 use aloft_types::model::{Model, PAGE_TOKENS};
 use aloft_types::protocol::{Hello, Replica};
-use aloft_types::{Device, Hardware, Kernels, Named, Pool, Provider};
+use aloft_types::{Capabilities, Device, Hardware, Kernels, Named, Pool, Provider};
 use aloft_worker::{GpuMonitor, Loader, Worker};
 use anyhow::{Context, Result, anyhow, bail};
 use bytesize::ByteSize;
@@ -65,6 +65,7 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
         threads,
         kernels: first.kernels(),
         arithmetic: ARITHMETIC_VERSION,
+        capabilities: Capabilities::all(),
     };
     if cfg!(feature = "cuda") && hardware.device == Device::Auto && first.card().is_none() {
         tracing::warn!(problem = cuda::cards().err(), "`device` is auto, and this worker runs on the CPU");

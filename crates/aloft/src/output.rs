@@ -38,9 +38,12 @@ pub fn cell(value: &Value) -> String {
     value.as_str().unwrap_or("-").to_owned()
 }
 
-/// A JSON number as a cell.
-pub fn dollars(value: &Value) -> String {
-    value.as_f64().and_then(NanoUsd::from_usd).map_or("-".into(), |amount| amount.to_string())
+pub fn usd(amount: impl Into<Option<f64>>) -> String {
+    or_dash(amount.into().and_then(NanoUsd::from_usd))
+}
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
 }
 
 /// The items of a JSON list.

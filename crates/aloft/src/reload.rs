@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use aloft_gateway::Gateway;
 use aloft_registry::{Registry, read_text};
+use aloft_wire::admin::RegistryStatus;
 use anyhow::Result;
 use tokio::signal::unix::Signal;
 use tokio::time::{Instant, sleep};
 use ureq::http::Method;
 
 use crate::admin::Target;
-use crate::output::{self, cell, items};
+use crate::output;
 use crate::{Config, startup, status};
 
 /// The contents are compared, since editors and Kubernetes replace a file in ways that events miss.
@@ -65,7 +66,7 @@ pub async fn follow(
     mut hangups: Signal,
     registry: impl Fn() -> Result<Registry>,
 ) {
-    let resolved = async || startup::resolved(registry()?, true).await;
+    let resolved = async || startup::resolve(registry()?, true).await;
     let signals = async {
         while hangups.recv().await.is_some() {
             gateway.ask_for_reload();
@@ -82,7 +83,7 @@ pub async fn follow(
 /// `aloft reload`.
 pub fn run(config: &Config, target: &Target) -> Result<()> {
     let outcome = status::ask(target, &target.registry_or_guess(config)?, Method::POST, "reload")?;
-    let pending: Vec<String> = items(&outcome["needs_restart"]).map(cell).collect();
+    let pending = status::understood::<RegistryStatus>(&outcome)?.needs_restart;
     let text = match &pending[..] {
         [] => "Reloaded.\n".into(),
         _ => format!("Reloaded. These changes take a restart: {}.\n", pending.join(", ")),

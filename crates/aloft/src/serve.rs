@@ -162,7 +162,7 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
     }
     let setup = Setup { admin_key, metrics_key, notifier: notifier.clone(), leadership: leadership.clone() };
     let gateway = Gateway::start(&registry, ledger.clone(), setup).await.map_err(anyhow::Error::msg)?;
-    server.activate(&gateway);
+    gateway.serve_on(&server);
     if leadership.term().is_none() {
         announce()?;
     }

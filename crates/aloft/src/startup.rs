@@ -12,7 +12,9 @@ use aloft_registry::{Model, Registry};
 use aloft_text::{ModelText, Overrides};
 use aloft_types::protocol::Message;
 use aloft_types::{Pool, Provider};
+use aloft_worker::Worker;
 use anyhow::{Context, Result, anyhow, bail};
+use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::spawn_blocking;
 
@@ -81,7 +83,7 @@ pub fn describe(model: &Model, hub: &Hub) -> Result<ModelInfo> {
 }
 
 /// With `fetch`, the weights that this machine may need are downloaded now, and not while requests wait.
-pub async fn resolved(mut registry: Registry, fetch: bool) -> Result<ResolvedRegistry> {
+pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegistry> {
     let reading = spawn_blocking(move || {
         let hub = Hub::from_env();
         let sizing = size(&mut registry, &hub)?;
@@ -99,7 +101,7 @@ pub async fn resolved(mut registry: Registry, fetch: bool) -> Result<ResolvedReg
 
 /// Has a standby fetch what it would need, so that a takeover downloads nothing.
 pub async fn prefetch(registry: Registry) {
-    if let Err(error) = resolved(registry, true).await {
+    if let Err(error) = resolve(registry, true).await {
         tracing::error!(error = format!("{error:#}"), "this standby could not take over as things are");
     }
 }
@@ -136,32 +138,41 @@ pub async fn run(
     site: DeploymentInfo,
     afterwards: impl Future<Output = ()>,
 ) -> Result<()> {
-    let resolved = resolved(registry, false).await?;
+    let resolved = resolve(registry, false).await?;
     let embedded = resolved.registry.pools.iter().find(|pool| pool.provider == Provider::Embedded).cloned();
     let catalog = gateway.prepare(resolved, site, aloft_providers::open).await.map_err(|problem| anyhow!(problem))?;
-    let failures = embedded.map(|pool| embed(&pool, &catalog)).transpose()?;
-    gateway.publish(catalog);
+    let embedded = match embedded {
+        Some(pool) => Some(embed(&pool, &catalog).await?),
+        None => None,
+    };
+    gateway.publish(catalog).await;
 
-    let Some(mut failures) = failures else {
+    let (worker, load_failures) = embedded.unzip();
+    let serving = async {
+        if let Some(mut load_failures) = load_failures {
+            tokio::select! {
+                biased;
+                failure = load_failures.recv() => bail!(failure.unwrap_or("the worker crashed".into())),
+                () = gateway.started() => {}
+            }
+        }
+        // From here on a model that fails to load is the fleet's to report and to try again.
         afterwards.await;
-        return Ok(());
+        Ok(())
     };
     tokio::select! {
-        biased;
-        failure = failures.recv() => bail!(failure.unwrap_or("the worker crashed".into())),
-        () = gateway.started() => {}
+        outcome = serving => outcome,
+        Some(problem) = OptionFuture::from(worker.as_deref().map(Worker::failure)) => bail!(problem),
+        problem = gateway.failure() => bail!(problem),
     }
-    // From here on a model that fails to load is the fleet's to report and to try again.
-    tokio::select! { () = afterwards => {}, () = async { while failures.recv().await.is_some() {} } => {} }
-    bail!("the worker crashed")
 }
 
-/// The channel brings each failure to load, and closes if the worker crashes.
-fn embed(pool: &Pool, catalog: &Catalog) -> Result<UnboundedReceiver<String>> {
+/// Starts the worker in this process. The channel brings each failure to load.
+async fn embed(pool: &Pool, catalog: &Catalog) -> Result<(Arc<Worker>, UnboundedReceiver<String>)> {
     let (hello, worker) = machine::start_workers(pool.hardware, None)?;
     let worker = Arc::new(worker);
-    let obedient = Arc::clone(&worker);
-    let session = catalog.embed(hello, move |command| obedient.obey(command));
+    let commanded = Arc::clone(&worker);
+    let session = catalog.embed(hello, move |command| commanded.obey(command)).await;
     let (session, (failed, failures)) =
         (session.ok_or_else(|| anyhow!("the embedded worker was not let in"))?, unbounded_channel());
     worker.connect(Box::new(move |message| {
@@ -170,5 +181,5 @@ fn embed(pool: &Pool, catalog: &Catalog) -> Result<UnboundedReceiver<String>> {
         }
         session.deliver(message);
     }));
-    Ok(failures)
+    Ok((worker, failures))
 }

@@ -1,14 +1,19 @@
 //! `aloft status` and `aloft drain`.
 
 use aloft_registry::Registry;
+use aloft_types::Named;
+use aloft_wire::admin::{
+    DecisionStatus, FleetStatus, LedgerStatus, ModelStatus, RegistryState, RegistryStatus, Status, WorkerStatus,
+};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use serde::Deserialize;
 use serde_json::Value;
 use ureq::http::Method;
 
 use crate::Config;
 use crate::admin::Target;
-use crate::output::{self, cell, dollars, items, printable};
+use crate::output::{self, or_dash, printable, usd};
 
 /// `--json` has more.
 const SHOWN_DECISIONS: usize = 15;
@@ -24,7 +29,7 @@ pub struct Drain {
 
 pub fn run(config: &Config, target: &Target) -> Result<()> {
     let status = ask(target, &target.registry_or_guess(config)?, Method::GET, "status")?;
-    Ok(if target.json { output::print_json(&status) } else { output::print(&as_text(&status)) }?)
+    Ok(if target.json { output::print_json(&status) } else { output::print(&as_text(&understood(&status)?)) }?)
 }
 
 pub fn drain(config: &Config, Drain { worker, target }: &Drain) -> Result<()> {
@@ -40,131 +45,134 @@ pub fn ask(target: &Target, registry: &Registry, method: Method, path: &str) -> 
     })
 }
 
+pub fn understood<'a, T: Deserialize<'a>>(answer: &'a Value) -> Result<T> {
+    T::deserialize(answer).context("the gateway's answer cannot be read; it may be from another version of aloft")
+}
+
 fn worker_id(text: &str) -> Result<String, &'static str> {
     let is_plain =
         !text.is_empty() && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-:".contains(letter));
     is_plain.then(|| text.to_owned()).ok_or("a worker's id is like burst-3fa9c1d2")
 }
 
-fn as_text(status: &Value) -> String {
-    let model = |model: &Value| {
-        let replicas = match (&model["replicas"], &model["expected_replicas"]) {
-            (ready, expected) if ready == expected => ready.to_string(),
-            (ready, expected) => format!("{ready} of {expected}"),
-        };
-        vec![
-            cell(&model["name"]),
-            cell(&model["source"]),
-            cell(&model["precision"]),
-            replicas,
-            model["running"].to_string(),
-            model["queued"].to_string(),
-        ]
-    };
-    let worker = |worker: &Value| {
-        let mut row = ["id", "pool", "tier", "state", "instance", "device"].map(|field| cell(&worker[field])).to_vec();
-        row.push(items(&worker["models"]).map(cell).collect::<Vec<_>>().join(","));
-        row.push(worker["memory_bytes"].as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string()));
-        row.extend([worker["sequences"].to_string(), dollars(&worker["hourly_usd"])]);
-        row
-    };
-    let mut text = ledger_text(&status["ledger"]) + &registry_text(&status["registry"]);
-    text += &output::table(
-        &["model", "source", "precision", "replicas", "running", "queued"],
-        3,
-        items(&status["models"]).map(model),
-    );
+fn as_text(status: &Status) -> String {
+    let fleet = &status.fleet;
+    let mut text = ledger_text(&status.ledger) + &registry_text(&status.registry);
+    let header = ["model", "source", "precision", "replicas", "running", "queued"];
+    text += &output::table(&header, 3, fleet.models.iter().map(model_row));
     text += &routes_text(status);
-    let machines = || items(&status["workers"]).chain(items(&status["departing"]));
     let header = ["worker", "pool", "tier", "state", "instance", "device", "models", "memory", "sequences", "an hour"];
-    text += &match machines().next() {
-        Some(_) => format!("\n{}", output::table(&header, 7, machines().map(worker))),
+    text += &match fleet.machines().next() {
+        Some(_) => format!("\n{}", output::table(&header, 7, fleet.machines().map(worker_row))),
         None => "\nThere are no workers.\n".into(),
     };
-    text += &gpus_text(status);
-    let cap = status["max_hourly_usd"].as_f64().map(|_| format!(", of at most {}", dollars(&status["max_hourly_usd"])));
-    text += &format!("\nThe fleet costs {} an hour{}.\n", dollars(&status["hourly_usd"]), cap.unwrap_or_default());
-    for (kind, list) in [("model", "models"), ("pool", "pools")] {
-        for item in items(&status[list]).filter(|item| item["problem"].is_string()) {
-            text += &(printable(&format!("{kind} {}: {}", cell(&item["name"]), cell(&item["problem"]))) + "\n");
+    text += &gpus_text(fleet);
+    let cap = fleet.max_hourly_usd.map(|limit| format!(", of at most {}", usd(limit))).unwrap_or_default();
+    text += &format!("\nThe fleet costs {} an hour{cap}.\n", usd(fleet.hourly_usd));
+
+    let models = fleet.models.iter().map(|model| ("model", &model.name, &model.problem));
+    let pools = fleet.pools.iter().map(|pool| ("pool", &pool.name, &pool.problem));
+    let workers = fleet.workers.iter().map(|worker| ("worker", &worker.id, &worker.problem));
+    for (kind, name, problem) in models.chain(pools).chain(workers) {
+        if let Some(problem) = problem {
+            text += &(printable(&format!("{kind} {name}: {problem}")) + "\n");
         }
     }
-    let decision = |decision: &Value| {
-        let at = cell(&decision["at"]).get(..19).unwrap_or_default().replace('T', " ");
-        [at].into_iter().chain(["action", "subject", "reason"].map(|field| cell(&decision[field]))).collect()
-    };
-    let latest = items(&status["decisions"]).take(SHOWN_DECISIONS).rev().map(decision);
+    let latest = fleet.decisions.iter().take(SHOWN_DECISIONS).rev().map(decision_row);
     text + "\n" + &output::table(&["time (UTC)", "decision", "on", "reason"], 4, latest)
 }
 
-fn gpus_text(status: &Value) -> String {
-    let row = |worker: &Value, gpu: &Value| {
-        let bytes = |field: &str| gpu[field].as_u64().map(|bytes| ByteSize(bytes).to_string());
-        let figures = [
-            bytes("memory_used_bytes"),
-            bytes("memory_bytes"),
-            gpu["utilization"].as_f64().map(|share| format!("{:.0}%", share * 100.0)),
-            gpu["power_watts"].as_f64().map(|watts| format!("{watts:.0} W")),
-        ];
-        let figures = figures.map(|figure| figure.unwrap_or("-".into()));
-        [cell(&worker["id"]), format!("cuda:{}", gpu["index"])].into_iter().chain(figures).collect()
+fn model_row(model: &ModelStatus) -> Vec<String> {
+    let replicas = match (model.replicas, model.expected_replicas) {
+        (ready, expected) if ready == expected => ready.to_string(),
+        (ready, expected) => format!("{ready} of {expected}"),
     };
-    let rows: Vec<_> =
-        items(&status["workers"]).flat_map(|worker| items(&worker["gpus"]).map(move |gpu| row(worker, gpu))).collect();
+    let [running, queued] = [model.running, model.queued].map(|count| count.to_string());
+    vec![model.name.clone(), model.source.clone(), model.precision.clone(), replicas, running, queued]
+}
+
+fn worker_row(worker: &WorkerStatus) -> Vec<String> {
+    vec![
+        worker.id.clone(),
+        worker.pool.clone(),
+        worker.tier.clone(),
+        worker.state.name().into(),
+        or_dash(worker.instance.as_ref()),
+        or_dash(worker.device.as_ref()),
+        worker.models.join(","),
+        or_dash(worker.memory_bytes.map(ByteSize)),
+        worker.sequences.to_string(),
+        usd(worker.hourly_usd),
+    ]
+}
+
+fn decision_row(DecisionStatus { at, action, subject, reason }: &DecisionStatus) -> Vec<String> {
+    vec![at.get(..19).unwrap_or_default().replace('T', " "), action.clone(), subject.clone(), reason.clone()]
+}
+
+fn gpus_text(fleet: &FleetStatus) -> String {
+    let mut rows = Vec::new();
+    for worker in &fleet.workers {
+        rows.extend(worker.gpus.iter().map(|gpu| {
+            vec![
+                worker.id.clone(),
+                format!("cuda:{}", gpu.index),
+                or_dash(gpu.memory_used_bytes.map(ByteSize)),
+                or_dash(gpu.memory_bytes.map(ByteSize)),
+                or_dash(gpu.utilization.map(|share| format!("{:.0}%", share * 100.0))),
+                or_dash(gpu.power_watts.map(|watts| format!("{watts:.0} W"))),
+            ]
+        }));
+    }
     let header = ["worker", "gpu", "memory used", "of", "utilization", "power"];
     if rows.is_empty() { String::new() } else { format!("\n{}", output::table(&header, 2, rows)) }
 }
 
-fn ledger_text(ledger: &Value) -> String {
-    let waiting = &ledger["waiting_requests"];
-    match (ledger["problem"].as_str(), ledger["outage"].as_str()) {
-        (Some(problem), _) => {
-            format!("The ledger cannot be written, so requests are refused: {}\n\n", printable(problem))
-        }
-        (_, Some(outage)) => {
-            format!("The database is away, and {waiting} requests' rows wait on disk: {}\n\n", printable(outage))
-        }
-        _ => String::new(),
+fn ledger_text(LedgerStatus { problem, outage, waiting_requests, .. }: &LedgerStatus) -> String {
+    if let Some(problem) = problem {
+        format!("The ledger cannot be written, so requests are refused: {}\n\n", printable(problem))
+    } else if let Some(outage) = outage {
+        format!("The database is away, and {waiting_requests} requests' rows wait on disk: {}\n\n", printable(outage))
+    } else {
+        String::new()
     }
 }
 
-fn registry_text(registry: &Value) -> String {
+fn registry_text(registry: &RegistryStatus) -> String {
     let mut text = String::new();
-    if let Some(problem) = registry["problem"].as_str() {
+    if let Some(problem) = &registry.problem {
         let lines: Vec<String> = problem.lines().map(printable).collect();
         text +=
             &format!("The latest edit was refused, and the last good registry is serving:\n{}\n\n", lines.join("\n"));
     }
-    if registry["state"] == "reloading" {
+    if registry.state == RegistryState::Reloading {
         text += "A reload is under way.\n\n";
     }
-    let pending: Vec<String> = items(&registry["needs_restart"]).map(cell).collect();
-    if !pending.is_empty() {
-        text += &format!("These changes take a restart: {}.\n\n", pending.join(", "));
+    if !registry.needs_restart.is_empty() {
+        text += &format!("These changes take a restart: {}.\n\n", registry.needs_restart.join(", "));
     }
     text
 }
 
 /// Upstreams and splits.
-fn routes_text(status: &Value) -> String {
+fn routes_text(status: &Status) -> String {
     let (mut text, mut rows) = (String::new(), Vec::new());
-    for upstream in items(&status["upstreams"]) {
-        rows.extend(items(&upstream["servers"]).map(|server| {
-            let health = match (server["problem"].as_str(), server["last_failure"].as_str()) {
+    for upstream in &status.upstreams {
+        rows.extend(upstream.servers.iter().map(|server| {
+            let health = match (&server.problem, &server.last_failure) {
                 (Some(problem), _) => format!("ejected: it {problem}"),
                 (None, Some(failure)) => format!("failing: it {failure}"),
                 (None, None) => "in use".into(),
             };
-            vec![cell(&upstream["name"]), cell(&server["url"]), health, server["running"].to_string()]
+            vec![upstream.name.clone(), server.url.clone(), health, server.running.to_string()]
         }));
     }
     if !rows.is_empty() {
         text += &format!("\n{}", output::table(&["upstream", "url", "state", "running"], 3, rows));
     }
-    for split in items(&status["splits"]) {
-        let weights =
-            split["weights"].as_object().into_iter().flatten().map(|(name, weight)| format!("{name} {weight}"));
-        text += &format!("\n{} is split: {}\n", cell(&split["name"]), weights.collect::<Vec<_>>().join(", "));
+    for split in &status.splits {
+        let weights: Vec<_> = split.weights.iter().map(|(name, weight)| format!("{name} {weight}")).collect();
+        text += &format!("\n{} is split: {}\n", split.name, weights.join(", "));
     }
     text
 }

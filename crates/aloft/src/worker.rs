@@ -73,7 +73,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let reason = match reason? {
         ExitReason::Notice => "it was told to",
-        ExitReason::Dismissed => "the gateway no longer wants it",
+        ExitReason::ShutDown => "the gateway no longer wants it",
         ExitReason::Expired => "it has reached its max_lifetime",
         ExitReason::Failed(problem) => return Err(anyhow!(problem)),
     };

@@ -24,7 +24,7 @@ pub use architecture::{
 pub use estimate::{Estimate, GPUS, Load, usable_gpu_bytes};
 pub use hub::Hub;
 pub use manifest::Manifest;
-pub use memory::{Allotment, Demand, DoesNotFit, Footprint, allot};
+pub use memory::{Allotment, Demand, DoesNotFit, Footprint, check_fit};
 pub use mirror::Mirror;
 pub use tensors::{StoredTensor, Tensors};
 

@@ -1,6 +1,7 @@
 //! Counting memory before anything loads. The loader reserves exactly what is counted here.
 
 use aloft_types::arithmetic::BLOCK;
+use aloft_types::memory::{BatchNeeds, MemoryNeeds, MemoryShare};
 use aloft_types::model::{LOGIT_ROWS, PAGE_TOKENS};
 use aloft_types::{BatchLimits, BatchSettings, KvPrecision, Named, Precision};
 use bytesize::{ByteSize, GIB};
@@ -10,7 +11,7 @@ use crate::{Architecture, Body, DecoderLayer, Encodings, Task};
 /// A model with no `context` setting gives up context to fit, but keeps at least this much.
 const LEAST_CONTEXT: usize = 1024;
 /// The default limits on a GPU, largest first, each with the least memory that it is for. A model gets the first whose
-/// scratch fits beside its context. Only the largest cards are quick enough for the first.
+/// scratch fits beside its context. Only the largest GPUs are quick enough for the first.
 const GPU_BATCHES: [(BatchLimits, u64); 3] = [
     (BatchLimits { tokens: 8_192, sequences: 512 }, 60 * GIB),
     (BatchLimits { tokens: 2_048, sequences: 256 }, 0),
@@ -69,7 +70,6 @@ pub struct Demand<'a> {
     /// A fixed size for the KV cache, in place of a share of the spare memory.
     pub kv_bytes: Option<u64>,
     pub batch: BatchSettings,
-    pub is_on_gpu: bool,
 }
 
 /// What one model is given.
@@ -99,28 +99,6 @@ pub struct DoesNotFit {
     pub remedy: String,
 }
 
-/// Gives each model the least that it can run in, then on a GPU a larger batch, and then shares out the rest of
-/// `budget` as KV cache.
-pub fn allot(demands: &[Demand<'_>], budget: u64) -> Result<Vec<Allotment>, DoesNotFit> {
-    let mut allotments = demands.iter().map(Demand::least).collect::<Result<Vec<_>, _>>()?;
-    let Some(spare) = budget.checked_sub(total(&allotments)) else {
-        return Err(over_budget(demands, &allotments, budget));
-    };
-    for (demand, allotment) in demands.iter().zip(&mut allotments) {
-        *allotment = demand.with_larger_batch(*allotment, spare / demands.len() as u64, budget);
-    }
-    let spare = budget - total(&allotments);
-    let sharers = demands.iter().filter(|demand| demand.kv_bytes.is_none()).count() as u64;
-    for (demand, allotment) in demands.iter().zip(&mut allotments).filter(|(demand, _)| demand.kv_bytes.is_none()) {
-        let context = demand.context.unwrap_or(demand.architecture.max_context);
-        let full_batch = demand.full_batch_pages(allotment.batch, context);
-        let extra = (spare / sharers / allotment.footprint.kv_page) as usize;
-        allotment.kv_pages = full_batch.min(allotment.kv_pages + extra);
-        allotment.context = context.min(allotment.kv_pages * PAGE_TOKENS);
-    }
-    Ok(allotments)
-}
-
 impl Demand<'_> {
     /// An encoder's sequences hold their pages for one step.
     fn full_batch_pages(&self, batch: BatchLimits, context: usize) -> usize {
@@ -137,15 +115,37 @@ impl Demand<'_> {
         (batch, Footprint::of(self.architecture, self.precision, self.kv_precision, batch))
     }
 
-    /// It takes no more than `spare` for that. At f32 a GPU runs the plain path, whose attention needs small steps.
-    fn with_larger_batch(&self, least: Allotment, spare: u64, device_bytes: u64) -> Allotment {
-        if !self.is_on_gpu || self.precision == Precision::F32 {
-            return least;
+    /// What the model needs of any device. It is an error if its settings contradict each other.
+    pub fn needs(&self) -> Result<MemoryNeeds, DoesNotFit> {
+        let least = self.least()?;
+        let context = self.context.unwrap_or(self.architecture.max_context);
+        let batch_needs = |defaults: BatchLimits| {
+            let (limits, footprint) = self.batch_with(defaults);
+            let most_pages =
+                if self.kv_bytes.is_some() { least.kv_pages } else { self.full_batch_pages(limits, context) };
+            BatchNeeds { limits, scratch_bytes: footprint.scratch, most_pages }
+        };
+        // At f32 a GPU runs the plain path, whose attention needs small steps.
+        let gpu_batches = GPU_BATCHES.into_iter().filter(|_| self.precision != Precision::F32);
+        Ok(MemoryNeeds {
+            weights_bytes: least.footprint.weights,
+            kv_page_bytes: least.footprint.kv_page,
+            least_pages: least.kv_pages,
+            context_pages: if self.kv_bytes.is_some() { least.kv_pages } else { context.div_ceil(PAGE_TOKENS) },
+            least_batch: batch_needs(BatchLimits::default()),
+            gpu_batches: gpu_batches.map(|(defaults, device_bytes)| (batch_needs(defaults), device_bytes)).collect(),
+            is_encoder: self.architecture.task() != Task::Generate,
+        })
+    }
+
+    /// What to load the model with, once it has been given `share`.
+    pub fn allotment(&self, MemoryShare { batch, kv_pages }: MemoryShare) -> Allotment {
+        Allotment {
+            footprint: Footprint::of(self.architecture, self.precision, self.kv_precision, batch.limits),
+            batch: batch.limits,
+            kv_pages,
+            context: self.context.unwrap_or(self.architecture.max_context).min(kv_pages * PAGE_TOKENS),
         }
-        let suitable = GPU_BATCHES.into_iter().filter(|&(_, least_bytes)| device_bytes >= least_bytes);
-        let mut choices = suitable.map(|(defaults, _)| self.batch_with(defaults));
-        let fitting = choices.find(|(_, footprint)| footprint.scratch <= least.footprint.scratch + spare);
-        fitting.map_or(least, |(batch, footprint)| Allotment { footprint, batch, ..least })
     }
 
     fn least(&self) -> Result<Allotment, DoesNotFit> {
@@ -176,8 +176,13 @@ impl Demand<'_> {
     }
 }
 
-fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> DoesNotFit {
-    let needed = total(least);
+/// Checks that some models fit together in `budget`. If not, it says what would.
+pub fn check_fit(demands: &[Demand<'_>], budget: u64) -> Result<(), DoesNotFit> {
+    let least = demands.iter().map(Demand::least).collect::<Result<Vec<_>, _>>()?;
+    let needed: u64 = least.iter().map(Allotment::total_bytes).sum();
+    if needed <= budget {
+        return Ok(());
+    }
     let mut problem = format!("its memory is {}, and its models need {}", ByteSize(budget), ByteSize(needed));
     let mut remedies = vec![format!("set the pool's `memory = \"{}\"` on a machine that has it", rounded_up(needed))];
     for (demand, allotment) in demands.iter().zip(least) {
@@ -199,11 +204,7 @@ fn over_budget(demands: &[Demand<'_>], least: &[Allotment], budget: u64) -> Does
             remedies.push(format!("`context = {context}`{no_fixed_size} for `{name}`"));
         }
     }
-    DoesNotFit { problem, remedy: remedies.join(", or ") }
-}
-
-fn total(allotments: &[Allotment]) -> u64 {
-    allotments.iter().map(Allotment::total_bytes).sum()
+    Err(DoesNotFit { problem, remedy: remedies.join(", or ") })
 }
 
 /// A size to paste into `models.toml`, which must not be a little short.

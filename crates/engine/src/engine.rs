@@ -1,4 +1,4 @@
-//! One model's step: plan, execute, apply.
+//! One model's step: schedule, execute, apply.
 
 use std::time::{Duration, Instant};
 
@@ -80,8 +80,16 @@ impl Engine {
         self.model
     }
 
-    pub fn resize(&mut self, limits: BatchLimits, kv_pages: usize) -> Result<(), ModelError> {
-        self.model.resize_cache(kv_pages).map(|()| self.scheduler.resize(limits, kv_pages))
+    /// Ends the sequences that could outgrow the new KV cache.
+    pub fn resize(&mut self, limits: BatchLimits, kv_pages: usize, report: &mut Report) -> Result<(), ModelError> {
+        self.model.resize_cache(kv_pages)?;
+        self.scheduler.resize(limits, kv_pages);
+        let room = self.scheduler.longest_sequence();
+        let too_long = self.generations.iter().filter(|(_, generation)| generation.most_tokens() > room);
+        for id in too_long.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.end(id, Ending::NoRoom, report);
+        }
+        Ok(())
     }
 
     /// Whether a step may launch the next before it ends. It must not when the device is to go to another model.
@@ -105,9 +113,10 @@ impl Engine {
 
     pub fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
         let id = sequence.id;
-        let room = self.scheduler.longest_sequence();
-        let ending = if sequence.prompt.is_empty() || sequence.prompt.len() + sequence.max_tokens > room {
-            Ending::Failed(format!("a sequence must have from 1 to {room} tokens"))
+        let ending = if sequence.prompt.is_empty() {
+            Ending::BadSequence("its prompt is empty".into())
+        } else if sequence.prompt.len() + sequence.max_tokens > self.scheduler.longest_sequence() {
+            Ending::NoRoom
         } else if sequence.generated.len() >= sequence.max_tokens && !sequence.score_prompt && !self.model.is_encoder()
         {
             Ending::Finished(FinishReason::Length)
@@ -135,10 +144,12 @@ impl Engine {
         }
     }
 
-    pub fn end_all(&mut self, report: &mut Report) {
+    pub fn end_all(&mut self, ending: &Ending, report: &mut Report) {
         self.launched = None;
         let ids: Vec<SequenceId> = self.generations.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.end(id, Ending::Cancelled, report));
+        for id in ids {
+            self.end(id, ending.clone(), report);
+        }
     }
 
     /// Sends two reports: who has left the queue, and then what came of the step. The step is given up
@@ -246,7 +257,8 @@ impl Engine {
             // Nobody pays for the row of a sequence that had already ended. It counts as idle time.
             let Some(generation) = self.generations.get(&planned.id) else { continue };
             let used = generation.spent(&planned.positions, share);
-            (activity.prefill, activity.decode) = (activity.prefill + used.input, activity.decode + used.output);
+            activity.prefill += used.input;
+            activity.decode += used.output;
             report.push((planned.id, Update::Used(used)));
         }
         self.activity += activity;
@@ -286,7 +298,9 @@ impl Engine {
             }
             Err(error) => {
                 tracing::error!(%error, sequences = plan.len(), "a step failed");
-                plan.iter().for_each(|planned| self.end(planned.id, Ending::Failed(error.to_string()), report));
+                for planned in plan {
+                    self.end(planned.id, Ending::ReplicaFault(error.to_string()), report);
+                }
                 self.scheduler.forget_pages();
             }
         }

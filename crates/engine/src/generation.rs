@@ -49,6 +49,11 @@ impl Generation {
         }
     }
 
+    /// The length that the sequence may reach.
+    pub fn most_tokens(&self) -> usize {
+        self.sequence.prompt.len() + self.sequence.max_tokens
+    }
+
     pub fn is_last(&self, position: usize) -> bool {
         position + 1 == self.sequence.prompt.len() + self.sequence.generated.len()
     }

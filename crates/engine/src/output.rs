@@ -61,5 +61,5 @@ fn draw(generations: &mut Generations, (id, position): (SequenceId, usize)) -> D
 }
 
 fn not_numbers() -> Ending {
-    Ending::Failed("the model produced logits that are not numbers".into())
+    Ending::ReplicaFault("the model produced logits that are not numbers".into())
 }

@@ -1,11 +1,20 @@
-//! Where machines come from, what each can hold, and the reconciler that leaves none forgotten.
+//! The control plane: it places models on machines, rents and ends those machines, and leaves none forgotten.
+//!
+//! It runs on a thread of its own. Requests meet it only through the routing table that it publishes.
 
+mod audit;
+mod control;
 mod lister;
+mod pool_driver;
 pub mod provider;
 mod reconciler;
 mod rental;
 mod sizing;
 
+pub use audit::{Finding, audit};
+pub use control::{
+    ControlHandle, ControlPlane, DataPlane, Desired, Host, JoinRequest, LinkActivity, LinkId, Observer, Version,
+    WorkerEvent, WorkerLink,
+};
 pub use provider::{DeploymentInfo, ProviderFactory};
-pub use reconciler::{ProviderEvent, Reconciler};
-pub use sizing::{DeviceSize, Fits, Sizing};
+pub use sizing::{SizedModel, Sizing, allot};

@@ -9,6 +9,8 @@ use aloft_types::{HourlyRate, Pool};
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
+pub(crate) const TOKEN_PREFIX: &str = "aloft-launch-";
+
 /// What providers need to know of the gateway.
 #[derive(Clone)]
 pub struct DeploymentInfo {
@@ -22,6 +24,13 @@ pub struct DeploymentInfo {
     pub data_dir: PathBuf,
     /// Nothing is launched or ended while another gateway might be the active one.
     pub leadership: Leadership,
+}
+
+impl DeploymentInfo {
+    pub(crate) fn join_token(&self, machine: &str) -> String {
+        let key = blake3::derive_key("aloft 2026 join tokens", self.secret.as_bytes());
+        format!("{TOKEN_PREFIX}{machine}-{}", &blake3::keyed_hash(&key, machine.as_bytes()).to_hex()[..48])
+    }
 }
 
 /// Opens a pool's provider. It returns `None` for a pool whose machines aloft does not rent.

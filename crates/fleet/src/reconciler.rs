@@ -3,7 +3,7 @@
 //! Each rental is a task of its own (see `rental.rs`), and each pool has one that lists. A listed machine
 //! that no rental answers for is an orphan, and becomes a rental that is ending.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,48 +16,12 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::lister::{Lister, Listing};
-use crate::provider::{DeploymentInfo, Instance, Provider, ProviderFactory};
+use crate::pool_driver::{PoolDriver, ProviderEvent};
+use crate::provider::{DeploymentInfo, Instance, ProviderFactory, TOKEN_PREFIX};
 use crate::rental::RentalTask;
 
-const TOKEN_PREFIX: &str = "aloft-launch-";
 /// At shutdown, for the machines that do not outlive the gateway.
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
-
-/// What the reconciler has found out. A `String` alone is a machine's id.
-#[derive(Debug)]
-pub enum ProviderEvent {
-    /// Left by an earlier gateway.
-    Inherited(Rental),
-    /// It carries this deployment's id and nobody answers for it, so it is being ended.
-    Orphan(Rental),
-    Launched {
-        machine: String,
-        instance: String,
-    },
-    LaunchFailed {
-        machine: String,
-        problem: String,
-    },
-    /// It is billed as `bill` from now on.
-    Priced {
-        machine: String,
-        bill: Machine,
-    },
-    /// The provider says that it is not running, and will not.
-    Failed {
-        machine: String,
-        problem: String,
-    },
-    /// The provider does not list it.
-    Missing(String),
-    /// The last news of a machine.
-    Gone(String),
-    /// A person should hear of it.
-    Trouble {
-        subject: String,
-        problem: String,
-    },
-}
 
 pub struct Reconciler {
     /// By pool.
@@ -70,21 +34,6 @@ pub struct Reconciler {
     recorder: Recorder,
     events: UnboundedSender<ProviderEvent>,
     closing: watch::Sender<bool>,
-}
-
-/// One pool that aloft rents in.
-pub(crate) struct PoolDriver {
-    terms: Mutex<(Pool, Arc<dyn Provider>)>,
-    pub site: DeploymentInfo,
-    pub lister: Lister,
-    pub ledger: Ledger,
-    pub recorder: Recorder,
-    /// By machine, as each one's task has it now.
-    pub rentals: Mutex<HashMap<String, watch::Sender<Rental>>>,
-    /// The machines that are waiting for hardware.
-    pub unplaced: Mutex<HashSet<String>>,
-    closing: watch::Receiver<bool>,
-    events: UnboundedSender<ProviderEvent>,
 }
 
 impl Reconciler {
@@ -238,33 +187,7 @@ impl Reconciler {
     }
 }
 
-impl DeploymentInfo {
-    pub(crate) fn join_token(&self, machine: &str) -> String {
-        let key = blake3::derive_key("aloft 2026 join tokens", self.secret.as_bytes());
-        format!("{TOKEN_PREFIX}{machine}-{}", &blake3::keyed_hash(&key, machine.as_bytes()).to_hex()[..48])
-    }
-}
-
 impl PoolDriver {
-    pub fn pool(&self) -> Pool {
-        self.terms.lock().0.clone()
-    }
-
-    pub fn provider(&self) -> Arc<dyn Provider> {
-        Arc::clone(&self.terms.lock().1)
-    }
-
-    /// Completes when no other gateway can be using the pool's machines, or they are to end with this one anyway.
-    pub async fn right_to_end(&self) {
-        let (mut closing, is_mortal) = (self.closing.clone(), !self.provider().capabilities().outlives_gateway);
-        tokio::select! { () = self.site.leadership.wait_until_valid() => {}, Ok(_) = closing.wait_for(|&closing| closing), if is_mortal => {} }
-    }
-
-    pub fn tell(&self, events: ProviderEvent) {
-        // Nobody listens once the gateway has stopped.
-        let _ = self.events.send(events);
-    }
-
     fn keep(self: &Arc<Self>, rental: Rental, is_inherited: bool) {
         let (id, rental) = (rental.machine.id.clone(), watch::Sender::new(rental));
         self.rentals.lock().insert(id, rental.clone());

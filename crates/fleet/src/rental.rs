@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::lister::Listing;
+use crate::pool_driver::{PoolDriver, ProviderEvent};
 use crate::provider::{Condition, Instance, LaunchError, Order};
-use crate::reconciler::{PoolDriver, ProviderEvent};
 
 /// Between attempts to end a machine: the first, and the longest.
 const END_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];

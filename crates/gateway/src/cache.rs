@@ -4,29 +4,28 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aloft_types::{ApiError, ErrorKind, Event, NanoUsd, Usage};
+use aloft_types::{ApiError, Event, NanoUsd, Usage};
 use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::watch;
 
-use crate::record::Record;
-use crate::transcript::{Origin, Transcript};
+use crate::stream::{CacheState, EventLog, Origin};
 
 /// The key, the channel and moka's bookkeeping, for each entry.
 const ENTRY_OVERHEAD: usize = 1024;
 
-pub type Key = blake3::Hash;
+pub type CacheKey = blake3::Hash;
 
 pub struct ResponseCache {
     /// `None` when the cache is turned off.
-    finished: Option<moka::sync::Cache<Key, Finished>>,
-    in_flight: Mutex<HashMap<Key, watch::Sender<Transcript>>>,
+    finished: Option<moka::sync::Cache<CacheKey, Finished>>,
+    in_flight: Mutex<HashMap<CacheKey, watch::Sender<EventLog>>>,
 }
 
 #[derive(Clone)]
 enum Finished {
-    Answer(watch::Receiver<Transcript>),
+    Answer(watch::Receiver<EventLog>),
     Vector(Arc<KnownVector>),
 }
 
@@ -48,30 +47,13 @@ pub enum CacheControl {
     Peek,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum CacheState {
-    Hit,
-    Miss,
-    Bypass,
-}
-
-impl CacheState {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Hit => "hit",
-            Self::Miss => "miss",
-            Self::Bypass => "bypass",
-        }
-    }
-}
-
 pub enum Lookup {
-    Found(watch::Receiver<Transcript>),
-    /// The caller must generate the answer, into `flight`.
+    Found(watch::Receiver<EventLog>),
+    /// The caller must generate the answer, into `writer`.
     Absent {
         state: CacheState,
-        transcript: watch::Receiver<Transcript>,
-        flight: Flight,
+        log: watch::Receiver<EventLog>,
+        writer: EventWriter,
     },
 }
 
@@ -84,7 +66,7 @@ impl ResponseCache {
             .eviction_policy(EvictionPolicy::lru())
             .weigher(|_, finished: &Finished| {
                 let bytes = match finished {
-                    Finished::Answer(transcript) => transcript.borrow().heap_bytes(),
+                    Finished::Answer(log) => log.borrow().heap_bytes(),
                     Finished::Vector(known) => size_of_val(&*known.values),
                 };
                 u32::try_from(bytes + ENTRY_OVERHEAD).unwrap_or(u32::MAX)
@@ -93,119 +75,106 @@ impl ResponseCache {
     }
 
     /// `key` is `None` for a request that would not get the same answer again.
-    pub fn look_up(self: &Arc<Self>, key: Option<Key>, control: CacheControl) -> Lookup {
+    pub fn look_up(self: &Arc<Self>, key: Option<CacheKey>, control: CacheControl) -> Lookup {
         let key = key.filter(|_| self.finished.is_some() && control != CacheControl::Avoid);
         let sought = key.filter(|_| control != CacheControl::Refresh);
         let key = key.filter(|_| control != CacheControl::Peek);
         let shared_key = key.and(sought);
 
         let mut in_flight = self.in_flight.lock();
-        if let Some(Finished::Answer(transcript)) = sought.and_then(|key| self.finished.as_ref()?.get(&key)) {
-            return Lookup::Found(transcript);
+        if let Some(Finished::Answer(log)) = sought.and_then(|key| self.finished.as_ref()?.get(&key)) {
+            return Lookup::Found(log);
         } else if let Some(writer) = shared_key.and_then(|key| in_flight.get(&key)) {
             return Lookup::Found(writer.subscribe());
         }
-        let (writer, transcript) = watch::channel(Transcript::default());
+        let (writer, log) = watch::channel(EventLog::default());
         in_flight.extend(shared_key.map(|key| (key, writer.clone())));
         let state = if sought.is_some() { CacheState::Miss } else { CacheState::Bypass };
         Lookup::Absent {
             state,
-            transcript,
-            flight: Flight { cache: Arc::clone(self), key, may_recall: sought.is_some(), writer },
+            log,
+            writer: EventWriter { cache: Arc::clone(self), key, may_look_up: sought.is_some(), log: writer },
         }
     }
 }
 
 /// Workloads share nothing: a hit would tell one what another had asked.
-pub fn key(workload: &str, model: impl Serialize, question: impl Serialize) -> Key {
+pub fn cache_key(workload: &str, model: impl Serialize, question: impl Serialize) -> CacheKey {
     blake3::hash(
         &serde_json::to_vec(&(workload, model, question)).expect("a request's map keys are strings or integers"),
     )
 }
 
-/// The writing end of one answer's transcript.
-pub struct Flight {
+/// The writing end of one answer's log.
+pub struct EventWriter {
     cache: Arc<ResponseCache>,
     /// Where the whole answer is to be stored.
-    key: Option<Key>,
-    may_recall: bool,
-    writer: watch::Sender<Transcript>,
+    key: Option<CacheKey>,
+    may_look_up: bool,
+    log: watch::Sender<EventLog>,
 }
 
-impl Flight {
+impl EventWriter {
     /// Only the first call counts.
     pub fn accept(&self, origin: Origin) {
-        self.writer.send_modify(|transcript| _ = transcript.origin.get_or_insert(origin));
+        self.log.send_modify(|log| _ = log.origin.get_or_insert(origin));
     }
 
     pub fn write(&self, events: &mut Vec<Event>) {
         if !events.is_empty() {
-            self.writer.send_modify(|transcript| {
+            self.log.send_modify(|log| {
                 if self.key.is_none() {
-                    transcript.forget_what_was_read();
+                    log.forget_what_was_read();
                 }
-                transcript.events.extend(events.drain(..));
+                log.events.extend(events.drain(..));
             });
         }
     }
 
-    pub fn recall(&self, key: &Key) -> Option<Arc<KnownVector>> {
-        match self.cache.finished.as_ref().filter(|_| self.may_recall)?.get(key)? {
+    pub fn look_up_vector(&self, key: &CacheKey) -> Option<Arc<KnownVector>> {
+        match self.cache.finished.as_ref().filter(|_| self.may_look_up)?.get(key)? {
             Finished::Vector(known) => Some(known),
             Finished::Answer(_) => None,
         }
     }
 
-    pub fn keep(&self, vectors: impl Iterator<Item = (Key, KnownVector)>) {
+    pub fn keep_vectors(&self, vectors: impl Iterator<Item = (CacheKey, KnownVector)>) {
         self.store(vectors.map(|(key, known)| (key, Finished::Vector(known.into()))));
     }
 
-    /// Completes if every client leaves, or the gateway stops.
-    pub async fn interruption(&self, record: &Record) -> ApiError {
-        tokio::select! {
-            () = self.abandoned() => ApiError::new(ErrorKind::Unavailable, "the request was cancelled"),
-            () = record.stopping() => ApiError::retryable(ErrorKind::Unavailable, "the gateway is shutting down"),
-        }
-    }
-
-    /// A whole answer comes with whether it may be stored.
-    pub fn end(self, outcome: Result<(Usage, bool), ApiError>, record: &Record) {
-        let unread = record.tenant().backlog.hold(self.writer.borrow().heap_bytes());
-        record.note(|facts| facts.unread = Some(unread));
-        match outcome {
-            Ok((usage, is_storable)) => self.finish(usage, is_storable),
-            Err(error) => self.fail(error),
-        }
+    /// The memory that the log holds.
+    pub fn heap_bytes(&self) -> usize {
+        self.log.borrow().heap_bytes()
     }
 
     /// Completes when the last reader has left. From then on no other can join.
-    async fn abandoned(&self) {
+    pub async fn abandoned(&self) {
         loop {
-            self.writer.closed().await;
+            self.log.closed().await;
             // Readers join under this lock, so none can slip in between the check and the withdrawal.
             let mut in_flight = self.cache.in_flight.lock();
-            if self.writer.is_closed() {
+            if self.log.is_closed() {
                 return self.withdraw(&mut in_flight);
             }
         }
     }
 
     /// The answer is stored before its readers see it end, so that their next request finds it.
-    fn finish(self, usage: Usage, is_storable: bool) {
-        self.writer.send_modify(|transcript| transcript.events.reserve_exact(1));
+    pub fn finish(self, usage: Usage, is_storable: bool) {
+        self.log.send_modify(|log| log.events.reserve_exact(1));
         self.store(
-            self.key.filter(|_| is_storable).map(|key| (key, Finished::Answer(self.writer.subscribe()))).into_iter(),
+            self.key.filter(|_| is_storable).map(|key| (key, Finished::Answer(self.log.subscribe()))).into_iter(),
         );
         self.withdraw(&mut self.cache.in_flight.lock());
         self.write(&mut vec![Event::Done(usage)]);
     }
 
-    fn fail(self, error: ApiError) {
+    pub fn fail(self, error: ApiError) {
         self.withdraw(&mut self.cache.in_flight.lock());
-        self.writer.send_modify(|transcript| transcript.failure = Some(error));
+        self.log.send_modify(|log| log.failure = Some(error));
     }
 
-    fn store(&self, entries: impl Iterator<Item = (Key, Finished)>) {
+    fn store(&self, entries: impl Iterator<Item = (CacheKey, Finished)>) {
         if let Some(finished) = self.cache.finished.as_ref().filter(|_| self.key.is_some()) {
             entries.for_each(|(key, entry)| finished.insert(key, entry));
             // moka evicts lazily; this keeps it within its size at all times.
@@ -213,16 +182,16 @@ impl Flight {
         }
     }
 
-    fn withdraw(&self, in_flight: &mut HashMap<Key, watch::Sender<Transcript>>) {
+    fn withdraw(&self, in_flight: &mut HashMap<CacheKey, watch::Sender<EventLog>>) {
         if let Some(key) = &self.key
-            && in_flight.get(key).is_some_and(|listed| listed.same_channel(&self.writer))
+            && in_flight.get(key).is_some_and(|listed| listed.same_channel(&self.log))
         {
             in_flight.remove(key);
         }
     }
 }
 
-impl Drop for Flight {
+impl Drop for EventWriter {
     fn drop(&mut self) {
         self.withdraw(&mut self.cache.in_flight.lock());
     }

@@ -1,57 +1,50 @@
-//! The path of a request: key, wire format, limits, response cache, admission, text, worker or upstream, and back
-//! as events, with a row in the ledger before the last of them.
+//! The data plane: from an HTTP request to a worker or an upstream, and back as events, with a row in the ledger before
+//! the last of them. `pipeline` has the path of a request. This file builds the parts, and starts and stops them.
+//!
+//! The modules are layers, and each may use only those after it: `http`, `admin`, `batches`, `pipeline`, `storage`,
+//! `catalog`, `backend`, `workers`, `cache`, `metering`, `accounts`, `stream`, `telemetry`, `tasks` and `ids`.
 
 mod accounts;
-mod answer;
-mod backlog;
+mod admin;
+mod backend;
 mod batches;
 mod cache;
 mod catalog;
-mod choice;
-mod dispatch;
-mod generate;
 mod http;
-mod notify;
-mod prompt;
-mod record;
-mod relay;
-mod reload;
-mod reply;
-mod served;
+mod ids;
+mod metering;
+mod pipeline;
 mod storage;
-mod swap;
+mod stream;
+mod tasks;
 mod telemetry;
-mod transcript;
-mod upstream;
+mod workers;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use aloft_fleet::DeploymentInfo;
-use aloft_ledger::{Leadership, Ledger, Recorder, SpoolStatus};
+use aloft_fleet::{ControlHandle, DeploymentInfo, ProviderFactory};
+use aloft_ledger::{Leadership, Ledger, Recorder};
 use aloft_registry::Registry;
-use aloft_types::{ApiError, ErrorKind};
-use serde_json::{Value, json};
-use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
+pub use backend::ModelInfo;
 pub use catalog::{Catalog, ResolvedRegistry};
-pub use dispatch::{Finding, Session, audit_json};
 pub use http::Server;
-pub use notify::Notifier;
-pub use served::ModelInfo;
+pub use telemetry::Notifier;
+pub use workers::Session;
 
+use admin::Admin;
 use batches::Batches;
 use cache::ResponseCache;
-use dispatch::Dispatcher;
-use reload::Reloads;
-use telemetry::{Metrics, Traces};
-
-/// How long a request waits for the models' tokenizers to be read.
-const LOAD_WAIT: Duration = Duration::from_secs(60);
-/// How long shutdown waits for workers to let go of cancelled requests.
-const RECORD_WAIT: Duration = Duration::from_secs(5);
+use catalog::CurrentCatalog;
+use http::Parts;
+use metering::Metering;
+use pipeline::Pipeline;
+use storage::Storage;
+use tasks::{STOP_WAIT, TaskGroup};
+use telemetry::{FleetObserver, Metrics, Traces, announce_ledger_failures, announce_outages};
+use workers::{Routing, Workers};
 
 /// What a gateway needs beside its registry and its ledger.
 pub struct Setup {
@@ -63,211 +56,152 @@ pub struct Setup {
 }
 
 pub struct Gateway {
-    /// `None` until the models' tokenizers have been read.
-    catalog: watch::Sender<Option<Arc<Catalog>>>,
-    reloads: Reloads,
-    cache: Arc<ResponseCache>,
-    accounts: Accounts,
-    batches: Batches,
-    /// Brings the next sweep of expired files forward.
-    sweep_now: Notify,
-    admin_key: blake3::Hash,
-    metrics_key: Option<blake3::Hash>,
-    metrics: Arc<Metrics>,
-    traces: Option<Traces>,
-    leadership: Leadership,
-    /// Set to end the batches and the sweeps, which a successor is to take up.
-    retiring: watch::Sender<bool>,
-    ledger: Ledger,
-    recorder: Recorder,
-    notifier: Notifier,
-    /// Set to end every generation. Each request holds a receiver until it is recorded.
-    stopping: watch::Sender<bool>,
+    parts: Arc<Parts>,
+    /// The batches and the sweeps, which a successor is to take up.
+    background: TaskGroup,
 }
 
 impl Gateway {
-    pub async fn start(registry: &Registry, ledger: Ledger, setup: Setup) -> Result<Arc<Self>, String> {
+    /// It answers for no model until it has a catalog: see [`Self::prepare`].
+    pub async fn start(registry: &Registry, ledger: Ledger, setup: Setup) -> Result<Self, String> {
         let Setup { admin_key, metrics_key, notifier, leadership } = setup;
         let traces = registry.tracing.as_ref().map(Traces::start).transpose()?;
-        let accounts = Accounts::open(ledger.clone(), registry, notifier.clone()).await.map_err(unreadable)?;
+        let accounts = Arc::new(Accounts::open(ledger.clone(), registry, notifier.clone()).await.map_err(unreadable)?);
         accounts.announce_budgets();
         let recorder = Recorder::start(ledger.clone(), registry.retention);
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
         tokio::spawn(announce_outages(ledger.spool_status(), notifier.clone()));
-        let unfinished = ledger.unfinished_batches().await.map_err(unreadable)?;
-        let gateway = Arc::new(Self {
-            catalog: watch::Sender::new(None),
-            reloads: Reloads::default(),
-            cache: ResponseCache::new(&registry.cache),
-            accounts,
-            batches: Batches::default(),
-            sweep_now: Notify::new(),
-            admin_key: blake3::hash(admin_key.as_bytes()),
-            metrics_key: metrics_key.map(|key| blake3::hash(key.as_bytes())),
-            metrics: Metrics::new().into(),
-            traces,
-            leadership,
-            retiring: watch::Sender::new(false),
+        let unfinished_batches = ledger.unfinished_batches().await.map_err(unreadable)?;
+
+        let (catalog, background) = (CurrentCatalog::default(), TaskGroup::default());
+        let metering = Arc::new(Metering { recorder, metrics: Metrics::new().into(), requests: TaskGroup::default() });
+        let storage = Arc::new(Storage::new(ledger.clone(), catalog.clone()));
+        let cache = ResponseCache::new(&registry.cache);
+        let pipeline = Arc::new(Pipeline { catalog: catalog.clone(), cache, storage: storage.clone() });
+        let batches = Arc::new(Batches::new(pipeline.clone(), accounts.clone(), metering.clone(), background.clone()));
+        let admin = Admin {
+            catalog: catalog.clone(),
+            accounts: accounts.clone(),
+            metering: metering.clone(),
             ledger,
-            recorder,
+            leadership,
             notifier,
-            stopping: watch::Sender::new(false),
-        });
-        unfinished.into_iter().for_each(|batch| gateway.run_batch(batch));
-        gateway.spawn_task(Self::report_batches);
-        gateway.spawn_task(Self::sweep);
-        gateway.spawn_task(Self::count_costs);
-        if gateway.leadership.term().is_some() {
-            gateway.spawn_task(async |gateway| gateway.accounts.follow_ledger().await);
+            reloads: Default::default(),
+        };
+        let admin_key = blake3::hash(admin_key.as_bytes());
+        let metrics_key = metrics_key.map(|key| blake3::hash(key.as_bytes()));
+        let parts =
+            Parts { pipeline, catalog, accounts, metering, storage, batches, admin, traces, admin_key, metrics_key };
+
+        let gateway = Self { parts: Arc::new(parts), background };
+        for batch in unfinished_batches {
+            gateway.parts.batches.run(batch);
         }
+        gateway.start_background_tasks();
         Ok(gateway)
     }
 
-    /// Runs a task from when there is a catalog until the gateway stops.
-    fn spawn_task<Task>(self: &Arc<Self>, start: impl FnOnce(Arc<Self>) -> Task)
-    where
-        Task: Future<Output = ()> + Send + 'static,
-    {
-        let (task, mut catalog, mut retiring) =
-            (start(Arc::clone(self)), self.catalog.subscribe(), self.retiring.subscribe());
-        tokio::spawn(async move {
-            let once_ready = async {
-                drop(catalog.wait_for(Option::is_some).await);
-                task.await;
-            };
-            tokio::select! { biased; _ = retiring.wait_for(|&retiring| retiring) => {}, () = once_ready => {} }
-        });
+    /// From now on `server` answers as the active gateway.
+    pub fn serve_on(&self, server: &Server) {
+        server.activate(&self.parts);
     }
 
-    /// Takes over the machines that an earlier gateway left, and makes the first catalog.
+    /// Starts the control plane, which takes over the machines that an earlier gateway left. Returns the first catalog.
     pub async fn prepare(
         &self,
         resolved: ResolvedRegistry,
-        site: DeploymentInfo,
-        providers: aloft_fleet::ProviderFactory,
+        deployment: DeploymentInfo,
+        providers: ProviderFactory,
     ) -> Result<Catalog, String> {
-        let dispatcher = Dispatcher::start(
-            &resolved.registry.pools,
-            site,
-            providers,
-            &self.ledger,
-            self.recorder.clone(),
-            self.notifier.clone(),
-            Arc::clone(&self.metrics),
-        );
-        let dispatcher = dispatcher.await.map_err(unreadable)?;
-        Catalog::new(resolved, &dispatcher, None).inspect(|catalog| catalog.arrange(&self.recorder))
+        let Admin { ledger, notifier, metering, .. } = &self.parts.admin;
+        let (recorder, metrics) = (&metering.recorder, Arc::clone(&metering.metrics));
+        let routing = Arc::<Routing>::default();
+        let observer = Box::new(FleetObserver { metrics: metrics.clone(), notifier: notifier.clone() });
+        let pools = &resolved.registry.pools;
+        let control =
+            ControlHandle::start(pools, deployment, providers, ledger, recorder.clone(), routing.clone(), observer);
+        let workers = Arc::new(Workers { control: control.await?, routing, metrics });
+        let catalog = Catalog::new(resolved, &workers, None).await?;
+        catalog.apply(recorder);
+        Ok(catalog)
     }
 
     /// Starts to answer from the first catalog.
-    pub fn publish(&self, catalog: Catalog) {
-        catalog.dispatcher.begin();
-        self.catalog.send_replace(Some(Arc::new(catalog)));
+    pub async fn publish(&self, catalog: Catalog) {
+        // If the control plane has stopped, `failure` says so.
+        let _ = catalog.workers.control.begin().await;
+        self.parts.catalog.set(Arc::new(catalog));
     }
 
     /// Completes when the embedded worker, if there is one, has its first models.
     pub async fn started(&self) {
-        let Ok(catalog) = self.catalog_now() else { return };
-        let mut ticks = catalog.dispatcher.ticks();
-        while catalog.dispatcher.is_starting() && ticks.changed().await.is_ok() {}
+        let Some(control) = self.control() else { return };
+        while control.ask(|plane| plane.is_starting()).await == Ok(true) && control.next_tick().await.is_ok() {}
     }
 
-    /// Ends the requests under way and records them. False if the ledger could not take every row.
-    pub async fn close(&self, has_lost_leadership: bool) -> bool {
-        self.stop_requests().await;
-        if let Ok(catalog) = self.catalog_now() {
-            catalog.dispatcher.close(has_lost_leadership).await;
+    /// Completes only if the control plane has crashed, after which the gateway cannot go on.
+    pub async fn failure(&self) -> String {
+        let Some(control) = self.control() else { return std::future::pending().await };
+        loop {
+            if let Err(error) = control.next_tick().await {
+                return error.message;
+            }
         }
-        if let Some(traces) = &self.traces {
-            traces.flush().await;
-        }
-        self.recorder.close().await
+    }
+
+    pub fn ask_for_reload(&self) {
+        self.parts.admin.ask_for_reload();
+    }
+
+    /// Carries out reloads, for ever, with the registry that `read` returns.
+    pub async fn follow(&self, read: impl AsyncFn() -> Result<ResolvedRegistry, String>) {
+        self.parts.admin.follow(read).await;
+    }
+
+    /// An error has changed nothing.
+    pub async fn swap(&self, resolved: ResolvedRegistry) -> Result<(), String> {
+        self.parts.admin.swap(resolved).await
     }
 
     /// Lets a standby take over now, while the replies under way here finish.
     pub async fn hand_over(&self) {
-        self.retiring.send_replace(true);
         let recorded = async {
-            self.retiring.closed().await;
-            self.recorder.flush().await
+            self.background.stop().await;
+            self.parts.metering.recorder.flush().await
         };
-        let _ = timeout(RECORD_WAIT, recorded).await;
-        self.leadership.give_up().await;
+        let _ = timeout(STOP_WAIT, recorded).await;
+        self.parts.admin.leadership.give_up().await;
     }
 
-    async fn stop_requests(&self) {
-        self.retiring.send_replace(true);
-        self.stopping.send_replace(true);
-        let _ = timeout(RECORD_WAIT, async { tokio::join!(self.retiring.closed(), self.stopping.closed()) }).await;
+    /// Ends the requests under way and records them. False if the ledger could not take every row.
+    pub async fn close(&self, has_lost_leadership: bool) -> bool {
+        let stopped = async { tokio::join!(biased; self.background.stop(), self.parts.metering.requests.stop()) };
+        let _ = timeout(STOP_WAIT, stopped).await;
+        if let Some(control) = self.control() {
+            control.close(has_lost_leadership).await;
+        }
+        if let Some(traces) = &self.parts.traces {
+            traces.flush().await;
+        }
+        self.parts.metering.recorder.close().await
     }
 
-    /// What `aloft status` shows.
-    fn status(&self) -> Result<Value, ApiError> {
-        let (mut status, backlog) = (self.catalog_now()?.status(), self.ledger.spool_status().borrow().clone());
-        status["registry"] = self.reloads.status();
-        status["ledger"] = json!({
-            "term": self.leadership.term(),
-            "problem": *self.recorder.failure().borrow(),
-            "outage": backlog.outage,
-            "waiting_requests": backlog.requests,
-        });
-        Ok(status)
+    fn start_background_tasks(&self) {
+        let Parts { batches, storage, metering, accounts, admin, .. } = &*self.parts;
+        let (metering, accounts) = (Arc::clone(metering), Arc::clone(accounts));
+        self.background.spawn(Arc::clone(batches).report_backlogs());
+        self.background.spawn(Arc::clone(storage).sweep());
+        self.background.spawn(async move { metering.metrics.count_costs(&metering.recorder).await });
+        if admin.leadership.term().is_some() {
+            self.background.spawn(async move { accounts.follow_ledger().await });
+        }
     }
 
-    fn catalog_now(&self) -> Result<Arc<Catalog>, ApiError> {
-        self.catalog.borrow().clone().ok_or_else(still_loading)
-    }
-
-    async fn catalog(&self) -> Result<Arc<Catalog>, ApiError> {
-        let _ = timeout(LOAD_WAIT, self.catalog.subscribe().wait_for(Option::is_some)).await;
-        self.catalog_now()
-    }
-
-    /// No work is taken on that could not be recorded.
-    fn check_ledger(&self) -> Result<(), ApiError> {
-        self.recorder.failure().borrow().as_ref().map_or(Ok(()), |_| Err(record::ledger_unavailable()))
+    fn control(&self) -> Option<ControlHandle> {
+        Some(self.parts.catalog.now().ok()?.workers.control.clone())
     }
 }
 
 fn unreadable(error: aloft_ledger::Error) -> String {
     format!("cannot read the ledger: {error}")
-}
-
-fn still_loading() -> ApiError {
-    ApiError::retryable(ErrorKind::Unavailable, "the models are still loading")
-}
-
-/// Unique, and in order of time.
-fn new_id() -> String {
-    uuid::Uuid::now_v7().simple().to_string()
-}
-
-fn new_file_id() -> String {
-    format!("file-{}", new_id())
-}
-
-async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String>>, notifier: Notifier) {
-    while failure.changed().await.is_ok() {
-        let error = failure.borrow_and_update().clone();
-        if let Some(error) = error {
-            tracing::error!(error, "the ledger cannot be written");
-            notifier.send(&format!("The ledger cannot be written, so requests are refused until it can: {error}"));
-        } else {
-            notifier.send("The ledger can be written again, and the rows that were waiting are in it.");
-        }
-    }
-}
-
-async fn announce_outages(mut backlog: watch::Receiver<SpoolStatus>, notifier: Notifier) {
-    while let Ok(Some(problem)) =
-        backlog.wait_for(|backlog| backlog.outage.is_some()).await.map(|backlog| backlog.outage.clone())
-    {
-        notifier.send(&format!(
-            "The database is away. Requests are still served, and their rows wait on the gateway's disk; \
-             no machine is launched until it is back. The cause: {problem}"
-        ));
-        if backlog.wait_for(|backlog| backlog.outage.is_none() && backlog.requests == 0).await.is_ok() {
-            notifier.send("The database is back, and has the rows that were waiting.");
-        }
-    }
 }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::StoredResponse;
+use aloft_ledger::{Ledger, StoredResponse};
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::responses::Stored;
 use aloft_wire::{Endpoint, Envelope};
 use jiff::Timestamp;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::Gateway;
+use crate::catalog::CurrentCatalog;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A deletion brings the next sweep forward, but no closer to the last than this.
@@ -19,10 +20,25 @@ const LEAST_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_REFERENCES: usize = 512;
 const MAX_DRAWN_BYTES: usize = 16 << 20;
 
-impl Gateway {
+pub struct Storage {
+    pub ledger: Ledger,
+    catalog: CurrentCatalog,
+    sweep_now: Notify,
+}
+
+impl Storage {
+    pub fn new(ledger: Ledger, catalog: CurrentCatalog) -> Self {
+        Self { ledger, catalog, sweep_now: Notify::new() }
+    }
+
+    /// Brings the next sweep forward, because something has been deleted.
+    pub fn sweep_soon(&self) {
+        self.sweep_now.notify_one();
+    }
+
     /// Puts the stored items that a request refers to into it. What is not found is refused when it is translated.
-    pub(crate) async fn recall_responses(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
-        if envelope.endpoint == Endpoint::Responses && !self.catalog().await?.registry.responses.store {
+    pub async fn load_previous(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
+        if envelope.endpoint == Endpoint::Responses && !self.catalog.get().await?.registry.responses.store {
             envelope.forgo_storing();
         }
         let (references, mut room) = (envelope.references(), MAX_DRAWN_BYTES);
@@ -39,8 +55,8 @@ impl Gateway {
         Ok(())
     }
 
-    pub(crate) async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
-        let oldest = ago(self.catalog().await?.registry.responses.retention);
+    pub async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
+        let oldest = ago(self.catalog.get().await?.registry.responses.retention);
         // It may be among the rows that an outage has left waiting.
         let is_behind = self.ledger.spool_status().borrow().requests > 0;
         match self.ledger.response(workload, id, oldest).await.map_err(unavailable)? {
@@ -52,13 +68,17 @@ impl Gateway {
     }
 
     /// False if there was none.
-    pub(crate) async fn delete_response(&self, workload: &str, id: &str) -> Result<bool, ApiError> {
-        let oldest = ago(self.catalog().await?.registry.responses.retention);
+    pub async fn delete_response(&self, workload: &str, id: &str) -> Result<bool, ApiError> {
+        let oldest = ago(self.catalog.get().await?.registry.responses.retention);
         self.ledger.delete_response(workload, id, oldest).await.map_err(unavailable)
     }
 
-    pub(crate) async fn check_file_room(&self, workload: &str) -> Result<(), ApiError> {
-        let most = self.catalog().await?.registry.batches.max_bytes;
+    pub async fn file_retention(&self) -> Result<Duration, ApiError> {
+        Ok(self.catalog.get().await?.registry.batches.retention)
+    }
+
+    pub async fn check_file_room(&self, workload: &str) -> Result<(), ApiError> {
+        let most = self.catalog.get().await?.registry.batches.max_bytes;
         if self.ledger.file_bytes(workload).await.map_err(unavailable)? > most {
             let message = format!(
                 "the workload `{workload}` may keep {most} bytes of files; delete some, or raise `max_storage` under [batches]"
@@ -68,8 +88,10 @@ impl Gateway {
         Ok(())
     }
 
-    pub(crate) async fn sweep(self: Arc<Self>) {
-        while let Ok(registry) = self.catalog_now().map(|catalog| Arc::clone(&catalog.registry)) {
+    /// Runs for ever.
+    pub async fn sweep(self: Arc<Self>) {
+        self.catalog.loaded().await;
+        while let Ok(registry) = self.catalog.now().map(|catalog| Arc::clone(&catalog.registry)) {
             let swept = async {
                 self.ledger.sweep_files(Timestamp::now()).await?;
                 self.ledger.sweep_batches(ago(registry.batches.retention)).await?;

@@ -92,8 +92,8 @@ impl Introduction {
             })
         };
         match field(VERSION_HEADER)? {
-            theirs if theirs != VERSION.to_string() => Err(format!(
-                "the worker speaks protocol {theirs} and the gateway speaks {VERSION}; run the same version of aloft on both"
+            theirs if !theirs.parse().is_ok_and(|theirs: u32| theirs >= VERSION) => Err(format!(
+                "the worker speaks protocol {theirs}, and the gateway needs {VERSION} or later; upgrade aloft on the worker"
             )),
             _ => Ok(Self {
                 pool: field(POOL_HEADER)?,

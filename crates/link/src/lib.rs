@@ -1,7 +1,7 @@
 //! The WebSocket between a gateway and a worker. The worker dials, so its machine needs no open port.
 //!
 //! The version travels in an HTTP header, where any two versions can read it. After the upgrade the
-//! gateway sends a `Welcome` and the worker a `Hello`; then commands go one way and messages the other.
+//! gateway sends a `Welcome` and the worker a `Hello`, and each lists its capabilities; then commands go one way and messages the other.
 
 mod handshake;
 mod socket;

@@ -13,7 +13,6 @@ pub struct Backoff {
 impl Backoff {
     pub const LAUNCH: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(300)];
     pub const LOAD: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(3600)];
-    pub const UPSTREAM: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)];
 
     /// Failures within one pause count once: they come of attempts that were made together.
     pub fn fail(&mut self, now: Timestamp, [first, longest]: [Duration; 2], reason: &str) {

@@ -1,18 +1,33 @@
 //! Whether a request may run, where, and on how many machines.
 //!
 //! These are plain state machines: they do no I/O, and are handed the time.
+//!
+//! The [`Controller`] decides which machines to have and which models to load on each, and publishes a
+//! [`RoutingTable`]. The [`Router`] chooses a replica from that table for each request, and sends the controller a
+//! [`LoadReport`]. Those two types are all that pass between them, so they can run on different threads.
 
-mod account;
+mod admission;
 mod backoff;
-mod bucket;
-pub mod fleet;
-mod pace;
-mod queue;
+mod controller;
+mod fleet;
+mod health;
+mod load_report;
+pub mod memory;
+mod ratio;
+mod router;
+mod routing_table;
 mod servers;
-mod spending;
+mod throughput;
+mod time;
 
-pub use account::{Account, Estimate, Reservation};
-pub use bucket::Allowance;
-pub use queue::{Permit, Queue, Size};
+pub use admission::{
+    Account, Admitted, Alert, Allowance, Arrival, BudgetState, Estimate, Permit, Queue, Reservation, Size,
+};
+pub use controller::{Action, BatchBacklog, Contract, Controller, Decision, Machine, MachineCapacity, Service, State};
+pub use fleet::{Fleet, FleetAction};
+pub use health::{FaultSource, Health};
+pub use load_report::{LoadReport, StepLog};
+pub use router::{RequestId, Route, RouteRequest, Router};
+pub use routing_table::{Coverage, MachineId, ReplicaId, RoutingTable};
 pub use servers::Servers;
-pub use spending::{Alert, BudgetState};
+pub use time::since;

@@ -1,12 +1,12 @@
-//! An upstream's servers: which to ask, which to leave alone, and how each one's time is shared.
+//! An upstream's servers: which to ask, and how each one's time is shared.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::backoff::Backoff;
-use crate::fleet::since;
-use crate::pace::Ratio;
+use crate::health::Health;
+use crate::ratio::Ratio;
+use crate::time::since;
 
 /// Until an answer has been timed.
 const GUESSED_SECONDS_PER_TOKEN: f64 = 0.005;
@@ -18,32 +18,30 @@ pub struct Servers {
     seconds_per_token: Ratio,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Server {
     in_flight: u32,
     /// Runs slower the more requests share the server. A request's share is how far it moves meanwhile.
     clock: Duration,
     read_at: Timestamp,
-    backoff: Backoff,
-    /// Since its last whole answer.
-    last_failure: Option<String>,
+    health: Health,
 }
 
 impl Servers {
     pub fn new(count: usize) -> Self {
-        Self {
-            servers: vec![Server::default(); count],
-            turn: 0,
-            seconds_per_token: Ratio::seeded(GUESSED_SECONDS_PER_TOKEN),
-        }
+        let health = Health::of_upstream_server();
+        let server = Server { in_flight: 0, clock: Duration::ZERO, read_at: Timestamp::UNIX_EPOCH, health };
+        Self { servers: vec![server; count], turn: 0, seconds_per_token: Ratio::seeded(GUESSED_SECONDS_PER_TOKEN) }
     }
 
     /// A healthy one if there is any, then one that has not been `tried`, then the least busy.
     pub fn pick(&mut self, now: Timestamp, tried: &[usize]) -> usize {
         self.turn += 1;
         let order = (0..self.servers.len()).map(|step| (self.turn + step) % self.servers.len());
-        let key =
-            |&server: &usize| (self.problem(now, server).is_some(), tried.contains(&server), self.in_flight(server));
+        let key = |&server: &usize| {
+            let in_flight = self.in_flight(server);
+            (!self.health(server).is_available(now, in_flight), tried.contains(&server), in_flight)
+        };
         order.min_by_key(key).unwrap_or_default()
     }
 
@@ -70,28 +68,17 @@ impl Servers {
         self.servers[server].in_flight as usize
     }
 
-    pub fn note_failure(&mut self, server: usize, reason: &str) {
-        self.servers[server].last_failure = Some(reason.into());
+    pub fn health(&self, server: usize) -> &Health {
+        &self.servers[server].health
     }
 
-    pub fn last_failure(&self, server: usize) -> Option<&str> {
-        self.servers[server].last_failure.as_deref()
+    pub fn health_mut(&mut self, server: usize) -> &mut Health {
+        &mut self.servers[server].health
     }
 
-    pub fn eject(&mut self, now: Timestamp, server: usize, reason: &str) {
-        self.servers[server].backoff.fail(now, Backoff::UPSTREAM, reason);
-    }
-
-    /// It gave a whole answer of `tokens`, which took `share` of its time.
-    pub fn answered(&mut self, server: usize, share: Duration, tokens: usize) {
-        self.servers[server].backoff = Backoff::default();
-        self.servers[server].last_failure = None;
+    /// A whole answer of `tokens` took `share` of a server's time.
+    pub fn learn(&mut self, share: Duration, tokens: usize) {
         self.seconds_per_token.observe(share.as_secs_f64(), tokens);
-    }
-
-    /// Why it is left alone just now.
-    pub fn problem(&self, now: Timestamp, server: usize) -> Option<&str> {
-        self.servers[server].backoff.reason(now)
     }
 
     /// The share of a server's time that this many tokens have lately taken.

@@ -33,6 +33,8 @@ pub enum ErrorKind {
     RateLimited,
     OverBudget,
     Internal,
+    /// Every attempt at a request ended in a failed step.
+    ModelFailed,
     Unavailable,
     Standby,
     NoWorker,
@@ -89,6 +91,7 @@ impl ErrorKind {
                 | Overloaded
                 | NoWorker
                 | WorkersLost
+                | ModelFailed
                 | UpstreamBusy
                 | UpstreamFailed
                 | UpstreamTimeout
@@ -115,7 +118,7 @@ impl ErrorKind {
             Self::Overloaded => (429, "overloaded"),
             Self::RateLimited => (429, "rate_limit_exceeded"),
             Self::OverBudget => (429, "insufficient_quota"),
-            Self::Internal => (500, "internal_error"),
+            Self::Internal | Self::ModelFailed => (500, "internal_error"),
             Self::Unavailable => (503, "unavailable"),
             Self::Standby => (503, "standby"),
             Self::NoWorker => (503, "no_worker"),

@@ -1,11 +1,13 @@
 //! The vocabulary that the other crates share. Nothing here does I/O.
 
 pub mod arithmetic;
+mod capabilities;
 mod conversation;
 mod device;
 pub mod draw;
 mod error;
 mod event;
+pub mod memory;
 pub mod model;
 mod money;
 mod off_peak;
@@ -18,6 +20,7 @@ mod settings;
 mod stats;
 mod workload;
 
+pub use capabilities::{Capabilities, Capability};
 pub use conversation::{Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
 pub use device::{CardReading, Device};
 pub use error::{ApiError, ErrorKind};

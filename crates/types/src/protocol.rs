@@ -1,4 +1,10 @@
 //! What a gateway and a worker say to each other. It is tokens only: the gateway owns text.
+//!
+//! Fields and variants travel by name, and both ends must keep working with an older peer. So:
+//! - Never rename or remove one.
+//! - Give a new field `#[serde(default)]`. An older peer ignores it.
+//! - Send a new variant, or a field that must not be ignored, only to a peer that has listed its
+//!   [`Capability`](crate::Capability).
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,20 +14,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Speed;
 use crate::{
-    BatchLimits, CardReading, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision, Priority, Sampling,
-    Source, TokenId, WorkerStats,
+    BatchLimits, Capabilities, CardReading, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision,
+    Priority, Sampling, Source, TokenId, WorkerStats,
 };
 
-/// Raise it with any change to a type in this file, or to one that they hold.
-pub const VERSION: u32 = 6;
+/// The first version with capabilities. Only workers from before it are refused, so it never needs raising.
+pub const VERSION: u32 = 7;
 
-/// The gateway's first word.
+/// The gateway's first message.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Welcome {
     /// The worker's, from now on.
     pub id: String,
     pub hardware: Hardware,
     pub orphan_timeout: Option<Duration>,
+    /// Those that the gateway knows of.
+    pub capabilities: Capabilities,
 }
 
 /// The worker's answer: what it has to offer.
@@ -36,6 +44,7 @@ pub struct Hello {
     pub kernels: Kernels,
     /// Workers with the same kernels and the same number here give the same bits.
     pub arithmetic: u32,
+    pub capabilities: Capabilities,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,7 +54,7 @@ pub struct SequenceId(pub u64);
 pub enum Command {
     /// Sequences that join the queue together.
     Start(Vec<Sequence>),
-    /// Comes before the first sequence with a grammar. It is forgotten when its model is no longer held.
+    /// Comes before the first sequence with a grammar. It is forgotten when its model is unloaded.
     SetVocabulary { model: String, token_bytes: Arc<TokenBytes> },
     /// Ends a sequence before the next step. One that has already ended is ignored.
     Cancel(SequenceId),
@@ -67,10 +76,15 @@ pub enum Message {
         model: String,
         problem: String,
     },
+    /// A model has been dropped unasked, and is being loaded again.
+    Unloaded {
+        model: String,
+        problem: String,
+    },
     Stats(WorkerStats),
-    /// Sent every second by a worker that has NVIDIA cards.
+    /// Sent every second by a worker that has NVIDIA GPUs.
     Gpus(Vec<CardReading>),
-    /// The cloud is taking the machine back soon. It works on until it is dismissed, or must leave.
+    /// The cloud is taking the machine back soon. It works on until it is shut down, or must leave.
     PreemptionNotice,
     /// The machine is about to go, and gives up all its sequences.
     Leaving,
@@ -125,7 +139,7 @@ pub struct Sequence {
     /// Workloads take turns on the engine, and share no cached prefix.
     pub workload: Arc<str>,
     pub priority: Priority,
-    /// While it is being answered, steps read no more of other prompts than fits in this.
+    /// While it is being answered, steps do no more prefill than fits in this.
     pub per_token: Option<Duration>,
     pub prompt: Arc<[TokenId]>,
     /// Tokens generated so far. They count towards `max_tokens`.
@@ -205,7 +219,26 @@ pub enum Ending {
     Cancelled,
     /// Its grammar proved too much to follow.
     Unenforceable(String),
-    Failed(String),
+    /// No worker could run it.
+    BadSequence(String),
+    /// Its step failed. Another attempt may do better.
+    ReplicaFault(String),
+    /// The worker does not have its model, because the gateway routed by a table that is out of date.
+    NotLoaded,
+    /// The replica's KV cache has become too small for its prompt and `max_tokens`.
+    NoRoom,
+}
+
+impl Ending {
+    /// `None` unless something went wrong.
+    pub fn problem(&self) -> Option<&str> {
+        match self {
+            Self::Finished(_) | Self::Cancelled => None,
+            Self::Unenforceable(problem) | Self::BadSequence(problem) | Self::ReplicaFault(problem) => Some(problem),
+            Self::NotLoaded => Some("the model is not loaded"),
+            Self::NoRoom => Some("the sequence does not fit in the KV cache"),
+        }
+    }
 }
 
 /// A token's logprob under the model, before any bias, penalty or temperature.

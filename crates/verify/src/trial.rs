@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use aloft_engine::Engine;
 use aloft_text::{Detokenizer, ModelText};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
-use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
+use aloft_types::protocol::{Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, Conversation, Cut, Format, TokenId};
 
 use crate::agreement::{Agreement, Trace};
@@ -150,7 +150,7 @@ impl<'a> Subject<'a> {
         for (SequenceId(index), update) in report {
             match update {
                 Update::Token { id, .. } => answers[index as usize].push(id),
-                Update::Ended(Ending::Failed(problem)) => return Err(problem.into()),
+                Update::Ended(ref ending) if let Some(problem) = ending.problem() => return Err(problem.into()),
                 _ => {}
             }
         }

@@ -1,6 +1,7 @@
 //! The API's formats. Each turns a body into the one [`aloft_types::Request`], and the one event
 //! stream into a reply. A body that is bound for an upstream stays as it is.
 
+pub mod admin;
 pub mod anthropic;
 pub mod batch;
 mod blocks;

@@ -16,7 +16,7 @@ pub struct DeviceRouter {
     devices: Vec<Device>,
     places: HashMap<SequenceId, usize>,
     replicas: Vec<Replica>,
-    /// The speeds of the devices that have loaded each model, until all of them have.
+    /// The speeds of the devices that have loaded each model.
     loaded: HashMap<String, HashMap<usize, Speed>>,
     connection: u64,
 }
@@ -59,7 +59,7 @@ impl DeviceRouter {
             Command::Cancel(id) => self.places.get(&id).map(|&device| (device, command)).into_iter().collect(),
             Command::SetVocabulary { .. } | Command::SetReplicas(_) | Command::Shutdown => {
                 if let Command::SetReplicas(replicas) = &command {
-                    self.hold(replicas);
+                    self.set_replicas(replicas);
                 }
                 (0..self.devices.len()).map(|device| (device, command.clone())).collect()
             }
@@ -76,15 +76,20 @@ impl DeviceRouter {
             Message::Loaded { model, speed } => {
                 let speeds = self.loaded.entry(model.clone()).or_default();
                 speeds.insert(device, speed);
-                let all = (speeds.len() == self.devices.len()).then(|| std::mem::take(speeds))?;
-                let speed = all.into_values().max_by_key(|speed| speed.per_output_token)?;
-                Some(Message::Loaded { model, speed })
+                let speed = *speeds.values().max_by_key(|speed| speed.per_output_token)?;
+                (speeds.len() == self.devices.len()).then_some(Message::Loaded { model, speed })
+            }
+            Message::Unloaded { model, problem } => {
+                if let Some(speeds) = self.loaded.get_mut(&model) {
+                    speeds.remove(&device);
+                }
+                Some(Message::Unloaded { model, problem })
             }
             _ => Some(message),
         }
     }
 
-    fn hold(&mut self, replicas: &[Replica]) {
+    fn set_replicas(&mut self, replicas: &[Replica]) {
         // Every device answers anew for every model.
         self.loaded.clear();
         self.replicas = replicas.to_vec();

@@ -5,13 +5,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use aloft_grammar::{Compiler, Constraint, STACK_BYTES};
+use aloft_grammar::{Compiler, STACK_BYTES};
 use aloft_types::protocol::{Replica, Sequence, SequenceId, TokenBytes};
 
-use crate::Input;
-
-/// A sequence, and its place in its grammar.
-pub type Compiled = (Sequence, Result<Constraint, String>);
+use crate::input::{Compiled, Input};
 
 pub struct Grammars {
     orders: Sender<Order>,

@@ -6,10 +6,11 @@ use std::sync::mpsc::Sender;
 use std::thread;
 
 use aloft_types::WorkerStats;
-use aloft_types::model::{Model, Speed};
-use aloft_types::protocol::{Message, Replica, Report};
+use aloft_types::model::{Model, ModelError, PAGE_TOKENS, Speed};
+use aloft_types::protocol::{Ending, Message, Replica, Report};
 
-use crate::{Input, Loader, MessageSink, send};
+use crate::input::{Input, Loader, MessageSink, send};
+use crate::watchdog::Watchdog;
 use aloft_engine::{Engine, measure_speed};
 
 pub struct ModelManager {
@@ -20,6 +21,7 @@ pub struct ModelManager {
     is_loading: bool,
     loader: Loader,
     inputs: Sender<Input>,
+    watchdog: Arc<Watchdog>,
 }
 
 struct LoadedModel {
@@ -29,8 +31,8 @@ struct LoadedModel {
 }
 
 impl ModelManager {
-    pub fn new(loader: Loader, inputs: Sender<Input>) -> Self {
-        Self { loaded: Vec::new(), wanted: Vec::new(), is_loading: false, loader, inputs }
+    pub fn new(loader: Loader, inputs: Sender<Input>, watchdog: Arc<Watchdog>) -> Self {
+        Self { loaded: Vec::new(), wanted: Vec::new(), is_loading: false, loader, inputs, watchdog }
     }
 
     pub fn engines(&mut self) -> impl Iterator<Item = &mut Engine> {
@@ -70,22 +72,38 @@ impl ModelManager {
         stats
     }
 
-    pub fn hold(&mut self, wanted: Vec<Replica>, sink: &mut MessageSink) {
+    /// Memory is given up before any is taken: it unloads, then shrinks, then grows, and then loads.
+    pub fn set_replicas(&mut self, wanted: Vec<Replica>, sink: &mut MessageSink) {
+        self.wanted = wanted;
         let mut report = Report::new();
-        for mut unwanted in self.loaded.extract_if(.., |loaded| !loaded.follow(&wanted)) {
-            unwanted.engine.end_all(&mut report);
-            tracing::info!(model = unwanted.replica.model, "unloaded");
+        let mut kept = Vec::new();
+        for loaded in std::mem::take(&mut self.loaded) {
+            match self.wanted.iter().find(|wanted| wanted.model == loaded.replica.model) {
+                Some(wanted) => kept.push((loaded, wanted)),
+                None => loaded.unload(&mut report),
+            }
+        }
+        kept.sort_by_key(|(loaded, wanted)| wanted.kv_pages > loaded.replica.kv_pages);
+        for (mut loaded, wanted) in kept {
+            self.watchdog.note_progress();
+            if let Err(error) = loaded.resize(wanted, &mut report) {
+                let problem = format!("its KV cache could not be resized: {error}");
+                tracing::error!(model = wanted.model, problem, "loading again");
+                sink(Message::Unloaded { model: wanted.model.clone(), problem });
+                loaded.unload(&mut report);
+            } else {
+                sink(loaded.announcement());
+                self.loaded.push(loaded);
+            }
         }
         send(sink, report);
-        self.loaded.iter().for_each(|loaded| sink(loaded.announcement()));
-        self.wanted = wanted;
         self.load_next();
     }
 
     pub fn receive(&mut self, replica: Replica, outcome: Result<Box<dyn Model>, String>, sink: &mut MessageSink) {
         self.is_loading = false;
         let wanted = self.wanted.iter().find(|wanted| wanted.model == replica.model);
-        match wanted.map(|wanted| LoadedModel::new(wanted, outcome?)) {
+        match wanted.map(|wanted| LoadedModel::new(wanted, outcome?, &self.watchdog)) {
             Some(Ok(loaded)) => {
                 sink(loaded.announcement());
                 self.loaded.push(loaded);
@@ -114,22 +132,28 @@ impl ModelManager {
 
 impl LoadedModel {
     /// Measures on the thread that steps, where nothing else competes with it.
-    fn new(replica: &Replica, mut model: Box<dyn Model>) -> Result<Self, String> {
+    fn new(replica: &Replica, mut model: Box<dyn Model>, watchdog: &Watchdog) -> Result<Self, String> {
         // Its share of the memory may have changed while it loaded.
         model.resize_cache(replica.kv_pages).map_err(|error| format!("its KV cache cannot be reserved: {error}"))?;
-        let speed = measure_speed(&mut *model, replica.context.min(replica.batch.tokens))
+        let longest_prompt = replica.context.min(replica.batch.tokens).min(replica.kv_pages * PAGE_TOKENS);
+        let speed = measure_speed(&mut *model, longest_prompt, &|| watchdog.note_progress())
             .map_err(|error| format!("its first step failed: {error}"))?;
         let mut engine = Engine::new(model, replica.batch, replica.kv_pages);
         engine.expect_steps_of(speed.per_output_token);
         Ok(Self { replica: replica.clone(), engine, speed })
     }
 
-    /// Takes on the size that it is now wanted at. False if it is not wanted, or cannot.
-    fn follow(&mut self, wanted: &[Replica]) -> bool {
-        let Some(wanted) = wanted.iter().find(|wanted| wanted.model == self.replica.model) else { return false };
-        let before = std::mem::replace(&mut self.replica, wanted.clone());
-        (before.batch, before.kv_pages) == (wanted.batch, wanted.kv_pages)
-            || self.engine.resize(wanted.batch, wanted.kv_pages).is_ok()
+    fn resize(&mut self, wanted: &Replica, report: &mut Report) -> Result<(), ModelError> {
+        if (self.replica.batch, self.replica.kv_pages) != (wanted.batch, wanted.kv_pages) {
+            self.engine.resize(wanted.batch, wanted.kv_pages, report)?;
+        }
+        self.replica = wanted.clone();
+        Ok(())
+    }
+
+    fn unload(mut self, report: &mut Report) {
+        self.engine.end_all(&Ending::NotLoaded, report);
+        tracing::info!(model = self.replica.model, "unloaded");
     }
 
     fn announcement(&self) -> Message {

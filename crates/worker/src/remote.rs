@@ -1,5 +1,6 @@
 //! A worker on a machine of its own: joining a gateway, joining it again, and knowing when to stop.
 
+use std::convert::Infallible;
 use std::fs::File;
 use std::future::pending;
 use std::path::PathBuf;
@@ -13,14 +14,12 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::{Worker, interruption};
+use crate::interruption;
+use crate::worker::Worker;
 
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
 /// For the gateway to hear that the worker is leaving. It finds out anyway when the connection closes.
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
-/// Heartbeats that one layer of one step may take. They come from another thread, so a long prompt
-/// never delays them, and a hung device would not stop them either.
-const STALLED_BEATS: u32 = 120;
 /// Of the two minutes that a notice gives. The rest is in hand for the poll, and for a notice that came late.
 const NOTICE_PERIOD: Duration = Duration::from_secs(100);
 
@@ -42,7 +41,7 @@ pub struct JoinConfig {
 #[derive(Debug, PartialEq)]
 pub enum ExitReason {
     Notice,
-    Dismissed,
+    ShutDown,
     Expired,
     Failed(String),
 }
@@ -154,8 +153,9 @@ impl Connection<'_> {
         };
         let outcome = tokio::select! {
             never = pass_on_warning => never,
-            ending = &mut link => ending.map(|()| ExitReason::Dismissed).map_err(|error| error.to_string()),
-            problem = breakdown(worker, health_file.as_ref()) => Ok(ExitReason::Failed(problem)),
+            ending = &mut link => ending.map(|()| ExitReason::ShutDown).map_err(|error| error.to_string()),
+            never = refresh(health_file.as_ref()) => match never {},
+            problem = worker.failure() => Ok(ExitReason::Failed(problem)),
             reason = stop => {
                 let _ = farewell.send(Message::Leaving);
                 let _ = timeout(FAREWELL_LIMIT, link).await;
@@ -168,16 +168,11 @@ impl Connection<'_> {
     }
 }
 
-async fn breakdown(worker: &Worker, health_file: Option<&PathBuf>) -> String {
+/// Never returns. A failure to write shows as ill health.
+async fn refresh(health_file: Option<&PathBuf>) -> Infallible {
     loop {
-        // A failure shows as ill health.
         let _ = health_file.map(File::create);
         sleep(HEARTBEAT).await;
-        if worker.has_crashed() {
-            return "the worker crashed".into();
-        } else if worker.stalled_checks() > STALLED_BEATS {
-            return format!("a step has made no progress for {}", Span(HEARTBEAT * STALLED_BEATS));
-        }
     }
 }
 

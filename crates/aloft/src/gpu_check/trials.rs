@@ -3,11 +3,13 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use aloft_checkpoint::{Allotment, Checkpoint, Demand, allot};
+use aloft_checkpoint::{Allotment, Checkpoint, Demand};
 use aloft_engine::Engine;
+use aloft_fleet::allot;
 use aloft_models::Compute;
+use aloft_types::memory::DeviceSize;
 use aloft_types::model::{Chunk, PAGE_TOKENS, PageId};
-use aloft_types::protocol::{Ending, Report, Sequence, Update};
+use aloft_types::protocol::{Report, Sequence, Update};
 use aloft_types::{BatchSettings, KvPrecision, Named, Precision, TokenId};
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
@@ -77,8 +79,8 @@ impl Bench {
     /// does not fit.
     fn memory(&self, sequences: usize, longest: usize) -> Option<Allotment> {
         let batch = BatchSettings { tokens: (!self.is_on_gpu).then_some(CPU_BATCH_TOKENS), sequences: Some(sequences) };
-        let demand = Demand { batch, is_on_gpu: self.is_on_gpu, ..demand(&self.checkpoint, self.precision, longest) };
-        let most = allot(&[demand], self.memory_bytes).ok()?[0];
+        let demand = Demand { batch, ..demand(&self.checkpoint, self.precision, longest) };
+        let most = allot(&[demand], DeviceSize { memory_bytes: self.memory_bytes, is_gpu: self.is_on_gpu }).ok()?[0];
         let batch_pages = sequences * (self.prompt_tokens + ANSWER_TOKENS).div_ceil(PAGE_TOKENS);
         let kv_pages = batch_pages.max(longest.div_ceil(PAGE_TOKENS));
         (kv_pages <= most.kv_pages).then_some(Allotment { kv_pages, ..most })
@@ -134,7 +136,6 @@ fn demand(checkpoint: &Checkpoint, precision: Precision, context: usize) -> Dema
         context: Some(context),
         kv_bytes: None,
         batch: BatchSettings::default(),
-        is_on_gpu: false,
     }
 }
 
@@ -148,7 +149,10 @@ fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> R
     const PROMPTS: [usize; 3] = [3, 15, 50];
     const CONTEXT: usize = 64;
     let batch = BatchSettings { tokens: None, sequences: Some(PROMPTS.len() + 1) };
-    let memory = allot(&[Demand { batch, ..demand(checkpoint, precision, CONTEXT) }], u64::MAX)?[0];
+    let memory = allot(
+        &[Demand { batch, ..demand(checkpoint, precision, CONTEXT) }],
+        DeviceSize { memory_bytes: u64::MAX, is_gpu: false },
+    )?[0];
     let (mut model, mut rows) = (compute.load(checkpoint, precision, &memory)?, Vec::new());
     let (tokens, pages) = (
         random_tokens(checkpoint.architecture.vocabulary, CONTEXT, 0),
@@ -190,7 +194,9 @@ fn finish(engine: &mut Engine, sequences: impl Iterator<Item = Sequence>) -> Res
         steps.push((time, if activity.prefill.is_zero() { activity.sequences as usize } else { 0 }));
     }
     for (_, update) in report {
-        if let Update::Ended(Ending::Failed(problem)) = update {
+        if let Update::Ended(ending) = &update
+            && let Some(problem) = ending.problem()
+        {
             bail!("a step failed: {problem}");
         }
     }

@@ -4,11 +4,13 @@ mod report;
 
 use std::path::{Path, PathBuf};
 
-use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Linear, Task, allot};
+use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Linear, Task};
+use aloft_fleet::allot;
 use aloft_models::Compute;
 use aloft_registry::{Model, parse_name, parse_rate};
 use aloft_text::ModelText;
 use aloft_types::arithmetic::Encoding;
+use aloft_types::memory::DeviceSize;
 use aloft_types::model::Model as Weights;
 use aloft_types::{HourlyRate, KvPrecision, Named, Precision, Provider};
 use aloft_verify::{Case, Outcome, Subject, parse_cases, sample_cases};
@@ -235,9 +237,9 @@ impl Bench {
             context: Some(context),
             kv_bytes: None,
             batch: *batch,
-            is_on_gpu: false,
         };
-        Ok(allot(&[demand], self.memory_bytes).map_err(|error| anyhow!("this machine: {}", error.problem))?[0])
+        let device = DeviceSize { memory_bytes: self.memory_bytes, is_gpu: false };
+        Ok(allot(&[demand], device).map_err(|error| anyhow!("this machine: {}", error.problem))?[0])
     }
 
     fn load(

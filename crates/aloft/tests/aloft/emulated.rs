@@ -57,6 +57,7 @@ fn serve(settings: &str) -> Served {
         threads: 1,
         kernels: Kernels::Cuda,
         arithmetic: 1,
+        capabilities: aloft_types::Capabilities::all(),
     };
     let worker = Arc::new(Worker::spawn(vec![loader], None).unwrap());
 
@@ -68,7 +69,7 @@ fn serve(settings: &str) -> Served {
         let setup = Setup { admin_key: "admin".into(), metrics_key: None, notifier, leadership: Default::default() };
         let gateway = Gateway::start(&registry, Ledger::open(data_dir.path()).await.unwrap(), setup).await.unwrap();
         let server = Server::new(&registry.server).unwrap();
-        server.activate(&gateway);
+        gateway.serve_on(&server);
         tokio::spawn(server.run(listener, std::future::pending::<()>()));
 
         let (deployment, secret, data_dir) = ("test".into(), "secret".into(), data_dir.path().into());
@@ -82,9 +83,9 @@ fn serve(settings: &str) -> Served {
             data_dir,
         };
         let (catalog, obedient) = (gateway.prepare(resolved, site, |_, _| None).await.unwrap(), Arc::clone(&worker));
-        let session = catalog.embed(hello, move |command| obedient.obey(command)).unwrap();
+        let session = catalog.embed(hello, move |command| obedient.obey(command)).await.unwrap();
         worker.connect(Box::new(move |message| session.deliver(message)));
-        gateway.publish(catalog);
+        gateway.publish(catalog).await;
         gateway.started().await;
         client
     });

@@ -1,7 +1,7 @@
 //! What machines of one profile can do with some traffic, found by simulating it steady.
 
 use aloft_policy::Permit;
-use aloft_policy::fleet::RequestId;
+use aloft_policy::RequestId;
 
 use super::setting::{Pool, Setting};
 use super::worker::{Request, Worker};

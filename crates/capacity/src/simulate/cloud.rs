@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use aloft_policy::fleet::{Contract, MachineId};
+use aloft_policy::{Contract, MachineId};
+use aloft_types::memory::MemoryShare;
 use aloft_types::{HourlyRate, Tier};
 
 use super::setting::{Pool, Setting};
 use super::spot::Change;
 use super::worker::Worker;
-use super::world::{Event, World, shape};
+use super::world::{Event, World, capacity};
 use super::{Bill, Run, Sample};
 use crate::LatencyRecorder;
 
@@ -146,7 +147,7 @@ impl World<'_> {
         let id = format!("{}#{}", self.setting.pools[pool].name, self.cloud.machines.len()).into();
         let (number, offer, started_at) =
             (self.cloud.create(self.now, &id, pool), &self.setting.pools[pool].offer, self.clock());
-        self.fleet.adopt(
+        self.fleet.controller.adopt(
             started_at,
             Contract { id, pool, tier: offer.tier, rate: HourlyRate::from_usd(offer.price()), started_at },
         );
@@ -154,12 +155,13 @@ impl World<'_> {
     }
 
     pub fn launch(&mut self, id: &MachineId) {
-        let Some(pool) = self.fleet.machine(id).map(|machine| machine.contract.pool) else { return };
+        let Some(pool) = self.fleet.controller.machine(id).map(|machine| machine.contract.pool) else { return };
         if self.cloud.has_capacity(pool) {
             let number = self.cloud.create(self.now, id, pool);
             self.schedule(self.now + self.setting.pools[pool].offer.boot, Event::Boots(number));
         } else {
-            self.fleet.launch_failed(self.clock(), id, "no capacity");
+            let now = self.clock();
+            self.fleet.controller.launch_failed(now, id, "no capacity");
         }
     }
 
@@ -169,17 +171,20 @@ impl World<'_> {
             return;
         }
         let (id, pool) = (machine.id.clone(), &self.setting.pools[machine.pool]);
-        machine.is_up = self.fleet.joined(clock, &id, shape(pool), "simulated");
+        machine.is_up = self.fleet.controller.joined(clock, &id, capacity(pool), "simulated");
         if !machine.is_up {
             self.terminate(&id);
         }
     }
 
     /// The time that a model takes to load is in the boot time.
-    pub fn hold(&mut self, id: &MachineId, models: &[usize]) {
-        let Some(machine) = self.fleet.machine(id) else { return };
+    pub fn load(&mut self, id: &MachineId, shares: &[(usize, MemoryShare)]) {
+        let Some(machine) = self.fleet.controller.machine(id) else { return };
         let speed = self.setting.pools[machine.contract.pool].profile.speed();
-        models.iter().for_each(|&model| self.fleet.loaded(self.clock(), id, model, speed));
+        let now = self.clock();
+        for &(model, _) in shares {
+            self.fleet.controller.loaded(now, id, model, speed);
+        }
     }
 
     pub fn terminate(&mut self, id: &MachineId) {
@@ -192,7 +197,7 @@ impl World<'_> {
                 .filter(|place| **place == Some(Some(number)))
                 .for_each(|place| *place = Some(None));
         }
-        self.fleet.gone(self.clock(), id);
+        self.fleet.controller.gone(id);
     }
 
     pub fn follow_market(&mut self, index: usize) {
@@ -206,7 +211,7 @@ impl World<'_> {
         let is_warned = self.setting.pools[machine.pool].offer.notice > 0.0 && machine.is_up;
         (machine.is_up, machine.ended) = (false, Some(self.now));
         if is_warned {
-            self.fleet.leaving(clock, &machine.id);
+            self.fleet.leave(clock, &machine.id);
             self.act();
             self.think();
         } else {
@@ -216,8 +221,9 @@ impl World<'_> {
 
     pub fn miss(&mut self, number: usize) {
         let id = self.cloud.machines[number].id.clone();
-        self.fleet.lost(self.clock(), &id, "nothing was heard");
-        self.fleet.missing(self.clock(), &id);
+        let now = self.clock();
+        self.fleet.disconnect(now, &id, "nothing was heard");
+        self.fleet.controller.missing(now, &id);
         self.act();
         self.terminate(&id);
     }

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use aloft_policy::fleet::MachineId;
+use aloft_policy::MachineId;
 use aloft_types::Tier;
 
 use super::world::{Scaler, World};
@@ -101,7 +101,12 @@ impl World<'_> {
         for id in staying.iter().skip(kept).rev().take(count) {
             let number = self.cloud.number(id);
             self.cloud.machines[number].is_leaving = true;
-            if self.cloud.machines[number].is_up { self.fleet.drain(self.clock(), id) } else { self.terminate(id) }
+            if self.cloud.machines[number].is_up {
+                let now = self.clock();
+                self.fleet.controller.drain(now, id)
+            } else {
+                self.terminate(id)
+            }
         }
     }
 }

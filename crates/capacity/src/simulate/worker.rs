@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use aloft_policy::Permit;
-use aloft_policy::fleet::RequestId;
+use aloft_policy::RequestId;
 use aloft_scheduler::PrefillBudget;
 
 use crate::Profile;

@@ -4,10 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::time::Duration;
 
-use aloft_policy::fleet::{Action, Fleet, MachineCapacity, PrefixHashes, RequestId, Room, RouteRequest, Service};
-use aloft_policy::{Queue, Size};
+use aloft_policy::{
+    Action, Arrival, Controller, Coverage, Fleet, FleetAction, MachineCapacity, Queue, RequestId, Service, Size,
+};
+use aloft_types::memory::{DeviceSize, MemoryNeeds};
 use aloft_types::model::PAGE_TOKENS;
-use aloft_types::{DeviceTime, ErrorKind, HourlyRate, Provider, Replication, Tier, Usage, Workload};
+use aloft_types::{
+    Capabilities, DeviceTime, ErrorKind, HourlyRate, PrefixHashes, Priority, Provider, Replication, Tier, Usage,
+    Workload,
+};
 use jiff::{SignedDuration, Timestamp};
 
 use super::cloud::Cloud;
@@ -22,8 +27,7 @@ use crate::{LatencyRecorder, Outcome};
 const TICK_SECONDS: [f64; 2] = [0.25, 2.0];
 const TICKS: f64 = 100_000.0;
 const SAMPLES: f64 = 336.0;
-/// A model's defaults.
-const MAX_QUEUE: usize = 256;
+/// A model's default.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long the last answers may take.
 const LAST_ANSWERS: f64 = 3_600.0;
@@ -56,12 +60,12 @@ pub struct World<'a> {
     /// Times are never negative here, so their bits sort as they do.
     events: BinaryHeap<Reverse<(u64, Event)>>,
     queue: Queue,
-    workload: Workload,
-    /// The replicas that the queue allows for, as of the latest tick.
-    coverage: (usize, Option<aloft_types::model::Speed>),
+    arrival: Arrival,
+    /// As of the latest tick.
+    coverage: Coverage,
     longest_request: usize,
     hosts: HashMap<RequestId, usize>,
-    homeless: Vec<Request>,
+    unassigned: Vec<Request>,
     answered: Vec<Request>,
     tally: LatencyRecorder,
     samples: Vec<Sample>,
@@ -72,25 +76,33 @@ pub struct World<'a> {
 impl<'a> World<'a> {
     pub fn new(setting: &'a Setting<'a>, scaler: Scaler) -> Self {
         let used = || setting.pools.iter().filter(|pool| pool.most() > 0);
-        let seats = used().map(|pool| pool.profile.batch_sequences).max().unwrap_or(1);
         let service =
-            Service { name: "model".into(), replication: Replication::default(), slo: setting.objective.slo(), seats };
-        let pools = setting.pools.iter().map(|pool| (policy_pool(pool, matches!(scaler, Scaler::Aloft)), shape(pool)));
+            Service { name: "model".into(), replication: Replication::default(), slo: setting.objective.slo() };
+        let pools =
+            setting.pools.iter().map(|pool| (policy_pool(pool, matches!(scaler, Scaler::Aloft)), capacity(pool)));
         let rented = used().filter(|pool| pool.offer.tier != Tier::Reserved);
         let warm_up =
             |pool: &Pool<'_>| [pool.offer.boot * WARM_UP_BOOTS, pool.offer.idle_timeout * WARM_UP_IDLE_TIMEOUTS];
         let start = rented.flat_map(warm_up).fold(0.0, f64::max);
         Self {
             now: 0.0,
-            fleet: Fleet::new(pools.collect(), vec![service], None, 0, Timestamp::UNIX_EPOCH),
+            fleet: Fleet::new(
+                Timestamp::UNIX_EPOCH,
+                Controller::new(pools.collect(), vec![service], None, 0, Timestamp::UNIX_EPOCH),
+            ),
             cloud: Cloud::new(setting, start),
             events: BinaryHeap::new(),
-            queue: Queue::new("model", seats, MAX_QUEUE, setting.pools[0].profile.speed()),
-            workload: Workload::new(Workload::DEFAULT),
-            coverage: (0, None),
+            queue: Queue::new("model", 0, None, false, setting.pools[0].profile.speed()),
+            arrival: Arrival {
+                workload: Workload::DEFAULT.into(),
+                priority: Priority::Interactive,
+                is_batch_line: false,
+                sequences: 1,
+            },
+            coverage: Coverage::default(),
             longest_request: used().map(|pool| pool.profile.kv_tokens()).max().unwrap_or(usize::MAX),
             hosts: HashMap::new(),
-            homeless: Vec::new(),
+            unassigned: Vec::new(),
             answered: Vec::new(),
             tally: LatencyRecorder::new(setting.objective),
             samples: Vec::new(),
@@ -123,7 +135,7 @@ impl<'a> World<'a> {
             self.run_until(self.now + 1.0);
         }
         let unanswered = Outcome { error: Some("unanswered".into()), ..Outcome::default() };
-        (0..self.hosts.len() + self.homeless.len()).for_each(|_| self.tally.add(&unanswered));
+        (0..self.hosts.len() + self.unassigned.len()).for_each(|_| self.tally.add(&unanswered));
         Some(self.cloud.account(&self.tally, self.samples))
     }
 
@@ -160,20 +172,20 @@ impl<'a> World<'a> {
         self.scale_by_threshold();
         self.fleet.tick(self.clock());
         self.act();
-        let coverage = self.fleet.coverage(0);
-        self.coverage = (coverage.expected, coverage.speed);
-        std::mem::take(&mut self.homeless).into_iter().for_each(|request| self.route(request));
+        self.coverage = self.fleet.router.table().coverage(0);
+        std::mem::take(&mut self.unassigned).into_iter().for_each(|request| self.route(request));
     }
 
     pub fn act(&mut self) {
-        while let actions @ [_, ..] = &self.fleet.take_actions()[..] {
+        let now = self.clock();
+        while let actions @ [_, ..] = &self.fleet.take_actions(now)[..] {
             for action in actions {
                 match action {
-                    Action::Launch(id) => self.launch(id),
-                    Action::End(id) => self.terminate(id),
-                    Action::SetReplicas(id, models) => self.hold(id, models),
-                    Action::Migrate(job) => self.recall(*job),
-                    Action::Record(_) => {}
+                    FleetAction::Migrate(job) => self.migrate(*job),
+                    FleetAction::Control(Action::Launch(id)) => self.launch(id),
+                    FleetAction::Control(Action::End(id)) => self.terminate(id),
+                    FleetAction::Control(Action::SetReplicas(id, shares)) => self.load(id, shares),
+                    FleetAction::Control(Action::Record(_)) => {}
                 }
             }
         }
@@ -184,43 +196,41 @@ impl<'a> World<'a> {
             threshold.count_request();
         }
         let Shot { input_tokens, output_tokens, .. } = shot;
-        self.queue.resize(self.coverage.0, self.coverage.1);
-        let permit = match self.queue.enter(&self.workload, 1) {
+        let permit = match self.queue.enter(&self.coverage, &self.arrival) {
             Ok(permit) => permit,
             Err(error) => return self.fail(&shot, error.kind),
         };
-        let weighed =
-            self.queue.weigh(permit, Size { input_tokens, output_tokens, prompts: Vec::new() }, QUEUE_TIMEOUT);
-        let too_long =
-            (input_tokens + output_tokens > self.longest_request).then_some(ErrorKind::ContextLengthExceeded);
-        if let Some(kind) = too_long.or(weighed.err().map(|error| error.kind)) {
-            self.queue.leave(permit);
-            return self.fail(&shot, kind);
-        }
         let prefixes = shot.prefix.as_ref().map(|prefix| prefixes(prefix, input_tokens)).unwrap_or_default();
-        let ask = RouteRequest {
-            model: 0,
-            priority: self.workload.priority,
-            is_batch_line: false,
-            sequences: 1,
-            input_tokens,
-            output_tokens,
-            prefixes,
+        let size = Size { sequences: 1, input_tokens, output_tokens, prefixes, ..Size::default() };
+        let admitted = if input_tokens + output_tokens > self.longest_request {
+            Err(ErrorKind::ContextLengthExceeded)
+        } else {
+            self.queue.admit(permit, size, QUEUE_TIMEOUT).map_err(|error| error.kind)
         };
-        let job = self.fleet.arrive(self.clock(), ask);
-        self.route(Request::new(job, permit, shot));
+        match admitted {
+            Ok(admitted) => {
+                let now = self.clock();
+                let job = self.fleet.router.arrive(now, admitted.request);
+                self.route(Request::new(job, permit, shot));
+            }
+            Err(kind) => {
+                self.queue.leave(permit);
+                self.fail(&shot, kind);
+            }
+        }
     }
 
     fn route(&mut self, request: Request) {
-        let Some(id) = self.fleet.route(self.clock(), request.job) else {
+        let now = self.clock();
+        let Some(route) = self.fleet.router.route(now, request.job, &[]) else {
             if self.now - request.shot.due < QUEUE_TIMEOUT.as_secs_f64() {
-                return self.homeless.push(request);
+                return self.unassigned.push(request);
             }
-            self.fleet.finish(request.job);
+            self.fleet.router.finish(now, request.job);
             self.queue.leave(request.permit);
             return self.fail(&request.shot, ErrorKind::NoWorker);
         };
-        let machine = self.cloud.number(&id);
+        let machine = self.cloud.number(&route.machine);
         self.hosts.insert(request.job, machine);
         let worker = &mut self.cloud.machines[machine].worker;
         let stint = match worker.add(self.now, request) {
@@ -231,7 +241,7 @@ impl<'a> World<'a> {
         stint.into_iter().for_each(|stint| self.schedule(stint.end(), Event::StintEnds(machine)));
     }
 
-    fn recall(&mut self, job: RequestId) {
+    fn migrate(&mut self, job: RequestId) {
         let Some(machine) = self.hosts.remove(&job).map(|machine| &mut self.cloud.machines[machine]) else { return };
         let Some(request) = machine.worker.take(job) else { return };
         self.route(request);
@@ -244,16 +254,16 @@ impl<'a> World<'a> {
         let (fleet, queue, id) = (&mut self.fleet, &mut self.queue, &machine.id);
         let read = |request: &Request, tokens| {
             queue.start(request.permit);
-            fleet.advanced(clock, id, request.job, tokens, 0);
+            fleet.router.advance(clock, request.job, tokens, 0);
         };
         machine.worker.end(now, read, &mut self.answered);
-        fleet.timed(id, 0, stint.steps, stint.tokens, Duration::from_secs_f64(stint.each));
+        fleet.controller.observe_equal_steps(id, 0, stint.steps, stint.tokens, Duration::from_secs_f64(stint.each));
 
         let profile = self.setting.pools[machine.pool].profile;
         for Request { job, permit, shot, first_token_at, cached_tokens, .. } in self.answered.drain(..) {
             let Shot { due, input_tokens, output_tokens, .. } = shot;
-            fleet.advanced(clock, id, job, 0, output_tokens);
-            fleet.finish(job);
+            fleet.router.advance(clock, job, 0, output_tokens);
+            fleet.router.finish(clock, job);
             self.hosts.remove(&job);
             let usage = Usage {
                 prompt_tokens: input_tokens,
@@ -324,9 +334,14 @@ fn policy_pool(pool: &Pool<'_>, may_rent: bool) -> aloft_types::Pool {
     }
 }
 
-pub fn shape(pool: &Pool<'_>) -> MachineCapacity {
-    let room = Room { bytes: 1, kv_tokens: pool.profile.kv_tokens(), seats: pool.profile.batch_sequences };
-    MachineCapacity { devices: 1, memory_bytes: 1, rooms: vec![Some(room)] }
+pub fn capacity(pool: &Pool<'_>) -> MachineCapacity {
+    let needs = MemoryNeeds::fixed(1, pool.profile.kv_tokens(), pool.profile.batch_sequences);
+    MachineCapacity {
+        devices: 1,
+        device: DeviceSize { memory_bytes: 1, is_gpu: false },
+        capabilities: Capabilities::all(),
+        models: [Some(needs.into())].into(),
+    }
 }
 
 fn prefixes(prefix: &Prefix, input_tokens: usize) -> PrefixHashes {

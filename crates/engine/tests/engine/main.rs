@@ -65,7 +65,7 @@ fn a_failed_step_ends_its_sequences_and_poisons_no_later_one() {
         let model = Scripted::babbling();
         model.controls().inject(fault);
         let mut engine = engine(model, 8);
-        assert!(matches!(end(&run(&mut engine, [sequence(0, &[1; 40], 5)]), 0).0, Ending::Failed(_)));
+        assert!(matches!(end(&run(&mut engine, [sequence(0, &[1; 40], 5)]), 0).0, Ending::ReplicaFault(_)));
         assert_eq!(tokens(&run(&mut engine, [sequence(1, &[1; 40], 5)]), 1), expected);
     }
 }
@@ -77,7 +77,7 @@ fn a_sequence_that_can_never_fit_fails_and_the_rest_finish() {
         &mut engine(Scripted::babbling(), 4),
         [sequence(0, &[0; 60], 5), sequence(1, &[1; 40], 24)].into_iter().chain(small),
     );
-    assert!(matches!(end(&report, 0), (Ending::Failed(_), Duration::ZERO)));
+    assert!(matches!(end(&report, 0), (Ending::NoRoom, Duration::ZERO)));
     assert!((1..12).all(|id| end(&report, id).0 == Ending::Finished(FinishReason::Length)));
 }
 
@@ -140,7 +140,7 @@ fn prefill_is_measured_on_a_prompt_that_is_long_enough_to_wait_for_arithmetic() 
         [(quick, 3_000, 3_000), (quick, 20, 20), (waits_for_weights, 200, 200), (computes, 200, 32)]
     {
         let mut model = Sleepy(time, Vec::new());
-        measure_speed(&mut model, longest).unwrap();
+        measure_speed(&mut model, longest, &|| ()).unwrap();
         assert_eq!(model.1.last(), Some(&expected));
     }
 }

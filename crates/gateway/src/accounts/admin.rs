@@ -11,7 +11,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Accounts, WorkloadState, hash, new_secret};
+use super::keys::{Accounts, hash, new_secret};
+use super::workload::WorkloadState;
 
 const KEY_PREFIX: &str = "sk-aloft-";
 const JOIN_TOKEN_PREFIX: &str = "aloft-join-";
@@ -74,9 +75,10 @@ impl Accounts {
                 Ok(json!({ "keys": keys.iter().map(key_json).collect::<Value>() }))
             }
             AdminCall::ListWorkloads => {
-                let (tenants, mut workloads) = (self.tenants.read().clone(), Vec::new());
-                for tenant in tenants.values() {
-                    workloads.push(self.workload_json(tenant).await?);
+                let states = self.workloads.read().clone();
+                let mut workloads = Vec::new();
+                for workload in states.values() {
+                    workloads.push(self.workload_json(workload).await?);
                 }
                 Ok(json!({ "workloads": workloads }))
             }
@@ -94,7 +96,7 @@ impl Accounts {
     async fn create_key(&self, NewKey { workload, pool, name }: NewKey) -> Result<Value, ApiError> {
         let manual_pools = self.manual_pools.read().clone();
         let (holder, prefix) = match (workload, pool) {
-            (Some(workload), None) => self.tenant(&workload).map(|_| (Holder::Workload(workload), KEY_PREFIX))?,
+            (Some(workload), None) => self.workload(&workload).map(|_| (Holder::Workload(workload), KEY_PREFIX))?,
             (None, Some(pool)) if manual_pools.contains(&pool) => (Holder::Pool(pool), JOIN_TOKEN_PREFIX),
             (None, Some(pool)) => {
                 let known = if manual_pools.is_empty() { "none".into() } else { manual_pools.join(", ") };
@@ -153,8 +155,8 @@ impl Accounts {
     }
 
     async fn override_budget(&self, NewOverride { workload, usd, by, reason }: NewOverride) -> Result<Value, ApiError> {
-        let tenant = self.tenant(&workload)?;
-        let budget_state = tenant.budget_state().ok_or_else(|| {
+        let state = self.workload(&workload)?;
+        let budget_state = state.budget_state().ok_or_else(|| {
             ApiError::invalid("workload", format!("the workload `{workload}` has no budget to add to"))
         })?;
         let amount =
@@ -174,15 +176,15 @@ impl Accounts {
             reason: note("reason", reason)?,
         };
         self.ledger.add_override(&grant).await.map_err(ledger_failed)?;
-        tenant.grant(&grant);
-        self.workload_json(&tenant).await
+        state.grant(&grant);
+        self.workload_json(&state).await
     }
 
-    async fn workload_json(&self, tenant: &WorkloadState) -> Result<Value, ApiError> {
-        let workload = &tenant.workload;
+    async fn workload_json(&self, state: &WorkloadState) -> Result<Value, ApiError> {
+        let workload = &state.settings;
         let overrides = self.ledger.overrides(&workload.name).await.map_err(ledger_failed)?;
         let grant = |grant: &Override| json!({ "granted_at": to_second(grant.granted_at), "usd": grant.nano_usd as f64 / 1e9, "by": grant.granted_by, "reason": grant.reason });
-        let budget = tenant.budget_state().map(|budget_state| {
+        let budget = state.budget_state().map(|budget_state| {
             json!({
                 "usd": budget_state.budget.limit.usd(),
                 "per": budget_state.budget.per.name(),

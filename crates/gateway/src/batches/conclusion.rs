@@ -6,13 +6,13 @@ use aloft_ledger::{Batch, BatchStatus, Error, FileWriter, LineResult};
 use aloft_types::Named;
 
 use super::input::Entry;
-use super::runner::open_input;
-use crate::Gateway;
+use super::state::Batches;
+use crate::ids::{new_file_id, new_id};
 
 /// False if the batch was cancelled meanwhile. The files that were begun then expire unseen.
-pub async fn conclude(gateway: &Gateway, batch: &Batch, ending: BatchStatus) -> Result<bool, Error> {
-    let ledger = &gateway.ledger;
-    let (mut input, mut results, none) = (open_input(gateway, batch).await?, VecDeque::new(), HashSet::new());
+pub async fn conclude(batches: &Batches, batch: &Batch, ending: BatchStatus) -> Result<bool, Error> {
+    let ledger = &batches.ledger;
+    let (mut input, mut results, none) = (batches.open_input(batch).await?, VecDeque::new(), HashSet::new());
     let mut writers: [Option<FileWriter>; 2] = [None, None];
     let mut has_more = true;
     while let Some(Entry { number, line: Ok(line) }) = input.next(&none).await? {
@@ -22,16 +22,17 @@ pub async fn conclude(gateway: &Gateway, batch: &Batch, ending: BatchStatus) -> 
         }
         let (is_error, text) = match results.pop_front_if(|result: &mut LineResult| result.line == number) {
             Some(LineResult { is_error, text, .. }) => (is_error, text),
-            None => (true, line.abandoned(&crate::new_id(), ending == BatchStatus::Cancelled)),
+            None => (true, line.abandoned(&new_id(), ending == BatchStatus::Cancelled)),
         };
         let writer = match &mut writers[usize::from(is_error)] {
             Some(writer) => writer,
-            absent => absent.insert(ledger.begin_file(&batch.workload, crate::new_file_id()).await?),
+            absent => absent.insert(ledger.begin_file(&batch.workload, new_file_id()).await?),
         };
         writer.write((text + "\n").as_bytes()).await?;
     }
 
-    let retention = gateway.catalog_now().map(|catalog| catalog.registry.batches.retention).unwrap_or_default();
+    let retention =
+        batches.pipeline.catalog.now().map(|catalog| catalog.registry.batches.retention).unwrap_or_default();
     let (keep, mut files) = (batch.keep_output.unwrap_or(retention).min(retention), [None, None]);
     for ((writer, file), kind) in writers.iter_mut().zip(&mut files).zip(["output", "error"]) {
         if let Some(writer) = writer {

@@ -27,12 +27,12 @@ struct Lane {
     queue: BTreeMap<Rank, Arc<Notify>>,
 }
 
-/// A batch's standing in a lane, until it is dropped.
+/// A batch's place in a lane, until it is dropped.
 pub struct Turn {
     lane: Arc<Mutex<Lane>>,
     rank: Rank,
     /// Something may have changed.
-    pub stirred: Arc<Notify>,
+    pub changed: Arc<Notify>,
 }
 
 /// One line's, until it is dropped.
@@ -45,10 +45,10 @@ impl Lanes {
     pub fn join(&self, workload: &str, model: &str, rank: Rank) -> Turn {
         let mut lanes = self.0.lock();
         lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
-        let (lane, stirred) =
+        let (lane, changed) =
             (Arc::clone(lanes.entry((workload.into(), model.into())).or_default()), Arc::<Notify>::default());
-        lane.lock().queue.insert(rank.clone(), Arc::clone(&stirred));
-        Turn { lane, rank, stirred }
+        lane.lock().queue.insert(rank.clone(), Arc::clone(&changed));
+        Turn { lane, rank, changed }
     }
 
     /// Whether a batch has to wait for one that is due sooner.
@@ -76,7 +76,7 @@ impl Turn {
 }
 
 impl Lane {
-    fn stir(&self) {
+    fn wake_first(&self) {
         self.queue.values().take(1).for_each(|first| first.notify_one());
     }
 }
@@ -85,7 +85,7 @@ impl Drop for Turn {
     fn drop(&mut self) {
         let mut lane = self.lane.lock();
         lane.queue.remove(&self.rank);
-        lane.stir();
+        lane.wake_first();
     }
 }
 
@@ -93,6 +93,6 @@ impl Drop for Place {
     fn drop(&mut self) {
         let mut lane = self.lane.lock();
         (lane.lines, lane.bytes) = (lane.lines - 1, lane.bytes - self.bytes);
-        lane.stir();
+        lane.wake_first();
     }
 }

@@ -10,11 +10,12 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::lanes::Place;
-use super::{MAX_PARSED_BYTES, Unfinished};
-use crate::Gateway;
+use super::state::{Batches, MAX_PARSED_BYTES, Unfinished};
 use crate::accounts::Caller;
 use crate::cache::CacheControl;
-use crate::record::{BatchLine, Record};
+use crate::ids::new_id;
+use crate::metering::{BatchLine, RequestMeter};
+use crate::pipeline::Incoming;
 
 /// The first pause before a line is tried again, and the longest.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
@@ -22,7 +23,7 @@ const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 const MAX_DOUBTFUL_ATTEMPTS: usize = 8;
 
 pub struct Task {
-    pub gateway: Arc<Gateway>,
+    pub batches: Arc<Batches>,
     pub unfinished: Arc<Unfinished>,
     pub presence: watch::Receiver<()>,
     pub number: usize,
@@ -45,60 +46,53 @@ impl Task {
 
     /// An error is a reason to try again.
     async fn attempt(&self, gives_benefit_of_doubt: bool) -> Result<(), ApiError> {
-        let _memory =
-            self.gateway.batches.memory.acquire_many(self.line.parsed_bytes().min(MAX_PARSED_BYTES) as u32).await;
-        let record = self.open_record()?;
-        let (id, outcome) = (record.request_id(), self.answer(&record).await);
-        let (text, is_error) = match outcome.inspect_err(|error| record.note_failure(error)) {
+        let _memory = self.batches.memory.acquire_many(self.line.parsed_bytes().min(MAX_PARSED_BYTES) as u32).await;
+        let meter = self.open_meter()?;
+        let (id, outcome) = (meter.request_id(), self.answer(&meter).await);
+        let (text, is_error) = match outcome.inspect_err(|error| meter.note_failure(error)) {
             Ok(body) => (self.line.answered(id, 200, &body), false),
-            Err(error) if will_pass(&error) || (gives_benefit_of_doubt && is_doubtful(&error)) => return Err(error),
+            Err(error) if is_transient(&error) || (gives_benefit_of_doubt && is_doubtful(&error)) => return Err(error),
             Err(error) if error.kind == ErrorKind::ModelNotFound && self.model_exists => return Err(error),
             Err(error) => (self.line.refused(id, &error), true),
         };
-        let mut usage = None;
-        record.note(|facts| {
-            (facts.result, usage) = (Some(LineResult { line: self.number, is_error, text }), facts.usage)
-        });
+        meter.update(|stats| stats.result = Some(LineResult { line: self.number, is_error, text }));
+        let usage = meter.update(|stats| stats.usage).flatten();
         // The runner finds out from the ledger whether this was written.
-        let _ = record.commit().await;
+        let _ = meter.commit().await;
         self.unfinished.progress.lock().finish(&self.line, usage.filter(|_| !is_error));
         Ok(())
     }
 
-    fn open_record(&self) -> Result<Record, ApiError> {
+    fn open_meter(&self) -> Result<RequestMeter, ApiError> {
         let batch = &self.unfinished.batch;
-        self.gateway.check_ledger()?;
-        let tenant = self.gateway.accounts.tenant(&batch.workload);
-        let tenant = tenant.map_err(|error| ApiError { kind: ErrorKind::Forbidden, ..error })?;
+        self.batches.metering.check_ledger()?;
+        let workload = self.batches.accounts.workload(&batch.workload);
+        let workload = workload.map_err(|error| ApiError { kind: ErrorKind::Forbidden, ..error })?;
         let line = BatchLine {
             batch: batch.id.clone(),
             custom_id: self.line.custom_id.clone(),
             _presence: self.presence.clone(),
         };
-        let record = self.gateway.open_record(
-            crate::new_id(),
-            Caller { tenant, key_id: batch.key_id.clone() },
-            Some(line),
-            None,
-        );
-        record.note(|facts| facts.tags = batch.tags.clone());
-        Ok(record)
+        let meter =
+            self.batches.metering.open(new_id(), Caller { workload, key_id: batch.key_id.clone() }, Some(line), None);
+        meter.update(|stats| stats.tags = batch.tags.clone());
+        Ok(meter)
     }
 
-    async fn answer(&self, record: &Record) -> Result<String, ApiError> {
+    async fn answer(&self, meter: &RequestMeter) -> Result<String, ApiError> {
         let (envelope, batch) = (self.line.envelope()?, &self.unfinished.batch);
         let mut tags = envelope.tags.clone();
         let merged = batch.tags.iter().try_for_each(|(key, value)| tags.insert(key, value));
         merged.map_err(|complaint| ApiError::invalid("metadata", format!("the batch's `metadata` {complaint}")))?;
-        record.note(|facts| facts.tags = tags);
-        record.tenant().check_budget()?;
+        meter.workload().check_budget()?;
         self.unfinished.progress.lock().lift_bar();
-        self.gateway.reply(envelope, CacheControl::Peek, record).await?.whole().await
+        let incoming = Incoming { envelope, tags, cache_control: CacheControl::Peek };
+        self.batches.pipeline.serve(Ok(incoming), meter).await?.whole().await
     }
 }
 
 /// It says nothing about the line, so it is waited out for as long as the batch has.
-fn will_pass(error: &ApiError) -> bool {
+fn is_transient(error: &ApiError) -> bool {
     use ErrorKind::*;
     matches!(
         error.kind,

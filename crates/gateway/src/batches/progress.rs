@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use aloft_ledger::Batch;
-use aloft_policy::fleet::{BatchBacklog, since};
+use aloft_policy::{BatchBacklog, since};
 use aloft_types::{ApiError, ErrorKind, Usage};
 use aloft_wire::batch::Line;
 use jiff::Timestamp;
 
-use crate::catalog::{Catalog, Target};
+use crate::backend::Backend;
+use crate::catalog::Catalog;
 
 /// Until some lines have been answered.
 const BYTES_PER_TOKEN: f64 = 4.0;
@@ -79,7 +80,7 @@ impl Progress {
 
     pub fn obstacle(&self, catalog: &Catalog) -> Option<String> {
         let unserved = self.targets(catalog).find_map(|(target, ..)| match target {
-            Target::Served(model) if model.coverage().expected == 0 => Some(format!(
+            Backend::Native(model) if model.coverage().expected == 0 => Some(format!(
                 "no worker has `{}`: {}",
                 model.name(),
                 model
@@ -98,9 +99,9 @@ impl Progress {
     }
 
     /// Nothing is rented for lines that would not be let in.
-    pub fn chores(&self, batch: &Batch, catalog: &Catalog) -> Vec<BatchBacklog> {
-        let chore = |(target, share, remainder): (Target, f64, &Remainder)| {
-            let Target::Served(model) = target else { return None };
+    pub fn backlogs(&self, batch: &Batch, catalog: &Catalog) -> Vec<BatchBacklog> {
+        let backlog = |(target, share, remainder): (Backend, f64, &Remainder)| {
+            let Backend::Native(model) = target else { return None };
             let (lines, (input, output)) = (remainder.lines as f64 * share, remainder.tokens_per_line());
             Some(BatchBacklog {
                 model: model.version.slot,
@@ -114,7 +115,7 @@ impl Progress {
                 window: since(batch.created_at, batch.expires_at),
             })
         };
-        self.targets(catalog).filter(|_| !self.is_barred()).filter_map(chore).collect()
+        self.targets(catalog).filter(|_| !self.is_barred()).filter_map(backlog).collect()
     }
 
     fn is_barred(&self) -> bool {
@@ -125,7 +126,7 @@ impl Progress {
     }
 
     /// Each model that has lines left, with its share of them.
-    fn targets(&self, catalog: &Catalog) -> impl Iterator<Item = (Target, f64, &Remainder)> {
+    fn targets(&self, catalog: &Catalog) -> impl Iterator<Item = (Backend, f64, &Remainder)> {
         self.models.iter().filter(|(_, remainder)| remainder.lines > 0).flat_map(|(name, remainder)| {
             let shares = catalog.find(name).unwrap_or_default();
             let whole: usize = shares.iter().map(|(_, weight)| weight).sum();

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_ledger::{Batch, BatchStatus, Error};
-use aloft_policy::fleet::since;
-use aloft_wire::{Endpoint, batch};
+use aloft_policy::since;
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -14,12 +13,12 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::Unfinished;
 use super::conclusion::conclude;
-use super::input::{Entry, Input};
+use super::input::Entry;
 use super::line::Task;
 use super::progress::Progress;
-use crate::{Gateway, RECORD_WAIT};
+use super::state::{Batches, Unfinished};
+use crate::tasks::STOP_WAIT;
 
 /// Lines for a model that does not exist are refused at once, this many at a time.
 const UNKNOWN_MODEL_ROOM: usize = 256;
@@ -27,18 +26,16 @@ const UNKNOWN_MODEL_ROOM: usize = 256;
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// How soon a batch sees that there is room for more of its lines, or that the clock has jumped.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-/// Once validated, an input is read at the highest `max_body` there can be, in case that has been lowered.
-const VALID_LINE_BYTES: usize = 1 << 30;
 
 struct Runner<'a> {
-    gateway: &'a Arc<Gateway>,
+    batches: &'a Arc<Batches>,
     unfinished: &'a Arc<Unfinished>,
-    /// Each line's task and record holds a receiver.
+    /// Each line's task and meter holds a receiver.
     presence: watch::Sender<()>,
 }
 
-pub async fn run(gateway: &Arc<Gateway>, unfinished: &Arc<Unfinished>) {
-    let runner = Runner { gateway, unfinished, presence: watch::Sender::new(()) };
+pub async fn run(batches: &Arc<Batches>, unfinished: &Arc<Unfinished>) {
+    let runner = Runner { batches, unfinished, presence: watch::Sender::new(()) };
     loop {
         runner.settle().await;
         match runner.advance().await {
@@ -52,26 +49,19 @@ pub async fn run(gateway: &Arc<Gateway>, unfinished: &Arc<Unfinished>) {
     }
 }
 
-pub async fn open_input(gateway: &Gateway, batch: &Batch) -> Result<Input, Error> {
-    let limit = gateway.catalog_now().ok().filter(|_| batch.in_progress_at.is_none());
-    let limit = limit.map_or(VALID_LINE_BYTES, |catalog| catalog.registry.server.max_body_bytes as usize);
-    let endpoint = batch::endpoint(&batch.endpoint).unwrap_or(Endpoint::Chat);
-    Ok(Input::new(gateway.ledger.read_file(&batch.input_file).await?, endpoint, limit))
-}
-
 impl Runner<'_> {
     /// Waits until whatever came of the lines that were started is in the ledger.
     async fn settle(&self) {
-        let _ = timeout(RECORD_WAIT, self.presence.closed()).await;
-        while self.gateway.recorder.flush().await.is_err() {
+        let _ = timeout(STOP_WAIT, self.presence.closed()).await;
+        while self.batches.metering.recorder.flush().await.is_err() {
             sleep(RETRY_PAUSE).await;
         }
-        self.gateway.ledger.caught_up().await;
+        self.batches.ledger.caught_up().await;
     }
 
     /// Takes the next stage. True once the batch has ended.
     async fn advance(&self) -> Result<bool, Error> {
-        let (ledger, Batch { workload, id, .. }) = (&self.gateway.ledger, &self.unfinished.batch);
+        let (ledger, Batch { workload, id, .. }) = (&self.batches.ledger, &self.unfinished.batch);
         let Some(batch) = ledger.batch(workload, id).await? else { return Ok(true) };
         let ending = match batch.status {
             _ if batch.ended_at.is_some() => return Ok(true),
@@ -86,12 +76,12 @@ impl Runner<'_> {
             _ => return self.work(&batch).await.map(|()| false),
         };
         let _reading = self.unfinished.reading.lock().await;
-        conclude(self.gateway, &batch, ending).await
+        conclude(self.batches, &batch, ending).await
     }
 
     async fn validate(&self, batch: &Batch) -> Result<(), Error> {
-        let (ledger, _reading) = (&self.gateway.ledger, self.unfinished.reading.lock().await);
-        let survey = open_input(self.gateway, batch).await?.survey(&HashSet::new(), &mut Progress::default()).await?;
+        let (ledger, _reading) = (&self.batches.ledger, self.unfinished.reading.lock().await);
+        let survey = self.batches.open_input(batch).await?.survey(&HashSet::new(), &mut Progress::default()).await?;
         if survey.flaws.is_empty() {
             let model = survey.models.iter().next().filter(|name| survey.models.len() == 1 && !name.is_empty());
             return ledger.describe_batch(&batch.id, survey.total, model.map(String::as_str), None).await;
@@ -119,39 +109,39 @@ impl Runner<'_> {
     }
 
     async fn answer_all(&self, batch: &Batch) -> Result<(), Error> {
-        let (gateway, finished) = (self.gateway, self.gateway.ledger.finished_lines(&batch.id).await?);
+        let (batches, finished) = (self.batches, self.batches.ledger.finished_lines(&batch.id).await?);
         let mut progress = Progress::starting(Timestamp::now());
         {
             let _reading = self.unfinished.reading.lock().await;
-            open_input(gateway, batch).await?.survey(&finished, &mut progress).await?;
+            batches.open_input(batch).await?.survey(&finished, &mut progress).await?;
         }
         let models = progress.remaining();
         *self.unfinished.progress.lock() = progress;
-        gateway.batches.changed.notify_one();
+        batches.changed.notify_one();
         try_join_all(models.iter().map(|(model, lines)| self.feed(batch, model, *lines, &finished))).await.map(drop)
     }
 
     /// Answers the lines for one model, so that a model which is away holds up no other.
     async fn feed(&self, batch: &Batch, model: &str, mut lines: usize, finished: &HashSet<usize>) -> Result<(), Error> {
-        let (gateway, mut running) = (self.gateway, JoinSet::new());
-        let model_exists = gateway.catalog_now().is_ok_and(|catalog| catalog.find(model).is_ok());
-        let turn = gateway.batches.lanes.join(&batch.workload, model, (batch.expires_at, batch.id.clone()));
-        let mut input = open_input(gateway, batch).await?;
+        let (batches, mut running) = (self.batches, JoinSet::new());
+        let model_exists = batches.pipeline.catalog.now().is_ok_and(|catalog| catalog.find(model).is_ok());
+        let turn = batches.lanes.join(&batch.workload, model, (batch.expires_at, batch.id.clone()));
+        let mut input = batches.open_input(batch).await?;
         while lines > 0 {
             while !(turn.is_first() && turn.has_room(if model_exists { self.room(model) } else { UNKNOWN_MODEL_ROOM }))
             {
-                if timeout(LOOK_INTERVAL, turn.stirred.notified()).await.is_err() {
+                if timeout(LOOK_INTERVAL, turn.changed.notified()).await.is_err() {
                     input.rest();
                 }
             }
             let Some(Entry { number, line: Ok(line) }) = input.next(finished).await? else { break };
             if line.model == model {
-                let (gateway, unfinished, presence) =
-                    (Arc::clone(gateway), Arc::clone(self.unfinished), self.presence.subscribe());
+                let (batches, unfinished, presence) =
+                    (Arc::clone(batches), Arc::clone(self.unfinished), self.presence.subscribe());
                 running.spawn(
                     Task {
                         _place: turn.place(line.bytes()),
-                        gateway,
+                        batches,
                         unfinished,
                         presence,
                         number,
@@ -171,7 +161,7 @@ impl Runner<'_> {
 
     /// The lines that keep a model full. None while a reload has taken it away.
     fn room(&self, model: &str) -> usize {
-        let Ok(catalog) = self.gateway.catalog_now() else { return 0 };
+        let Ok(catalog) = self.batches.pipeline.catalog.now() else { return 0 };
         let targets = catalog.find(model).unwrap_or_default();
         targets.iter().map(|(target, _)| target.room_for_lines(&catalog.registry.batches)).min().unwrap_or(0)
     }

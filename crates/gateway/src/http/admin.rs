@@ -5,9 +5,9 @@ use std::time::Duration;
 use aloft_ledger::report;
 use aloft_types::{ApiError, ErrorKind, Workload};
 use aloft_wire::Endpoint;
+use aloft_wire::admin::{Audit, RegistryStatus, Status};
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::Uri;
 use axum::response::Response;
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
@@ -15,11 +15,12 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use super::app::{Answer, App, unstoppable};
+use super::failure::Failure;
+use super::inference;
 use super::layers::RequestId;
-use super::query::Options;
-use super::{Answer, App, Failure, inference, unstoppable};
-use crate::AdminCall;
-use crate::accounts::Caller;
+use super::query::{Id, Options};
+use crate::accounts::{AdminCall, Caller};
 
 /// Where no start is given.
 const HISTORY: Duration = Duration::from_secs(3600);
@@ -42,8 +43,8 @@ pub fn routes() -> Router<App> {
         .route("/admin/workers/{id}", delete(drain))
 }
 
-async fn answer(State(App { gateway, .. }): State<App>, call: AdminCall) -> Answer {
-    Ok(Json(unstoppable(async move { gateway.accounts.administer(call).await }).await?))
+async fn answer(State(app): State<App>, call: AdminCall) -> Answer {
+    Ok(Json(unstoppable(async move { app.accounts.administer(call).await }).await?))
 }
 
 async fn with_body<T: DeserializeOwned>(app: State<App>, body: Body, call: fn(T) -> AdminCall) -> Answer {
@@ -53,36 +54,39 @@ async fn with_body<T: DeserializeOwned>(app: State<App>, body: Body, call: fn(T)
     answer(app, call).await
 }
 
-async fn revoke(app: State<App>, uri: Uri) -> Answer {
-    let call = uri.path().rsplit('/').next().and_then(AdminCall::revoke);
+async fn revoke(app: State<App>, Id(id): Id) -> Answer {
+    let call = AdminCall::revoke(&id);
     answer(app, call.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "a key's id is 12 hexadecimal digits"))?).await
 }
 
-async fn status(app: State<App>) -> Answer {
-    Ok(Json(app.gateway.status()?))
+async fn status(app: State<App>) -> Answer<Status> {
+    Ok(Json(app.admin.status().await?))
 }
 
-async fn reload(app: State<App>) -> Answer {
-    Ok(Json(app.gateway.reload().await?))
+async fn reload(app: State<App>) -> Answer<RegistryStatus> {
+    Ok(Json(app.admin.reload().await?))
 }
 
-async fn audit(app: State<App>) -> Answer {
-    Ok(Json(app.gateway.catalog_now()?.dispatcher.audit()))
+async fn audit(app: State<App>) -> Answer<Audit> {
+    Ok(Json(app.catalog.now()?.workers.control.ask_after_tick(|plane| plane.audit()).await?))
 }
 
-async fn drain(app: State<App>, uri: Uri) -> Answer {
-    let id = uri.path().rsplit('/').next().unwrap_or_default();
-    app.gateway.catalog_now()?.dispatcher.drain(id)?;
-    Ok(Json(json!({ "id": id, "state": "draining" })))
+async fn drain(app: State<App>, Id(id): Id) -> Answer {
+    let answer = json!({ "id": id, "state": "draining" });
+    let control = app.catalog.now()?.workers.control.clone();
+    control.ask(move |plane| plane.drain(&id)).await??;
+    // Once this has answered, the worker gets no new request.
+    control.ask_after_tick(|_| ()).await?;
+    Ok(Json(answer))
 }
 
 async fn cost(app: State<App>, options: Options) -> Answer {
-    Ok(Json(app.gateway.accounts.cost(&query(&options, &["by", "since", "until"])?).await?))
+    Ok(Json(app.accounts.cost(&query(&options, &["by", "since", "until"])?).await?))
 }
 
 async fn history(app: State<App>, options: Options) -> Answer {
     let report::Query { since, until, .. } = query(&options, &["since", "until"])?;
-    Ok(Json(app.gateway.accounts.history(&(since.unwrap_or(until - HISTORY)..until)).await?))
+    Ok(Json(app.accounts.history(&(since.unwrap_or(until - HISTORY)..until)).await?))
 }
 
 fn query(options: &Options, known: &[&str]) -> Result<report::Query, ApiError> {
@@ -99,6 +103,6 @@ async fn playground(
     options: Options,
     request: Request,
 ) -> Result<Response, Failure> {
-    let tenant = app.gateway.accounts.tenant(options.get("workload").unwrap_or(Workload::DEFAULT))?;
-    inference::handle(Endpoint::Chat, app, id, Extension(Caller { tenant, key_id: None }), request).await
+    let workload = app.accounts.workload(options.get("workload").unwrap_or(Workload::DEFAULT))?;
+    inference::handle(Endpoint::Chat, app, id, Extension(Caller { workload, key_id: None }), request).await
 }

@@ -14,9 +14,9 @@ use axum::{Extension, Json, Router};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::app::{Answer, App, unstoppable};
 use super::inference::with_header_tags;
 use super::query::{Id, Options, listed};
-use super::{Answer, App, unstoppable};
 use crate::accounts::Caller;
 use crate::storage::{self, unavailable};
 
@@ -33,27 +33,27 @@ async fn create(
     headers: HeaderMap,
     body: Body,
 ) -> Answer {
-    let (body, gateway) = (app.bodies.read(body).await?, Arc::clone(&app.gateway));
-    caller.tenant.enter()?;
+    let (body, batches) = (app.bodies.read(body).await?, Arc::clone(&app.batches));
+    caller.workload.enter()?;
     let order = Order::parse(&body)?;
     let tags = with_header_tags(order.metadata.clone(), &headers)?;
-    let batch = unstoppable(async move { gateway.create_batch(order, tags, &caller).await }).await?;
+    let batch = unstoppable(async move { batches.create(order, tags, &caller).await }).await?;
     Ok(Json(json(&app, batch)))
 }
 
 async fn list(State(app): State<App>, Extension(caller): Extension<Caller>, options: Options) -> Answer {
     let page = options.page(20, 100)?;
-    let batches = app.gateway.ledger.batches(&caller.tenant.workload.name, &page).await.map_err(unavailable)?;
+    let batches = app.storage.ledger.batches(&caller.workload.settings.name, &page).await.map_err(unavailable)?;
     Ok(Json(listed(batches.into_iter().map(|batch| json(&app, batch)), &page)))
 }
 
 async fn retrieve(State(app): State<App>, Extension(caller): Extension<Caller>, Id(id): Id) -> Answer {
-    Ok(Json(json(&app, app.gateway.batch(&caller.tenant.workload.name, &id).await?)))
+    Ok(Json(json(&app, app.batches.get(&caller.workload.settings.name, &id).await?)))
 }
 
 async fn cancel(State(app): State<App>, Extension(caller): Extension<Caller>, Id(id): Id) -> Answer {
-    let gateway = Arc::clone(&app.gateway);
-    let batch = unstoppable(async move { gateway.cancel_batch(&caller.tenant.workload.name, &id).await }).await?;
+    let batches = Arc::clone(&app.batches);
+    let batch = unstoppable(async move { batches.cancel(&caller.workload.settings.name, &id).await }).await?;
     Ok(Json(json(&app, batch)))
 }
 
@@ -65,7 +65,7 @@ fn json(app: &App, batch: Batch) -> Value {
         batch.errors.as_deref().filter(|_| batch.ended_at.is_some()).and_then(|flaws| storage::parse(flaws).ok());
     json!({
         "id": batch.id, "object": "batch", "endpoint": batch.endpoint, "model": batch.model, "status": batch.status.name(),
-        "waiting_for": app.gateway.batch_obstacle(&batch.id),
+        "waiting_for": app.batches.obstacle(&batch.id),
         "errors": flaws.map(|flaws| json!({ "object": "list", "data": flaws })),
         "input_file_id": batch.input_file, "output_file_id": batch.output_file, "error_file_id": batch.error_file,
         "completion_window": batch.completion_window,

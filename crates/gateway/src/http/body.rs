@@ -8,7 +8,7 @@ use axum::extract::Request;
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
 
-use super::Failure;
+use super::failure::Failure;
 
 const READ_LIMIT: Duration = Duration::from_secs(60);
 /// The bodies being read at one time may add up to this many of the largest.

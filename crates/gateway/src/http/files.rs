@@ -11,8 +11,10 @@ use axum::{Extension, Json, Router};
 use futures_util::stream;
 use serde_json::{Value, json};
 
+use super::app::{Answer, App};
+use super::failure::Failure;
 use super::query::{Id, Options, listed};
-use super::{Answer, App, Failure, upload};
+use super::upload;
 use crate::accounts::Caller;
 use crate::storage::unavailable;
 
@@ -26,12 +28,12 @@ pub fn routes() -> Router<App> {
 }
 
 async fn create(State(app): State<App>, Extension(caller): Extension<Caller>, request: Request) -> Answer {
-    Ok(Json(json(upload::receive(&app.gateway, &caller.tenant.workload.name, request).await?)))
+    Ok(Json(json(upload::receive(&app.storage, &caller.workload.settings.name, request).await?)))
 }
 
 async fn list(State(app): State<App>, Extension(caller): Extension<Caller>, options: Options) -> Answer {
     let page = options.page(MAX_LISTED, MAX_LISTED)?;
-    let files = app.gateway.ledger.files(&caller.tenant.workload.name, options.get("purpose"), &page).await;
+    let files = app.storage.ledger.files(&caller.workload.settings.name, options.get("purpose"), &page).await;
     Ok(Json(listed(files.map_err(unavailable)?.into_iter().map(json), &page)))
 }
 
@@ -46,7 +48,7 @@ async fn content(
     Id(id): Id,
 ) -> Result<Response, Failure> {
     let file = find(&app, &caller, &id).await?;
-    let reader = app.gateway.ledger.read_file(&file.id).await.map_err(unavailable)?;
+    let reader = app.storage.ledger.read_file(&file.id).await.map_err(unavailable)?;
     let parts =
         stream::try_unfold(reader, async |mut reader| reader.next().await.map(|part| part.map(|part| (part, reader))));
     let headers = [
@@ -58,13 +60,13 @@ async fn content(
 }
 
 async fn delete(State(app): State<App>, Extension(caller): Extension<Caller>, Id(id): Id) -> Answer {
-    app.gateway.ledger.delete_file(&find(&app, &caller, &id).await?.id).await.map_err(unavailable)?;
-    app.gateway.sweep_now.notify_one();
+    app.storage.ledger.delete_file(&find(&app, &caller, &id).await?.id).await.map_err(unavailable)?;
+    app.storage.sweep_soon();
     Ok(Json(json!({ "id": id, "object": "file", "deleted": true })))
 }
 
 async fn find(app: &App, caller: &Caller, id: &str) -> Result<File, ApiError> {
-    let file = app.gateway.ledger.file(&caller.tenant.workload.name, id).await.map_err(unavailable)?;
+    let file = app.storage.ledger.file(&caller.workload.settings.name, id).await.map_err(unavailable)?;
     file.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "this workload has no such file, or it has expired"))
 }
 

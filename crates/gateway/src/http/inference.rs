@@ -14,13 +14,13 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
+use super::app::{Answer, App};
+use super::failure::Failure;
 use super::layers::RequestId;
-use super::{Answer, App, Failure};
-use crate::accounts::Caller;
-use crate::backlog::{Backlog, Unread};
+use crate::accounts::{Caller, SendBufferBudget, UnsentBytes};
 use crate::cache::CacheControl;
-use crate::record::Record;
-use crate::reply::Reply;
+use crate::metering::RequestMeter;
+use crate::pipeline::{Incoming, Reply};
 
 const TAGS_HEADER: &str = "x-aloft-tags";
 
@@ -31,39 +31,31 @@ pub async fn handle(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, Failure> {
-    let trace = app.gateway.traces.as_ref().map(|traces| traces.begin(request.uri().path(), request.headers()));
-    let record = app.gateway.open_record(id, caller, None, trace);
-    Ok(respond(endpoint, &app, request, &record).await.inspect_err(|error| record.note_failure(error))?)
+    let trace = app.traces.as_ref().map(|traces| traces.begin(request.uri().path(), request.headers()));
+    let meter = app.metering.open(id, caller, None, trace);
+    Ok(respond(endpoint, &app, request, &meter).await.inspect_err(|error| meter.note_failure(error))?)
 }
 
-async fn respond(endpoint: Endpoint, app: &App, request: Request, record: &Record) -> Result<Response, ApiError> {
+async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &RequestMeter) -> Result<Response, ApiError> {
     let (Parts { headers, .. }, body) = request.into_parts();
-    let catalog = app.gateway.catalog().await?;
-    let parsed = app.bodies.read(body).await.and_then(|body| {
+    // A request that waits for the models to load should not hold its body meanwhile.
+    app.catalog.get().await?;
+    let incoming = app.bodies.read(body).await.and_then(|body| {
         let envelope = Envelope::parse(endpoint, &body)?;
-        Ok((with_header_tags(envelope.tags.clone(), &headers)?, envelope))
+        let tags = with_header_tags(envelope.tags.clone(), &headers)?;
+        Ok(Incoming { envelope, tags, cache_control: cache_control(&headers) })
     });
-    let model = parsed.as_ref().ok().and_then(|(_, envelope)| catalog.pick(&envelope.model).ok());
-    record.note(|facts| facts.model = model.map(|model| model.name().into()));
-    drop(catalog);
-    // Bad requests count against the limits too, and the tags of those past a limit are not stored.
-    app.gateway.check_ledger()?;
-    record.tenant().enter()?;
-    let (tags, envelope) = parsed?;
-    record.note(|facts| facts.tags = tags);
-
-    let is_stream = envelope.stream;
-    let reply = app.gateway.reply(envelope, cache_control(&headers), record).await?;
+    let is_stream = incoming.as_ref().is_ok_and(|incoming| incoming.envelope.stream);
+    let reply = app.pipeline.serve(incoming, meter).await?;
     let headers = [("x-aloft-cache", reply.cache.name().to_owned()), ("x-aloft-worker", reply.worker.to_string())];
     if is_stream {
         return Ok((headers, streamed(reply)).into_response());
     }
-    let body = counted(reply.whole().await?, &record.tenant().backlog);
-    record.commit().await?;
+    let body = counted(reply.whole().await?, &meter.workload().send_buffer);
+    meter.commit().await?;
     Ok((headers, body).into_response())
 }
 
-/// It costs nothing, and counts only against the limit on requests.
 pub async fn count_tokens(
     endpoint: Endpoint,
     State(app): State<App>,
@@ -71,23 +63,23 @@ pub async fn count_tokens(
     body: Body,
 ) -> Answer {
     let body = app.bodies.read(body).await?;
-    caller.tenant.enter()?;
-    let tokens = app.gateway.count_tokens(Envelope::parse_input(endpoint, &body)?, &caller.tenant).await?;
+    caller.workload.enter()?;
+    let tokens = app.pipeline.count_tokens(Envelope::parse_input(endpoint, &body)?, &caller.workload).await?;
     Ok(Json(match endpoint {
         Endpoint::Responses => json!({ "object": "response.input_tokens", "input_tokens": tokens }),
         _ => json!({ "input_tokens": tokens }),
     }))
 }
 
-pub fn counted(json: String, backlog: &Backlog) -> Response {
-    let body = Bytes::from_owner(CountedBody { _unread: backlog.hold(json.len()), json });
+pub fn counted(json: String, send_buffer: &SendBufferBudget) -> Response {
+    let body = Bytes::from_owner(CountedBody { _unsent: send_buffer.hold(json.len()), json });
     ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-/// Counts against its workload's backlog until the socket has taken it.
+/// Counts against its workload's send buffer until the socket has taken it.
 struct CountedBody {
     json: String,
-    _unread: Unread,
+    _unsent: UnsentBytes,
 }
 
 impl AsRef<[u8]> for CountedBody {

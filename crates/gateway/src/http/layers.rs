@@ -13,7 +13,10 @@ use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::{App, Failure, body};
+use super::app::App;
+use super::body;
+use super::failure::Failure;
+use crate::ids::new_id;
 
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 
@@ -22,7 +25,7 @@ pub struct RequestId(pub String);
 
 /// Also puts any error on Anthropic's routes into its shape.
 pub async fn request_id(mut request: Request, next: Next) -> Response {
-    let id = crate::new_id();
+    let id = new_id();
     request.extensions_mut().insert(RequestId(id.clone()));
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
     let mut response = next.run(request).await;
@@ -47,7 +50,7 @@ pub fn cors(origins: &Arc<[String]>) -> Option<CorsLayer> {
 
 /// Finds the request's workload, and tells it what is left of its limits.
 pub async fn identify(State(app): State<App>, mut request: Request, next: Next) -> Result<Response, Failure> {
-    let accounts = &app.gateway.accounts;
+    let accounts = &app.accounts;
     let is_open = accounts.require_keys() || app.allow_unauthenticated;
     let place = if is_open { Ok(()) } else { check_local(request.headers(), &app.cors_origins) };
     let caller = match place.and_then(|()| accounts.identify(secret(request.headers()))) {
@@ -56,7 +59,7 @@ pub async fn identify(State(app): State<App>, mut request: Request, next: Next) 
     };
     request.extensions_mut().insert(caller.clone());
     let response = next.run(request).await;
-    let allowances = ["requests", "tokens"].into_iter().zip(caller.tenant.allowances());
+    let allowances = ["requests", "tokens"].into_iter().zip(caller.workload.allowances());
     let headers = allowances
         .flat_map(|(unit, allowance)| allowance.map(|allowance| rate_limit_headers(unit, allowance)))
         .flatten();
@@ -64,7 +67,7 @@ pub async fn identify(State(app): State<App>, mut request: Request, next: Next) 
 }
 
 pub async fn admin_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
-    if !shows(request.headers(), app.gateway.admin_key) {
+    if !shows(request.headers(), app.admin_key) {
         let message =
             "this needs the admin key, which is the gateway's ALOFT_ADMIN_KEY, or else in admin.key in its data_dir";
         return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
@@ -74,9 +77,9 @@ pub async fn admin_only(State(app): State<App>, request: Request, next: Next) ->
 
 /// The metrics name workloads and what they spend, so they are open only to those whom the API is open to with no key.
 pub async fn monitors_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
-    let (gateway, headers) = (&app.gateway, request.headers());
-    let is_open = !gateway.accounts.require_keys() && (app.allow_unauthenticated || check_local(headers, &[]).is_ok());
-    if !(is_open || shows(headers, gateway.admin_key) || gateway.metrics_key.is_some_and(|key| shows(headers, key))) {
+    let headers = request.headers();
+    let is_open = !app.accounts.require_keys() && (app.allow_unauthenticated || check_local(headers, &[]).is_ok());
+    if !(is_open || shows(headers, app.admin_key) || app.metrics_key.is_some_and(|key| shows(headers, key))) {
         let message = "this needs the admin key, or the gateway's ALOFT_METRICS_KEY, as `Authorization: Bearer KEY`";
         return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
     }

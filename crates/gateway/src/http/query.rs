@@ -9,7 +9,7 @@ use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use serde_json::Value;
 
-use super::Failure;
+use super::failure::Failure;
 
 /// The one variable part of a path.
 pub struct Id(pub String);

@@ -8,9 +8,10 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
+use super::app::{Answer, App};
+use super::failure::Failure;
 use super::inference::counted;
 use super::query::{Id, Options, listed};
-use super::{Answer, App, Failure};
 use crate::accounts::Caller;
 use crate::storage;
 
@@ -19,7 +20,7 @@ pub fn routes() -> Router<App> {
         .route("/v1/responses/{id}", get(retrieve).delete(delete))
         .route("/v1/responses/{id}/input_items", get(input_items))
         // Or it would be taken for an id.
-        .route("/v1/responses/compact", post(super::unknown_url))
+        .route("/v1/responses/compact", post(super::unknown::unknown_url))
 }
 
 async fn retrieve(
@@ -33,7 +34,7 @@ async fn retrieve(
             .at("stream")
             .into());
     }
-    Ok(counted(find(&app, &caller, &id).await?.response, &caller.tenant.backlog))
+    Ok(counted(find(&app, &caller, &id).await?.response, &caller.workload.send_buffer))
 }
 
 async fn input_items(
@@ -56,13 +57,13 @@ async fn input_items(
 }
 
 async fn delete(State(app): State<App>, Extension(caller): Extension<Caller>, Id(id): Id) -> Answer {
-    app.gateway.delete_response(&caller.tenant.workload.name, &id).await?.then_some(()).ok_or_else(not_found)?;
+    app.storage.delete_response(&caller.workload.settings.name, &id).await?.then_some(()).ok_or_else(not_found)?;
     Ok(Json(json!({ "id": id, "object": "response", "deleted": true })))
 }
 
 async fn find(app: &App, caller: &Caller, id: &str) -> Result<StoredResponse, ApiError> {
-    caller.tenant.backlog.check()?;
-    app.gateway.response(&caller.tenant.workload.name, id).await?.ok_or_else(not_found)
+    caller.workload.send_buffer.check()?;
+    app.storage.response(&caller.workload.settings.name, id).await?.ok_or_else(not_found)
 }
 
 fn not_found() -> ApiError {

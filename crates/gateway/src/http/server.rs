@@ -15,9 +15,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
 use tower::Service;
 
-use super::standby;
+use super::app::Parts;
 use super::tls::{Accepted, Tls};
-use crate::Gateway;
+use super::{routes, standby};
+use crate::tasks::STOP_WAIT;
 
 /// For a request's headers, and so for an idle connection. Longer than the 60 s of most load
 /// balancers, so that they are the side that closes.
@@ -36,7 +37,7 @@ pub struct Server {
     settings: aloft_registry::Server,
     tls: Option<Tls>,
     standby: Router,
-    active: OnceLock<(Router, Arc<Gateway>)>,
+    active: OnceLock<(Router, Arc<Parts>)>,
 }
 
 impl Server {
@@ -45,8 +46,8 @@ impl Server {
         Ok(Self { settings: settings.clone(), tls, standby: standby::router(), active: OnceLock::new() }.into())
     }
 
-    pub fn activate(&self, gateway: &Arc<Gateway>) {
-        self.active.get_or_init(|| (super::router(Arc::clone(gateway), &self.settings), Arc::clone(gateway)));
+    pub(crate) fn activate(&self, parts: &Arc<Parts>) {
+        self.active.get_or_init(|| (routes::router(Arc::clone(parts), &self.settings), Arc::clone(parts)));
     }
 
     /// Serves until `shutdown` completes, and then lets the replies under way finish.
@@ -56,7 +57,7 @@ impl Server {
         let accepting = async {
             loop {
                 let (stream, place) = accept(&listener, &places).await;
-                tokio::spawn(Arc::clone(&self).attend(stream, place, draining.subscribe()));
+                tokio::spawn(Arc::clone(&self).secure(stream, place, draining.subscribe()));
             }
         };
         let renewals = OptionFuture::from(self.tls.as_ref().map(Tls::follow));
@@ -66,12 +67,14 @@ impl Server {
         let mut drained = pin!(draining.closed());
         if timeout(DRAIN_LIMIT, &mut drained).await.is_err() {
             tracing::warn!("ending the replies that did not finish within {DRAIN_LIMIT:?}");
-            OptionFuture::from(self.active.get().map(|(_, gateway)| gateway.stop_requests())).await;
+            if let Some((_, parts)) = self.active.get() {
+                let _ = timeout(STOP_WAIT, parts.metering.requests.stop()).await;
+            }
             let _ = timeout(LAST_WORD_LIMIT, drained).await;
         }
     }
 
-    async fn attend(
+    async fn secure(
         self: Arc<Self>,
         stream: TcpStream,
         _place: Option<OwnedSemaphorePermit>,
@@ -82,13 +85,13 @@ impl Server {
             None => Some(Accepted::Plain(stream)),
         };
         match accepted {
-            Some(Accepted::Plain(stream)) => self.converse(stream, draining).await,
-            Some(Accepted::Secure(stream)) => self.converse(stream, draining).await,
+            Some(Accepted::Plain(stream)) => self.serve_connection(stream, draining).await,
+            Some(Accepted::Secure(stream)) => self.serve_connection(stream, draining).await,
             None => {}
         }
     }
 
-    async fn converse(
+    async fn serve_connection(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         mut draining: watch::Receiver<()>,

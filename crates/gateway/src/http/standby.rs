@@ -7,14 +7,14 @@ use axum::{Json, Router};
 use serde_json::json;
 
 use super::{body, layers, status};
-use crate::Gateway;
+use crate::admin::scrape_standby;
 
 pub fn router() -> Router {
     let refusal =
         || ApiError::retryable(ErrorKind::Standby, "this gateway is a standby; the active one's /ready answers 200");
     Router::new()
         .route("/health", get(async || Json(json!({ "status": "ok", "role": "standby" }))))
-        .route("/metrics", get(async || status::exposition(Gateway::scrape_standby())))
+        .route("/metrics", get(async || status::exposition(scrape_standby())))
         .fallback(move |request| body::refuse(request, refusal()))
         .layer(from_fn(layers::request_id))
 }

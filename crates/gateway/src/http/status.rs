@@ -11,21 +11,22 @@ use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use super::{App, Failure};
-use crate::Catalog;
+use super::app::App;
+use super::failure::Failure;
+use crate::catalog::{Catalog, still_loading};
 
 const ANTHROPIC_HEADER: &str = "anthropic-version";
 
 /// A gateway that has lost sight of the database reads its rivals' `term` here.
 pub async fn health(State(app): State<App>) -> Json<Value> {
-    Json(match app.gateway.leadership.term() {
+    Json(match app.admin.leadership.term() {
         Some(term) => json!({ "status": "ok", "role": "active", "term": term }),
         None => json!({ "status": "ok" }),
     })
 }
 
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
-    exposition(app.gateway.scrape())
+    exposition(app.admin.scrape().await)
 }
 
 pub fn exposition(text: String) -> impl IntoResponse {
@@ -42,11 +43,11 @@ pub async fn ready(
     State(app): State<App>,
     Query(query): Query<HashMap<String, String>>,
 ) -> Result<Json<Value>, Failure> {
-    app.gateway.check_ledger()?;
-    let catalog = app.gateway.catalog_now()?;
+    app.metering.check_ledger()?;
+    let catalog = app.catalog.now()?;
     match query.get("model") {
-        Some(name) => catalog.find(name)?.iter().try_for_each(|(target, _)| target.check_ready())?,
-        None if catalog.dispatcher.is_starting() => return Err(crate::still_loading().into()),
+        Some(name) => catalog.find(name)?.iter().try_for_each(|(backend, _)| backend.check_ready())?,
+        None if catalog.workers.control.ask(|plane| plane.is_starting()).await? => return Err(still_loading().into()),
         None => {}
     }
     Ok(Json(json!({ "status": "ready" })))
@@ -54,7 +55,7 @@ pub async fn ready(
 
 /// Anthropic's SDKs ask at the same address, and are known by a header.
 pub async fn models(State(app): State<App>, headers: HeaderMap) -> Result<Json<Value>, Failure> {
-    let catalog = app.gateway.catalog().await?;
+    let catalog = app.catalog.get().await?;
     let entries = catalog.names().filter_map(|name| entry(&catalog, name, &headers).ok());
     Ok(Json(if headers.contains_key(ANTHROPIC_HEADER) {
         openai::page(entries.collect(), false)
@@ -69,7 +70,7 @@ pub async fn model(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
-    let catalog = app.gateway.catalog().await?;
+    let catalog = app.catalog.get().await?;
     Ok(Json(entry(&catalog, &name, &headers)?))
 }
 

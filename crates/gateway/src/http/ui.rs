@@ -5,7 +5,7 @@ use axum::http::header;
 use axum::response::Redirect;
 use axum::routing::get;
 
-use super::App;
+use super::app::App;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Nothing from elsewhere, nothing inline, and no frame around it.

@@ -16,8 +16,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::body;
-use crate::Gateway;
-use crate::storage::unavailable;
+use crate::ids::new_file_id;
+use crate::storage::{Storage, unavailable};
 
 /// OpenAI's limit for a batch's input.
 const MAX_FILE_BYTES: u64 = 200 << 20;
@@ -33,16 +33,16 @@ const CHECK_BYTES: u64 = 1 << 20;
 const PURPOSES: [&str; 6] = ["batch", "assistants", "fine-tune", "vision", "user_data", "evals"];
 
 struct Form<'a> {
-    gateway: &'a Gateway,
+    storage: &'a Storage,
     workload: &'a str,
     parts: Multipart<'a>,
     gathered: Arc<AtomicUsize>,
 }
 
-pub async fn receive(gateway: &Gateway, workload: &str, request: Request) -> Result<File, ApiError> {
+pub async fn receive(storage: &Storage, workload: &str, request: Request) -> Result<File, ApiError> {
     let (head, body) = request.into_parts();
     let mut chunks = body.into_data_stream();
-    let outcome = store(gateway, workload, &head.headers, &mut chunks).await;
+    let outcome = store(storage, workload, &head.headers, &mut chunks).await;
     if outcome.is_err() {
         body::discard(chunks).await;
     }
@@ -50,7 +50,7 @@ pub async fn receive(gateway: &Gateway, workload: &str, request: Request) -> Res
 }
 
 async fn store(
-    gateway: &Gateway,
+    storage: &Storage,
     workload: &str,
     headers: &HeaderMap,
     chunks: &mut BodyDataStream,
@@ -59,20 +59,20 @@ async fn store(
     let busy = |_| {
         ApiError::retryable(ErrorKind::QueueFull, format!("{MAX_UPLOADS} files are being uploaded; try again shortly"))
     };
-    let (_place, mut form) = (UPLOADS.try_acquire().map_err(busy)?, Form::open(gateway, workload, headers, chunks)?);
-    let mut writer = gateway.ledger.begin_file(workload, crate::new_file_id()).await.map_err(unavailable)?;
+    let (_place, mut form) = (UPLOADS.try_acquire().map_err(busy)?, Form::open(storage, workload, headers, chunks)?);
+    let mut writer = storage.ledger.begin_file(workload, new_file_id()).await.map_err(unavailable)?;
     let late = |_| Err(ApiError::new(ErrorKind::BodyTimeout, format!("the file did not arrive within {TIME_LIMIT:?}")));
     let outcome = timeout(TIME_LIMIT, form.read(&mut writer)).await.unwrap_or_else(late);
     if outcome.is_err() {
-        let _ = gateway.ledger.delete_file(writer.id()).await;
-        gateway.sweep_now.notify_one();
+        let _ = storage.ledger.delete_file(writer.id()).await;
+        storage.sweep_soon();
     }
     outcome
 }
 
 impl<'a> Form<'a> {
     fn open(
-        gateway: &'a Gateway,
+        storage: &'a Storage,
         workload: &'a str,
         headers: &HeaderMap,
         chunks: &'a mut BodyDataStream,
@@ -90,11 +90,11 @@ impl<'a> Form<'a> {
         });
         let limits = SizeLimit::new().per_field(MAX_FIELD_BYTES).for_field("file", u64::MAX);
         let parts = Multipart::with_constraints(chunks, boundary, Constraints::new().size_limit(limits));
-        Ok(Self { gateway, workload, parts, gathered })
+        Ok(Self { storage, workload, parts, gathered })
     }
 
     async fn read(&mut self, writer: &mut FileWriter) -> Result<File, ApiError> {
-        let retention = self.gateway.catalog().await?.registry.batches.retention;
+        let retention = self.storage.file_retention().await?;
         let (mut name, mut purpose, mut keep) = (None, String::new(), retention);
         while let Some(field) = patiently(self.parts.next_field()).await? {
             match field.name().unwrap_or_default() {
@@ -110,8 +110,8 @@ impl<'a> Form<'a> {
             return Err(ApiError::invalid("purpose", format!("`purpose` must be one of: {}", PURPOSES.join(", "))));
         }
         let file = writer.finish(name, purpose, keep).await.map_err(unavailable)?;
-        self.gateway.check_file_room(self.workload).await?;
-        self.gateway.ledger.publish_file(&file).await.map_err(unavailable).map(|()| file)
+        self.storage.check_file_room(self.workload).await?;
+        self.storage.ledger.publish_file(&file).await.map_err(unavailable).map(|()| file)
     }
 
     /// Returns its name.
@@ -125,7 +125,7 @@ impl<'a> Form<'a> {
                 let message = format!("the file is larger than the limit of {} MiB; split it", MAX_FILE_BYTES >> 20);
                 return Err(ApiError::new(ErrorKind::BodyTooLarge, message).at("file"));
             } else if after / CHECK_BYTES > before / CHECK_BYTES {
-                self.gateway.check_file_room(self.workload).await?;
+                self.storage.check_file_room(self.workload).await?;
             }
             writer.write(&chunk).await.map_err(unavailable)?;
         }

@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use aloft_fleet::JoinRequest;
 use aloft_link::{FILES_PATH, HEARTBEAT, Introduction, LINK_PATH, Socket, accept_key};
 use aloft_types::protocol::{Command, Welcome};
 use aloft_types::{ApiError, ErrorKind};
@@ -18,9 +19,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc::unbounded_channel;
 
+use super::app::App;
+use super::failure::Failure;
 use super::layers::secret;
-use super::{App, Failure};
-use crate::dispatch::{Applicant, Dispatcher};
+use crate::workers::{Session, Workers};
 
 /// The most of a file that one request gets.
 const PIECE_BYTES: u64 = 8 << 20;
@@ -34,20 +36,23 @@ async fn join(State(app): State<App>, mut request: Request) -> Result<Response, 
     let headers = request.headers();
     let (introduction, token) =
         (Introduction::read(headers).map_err(invalid)?, secret(headers).unwrap_or_default().to_owned());
-    let dispatcher = Arc::clone(&app.gateway.catalog_now()?.dispatcher);
-    let manual = || {
-        let (id, pool) = app.gateway.accounts.join_token(&token)?;
-        dispatcher.manual_applicant(&id, &pool, &introduction)
-    };
-    let applicant = dispatcher.rented_applicant(&token).or_else(manual).ok_or_else(bad_token)?;
-    let welcome = dispatcher.welcome(&applicant, &introduction)?;
-    let key = accept_key(headers)
-        .ok_or_else(|| invalid("this is not a WebSocket upgrade; a proxy in between must pass those on".into()))?;
+    let workers = Arc::clone(&app.catalog.now()?.workers);
+    let (launch_token, pool_token) = (token.clone(), app.accounts.join_token(&token));
+    let admission = workers.control.ask(move |plane| {
+        let Introduction { pool: named_pool, instance, process } = &introduction;
+        let manual = || pool_token.and_then(|(key, pool)| plane.manual_join_request(&key, &pool, process, instance));
+        let joining = plane.rented_join_request(&launch_token).or_else(manual).ok_or_else(bad_token)?;
+        plane.welcome(&joining, named_pool).map(|welcome| (joining, welcome))
+    });
+    let key = accept_key(headers);
+    let (joining, welcome) = admission.await??;
+    let key =
+        key.ok_or_else(|| invalid("this is not a WebSocket upgrade; a proxy in between must pass those on".into()))?;
 
-    let link = converse(hyper::upgrade::on(&mut request), dispatcher, applicant, welcome);
-    let is_revocable = app.gateway.accounts.join_token(&token).is_some();
+    let link = run_link(hyper::upgrade::on(&mut request), workers, joining, welcome);
+    let is_revocable = app.accounts.join_token(&token).is_some();
     let revocation = async move {
-        while app.gateway.accounts.join_token(&token).is_some() {
+        while app.accounts.join_token(&token).is_some() {
             tokio::time::sleep(HEARTBEAT).await;
         }
     };
@@ -60,22 +65,18 @@ async fn join(State(app): State<App>, mut request: Request) -> Result<Response, 
 }
 
 /// A worker that fails the handshake has changed nothing, and dials again.
-async fn converse(
-    upgrade: OnUpgrade,
-    dispatcher: Arc<Dispatcher>,
-    applicant: Applicant,
-    welcome: Welcome,
-) -> Option<()> {
+async fn run_link(upgrade: OnUpgrade, workers: Arc<Workers>, joining: JoinRequest, welcome: Welcome) -> Option<()> {
     let mut socket = Socket::accepted(TokioIo::new(upgrade.await.ok()?)).await;
     socket.send(&welcome).await.ok()?;
     let (commands, outgoing) = unbounded_channel();
-    let session = dispatcher.join(applicant, socket.receive().await.ok()?, move |command| match command {
+    let send = move |command| match command {
         // Each would carry its own copy of the prompt, and together they could outgrow a message.
         Command::Start(sequences) => {
             sequences.into_iter().for_each(|sequence| _ = commands.send(Command::Start(vec![sequence])))
         }
         command => _ = commands.send(command),
-    })?;
+    };
+    let session = Session::open(&workers, joining, socket.receive().await.ok()?, send).await?;
     let deliver = |message| {
         session.deliver(message);
         true
@@ -90,13 +91,15 @@ async fn piece(
     headers: HeaderMap,
     place: Result<Path<(String, u64)>, PathRejection>,
 ) -> Result<Vec<u8>, Failure> {
-    let (catalog, token) = (app.gateway.catalog_now()?, secret(&headers).unwrap_or_default());
-    if catalog.dispatcher.rented_applicant(token).is_none() && app.gateway.accounts.join_token(token).is_none() {
+    let control = app.catalog.now()?.workers.control.clone();
+    let token = secret(&headers).unwrap_or_default().to_owned();
+    let is_pool_token = app.accounts.join_token(&token).is_some();
+    if !is_pool_token && control.ask(move |plane| plane.rented_join_request(&token)).await?.is_none() {
         return Err(bad_token().into());
     }
     let Path((digest, offset)) =
         place.map_err(|rejection| ApiError::new(ErrorKind::InvalidValue, rejection.body_text()))?;
-    let path = catalog.dispatcher.path_of(&digest);
+    let path = control.ask(move |plane| plane.path_of(&digest)).await?;
     let path = path.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "no model has a file with this digest"))?;
     let read =
         tokio::task::spawn_blocking(move || read_piece(path, offset)).await.unwrap_or_else(|error| Err(error.into()));

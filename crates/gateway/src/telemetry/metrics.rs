@@ -1,18 +1,15 @@
 //! Counters and histograms. Every label's value comes from the registry or from us, so clients cannot add series.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::{Labels, Machine, PER_TOKEN, RequestRow};
+use aloft_ledger::{Labels, Machine, PER_TOKEN, Recorder, RequestRow};
 use aloft_types::{Activity, Limit, Named, NanoUsd};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
-use prometheus::{CounterVec, HistogramOpts, HistogramVec, Opts, Registry};
+use prometheus::{Counter, CounterVec, Histogram, HistogramOpts, HistogramVec, Opts, Registry};
 use tokio::time::{Instant, sleep};
-
-use crate::Gateway;
 
 const REQUEST_SECONDS: &[f64] =
     &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0, 120.0, 300.0];
@@ -43,8 +40,17 @@ pub struct Metrics {
     credit: Mutex<HashMap<(String, String), f64>>,
 }
 
+/// One pool's series, looked up once so that a step takes no lock to count itself.
+pub struct LinkMetrics {
+    batch: Histogram,
+    prefill: Counter,
+    decode: Counter,
+    limited: Vec<Counter>,
+    preemptions: Counter,
+}
+
 /// Names and labels are constants, so a failure here is a bug.
-pub(super) fn register<C: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<C>) -> C {
+pub fn register<C: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<C>) -> C {
     metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric)).expect("the metric is valid")
 }
 
@@ -74,19 +80,19 @@ impl Metrics {
                 "Requests, by what the response cache did.",
             ),
             duration: time("aloft_request_duration_seconds", "From arrival to the end of an answer."),
-            first_token: time("aloft_first_token_seconds", "From arrival to the first token."),
+            first_token: time("aloft_first_token_seconds", "TTFT: from arrival to the first token."),
             queue: time("aloft_queue_seconds", "From admission to the first step."),
             per_token: histogram(
                 "aloft_per_token_seconds",
                 "model",
                 TOKEN_SECONDS,
-                "Each answer's mean time between tokens.",
+                "TPOT: each answer's mean time between tokens.",
             ),
             batch: histogram("aloft_batch_sequences", "pool", BATCH_SIZES, "Sequences in each step."),
             busy: counter(
                 "aloft_busy_seconds_total",
                 &["pool", "work"],
-                "Workers' time on reading prompts and writing answers.",
+                "Workers' time on prefill (`reading`) and decode (`writing`).",
             ),
             limited: counter(
                 "aloft_limited_seconds_total",
@@ -96,7 +102,7 @@ impl Metrics {
             preemptions: counter(
                 "aloft_preemptions_total",
                 &["pool"],
-                "Sequences that gave up their seat or their pages.",
+                "Sequences that gave up their place in the batch or their KV cache.",
             ),
             decisions: counter("aloft_decisions_total", &["action"], "The fleet's decisions."),
             billed: counter(
@@ -115,7 +121,7 @@ impl Metrics {
         }
     }
 
-    pub(super) fn gather(&self) -> Vec<MetricFamily> {
+    pub fn gather(&self) -> Vec<MetricFamily> {
         self.registry.gather()
     }
 
@@ -150,20 +156,27 @@ impl Metrics {
         }
     }
 
-    /// A report with no sequence's time in it is not a step.
-    pub fn count_step(&self, pool: &str, sequences: usize) {
-        if sequences > 0 {
-            self.batch.with_label_values(&[pool]).observe(sequences as f64);
+    pub fn for_link(&self, pool: &str) -> LinkMetrics {
+        LinkMetrics {
+            batch: self.batch.with_label_values(&[pool]),
+            prefill: self.busy.with_label_values(&[pool, "reading"]),
+            decode: self.busy.with_label_values(&[pool, "writing"]),
+            limited: Limit::ALL.iter().map(|limit| self.limited.with_label_values(&[pool, limit.name()])).collect(),
+            preemptions: self.preemptions.with_label_values(&[pool]),
         }
     }
 
-    pub fn count_activity(&self, pool: &str, activity: &Activity) {
-        self.busy.with_label_values(&[pool, "reading"]).inc_by(activity.prefill.as_secs_f64());
-        self.busy.with_label_values(&[pool, "writing"]).inc_by(activity.decode.as_secs_f64());
-        for (limit, time) in Limit::ALL.iter().zip(activity.limited) {
-            self.limited.with_label_values(&[pool, limit.name()]).inc_by(time.as_secs_f64());
+    /// Advances the counters of money, for ever.
+    pub async fn count_costs(&self, recorder: &Recorder) {
+        let mut counted_until = Instant::now();
+        loop {
+            sleep(BILLING_INTERVAL).await;
+            let time = counted_until.elapsed();
+            counted_until += time;
+            for machine in recorder.running() {
+                self.count_time(machine, time);
+            }
         }
-        self.preemptions.with_label_values(&[pool]).inc_by(activity.preemptions as f64);
     }
 
     pub fn count_decision(&self, action: &str) {
@@ -193,15 +206,17 @@ impl Metrics {
     }
 }
 
-impl Gateway {
-    /// Advances the counters of money, for ever.
-    pub(crate) async fn count_costs(self: Arc<Self>) {
-        let mut counted_until = Instant::now();
-        loop {
-            sleep(BILLING_INTERVAL).await;
-            let time = counted_until.elapsed();
-            counted_until += time;
-            self.recorder.running().into_iter().for_each(|machine| self.metrics.count_time(machine, time));
+impl LinkMetrics {
+    pub fn count_step(&self, sequences: usize) {
+        self.batch.observe(sequences as f64);
+    }
+
+    pub fn count_activity(&self, activity: &Activity) {
+        self.prefill.inc_by(activity.prefill.as_secs_f64());
+        self.decode.inc_by(activity.decode.as_secs_f64());
+        for (counter, time) in self.limited.iter().zip(activity.limited) {
+            counter.inc_by(time.as_secs_f64());
         }
+        self.preemptions.inc_by(activity.preemptions as f64);
     }
 }

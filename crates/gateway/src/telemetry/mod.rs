@@ -1,8 +1,11 @@
-//! What the gateway tells monitoring systems: Prometheus metrics, and OpenTelemetry traces.
+//! What the gateway tells the outside: Prometheus metrics, OpenTelemetry traces, and messages for people.
 
-mod gauges;
 mod metrics;
+mod notify;
+mod observer;
 mod traces;
 
-pub use metrics::Metrics;
-pub use traces::{Trace, Traces};
+pub use metrics::{LinkMetrics, Metrics, register};
+pub use notify::Notifier;
+pub use observer::{FleetObserver, announce_ledger_failures, announce_outages};
+pub use traces::{Trace, TraceOutcome, Traces};

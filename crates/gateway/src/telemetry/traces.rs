@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use aloft_ledger::RequestRow;
 use aloft_registry::Tracing;
+use aloft_types::{ErrorKind, NanoUsd};
 use axum::http::HeaderMap;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span, SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
@@ -13,8 +14,6 @@ use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
-
-use crate::record::Facts;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const FLUSH_LIMIT: Duration = Duration::from_secs(3);
@@ -29,6 +28,13 @@ pub struct Trace {
     context: Context,
     tracer: SdkTracer,
     started_at: SystemTime,
+}
+
+/// What a request's span says beyond its row in the ledger.
+pub struct TraceOutcome<'a> {
+    pub worker: Option<&'a str>,
+    pub cost: Option<NanoUsd>,
+    pub error: Option<ErrorKind>,
 }
 
 impl Traces {
@@ -79,7 +85,7 @@ impl Trace {
         HeaderMap::try_from(&carrier).unwrap_or_default()
     }
 
-    pub fn end(&self, request: &RequestRow, facts: &Facts) {
+    pub fn end(&self, request: &RequestRow, TraceOutcome { worker, cost, error }: TraceOutcome<'_>) {
         let span = self.context.span();
         if !span.is_recording() {
             return;
@@ -94,15 +100,14 @@ impl Trace {
             KeyValue::new("aloft.outcome", outcome.clone()),
         ]);
         span.set_attributes(cache.clone().map(|cache| KeyValue::new("aloft.cache", cache)));
-        span.set_attributes(facts.worker.clone().map(|worker| KeyValue::new("aloft.worker", worker)));
-        span.set_attributes(
-            facts.usage.and_then(|usage| usage.cost).map(|cost| KeyValue::new("aloft.cost_usd", cost.usd())),
-        );
-        if let Some(Err(kind)) = facts.outcome.filter(|outcome| outcome.is_err_and(|kind| kind.status() >= 500)) {
+        span.set_attributes(worker.map(|worker| KeyValue::new("aloft.worker", worker.to_owned())));
+        span.set_attributes(cost.map(|cost| KeyValue::new("aloft.cost_usd", cost.usd())));
+        if let Some(kind) = error.filter(|kind| kind.status() >= 500) {
             span.set_attribute(KeyValue::new("error.type", kind.code()));
             span.set_status(Status::error(kind.code()));
         }
 
+        // The names of the prefill and decode spans are released interface.
         let stages = [
             ("queue", Some(Duration::ZERO), *queued),
             ("read prompt", *queued, *first_token),

@@ -43,7 +43,7 @@ pub struct Server {
     pub client: Client,
     pub admin: Client,
     pub webhook: Webhook,
-    gateway: Arc<Gateway>,
+    gateway: Gateway,
     registry: Registry,
     /// Those of each model that was loaded, in order.
     controls: Mutex<Vec<Controls>>,
@@ -115,7 +115,7 @@ impl Server {
         let setup = Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, leadership: Default::default() };
         let gateway = runtime.block_on(Gateway::start(&registry, ledger, setup)).unwrap();
         let server = aloft_gateway::Server::new(&registry.server).unwrap();
-        server.activate(&gateway);
+        gateway.serve_on(&server);
         runtime.spawn(server.run(listener, std::future::pending::<()>()));
         let (admin, controls, commands) = (client.with_key(ADMIN_KEY), Mutex::default(), Arc::default());
         Self {
@@ -170,13 +170,13 @@ impl Server {
             obedient.obey(command.clone());
             seen.lock().push(command);
         };
-        let session = catalog.embed(hello, obey).unwrap();
+        let session = self.runtime.block_on(catalog.embed(hello, obey)).unwrap();
         worker.connect(Box::new(move |message| match message {
             Message::Loaded { model, .. } => session.deliver(Message::Loaded { model, speed: SPEED }),
             message => session.deliver(message),
         }));
         self.runtime.block_on(async {
-            self.gateway.publish(catalog);
+            self.gateway.publish(catalog).await;
             self.gateway.started().await;
         });
     }
@@ -270,8 +270,15 @@ pub fn worker_with(models: Vec<Scripted>, gauge: Option<GpuMonitor>) -> (Hello, 
 
 fn worker_loading(models: Vec<NextModel>, gauge: Option<GpuMonitor>) -> (Hello, Worker) {
     let (device, devices) = ("test".into(), models.len());
-    let hello =
-        Hello { device, devices, memory_bytes: 64 << 20, threads: 1, kernels: Kernels::Portable, arithmetic: 1 };
+    let hello = Hello {
+        device,
+        devices,
+        memory_bytes: 64 << 20,
+        threads: 1,
+        kernels: Kernels::Portable,
+        arithmetic: 1,
+        capabilities: aloft_types::Capabilities::all(),
+    };
     let loader =
         |next: NextModel| -> Loader { Arc::new(move |_| Ok(Box::new(next.lock().clone().unwrap()) as Box<dyn Model>)) };
     (hello, Worker::spawn(models.into_iter().map(loader).collect(), gauge).unwrap())

@@ -13,8 +13,9 @@ fn every_request_has_a_row_however_it_ended() {
     server.complete(json!({})).ok();
     server.complete(json!({})).ok();
     server.complete(json!({ "n": 0 })).error(400, "invalid_value");
-    server.model().inject(Fault::Error);
+    server.model().keep_failing(Fault::Error);
     server.complete(json!({ "prompt": "fails" })).error(500, "internal_error");
+    server.model().recover();
     let steps = server.model().steps().len();
     server.model().allow_until(steps);
     let socket = server.client.post_and_hold(COMPLETIONS, &completion(json!({ "prompt": "hangs up" })));

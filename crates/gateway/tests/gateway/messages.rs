@@ -97,7 +97,7 @@ fn every_error_has_anthropics_shape() {
         (server.client.send("POST", "/v1/messages", b"{").finish(), "invalid_request_error", json!(null)),
         (server.client.get("/v1/messages"), "invalid_request_error", json!(null)),
     ];
-    server.model().inject(Fault::Error);
+    server.model().keep_failing(Fault::Error);
     let last = ask(&server, json!({ "stream": true })).events().pop().unwrap();
     assert_eq!((&last["type"], &last["error"]["type"]), (&json!("error"), &json!("api_error")));
     server.client_of("default");

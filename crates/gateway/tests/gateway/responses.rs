@@ -128,7 +128,7 @@ fn a_refusal_names_this_formats_field_and_a_failure_is_no_answer() {
             (400, &json!(param))
         );
     }
-    server.model().inject(Fault::Error);
+    server.model().keep_failing(Fault::Error);
     let events = ask(&server.client, json!({ "stream": true })).events();
     assert_eq!(
         (&events[2]["error"]["code"], &events[3]["response"]["status"]),

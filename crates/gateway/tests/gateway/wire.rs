@@ -99,7 +99,7 @@ fn a_failure_in_mid_stream_is_an_error_frame_and_is_not_cached() {
         server.model().allow_until(2);
         let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
         server.model().await_steps_begun(3);
-        server.model().inject(fault);
+        server.model().keep_failing(fault);
         server.model().allow_all();
 
         let reply = stream.finish();
@@ -110,6 +110,7 @@ fn a_failure_in_mid_stream_is_an_error_frame_and_is_not_cached() {
             server.client.get("/ready?model=m").error(503, code);
             server.complete(json!({})).error(503, code);
         } else {
+            server.model().recover();
             assert_eq!(server.complete(json!({})).header("x-aloft-cache"), "miss");
         }
     }

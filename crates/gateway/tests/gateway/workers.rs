@@ -97,7 +97,7 @@ fn a_queue_moves_to_a_worker_that_joins_and_a_drained_worker_is_dismissed() {
     server.admin.send("DELETE", &format!("/admin/workers/{id}"), b"").finish().ok();
     assert_eq!(server.status()["workers"][1]["state"], "draining");
     busy.model.allow_all();
-    assert_eq!((running.finish().texts()[0].len(), busy.thread.join().unwrap()), (16, ExitReason::Dismissed));
+    assert_eq!((running.finish().texts()[0].len(), busy.thread.join().unwrap()), (16, ExitReason::ShutDown));
 }
 
 #[test]

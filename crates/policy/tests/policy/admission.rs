@@ -1,12 +1,24 @@
 use std::time::Duration;
 
-use aloft_policy::{Account, Alert, Estimate, Queue, Reservation, Size};
+use aloft_policy::{Account, Alert, Arrival, Coverage, Estimate, Permit, Queue, Reservation, Size};
 use aloft_types::model::Speed;
 use aloft_types::{Budget, BudgetAction, DeviceTime, ErrorKind, NanoUsd, Period, Priority, Usage, Workload};
 use jiff::Timestamp;
 
 fn at(time: &str) -> Timestamp {
     time.parse().unwrap()
+}
+
+/// Into the queue of a model that has one replica.
+fn enter(queue: &mut Queue, max_batch_sequences: usize, workload: &Workload) -> Permit {
+    let coverage = Coverage { ready: 1, expected: 1, devices: 1, max_batch_sequences, ..Coverage::default() };
+    let arrival =
+        Arrival { workload: workload.name.clone(), priority: workload.priority, is_batch_line: false, sequences: 1 };
+    queue.enter(&coverage, &arrival).unwrap()
+}
+
+fn size(prompt: &[u32], output_tokens: usize) -> Size {
+    Size { sequences: 1, input_tokens: prompt.len(), output_tokens, prompts: vec![prompt.into()], ..Size::default() }
 }
 
 fn with_budget(nanos: u64, per: Period, now: Timestamp) -> Account {
@@ -111,13 +123,13 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
         workload("b", Priority::Background),
     );
     let submit = |queue: &mut Queue, workload: &Workload, prompt: &[u32], limit: u32| {
-        let permit = queue.enter(workload, 1).unwrap();
-        queue.weigh(permit, Size::of(vec![prompt.into()], 100), second * limit).ok().map(|_| permit)
+        let permit = enter(queue, 1, workload);
+        queue.admit(permit, size(prompt, 100), second * limit).ok().map(|_| permit)
     };
 
-    // Two prompts of 10 tokens that have 8 in common are 12 seconds of reading.
-    let mut queue = Queue::new("m", 1, 99, speed);
-    let tickets =
+    // Two prompts of 10 tokens that have 8 in common are 12 seconds of prefill.
+    let mut queue = Queue::new("m", 0, Some(99), false, speed);
+    let permits =
         [[0; 10], [0, 0, 0, 0, 0, 0, 0, 0, 1, 1]].map(|prompt| submit(&mut queue, &app, &prompt, 99).unwrap());
     assert!(submit(&mut queue, &app, &[], 11).is_none() && submit(&mut queue, &batch, &[], 11).is_none());
     for (workload, limit) in [(&peer, 0), (&batch, 12)] {
@@ -125,10 +137,10 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
         queue.leave(permit);
     }
 
-    // Once answers are known to run long, the one with no seat counts too.
-    tickets.into_iter().for_each(|permit| queue.start(permit));
+    // Once answers are known to run long, the one that does not fit in the batch counts too.
+    permits.into_iter().for_each(|permit| queue.start(permit));
     let usage = Usage { completion_tokens: 100, ..Usage::default() };
-    (0..50).for_each(|_| queue.learn(tickets[0], &usage, DeviceTime { output: second * 99, ..DeviceTime::default() }));
+    (0..50).for_each(|_| queue.learn(permits[0], &usage, DeviceTime { output: second * 99, ..DeviceTime::default() }));
     assert!(submit(&mut queue, &app, &[], 95).is_none() && submit(&mut queue, &app, &[], 101).is_some());
 }
 
@@ -146,15 +158,15 @@ fn one_large_request_cannot_run_far_past_a_budget() {
 #[test]
 fn cached_prompts_make_no_other_prompt_look_cheap() {
     let second = Duration::from_secs(1);
-    let mut queue = Queue::new("m", 9, 9, Speed { per_input_token: second, per_output_token: second });
-    let cached = queue.enter(&Workload::new("chat"), 1).unwrap();
+    let mut queue = Queue::new("m", 0, Some(9), false, Speed { per_input_token: second, per_output_token: second });
+    let cached = enter(&mut queue, 9, &Workload::new("chat"));
     let usage = Usage { prompt_tokens: 600, cached_tokens: 595, ..Usage::default() };
     (0..60).for_each(|_| {
         queue.learn(cached, &usage, DeviceTime { input: second * 5, prefill_tokens: 5, ..DeviceTime::default() })
     });
     let mut submit = |workload: &str, token: u32| {
-        let permit = queue.enter(&Workload::new(workload), 1).unwrap();
-        queue.weigh(permit, Size::of(vec![[token; 600].into()], 0), second * 100).ok()
+        let permit = enter(&mut queue, 9, &Workload::new(workload));
+        queue.admit(permit, size(&[token; 600], 0), second * 100).ok().map(|admitted| admitted.device_time)
     };
     assert_eq!(
         [submit("fresh", 1), submit("fresh", 2)].map(|time| time.map(|time| time.as_secs_f64().round())),

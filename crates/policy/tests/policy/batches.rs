@@ -1,4 +1,4 @@
-use aloft_policy::fleet::{BatchBacklog, RouteRequest, since};
+use aloft_policy::{BatchBacklog, RouteRequest, since};
 use aloft_types::{HourlyRate, OffPeak, Priority, Tier, Window};
 use jiff::Timestamp;
 use jiff::civil::time;
@@ -42,14 +42,14 @@ impl Run {
         let (known_at, window, mut unsent, mut rented) = (world.now, SECOND * (hours * HOUR) as u32, lines, Vec::new());
         let left = |world: &World, unsent: usize| unsent + world.lines_in_hand();
         world.run(hours * HOUR, |world| {
-            let room = (80 * world.fleet.coverage(0).ready.max(1)).saturating_sub(world.lines_in_hand()).min(unsent);
+            let room = (80 * world.coverage(0).ready.max(1)).saturating_sub(world.lines_in_hand()).min(unsent);
             (0..room).for_each(|_| {
                 _ = world.submit(RouteRequest { priority: Priority::Background, is_batch_line: true, ..ask(0, 20, 20) })
             });
             unsent -= room;
             let (lines, due) = (left(world, unsent), known_at + window);
             let tokens = lines as f64 * 20.0;
-            let chore = BatchBacklog {
+            let backlog = BatchBacklog {
                 model: 0,
                 workload: "w".into(),
                 lines,
@@ -60,7 +60,7 @@ impl Run {
                 due,
                 window,
             };
-            world.fleet.set_chores((lines > 0).then_some(chore).into_iter().collect(), off_peak.clone());
+            world.fleet.controller.set_backlogs((lines > 0).then_some(backlog).into_iter().collect(), off_peak.clone());
             world.offer_load(live);
             rented.push([world.count("spot"), world.count("dear")]);
         });

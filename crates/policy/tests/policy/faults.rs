@@ -1,4 +1,4 @@
-use aloft_policy::fleet::RouteRequest;
+use aloft_policy::RouteRequest;
 use aloft_types::{Priority, Tier};
 use fastrand::Rng;
 
@@ -10,12 +10,12 @@ fn world(random: &mut Rng) -> World {
     let mut offers = vec![offer("owned", Tier::Reserved, 1.0, random.usize(..3))];
     for (name, tier) in [("on-demand", Tier::OnDemand), ("spot-a", Tier::Spot), ("spot-b", Tier::Spot)] {
         let mut offer = offer(name, tier, 0.5 + random.f64(), random.usize(2..5));
-        (offer.boot, offer.speed, offer.shape.memory_bytes) =
+        (offer.boot, offer.speed, offer.memory_bytes) =
             (SECOND * random.u32(1..20), random.u32(1..3), random.u64(4..13));
         offer.pool.min_machines = usize::from(random.u8(..8) == 0);
         (offer.pool.idle_timeout, offer.pool.boot_timeout) = (SECOND * random.u32(5..40), SECOND * 30);
         offer.pool.max_lifetime = random.bool().then(|| SECOND * random.u32(90..200));
-        offer.shape.rooms[2].take_if(|_| tier == Tier::Spot && random.bool());
+        offer.models[2].take_if(|_| tier == Tier::Spot && random.bool());
         offers.push(offer);
     }
     let mut services = vec![service("a", random.usize(..3)), service("b", 0), service("c", 0)];
@@ -35,7 +35,7 @@ fn misbehave(world: &mut World, random: &mut Rng) {
         (4 | 5, Some((id, _))) => world.cut(&id, Some(SECOND * random.u32(1..20))),
         (6, Some((id, 1..))) => world.cut(&id, None),
         (7 | 8, Some((id, 1..))) => world.preempt(&id, random.bool()),
-        (9, Some((id, 1..))) => world.fleet.drain(world.now, &id),
+        (9, Some((id, 1..))) => world.fleet.controller.drain(world.now, &id),
         _ => {}
     }
 }

@@ -1,4 +1,5 @@
-use aloft_policy::fleet::{PrefixHashes, RouteRequest};
+use aloft_policy::RouteRequest;
+use aloft_types::PrefixHashes;
 use aloft_types::Tier;
 
 use crate::world::{Offer, World, ask, offer, service};
@@ -43,7 +44,7 @@ fn models_share_a_machine_load_on_demand_and_give_their_memory_back() {
 #[test]
 fn two_busy_models_that_do_not_fit_together_take_turns() {
     let mut small = offer("owned", Tier::Reserved, 1.0, 1);
-    small.shape.memory_bytes = 4;
+    small.memory_bytes = 4;
     let mut world = World::new(vec![small], vec![service("a", 0), service("b", 0)], None);
     world.run(600, |world| {
         (0..2).for_each(|model| _ = world.submit(ask(model, 5, 5)));
@@ -57,16 +58,16 @@ fn a_model_that_cannot_load_is_reported_once_and_keeps_no_machine_running() {
     let broken = Offer { fails_loads: true, ..offer("spot", Tier::Spot, 1.0, 8) };
     let (mut world, mut machine_seconds) = (World::new(vec![broken], vec![service("m", 1)], None), 0);
     world.run(7_200, |world| machine_seconds += world.vms.len());
-    assert!(machine_seconds < 150 && world.fleet.coverage(0).obstacle.unwrap().contains("failed to load"));
+    assert!(machine_seconds < 150 && world.coverage(0).obstacle.unwrap().contains("failed to load"));
     assert_eq!(world.decided("failed").iter().filter(|decision| decision.notable).count(), 1);
 }
 
 #[test]
 fn a_model_that_is_kept_out_by_a_pinned_one_says_which() {
     let mut small = offer("owned", Tier::Reserved, 1.0, 1);
-    small.shape.memory_bytes = 4;
+    small.memory_bytes = 4;
     let mut world = World::new(vec![small], vec![service("kept", 1), service("b", 0)], None);
     world.submit(ask(1, 5, 5));
     world.run(20, |_| ());
-    assert!(world.fleet.coverage(1).obstacle.unwrap().contains("beside `kept` (min_replicas = 1)"));
+    assert!(world.coverage(1).obstacle.unwrap().contains("beside `kept` (min_replicas = 1)"));
 }

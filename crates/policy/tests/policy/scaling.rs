@@ -1,5 +1,6 @@
-use aloft_policy::fleet::{RouteRequest, since};
-use aloft_types::{DeviceTime, Priority, Tier, WhenIdle};
+use aloft_policy::{RouteRequest, since};
+use aloft_types::memory::MemoryNeeds;
+use aloft_types::{Priority, Tier, WhenIdle};
 
 use crate::world::{Offer, SECOND, World, ask, offer, service};
 
@@ -38,7 +39,7 @@ fn a_load_that_sits_at_any_threshold_does_not_flap() {
             "at {tenths}: {:#?}",
             world.decisions
         );
-        assert!(world.fleet.coverage(0).waiting <= 5, "at {tenths}, more than a second's requests wait");
+        assert!(world.coverage(0).waiting <= 5, "at {tenths}, more than a second's requests wait");
     }
 }
 
@@ -46,12 +47,12 @@ fn a_load_that_sits_at_any_threshold_does_not_flap() {
 fn a_machine_with_four_devices_takes_the_load_of_about_four() {
     let rents = |devices, rate| {
         let mut offers = [owned(), spot("spot")];
-        offers[0].shape.devices = devices;
+        offers[0].devices = devices;
         let mut world = world(offers, 1);
         world.run(300, |world| world.offer_load(rate));
         world.reload();
         world.run(300, |world| world.offer_load(rate));
-        assert!(world.fleet.coverage(0).waiting <= 10);
+        assert!(world.coverage(0).waiting <= 10);
         world.count("spot") > 0
     };
     assert_eq!([rents(1, 0.7), rents(4, 2.8), rents(1, 2.0), rents(4, 8.0)], [false, false, true, true]);
@@ -61,7 +62,7 @@ fn a_machine_with_four_devices_takes_the_load_of_about_four() {
 fn demand_is_work_and_memory_and_not_requests_or_busy_time() {
     let rented = |seconds_apart: i64, ask: RouteRequest, kv_tokens| {
         let mut offers = [owned(), spot("spot")];
-        offers.iter_mut().for_each(|offer| offer.shape.rooms[0].as_mut().unwrap().kv_tokens = kv_tokens);
+        offers.iter_mut().for_each(|offer| offer.models[0] = Some(MemoryNeeds::fixed(4, kv_tokens, 64)));
         let mut world = world(offers, 1);
         world.run(300, |world| _ = (world.now.as_second() % seconds_apart == 0).then(|| world.submit(ask.clone())));
         world.decided("launch").first().map(|launch| launch.reason.clone())
@@ -77,19 +78,15 @@ fn demand_is_work_and_memory_and_not_requests_or_busy_time() {
 #[test]
 fn a_queue_that_stays_late_asks_for_a_machine_whatever_the_estimates_say() {
     let mut world = world([owned(), spot("spot")], 1);
-    world.services[0].seats = 1;
-    world.offers.iter_mut().flat_map(|offer| offer.shape.rooms.iter_mut().flatten()).for_each(|room| room.seats = 1);
+    world.offers.iter_mut().for_each(|offer| offer.models[0] = Some(MemoryNeeds::fixed(4, 100_000, 1)));
     world.restart();
     world.run(3, |_| ());
     // Answers have been short of their limits, and now two run to them.
     for _ in 0..200 {
-        let job = world.fleet.arrive(world.now, RouteRequest { priority: Priority::Background, ..ask(0, 1, 1_000) });
-        world.fleet.stepped(
-            world.now,
-            "owned-0",
-            &[(job, DeviceTime { prefill_tokens: 1, input: SECOND / 10, ..Default::default() })],
-        );
-        world.fleet.finish(job);
+        let job =
+            world.fleet.router.arrive(world.now, RouteRequest { priority: Priority::Background, ..ask(0, 1, 1_000) });
+        world.fleet.router.advance(world.now, job, 1, 0);
+        world.fleet.router.finish(world.now, job);
     }
     (0..2).for_each(|_| _ = world.submit(ask(0, 1, 1_000)));
     world.run(40, |_| ());
@@ -140,7 +137,7 @@ fn on_demand_stands_in_for_spot_that_is_lost_or_refused_and_gives_way_when_it_is
     world.offers[1].refuses = false;
     world.run(330, |world| {
         world.offer_load(0.5);
-        assert!(world.fleet.coverage(0).ready > 0);
+        assert!(world.coverage(0).ready > 0);
     });
     assert_eq!([world.count("on-demand"), world.count("spot")], [0, 1]);
 
@@ -206,7 +203,7 @@ fn max_lifetime_replaces_a_machine_without_a_gap() {
     world.run(15, |_| ());
     world.run(1_000, |world| {
         world.offer_load(1.0);
-        assert!(world.fleet.coverage(0).ready > 0 && world.count("spot") <= 2);
+        assert!(world.coverage(0).ready > 0 && world.count("spot") <= 2);
     });
     assert!(world.decided("drain").len() >= 10);
 }
@@ -216,10 +213,10 @@ fn a_machine_that_has_had_notice_serves_until_its_successor_is_ready() {
     let mut world = world([Offer { boot: SECOND * 60, ..spot("spot") }], 1);
     world.run(70, |_| ());
     let doomed = world.ids("spot").remove(0);
-    world.fleet.warned(world.now, &doomed);
+    world.fleet.controller.preemption_notice(world.now, &doomed);
     world.run(90, |world| {
         world.offer_load(1.0);
-        assert!(world.fleet.coverage(0).ready > 0);
+        assert!(world.coverage(0).ready > 0);
     });
     assert!(matches!(&world.ids("spot")[..], [successor] if *successor != doomed));
 }

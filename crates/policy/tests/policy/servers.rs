@@ -27,9 +27,9 @@ fn the_shares_of_a_servers_time_add_up_to_the_time_that_it_was_busy() {
 fn the_least_busy_healthy_server_is_asked_and_an_ejected_one_comes_back() {
     let (mut servers, now) = (Servers::new(3), Timestamp::UNIX_EPOCH);
     servers.enter(now, 0);
-    servers.eject(now, 1, "down");
+    servers.health_mut(1).eject(now, "down");
     assert_eq!([servers.pick(now, &[]), servers.pick(now, &[2]), servers.pick(now, &[2, 0])], [2, 0, 2]);
     assert_eq!(servers.pick(now + SECOND * 2, &[2]), 1);
-    servers.eject(now + SECOND * 2, 1, "still down");
-    assert_eq!([5, 6].map(|seconds| servers.problem(now + SECOND * seconds, 1)), [Some("still down"), None]);
+    servers.health_mut(1).eject(now + SECOND * 2, "still down");
+    assert_eq!([5, 6].map(|seconds| servers.health(1).problem(now + SECOND * seconds)), [Some("still down"), None]);
 }

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aloft_policy::fleet::{
-    Action, Contract, Decision, Fleet, MachineCapacity, MachineId, PrefixHashes, RequestId, Room, RouteRequest,
-    Service, State, since,
+use aloft_policy::{
+    Action, Contract, Controller, Coverage, Decision, Fleet, FleetAction, MachineCapacity, MachineId, RequestId,
+    RouteRequest, Service, State, StepLog, since,
 };
+use aloft_types::memory::{DeviceSize, MemoryNeeds};
 use aloft_types::model::Speed;
-use aloft_types::{DeviceTime, HourlyRate, Pool, Priority, Provider, Replication, Slo, Tier};
+use aloft_types::{
+    Capabilities, DeviceTime, HourlyRate, Pool, PrefixHashes, Priority, Provider, Replication, Slo, Tier,
+};
 use jiff::Timestamp;
 
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -20,7 +23,9 @@ const STEP_TOKENS: usize = 64;
 #[derive(Clone)]
 pub struct Offer {
     pub pool: Pool,
-    pub shape: MachineCapacity,
+    pub devices: usize,
+    pub memory_bytes: u64,
+    pub models: Vec<Option<MemoryNeeds>>,
     pub boot: Duration,
     pub speed: u32,
     pub refuses: bool,
@@ -71,12 +76,18 @@ pub fn offer(name: &str, tier: Tier, hourly_usd: f64, max_machines: usize) -> Of
         idle_timeout: SECOND * 60,
         ..Pool::new(name, provider)
     };
-    let shape = MachineCapacity {
+    let models = vec![Some(MemoryNeeds::fixed(4, 100_000, 64)); 3];
+    Offer {
+        pool,
         devices: 1,
         memory_bytes: 10,
-        rooms: vec![Some(Room { bytes: 4, kv_tokens: 100_000, seats: 64 }); 3],
-    };
-    Offer { pool, shape, boot: SECOND * 10, speed: 1, refuses: false, hangs: false, fails_loads: false }
+        models,
+        boot: SECOND * 10,
+        speed: 1,
+        refuses: false,
+        hangs: false,
+        fails_loads: false,
+    }
 }
 
 pub fn service(name: &str, min_replicas: usize) -> Service {
@@ -84,7 +95,6 @@ pub fn service(name: &str, min_replicas: usize) -> Service {
         name: name.into(),
         replication: Replication { min: min_replicas, idle_timeout: SECOND * 60, ..Replication::default() },
         slo: Slo { first_token: SECOND * 4, per_token: SECOND / 2 },
-        seats: 64,
     }
 }
 
@@ -97,15 +107,31 @@ pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> RouteRequ
         input_tokens,
         output_tokens,
         prefixes: PrefixHashes::default(),
+        capabilities: Capabilities::default(),
+    }
+}
+
+impl Offer {
+    pub fn capacity(&self) -> MachineCapacity {
+        MachineCapacity {
+            devices: self.devices,
+            device: DeviceSize { memory_bytes: self.memory_bytes, is_gpu: false },
+            capabilities: Capabilities::all(),
+            models: self.models.iter().map(|needs| needs.clone().map(Into::into)).collect(),
+        }
     }
 }
 
 impl World {
+    pub fn coverage(&self, model: usize) -> Coverage {
+        self.fleet.router.table().coverage(model)
+    }
+
     /// Each manual pool starts full.
     pub fn new(mut offers: Vec<Offer>, services: Vec<Service>, max_hourly_usd: Option<f64>) -> Self {
-        offers.iter_mut().for_each(|offer| offer.shape.rooms.truncate(services.len()));
+        offers.iter_mut().for_each(|offer| offer.models.truncate(services.len()));
         let (now, max_rate) = ("2026-12-01T00:00Z".parse().unwrap(), max_hourly_usd.and_then(HourlyRate::from_usd));
-        let fleet = Fleet::new(Vec::new(), Vec::new(), None, 0, now);
+        let fleet = Fleet::new(now, Controller::new(Vec::new(), Vec::new(), None, 0, now));
         let (vms, requests, decisions) = Default::default();
         let mut world =
             Self { fleet, now, offers, vms, requests, decisions, answered: 0, services, max_rate, restarts: 0 };
@@ -126,16 +152,19 @@ impl World {
     /// The gateway is killed and started again. Its requests are lost with it.
     pub fn restart(&mut self) {
         self.restarts += 1;
-        let pools = self.offers.iter().map(|offer| (offer.pool.clone(), offer.shape.clone())).collect();
-        self.fleet = Fleet::new(pools, self.services.clone(), self.max_rate, self.restarts << 20, self.now);
+        let pools = self.offers.iter().map(|offer| (offer.pool.clone(), offer.capacity())).collect();
+        self.fleet = Fleet::new(
+            self.now,
+            Controller::new(pools, self.services.clone(), self.max_rate, self.restarts << 20, self.now),
+        );
         self.requests.clear();
         for vm in self.vms.values_mut() {
             if std::mem::take(&mut vm.connected) {
                 vm.joins_at = Some(self.now);
             }
             match (self.offers[vm.contract.pool].pool.provider.rents(), vm.ending) {
-                (true, true) => self.fleet.adopt_ending(self.now, vm.contract.clone()),
-                (true, false) => self.fleet.adopt(self.now, vm.contract.clone()),
+                (true, true) => self.fleet.controller.adopt_ending(self.now, vm.contract.clone()),
+                (true, false) => self.fleet.controller.adopt(self.now, vm.contract.clone()),
                 (false, _) => {}
             }
         }
@@ -143,8 +172,9 @@ impl World {
 
     /// The pools' settings take effect, and `max_rate` with them.
     pub fn reload(&mut self) {
-        self.fleet.set_pools(
-            self.offers.iter().map(|offer| (offer.pool.clone(), offer.shape.clone())).collect(),
+        self.fleet.controller.set_pools(
+            self.now,
+            self.offers.iter().map(|offer| (offer.pool.clone(), offer.capacity())).collect(),
             self.max_rate,
         );
         // What is past a lowered limit has to drain first.
@@ -154,8 +184,8 @@ impl World {
     }
 
     pub fn submit(&mut self, ask: RouteRequest) -> Option<MachineId> {
-        let id = self.fleet.arrive(self.now, ask.clone());
-        let machine = self.fleet.route(self.now, id);
+        let id = self.fleet.router.arrive(self.now, ask.clone());
+        let machine = self.fleet.router.route(self.now, id, &[]).map(|route| route.machine);
         self.requests.push(Request { id, machine: machine.clone(), unread: ask.input_tokens, written: 0, ask });
         machine
     }
@@ -185,16 +215,16 @@ impl World {
     pub fn cut(&mut self, id: &str, absence: Option<Duration>) {
         let vm = self.vms.get_mut(id).unwrap();
         (vm.connected, vm.joins_at) = (false, absence.map(|absence| self.now + absence));
-        self.fleet.lost(self.now, id, "cut");
+        self.fleet.disconnect(self.now, id, "cut");
         self.act();
     }
 
     pub fn preempt(&mut self, id: &str, with_notice: bool) {
         if with_notice {
-            self.fleet.leaving(self.now, id);
+            self.fleet.leave(self.now, id);
         }
         self.cut(id, None);
-        self.fleet.missing(self.now, id);
+        self.fleet.controller.missing(self.now, id);
         self.act();
     }
 
@@ -229,7 +259,7 @@ impl World {
         self.fleet.tick(self.now);
         self.act();
         for request in self.requests.iter_mut().filter(|request| request.machine.is_none()) {
-            request.machine = self.fleet.route(self.now, request.id);
+            request.machine = self.fleet.router.route(self.now, request.id, &[]).map(|route| route.machine);
         }
     }
 
@@ -239,24 +269,24 @@ impl World {
         let speed = Speed { per_input_token: EACH / offer.speed, per_output_token: ALONE / offer.speed };
         if vm.ending {
             self.vms.remove(id);
-            return self.fleet.gone(now, id);
+            return self.fleet.controller.gone(id);
         }
         if vm.joins_at.take_if(|at| *at <= now).is_some() {
-            assert!(offer.pool.provider.rents() || self.fleet.admit(now, vm.contract.clone()));
-            vm.connected = self.fleet.joined(now, id, offer.shape.clone(), "cpu");
+            assert!(offer.pool.provider.rents() || self.fleet.controller.admit(now, vm.contract.clone()));
+            vm.connected = self.fleet.controller.joined(now, id, offer.capacity(), "cpu");
             assert!(vm.connected, "{id} was not expected");
             return vm.held.clear();
         }
         for (&model, loaded) in vm.held.iter_mut().filter(|(_, loaded)| vm.connected && !**loaded) {
             *loaded = !offer.fails_loads;
             if *loaded {
-                self.fleet.loaded(now, id, model, speed)
+                self.fleet.controller.loaded(now, id, model, speed)
             } else {
-                self.fleet.load_failed(now, id, model, "no")
+                self.fleet.controller.load_failed(now, id, model, "no")
             }
         }
         vm.held.retain(|_, loaded| *loaded);
-        let (mut spent, devices) = (vm.debt, offer.shape.devices);
+        let (mut spent, devices) = (vm.debt, offer.devices);
         while spent < SECOND {
             let models: Vec<usize> = self.vms[id].held.keys().copied().collect();
             let turn = |device| models.iter().map(|&model| self.run_step(id, model, speed, [device, devices])).sum();
@@ -268,25 +298,29 @@ impl World {
 
     fn run_step(&mut self, machine: &MachineId, model: usize, speed: Speed, [device, devices]: [usize; 2]) -> Duration {
         let (mut budget, mut shares, mut tokens) = (STEP_TOKENS, Vec::new(), 0);
+        let batch = self.offers[self.vms[machine].contract.pool].models[model].as_ref().unwrap().least_batch.limits;
         let here = self
             .requests
             .iter_mut()
             .filter(|request| request.machine.as_ref() == Some(machine) && request.ask.model == model);
-        for request in here.skip(device).step_by(devices).take(self.services[model].seats) {
+        for request in here.skip(device).step_by(devices).take(batch.sequences) {
             let prefill_tokens = request.unread.min(budget);
             if request.unread == 0 || prefill_tokens > 0 {
                 request.written += usize::from(request.unread == 0);
                 (request.unread, budget, tokens) =
                     (request.unread - prefill_tokens, budget - prefill_tokens, tokens + prefill_tokens.max(1) as u32);
-                shares.push((request.id, DeviceTime { prefill_tokens, ..DeviceTime::default() }));
+                shares.push((DeviceTime { prefill_tokens, ..DeviceTime::default() }, request.ask.is_batch_line));
+                self.fleet.router.advance(self.now, request.id, prefill_tokens, usize::from(prefill_tokens == 0));
             }
         }
         let Some(first) = shares.first_mut() else { return Duration::ZERO };
         let time = speed.per_output_token + speed.per_input_token * (tokens - 1);
-        first.1.output = time / devices as u32;
-        self.fleet.stepped(self.now, machine, &shares);
+        first.0.output = time / devices as u32;
+        let mut log = StepLog::default();
+        log.record(model, &shares);
+        self.fleet.controller.observe_steps(machine, &log);
         for request in self.requests.extract_if(.., |request| request.written >= request.ask.output_tokens) {
-            self.fleet.finish(request.id);
+            self.fleet.router.finish(self.now, request.id);
             self.answered += 1;
         }
         time
@@ -294,23 +328,31 @@ impl World {
 
     fn act(&mut self) {
         loop {
-            let actions = self.fleet.take_actions();
+            let actions = self.fleet.take_actions(self.now);
             if actions.is_empty() {
                 return;
             }
-            actions.into_iter().for_each(|action| self.carry_out(action));
+            for action in actions {
+                match action {
+                    FleetAction::Control(action) => self.carry_out(action),
+                    FleetAction::Migrate(id) => {
+                        let request = self.requests.iter_mut().find(|request| request.id == id).unwrap();
+                        (request.machine, request.unread) = (None, request.ask.input_tokens + request.written);
+                    }
+                }
+            }
         }
     }
 
     fn carry_out(&mut self, action: Action) {
         match action {
             Action::Launch(id) => {
-                let contract = self.fleet.machine(&id).unwrap().contract.clone();
+                let contract = self.fleet.controller.machine(&id).unwrap().contract.clone();
                 let offer = &self.offers[contract.pool];
                 assert!(offer.pool.provider.rents());
                 if offer.refuses {
-                    self.fleet.launch_failed(self.now, &id, "no capacity");
-                    self.fleet.gone(self.now, &id);
+                    self.fleet.controller.launch_failed(self.now, &id, "no capacity");
+                    self.fleet.controller.gone(&id);
                 } else {
                     self.create(contract, (!offer.hangs).then_some(self.now + offer.boot));
                 }
@@ -330,27 +372,22 @@ impl World {
                 assert!(!vm.connected || was_warned, "{id} was working, and ends without draining");
                 (vm.connected, vm.ending) = (false, true);
             }
-            Action::SetReplicas(id, models) => {
+            Action::SetReplicas(id, shares) => {
                 let vm = self.vms.get_mut(&id).unwrap();
-                let shape = &self.offers[vm.contract.pool].shape;
-                assert!(
-                    models.iter().map(|&model| shape.rooms[model].unwrap().bytes).sum::<u64>() <= shape.memory_bytes
-                );
-                vm.held = models.into_iter().map(|model| (model, vm.held.get(&model) == Some(&true))).collect();
+                let offer = &self.offers[vm.contract.pool];
+                let bytes = shares.iter().map(|&(model, share)| offer.models[model].as_ref().unwrap().bytes(share));
+                assert!(bytes.sum::<u64>() <= offer.memory_bytes);
+                vm.held = shares.into_iter().map(|(model, _)| (model, vm.held.get(&model) == Some(&true))).collect();
                 // A worker answers at once for the models that it has already.
                 for &model in vm.held.iter().filter(|(_, loaded)| **loaded).map(|(model, _)| model) {
                     let speed = self.offers[vm.contract.pool].speed;
-                    self.fleet.loaded(
+                    self.fleet.controller.loaded(
                         self.now,
                         &id,
                         model,
                         Speed { per_input_token: EACH / speed, per_output_token: ALONE / speed },
                     );
                 }
-            }
-            Action::Migrate(id) => {
-                let request = self.requests.iter_mut().find(|request| request.id == id).unwrap();
-                (request.machine, request.unread) = (None, request.ask.input_tokens + request.written);
             }
             Action::Record(decision) => {
                 assert!(decision.reason.split(' ').count() >= 3, "{decision:?}");
@@ -367,7 +404,7 @@ impl World {
         assert!(self.max_rate.is_none_or(|max| cost <= max.0.0), "the fleet costs {cost}");
         for (id, vm) in self.vms.iter().filter(|(_, vm)| self.offers[vm.contract.pool].pool.provider.rents()) {
             let (known, pool) = (
-                self.fleet.machine(id).unwrap_or_else(|| panic!("{id} is forgotten")),
+                self.fleet.controller.machine(id).unwrap_or_else(|| panic!("{id} is forgotten")),
                 &self.offers[vm.contract.pool].pool,
             );
             assert_eq!(known.state == State::Ending, vm.ending);
@@ -376,9 +413,14 @@ impl World {
                     || pool.max_lifetime.is_none_or(|lifetime| since(vm.contract.started_at, self.now) < lifetime)
             );
         }
-        for machine in self.fleet.machines() {
+        for machine in self.fleet.controller.machines() {
             let on_it = self.requests.iter().filter(|request| request.machine.as_ref() == Some(&machine.contract.id));
-            assert_eq!(machine.sequences(), on_it.count(), "on {}", machine.contract.id);
+            assert_eq!(
+                self.fleet.router.sequences_on(&machine.contract.id),
+                on_it.count(),
+                "on {}",
+                machine.contract.id
+            );
         }
         for Request { machine, ask, .. } in &self.requests {
             let vm = machine.as_ref().map(|machine| &self.vms[machine]);

@@ -1,1 +1,2 @@
 mod overlap;
+mod watchdog;

@@ -171,7 +171,7 @@ fn answers_are_the_same_under_preemption_cancels_resizes_and_faults() {
                 }
                 12..16 => engine.end(SequenceId(random.u64(..=jobs.len() as u64)), Ending::Cancelled, &mut report),
                 16 => controls.inject(if random.bool() { Fault::Error } else { Fault::NotANumber }),
-                17 => engine.resize(limits(&mut random), random.usize(4..12)).unwrap(),
+                17 => engine.resize(limits(&mut random), random.usize(4..12), &mut report).unwrap(),
                 18..21 => engine.allow_overlap(random.u8(..4) > 0),
                 _ => engine.step(&mut |more| report.extend(more), &mut |_| random.u8(..10) == 0),
             }
@@ -183,9 +183,11 @@ fn answers_are_the_same_under_preemption_cancels_resizes_and_faults() {
         let mut outcomes = outcomes(&report);
         for job in &jobs {
             let ((tokens, ending), expected) = (outcomes.remove(&job.id).unwrap(), alone(job));
-            failures += usize::from(matches!(ending, Some(Ending::Failed(_))));
+            failures += usize::from(matches!(ending, Some(Ending::ReplicaFault(_))));
             match ending {
-                Some(Ending::Cancelled | Ending::Failed(_)) => assert!(expected.0.starts_with(&tokens), "seed {seed}"),
+                Some(Ending::Cancelled | Ending::ReplicaFault(_)) => {
+                    assert!(expected.0.starts_with(&tokens), "seed {seed}")
+                }
                 _ => assert_eq!((tokens, ending), expected, "seed {seed}"),
             }
         }

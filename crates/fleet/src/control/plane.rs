@@ -1,0 +1,121 @@
+//! The control plane's state.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use aloft_ledger::{Machine, Meter, Recorder};
+use aloft_policy::{Contract, Controller, Decision, MachineId, RoutingTable};
+use aloft_types::{Named, Pool, Tier};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use super::data_plane::{DataPlane, Host, Observer, WorkerLink};
+use super::stats_window::StatsWindow;
+use super::version::Version;
+use crate::reconciler::Reconciler;
+
+const KEPT_DECISIONS: usize = 100;
+/// Of a worker's or a provider's own words, in a decision or a status.
+const MAX_QUOTED_CHARACTERS: usize = 1_000;
+
+/// One thread owns it. Others reach it through a [`ControlHandle`](super::ControlHandle).
+pub struct ControlPlane {
+    pub(super) controller: Controller,
+    pub(super) reconciler: Arc<Reconciler>,
+    pub(super) data_plane: Arc<dyn DataPlane>,
+    pub(super) table: watch::Sender<Arc<RoutingTable>>,
+    pub(super) recorder: Recorder,
+    pub(super) observer: Box<dyn Observer>,
+    /// False until the gateway is ready, and once it is stopping.
+    pub(super) is_deciding: bool,
+    /// None is ever removed, since machines are known by their pool's place.
+    pub(super) pools: Vec<Pool>,
+    /// The names of those that are in the registry.
+    pub(super) listed_pools: Vec<String>,
+    /// For each pool, the latest worker to join, whose devices the next is expected to have.
+    pub(super) latest_hosts: HashMap<usize, Arc<Host>>,
+    pub(super) settings: aloft_registry::Fleet,
+    pub(super) versions: Vec<Option<Arc<Version>>>,
+    pub(super) connections: HashMap<MachineId, Connection>,
+    pub(super) connections_made: u64,
+    /// Providers' names for their machines, and manual workers' for their own.
+    pub(super) instances: HashMap<MachineId, String>,
+    /// For the machines whose price has changed since they started.
+    pub(super) bills: HashMap<MachineId, Machine>,
+    pub(super) orphans: Vec<MachineId>,
+    /// Newest first.
+    pub(super) decisions: VecDeque<Decision>,
+    /// No daily audit is owed for any time up to this.
+    pub(super) audited_until: Timestamp,
+}
+
+pub(super) struct Connection {
+    pub link: Arc<dyn WorkerLink>,
+    pub host: Arc<Host>,
+    /// Tells it from an earlier one of the same machine.
+    pub number: u64,
+    pub stats: StatsWindow,
+    /// A rented machine's is the reconciler's.
+    pub meter: Option<Meter>,
+}
+
+impl ControlPlane {
+    pub(super) fn pool_named(&self, name: &str) -> Option<usize> {
+        self.pools.iter().position(|pool| pool.name == name)
+    }
+
+    pub(super) fn version(&self, id: &str) -> Option<&Arc<Version>> {
+        self.versions.iter().flatten().find(|version| version.id == id)
+    }
+
+    pub(super) fn record(&mut self, decision: Decision) {
+        let Decision { at, action, subject, reason, notable } = &decision;
+        tracing::info!(action, subject, reason, "decision");
+        self.observer.count_decision(action);
+        if *notable {
+            self.observer.notify(&format!("{subject}: {reason}"));
+        }
+        let (action, subject, reason) = (action.to_string(), subject.clone(), reason.clone());
+        self.recorder.record_decision(aloft_ledger::Decision { at: *at, action, subject, reason });
+        self.decisions.truncate(KEPT_DECISIONS - 1);
+        self.decisions.push_front(decision);
+    }
+
+    /// A machine as the ledger has it.
+    pub(super) fn billed(&self, Contract { id, pool, tier, rate, started_at }: &Contract) -> Machine {
+        let pool = self.pools[*pool].name.clone();
+        Machine { id: id.to_string(), pool, tier: tier.name().into(), rate: *rate, started_at: *started_at }
+    }
+
+    /// From now on the machine's time is charged to `bill`. Requests under way keep the price that they began at.
+    pub(super) fn rebill(&mut self, id: &str, bill: Machine) {
+        let Some(Contract { id, tier, .. }) = self.controller.machine(id).map(|machine| machine.contract.clone())
+        else {
+            return;
+        };
+        self.controller.reprice(&id, Tier::from_name(&bill.tier).unwrap_or(tier), bill.rate);
+        if let Some(Connection { link, host, .. }) = self.connections.get_mut(&id) {
+            *host = Arc::new(Host { id: Arc::clone(&id), bill: bill.clone(), hello: host.hello.clone() });
+            link.set_host(Arc::clone(host));
+        }
+        self.bills.insert(id, bill);
+    }
+
+    pub(super) fn shut_down_worker(&mut self, machine: &str) {
+        if let Some(connection) = self.connections.remove(machine) {
+            connection.link.shut_down();
+        }
+    }
+
+    pub(super) fn forget(&mut self, machine: &str) {
+        self.controller.gone(machine);
+        self.shut_down_worker(machine);
+        self.instances.remove(machine);
+        self.bills.remove(machine);
+        self.orphans.retain(|orphan| **orphan != *machine);
+    }
+}
+
+pub(super) fn quoted(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_QUOTED_CHARACTERS).collect()
+}

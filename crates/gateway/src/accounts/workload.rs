@@ -1,0 +1,146 @@
+//! A workload, and all that the gateway keeps for it.
+
+use std::sync::Arc;
+
+use aloft_ledger::{Ledger, Override};
+use aloft_policy::{Account, Alert, Allowance, BudgetState, Estimate, Reservation};
+use aloft_types::{ApiError, BudgetAction, Named, NanoUsd, Workload};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::send_buffer::SendBufferBudget;
+use crate::telemetry::Notifier;
+
+/// A reload makes a new one, which shares all but its settings with the one that requests under way have.
+pub struct WorkloadState {
+    pub settings: Workload,
+    pub send_buffer: SendBufferBudget,
+    /// Held while a long input is tokenized.
+    pub tokenizing_turn: Arc<Semaphore>,
+    account: Arc<Mutex<Account>>,
+    notifier: Notifier,
+}
+
+impl WorkloadState {
+    pub(super) fn new(
+        workload: Workload,
+        budget_state: Option<BudgetState>,
+        earlier: Option<&Self>,
+        notifier: &Notifier,
+    ) -> Self {
+        let (send_buffer, tokenizing_turn, account) = match earlier {
+            Some(earlier) => {
+                (earlier.send_buffer.clone(), Arc::clone(&earlier.tokenizing_turn), Arc::clone(&earlier.account))
+            }
+            None => (
+                SendBufferBudget::default(),
+                Semaphore::new(1).into(),
+                Mutex::new(Account::new(&Workload::new(&workload.name), Timestamp::now())).into(),
+            ),
+        };
+        account.lock().amend(&workload, Timestamp::now(), budget_state);
+        let workload = Self { settings: workload, send_buffer, tokenizing_turn, account, notifier: notifier.clone() };
+        if earlier.is_some_and(|earlier| earlier.settings.budget != workload.settings.budget) {
+            workload.announce_budget();
+        }
+        workload
+    }
+
+    pub fn enter(&self) -> Result<(), ApiError> {
+        self.send_buffer.check()?;
+        self.account.lock().enter(Timestamp::now())
+    }
+
+    pub fn check_budget(&self) -> Result<(), ApiError> {
+        self.account.lock().check_budget(Timestamp::now(), None)
+    }
+
+    pub fn reserve(&self, estimate: Estimate) -> Result<Reservation, ApiError> {
+        self.account.lock().reserve(Timestamp::now(), estimate)
+    }
+
+    pub fn settle(&self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) {
+        let alert = self.account.lock().settle(now, reservation, tokens, cost);
+        if alert.is_some() {
+            self.announce_budget();
+        }
+    }
+
+    pub(super) async fn catch_up(&self, ledger: &Ledger) {
+        let Ok(Some(recorded)) = read_budget_state(&self.settings, ledger).await else { return };
+        let alert = self.account.lock().catch_up(Timestamp::now(), &recorded);
+        if alert.is_some() {
+            self.announce_budget();
+        }
+    }
+
+    /// Tells the owner if the budget is nearly or wholly spent.
+    pub(super) fn announce_budget(&self) {
+        let Some((alert, budget_state)) =
+            self.budget_state().and_then(|budget_state| Some((budget_state.alert()?, budget_state)))
+        else {
+            return;
+        };
+        let consequence = match (alert, budget_state.budget.action) {
+            (Alert::NearlySpent, BudgetAction::Block) => "At 100% its requests will be refused.".to_owned(),
+            (Alert::Spent, BudgetAction::Block) => {
+                format!(
+                    "Its requests are refused until then. To add to it: aloft budget override {} --usd AMOUNT",
+                    self.settings.name
+                )
+            }
+            (_, BudgetAction::Warn) => "This budget only warns, so its requests will still be served.".to_owned(),
+        };
+        let (spent, limit, per, renewal) =
+            (budget_state.spent, budget_state.limit(), budget_state.budget.per.name(), budget_state.period.end);
+        let share = if alert == Alert::Spent { "all" } else { "over 80%" };
+        self.notify(&format!(
+            "has used {share} of its budget for the {per}: {spent} of {limit}. It renews at {renewal}. {consequence}"
+        ));
+    }
+
+    pub fn allowances(&self) -> [Option<Allowance>; 2] {
+        self.account.lock().allowances(Timestamp::now())
+    }
+
+    pub(super) fn budget_state(&self) -> Option<BudgetState> {
+        self.account.lock().budget_state(Timestamp::now()).cloned()
+    }
+
+    pub(super) fn grant(&self, grant: &Override) {
+        self.account
+            .lock()
+            .budget_state(Timestamp::now())
+            .into_iter()
+            .for_each(|budget_state| add_if_current(budget_state, grant));
+        let reason = grant.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
+        let (amount, direction) =
+            (NanoUsd(grant.nano_usd.unsigned_abs()), if grant.nano_usd > 0 { "more" } else { "less" });
+        self.notify(&format!("was given {amount} {direction} for this period by {}.{reason}", grant.granted_by));
+    }
+
+    fn notify(&self, news: &str) {
+        let Workload { name, owner, .. } = &self.settings;
+        self.notifier.send(&format!("The workload {name} (owner: {}) {news}", owner.as_deref().unwrap_or("not set")));
+    }
+}
+
+/// The workload's budget, with what the ledger has for its present period.
+pub(super) async fn read_budget_state(
+    workload: &Workload,
+    ledger: &Ledger,
+) -> Result<Option<BudgetState>, aloft_ledger::Error> {
+    let Some(mut budget_state) = workload.budget.map(|budget| BudgetState::new(budget, Timestamp::now())) else {
+        return Ok(None);
+    };
+    budget_state.spent = ledger.spent(&workload.name, &budget_state.period).await?;
+    ledger.overrides(&workload.name).await?.iter().for_each(|grant| add_if_current(&mut budget_state, grant));
+    Ok(Some(budget_state))
+}
+
+fn add_if_current(budget_state: &mut BudgetState, grant: &Override) {
+    if budget_state.period.contains(&grant.granted_at) {
+        budget_state.extra.0 = budget_state.extra.0.saturating_add_signed(grant.nano_usd);
+    }
+}

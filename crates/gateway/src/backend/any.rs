@@ -1,0 +1,113 @@
+//! What is asked of a backend before a request is admitted, whichever kind it is.
+
+use std::sync::Arc;
+
+use aloft_registry::Batches;
+use aloft_types::{ApiError, ErrorKind, Request};
+use aloft_wire::upstream::Outgoing;
+use aloft_wire::{Envelope, Render};
+
+use super::native::NativeModel;
+use super::upstream::Upstream;
+use crate::accounts::WorkloadState;
+use crate::cache::{CacheKey, cache_key};
+
+#[derive(Clone)]
+pub enum Backend {
+    Native(Arc<NativeModel>),
+    Upstream(Arc<Upstream>),
+}
+
+/// A request, checked and put into its backend's terms.
+pub struct Prepared {
+    /// `None` if it would not get the same answer again.
+    pub key: Option<CacheKey>,
+    pub render: Box<dyn Render>,
+    pub work: Work,
+}
+
+/// What to do if the cache lacks the answer.
+pub enum Work {
+    Native {
+        model: Arc<NativeModel>,
+        request: Arc<Request>,
+        is_streamed: bool,
+    },
+    /// It never becomes a [`Request`], since the fields that aloft does not know must pass through.
+    Upstream {
+        upstream: Arc<Upstream>,
+        request: Outgoing,
+    },
+}
+
+impl Backend {
+    pub fn prepare(&self, envelope: &Envelope, workload: &str) -> Result<Prepared, ApiError> {
+        match self {
+            Self::Native(model) => {
+                let (request, render) = model.translate(envelope)?;
+                let key = request.is_repeatable().then(|| model.cache_key(workload, &request));
+                let work =
+                    Work::Native { model: Arc::clone(model), request: request.into(), is_streamed: envelope.stream };
+                Ok(Prepared { key, render, work })
+            }
+            Self::Upstream(upstream) => {
+                let (request, render) = envelope.forward(&upstream.settings.model)?;
+                let key = request.identity.as_ref().map(|question| cache_key(workload, upstream.identity(), question));
+                Ok(Prepared { key, render, work: Work::Upstream { upstream: Arc::clone(upstream), request } })
+            }
+        }
+    }
+
+    /// The tokens of a request's prompt. For an upstream it is an estimate.
+    pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
+        match self {
+            Self::Native(model) => {
+                let request = Arc::new(model.translate(envelope)?.0);
+                model.count_tokens(&request, workload).await.map_err(|error| envelope.endpoint.rename(error))
+            }
+            Self::Upstream(upstream) => Ok(envelope.forward(&upstream.settings.model)?.0.estimated_input_tokens),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Native(model) => model.name(),
+            Self::Upstream(upstream) => &upstream.settings.name,
+        }
+    }
+
+    pub fn fallback(&self) -> Option<&str> {
+        match self {
+            Self::Native(model) => model.settings.fallback.as_deref(),
+            Self::Upstream(upstream) => upstream.settings.fallback.as_deref(),
+        }
+    }
+
+    pub fn context(&self) -> Option<usize> {
+        match self {
+            Self::Native(model) => Some(model.context),
+            Self::Upstream(upstream) => upstream.settings.context,
+        }
+    }
+
+    /// How many of a workload's batch lines keep it full, with some in hand for the sequences that end.
+    pub fn room_for_lines(&self, settings: &Batches) -> usize {
+        match self {
+            Self::Native(model) => {
+                let coverage = model.coverage();
+                (coverage.max_batch_sequences * coverage.devices * 5).div_ceil(4)
+            }
+            Self::Upstream(upstream) => settings.upstream_requests.min(upstream.settings.max_requests.div_ceil(2)),
+        }
+    }
+
+    pub fn check_ready(&self) -> Result<(), ApiError> {
+        match self {
+            Self::Native(model) if model.coverage().ready == 0 => Err(model.no_worker(None)),
+            Self::Native(_) => Ok(()),
+            Self::Upstream(upstream) => {
+                upstream.outage().map_or(Ok(()), |error| Err(ApiError { kind: ErrorKind::Unavailable, ..error }))
+            }
+        }
+    }
+}

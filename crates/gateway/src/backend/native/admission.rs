@@ -1,0 +1,144 @@
+//! From a request to sequences that the router may place: a place in the queue, tokens, and a check of the wait.
+
+use std::sync::Arc;
+
+use aloft_policy::{Arrival, Estimate, Size};
+use aloft_types::protocol::{Sequence, SequenceId};
+use aloft_types::{ApiError, Capability, Input, NanoUsd, PrefixHashes, Priority, Request};
+use tokio::time::sleep_until;
+
+use super::choice::Choice;
+use super::failover::Failover;
+use super::model::NativeModel;
+use super::prompt::{self, Fitted, Tokenized};
+use super::run::Generation;
+use crate::accounts::WorkloadState;
+use crate::backend::request::{Context, UNCAPPED_ESTIMATE_TOKENS};
+use crate::stream::Origin;
+
+impl NativeModel {
+    /// `is_streamed` says that someone can see the time between its tokens.
+    pub async fn admit<'a>(
+        self: &'a Arc<Self>,
+        request: &'a Arc<Request>,
+        is_streamed: bool,
+        context: Context<'a>,
+    ) -> Result<Failover<'a>, ApiError> {
+        let (meter, workload) = (context.meter, context.meter.workload());
+        let arrival = Arrival {
+            workload: Arc::clone(&workload.settings.name),
+            priority: meter.priority(),
+            is_batch_line: meter.is_batch_line(),
+            sequences: request.sequences(),
+        };
+        let mut generation = Generation::new(self, context, self.enter_queue(&arrival, request)?);
+        let Tokenized { prompts, output_format, grammar } = tokio::select! {
+            tokenized = prompt::tokenize(self, request, &workload.tokenizing_turn) => tokenized?,
+            error = context.interruption() => return Err(error),
+            () = sleep_until(generation.queue_deadline()) => return Err(generation.queue_timeout()),
+        };
+
+        let per_token =
+            (is_streamed && arrival.priority != Priority::Background).then_some(self.settings.slo.per_token);
+        let template = Sequence { per_token, grammar: grammar.clone(), ..self.sequence(request, &arrival) };
+        for prompt in &prompts {
+            let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
+            for choice in 0..request.choices {
+                let (prompt, max_tokens) = (Arc::clone(&prompt.tokens), prompt.max_tokens);
+                let sequence = Sequence { prompt, max_tokens, seed, choice, ..template.clone() };
+                let index = generation.choices.len();
+                generation.choices.push(Choice::new(self, request, output_format, index, sequence));
+            }
+        }
+        if matches!(request.input, Input::Texts(_)) {
+            self.take_cached_vectors(&prompts, &mut generation);
+        }
+
+        let first_choices = generation.choices.iter().step_by(request.choices);
+        let unanswered = prompts.iter().zip(first_choices).filter(|(_, choice)| !choice.finished);
+        let unanswered: Vec<&Fitted> = unanswered.map(|(prompt, _)| prompt).collect();
+        if unanswered.is_empty() {
+            return Ok(Failover::new(generation, prompts, None, None));
+        }
+        let admitted =
+            generation.permit.admit(size(request, &arrival, &template, &unanswered), generation.wait_limit)?;
+        let estimate = Estimate {
+            sequences: admitted.request.sequences as u64,
+            input_tokens: admitted.request.input_tokens as u64,
+            output_tokens: admitted.request.output_tokens as u64,
+            cost: self.rate.map(|rate| rate.cost(admitted.device_time)).unwrap_or_default(),
+        };
+        let vocabulary = grammar.and_then(|_| self.text.token_bytes());
+        Ok(Failover::new(generation, prompts, Some((admitted.request, estimate)), vocabulary))
+    }
+
+    /// The tokens of a chat's prompt. It takes a place in the queue, since that is what bounds tokenizing.
+    pub async fn count_tokens(
+        self: &Arc<Self>,
+        request: &Arc<Request>,
+        workload: &WorkloadState,
+    ) -> Result<usize, ApiError> {
+        let arrival = Arrival {
+            workload: Arc::clone(&workload.settings.name),
+            priority: workload.settings.priority,
+            is_batch_line: false,
+            sequences: request.sequences(),
+        };
+        let _permit = self.enter_queue(&arrival, request)?;
+        prompt::count(self, request, &workload.tokenizing_turn).await
+    }
+
+    /// What all of a request's sequences have in common.
+    fn sequence(&self, request: &Request, arrival: &Arrival) -> Sequence {
+        Sequence {
+            id: SequenceId::default(),
+            model: self.version.id.clone(),
+            workload: Arc::clone(&arrival.workload),
+            priority: arrival.priority,
+            end_tokens: if request.ignore_eos { Vec::new() } else { self.text.end_tokens().to_vec() },
+            sampling: Arc::new(request.sampling.clone()),
+            logprobs: request.logprobs,
+            score_prompt: request.echo && request.logprobs.is_some(),
+            ..Sequence::greedy(0, &[], 0)
+        }
+    }
+
+    /// Finishes each choice whose input has been encoded before.
+    fn take_cached_vectors(&self, prompts: &[Fitted], generation: &mut Generation<'_>) {
+        let Context { writer, meter } = generation.context;
+        let mut events = Vec::new();
+        let mut found = Vec::new();
+        for (prompt, choice) in prompts.iter().zip(&mut generation.choices) {
+            if let Some(known) = writer.look_up_vector(&self.cache_key(&meter.workload().settings.name, &prompt.tokens))
+            {
+                choice.finish_from_cache(Arc::clone(&known.values), &mut events);
+                found.push(known);
+            }
+        }
+        writer.write(&mut events);
+        if found.len() == prompts.len() {
+            meter.update(|stats| stats.saved = NanoUsd(found.iter().map(|known| known.cost.0).sum()));
+            writer.accept(Origin { is_cached: true, ..found[0].origin.clone() });
+        }
+    }
+}
+
+fn size(request: &Request, arrival: &Arrival, sequence: &Sequence, prompts: &[&Fitted]) -> Size {
+    let most_tokens = request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS);
+    let capabilities = [
+        sequence.grammar.is_some().then_some(Capability::Grammar),
+        sequence.logprobs.is_some().then_some(Capability::Logprobs),
+        sequence.score_prompt.then_some(Capability::PromptLogprobs),
+    ];
+    Size {
+        sequences: prompts.len() * request.choices,
+        input_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
+        output_tokens: prompts.iter().map(|prompt| prompt.max_tokens.min(most_tokens) * request.choices).sum(),
+        prompts: prompts.iter().map(|prompt| Arc::clone(&prompt.tokens)).collect(),
+        prefixes: match request.input {
+            Input::Texts(_) => PrefixHashes::default(),
+            _ => PrefixHashes::of(&arrival.workload, &prompts[0].tokens),
+        },
+        capabilities: capabilities.into_iter().flatten().collect(),
+    }
+}

@@ -1,0 +1,187 @@
+//! One choice of an answer: a worker's updates in, events out.
+
+use std::sync::Arc;
+
+use aloft_text::{Detokenizer, OutputFormat, Parser};
+use aloft_types::protocol::{Ending, Score, Sequence, Update};
+use aloft_types::{Delta, Event, FinishReason, Input, Request, TokenId};
+
+use super::model::NativeModel;
+
+/// A replica that shares its machine may not hold the model's whole context. It must have room for at least this many
+/// more tokens, or for as many again as the choice has, so that a long answer moves only a few times.
+const LEAST_ROOM_TOKENS: usize = 256;
+
+pub struct Choice<'a> {
+    index: usize,
+    /// With every token so far, so that it is all that another worker needs to go on.
+    sequence: Sequence,
+    is_chat: bool,
+    detokenizer: Detokenizer<'a>,
+    /// For an answer that may hold reasoning or calls.
+    parser: Option<Parser<'a>>,
+    /// The prompt, until it has been written out.
+    echo: Option<Echo<'a>>,
+    /// The client has had this choice's last event. The worker may still be a step or two ahead.
+    pub finished: bool,
+    /// As the first worker to begin on it found.
+    pub cached_tokens: Option<usize>,
+    pub prefill_tokens: usize,
+    pub reasoning_tokens: usize,
+    /// What an encoder made of it.
+    pub vector: Option<Arc<[f32]>>,
+}
+
+struct Echo<'a> {
+    text: Option<&'a str>,
+    scores: Option<Vec<Score>>,
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(
+        model: &'a NativeModel,
+        request: &'a Request,
+        output_format: OutputFormat,
+        index: usize,
+        sequence: Sequence,
+    ) -> Self {
+        let parser = request.conversation().and_then(|chat| {
+            Parser::new(&chat.tools, output_format.tool_format, &request.format, output_format.reasoning_state)
+        });
+        let parser = parser.map(|parser| parser.stopping_at(request.stop.clone()));
+        let (vocabulary, stops) =
+            (model.text.vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
+        let (detokenizer, text) = match &request.input {
+            Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary, stops), None),
+            Input::Chat(_) | Input::Texts(_) => (Detokenizer::fresh(vocabulary, stops), None),
+            Input::Prompts(prompts) => {
+                (Detokenizer::continuing(vocabulary, stops), prompts[index / request.choices].text())
+            }
+        };
+        Self {
+            index,
+            is_chat: matches!(request.input, Input::Chat(_)),
+            detokenizer: detokenizer.with_marks(parser.is_some() || sequence.grammar.is_some()),
+            parser,
+            echo: request.echo.then(|| Echo { text, scores: sequence.score_prompt.then(Vec::new) }),
+            sequence,
+            finished: false,
+            cached_tokens: None,
+            prefill_tokens: 0,
+            reasoning_tokens: 0,
+            vector: None,
+        }
+    }
+
+    pub fn completion_tokens(&self) -> usize {
+        self.sequence.generated.len()
+    }
+
+    /// The KV cache that a replica must have to take it on.
+    pub fn least_kv_tokens(&self) -> usize {
+        let generated = self.completion_tokens();
+        self.sequence.prompt.len() + generated + self.remaining_tokens().min(LEAST_ROOM_TOKENS.max(generated))
+    }
+
+    /// What is left to do, as far as it fits in `kv_tokens`, with the choice's number. A prompt that was being scored is
+    /// scored afresh.
+    pub fn remainder(&mut self, kv_tokens: usize) -> Option<(usize, Sequence)> {
+        let scores = self.echo.as_mut().and_then(|echo| echo.scores.as_mut());
+        self.sequence.score_prompt = scores.map(Vec::clear).is_some();
+        let max_tokens = self.sequence.max_tokens.min(kv_tokens.saturating_sub(self.sequence.prompt.len()));
+        (!self.finished).then(|| (self.index, Sequence { max_tokens, ..self.sequence.clone() }))
+    }
+
+    /// Ends it with a vector from the cache.
+    pub fn finish_from_cache(&mut self, values: Arc<[f32]>, events: &mut Vec<Event>) {
+        self.cached_tokens = Some(self.sequence.prompt.len());
+        self.conclude(values, events);
+    }
+
+    /// Returns whether the worker should be told to stop, because a stop string or a call has ended the choice.
+    /// An ending that leaves the choice unfinished is the caller's to handle.
+    pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> bool {
+        match update {
+            Update::Used(time) => self.prefill_tokens += time.prefill_tokens,
+            _ if self.finished => {}
+            Update::Started { cached_tokens } => _ = self.cached_tokens.get_or_insert(cached_tokens),
+            Update::PromptScore(score) => {
+                if let Some(Echo { scores: Some(scores), .. }) = &mut self.echo {
+                    scores.push(score);
+                }
+            }
+            Update::Token { id, score } => return self.token(id, score, events),
+            Update::Vector(values) => {
+                self.vector = Some(Arc::clone(&values));
+                self.conclude(values, events);
+            }
+            // It has only filled its replica's KV cache.
+            Update::Ended(Ending::Finished(FinishReason::Length)) if self.remaining_tokens() > 0 => {}
+            Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
+            Update::Ended(_) => {}
+        }
+        false
+    }
+
+    /// The token that ends an answer is counted, but is no part of its text. It has a logprob in text
+    /// completions, whose clients count on one for each token, and none in chat, as at OpenAI.
+    ///
+    /// That token ends the choice here, since the worker may be lost before it says so itself.
+    fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) -> bool {
+        self.sequence.generated.push(id);
+        self.write_echo(events);
+        let is_end = self.sequence.end_tokens.contains(&id);
+        if !is_end {
+            let (delta, was_thinking) = (self.detokenizer.push(id, score), self.is_thinking());
+            self.write(delta, events);
+            self.reasoning_tokens += usize::from(was_thinking || self.is_thinking());
+        } else if !self.is_chat {
+            self.write(self.detokenizer.unwritten(id, score), events);
+        }
+        let early =
+            self.detokenizer.stopped().map(FinishReason::StopString).or_else(|| self.parser.as_ref()?.early_end());
+        if is_end || early.is_some() {
+            self.finish(early.unwrap_or(FinishReason::Stop), events);
+        }
+        early.is_some()
+    }
+
+    fn remaining_tokens(&self) -> usize {
+        self.sequence.max_tokens.saturating_sub(self.completion_tokens())
+    }
+
+    fn is_thinking(&self) -> bool {
+        self.parser.as_ref().is_some_and(Parser::is_thinking)
+    }
+
+    fn finish(&mut self, reason: FinishReason, events: &mut Vec<Event>) {
+        self.write_echo(events);
+        let held_back = self.detokenizer.finish();
+        self.write(held_back, events);
+        let (rest, reason) = self.parser.as_mut().map_or((Vec::new(), reason), |parser| parser.finish(reason));
+        events.extend(rest.into_iter().map(|delta| Event::Delta { choice: self.index, delta }));
+        events.push(Event::Finish { choice: self.index, reason });
+        self.finished = true;
+    }
+
+    fn conclude(&mut self, values: Arc<[f32]>, events: &mut Vec<Event>) {
+        events.push(Event::Vector { choice: self.index, values });
+        self.finished = true;
+    }
+
+    fn write_echo(&mut self, events: &mut Vec<Event>) {
+        if let Some(Echo { text, scores }) = self.echo.take() {
+            let delta = self.detokenizer.echo(&self.sequence.prompt, text, scores);
+            self.write(delta, events);
+        }
+    }
+
+    fn write(&mut self, delta: Delta, events: &mut Vec<Event>) {
+        let event = |delta| Event::Delta { choice: self.index, delta };
+        match &mut self.parser {
+            _ if delta == Delta::default() => {}
+            Some(parser) => events.extend(parser.push(delta).into_iter().map(event)),
+            None => events.push(event(delta)),
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! From a name that a client asks for to the backend that answers for it.
+
+mod current;
+mod names;
+
+pub use current::{CurrentCatalog, still_loading};
+pub use names::{Catalog, ResolvedRegistry};

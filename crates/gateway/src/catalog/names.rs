@@ -1,0 +1,150 @@
+//! Every name that clients may ask for, and who answers for it. A reload makes a new catalog.
+
+use std::sync::Arc;
+
+use aloft_fleet::{Desired, SizedModel, Sizing, Version};
+use aloft_ledger::Recorder;
+use aloft_registry::Registry;
+use aloft_types::protocol::{Command, Hello};
+use aloft_types::{ApiError, ErrorKind};
+
+use crate::backend::{Backend, ModelInfo, NativeModel, Upstream};
+use crate::workers::{Session, Workers};
+
+/// A registry whose models' files have been read, and which is known to fit.
+pub struct ResolvedRegistry {
+    pub registry: Registry,
+    pub sizing: Sizing,
+    /// For each of the registry's `models`.
+    pub models: Vec<ModelInfo>,
+}
+
+#[derive(Clone)]
+pub struct Catalog {
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) models: Vec<Arc<NativeModel>>,
+    pub(crate) upstreams: Vec<Arc<Upstream>>,
+    /// Models whose new requests wait, because they are making way for their successors.
+    pub(crate) paused: Vec<String>,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) created: jiff::Timestamp,
+}
+
+impl Catalog {
+    /// Whatever is as it was in `earlier` is taken over, with its queue and what has been learnt of it.
+    pub(crate) async fn new(
+        resolved: ResolvedRegistry,
+        workers: &Arc<Workers>,
+        earlier: Option<&Self>,
+    ) -> Result<Self, String> {
+        let ResolvedRegistry { registry, sizing, models: infos } = resolved;
+        let version = |(model, info): (&SizedModel, &ModelInfo)| Version::new(model.clone(), &info.manifest);
+        let versions = sizing.models.iter().zip(&infos).map(version).collect();
+        let versions = workers.control.ask(|plane| plane.register(versions)).await.map_err(|error| error.message)?;
+
+        let mut models = Vec::new();
+        let mut unneeded = Vec::new();
+        for ((model, version), info) in sizing.models.into_iter().zip(versions).zip(infos) {
+            let rates =
+                registry.pools.iter().filter(|pool| model.settings.may_run_on(pool)).filter_map(|pool| pool.rate);
+            let rate = rates.max_by_key(|rate| rate.0);
+            let is_same = |old: &&Arc<NativeModel>| {
+                (old.version.slot, &old.settings, old.rate) == (version.slot, &model.settings, rate)
+            };
+            if let Some(old) = earlier.and_then(|earlier| earlier.models.iter().find(is_same)) {
+                models.push(Arc::clone(old));
+                unneeded.push(info);
+            } else {
+                models.push(Arc::new(NativeModel::new(model, version, info, rate, workers)));
+            }
+        }
+        // Freeing a tokenizer takes milliseconds, and there may be hundreds.
+        tokio::task::spawn_blocking(move || drop(unneeded));
+
+        let upstream = |settings: &aloft_registry::Upstream| {
+            let same = earlier.and_then(|earlier| earlier.upstreams.iter().find(|old| old.settings == *settings));
+            same.cloned().map_or_else(|| Upstream::new(settings).map(Arc::new), Ok)
+        };
+        Ok(Self {
+            upstreams: registry.upstreams.iter().map(upstream).collect::<Result<_, _>>()?,
+            models,
+            registry: Arc::new(registry),
+            paused: Vec::new(),
+            workers: Arc::clone(workers),
+            created: jiff::Timestamp::now(),
+        })
+    }
+
+    /// Joins the worker in this process. `None` if the registry has no embedded pool.
+    pub async fn embed(&self, hello: Hello, commands: impl Fn(Command) + Send + 'static) -> Option<Session> {
+        let request = self.workers.control.ask(|plane| plane.embedded_join_request()).await.ok()??;
+        Session::open(&self.workers, request, hello, commands).await
+    }
+
+    /// Has the fleet keep these models and these pools, and no others.
+    pub(crate) fn apply(&self, recorder: &Recorder) {
+        let desired = Desired {
+            pools: self.registry.pools.clone(),
+            settings: self.registry.fleet.clone(),
+            versions: self.models.iter().map(|model| (Arc::clone(&model.version), model.settings.clone())).collect(),
+        };
+        self.workers.control.tell(|plane| plane.set_desired(desired));
+        for upstream in &self.upstreams {
+            upstream.start_billing(recorder);
+        }
+    }
+
+    /// Each name, followed by its aliases.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries().flat_map(|(name, aliases)| [name].into_iter().chain(aliases)).map(String::as_str)
+    }
+
+    /// All who may answer for a name or an alias, each with its weight. There is at least one.
+    pub(crate) fn find(&self, name: &str) -> Result<Vec<(Backend, usize)>, ApiError> {
+        let Some((name, _)) =
+            self.entries().find(|(own, aliases)| *own == name || aliases.iter().any(|alias| alias == name))
+        else {
+            let message = format!(
+                "the model `{name}` does not exist; this server has: {}",
+                self.names().collect::<Vec<_>>().join(", ")
+            );
+            return Err(ApiError::new(ErrorKind::ModelNotFound, message).at("model"));
+        };
+        let alone = [(name.clone(), 1)];
+        let shares =
+            self.registry.splits.iter().find(|split| split.name == *name).map_or(&alone[..], |split| &split.shares);
+        Ok(shares
+            .iter()
+            .filter(|(_, weight)| *weight > 0)
+            .filter_map(|(name, weight)| Some((self.backend(name)?, *weight)))
+            .collect())
+    }
+
+    /// One of [`Self::find`], drawn by weight.
+    pub(crate) fn draw(&self, name: &str) -> Result<Backend, ApiError> {
+        let mut shares = self.find(name)?;
+        let mut point = fastrand::usize(..shares.iter().map(|(_, weight)| weight).sum::<usize>());
+        let mut drawn = 0;
+        while point >= shares[drawn].1 {
+            point -= shares[drawn].1;
+            drawn += 1;
+        }
+        Ok(shares.swap_remove(drawn).0)
+    }
+
+    fn backend(&self, name: &str) -> Option<Backend> {
+        let native = self.models.iter().find(|model| model.name() == name).cloned().map(Backend::Native);
+        let upstream = || self.upstreams.iter().find(|upstream| upstream.settings.name == name).cloned();
+        native.or_else(|| upstream().map(Backend::Upstream))
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&String, &Vec<String>)> {
+        let Registry { models, upstreams, splits, .. } = &*self.registry;
+        let upstreams = upstreams.iter().map(|upstream| (&upstream.name, &upstream.aliases));
+        models
+            .iter()
+            .map(|model| (&model.name, &model.aliases))
+            .chain(upstreams)
+            .chain(splits.iter().map(|split| (&split.name, &split.aliases)))
+    }
+}

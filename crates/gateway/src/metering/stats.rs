@@ -1,0 +1,59 @@
+//! What is known of a request so far.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aloft_ledger::{LineResult, Machine, StoredResponse};
+use aloft_policy::Reservation;
+use aloft_types::{DeviceTime, ErrorKind, NanoUsd, Tags, Usage};
+
+use crate::accounts::UnsentBytes;
+use crate::stream::CacheState;
+
+#[derive(Default)]
+pub struct RequestStats {
+    pub model: Option<String>,
+    /// The model that could not start an answer, and why.
+    pub fallback_from: Option<(String, ErrorKind)>,
+    pub tags: Tags,
+    pub cache: Option<CacheState>,
+    /// `None` if the client left before the end.
+    pub outcome: Option<Result<(), ErrorKind>>,
+    pub usage: Option<Usage>,
+    pub queued: Option<Duration>,
+    pub ttft: Option<Duration>,
+    /// The first worker of the answer, which for a cache hit did no work for this request.
+    pub worker: Option<Arc<str>>,
+    pub machines: Vec<MachineUsage>,
+    /// For a cache hit, what the answer cost to generate.
+    pub saved: NanoUsd,
+    pub(super) reservation: Reservation,
+    pub unsent: Option<UnsentBytes>,
+    pub response: Option<StoredResponse>,
+    /// Without one, a batch's line will be tried again, so this attempt is billed but not counted.
+    pub result: Option<LineResult>,
+}
+
+/// One machine's part in a request.
+pub struct MachineUsage {
+    pub machine: Machine,
+    /// The request's share of its time.
+    pub used: DeviceTime,
+    pub output_tokens: usize,
+    pub cost: NanoUsd,
+    /// The part of the cost that went on prefill.
+    pub input_cost: NanoUsd,
+}
+
+impl MachineUsage {
+    /// Priced at the machine's rate.
+    pub fn timed(machine: Machine, used: DeviceTime, output_tokens: usize) -> Self {
+        let cost = machine.rate.map(|rate| rate.cost(used.total())).unwrap_or_default();
+        let input_cost = cost.share(used.input.as_nanos() as u64, used.total().as_nanos() as u64);
+        Self { machine, used, output_tokens, cost, input_cost }
+    }
+
+    pub fn has_worked(&self) -> bool {
+        !self.used.total().is_zero()
+    }
+}

@@ -1,0 +1,43 @@
+//! Generating an answer that the cache lacks: admit, reserve, attempt, settle.
+
+use aloft_types::{ApiError, Usage};
+
+use super::attempt;
+use crate::backend::{BackendRequest, Context, Proxy, Settlement, Work};
+use crate::cache::EventWriter;
+use crate::metering::RequestMeter;
+
+struct Generated {
+    usage: Usage,
+    is_repeatable: bool,
+}
+
+pub async fn run(work: Work, writer: EventWriter, meter: RequestMeter) {
+    let outcome = admit_and_answer(&work, Context { writer: &writer, meter: &meter }).await;
+    let unsent = meter.workload().send_buffer.hold(writer.heap_bytes());
+    meter.update(|stats| stats.unsent = Some(unsent));
+    match outcome {
+        Ok(Generated { usage, is_repeatable }) => writer.finish(usage, is_repeatable),
+        Err(error) => writer.fail(error),
+    }
+}
+
+async fn admit_and_answer(work: &Work, context: Context<'_>) -> Result<Generated, ApiError> {
+    match work {
+        Work::Native { model, request, is_streamed } => {
+            answer(model.admit(request, *is_streamed, context).await?, context.meter).await
+        }
+        Work::Upstream { upstream, request } => answer(Proxy::new(upstream, request, context), context.meter).await,
+    }
+}
+
+async fn answer(mut request: impl BackendRequest, meter: &RequestMeter) -> Result<Generated, ApiError> {
+    let mut outcome = Ok(());
+    if let Some(estimate) = request.estimate() {
+        meter.reserve(estimate)?;
+        outcome = attempt::until_done(&mut request).await;
+    }
+    let Settlement { usage, machines, is_repeatable } = request.settle(outcome.is_ok());
+    meter.update(|stats| (stats.usage, stats.machines) = (usage, machines));
+    outcome.map(|()| Generated { usage: usage.unwrap_or_default(), is_repeatable })
+}

@@ -1,0 +1,90 @@
+//! The path of every request that asks a model for something, from HTTP or from a batch.
+
+mod attempt;
+mod generate;
+mod reply;
+
+use std::sync::Arc;
+
+use aloft_types::{ApiError, Tags};
+use aloft_wire::Envelope;
+
+pub use reply::Reply;
+
+use crate::accounts::WorkloadState;
+use crate::backend::{Backend, Prepared};
+use crate::cache::{CacheControl, Lookup, ResponseCache};
+use crate::catalog::CurrentCatalog;
+use crate::metering::RequestMeter;
+use crate::storage::Storage;
+use crate::stream::CacheState;
+
+pub struct Pipeline {
+    pub catalog: CurrentCatalog,
+    pub cache: Arc<ResponseCache>,
+    pub storage: Arc<Storage>,
+}
+
+pub struct Incoming {
+    pub envelope: Envelope,
+    pub tags: Tags,
+    pub cache_control: CacheControl,
+}
+
+impl Pipeline {
+    /// Returns once the answer has begun. A request that could not be parsed still counts against the limits.
+    pub async fn serve(&self, incoming: Result<Incoming, ApiError>, meter: &RequestMeter) -> Result<Reply, ApiError> {
+        let drawn = incoming.as_ref().ok().and_then(|incoming| self.draw(&incoming.envelope.model));
+        meter.update(|stats| stats.model = drawn.clone());
+        meter.check_limits()?;
+        let Incoming { mut envelope, tags, cache_control } = incoming?;
+        meter.update(|stats| stats.tags = tags);
+        self.storage.load_previous(&mut envelope, &meter.workload().settings.name).await?;
+
+        let mut backend = self.catalog.backend_as_drawn(drawn.as_deref(), &envelope.model).await?;
+        loop {
+            meter.update(|stats| stats.model = Some(backend.name().into()));
+            let error = match self.begin(&backend, &envelope, cache_control, meter).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => envelope.endpoint.rename(error),
+            };
+            // A batch can wait for its own model, and the fallback may charge by the token.
+            let fallback = backend.fallback().filter(|_| error.kind.allows_fallback() && !meter.is_batch_line());
+            let Some(fallback) = fallback else { return Err(error) };
+            // A reload may have taken the fallback away.
+            backend = self.catalog.backend(fallback).await.map_err(|_| error.clone())?;
+            meter.fall_back(error.kind);
+        }
+    }
+
+    /// Finds the answer in the cache, finished or under way, or else has the backend generate it.
+    async fn begin(
+        &self,
+        backend: &Backend,
+        envelope: &Envelope,
+        cache_control: CacheControl,
+        meter: &RequestMeter,
+    ) -> Result<Reply, ApiError> {
+        let Prepared { key, render, work } = backend.prepare(envelope, &meter.workload().settings.name)?;
+        let (cache, log) = match self.cache.look_up(key, cache_control) {
+            Lookup::Found(log) => (CacheState::Hit, log),
+            Lookup::Absent { state, log, writer } => {
+                // A task of its own outlives the client that asked, while others still read.
+                tokio::spawn(generate::run(work, writer, meter.clone()));
+                (state, log)
+            }
+        };
+        Reply::begin(envelope, backend.name(), log, cache, render, meter).await
+    }
+
+    /// It costs nothing, and counts only against the limit on requests.
+    pub async fn count_tokens(&self, mut envelope: Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
+        self.storage.load_previous(&mut envelope, &workload.settings.name).await?;
+        self.catalog.backend(&envelope.model).await?.count_tokens(&envelope, workload).await
+    }
+
+    /// A split is drawn once, before the limits, so that even a refusal is booked to the model that it was for.
+    fn draw(&self, name: &str) -> Option<String> {
+        Some(self.catalog.now().ok()?.draw(name).ok()?.name().into())
+    }
+}

@@ -1,0 +1,126 @@
+//! An answer on its way to one client, in that client's format.
+
+use std::sync::Arc;
+
+use aloft_ledger::StoredResponse;
+use aloft_types::{Answer, ApiError, Event};
+use aloft_wire::{Endpoint, Envelope, Frame, Heading, Render};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use crate::metering::RequestMeter;
+use crate::stream::{CacheState, EventLog, EventReader};
+
+/// Dropping an answer's last reply cancels the answer.
+pub struct Reply {
+    pub cache: CacheState,
+    pub worker: Arc<str>,
+    endpoint: Endpoint,
+    reader: EventReader,
+    /// The answer was generated for another request, which paid for it.
+    is_reused: bool,
+    render: Box<dyn Render>,
+    heading: Heading,
+    meter: RequestMeter,
+    /// The items that are stored with it. `None` unless it is to be stored.
+    input: Option<String>,
+    /// A stream is folded only if it is to be stored.
+    answer: Answer,
+}
+
+impl Reply {
+    /// Waits until the answer in `log` has passed every check.
+    pub(super) async fn begin(
+        envelope: &Envelope,
+        model: &str,
+        log: watch::Receiver<EventLog>,
+        cache: CacheState,
+        render: Box<dyn Render>,
+        meter: &RequestMeter,
+    ) -> Result<Self, ApiError> {
+        meter.update(|stats| stats.cache = Some(cache));
+        let mut reader = EventReader::new(log);
+        let origin = reader.accepted().await?;
+        let is_reused = cache == CacheState::Hit;
+        let cache = if origin.is_cached { CacheState::Hit } else { cache };
+        meter.update(|stats| (stats.cache, stats.worker) = (Some(cache), Some(Arc::clone(&origin.worker))));
+        let id = meter.request_id();
+        Ok(Self {
+            cache,
+            worker: origin.worker,
+            endpoint: envelope.endpoint,
+            reader,
+            is_reused,
+            render,
+            heading: envelope.heading(id, Timestamp::now().as_second(), model, origin.fingerprint),
+            meter: meter.clone(),
+            input: envelope.is_to_be_stored().then(|| envelope.items(id).to_string()),
+            answer: Answer::default(),
+        })
+    }
+
+    /// The caller commits the meter before it passes this on.
+    pub async fn whole(mut self) -> Result<String, ApiError> {
+        loop {
+            let event = self.next().await?;
+            let is_last = matches!(event, Event::Done(_));
+            self.answer.absorb(event);
+            if is_last {
+                return Ok(self.conclude());
+            }
+        }
+    }
+
+    pub fn opening_frames(&mut self) -> Vec<Frame> {
+        self.render.opening_frames(&self.heading)
+    }
+
+    /// The next frames, and whether they are the last.
+    pub async fn frames(&mut self) -> (Vec<Frame>, bool) {
+        match self.next_streamed().await {
+            Ok(event) => (self.render.frames(&self.heading, &event), matches!(event, Event::Done(_))),
+            Err(error) => (self.render.failure_frames(&self.heading, &error), true),
+        }
+    }
+
+    async fn next_streamed(&mut self) -> Result<Event, ApiError> {
+        let event = self.next().await?;
+        if self.input.is_some() {
+            self.answer.absorb(event.clone());
+        }
+        if matches!(event, Event::Done(_)) {
+            if self.input.is_some() {
+                self.conclude();
+            }
+            self.meter.commit().await?;
+        }
+        Ok(event)
+    }
+
+    async fn next(&mut self) -> Result<Event, ApiError> {
+        let event = self.reader.next().await.inspect_err(|error| self.meter.note_failure(error));
+        let mut event = event.map_err(|error| self.endpoint.rename(error))?;
+        if self.is_reused {
+            self.meter.note_first_token();
+        }
+        if let Event::Done(usage) = &mut event {
+            if self.is_reused {
+                self.meter.update(|stats| stats.saved = usage.cost.unwrap_or_default());
+                *usage = usage.reused();
+            }
+            self.meter.update(|stats| (stats.usage, stats.outcome) = (Some(*usage), Some(Ok(()))));
+        }
+        Ok(event)
+    }
+
+    /// Renders it whole. If it is to be stored, that is done with its row.
+    fn conclude(&mut self) -> String {
+        self.heading.completed = Some(Timestamp::now().as_second());
+        let json = self.render.whole(&self.heading, &self.answer);
+        if let Some(input) = self.input.take() {
+            let stored = StoredResponse { id: self.heading.id.clone(), input, response: json.clone() };
+            self.meter.update(|stats| stats.response = Some(stored));
+        }
+        json
+    }
+}

@@ -1,0 +1,50 @@
+//! Passing on what the fleet and the ledger have to say.
+
+use std::sync::Arc;
+
+use aloft_fleet::Observer;
+use aloft_ledger::SpoolStatus;
+use tokio::sync::watch;
+
+use super::metrics::Metrics;
+use super::notify::Notifier;
+
+pub struct FleetObserver {
+    pub metrics: Arc<Metrics>,
+    pub notifier: Notifier,
+}
+
+impl Observer for FleetObserver {
+    fn count_decision(&self, action: &str) {
+        self.metrics.count_decision(action);
+    }
+
+    fn notify(&self, text: &str) {
+        self.notifier.send(text);
+    }
+}
+
+pub async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String>>, notifier: Notifier) {
+    while failure.changed().await.is_ok() {
+        let error = failure.borrow_and_update().clone();
+        if let Some(error) = error {
+            tracing::error!(error, "the ledger cannot be written");
+            notifier.send(&format!("The ledger cannot be written, so requests are refused until it can: {error}"));
+        } else {
+            notifier.send("The ledger can be written again, and the rows that were waiting are in it.");
+        }
+    }
+}
+
+pub async fn announce_outages(mut spool: watch::Receiver<SpoolStatus>, notifier: Notifier) {
+    while let Ok(Some(problem)) = spool.wait_for(|spool| spool.outage.is_some()).await.map(|spool| spool.outage.clone())
+    {
+        notifier.send(&format!(
+            "The database is away. Requests are still served, and their rows wait on the gateway's disk; \
+             no machine is launched until it is back. The cause: {problem}"
+        ));
+        if spool.wait_for(|spool| spool.outage.is_none() && spool.requests == 0).await.is_ok() {
+            notifier.send("The database is back, and has the rows that were waiting.");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Workers that fail their steps, or hang in one.
+
+use aloft_testkit::eventually;
+use aloft_testkit::scripted::Fault;
+use aloft_testkit::upstream::{Behaviour, FakeUpstream};
+use serde_json::json;
+
+use crate::harness::{CHAT, COMPLETIONS, Server, chat, completion};
+use crate::remote::{POOLS, Remote};
+
+fn with_fallback(settings: &str) -> (Server, FakeUpstream) {
+    let upstream = FakeUpstream::start(Behaviour::Answers);
+    let hosted = format!("[models.hosted]\nupstream = '{}'", upstream.url);
+    (Server::babbling(&format!("fallback = 'hosted'\n{settings}\n{hosted}")), upstream)
+}
+
+#[test]
+fn a_worker_whose_steps_fail_loses_no_request_and_is_ejected_until_a_probe_succeeds() {
+    let server = Server::babbling(POOLS);
+    let (failing, _sound) = (Remote::join(&server, "owned"), Remote::join(&server, "spot"));
+    let expected = server.complete(json!({})).texts();
+    let steps_before = failing.model.steps().len();
+
+    failing.model.keep_failing(Fault::Error);
+    (0..30).for_each(|_| assert_eq!(server.complete(json!({})).texts(), expected));
+    assert!(failing.model.steps().len() - steps_before < 10);
+    eventually(|| server.status()["workers"][1]["problem"].as_str()?.contains("scripted fault").then_some(()));
+
+    failing.model.recover();
+    eventually(|| server.complete(json!({})).header("x-aloft-worker").starts_with("owned-").then_some(()));
+    eventually(|| server.status()["workers"][1]["problem"].is_null().then_some(()));
+}
+
+#[test]
+fn a_step_that_fails_once_in_mid_stream_changes_nothing_in_the_answer() {
+    let server = Server::babbling("[cache]\nsize = 0");
+    let expected = server.complete(json!({})).texts();
+    server.model().allow_until(16 + 4);
+    let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
+    server.model().await_steps_begun(16 + 5);
+    server.model().inject(Fault::Error);
+    server.model().allow_all();
+    assert_eq!(stream.finish().texts(), expected);
+}
+
+#[test]
+fn a_model_whose_steps_fail_falls_back_and_is_still_billed_for_them() {
+    let (server, _upstream) = with_fallback("");
+    server.model().keep_failing(Fault::Error);
+    assert_eq!(server.chat(json!({ "max_tokens": 3 })).ok()["model"], "hosted");
+    assert!(server.close());
+    let rows = "SELECT model || ' ' || SUM(requests) || ' ' || (SUM(used_nano_usd) > 0) FROM hourly GROUP BY model";
+    assert_eq!(server.sql(rows), ["hosted 1 0", "m 0 1"]);
+}
+
+#[test]
+fn neither_a_timeout_nor_a_fallback_waits_for_a_stuck_worker() {
+    let server = Server::babbling("queue_timeout = '1s'");
+    server.model().allow_until(0);
+    let _stuck = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
+    server.model().await_steps_begun(1);
+    server.complete(json!({ "prompt": "other" })).error(429, "queue_timeout");
+
+    let (server, _upstream) = with_fallback("queue_timeout = '1s'");
+    server.model().allow_until(1);
+    let _stuck = server.client.begin(CHAT, &chat(json!({ "stream": true })));
+    server.model().await_steps_begun(2);
+    assert_eq!(server.chat(json!({ "max_tokens": 3 })).ok()["model"], "hosted");
+}

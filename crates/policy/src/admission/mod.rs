@@ -1,0 +1,12 @@
+//! Whether a request may run: its workload's limits and budget, and its model's queue.
+
+mod account;
+mod bucket;
+mod queue;
+mod speed;
+mod spending;
+
+pub use account::{Account, Estimate, Reservation};
+pub use bucket::Allowance;
+pub use queue::{Admitted, Arrival, Permit, Queue, Size};
+pub use spending::{Alert, BudgetState};

@@ -1,0 +1,28 @@
+//! Which machines to have, and which models to load on each.
+//!
+//! The caller reports what has happened to machines. A few times a second it passes on the router's report, calls
+//! [`Controller::tick`], gives the router a new table, and then carries out the [`Action`]s. Models and pools are
+//! known by their place in a list.
+
+mod batches;
+mod bursts;
+mod changes;
+mod demand;
+mod forecast;
+mod headroom;
+mod lifecycle;
+mod machine;
+mod market;
+mod observe;
+mod placement;
+mod plan;
+mod planner;
+mod pool;
+mod publish;
+mod scaling;
+mod sharing;
+mod state;
+mod tick;
+
+pub use machine::{Contract, Machine, MachineCapacity, State};
+pub use state::{Action, BatchBacklog, Controller, Decision, Service};

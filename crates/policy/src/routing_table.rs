@@ -1,0 +1,131 @@
+//! What the controller tells the router. A table never changes: each tick makes a new one.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use aloft_types::model::Speed;
+use aloft_types::{BatchLimits, Capabilities};
+
+use crate::throughput::{Batching, StepTime, Traffic};
+
+pub type MachineId = Arc<str>;
+
+/// One load of one model on one machine. It is never used again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ReplicaId(pub(crate) u64);
+
+#[derive(Default)]
+pub struct RoutingTable {
+    /// Counts up from 1.
+    pub(crate) version: u64,
+    pub(crate) models: Vec<ModelRoutes>,
+    pub(crate) machines: Vec<MachineRoute>,
+    /// Those that may have requests. A request on any other must migrate.
+    pub(crate) replicas: Vec<ReplicaRoute>,
+}
+
+pub(crate) struct ModelRoutes {
+    /// Changes when another model takes this place in the list.
+    pub serial: u64,
+    pub batching: Batching,
+    pub traffic: Traffic,
+    pub coverage: Coverage,
+    /// A machine that could hold it is booting or loading.
+    pub is_growing: bool,
+    /// The places in [`RoutingTable::replicas`] of those that take new requests.
+    pub open: Vec<usize>,
+}
+
+pub(crate) struct MachineRoute {
+    pub id: MachineId,
+    /// Machines of one kind give the same bits.
+    pub kind: Arc<str>,
+    pub devices: usize,
+    pub capabilities: Capabilities,
+    pub fill_order: FillOrder,
+    /// Its places in [`RoutingTable::replicas`].
+    pub replicas: Range<usize>,
+}
+
+/// The least fills first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FillOrder {
+    pub retiring: Option<Retirement>,
+    /// It is rented, and the demand can be met without it.
+    pub is_emptying: bool,
+    pub rank: u8,
+}
+
+/// Why a machine is to go as soon as others can do its work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Retirement {
+    ReplacedBySpot,
+    /// It is near its `max_lifetime`, or has had a preemption notice.
+    Ending,
+}
+
+pub(crate) struct ReplicaRoute {
+    pub id: ReplicaId,
+    pub model: usize,
+    /// Its place in [`RoutingTable::machines`].
+    pub machine: usize,
+    pub is_open: bool,
+    pub step_time: StepTime,
+    /// These two are for each device.
+    pub kv_tokens: usize,
+    pub max_batch_sequences: usize,
+}
+
+/// How one model stands.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Coverage {
+    /// Replicas that can answer now.
+    pub ready: usize,
+    /// Those, and the ones that are ejected, loading or booting.
+    pub expected: usize,
+    /// Of the ready replicas. Each has a batch of its own.
+    pub devices: usize,
+    pub max_batch_sequences: usize,
+    pub loading: usize,
+    /// A connected machine could hold it, with nothing else loaded.
+    pub fits: bool,
+    /// It has failed to load, and has not loaded since.
+    pub has_failed: bool,
+    /// No machine holds it, and no request is for it.
+    pub is_unused: bool,
+    pub speed: Option<Speed>,
+    pub running: usize,
+    pub waiting: usize,
+    /// What keeps it from having the replicas that it needs.
+    pub obstacle: Option<String>,
+}
+
+impl RoutingTable {
+    pub fn coverage(&self, model: usize) -> Coverage {
+        self.models.get(model).map(|routes| routes.coverage.clone()).unwrap_or_default()
+    }
+
+    pub fn has_open_replica(&self, model: usize) -> bool {
+        self.models.get(model).is_some_and(|routes| !routes.open.is_empty())
+    }
+}
+
+/// A model that the controller knows nothing of yet.
+impl Default for Coverage {
+    fn default() -> Self {
+        Self {
+            ready: 0,
+            expected: 0,
+            devices: 0,
+            max_batch_sequences: BatchLimits::default().sequences,
+            loading: 0,
+            fits: false,
+            has_failed: false,
+            is_unused: true,
+            speed: None,
+            running: 0,
+            waiting: 0,
+            obstacle: None,
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! How much device time traffic takes. The router and the controller must agree on it.
+
+use std::time::Duration;
+
+use aloft_types::Slo;
+use aloft_types::model::Speed;
+
+/// How far one step moves the estimate of a replica's speed.
+const STEP_WEIGHT: f64 = 0.02;
+/// One stalled step must not pass for a slow machine.
+const MAX_SURPRISE: f64 = 4.0;
+
+/// An amount of tokens, or a rate of them.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tokens {
+    pub prefill: f64,
+    pub decode: f64,
+}
+
+/// How long a replica's steps take. A step pays once for reading the weights, and then for each token that it adds.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct StepTime {
+    /// A step of one token.
+    pub alone_seconds: f64,
+    /// What each further token adds.
+    pub token_seconds: f64,
+}
+
+/// What limits the size of a model's batches.
+#[derive(Debug, Clone, Copy)]
+pub struct Batching {
+    pub slo: Slo,
+    pub max_sequences: usize,
+}
+
+/// The traffic that a model is expected to have.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Traffic {
+    /// Tokens a second, as they will be when a machine launched now is ready.
+    pub rate: Tokens,
+    /// The KV cache that a running sequence holds, on average.
+    pub sequence_tokens: Option<f64>,
+}
+
+/// The whole of a model's traffic, on machines of one kind.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct RequiredReplicas {
+    pub count: f64,
+    /// The KV cache is what keeps its batches small.
+    pub is_limited_by_memory: bool,
+}
+
+impl Tokens {
+    /// The time in the largest batches that keep the SLO. Time spent busy would not do: a single stream keeps a
+    /// machine busy, and leaves nearly all of it free.
+    pub fn device_seconds(self, batching: Batching, speed: Speed) -> f64 {
+        self.seconds_in_batches_of(batching.largest_batch(speed), speed)
+    }
+
+    pub fn total(self) -> f64 {
+        self.prefill + self.decode
+    }
+
+    pub fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+        Self { prefill: combine(self.prefill, other.prefill), decode: combine(self.decode, other.decode) }
+    }
+
+    fn seconds_in_batches_of(self, batch: f64, speed: Speed) -> f64 {
+        let StepTime { alone_seconds, token_seconds } = StepTime::of(speed);
+        self.prefill * token_seconds + self.decode * (alone_seconds + (batch - 1.0) * token_seconds) / batch
+    }
+}
+
+impl StepTime {
+    pub fn of(speed: Speed) -> Self {
+        Self { alone_seconds: speed.per_output_token.as_secs_f64(), token_seconds: speed.per_input_token.as_secs_f64() }
+    }
+
+    /// `usual` is what the pool's other machines have come to. It corrects the short prompt that is timed at load.
+    pub fn at_load(measured: Speed, usual: Option<Speed>) -> Self {
+        let mut time = Self::of(measured);
+        if let Some(Speed { per_input_token, per_output_token }) = usual {
+            let usual_ratio = per_input_token.div_duration_f64(per_output_token);
+            time.token_seconds = time.token_seconds.min(time.alone_seconds * usual_ratio);
+        }
+        time
+    }
+
+    pub fn speed(self) -> Speed {
+        Speed {
+            per_input_token: Duration::from_secs_f64(self.token_seconds),
+            per_output_token: Duration::from_secs_f64(self.alone_seconds),
+        }
+    }
+
+    pub fn seconds(self, tokens: usize) -> f64 {
+        tokens.checked_sub(1).map_or(0.0, |more| self.alone_seconds + more as f64 * self.token_seconds)
+    }
+
+    /// Learns from some `steps` of `tokens` each, which each took `time`. The error is split between the two terms by
+    /// their shares of the step.
+    pub fn observe(&mut self, steps: u64, tokens: usize, time: Duration) {
+        let expected = self.seconds(tokens);
+        let surprise = time.as_secs_f64() / expected;
+        if surprise.is_finite() {
+            let weight = (STEP_WEIGHT * steps as f64).min(0.5);
+            let correction = weight * (surprise.min(MAX_SURPRISE) - 1.0);
+            let alone_share = self.alone_seconds / expected;
+            self.alone_seconds *= 1.0 + correction * alone_share;
+            self.token_seconds *= 1.0 + correction * (1.0 - alone_share);
+        }
+    }
+}
+
+impl Batching {
+    /// The TPOT to aim for. On hardware that cannot keep the SLO even for one stream, more machines would not help.
+    pub fn step_limit_seconds(self, alone_seconds: f64) -> f64 {
+        self.slo.per_token.as_secs_f64().max(alone_seconds * 2.0)
+    }
+
+    fn largest_batch(self, speed: Speed) -> f64 {
+        let StepTime { alone_seconds, token_seconds } = StepTime::of(speed);
+        let within_slo = 1.0 + (self.step_limit_seconds(alone_seconds) - alone_seconds) / token_seconds;
+        within_slo.min(self.max_sequences as f64)
+    }
+}
+
+impl Traffic {
+    /// On machines that each have this many `devices`, each of this `speed` and with `kv_tokens` of cache.
+    pub fn required_replicas(
+        self,
+        batching: Batching,
+        speed: Speed,
+        kv_tokens: usize,
+        devices: usize,
+    ) -> RequiredReplicas {
+        // On average, half a sequence's worth of a full cache is too little for the next.
+        let in_cache = self.sequence_tokens.map_or(f64::INFINITY, |size| (kv_tokens as f64 / size - 0.5).max(1.0));
+        let batch = batching.largest_batch(speed);
+        RequiredReplicas {
+            count: self.rate.seconds_in_batches_of(batch.min(in_cache), speed) / devices as f64,
+            is_limited_by_memory: in_cache < batch,
+        }
+    }
+
+    /// How long a full device takes to work through a queue of this many prompt tokens, with their answers.
+    pub fn queue_seconds(self, batching: Batching, speed: Speed, kv_tokens: usize, prefill_tokens: usize) -> f64 {
+        let devices = self.required_replicas(batching, speed, kv_tokens, 1).count;
+        devices * prefill_tokens as f64 / self.rate.prefill.max(f64::MIN_POSITIVE)
+    }
+
+    /// For the present mix of prefill and decode.
+    pub fn seconds_per_token(self, batching: Batching, speed: Speed) -> f64 {
+        let mix = if self.rate.decode > 0.0 { self.rate } else { Tokens { prefill: 1.0, decode: 1.0 } };
+        mix.device_seconds(batching, speed) / mix.total()
+    }
+}

@@ -1,0 +1,226 @@
+//! What `/admin/status` and `/admin/audit` answer. The metrics and the command line read these same types.
+//!
+//! Every key here is released interface. A key added later needs `#[serde(default)]`, since the command line may be
+//! newer than the gateway.
+
+use aloft_types::{CardReading, Named};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    #[serde(flatten)]
+    pub fleet: FleetStatus,
+    pub upstreams: Vec<UpstreamStatus>,
+    pub splits: Vec<SplitStatus>,
+    pub registry: RegistryStatus,
+    pub ledger: LedgerStatus,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FleetStatus {
+    pub hourly_usd: f64,
+    pub max_hourly_usd: Option<f64>,
+    pub models: Vec<ModelStatus>,
+    pub pools: Vec<PoolStatus>,
+    pub workers: Vec<WorkerStatus>,
+    /// Machines that are disconnected or ending, and may still cost money.
+    pub departing: Vec<WorkerStatus>,
+    /// Newest first.
+    pub decisions: Vec<DecisionStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ModelStatus {
+    pub name: String,
+    pub version: String,
+    pub source: String,
+    pub precision: String,
+    pub kv_precision: String,
+    pub replicas: usize,
+    pub expected_replicas: usize,
+    pub running: usize,
+    pub queued: usize,
+    pub problem: Option<String>,
+    pub task: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub name: String,
+    pub provider: String,
+    pub tier: String,
+    pub machines: usize,
+    pub max_machines: usize,
+    pub boot_seconds: Option<f64>,
+    pub problem: Option<String>,
+}
+
+/// What only its worker can tell is `None` while a machine is not connected.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub id: String,
+    pub pool: String,
+    pub tier: String,
+    pub state: MachineState,
+    pub instance: Option<String>,
+    pub hourly_usd: Option<f64>,
+    pub started_at: String,
+    pub device: Option<String>,
+    pub devices: Option<usize>,
+    pub gpus: Vec<CardReading>,
+    pub kernels: Option<String>,
+    pub threads: Option<usize>,
+    pub memory_bytes: Option<u64>,
+    pub models: Vec<String>,
+    pub sequences: usize,
+    pub memory: Option<MemoryUse>,
+    pub last_minute: Option<TimeUse>,
+    #[serde(default)]
+    pub capabilities: Vec<String>,
+    /// Why any of its replicas is ejected.
+    #[serde(default)]
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MachineState {
+    Booting,
+    Ready,
+    Draining,
+    #[serde(rename = "lost")]
+    Disconnected,
+    Ending,
+}
+
+/// The parts add up to the budget of one of a worker's devices. Pages that only cache a prefix count as free.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct MemoryUse {
+    pub weights_bytes: u64,
+    pub scratch_bytes: u64,
+    pub kv_used_bytes: u64,
+    pub kv_free_bytes: u64,
+    pub unassigned_bytes: u64,
+}
+
+/// The first three are shares of a worker's time.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TimeUse {
+    #[serde(rename = "reading")]
+    pub prefill: f64,
+    #[serde(rename = "writing")]
+    pub decode: f64,
+    pub idle: f64,
+    /// The mean number of sequences in a step.
+    pub batch: Option<f64>,
+    pub preemptions: u64,
+    pub limit: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DecisionStatus {
+    pub at: String,
+    pub action: String,
+    pub subject: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UpstreamStatus {
+    pub name: String,
+    pub servers: Vec<ServerStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ServerStatus {
+    pub id: String,
+    pub url: String,
+    pub hourly_usd: Option<f64>,
+    pub running: usize,
+    /// Why it is ejected.
+    pub problem: Option<String>,
+    pub last_failure: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SplitStatus {
+    pub name: String,
+    /// Each model's weight, in the registry's order.
+    pub weights: Map<String, Value>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RegistryStatus {
+    pub state: RegistryState,
+    /// Why the latest edit was refused.
+    pub problem: Option<String>,
+    pub reloads: u64,
+    pub reloaded_at: Option<String>,
+    pub needs_restart: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RegistryState {
+    Current,
+    Reloading,
+    Refused,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LedgerStatus {
+    pub term: Option<u64>,
+    /// Why requests cannot be recorded, and so are refused.
+    pub problem: Option<String>,
+    /// Why rows are waiting in the spool.
+    pub outage: Option<String>,
+    pub waiting_requests: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Audit {
+    pub hourly_usd: f64,
+    pub idle_hourly_usd: f64,
+    pub orphaned_hourly_usd: f64,
+    pub machines: Vec<AuditedMachine>,
+    /// Where the list may be incomplete.
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AuditedMachine {
+    pub id: String,
+    pub pool: String,
+    pub tier: String,
+    pub state: MachineState,
+    pub instance: Option<String>,
+    pub hourly_usd: Option<f64>,
+    pub started_at: String,
+    pub age_seconds: u64,
+    pub billed_usd: Option<f64>,
+    pub idle: bool,
+    pub idle_seconds: Option<u64>,
+    pub orphaned: bool,
+}
+
+impl FleetStatus {
+    /// The workers, and then the departing machines.
+    pub fn machines(&self) -> impl Iterator<Item = &WorkerStatus> {
+        self.workers.iter().chain(&self.departing)
+    }
+}
+
+impl Named for MachineState {
+    const ALL: &[Self] = &[Self::Booting, Self::Ready, Self::Draining, Self::Disconnected, Self::Ending];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Booting => "booting",
+            Self::Ready => "ready",
+            Self::Draining => "draining",
+            Self::Disconnected => "lost",
+            Self::Ending => "ending",
+        }
+    }
+}

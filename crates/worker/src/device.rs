@@ -1,0 +1,188 @@
+//! One device's thread: it obeys commands between steps, and gives each of its models a turn.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use aloft_grammar::Constraint;
+use aloft_types::Priority;
+use aloft_types::protocol::{Command, Ending, Message, Report, Sequence, Update};
+
+use crate::grammars::Grammars;
+use crate::input::{Compiled, Input, Loader, MessageSink, send};
+use crate::model_manager::ModelManager;
+use crate::watchdog::Watchdog;
+
+const STATS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The handle on a device's thread. Dropping it stops the thread.
+pub struct DeviceWorker {
+    inputs: Sender<Input>,
+    thread: JoinHandle<()>,
+    pub watchdog: Arc<Watchdog>,
+}
+
+struct StepLoop {
+    models: ModelManager,
+    grammars: Grammars,
+    sink: MessageSink,
+    watchdog: Arc<Watchdog>,
+    inbox: Receiver<Input>,
+    /// Inputs that were read in the middle of a step.
+    early: VecDeque<Input>,
+    /// The start of the first step that the gateway has had no statistics of.
+    unreported_since: Option<Instant>,
+}
+
+impl DeviceWorker {
+    pub fn spawn(loader: Loader) -> std::io::Result<Self> {
+        let (inputs, inbox) = mpsc::channel();
+        let watchdog = Arc::<Watchdog>::default();
+        let steps = StepLoop {
+            models: ModelManager::new(loader, inputs.clone(), Arc::clone(&watchdog)),
+            grammars: Grammars::spawn(inputs.clone())?,
+            sink: Box::new(drop),
+            watchdog: Arc::clone(&watchdog),
+            inbox,
+            early: VecDeque::new(),
+            unreported_since: None,
+        };
+        let thread = thread::Builder::new().name("worker".into()).spawn(move || steps.run())?;
+        Ok(Self { inputs, thread, watchdog })
+    }
+
+    pub fn connect(&self, sink: MessageSink) {
+        let _ = self.inputs.send(Input::Connect(sink));
+    }
+
+    pub fn obey(&self, command: Command) {
+        let _ = self.inputs.send(Input::Command(command));
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
+impl Drop for DeviceWorker {
+    fn drop(&mut self) {
+        let _ = self.inputs.send(Input::Stop);
+    }
+}
+
+impl StepLoop {
+    /// Returns when it is told to stop, or its device is lost.
+    fn run(mut self) {
+        while !self.models.engines().any(|engine| engine.is_lost()) {
+            self.watchdog.note_progress();
+            self.report_stats_if_due();
+            match self.early.pop_front().or_else(|| self.inbox.try_recv().ok()) {
+                Some(Input::Stop) => return,
+                Some(input) => self.handle(input),
+                None => self.step_or_wait(),
+            }
+        }
+    }
+
+    fn handle(&mut self, input: Input) {
+        if needs_the_device(&input) {
+            self.models.finish_launched(&mut self.sink);
+        }
+        match input {
+            Input::Command(command) => self.obey(command),
+            Input::Loaded(replica, outcome) => self.models.receive(replica, outcome, &mut self.sink),
+            Input::Compiled(epoch, compiled) => self.start_compiled(epoch, compiled),
+            Input::Connect(sink) => {
+                self.grammars.cancel_all();
+                for engine in self.models.engines() {
+                    engine.end_all(&Ending::Cancelled, &mut Report::new());
+                }
+                self.sink = sink;
+            }
+            Input::Stop => {}
+        }
+    }
+
+    fn step_or_wait(&mut self) {
+        let Some(engine) = self.models.next_turn() else {
+            self.watchdog.note_idle();
+            return self.early.extend(self.inbox.recv());
+        };
+        self.unreported_since.get_or_insert_with(Instant::now);
+        let mut is_outranked = |priority| {
+            self.watchdog.note_progress();
+            self.early.extend(self.inbox.try_iter());
+            self.early.iter().any(|input| outranks(input, priority))
+        };
+        engine.step(&mut |report| send(&mut self.sink, report), &mut is_outranked);
+    }
+
+    fn report_stats_if_due(&mut self) {
+        let Some(since) = self.unreported_since else { return };
+        if since.elapsed() >= STATS_INTERVAL || self.models.engines().all(|engine| engine.urgency().is_none()) {
+            self.unreported_since = None;
+            (self.sink)(Message::Stats(self.models.take_stats()));
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        let mut report = Report::new();
+        match command {
+            Command::Start(sequences) => {
+                let (bound, free): (Vec<_>, _) = sequences.into_iter().partition(|sequence| sequence.grammar.is_some());
+                free.into_iter().for_each(|sequence| self.start(sequence, None, &mut report));
+                if !bound.is_empty() {
+                    self.grammars.compile(bound);
+                }
+            }
+            Command::SetVocabulary { model, token_bytes } => self.grammars.learn(model, token_bytes),
+            Command::Cancel(id) if self.grammars.cancel(id) => report.push((id, Update::Ended(Ending::Cancelled))),
+            Command::Cancel(id) => {
+                self.models.engines().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report))
+            }
+            Command::SetReplicas(replicas) => {
+                self.grammars.keep(&replicas);
+                self.models.set_replicas(replicas, &mut self.sink);
+            }
+            Command::Shutdown => self.obey(Command::SetReplicas(Vec::new())),
+        }
+        send(&mut self.sink, report);
+    }
+
+    fn start_compiled(&mut self, epoch: u64, compiled: Vec<Compiled>) {
+        let mut report = Report::new();
+        for (sequence, constraint) in self.grammars.receive(epoch, compiled) {
+            match constraint {
+                Err(_) if self.models.engine(&sequence.model).is_none() => {
+                    report.push((sequence.id, Update::Ended(Ending::NotLoaded)));
+                }
+                Ok(constraint) => self.start(sequence, Some(constraint), &mut report),
+                Err(problem) => report.push((sequence.id, Update::Ended(Ending::Unenforceable(problem)))),
+            }
+        }
+        send(&mut self.sink, report);
+    }
+
+    fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
+        if let Some(engine) = self.models.engine(&sequence.model) {
+            engine.start(sequence, constraint, report);
+        } else {
+            report.push((sequence.id, Update::Ended(Ending::NotLoaded)));
+        }
+    }
+}
+
+/// A step that has been launched must end first, or it would be billed for the time that this input takes.
+fn needs_the_device(input: &Input) -> bool {
+    matches!(input, Input::Loaded(..) | Input::Command(Command::SetReplicas(_) | Command::Shutdown))
+}
+
+fn outranks(input: &Input, priority: Priority) -> bool {
+    match input {
+        Input::Command(Command::Start(sequences)) => sequences.iter().any(|sequence| sequence.priority < priority),
+        Input::Compiled(_, compiled) => compiled.iter().any(|(sequence, _)| sequence.priority < priority),
+        _ => false,
+    }
+}
