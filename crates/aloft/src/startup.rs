@@ -43,7 +43,7 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
         );
     }
     let describe = |model: &Model| Checkpoint::describe(&model.source, hub).with_context(about(model));
-    let architectures = registry.models.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let architectures = once_for_each_source(&registry.models, describe)?;
     check_stand_ins(registry, &architectures)?;
     Ok(Sizing::new(registry, architectures)?)
 }
@@ -93,7 +93,7 @@ pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegi
         for model in registry.models.iter().filter(is_needed_here) {
             Checkpoint::open(&model.source, &hub).with_context(about(model))?;
         }
-        let models = registry.models.iter().map(|model| describe(model, &hub)).collect::<Result<_>>()?;
+        let models = once_for_each_source(&registry.models, |model| describe(model, &hub).map(Arc::new))?;
         Ok(ResolvedRegistry { registry, sizing, models })
     });
     reading.await.context("a model's files could not be read")?
@@ -104,6 +104,21 @@ pub async fn prefetch(registry: Registry) {
     if let Err(error) = resolve(registry, true).await {
         tracing::error!(error = format!("{error:#}"), "this standby could not take over as things are");
     }
+}
+
+/// What `read` makes of each model. Models that have the same files, and parse their text alike, share one reading.
+fn once_for_each_source<T: Clone>(models: &[Model], read: impl Fn(&Model) -> Result<T>) -> Result<Vec<T>> {
+    let mut results: Vec<T> = Vec::new();
+    for (index, model) in models.iter().enumerate() {
+        let is_alike = |other: &Model| {
+            (&other.source, other.tool_format, other.reasoning) == (&model.source, model.tool_format, model.reasoning)
+        };
+        results.push(match models[..index].iter().position(is_alike) {
+            Some(earlier) => results[earlier].clone(),
+            None => read(model)?,
+        });
+    }
+    Ok(results)
 }
 
 fn about(model: &Model) -> impl FnOnce() -> String {

@@ -30,7 +30,7 @@ impl Named for Capability {
             Self::Encode => "encode",
             Self::Grammar => "grammar",
             Self::Logprobs => "logprobs",
-            Self::PromptLogprobs => "prompt_logprobs",
+            Self::PromptLogprobs => "prompt-logprobs",
         }
     }
 }

@@ -39,7 +39,8 @@ fn serve(settings: &str) -> Served {
     let manifest = Manifest::of(&registry.models[0].source, &Hub::from_env()).unwrap();
     let sizing = Sizing::new(&registry, vec![manifest.architecture.clone()]).unwrap();
     let text = ModelText::new(&manifest.text_origin, &manifest.text, Overrides::default()).unwrap();
-    let resolved = ResolvedRegistry { registry: registry.clone(), sizing, models: vec![ModelInfo { text, manifest }] };
+    let resolved =
+        ResolvedRegistry { registry: registry.clone(), sizing, models: vec![ModelInfo { text, manifest }.into()] };
 
     let emulator = Emulator::new(DType::BF16);
     let (gpu, cpu) = (emulator.gpu(), Arc::new(Cpu::new(Tier::available()[0], 1).unwrap()));

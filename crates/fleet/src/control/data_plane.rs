@@ -1,6 +1,7 @@
 //! What the control plane asks of the gateway around it. None of these calls may wait.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_ledger::Machine;
 use aloft_policy::{LoadReport, MachineId, RoutingTable, StepLog};
@@ -18,6 +19,8 @@ pub trait DataPlane: Send + Sync {
 /// The metrics, and the people who are to be told.
 pub trait Observer: Send {
     fn count_decision(&self, action: &str);
+
+    fn count_tick(&self, time: Duration);
 
     fn notify(&self, text: &str);
 }

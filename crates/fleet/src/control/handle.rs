@@ -184,7 +184,9 @@ fn run(mut plane: ControlPlane, inbox: &Receiver<Order>) {
         let is_urgent = awaits_router || plane.controller.is_table_stale() || !after_tick.is_empty();
         let interval = if is_urgent { LEAST_TICK } else { TICK };
         let Some(wait) = interval.checked_sub(ticked_at.elapsed()) else {
+            let started = Instant::now();
             plane.tick(Timestamp::now());
+            plane.observer.count_tick(started.elapsed());
             for call in after_tick.drain(..) {
                 call(&mut plane);
             }

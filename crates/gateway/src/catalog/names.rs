@@ -16,7 +16,7 @@ pub struct ResolvedRegistry {
     pub registry: Registry,
     pub sizing: Sizing,
     /// For each of the registry's `models`.
-    pub models: Vec<ModelInfo>,
+    pub models: Vec<Arc<ModelInfo>>,
 }
 
 #[derive(Clone)]
@@ -38,7 +38,7 @@ impl Catalog {
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
         let ResolvedRegistry { registry, sizing, models: infos } = resolved;
-        let version = |(model, info): (&SizedModel, &ModelInfo)| Version::new(model.clone(), &info.manifest);
+        let version = |(model, info): (&SizedModel, &Arc<ModelInfo>)| Version::new(model.clone(), &info.manifest);
         let versions = sizing.models.iter().zip(&infos).map(version).collect();
         let versions = workers.control.ask(|plane| plane.register(versions)).await.map_err(|error| error.message)?;
 

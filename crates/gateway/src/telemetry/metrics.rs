@@ -15,6 +15,7 @@ const REQUEST_SECONDS: &[f64] =
     &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0, 120.0, 300.0];
 const TOKEN_SECONDS: &[f64] = &[0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5];
 const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
+const TICK_SECONDS: &[f64] = &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0];
 const BILLING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
@@ -32,6 +33,7 @@ pub struct Metrics {
     limited: CounterVec,
     preemptions: CounterVec,
     decisions: CounterVec,
+    ticks: Histogram,
     billed: CounterVec,
     used: CounterVec,
     idle: CounterVec,
@@ -66,6 +68,7 @@ impl Metrics {
             register(&registry, HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), &[label]))
         };
         let time = |name: &str, help: &str| histogram(name, "model", REQUEST_SECONDS, help);
+        let ticks = HistogramOpts::new("aloft_control_tick_seconds", "The time to plan and publish a routing table.");
         Self {
             requests: counter("aloft_requests_total", &["model", "workload", "outcome"], "Requests that have ended."),
             tokens: counter("aloft_tokens_total", &["model", "workload", "direction"], "Tokens in and out."),
@@ -105,6 +108,7 @@ impl Metrics {
                 "Sequences that gave up their place in the batch or their KV cache.",
             ),
             decisions: counter("aloft_decisions_total", &["action"], "The fleet's decisions."),
+            ticks: register(&registry, Histogram::with_opts(ticks.buckets(TICK_SECONDS.into()))),
             billed: counter(
                 "aloft_billed_usd_total",
                 &["pool", "tier"],
@@ -177,6 +181,10 @@ impl Metrics {
                 self.count_time(machine, time);
             }
         }
+    }
+
+    pub fn count_tick(&self, time: Duration) {
+        self.ticks.observe(time.as_secs_f64());
     }
 
     pub fn count_decision(&self, action: &str) {

@@ -1,6 +1,7 @@
 //! Passing on what the fleet and the ledger have to say.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_fleet::Observer;
 use aloft_ledger::SpoolStatus;
@@ -17,6 +18,10 @@ pub struct FleetObserver {
 impl Observer for FleetObserver {
     fn count_decision(&self, action: &str) {
         self.metrics.count_decision(action);
+    }
+
+    fn count_tick(&self, time: Duration) {
+        self.metrics.count_tick(time);
     }
 
     fn notify(&self, text: &str) {

@@ -142,7 +142,7 @@ impl Server {
             let manifest = manifest();
             let overrides = Overrides { tool_format: settings.tool_format, reasoning: settings.reasoning };
             let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).unwrap();
-            ModelInfo { text, manifest }
+            Arc::new(ModelInfo { text, manifest })
         };
         let models = self.registry.models.iter().map(describe).collect();
         let resolved = ResolvedRegistry { registry: self.registry.clone(), sizing, models };

@@ -39,7 +39,7 @@ fn in_its_first_step() -> (Worker, Controls, Receiver<Message>) {
 #[tokio::test(start_paused = true)]
 async fn a_hung_step_closes_the_connection_though_its_thread_never_returns() {
     let (worker, _controls, messages) = in_its_first_step();
-    assert_eq!(worker.failure().await, "a step has made no progress for 2m");
+    assert_eq!(worker.failure().await, "a step has made no progress for 2 min");
     messages.try_iter().for_each(drop);
     assert!(matches!(messages.try_recv(), Err(TryRecvError::Disconnected)));
 }

@@ -68,7 +68,7 @@ impl NativeModel {
             output_tokens: admitted.request.output_tokens as u64,
             cost: self.rate.map(|rate| rate.cost(admitted.device_time)).unwrap_or_default(),
         };
-        let vocabulary = grammar.and_then(|_| self.text.token_bytes());
+        let vocabulary = grammar.and_then(|_| self.text().token_bytes());
         Ok(Failover::new(generation, prompts, Some((admitted.request, estimate)), vocabulary))
     }
 
@@ -95,7 +95,7 @@ impl NativeModel {
             model: self.version.id.clone(),
             workload: Arc::clone(&arrival.workload),
             priority: arrival.priority,
-            end_tokens: if request.ignore_eos { Vec::new() } else { self.text.end_tokens().to_vec() },
+            end_tokens: if request.ignore_eos { Vec::new() } else { self.text().end_tokens().to_vec() },
             sampling: Arc::new(request.sampling.clone()),
             logprobs: request.logprobs,
             score_prompt: request.echo && request.logprobs.is_some(),

@@ -50,7 +50,7 @@ impl<'a> Choice<'a> {
         });
         let parser = parser.map(|parser| parser.stopping_at(request.stop.clone()));
         let (vocabulary, stops) =
-            (model.text.vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
+            (model.text().vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
         let (detokenizer, text) = match &request.input {
             Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary, stops), None),
             Input::Chat(_) | Input::Texts(_) => (Detokenizer::fresh(vocabulary, stops), None),

@@ -20,7 +20,7 @@ use crate::workers::Workers;
 /// Until a worker has measured a model, budgets reserve as if it ran on a small CPU.
 const GUESSED_MULTIPLY_ADDS_PER_SECOND: f64 = 1e11;
 
-/// What the gateway itself reads of a model.
+/// What the gateway itself reads of a model. Models with the same files share one.
 pub struct ModelInfo {
     pub manifest: Manifest,
     pub text: ModelText,
@@ -31,7 +31,7 @@ pub struct NativeModel {
     pub settings: Model,
     pub version: Arc<Version>,
     pub task: Task,
-    pub text: ModelText,
+    info: Arc<ModelInfo>,
     pub vocabulary: usize,
     pub context: usize,
     /// The highest of its pools'. `None` if none has a price.
@@ -54,7 +54,7 @@ impl NativeModel {
     pub fn new(
         model: SizedModel,
         version: Arc<Version>,
-        ModelInfo { manifest, text }: ModelInfo,
+        info: Arc<ModelInfo>,
         rate: Option<HourlyRate>,
         workers: &Arc<Workers>,
     ) -> Self {
@@ -67,19 +67,24 @@ impl NativeModel {
             settings,
             version,
             task: architecture.task(),
-            text,
             vocabulary: architecture.vocabulary,
             context,
             rate,
             workers: Arc::clone(workers),
             guessed_speed,
-            identity: manifest.identity + if architecture.is_stretched(context) { " stretched" } else { "" },
+            identity: info.manifest.identity.clone()
+                + if architecture.is_stretched(context) { " stretched" } else { "" },
+            info,
             queue: Mutex::new(queue),
         }
     }
 
     pub fn name(&self) -> &str {
         &self.settings.name
+    }
+
+    pub fn text(&self) -> &ModelText {
+        &self.info.text
     }
 
     pub fn translate(&self, envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {

@@ -49,7 +49,7 @@ pub async fn count(
     turns: &Arc<Semaphore>,
 ) -> Result<usize, ApiError> {
     off_thread(model, request, turns, |model, request| {
-        let prompt = request.conversation().map(|chat| model.text.encode_chat(chat, &request.format, usize::MAX));
+        let prompt = request.conversation().map(|chat| model.text().encode_chat(chat, &request.format, usize::MAX));
         Ok(prompt.transpose()?.map_or(0, |prompt| prompt.tokens.len()))
     })
     .await
@@ -94,7 +94,7 @@ fn grammar(
 ) -> Result<Option<Arc<str>>, ApiError> {
     let (chat, no_tools) = (request.conversation(), Tools::default());
     let (tools, format) = (chat.map_or(&no_tools, |chat| &chat.tools), &request.format);
-    let leading_space = chat.is_some() && model.text.vocabulary().has_leading_space();
+    let leading_space = chat.is_some() && model.text().vocabulary().has_leading_space();
     let Some(grammar) = aloft_grammar::write(&Rules { format, tools, tool_format, reasoning_state, leading_space })?
     else {
         return Ok(None);
@@ -103,7 +103,7 @@ fn grammar(
         ("ignore_eos", "`ignore_eos` would run on past its end")
     } else if chat.is_some_and(|chat| !chat.prefill.is_empty()) {
         ("messages", "the last message begins the answer already")
-    } else if model.text.token_bytes().is_none() {
+    } else if model.text().token_bytes().is_none() {
         ("model", "this model has no end token")
     } else {
         return Ok(Some(grammar));
@@ -122,7 +122,7 @@ fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, Outpu
     };
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
         Input::Chat(conversation) => {
-            let prompt = model.text.encode_chat(conversation, &request.format, model.context);
+            let prompt = model.text().encode_chat(conversation, &request.format, model.context);
             let tokens = prompt.map(|ChatPrompt { tokens, output_format: own }| {
                 output_format = own;
                 tokens
@@ -131,7 +131,7 @@ fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, Outpu
         }
         Input::Prompts(prompts) => {
             let encode = |prompt: &Prompt| match prompt {
-                Prompt::Text(text) => model.text.encode_prompt(text, model.context),
+                Prompt::Text(text) => model.text().encode_prompt(text, model.context),
                 Prompt::Tokens(tokens) => Ok(tokens.clone()),
             };
             prompts
@@ -189,7 +189,7 @@ fn fit_text(model: &NativeModel, Texts { query, texts, cut }: &Texts, index: usi
         return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
     }
     let cut = cut.map_or(Cut::NOWHERE, |cut| Cut { input: cut.input.min(context), ..cut });
-    let tokens = model.text.encode_texts(query, &texts[index], cut)?;
+    let tokens = model.text().encode_texts(query, &texts[index], cut)?;
     if !(1..=context).contains(&tokens.len()) {
         let message = format!(
             "this model's maximum context length is {context} tokens, but the input has {}; split it, or send `truncate: true`",
