@@ -184,6 +184,7 @@ fn with_no_worker_left_a_stream_and_a_new_request_get_a_clear_error_at_the_deadl
     let request = json!({ "model": "m", "prompt": "hi", "stream": true });
     let reply = server.client.post("/v1/completions", &request);
     assert!(reply.frames().last().unwrap().contains("error") && !reply.body.contains("[DONE]"), "{}", reply.body);
+    server.workers("ready", 0);
     let error = server.client.post("/v1/completions", &request).error(503, "no_worker");
     assert!(error["message"].to_string().contains("is manual, and has 0 connected"), "{error}");
 

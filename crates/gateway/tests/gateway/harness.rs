@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use aloft_checkpoint::{Hub, Manifest};
+use aloft_fleet::provider::Provider;
 use aloft_fleet::{DeploymentInfo, Sizing};
 use aloft_gateway::{Gateway, ModelInfo, Notifier, ResolvedRegistry, Setup};
 use aloft_ledger::Ledger;
@@ -15,7 +16,7 @@ use aloft_testkit::{eventually, tiny};
 use aloft_text::{ModelText, Overrides};
 use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Command, Hello, Message, Sequence};
-use aloft_types::{Kernels, Source};
+use aloft_types::{Capabilities, Kernels, Pool, Source};
 use aloft_worker::{GpuMonitor, Loader, Worker};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -36,6 +37,10 @@ const ADMIN_KEY: &str = "the-admin-key";
 pub const METRICS_KEY: &str = "the-metrics-key";
 
 static LOG: Mutex<Vec<Value>> = Mutex::new(Vec::new());
+
+/// While this is locked, a reload that has the pool `slow` holds up the control plane. The other counts such reloads.
+pub static SLOW_PROVIDER: Mutex<()> = Mutex::new(());
+pub static PROVIDERS_ASKED: AtomicUsize = AtomicUsize::new(0);
 
 type NextModel = Arc<Mutex<Option<Scripted>>>;
 
@@ -160,7 +165,7 @@ impl Server {
             secret: ADMIN_KEY.into(),
             data_dir,
         };
-        let catalog = self.runtime.block_on(self.gateway.prepare(resolved, site, |_, _| None)).unwrap();
+        let catalog = self.runtime.block_on(self.gateway.prepare(resolved, site, no_provider)).unwrap();
 
         let (mut hello, worker) = worker_loading(vec![Arc::clone(&self.next_model)], None);
         hello.memory_bytes = self.registry.pools[0].hardware.memory_bytes.unwrap_or(hello.memory_bytes);
@@ -263,6 +268,14 @@ impl Server {
     }
 }
 
+fn no_provider(pool: &Pool, _: &DeploymentInfo) -> Option<Arc<dyn Provider>> {
+    if pool.name == "slow" {
+        PROVIDERS_ASKED.fetch_add(1, Ordering::SeqCst);
+        drop(SLOW_PROVIDER.lock());
+    }
+    None
+}
+
 /// A machine with a device for each of `models`, which it loads whichever model it is asked for.
 pub fn worker_with(models: Vec<Scripted>, gauge: Option<GpuMonitor>) -> (Hello, Worker) {
     worker_loading(models.into_iter().map(|model| Arc::new(Mutex::new(Some(model)))).collect(), gauge)
@@ -277,7 +290,7 @@ fn worker_loading(models: Vec<NextModel>, gauge: Option<GpuMonitor>) -> (Hello, 
         threads: 1,
         kernels: Kernels::Portable,
         arithmetic: 1,
-        capabilities: aloft_types::Capabilities::all(),
+        capabilities: Capabilities::all(),
     };
     let loader =
         |next: NextModel| -> Loader { Arc::new(move |_| Ok(Box::new(next.lock().clone().unwrap()) as Box<dyn Model>)) };

@@ -67,3 +67,36 @@ fn neither_a_timeout_nor_a_fallback_waits_for_a_stuck_worker() {
     server.model().await_steps_begun(2);
     assert_eq!(server.chat(json!({ "max_tokens": 3 })).ok()["model"], "hosted");
 }
+
+#[test]
+fn a_request_migrates_without_waiting_for_its_stuck_worker_to_let_go() {
+    let server = Server::babbling(POOLS);
+    let (stuck, _sound) = (Remote::join(&server, "owned"), Remote::join(&server, "spot"));
+    let expected = server.complete(json!({})).texts();
+    stuck.model.allow_until(16);
+    let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
+    stuck.model.await_steps_begun(17);
+    // While its worker drains, a request that has had no step is better off elsewhere.
+    server.admin.delete(&format!("/admin/workers/{}", server.status()["workers"][1]["id"].as_str().unwrap())).ok();
+    assert_eq!(stream.finish().texts(), expected);
+    assert_eq!(server.admin.get("/admin/cost").ok()["rows"][0]["requests"], 2);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_worker_that_leaves_a_cancel_unanswered_is_ejected_until_it_answers_and_its_late_work_is_billed() {
+    let server = Server::babbling("");
+    server.model().allow_until(0);
+    let socket = server.client.post_and_hold(COMPLETIONS, &completion(json!({})));
+    server.model().await_steps_begun(1);
+    drop(socket);
+    eventually(|| server.status()["workers"][0]["problem"].as_str()?.contains("stuck").then_some(()));
+    server.client.get("/ready?model=m").error(503, "no_worker");
+    assert_eq!(server.log(1)[0]["outcome"], "cancelled");
+
+    server.model().allow_all();
+    eventually(|| (server.client.get("/ready?model=m").status == 200).then_some(()));
+    assert!(server.close());
+    let rows = server.sql("SELECT requests || ' ' || (used_nano_usd > 9e9) FROM requests ORDER BY leg");
+    assert_eq!(rows, ["1 0", "0 1"]);
+}

@@ -5,6 +5,8 @@ use std::thread::JoinHandle;
 use aloft_link::Introduction;
 use aloft_testkit::eventually;
 use aloft_testkit::scripted::{Controls, Scripted};
+use aloft_types::Capabilities;
+use aloft_types::protocol::Hello;
 use aloft_worker::GpuMonitor;
 use aloft_worker::remote::{ExitReason, JoinConfig, work};
 use parking_lot::Mutex;
@@ -25,9 +27,14 @@ pub struct Remote {
 
 impl Remote {
     pub fn join(server: &Server, pool: &str) -> Self {
+        Self::join_with(server, pool, Capabilities::all())
+    }
+
+    pub fn join_with(server: &Server, pool: &str, capabilities: Capabilities) -> Self {
         let ready = || server.status()["models"][0]["replicas"].as_u64().unwrap();
-        let (before, remote) = (ready(), Self::dial(server, pool, &token(server, pool)));
-        eventually(|| (ready() > before).then_some(remote.model.clone()));
+        let before = ready();
+        let remote = Self::start(server, pool, &token(server, pool), vec![Scripted::babbling()], None, capabilities);
+        eventually(|| (ready() > before).then_some(()));
         remote
     }
 
@@ -40,7 +47,18 @@ impl Remote {
         pool: &str,
         token: &Value,
         models: Vec<Scripted>,
-        gauge: Option<GpuMonitor>,
+        gpus: Option<GpuMonitor>,
+    ) -> Self {
+        Self::start(server, pool, token, models, gpus, Capabilities::all())
+    }
+
+    fn start(
+        server: &Server,
+        pool: &str,
+        token: &Value,
+        models: Vec<Scripted>,
+        gpus: Option<GpuMonitor>,
+        capabilities: Capabilities,
     ) -> Self {
         let introduction =
             Introduction { pool: pool.into(), instance: "box".into(), process: fastrand::u64(..).to_string() };
@@ -58,9 +76,11 @@ impl Remote {
         let (controls, models) = (models[0].controls(), Mutex::new(Some(models)));
         let thread = std::thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(work(&config, &|_| Ok(worker_with(models.lock().take().unwrap(), gauge.clone())), async {
-                _ = noticed.await
-            }))
+            let start = |_| {
+                let (hello, worker) = worker_with(models.lock().take().unwrap(), gpus.clone());
+                Ok((Hello { capabilities, ..hello }, worker))
+            };
+            runtime.block_on(work(&config, &start, async { _ = noticed.await }))
         });
         Self { model: controls, notice: Some(notice), thread }
     }

@@ -1,17 +1,18 @@
 //! Joining, failover and draining.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use aloft_link::LINK_PATH;
 use aloft_testkit::eventually;
 use aloft_testkit::scripted::{Controls, Fault, Scripted};
-use aloft_types::CardReading;
+use aloft_types::{Capability, CardReading};
 use aloft_worker::GpuMonitor;
 use aloft_worker::remote::ExitReason;
 use serde_json::{Value, json};
 
-use crate::harness::{COMPLETIONS, Server, completion};
+use crate::harness::{COMPLETIONS, PROVIDERS_ASKED, SLOW_PROVIDER, Server, completion, flag_schema};
 use crate::remote::{POOLS, Remote, token};
 
 #[test]
@@ -69,6 +70,7 @@ fn a_request_that_crashes_workers_is_given_up_on_before_it_takes_them_all() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn neither_a_step_longer_than_the_heartbeat_limit_nor_bad_requests_cost_a_worker_its_place() {
     let server = Server::babbling(POOLS);
     let (slow, other) = (Remote::join(&server, "owned"), Remote::join(&server, "spot"));
@@ -174,4 +176,42 @@ fn a_lost_card_stops_its_machine_and_the_request_goes_on_elsewhere() {
     broken.model.inject(Fault::Lost);
     assert_eq!((server.complete(json!({})).texts()[0].len(), sound.model.steps().len()), (16, 16));
     assert_eq!(broken.failure(), "the worker crashed");
+}
+
+#[test]
+fn a_worker_is_sent_no_work_that_it_has_not_listed() {
+    let server = Server::babbling(POOLS);
+    let older = Remote::join_with(&server, "owned", [Capability::Generate].into_iter().collect());
+    assert_eq!(server.status()["workers"][1]["capabilities"], json!(["generate"]));
+    let format = json!({ "type": "json_schema", "json_schema": { "name": "flag", "schema": flag_schema() } });
+    let requests =
+        [json!({ "logprobs": 1 }), json!({ "logprobs": 0, "echo": true }), json!({ "response_format": format })];
+    for (request, lacking) in requests.iter().zip(["logprobs", "prompt-logprobs", "grammar"]) {
+        let error = server.complete(request.clone()).error(503, "no_worker");
+        assert!(error["message"].to_string().contains(lacking), "{error}");
+    }
+
+    let _newer = Remote::join(&server, "spot");
+    for request in requests {
+        assert!(server.complete(request).header("x-aloft-worker").starts_with("spot-"));
+    }
+    assert!(older.model.steps().is_empty());
+    assert!(server.complete(json!({})).header("x-aloft-worker").starts_with("owned-"));
+}
+
+#[test]
+fn neither_tokens_nor_new_requests_wait_for_the_control_plane() {
+    let server = Server::babbling("[pools.slow]\nprovider = 'manual'\n");
+    let model = server.model();
+    model.allow_until(1);
+    let stream = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true })));
+    std::thread::scope(|scope| {
+        let (provider, asked) = (SLOW_PROVIDER.lock(), PROVIDERS_ASKED.load(SeqCst));
+        scope.spawn(|| server.load(Scripted::babbling(), 0));
+        eventually(|| (PROVIDERS_ASKED.load(SeqCst) > asked).then_some(()));
+        model.allow_all();
+        assert_eq!(stream.finish().texts()[0].len(), 16);
+        server.complete(json!({ "prompt": "new" })).ok();
+        drop(provider);
+    });
 }

@@ -1,6 +1,8 @@
 mod admission;
 mod batches;
 mod faults;
+mod health;
+mod memory;
 mod placement;
 mod scaling;
 mod servers;
