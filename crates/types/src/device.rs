@@ -46,7 +46,7 @@ impl fmt::Display for Device {
 
 /// What NVML says of one card, whoever is using it. Some cards do not give every figure.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct CardReading {
+pub struct GpuReading {
     pub index: u8,
     pub memory_bytes: Option<u64>,
     pub memory_used_bytes: Option<u64>,

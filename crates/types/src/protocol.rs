@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Speed;
 use crate::{
-    BatchLimits, Capabilities, CardReading, DeviceTime, FinishReason, Hardware, Kernels, KvPrecision, Precision,
+    BatchLimits, Capabilities, DeviceTime, FinishReason, GpuReading, Hardware, Kernels, KvPrecision, Precision,
     Priority, Sampling, Source, TokenId, WorkerStats,
 };
 
@@ -83,7 +83,7 @@ pub enum Message {
     },
     Stats(WorkerStats),
     /// Sent every second by a worker that has NVIDIA GPUs.
-    Gpus(Vec<CardReading>),
+    Gpus(Vec<GpuReading>),
     /// The cloud is taking the machine back soon. It works on until it is shut down, or must leave.
     PreemptionNotice,
     /// The machine is about to go, and gives up all its sequences.

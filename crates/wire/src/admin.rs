@@ -3,7 +3,7 @@
 //! Every key here is released interface. A key added later needs `#[serde(default)]`, since the command line may be
 //! newer than the gateway.
 
-use aloft_types::{CardReading, Named};
+use aloft_types::{GpuReading, Named};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -68,7 +68,7 @@ pub struct WorkerStatus {
     pub started_at: String,
     pub device: Option<String>,
     pub devices: Option<usize>,
-    pub gpus: Vec<CardReading>,
+    pub gpus: Vec<GpuReading>,
     pub kernels: Option<String>,
     pub threads: Option<usize>,
     pub memory_bytes: Option<u64>,

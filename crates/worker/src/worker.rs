@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use aloft_types::protocol::{Command, Message};
-use aloft_types::{CardReading, Span};
+use aloft_types::{GpuReading, Span};
 use parking_lot::Mutex;
 
 use crate::device::DeviceWorker;
@@ -16,7 +16,7 @@ use crate::watchdog::{CHECK_INTERVAL, MAX_STALLED_CHECKS};
 const GPU_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Reads the memory, utilization and power of the machine's GPUs.
-pub type GpuMonitor = Arc<dyn Fn() -> Vec<CardReading> + Send + Sync>;
+pub type GpuMonitor = Arc<dyn Fn() -> Vec<GpuReading> + Send + Sync>;
 
 /// Dropping it stops its devices' threads.
 pub struct Worker {

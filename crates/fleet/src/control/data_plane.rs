@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aloft_ledger::Machine;
 use aloft_policy::{LoadReport, MachineId, RoutingTable, StepLog};
 use aloft_types::protocol::{Hello, Replica};
-use aloft_types::{CardReading, WorkerStats};
+use aloft_types::{GpuReading, WorkerStats};
 use jiff::Timestamp;
 
 /// The router.
@@ -48,5 +48,5 @@ pub struct Host {
 pub struct LinkActivity {
     pub steps: StepLog,
     pub stats: Option<WorkerStats>,
-    pub gpus: Option<Vec<CardReading>>,
+    pub gpus: Option<Vec<GpuReading>>,
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use aloft_policy::since;
-use aloft_types::{Activity, CardReading, Limit, Named, WorkerStats};
+use aloft_types::{Activity, GpuReading, Limit, Named, WorkerStats};
 use aloft_wire::admin::TimeUse;
 use jiff::Timestamp;
 
@@ -17,7 +17,7 @@ pub(super) struct StatsWindow {
     /// At most one for each second of the window.
     seconds: VecDeque<(Timestamp, Activity)>,
     kv_pages: Vec<(String, usize)>,
-    pub gpus: Vec<CardReading>,
+    pub gpus: Vec<GpuReading>,
 }
 
 impl StatsWindow {
@@ -25,7 +25,7 @@ impl StatsWindow {
         Self { joined_at, seconds: VecDeque::new(), kv_pages: Vec::new(), gpus: Vec::new() }
     }
 
-    pub fn add(&mut self, now: Timestamp, stats: Option<WorkerStats>, gpus: Option<Vec<CardReading>>) {
+    pub fn add(&mut self, now: Timestamp, stats: Option<WorkerStats>, gpus: Option<Vec<GpuReading>>) {
         if let Some(WorkerStats { activity, kv_pages }) = stats {
             match self.seconds.back_mut() {
                 Some((latest, sum)) if latest.as_second() >= now.as_second() => *sum += activity,

@@ -1,6 +1,6 @@
 //! How things stand at the moment of a scrape: the figures of `aloft status`, as Prometheus reads them.
 
-use aloft_types::{CardReading, Named};
+use aloft_types::{GpuReading, Named};
 use aloft_wire::admin::{FleetStatus, MachineState, MemoryUse, ModelStatus, RegistryState, Status};
 use prometheus::proto::MetricFamily;
 use prometheus::{Gauge, GaugeVec, Opts, Registry, TextEncoder};
@@ -112,7 +112,7 @@ impl Gauges {
     }
 
     fn gpus(&self, fleet: &FleetStatus) {
-        let by_gpu = |name: &str, help: &str, figure: fn(&CardReading) -> Option<f64>| {
+        let by_gpu = |name: &str, help: &str, figure: fn(&GpuReading) -> Option<f64>| {
             let family = self.family(name, &["worker", "pool", "gpu"], help);
             for worker in &fleet.workers {
                 for (index, value) in worker.gpus.iter().filter_map(|gpu| Some((gpu.index, figure(gpu)?))) {

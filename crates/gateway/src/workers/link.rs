@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aloft_fleet::{Host, LinkActivity, WorkerLink};
 use aloft_types::protocol::{Command, Ending, Replica, Report, Sequence, SequenceId, TokenBytes, Update};
-use aloft_types::{CardReading, WorkerStats};
+use aloft_types::{GpuReading, WorkerStats};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -126,7 +126,7 @@ impl Link {
         activity.stats = Some(stats);
     }
 
-    pub fn set_gpus(&self, mut gpus: Vec<CardReading>) {
+    pub fn set_gpus(&self, mut gpus: Vec<GpuReading>) {
         let mut state = self.state.lock();
         gpus.truncate(state.host.hello.devices);
         state.activity.gpus = Some(gpus);

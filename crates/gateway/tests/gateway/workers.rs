@@ -6,7 +6,7 @@ use std::time::Duration;
 use aloft_link::LINK_PATH;
 use aloft_testkit::eventually;
 use aloft_testkit::scripted::{Controls, Fault, Scripted};
-use aloft_types::CardReading;
+use aloft_types::GpuReading;
 use aloft_worker::GpuMonitor;
 use aloft_worker::remote::ExitReason;
 use serde_json::{Value, json};
@@ -129,7 +129,7 @@ fn only_a_live_token_for_the_pool_and_the_same_protocol_get_in() {
 fn a_machine_with_two_cards_steps_both_at_once_and_each_costs_half_of_its_price() {
     let (server, models) = (Server::babbling(POOLS), vec![Scripted::babbling(), Scripted::babbling()]);
     let cards: Vec<Controls> = models.iter().map(Scripted::controls).collect();
-    let reading = |index| CardReading {
+    let reading = |index| GpuReading {
         index,
         memory_bytes: Some(80),
         memory_used_bytes: Some(70),

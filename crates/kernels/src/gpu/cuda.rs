@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aloft_types::CardReading;
+use aloft_types::GpuReading;
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
 use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use candle_core::cuda::cudarc::driver::{
@@ -150,7 +150,7 @@ pub fn free_bytes(gpu: &Gpu) -> Result<u64> {
     Ok(gpu.device.as_cuda_device()?.cuda_stream().context().mem_get_info().w()?.0 as u64)
 }
 
-pub fn gauge(cards: &[Card]) -> std::result::Result<impl Fn() -> Vec<CardReading> + Send + Sync + use<>, String> {
+pub fn gauge(cards: &[Card]) -> std::result::Result<impl Fn() -> Vec<GpuReading> + Send + Sync + use<>, String> {
     let nvml = Nvml::init().map_err(|error| error.to_string())?;
     // NVML numbers the cards in its own way, and does not heed `CUDA_VISIBLE_DEVICES`.
     let identify = |card: &Card| {
@@ -163,7 +163,7 @@ pub fn gauge(cards: &[Card]) -> std::result::Result<impl Fn() -> Vec<CardReading
         let read = |(index, uuid): &(u8, String)| {
             let device = nvml.device_by_uuid(uuid.as_str()).ok()?;
             let memory = device.memory_info().ok();
-            Some(CardReading {
+            Some(GpuReading {
                 index: *index,
                 memory_bytes: memory.as_ref().map(|memory| memory.total),
                 memory_used_bytes: memory.map(|memory| memory.used),

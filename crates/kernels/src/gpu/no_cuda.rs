@@ -1,6 +1,6 @@
 //! What a build without the `cuda` feature has in place of `cuda.rs`.
 
-use aloft_types::CardReading;
+use aloft_types::GpuReading;
 use candle_core::{CudaStorage, Result, bail};
 
 use super::{Card, Gpu};
@@ -19,7 +19,7 @@ pub fn free_bytes(_: &Gpu) -> Result<u64> {
     bail!("{ABSENT}")
 }
 
-pub fn gauge(_: &[Card]) -> std::result::Result<fn() -> Vec<CardReading>, String> {
+pub fn gauge(_: &[Card]) -> std::result::Result<fn() -> Vec<GpuReading>, String> {
     Err(ABSENT.into())
 }
 
