@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use ureq::http::Request;
 
-use crate::admin::exchange;
+use crate::http::exchange;
 use crate::{Config, data_dir, output, variable};
 
 const LIMIT: Duration = Duration::from_secs(2);

@@ -6,15 +6,19 @@ mod budget;
 mod capacity;
 mod check;
 mod cluster;
+mod config;
 mod cost;
 mod data_dir;
+mod environment;
 mod gpu_check;
 mod health;
+mod http;
 mod keys;
 mod logging;
 mod machine;
 mod output;
 mod reload;
+mod runtime;
 mod serve;
 mod signals;
 mod size;
@@ -23,11 +27,14 @@ mod status;
 mod verify;
 mod worker;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use aloft_registry::{Model, Registry, parse_source};
 use clap::{CommandFactory, Parser, Subcommand};
+
+use config::Config;
+use environment::variable;
+use runtime::block_on;
 
 /// A step frees and allocates megabytes of activations, which the system allocator would hand back
 /// to the kernel and fault in again each time.
@@ -83,49 +90,6 @@ enum Command {
     Health(health::Options),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
-}
-
-/// The `--config` option.
-struct Config(Option<PathBuf>);
-
-impl Config {
-    fn path(&self) -> &Path {
-        self.0.as_deref().unwrap_or(Path::new("models.toml"))
-    }
-
-    /// The registry's model of this name or alias, or else the one at this source.
-    fn model(&self, text: &str) -> anyhow::Result<(Registry, Model)> {
-        let registry = self.read_or_default(None)?;
-        if registry.upstreams.iter().any(|upstream| upstream.name == text)
-            || registry.splits.iter().any(|split| split.name == text)
-        {
-            anyhow::bail!("`{text}` is not a model that aloft runs itself\n  help: name one that has a `source`");
-        }
-        let known = registry
-            .models
-            .iter()
-            .find(|model| model.name == text || model.aliases.iter().any(|alias| alias == text))
-            .cloned();
-        let direct = || parse_source(text, Path::new("")).map(|source| Model::new(text.into(), source));
-        Ok((registry, known.map_or_else(direct, Ok).map_err(|problem| anyhow::anyhow!("`{text}` {problem}"))?))
-    }
-
-    /// For the commands that need no model: `aloft serve --model` leaves them no file to read.
-    fn read_or_default(&self, data_dir: Option<PathBuf>) -> anyhow::Result<Registry> {
-        let absent = self.0.is_none() && !self.path().exists();
-        let mut registry = if absent { Registry::default() } else { Registry::read(self.path())? };
-        registry.server.data_dir = data_dir.unwrap_or(registry.server.data_dir);
-        Ok(registry)
-    }
-}
-
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}
-
-/// One that is blank counts as not set.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

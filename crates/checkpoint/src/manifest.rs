@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use aloft_types::Source;
 use aloft_types::protocol::{FileDigest, Files};
 
+use crate::error::unreadable;
 use crate::place::Place;
-use crate::{Architecture, Checkpoint, Error, Hub, TextFiles, unreadable};
+use crate::{Architecture, Checkpoint, Error, Hub, TextFiles};
 
 pub struct Manifest {
     pub architecture: Architecture,

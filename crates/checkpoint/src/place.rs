@@ -6,13 +6,12 @@ use aloft_types::Source;
 use serde_json::Value;
 
 use crate::architecture::{MODULES, POOLING, SENTENCE_CONFIG};
+use crate::error::unreadable;
+use crate::files::{CONFIG, OPTIONAL_TEXT_FILES, TOKENIZER, read_json};
 use crate::gguf::Gguf;
 use crate::hub::Snapshot;
 use crate::tensors::{Tensors, safetensors};
-use crate::{
-    Architecture, Body, CONFIG, Error, Hub, OPTIONAL_TEXT_FILES, Output, TOKENIZER, Task, TextFiles, read_json,
-    unreadable,
-};
+use crate::{Architecture, Body, Error, Hub, Output, Task, TextFiles};
 
 pub struct Place {
     folder: PathBuf,

@@ -5,8 +5,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::requests::ROWS_PER_STATEMENT;
-use crate::sql::{Row, Session, sql, values};
+use crate::sql::{ROWS_PER_STATEMENT, Row, Session, sql, values};
 use crate::{Error, Ledger};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,8 +7,7 @@ use aloft_types::HourlyRate;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::requests::ROWS_PER_STATEMENT;
-use crate::sql::{Row, Session, sql, values};
+use crate::sql::{ROWS_PER_STATEMENT, Row, Session, sql, values};
 use crate::{Error, Ledger};
 
 /// A machine, for as long as it has one price.

@@ -10,14 +10,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::sql::{Row, Session, Value, sql, values};
-use crate::{
-    Decision, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, decisions, machines, responses,
-    start_of_hour,
-};
+use crate::sql::{ROWS_PER_STATEMENT, Row, Session, Value, sql, values};
+use crate::time::start_of_hour;
+use crate::{Decision, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, decisions, machines, responses};
 
-/// Keeps a statement well under both databases' limits on parameters.
-pub(crate) const ROWS_PER_STATEMENT: usize = 256;
 const LABELS: &str = "workload, owner, model, pool, tier";
 
 /// All that one transaction writes. As JSON it is the spool's format, so a new field needs a default.
@@ -200,7 +196,7 @@ async fn write_new(
         for row in rows.iter().filter(|row| row.leg == 0) {
             let Some(Attachments { response, line }) = attachments.get(&row.id) else { continue };
             if let Some(response) = response {
-                responses::insert(db, row, response).await?;
+                responses::insert(db, &row.labels.workload, row.ended_at, response).await?;
             }
             if let Some(line) = line {
                 batches::add(db, line).await?;

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::sql::{Row, Session, sql};
-use crate::{Error, Ledger, RequestRow};
+use crate::{Error, Ledger};
 
 #[derive(Serialize, Deserialize)]
 pub struct StoredResponse {
@@ -51,10 +51,13 @@ impl Ledger {
     }
 }
 
-pub(crate) async fn insert(db: &mut Session, request: &RequestRow, stored: &StoredResponse) -> Result<(), Error> {
+pub(crate) async fn insert(
+    db: &mut Session,
+    workload: &str,
+    created_at: Timestamp,
+    stored: &StoredResponse,
+) -> Result<(), Error> {
     let StoredResponse { id, input, response } = stored;
     let insert = "INSERT INTO responses (id, workload, created_at, bytes, input, response) VALUES (?, ?, ?, ?, ?, ?)";
-    db.run(sql!(insert, id, &request.labels.workload, request.ended_at, input.len() + response.len(), input, response))
-        .await
-        .map(drop)
+    db.run(sql!(insert, id, workload, created_at, input.len() + response.len(), input, response)).await.map(drop)
 }

@@ -11,6 +11,9 @@ use sqlx::{AssertSqlSafe, Decode, Encode, Postgres, Row as _, Sqlite, Type};
 
 use crate::Error;
 
+/// Keeps a statement well under both databases' limits on parameters.
+pub(crate) const ROWS_PER_STATEMENT: usize = 256;
+
 /// For one statement on PostgreSQL, which a broken network can leave unanswered for ever.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
 
@@ -238,7 +241,7 @@ integers! {
     u64: |count| count as i64, |count| count as u64;
     usize: |count| count as i64, |count| count as usize;
     bool: i64::from, |flag| flag != 0;
-    Timestamp: Timestamp::as_microsecond, crate::timestamp;
+    Timestamp: Timestamp::as_microsecond, crate::time::timestamp;
     Duration: |time| time.as_micros() as i64, |micros| Duration::from_micros(micros as u64);
     NanoUsd: |amount| amount.0 as i64, |nanos| NanoUsd(nanos as u64);
     HourlyRate: |rate| rate.0.0 as i64, |nanos| HourlyRate(NanoUsd(nanos as u64));

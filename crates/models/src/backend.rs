@@ -1,10 +1,8 @@
-use aloft_checkpoint::{self as described, Linear, Tensors};
+use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear, Tensors};
 use aloft_types::TokenId;
 use aloft_types::arithmetic::{Encoding, Reach};
 use aloft_types::model::Chunk;
 use candle_core::{Device, Result, Tensor};
-
-use crate::parts::{Loader, Norm};
 
 /// The operations that a model is made of. A backend owns its KV cache.
 ///
@@ -87,6 +85,20 @@ pub struct Attention<B: Backend> {
     pub rope: Option<usize>,
     /// For each head of the queries, and of the keys.
     pub head_norms: Option<[Norm<B>; 2]>,
+}
+
+/// A backend while a checkpoint's weights are loaded onto it.
+pub struct Loader<'a, B> {
+    pub backend: B,
+    pub checkpoint: &'a Checkpoint,
+    pub encodings: Encodings,
+}
+
+/// By root mean square, or with a `bias` a layer norm.
+pub struct Norm<B: Backend> {
+    pub weight: B::Vector,
+    pub bias: Option<B::Vector>,
+    pub epsilon: f32,
 }
 
 /// The first try may only bring out an error that is already over.

@@ -10,12 +10,11 @@ use aloft_types::{Kernels, KvPrecision, Precision};
 use bytesize::ByteSize;
 use candle_core::Device;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Loader};
 use crate::decoder::Decoder;
 use crate::encoder::Encoder;
 use crate::gpu::check::Check;
 use crate::gpu::{GpuDecoder, OnGpu, Operation, Operations};
-use crate::parts::Loader;
 use crate::plain::{Plain, Unbatched};
 use crate::processor::tier;
 use crate::tuned::Tuned;

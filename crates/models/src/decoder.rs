@@ -5,8 +5,8 @@ use aloft_types::TokenId;
 use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
 use candle_core::{Result, Tensor};
 
-use crate::backend::{Attention, Backend, Interrupt, Layers, is_lost};
-use crate::parts::{Loader, Mlp, Norm};
+use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm, is_lost};
+use crate::parts::Mlp;
 
 pub struct Decoder<B: Backend> {
     stack: Stack<B>,

@@ -5,8 +5,8 @@ use aloft_types::arithmetic::Reach;
 use aloft_types::model::{Chunk, Model, ModelError, Pass, SECOND_SEGMENT, Work};
 use candle_core::{Device, Result, Tensor};
 
-use crate::backend::{Attention, Backend, is_lost};
-use crate::parts::{Loader, Mlp, Norm};
+use crate::backend::{Attention, Backend, Loader, Norm, is_lost};
+use crate::parts::Mlp;
 
 pub struct Encoder<B: Backend> {
     architecture: Architecture,

@@ -3,8 +3,8 @@
 use aloft_checkpoint as described;
 use candle_core::{Result, Tensor};
 
-use crate::backend::Backend;
-use crate::parts::{Loader, Mlp};
+use crate::backend::{Backend, Loader};
+use crate::parts::Mlp;
 
 pub struct HostRouted<B: Backend> {
     router: B::Matrix,

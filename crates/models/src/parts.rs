@@ -1,24 +1,11 @@
-//! The pieces that decoders and encoders share, and how each is loaded.
+//! How the pieces that decoders and encoders share are loaded.
 
 use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear};
 use aloft_types::Precision;
 use candle_core::Result;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Loader, Norm};
 use crate::stored::read_all;
-
-pub struct Loader<'a, B> {
-    pub backend: B,
-    pub checkpoint: &'a Checkpoint,
-    pub encodings: Encodings,
-}
-
-/// By root mean square, or with a `bias` a layer norm.
-pub struct Norm<B: Backend> {
-    pub weight: B::Vector,
-    pub bias: Option<B::Vector>,
-    pub epsilon: f32,
-}
 
 pub struct Mlp<B: Backend> {
     pub up: B::Matrix,

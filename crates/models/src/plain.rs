@@ -9,10 +9,9 @@ use aloft_types::arithmetic::{Activation, Encoding};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Work};
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::backend::{Attention, Backend};
+use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
 use crate::heads::{Rotations, heads_of, split};
-use crate::parts::{Loader, Norm};
 use crate::reference;
 use crate::stored::read_all;
 

@@ -8,10 +8,9 @@ use aloft_types::arithmetic::Encoding;
 use aloft_types::model::Chunk;
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::backend::{Attention, Backend};
+use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
 use crate::heads::{Rotations, heads_of};
-use crate::parts::{Loader, Norm};
 use crate::stored::with_source;
 
 pub struct Tuned {

@@ -3,44 +3,85 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{BatchSettings, Pool, Replication, Slo};
+use aloft_types::{BatchSettings, KvPrecision, Pool, Precision, Replication, Slo, Source, ToolFormat};
 
+use crate::Problem;
 use crate::pools::MAX_MACHINES;
-use crate::sections::Section;
+use crate::sections::SLO;
 use crate::source::{at_revision, parse_source};
 use crate::table::{Entry, Table};
 use crate::values::{boolean, bytes, count, duration, name, not_one_of, string, strings};
-use crate::{Model, Problem};
-
-pub const MODEL: Section = Section {
-    header: "[models.NAME]",
-    keys: &[
-        "source",
-        "revision",
-        "precision",
-        "kv_precision",
-        "context",
-        "aliases",
-        "pools",
-        "min_replicas",
-        "max_replicas",
-        "idle_timeout",
-        "slo",
-        "kv_cache",
-        "batch_tokens",
-        "batch_sequences",
-        "max_queue",
-        "queue_timeout",
-        "fallback",
-        "tool_format",
-        "reasoning",
-    ],
-};
-pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
 
 const MAX_BATCH_TOKENS: usize = 65_536;
 /// With a fallback at hand, a request should not wait long for this model.
 const QUEUE_TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Model {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub source: Source,
+    pub precision: Precision,
+    pub kv_precision: KvPrecision,
+    pub context: Option<usize>,
+    pub kv_cache_bytes: Option<u64>,
+    pub batch: BatchSettings,
+    /// The default depends on what the model does.
+    pub max_queue: Option<usize>,
+    pub queue_timeout: Duration,
+    pub replication: Replication,
+    pub slo: Slo,
+    /// Where it may run. `None` for every pool that it fits.
+    pub pools: Option<Vec<String>>,
+    /// The name of a model or an upstream. No chain of these comes back on itself.
+    pub fallback: Option<String>,
+    /// Both are otherwise told from the chat template.
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning: Option<bool>,
+}
+
+impl Model {
+    pub fn new(name: String, source: Source) -> Self {
+        Self {
+            name,
+            aliases: Vec::new(),
+            precision: source.default_precision(),
+            kv_precision: KvPrecision::Auto,
+            source,
+            context: None,
+            kv_cache_bytes: None,
+            batch: BatchSettings::default(),
+            max_queue: None,
+            queue_timeout: Duration::from_secs(300),
+            replication: Replication::default(),
+            slo: Slo::default(),
+            pools: None,
+            fallback: None,
+            tool_format: None,
+            reasoning: None,
+        }
+    }
+
+    /// An error completes a sentence that starts with the setting's name.
+    pub fn check_precision(source: &Source, precision: Precision) -> Result<Precision, Problem> {
+        if precision == Precision::Stored && source.default_precision() != precision {
+            return Err(Problem::new("can be `stored` only for a GGUF file").hint("choose from: q4, q8, bf16, f32"));
+        }
+        Ok(precision)
+    }
+
+    /// Likewise. The reference arithmetic of f32 has no 8-bit cache.
+    pub fn check_kv_precision(precision: Precision, kv_precision: KvPrecision) -> Result<KvPrecision, Problem> {
+        if (precision, kv_precision) == (Precision::F32, KvPrecision::Q8) {
+            return Err(Problem::new("cannot be q8 beside f32 weights").hint("use bf16 weights, or lower"));
+        }
+        Ok(kv_precision)
+    }
+
+    pub fn may_run_on(&self, pool: &Pool) -> bool {
+        self.pools.as_ref().is_none_or(|names| names.contains(&pool.name))
+    }
+}
 
 pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Model, Problem> {
     let Some(source) = table.get("source", |value| parse_source(&string(value)?, base))? else {

@@ -5,14 +5,12 @@ use std::path::Path;
 
 use aloft_types::Pool;
 
-use crate::models::{MODEL, model};
-use crate::sections::{MAX_NAME_BYTES, Section};
+use crate::models::model;
+use crate::sections::{MAX_NAME_BYTES, MODEL, SPLIT, UPSTREAM_MODEL};
 use crate::table::{Entry, Table};
-use crate::upstreams::{UPSTREAM_MODEL, upstream};
+use crate::upstreams::upstream;
 use crate::values::{count, not_one_of, string, strings};
 use crate::{Model, Problem, Upstream};
-
-const SPLIT: Section = Section { header: "a name that has a `split`", keys: &["split", "aliases"] };
 
 /// A name whose requests are dealt among models by weight.
 #[derive(Debug, Clone, PartialEq)]

@@ -3,41 +3,38 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{Device, Hardware, Kernels, NanoUsd, Pool, Provider};
+use aloft_types::{Device, Hardware, HourlyRate, Kernels, NanoUsd, Pool, Provider};
+use jiff::civil::Time;
 
+use crate::Problem;
 use crate::providers::{self, provider};
-use crate::sections::{Section, check_name};
+use crate::sections::{FLEET, POOL, check_name};
 use crate::table::{Entry, Table};
 use crate::values::{boolean, bytes, count, duration, name, parse_url, rate, string, strings, time_of_day};
-use crate::{Fleet, Problem, Registry};
 
 pub const MAX_MACHINES: usize = 10_000;
 const LEAST_LIFETIME: Duration = Duration::from_secs(5);
 
-pub const POOL: Section = Section {
-    header: "[pools.NAME]",
-    keys: &[
-        "provider",
-        "tier",
-        "hourly_usd",
-        "device",
-        "memory",
-        "threads",
-        "kernels",
-        "cuda_graphs",
-        "min_machines",
-        "max_machines",
-        "idle_timeout",
-        "when_idle",
-        "max_lifetime",
-        "boot_timeout",
-        "orphan_timeout",
-        "command",
-        "kubernetes",
-        "ec2",
-    ],
-};
-pub const FLEET: Section = Section { header: "[fleet]", keys: &["max_hourly_usd", "join_url", "audit_at"] };
+#[derive(Debug, Clone, PartialEq)]
+pub struct Fleet {
+    /// No machine is rented that would take all of them together past this.
+    pub max_rate: Option<HourlyRate>,
+    /// Where rented machines reach the gateway, or it and its standbys. Empty for the address that it listens on.
+    pub join_urls: Vec<String>,
+    /// When the daily audit is sent, in UTC.
+    pub audit_at: Time,
+}
+
+impl Default for Fleet {
+    fn default() -> Self {
+        Self { max_rate: None, join_urls: Vec::new(), audit_at: Time::constant(9, 0, 0, 0) }
+    }
+}
+
+/// The pools of a file that names none.
+pub fn default_pools() -> Vec<Pool> {
+    vec![Pool::new("local", Provider::Embedded)]
+}
 
 pub fn pools(tables: &Table<'_>, base: &Path) -> Result<Vec<Pool>, Problem> {
     let mut pools: Vec<Pool> = Vec::new();
@@ -49,7 +46,7 @@ pub fn pools(tables: &Table<'_>, base: &Path) -> Result<Vec<Pool>, Problem> {
         }
         pools.push(pool);
     }
-    Ok(if pools.is_empty() { Registry::default().pools } else { pools })
+    Ok(if pools.is_empty() { default_pools() } else { pools })
 }
 
 fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {

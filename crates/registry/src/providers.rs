@@ -7,7 +7,7 @@ use aloft_types::{Ec2, HourlyRate, Pods, Programs, Provider, Tier};
 use toml::de::DeValue;
 
 use crate::Problem;
-use crate::sections::Section;
+use crate::sections::{COMMAND, EC2, KUBERNETES, Section};
 use crate::source::resolve_path;
 use crate::table::{Entry, Table};
 use crate::values::{duration, http_url, one_of, rate, string, strings};
@@ -20,32 +20,6 @@ const METADATA_URL: &str = "http://169.254.169.254";
 const MAX_LISTED: usize = 40;
 /// EC2 takes 16 KB of user data, and the rest of the script needs some.
 const MAX_SCRIPT_BYTES: usize = 12_000;
-
-pub const COMMAND: Section =
-    Section { header: "[pools.NAME.command]", keys: &["launch", "list", "terminate", "timeout"] };
-pub const KUBERNETES: Section = Section {
-    header: "[pools.NAME.kubernetes]",
-    keys: &["template", "namespace", "kubeconfig", "context", "pending_timeout"],
-};
-pub const EC2: Section = Section {
-    header: "[pools.NAME.ec2]",
-    keys: &[
-        "region",
-        "image",
-        "launch_template",
-        "instance_types",
-        "subnets",
-        "zones",
-        "security_groups",
-        "instance_profile",
-        "tags",
-        "setup",
-        "command",
-        "endpoint",
-        "metadata_url",
-        "timeout",
-    ],
-};
 
 /// A key that the provider cannot act on is refused, so that nobody relies on it.
 pub fn provider(entry: &Entry<'_>, table: &Table<'_>, base: &Path) -> Result<Provider, Problem> {

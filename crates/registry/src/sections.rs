@@ -1,22 +1,8 @@
-//! Each table of the file, and the rules that span tables.
+//! The keys that each table of the file may have, and what to say of any other.
 
-use std::path::Path;
-use std::time::Duration;
-
-use toml::de::DeTable;
-
-use crate::models::{MODEL, SLO};
-use crate::names::{Names, names};
-use crate::pools::{FLEET, POOL, fleet, pools};
-use crate::providers::{COMMAND, EC2, KUBERNETES};
-use crate::server::{NOTIFICATIONS, SERVER, TLS, TRACING, server, tracing, webhook};
+use crate::Problem;
 use crate::source::is_plain_path;
-use crate::storage::{BATCHES, RESPONSES, batches, responses};
 use crate::table::{Entry, Table, suggest};
-use crate::upstreams::{UPSTREAM, UPSTREAM_MODEL};
-use crate::values::{bytes, duration};
-use crate::workloads::{BUDGET, LIMITS, WORKLOAD, workloads};
-use crate::{Cache, Problem, Registry};
 
 pub const MAX_NAME_BYTES: usize = 256;
 
@@ -25,7 +11,7 @@ pub struct Section {
     pub keys: &'static [&'static str],
 }
 
-const TOP: Section = Section {
+pub const TOP: Section = Section {
     header: "this file",
     keys: &[
         "server",
@@ -41,8 +27,144 @@ const TOP: Section = Section {
         "batches",
     ],
 };
-const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
-const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
+pub const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
+pub const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
+
+pub const SERVER: Section = Section {
+    header: "[server]",
+    keys: &[
+        "listen",
+        "data_dir",
+        "database",
+        "database_env",
+        "tls",
+        "require_keys",
+        "allow_unauthenticated",
+        "max_body",
+        "max_connections",
+        "cors_origins",
+    ],
+};
+
+pub const TLS: Section = Section { header: "[server.tls]", keys: &["certificate", "key"] };
+pub const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
+pub const TRACING: Section = Section { header: "[tracing]", keys: &["otlp_url", "sample"] };
+
+pub const MODEL: Section = Section {
+    header: "[models.NAME]",
+    keys: &[
+        "source",
+        "revision",
+        "precision",
+        "kv_precision",
+        "context",
+        "aliases",
+        "pools",
+        "min_replicas",
+        "max_replicas",
+        "idle_timeout",
+        "slo",
+        "kv_cache",
+        "batch_tokens",
+        "batch_sequences",
+        "max_queue",
+        "queue_timeout",
+        "fallback",
+        "tool_format",
+        "reasoning",
+    ],
+};
+
+pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
+
+pub const SPLIT: Section = Section { header: "a name that has a `split`", keys: &["split", "aliases"] };
+
+pub const UPSTREAM_MODEL: Section = Section {
+    header: "a model that has an `upstream`",
+    keys: &[
+        "upstream",
+        "aliases",
+        "fallback",
+        "context",
+        "hourly_usd",
+        "input_usd_per_million",
+        "output_usd_per_million",
+    ],
+};
+
+pub const UPSTREAM: Section = Section {
+    header: "[models.NAME.upstream]",
+    keys: &["url", "model", "api_key_env", "timeout", "stream_timeout", "retries", "max_requests"],
+};
+
+pub const POOL: Section = Section {
+    header: "[pools.NAME]",
+    keys: &[
+        "provider",
+        "tier",
+        "hourly_usd",
+        "device",
+        "memory",
+        "threads",
+        "kernels",
+        "cuda_graphs",
+        "min_machines",
+        "max_machines",
+        "idle_timeout",
+        "when_idle",
+        "max_lifetime",
+        "boot_timeout",
+        "orphan_timeout",
+        "command",
+        "kubernetes",
+        "ec2",
+    ],
+};
+
+pub const FLEET: Section = Section { header: "[fleet]", keys: &["max_hourly_usd", "join_url", "audit_at"] };
+
+pub const COMMAND: Section =
+    Section { header: "[pools.NAME.command]", keys: &["launch", "list", "terminate", "timeout"] };
+
+pub const KUBERNETES: Section = Section {
+    header: "[pools.NAME.kubernetes]",
+    keys: &["template", "namespace", "kubeconfig", "context", "pending_timeout"],
+};
+
+pub const EC2: Section = Section {
+    header: "[pools.NAME.ec2]",
+    keys: &[
+        "region",
+        "image",
+        "launch_template",
+        "instance_types",
+        "subnets",
+        "zones",
+        "security_groups",
+        "instance_profile",
+        "tags",
+        "setup",
+        "command",
+        "endpoint",
+        "metadata_url",
+        "timeout",
+    ],
+};
+
+pub const WORKLOAD: Section =
+    Section { header: "[workloads.NAME]", keys: &["owner", "priority", "budget", "limits", "queue_timeout"] };
+
+pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &["usd", "per", "action"] };
+
+pub const LIMITS: Section =
+    Section { header: "[workloads.NAME.limits]", keys: &["requests_per_minute", "tokens_per_minute"] };
+
+pub const RESPONSES: Section = Section { header: "[responses]", keys: &["store", "retention", "max_storage"] };
+
+pub const BATCHES: Section = Section {
+    header: "[batches]",
+    keys: &["retention", "max_storage", "upstream_requests", "off_peak", "time_zone", "max_spot_hourly_usd"],
+};
 
 /// vLLM's and LiteLLM's names for our keys.
 const OTHER_NAMES: [(&str, &str); 10] = [
@@ -57,46 +179,6 @@ const OTHER_NAMES: [(&str, &str); 10] = [
     ("rpm", "requests_per_minute"),
     ("tpm", "tokens_per_minute"),
 ];
-
-pub fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
-    let document = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
-    let top = Table::new(document.get_ref());
-    TOP.check(&top)?;
-    let pools = pools(&top.table("pools", "pools.NAME")?, base)?;
-    let (server, cache) = (server(&top.table("server", "server")?, base)?, cache(&top.table("cache", "cache")?)?);
-    let Names { models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
-    let has_price =
-        pools.iter().any(|pool| pool.rate.is_some()) || upstreams.iter().any(|upstream| upstream.price.is_some());
-    Ok(Registry {
-        server,
-        cache,
-        models,
-        upstreams,
-        splits,
-        workloads: workloads(&top.table("workloads", "workloads.NAME")?, (!has_price).then(|| &pools[0]))?,
-        retention: retention(&top.table("ledger", "ledger")?)?,
-        webhook: webhook(&top.table("notifications", "notifications")?)?,
-        tracing: tracing(&top.table("tracing", "tracing")?)?,
-        fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,
-        responses: responses(&top.table("responses", "responses")?)?,
-        batches: batches(&top.table("batches", "batches")?)?,
-        pools,
-    })
-}
-
-fn cache(table: &Table<'_>) -> Result<Cache, Problem> {
-    CACHE.check(table)?;
-    let default = Cache::default();
-    Ok(Cache {
-        bytes: table.get("size", bytes)?.unwrap_or(default.bytes),
-        ttl: table.get("ttl", duration)?.unwrap_or(default.ttl),
-    })
-}
-
-fn retention(table: &Table<'_>) -> Result<Duration, Problem> {
-    LEDGER.check(table)?;
-    Ok(table.get("retention", duration)?.unwrap_or(Registry::default().retention))
-}
 
 /// The name of a pool or a workload goes into headers, URLs and commands as it is.
 pub fn check_name(entry: &Entry<'_>) -> Result<(), Problem> {
@@ -167,26 +249,4 @@ impl Section {
         };
         Err(stray.problem(format!("unknown key `{}` in {}", stray.key, self.header)).hint(hint))
     }
-}
-
-fn syntax_problem(text: &str, error: &toml::de::Error) -> Problem {
-    let span = error.span().unwrap_or(0..0);
-    let line_start = text[..text.floor_char_boundary(span.start)].rfind('\n').map_or(0, |newline| newline + 1);
-    let line = text[line_start..].lines().next().unwrap_or("");
-    let hint = if line.contains(['“', '”', '‘', '’']) {
-        "use straight quotes: \""
-    } else if line.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) {
-        "this line has a no-break space; type a plain one"
-    } else if text.contains('\r') && !text.contains('\n') {
-        "save the file with LF or CRLF line endings"
-    } else if error.message().contains("duplicate") {
-        "a key or a table may be given only once"
-    } else if line.trim_start().starts_with('[') {
-        "a name with spaces, dots or slashes needs quotes: [models.\"my/model\"]"
-    } else if line.contains('\\') {
-        "write a backslash twice, or put the text in single quotes"
-    } else {
-        "each line is `key = value`; text, sizes and times go in double quotes, and decimals take a point"
-    };
-    Problem::new(format!("invalid TOML: {}", error.message())).at(span).hint(hint)
 }

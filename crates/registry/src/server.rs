@@ -4,29 +4,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use crate::Problem;
-use crate::sections::Section;
+use crate::sections::{NOTIFICATIONS, SERVER, TLS, TRACING};
 use crate::source::resolve_path;
 use crate::table::Table;
 use crate::values::{address, boolean, bytes, count, fraction, http_url, origins, string, variable};
-
-pub const SERVER: Section = Section {
-    header: "[server]",
-    keys: &[
-        "listen",
-        "data_dir",
-        "database",
-        "database_env",
-        "tls",
-        "require_keys",
-        "allow_unauthenticated",
-        "max_body",
-        "max_connections",
-        "cors_origins",
-    ],
-};
-pub const TLS: Section = Section { header: "[server.tls]", keys: &["certificate", "key"] };
-pub const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
-pub const TRACING: Section = Section { header: "[tracing]", keys: &["otlp_url", "sample"] };
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Server {

@@ -7,15 +7,9 @@ use jiff::civil::Time;
 use jiff::tz::TimeZone;
 
 use crate::Problem;
-use crate::sections::Section;
+use crate::sections::{BATCHES, RESPONSES};
 use crate::table::Table;
 use crate::values::{boolean, bytes, count, duration, rate, string, strings};
-
-pub const RESPONSES: Section = Section { header: "[responses]", keys: &["store", "retention", "max_storage"] };
-pub const BATCHES: Section = Section {
-    header: "[batches]",
-    keys: &["retention", "max_storage", "upstream_requests", "off_peak", "time_zone", "max_spot_hourly_usd"],
-};
 
 const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_BYTES: u64 = 10 << 30;

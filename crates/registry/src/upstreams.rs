@@ -6,28 +6,11 @@ use aloft_types::{HourlyRate, TokenPrices};
 use toml::de::DeValue;
 
 use crate::Problem;
-use crate::sections::Section;
+use crate::sections::UPSTREAM;
 use crate::table::Table;
 use crate::values::{count, dollars, duration, is_plain_address, rate, string, strings, variable};
 
 const MAX_URLS: usize = 64;
-
-pub const UPSTREAM_MODEL: Section = Section {
-    header: "a model that has an `upstream`",
-    keys: &[
-        "upstream",
-        "aliases",
-        "fallback",
-        "context",
-        "hourly_usd",
-        "input_usd_per_million",
-        "output_usd_per_million",
-    ],
-};
-pub const UPSTREAM: Section = Section {
-    header: "[models.NAME.upstream]",
-    keys: &["url", "model", "api_key_env", "timeout", "stream_timeout", "retries", "max_requests"],
-};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Upstream {

@@ -3,17 +3,11 @@
 use aloft_types::{Budget, BudgetAction, Period, Pool, Workload};
 
 use crate::Problem;
-use crate::sections::{Section, check_name};
+use crate::sections::{BUDGET, LIMITS, WORKLOAD, check_name};
 use crate::table::{Entry, Table};
 use crate::values::{count, dollars, duration, name, string};
 
 const MAX_PER_MINUTE: usize = 1_000_000_000_000;
-
-pub const WORKLOAD: Section =
-    Section { header: "[workloads.NAME]", keys: &["owner", "priority", "budget", "limits", "queue_timeout"] };
-pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &["usd", "per", "action"] };
-pub const LIMITS: Section =
-    Section { header: "[workloads.NAME.limits]", keys: &["requests_per_minute", "tokens_per_minute"] };
 
 /// `unpriced` is a pool to suggest a price for, where nothing has one.
 pub fn workloads(tables: &Table<'_>, unpriced: Option<&Pool>) -> Result<Vec<Workload>, Problem> {

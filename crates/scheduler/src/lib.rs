@@ -10,14 +10,12 @@ mod preemption;
 mod prefill_budget;
 mod sequence;
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use aloft_types::model::{Chunk, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{BatchLimits, Limit, Named, Priority, TokenId};
 
 pub use prefill_budget::PrefillBudget;
+pub use sequence::{Arrival, Planned};
 
 use lane::Lanes;
 use pages::Pages;
@@ -36,26 +34,6 @@ pub struct Scheduler {
     preemptions: u64,
     shortage: Option<Limit>,
     indivisible: bool,
-}
-
-pub struct Arrival {
-    pub id: SequenceId,
-    /// Workloads take turns, and never share a page.
-    pub workload: Arc<str>,
-    pub priority: Priority,
-    pub tokens: Vec<TokenId>,
-    /// Steps will ask for logits at every position from this one on, once each.
-    pub logits_from: usize,
-}
-
-/// One sequence's part in a step.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Planned {
-    pub id: SequenceId,
-    pub priority: Priority,
-    pub positions: Range<usize>,
-    /// Logits are wanted for this many of the last positions.
-    pub logits: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

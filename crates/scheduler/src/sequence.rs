@@ -1,13 +1,34 @@
 //! One sequence's tokens, and its claim on the KV cache.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use aloft_types::model::{PAGE_TOKENS, PENDING, PageId};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{Priority, TokenId};
 
 use crate::pages::{Pages, Prefix};
-use crate::{Arrival, Planned};
+
+/// A sequence as it is handed to the scheduler.
+pub struct Arrival {
+    pub id: SequenceId,
+    /// Workloads take turns, and never share a page.
+    pub workload: Arc<str>,
+    pub priority: Priority,
+    pub tokens: Vec<TokenId>,
+    /// Steps will ask for logits at every position from this one on, once each.
+    pub logits_from: usize,
+}
+
+/// One sequence's part in a step.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Planned {
+    pub id: SequenceId,
+    pub priority: Priority,
+    pub positions: Range<usize>,
+    /// Logits are wanted for this many of the last positions.
+    pub logits: usize,
+}
 
 pub struct Sequence {
     pub id: SequenceId,

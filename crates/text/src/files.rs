@@ -1,12 +1,18 @@
 //! The settings that shape a model's text, gathered from the several files that may hold them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aloft_types::TokenId;
 use serde_json::Value;
 
-use crate::LoadError;
+/// A model's text file that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct LoadError {
+    pub path: PathBuf,
+    pub problem: String,
+}
 
 /// A model's text files, by name, and the folder or GGUF file that they came from.
 pub struct Sources<'a> {

@@ -12,7 +12,7 @@ mod tokenizer;
 mod vocabulary;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use aloft_types::protocol::TokenBytes;
@@ -21,6 +21,7 @@ use serde_json::json;
 
 pub use chat::Overrides;
 pub use detokenizer::Detokenizer;
+pub use files::LoadError;
 pub use parser::Parser;
 pub use template::ChatTemplate;
 pub use vocabulary::Vocabulary;
@@ -28,13 +29,6 @@ pub use vocabulary::Vocabulary;
 use chat::Chat;
 use files::{Sources, TextFiles};
 use tokenizer::Tokenizer;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{}: {problem}", path.display())]
-pub struct LoadError {
-    pub path: PathBuf,
-    pub problem: String,
-}
 
 /// One model's tokenizer, chat template and end tokens.
 pub struct ModelText {

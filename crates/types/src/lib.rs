@@ -17,6 +17,7 @@ pub mod protocol;
 mod provider;
 mod request;
 mod settings;
+mod speed;
 mod stats;
 mod workload;
 

@@ -1,9 +1,8 @@
 //! The seam between the step loop and the arithmetic. No tensor crosses it.
 
 use std::ops::Range;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+pub use crate::speed::Speed;
 
 use crate::TokenId;
 use crate::draw::{Draw, Drawn};
@@ -81,13 +80,6 @@ pub enum Pass {
     Complete,
     /// No logits came out, and the chunks' positions hold nothing of use.
     Interrupted,
-}
-
-/// The time that a model takes over one token, with no other in the batch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Speed {
-    pub per_input_token: Duration,
-    pub per_output_token: Duration,
 }
 
 /// The tokens of one sequence that a step computes.

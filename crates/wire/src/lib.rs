@@ -8,92 +8,13 @@ mod blocks;
 mod envelope;
 mod field;
 pub mod openai;
+mod render;
 pub mod responses;
 mod retrieval;
 mod settings;
 mod tools;
+mod translate;
 pub mod upstream;
 
-use aloft_types::{Answer, ApiError, Call, Event, Request};
-use serde_json::Value;
-
 pub use envelope::{Endpoint, Envelope};
-
-/// What every part of one reply starts with.
-#[derive(Debug, Clone)]
-pub struct Heading {
-    pub id: String,
-    /// Unix seconds.
-    pub created: i64,
-    /// Likewise, once the answer is whole.
-    pub completed: Option<i64>,
-    /// The one that answers.
-    pub model: String,
-    pub fingerprint: Option<String>,
-}
-
-impl Heading {
-    /// Its id, without the format's prefix.
-    pub fn request_id(&self) -> &str {
-        self.id.rsplit(['-', '_']).next().unwrap_or_default()
-    }
-
-    /// OpenAI takes back ids of up to 40 characters. The end of a request's id is its random part.
-    fn call_id(&self, prefix: &str, choice: usize, call: &Call) -> String {
-        let random = &self.request_id()[self.request_id().len().saturating_sub(20)..];
-        call.id.clone().unwrap_or_else(|| format!("{prefix}_{random}{choice:02x}{:02x}", call.index))
-    }
-}
-
-/// One server-sent event.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Frame {
-    pub name: Option<&'static str>,
-    pub data: String,
-}
-
-impl Frame {
-    /// For formats in which an event's name is also its data's `type`.
-    fn typed(name: &'static str, mut fields: Value) -> Self {
-        fields.as_object_mut().map(|fields| fields.shift_insert(0, "type".into(), name.into()));
-        Self { name: Some(name), data: fields.to_string() }
-    }
-}
-
-impl From<String> for Frame {
-    fn from(data: String) -> Self {
-        Self { name: None, data }
-    }
-}
-
-/// Writes one answer as JSON text: whole, or as the frames of a stream.
-pub trait Render: Send + Sync {
-    fn whole(&self, heading: &Heading, answer: &Answer) -> String;
-
-    /// The frames that come before any event.
-    fn opening_frames(&mut self, _heading: &Heading) -> Vec<Frame> {
-        Vec::new()
-    }
-
-    fn frames(&mut self, _heading: &Heading, _event: &Event) -> Vec<Frame> {
-        Vec::new()
-    }
-
-    /// The end of a stream that has failed. Nothing in it may look like a finished answer.
-    fn failure_frames(&mut self, _heading: &Heading, error: &ApiError) -> Vec<Frame> {
-        vec![openai::error(error).to_string().into()]
-    }
-}
-
-impl Envelope {
-    /// For a model that aloft runs itself. `dimensions` is the length of its embeddings.
-    pub fn translate(&self, dimensions: usize) -> Result<(Request, Box<dyn Render>), ApiError> {
-        match self.endpoint {
-            Endpoint::Chat | Endpoint::Completions => openai::translate(self),
-            Endpoint::Responses => responses::translate(self),
-            Endpoint::Messages => anthropic::translate(self),
-            Endpoint::Embeddings => retrieval::embeddings(self, dimensions),
-            Endpoint::Rerank => retrieval::rerank(self),
-        }
-    }
-}
+pub use render::{Frame, Heading, Render};

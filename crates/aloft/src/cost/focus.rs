@@ -6,6 +6,8 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
+use super::spreadsheet::csv;
+
 pub const BY: &str = "day,pool,tier,workload,owner,model";
 const PROVIDER: &str = "aloft";
 
@@ -43,10 +45,7 @@ pub fn export(report: &Report) -> Result<String> {
     }
     charges.sort_by_key(|charge| charge.day);
     let header = Charge::default().columns(report);
-    super::csv(
-        header.keys().map(String::as_str),
-        charges.iter().map(|charge| charge.columns(report).into_values().collect()),
-    )
+    csv(header.keys().map(String::as_str), charges.iter().map(|charge| charge.columns(report).into_values().collect()))
 }
 
 impl Charge<'_> {

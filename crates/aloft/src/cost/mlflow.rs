@@ -2,12 +2,12 @@
 
 use aloft_ledger::report::{Figures, Report};
 use anyhow::{Context, Result, bail};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use ureq::http::Request;
 
-use crate::admin::{REQUEST_LIMIT, exchange};
+use crate::http::{REQUEST_LIMIT, exchange};
 use crate::output::{self, printable};
 
 pub const BY: &str = "tag:mlflow_run_id";

@@ -2,6 +2,7 @@
 
 mod focus;
 mod mlflow;
+mod spreadsheet;
 mod table;
 
 use std::path::PathBuf;
@@ -9,9 +10,9 @@ use std::path::PathBuf;
 use aloft_ledger::report::{Figures, Query, Report};
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use serde_json::Value;
 
 use crate::{Config, block_on, data_dir, output};
+use spreadsheet::csv;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("output").args(["json", "csv", "focus", "mlflow"]))]
@@ -83,22 +84,4 @@ fn rows_as_csv(report: &Report) -> Result<String> {
         .into_iter()
         .map(|(keys, figures)| report.row_fields(keys, figures).into_values().collect());
     csv(header.keys().map(String::as_str), rows)
-}
-
-fn csv<'a>(header: impl Iterator<Item = &'a str>, rows: impl Iterator<Item = Vec<Value>>) -> Result<String> {
-    let field = |value: &Value| match value {
-        // A spreadsheet would run such a cell as a formula, and clients choose their tags.
-        Value::String(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => format!("'{text}"),
-        Value::String(text) => text.clone(),
-        // Never with an exponent, which not every importer reads.
-        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
-        Value::Null => String::new(),
-        other => other.to_string(),
-    };
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(header)?;
-    for row in rows {
-        writer.write_record(row.iter().map(field))?;
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?)
 }

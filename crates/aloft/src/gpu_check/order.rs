@@ -9,17 +9,17 @@ use aloft_models::gpu::check::TOLERANCE;
 use aloft_models::{AVOID_VARIABLE, Processor};
 use aloft_types::{Device, Named, Precision};
 use anyhow::{Context, Result, bail};
-use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 
+use super::options::{Options, Part};
 use super::process::Runner;
 use super::random_model::{RandomModel, Shape};
+use super::serving;
 use super::stage::{self, Stage};
 use super::timings::{ATTENTION_CASES, HEADS};
 use super::trials::ANSWER_TOKENS;
-use super::{Options, Part, serving};
 use crate::machine;
 use crate::output::{cell, items};
 

@@ -4,8 +4,6 @@ use aloft_types::arithmetic::Activation;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Architecture, Body, Linear};
-
 /// Far above any real model's dimensions, and low enough that no size computed from them overflows.
 const MAX_DIMENSION: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 10;
@@ -115,21 +113,6 @@ impl Config {
             "gelu" => Ok(Activation::Gelu),
             "gelu_new" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
             other => Err(format!("the `{other}` activation is not supported; aloft knows silu and gelu")),
-        }
-    }
-
-    pub fn architecture(&self, family: &'static str, embedding: Linear, body: Body) -> Architecture {
-        Architecture {
-            family,
-            vocabulary: self.vocab_size,
-            hidden: self.hidden_size,
-            query_heads: self.num_attention_heads,
-            kv_heads: self.kv_heads(),
-            head_dim: self.head_dim(),
-            max_context: self.max_position_embeddings,
-            attention_scale: self.decoder.query_pre_attn_scalar.unwrap_or(self.head_dim() as f32).sqrt().recip(),
-            embedding,
-            body,
         }
     }
 

@@ -4,7 +4,7 @@ use aloft_types::arithmetic::{Activation, Reach};
 
 use super::config::Config;
 use super::families::Family;
-use super::{Architecture, Body, Linear, Mlp, Norm, Role, Rope};
+use super::{Linear, Mlp, Norm, Role, Rope};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Decoder {
@@ -109,7 +109,8 @@ impl DecoderLayer {
     }
 }
 
-pub fn describe(config: &Config, family: &Family) -> Result<Architecture, String> {
+/// The embedding, and the decoder that follows it.
+pub fn describe(config: &Config, family: &Family) -> Result<(Linear, Decoder), String> {
     let (keys, hidden) = (&config.decoder, config.hidden_size);
     let table = |name, role| Linear::table(name, config.vocab_size, hidden, role);
     let draft = Draft { config, family, activation: config.activation()?, ropes: Rope::all(config)? };
@@ -121,7 +122,7 @@ pub fn describe(config: &Config, family: &Family) -> Result<Architecture, String
         ropes: draft.ropes,
     };
     let embedding = table("model.embed_tokens", if keys.tie_word_embeddings { Role::Logits } else { Role::Ordinary });
-    Ok(config.architecture(family.model_type, embedding, Body::Decoder(Box::new(decoder))))
+    Ok((embedding, decoder))
 }
 
 struct Draft<'a> {

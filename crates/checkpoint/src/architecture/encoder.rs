@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::config::Config;
-use super::{Architecture, Body, Linear, Mlp, Norm, Role};
+use super::{Linear, Mlp, Norm, Role};
 
 pub const FAMILIES: [&str; 4] = ["bert", "roberta", "xlm-roberta", "camembert"];
 pub const DEFAULTS: &str =
@@ -103,7 +103,8 @@ impl Output {
     }
 }
 
-pub fn describe(config: &Config, family: &'static str) -> Result<Architecture, String> {
+/// The embedding, and the encoder that follows it.
+pub fn describe(config: &Config, family: &str) -> Result<(Linear, Encoder), String> {
     let (keys, hidden, is_bert) = (&config.encoder, config.hidden_size, family == "bert");
     let linear = |name: String, rows, inputs| Linear::new([(name, rows)], inputs, true);
     let norm = |name: String| Norm { name, width: hidden, epsilon: keys.layer_norm_eps, bias: true, offset: 0.0 };
@@ -147,7 +148,5 @@ pub fn describe(config: &Config, family: &'static str) -> Result<Architecture, S
         layers: (0..config.num_hidden_layers).map(layer).collect(),
         output,
     };
-    let whole =
-        config.architecture(family, table("word", config.vocab_size, Role::Ordinary), Body::Encoder(Box::new(encoder)));
-    Ok(Architecture { max_context: whole.max_context - first_position, ..whole })
+    Ok((table("word", config.vocab_size, Role::Ordinary), encoder))
 }

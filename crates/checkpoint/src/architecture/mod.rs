@@ -56,11 +56,31 @@ impl Architecture {
     pub fn from_config(config: Value) -> Result<Self, String> {
         let model_type = config["model_type"].as_str().ok_or("it names no `model_type`")?;
         if let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) {
-            decoder::describe(&Config::read(config, family.defaults)?, family)
+            let config = Config::read(config, family.defaults)?;
+            let (embedding, decoder) = decoder::describe(&config, family)?;
+            Ok(Self::new(&config, family.model_type, embedding, Body::Decoder(Box::new(decoder))))
         } else if let Some(family) = encoder::FAMILIES.into_iter().find(|&family| family == model_type) {
-            encoder::describe(&Config::read(config, encoder::DEFAULTS)?, family)
+            let config = Config::read(config, encoder::DEFAULTS)?;
+            let (embedding, encoder) = encoder::describe(&config, family)?;
+            let max_context = config.max_position_embeddings - encoder.first_position;
+            Ok(Self { max_context, ..Self::new(&config, family, embedding, Body::Encoder(Box::new(encoder))) })
         } else {
             Err(unsupported(model_type, FAMILIES.iter().map(|family| family.model_type).chain(encoder::FAMILIES)))
+        }
+    }
+
+    fn new(config: &Config, family: &'static str, embedding: Linear, body: Body) -> Self {
+        Self {
+            family,
+            vocabulary: config.vocab_size,
+            hidden: config.hidden_size,
+            query_heads: config.num_attention_heads,
+            kv_heads: config.kv_heads(),
+            head_dim: config.head_dim(),
+            max_context: config.max_position_embeddings,
+            attention_scale: config.decoder.query_pre_attn_scalar.unwrap_or(config.head_dim() as f32).sqrt().recip(),
+            embedding,
+            body,
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use crate::{TOKENIZER, TextFiles};
+use crate::files::{TOKENIZER, TextFiles};
 
 /// Values of `tokenizer.ggml.token_type`.
 const NORMAL: u64 = 1;

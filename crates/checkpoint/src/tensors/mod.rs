@@ -15,7 +15,7 @@ use aloft_types::arithmetic::{Encoding, Levels};
 
 pub(crate) use kind::Kind;
 
-use crate::{Error, unreadable};
+use crate::error::{Error, unreadable};
 
 pub struct Tensors {
     /// The file that says which tensors there are.

@@ -10,7 +10,8 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
 use super::{Entry, Kind, Tensors, truncated};
-use crate::{Error, read_json};
+use crate::Error;
+use crate::files::read_json;
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";

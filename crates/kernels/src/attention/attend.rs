@@ -9,8 +9,8 @@ use std::ops::Range;
 use aloft_types::model::{PAGE_TOKENS, PageId};
 use bytemuck::{Zeroable, zeroed_vec};
 
-use super::Head;
 use super::cache::Half;
+use super::head::Head;
 use super::number::Number;
 use super::plan::Run;
 use crate::memory::Divided;

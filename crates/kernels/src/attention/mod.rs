@@ -2,6 +2,7 @@
 
 mod attend;
 mod cache;
+mod head;
 mod number;
 mod plan;
 
@@ -21,6 +22,7 @@ use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::{Cpu, rows_of};
 use attend::Attend;
 use cache::{Geometry, Half};
+use head::Head;
 use number::Number;
 use plan::Run;
 
@@ -42,41 +44,6 @@ struct Attention<'a> {
     cache: RefCell<&'a mut KvCache>,
     how: Attending<'a>,
     plan: &'a AttentionPlan,
-}
-
-/// One KV head, in one layer of a step.
-#[derive(Clone, Copy)]
-struct Head<'a> {
-    geometry: &'a Geometry,
-    plan: &'a AttentionPlan,
-    qkv: &'a [f32],
-    how: Attending<'a>,
-    kv_head: usize,
-}
-
-impl Head<'_> {
-    /// Head `index` of a row, counting queries, then keys, then values.
-    #[inline(always)]
-    fn given(&self, row: usize, index: usize) -> &[f32] {
-        let heads = &self.geometry.heads;
-        &self.qkv[row * heads.qkv_width() + index * heads.dim..][..heads.dim]
-    }
-
-    /// Writes that head, turned to its row's position, to the start of `rotated`.
-    #[inline(always)]
-    fn rotate(&self, row: usize, index: usize, rotated: &mut [f32]) {
-        let (head, half) = (self.given(row, index), self.how.rotations.len() / self.plan.rows / 2);
-        let (cos, sin) = self.how.rotations[row * 2 * half..][..2 * half].split_at(half);
-        let (x, y) = head[..2 * half].split_at(half);
-        let (new_x, new_y) = rotated[..2 * half].split_at_mut(half);
-        for at in 0..half {
-            new_x[at] = x[at] * cos[at] - y[at] * sin[at];
-            new_y[at] = x[at] * sin[at] + y[at] * cos[at];
-        }
-        if 2 * half < head.len() {
-            rotated[2 * half..head.len()].copy_from_slice(&head[2 * half..]);
-        }
-    }
 }
 
 impl CustomOp1 for Attention<'_> {

@@ -77,7 +77,8 @@ impl Gpu {
         let queries = self.empty(rows, query * dim, self.half())?;
         let geometry = Geometry::new([rows, (query + 2 * kv).div_ceil(ROPE_WARPS), 1], ROPE_WARPS * WARP);
         let [query_norm, key_norm] = [0, 1].map(|which| norms.map(|norms| norms[which].weight));
-        let (caches, frequencies) = (cache.addresses_for(layer, plan)?, rotation.map(|rotation| &rotation.frequencies));
+        let (caches, frequencies) =
+            (plan.cache_addresses(cache, layer)?, rotation.map(|rotation| &rotation.frequencies));
         let tensors = [Some(caches), Some(qkv), Some(&plan.words), frequencies, query_norm, key_norm];
         let magnitude = rotation.map_or(1.0, |rotation| rotation.magnitude);
         let words = words![layer, query, kv, dim, pairs, magnitude, norms.map_or(0.0, |[norm, _]| norm.epsilon)];
@@ -104,7 +105,7 @@ impl Gpu {
             Reach::Everywhere => 0,
         };
 
-        let (output, caches) = (self.empty(rows, query * dim, self.half())?, cache.addresses_for(layer, plan)?);
+        let (output, caches) = (self.empty(rows, query * dim, self.half())?, plan.cache_addresses(cache, layer)?);
         let is_split = self.uses(Variant::DecodeSplit) && short_tiles.count > 0;
         let partials =
             is_split.then(|| self.empty(splits.count * kv * short_pairs, dim + 4, DType::F32)).transpose()?;

@@ -1,10 +1,10 @@
 //! The KV cache on a card.
 
 use aloft_types::model::PAGE_TOKENS;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
-use super::launch::halves;
-use super::{Gpu, Plan, address};
+use super::Gpu;
+use super::address::{address, halves};
 use crate::Heads;
 
 /// At once. candle counts the numbers of a copy in 32 bits.
@@ -13,9 +13,9 @@ const COPIED_PAGES: usize = 1_024;
 pub struct Cache {
     pub(super) heads: Heads,
     pages: usize,
-    layers: Vec<Tensor>,
+    pub(super) layers: Vec<Tensor>,
     /// Of each layer. Kernels find the pages through this, so graphs stay valid when the layers move.
-    addresses: Tensor,
+    pub(super) addresses: Tensor,
 }
 
 impl Cache {
@@ -57,14 +57,6 @@ impl Cache {
 
     pub(super) fn head_counts(&self) -> [usize; 3] {
         [self.heads.query, self.heads.kv, self.heads.dim]
-    }
-
-    /// What a kernel is given to reach `layer`, once the plan is known to stay within it.
-    pub(super) fn addresses_for(&self, layer: usize, plan: &Plan) -> Result<&Tensor> {
-        if layer >= self.layers.len() || plan.cache_pages > self.pages || plan.shape.heads != self.head_counts() {
-            bail!("this step was planned for another KV cache");
-        }
-        Ok(&self.addresses)
     }
 }
 

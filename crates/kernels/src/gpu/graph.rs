@@ -1,23 +1,16 @@
 //! Work that is recorded once, and run many times.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use candle_core::{Result, Tensor, TensorId};
 
+use super::recording::Recording;
 use super::{Gpu, Replay};
 
 pub struct Graph {
     replay: Replay,
     /// It has their addresses, so they must live as long as it does.
     _borrowed: HashMap<TensorId, Tensor>,
-}
-
-/// The tensors of a recording that is under way.
-#[derive(Default)]
-pub(super) struct Recording {
-    /// Each run makes and frees these for itself.
-    made: HashSet<TensorId>,
-    borrowed: HashMap<TensorId, Tensor>,
 }
 
 impl Graph {

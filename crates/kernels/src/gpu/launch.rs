@@ -1,21 +1,9 @@
 //! A kernel's launch, as a candle op on its output.
 
-use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Storage, Tensor, bail};
+use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Tensor};
 
-use super::{Gpu, cuda};
-
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Launch {
-    pub kernel: &'static str,
-    pub grid: [u32; 3],
-    pub threads: u32,
-    pub shared_bytes: u32,
-    /// The kernel's one struct.
-    pub arguments: Vec<u32>,
-    /// All that its addresses point into, but for the KV cache.
-    pub tensors: Vec<Tensor>,
-}
+use super::address::{address, halves, host_address};
+use super::{Gpu, Launch, cuda};
 
 pub(super) struct Geometry {
     pub grid: [usize; 3],
@@ -127,30 +115,4 @@ impl InplaceOp1 for Op<'_> {
     fn cuda_fwd(&self, storage: &mut CudaStorage, layout: &Layout) -> Result<()> {
         self.run(cuda::address(storage)?, layout)
     }
-}
-
-/// Of a tensor's first element, on its own device.
-pub fn address(tensor: &Tensor) -> Result<u64> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let start = match &*storage {
-        Storage::Cpu(storage) => host_address(storage)?,
-        Storage::Cuda(storage) => cuda::address(storage)?,
-        Storage::Metal(_) => bail!("these kernels do not run on Metal"),
-    };
-    Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
-}
-
-fn host_address(storage: &CpuStorage) -> Result<u64> {
-    Ok(match storage {
-        CpuStorage::U8(values) => values.as_ptr() as u64,
-        CpuStorage::U32(values) => values.as_ptr() as u64,
-        CpuStorage::BF16(values) => values.as_ptr() as u64,
-        CpuStorage::F16(values) => values.as_ptr() as u64,
-        CpuStorage::F32(values) => values.as_ptr() as u64,
-        _ => bail!("no kernel takes this type"),
-    })
-}
-
-pub(super) fn halves(address: u64) -> [u32; 2] {
-    [address as u32, (address >> 32) as u32]
 }

@@ -3,10 +3,12 @@
 //! Only the [`Driver`] knows of CUDA, so tests run all the rest, and the kernels themselves, on the CPU.
 //! The running sum and the outputs of products are f32. Weights, the inputs of products and the KV cache have 16 bits.
 
+mod address;
 mod attention;
 mod cache;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 pub mod cuda;
+mod driver;
 mod experts;
 mod graph;
 mod launch;
@@ -14,6 +16,7 @@ mod layout;
 mod matrix;
 mod plan;
 mod product;
+mod recording;
 mod rows;
 mod sample;
 mod timing;
@@ -24,11 +27,12 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use parking_lot::Mutex;
 
+pub use address::address;
 pub use attention::Rotation;
 pub use cache::Cache;
+pub use driver::{Card, Download, Driver, Features, Launch, Replay};
 pub use experts::Mixture;
 pub use graph::Graph;
-pub use launch::{Launch, address};
 pub use matrix::{Matrix, Packed};
 pub use plan::{Ids, Plan};
 pub use rows::RmsNorm;
@@ -40,30 +44,6 @@ const WARP: usize = 32;
 const PANEL_DEPTH: usize = 64;
 const PANEL_ROW_BYTES: usize = 2 * PANEL_DEPTH;
 
-/// Runs recorded work again.
-pub type Replay = Box<dyn Fn() -> Result<()> + Send>;
-
-/// Waits for the work that came before it was asked for, and no later work, and gives a tensor's words.
-pub type Download = Box<dyn FnOnce() -> Result<Vec<u32>> + Send>;
-
-/// One stream of work on a device. Only `trim` waits for the work to be done.
-pub trait Driver: Send + Sync {
-    fn launch(&self, launch: Launch) -> Result<()>;
-
-    /// `output = input × weightsᵀ`, in f32. The output may be some of the columns of a wider tensor.
-    fn multiply(&self, output: &Tensor, input: &Tensor, weights: &Tensor) -> Result<()>;
-
-    fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay>;
-
-    /// For what each step sends. A copy from ordinary memory may wait for the work before it.
-    fn upload(&self, words: &[u32]) -> Result<Tensor>;
-
-    fn download(&self, words: &Tensor) -> Result<Download>;
-
-    /// Gives the memory of freed tensors back to the card, for other processes.
-    fn trim(&self) -> Result<()>;
-}
-
 /// Clones share one stream. Its tensors should be dropped before the last clone is, which gives their memory back.
 #[derive(Clone)]
 pub struct Gpu {
@@ -71,30 +51,7 @@ pub struct Gpu {
     device: Device,
     features: Features,
     variants: Vec<Variant>,
-    recording: Arc<Mutex<Option<graph::Recording>>>,
-}
-
-/// What the launches need to know of a card.
-#[derive(Debug, Clone, Copy)]
-pub struct Features {
-    /// bf16, or f16 on cards that lack it.
-    pub half: DType,
-    pub multiprocessors: usize,
-    /// The most that a block may have.
-    pub shared_bytes: usize,
-    /// Asynchronous copies into shared memory.
-    pub has_copies: bool,
-    pub has_wgmma: bool,
-}
-
-#[derive(Debug, Clone)]
-pub struct Card {
-    /// Among those that `CUDA_VISIBLE_DEVICES` leaves.
-    pub index: u8,
-    pub name: String,
-    pub memory_bytes: u64,
-    /// Bytes a second, from the memory's clock and the width of its bus.
-    pub bandwidth: f64,
+    recording: Arc<Mutex<Option<recording::Recording>>>,
 }
 
 impl Gpu {

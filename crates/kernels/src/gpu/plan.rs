@@ -32,7 +32,7 @@ pub struct Plan {
     pub(super) words: Tensor,
     pub(super) shape: Shape,
     /// The cache that it was checked against had this many.
-    pub(super) cache_pages: usize,
+    cache_pages: usize,
     /// Each chunk's positions and pages, for the plain path.
     pub sequences: Vec<(Range<usize>, Vec<PageId>)>,
 }
@@ -187,6 +187,14 @@ impl Tile {
 }
 
 impl Plan {
+    /// What a kernel is given to reach `layer`, once this plan is known to stay within the cache.
+    pub(super) fn cache_addresses<'a>(&self, cache: &'a Cache, layer: usize) -> Result<&'a Tensor> {
+        if layer >= cache.layers.len() || self.cache_pages > cache.pages() || self.shape.heads != cache.head_counts() {
+            bail!("this step was planned for another KV cache");
+        }
+        Ok(&cache.addresses)
+    }
+
     pub fn rows(&self) -> usize {
         self.shape.rows
     }

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::read;
 use crate::sql::{Row, sql};
-use crate::{Decision, Error, Ledger, MICROS_PER_HOUR, Measures, PER_TOKEN, timestamp};
+use crate::time::{MICROS_PER_HOUR, timestamp};
+use crate::{Decision, Error, Ledger, Measures, PER_TOKEN};
 
 /// Those under an hour are summed from the requests' own rows, so they serve only short periods.
 const STEP_SECONDS: [i64; 7] = [10, 30, 60, 3600, 3 * 3600, 6 * 3600, 24 * 3600];

@@ -18,7 +18,8 @@ pub use figures::{Bill, Figures};
 pub use history::History;
 pub use query::{Dimension, Query};
 
-use crate::{Error, Ledger, Measures, PER_TOKEN, timestamp};
+use crate::time::timestamp;
+use crate::{Error, Ledger, Measures, PER_TOKEN};
 use read::{Cell, Lifetime, MICROS_PER_DAY};
 
 #[derive(Debug, Clone, PartialEq)]

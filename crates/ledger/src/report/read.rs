@@ -8,7 +8,8 @@ use aloft_types::{HourlyRate, NanoUsd};
 
 use super::{Dimension, Query};
 use crate::sql::{Row, Session, sql};
-use crate::{Error, Labels, MICROS_PER_HOUR, Measures, start_of_hour};
+use crate::time::{MICROS_PER_HOUR, start_of_hour};
+use crate::{Error, Labels, Measures};
 
 pub const MICROS_PER_DAY: i64 = 24 * MICROS_PER_HOUR;
 

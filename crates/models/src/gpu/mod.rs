@@ -19,12 +19,12 @@ pub use operation::Operation;
 pub(crate) use operations::Operations;
 pub(crate) use pipeline::GpuDecoder;
 
-use crate::backend::{Attention, Backend, Interrupt, Layers};
+use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm};
+use crate::experts::HostRouted;
 use crate::heads::heads_of;
-use crate::parts::{Loader, Norm};
 use crate::reference;
 use crate::stored::with_source;
-use experts::GpuExperts;
+use experts::GroupedExperts;
 use graphs::Graphs;
 use operations::{Turning, Weights};
 
@@ -46,6 +46,12 @@ pub(crate) struct GpuMatrix {
     bias: Option<Tensor>,
     activation: Option<Activation>,
     gated: bool,
+}
+
+pub(crate) enum GpuExperts {
+    Grouped(GroupedExperts),
+    /// The plain path. It waits for the card in every layer, so its steps cannot be recorded.
+    HostRouted(HostRouted<OnGpu>),
 }
 
 impl OnGpu {
@@ -114,7 +120,12 @@ impl Backend for OnGpu {
     }
 
     fn load_experts(loader: &mut Loader<'_, Self>, experts: &described::Experts) -> Result<GpuExperts> {
-        GpuExperts::load(loader, experts)
+        let Loader { backend, checkpoint, encodings } = &*loader;
+        if let Some(grouped) = GroupedExperts::load(&backend.operations, experts, encodings, &checkpoint.tensors)? {
+            return Ok(GpuExperts::Grouped(grouped));
+        }
+        loader.backend.routes_on_host = true;
+        HostRouted::load(loader, experts).map(GpuExperts::HostRouted)
     }
 
     fn vector(&self, values: Vec<f32>) -> Result<Tensor> {
@@ -160,7 +171,10 @@ impl Backend for OnGpu {
     }
 
     fn add_experts(&self, sum: Tensor, input: &Tensor, experts: &GpuExperts) -> Result<Tensor> {
-        experts.add_to(self, sum, input)
+        match experts {
+            GpuExperts::Grouped(experts) => experts.add_to(&self.operations.gpu, sum, input),
+            GpuExperts::HostRouted(experts) => experts.add_to(self, sum, input),
+        }
     }
 
     fn add_and_norm(

@@ -1,9 +1,11 @@
 //! Each machine is a pod, made from the operator's template. It needs only to create, list and delete pods.
 
+mod labels;
 mod template;
 
 use std::time::Duration;
 
+use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 use aloft_types::{Pods, Pool, Span};
 use futures_util::future::BoxFuture;
 use http::Request;
@@ -18,11 +20,8 @@ use tokio::time::timeout;
 pub use template::Template;
 
 use crate::explain::explain;
-use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
+use labels::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
 
-const DEPLOYMENT_LABEL: &str = "aloft/deployment";
-const POOL_LABEL: &str = "aloft/pool";
-const MACHINE_ANNOTATION: &str = "aloft/machine";
 /// The client has no time limit of its own.
 const CALL_LIMIT: Duration = Duration::from_secs(30);
 const PAGE_PODS: u32 = 500;

@@ -5,7 +5,7 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Value, json};
 
-use super::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
+use super::labels::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
 use aloft_fleet::provider::Order;
 
 const TOKEN_VARIABLE: &str = "ALOFT_JOIN_TOKEN";

@@ -3,12 +3,14 @@
 mod as_chat;
 mod fold;
 mod reply;
+mod serialize;
 mod stream;
 mod translated;
 
 use aloft_types::{ApiError, ErrorKind, Usage};
 use serde_json::{Map, Value, json};
 
+pub use serialize::text;
 pub use stream::Stream;
 
 use crate::{Endpoint, Envelope, Render};
@@ -82,11 +84,6 @@ impl Envelope {
             max_tokens,
         }
     }
-}
-
-/// `to_string` would go through a formatter, a piece at a time.
-pub fn text(json: &Value) -> String {
-    serde_json::to_string(json).expect("a value's keys are strings")
 }
 
 /// An image in a data URL costs far fewer tokens than its size suggests, and is left out.

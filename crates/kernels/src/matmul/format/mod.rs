@@ -3,6 +3,7 @@
 //! A *panel* is 16 outputs, one to a lane. A *strip* is two panels, stored as a run of *blocks* that
 //! each cover 32 inputs. A product reads a strip from start to end.
 
+mod dispatch;
 mod floats;
 mod narrow;
 mod q8;
@@ -10,6 +11,7 @@ mod q8;
 use aloft_types::arithmetic::{BLOCK, Levels};
 use bytemuck::{Pod, Zeroable};
 
+pub(crate) use dispatch::with_format;
 pub use floats::Floats;
 pub use narrow::Narrow;
 pub use q8::Q8;
@@ -63,28 +65,3 @@ pub fn block_of(row: &[f32], index: usize) -> Values {
     padded[..rest.len()].copy_from_slice(rest);
     padded
 }
-
-/// Evaluates `$body` with `$name` as the [`Format`] of an encoding.
-macro_rules! with_format {
-    ($encoding:expr, $name:ident => $body:expr) => {
-        with_format!($encoding, $name => $body;
-            Q4: format::Narrow<0, false>,
-            Q5: format::Narrow<1, false>,
-            Q4Halves: format::Narrow<0, true>,
-            Q6Halves: format::Narrow<2, true>,
-            Q8: format::Q8,
-            F16: format::Floats<half::f16>,
-            Bf16: format::Floats<half::bf16>,
-            F32: format::Floats<f32>
-        )
-    };
-    ($encoding:expr, $name:ident => $body:expr; $($variant:ident: $format:ty),*) => {
-        match $encoding {
-            $(aloft_types::arithmetic::Encoding::$variant => {
-                type $name = $format;
-                $body
-            })*
-        }
-    };
-}
-pub(crate) use with_format;

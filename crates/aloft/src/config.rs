@@ -1,0 +1,38 @@
+//! The `--config` option, and the registry that it names.
+
+use std::path::{Path, PathBuf};
+
+use aloft_registry::{Model, Registry, parse_source};
+
+pub struct Config(pub Option<PathBuf>);
+
+impl Config {
+    pub fn path(&self) -> &Path {
+        self.0.as_deref().unwrap_or(Path::new("models.toml"))
+    }
+
+    /// The registry's model of this name or alias, or else the one at this source.
+    pub fn model(&self, text: &str) -> anyhow::Result<(Registry, Model)> {
+        let registry = self.read_or_default(None)?;
+        if registry.upstreams.iter().any(|upstream| upstream.name == text)
+            || registry.splits.iter().any(|split| split.name == text)
+        {
+            anyhow::bail!("`{text}` is not a model that aloft runs itself\n  help: name one that has a `source`");
+        }
+        let known = registry
+            .models
+            .iter()
+            .find(|model| model.name == text || model.aliases.iter().any(|alias| alias == text))
+            .cloned();
+        let direct = || parse_source(text, Path::new("")).map(|source| Model::new(text.into(), source));
+        Ok((registry, known.map_or_else(direct, Ok).map_err(|problem| anyhow::anyhow!("`{text}` {problem}"))?))
+    }
+
+    /// For the commands that need no model: `aloft serve --model` leaves them no file to read.
+    pub fn read_or_default(&self, data_dir: Option<PathBuf>) -> anyhow::Result<Registry> {
+        let absent = self.0.is_none() && !self.path().exists();
+        let mut registry = if absent { Registry::default() } else { Registry::read(self.path())? };
+        registry.server.data_dir = data_dir.unwrap_or(registry.server.data_dir);
+        Ok(registry)
+    }
+}

@@ -1,0 +1,33 @@
+//! A model that is ready to be loaded.
+
+use std::path::PathBuf;
+
+use aloft_types::Source;
+
+use crate::place::Place;
+use crate::{Architecture, Error, Hub, Tensors};
+
+/// A model whose files are all on disk, and whose weights have the shapes that its config says.
+pub struct Checkpoint {
+    /// The folder that holds its files.
+    pub folder: PathBuf,
+    pub architecture: Architecture,
+    pub tensors: Tensors,
+}
+
+impl Checkpoint {
+    /// Downloads whatever the hub cache lacks.
+    pub fn open(source: &Source, hub: &Hub) -> Result<Self, Error> {
+        let place = Place::of(source, hub)?;
+        let (architecture, tensors) = place.load()?;
+        for (name, shape) in architecture.tensors() {
+            tensors.get(&name, &shape)?;
+        }
+        Ok(Self { folder: place.folder(), architecture, tensors })
+    }
+
+    /// Reads a model's config, or a GGUF file's header, and nothing more.
+    pub fn describe(source: &Source, hub: &Hub) -> Result<Architecture, Error> {
+        Place::of(source, hub)?.architecture()
+    }
+}

@@ -1,0 +1,166 @@
+//! One commit of a repository, fetched into the cache a file at a time.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::remote::{self, Remote, RemoteError, RemoteFile};
+use super::{Hub, download};
+use crate::Error;
+use crate::files::CONFIG;
+use crate::tensors::safetensors::{INDEX, Index, WEIGHTS};
+
+const FOLDER_HINT: &str = "check the spelling, or start a folder's path with ./";
+
+/// One commit of one repository.
+pub(crate) struct Snapshot {
+    repo: String,
+    commit: String,
+    root: PathBuf,
+    locks: PathBuf,
+    remote: Remote,
+}
+
+impl Hub {
+    /// Resolves `revision` to one commit, by asking for `file`.
+    pub(crate) fn snapshot(&self, repo: &str, revision: &str, file: &str) -> Result<Snapshot, Error> {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        let mut snapshot = Snapshot {
+            repo: repo.to_owned(),
+            commit: revision.to_owned(),
+            root: self.cache.join(&name),
+            locks: self.cache.join(".locks").join(name),
+            remote: Remote::new(self, repo),
+        };
+        if remote::is_hex(revision, 40) {
+            return Ok(snapshot);
+        }
+        let reference = snapshot.root.join("refs").join(revision);
+        snapshot.commit = match fs::read_to_string(&reference) {
+            Ok(commit) if remote::is_hex(commit.trim(), 40) => commit.trim().to_owned(),
+            _ => {
+                let found = snapshot.remote.describe(revision, file).map_err(|error| snapshot.failed(file, error))?;
+                let unknown =
+                    format!("the hub has no such model with a {file} at revision `{revision}`; {FOLDER_HINT}");
+                let commit = found.ok_or_else(|| snapshot.error(unknown))?.commit;
+                write_whole(&reference, &commit).map_err(|error| Error::file(&reference, error))?;
+                commit
+            }
+        };
+        Ok(snapshot)
+    }
+}
+
+impl Snapshot {
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.root.join("snapshots").join(&self.commit)
+    }
+
+    /// Fetches a file that the model may not have.
+    pub fn try_fetch(&self, name: &str) -> Result<(), Error> {
+        let has_weights = [WEIGHTS, INDEX].iter().any(|name| self.folder().join(name).exists());
+        match self.fetch_optional(name) {
+            // Other clients fetch a model without noting which files the hub lacks.
+            Err(error) if has_weights => {
+                tracing::warn!(repo = self.repo, file = name, %error, "using the cached files, which may not be all");
+                Ok(())
+            }
+            outcome => outcome.map_err(|error| self.failed(name, error)),
+        }
+    }
+
+    pub fn fetch_weights(&self) -> Result<(), Error> {
+        self.try_fetch(INDEX)?;
+        let index = self.folder().join(INDEX);
+        if index.exists() {
+            Index::read(&index)?.shards().into_iter().try_for_each(|shard| self.require(shard).map(drop))
+        } else {
+            self.require(WEIGHTS).map(drop)
+        }
+    }
+
+    pub fn require(&self, name: &str) -> Result<PathBuf, Error> {
+        let path = self.fetch(name).map_err(|error| self.failed(name, error))?;
+        path.ok_or_else(|| self.lacks(name))
+    }
+
+    /// A file as it comes from the hub, and its size. Nothing is stored.
+    pub fn peek(&self, name: &str) -> Result<(impl Read + use<>, u64), Error> {
+        let failed = |error| self.failed(name, error);
+        let file = self.remote.describe(&self.commit, name).map_err(failed)?.ok_or_else(|| self.lacks(name))?;
+        Ok((self.remote.read(&file, 0).map_err(failed)?.1, file.size))
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        self.error(format!("the hub has no {name} for this model at commit {}", self.commit))
+    }
+
+    /// Notes a file that the repository lacks, so that the next start need not ask.
+    fn fetch_optional(&self, name: &str) -> Result<(), RemoteError> {
+        let absence = self.root.join(".no_exist").join(&self.commit).join(name);
+        if absence.exists() || self.fetch(name)?.is_some() {
+            return Ok(());
+        }
+        // A mistyped endpoint has no file at all, and must not be believed for ever.
+        self.remote
+            .describe(&self.commit, CONFIG)?
+            .ok_or(RemoteError::Unexpected("the hub does not have this commit".into()))?;
+        // The cache may be read-only.
+        let _ = write_whole(&absence, "");
+        Ok(())
+    }
+
+    /// `None` when the repository has no such file.
+    fn fetch(&self, name: &str) -> Result<Option<PathBuf>, RemoteError> {
+        let path = self.folder().join(name);
+        if path.exists() {
+            return Ok(Some(path));
+        }
+        let Some(file) = self.remote.describe(&self.commit, name)? else { return Ok(None) };
+        self.store(&file, &path)?;
+        Ok(Some(path))
+    }
+
+    fn store(&self, file: &RemoteFile, path: &Path) -> Result<(), RemoteError> {
+        let blobs = self.root.join("blobs");
+        for folder in [&*blobs, &self.locks].into_iter().chain(path.parent()) {
+            fs::create_dir_all(folder)?;
+        }
+        let _lock = download::lock(&self.locks.join(format!("{}.lock", file.etag)))?;
+        let blob = blobs.join(&file.etag);
+        if !blob.exists() {
+            download::download(&self.remote, file, &blob)?;
+        }
+        if !path.exists() {
+            // A link whose blob was deleted may be in the way.
+            let _ = fs::remove_file(path);
+            let up = "../".repeat(file.name.split('/').count() + 1);
+            std::os::unix::fs::symlink(format!("{up}blobs/{}", file.etag), path)?;
+        }
+        Ok(())
+    }
+
+    fn failed(&self, name: &str, error: RemoteError) -> Error {
+        self.error(match error {
+            RemoteError::Refused(_) => format!("cannot fetch {name}: {error}; {FOLDER_HINT}"),
+            RemoteError::Disk(_) => format!("cannot store {name} in {}: {error}", self.root.display()),
+            _ => format!("cannot fetch {name}: {error}"),
+        })
+    }
+
+    fn error(&self, problem: String) -> Error {
+        Error::Hub { repo: self.repo.clone(), problem }
+    }
+}
+
+/// Another process never sees the file half written.
+fn write_whole(path: &Path, text: &str) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let draft = path.with_added_extension(format!("{}-{:?}", std::process::id(), std::thread::current().id()));
+    fs::write(&draft, text)?;
+    fs::rename(draft, path)
+}

@@ -1,0 +1,42 @@
+//! Why the ledger cannot be read or written.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", describe(.0))]
+    Database(sqlx::Error),
+    #[error("its encoding is {0}, which cannot hold every name and tag; create the database with ENCODING 'UTF8'")]
+    Encoding(String),
+    #[error("the database did not answer within {0:?}")]
+    Silent(Duration),
+    #[error("its file, {}, has been deleted or replaced; restart the gateway", .0.display())]
+    Replaced(PathBuf),
+    #[error("it was written by a newer version of aloft")]
+    TooNew,
+    #[error("the rows that wait on this machine's disk cannot be read: {0}")]
+    Spooled(serde_json::Error),
+    #[error("the file {0} was deleted while it was in use")]
+    FileGone(String),
+}
+
+impl Error {
+    /// PostgreSQL is there, and will never take these values: SQLSTATE's data, constraint and limit classes.
+    pub(crate) fn is_refusal(&self) -> bool {
+        let Self::Database(sqlx::Error::Database(error)) = self else { return false };
+        error.code().is_some_and(|code| code.len() == 5 && ["22", "23", "54"].contains(&&code[..2]))
+    }
+}
+
+fn describe(error: &sqlx::Error) -> String {
+    // In whole, it would end with a line number in PostgreSQL's own source.
+    let text = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
+    if text.contains("disk I/O") { text + "; is the disk full?" } else { text }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Database(error)
+    }
+}

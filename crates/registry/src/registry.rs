@@ -1,0 +1,70 @@
+//! All the settings of one file.
+
+use std::time::Duration;
+
+use aloft_types::{Pool, Workload};
+
+use crate::pools::default_pools;
+use crate::{Batches, Fleet, Model, Responses, SecretUrl, Server, Split, Tracing, Upstream};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Registry {
+    pub server: Server,
+    pub cache: Cache,
+    /// Those that workers run, in the file's order. No name or alias stands twice in these three lists.
+    pub models: Vec<Model>,
+    pub upstreams: Vec<Upstream>,
+    pub splits: Vec<Split>,
+    /// At least one, of which at most one is embedded.
+    pub pools: Vec<Pool>,
+    pub fleet: Fleet,
+    /// One of them is [`Workload::DEFAULT`].
+    pub workloads: Vec<Workload>,
+    /// How long the ledger keeps each request's own row.
+    pub retention: Duration,
+    /// Where notifications go.
+    pub webhook: Option<SecretUrl>,
+    pub tracing: Option<Tracing>,
+    pub responses: Responses,
+    pub batches: Batches,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Cache {
+    pub bytes: u64,
+    pub ttl: Duration,
+}
+
+impl Registry {
+    /// One model, and every default.
+    pub fn single(model: Model) -> Self {
+        Self { models: vec![model], ..Self::default() }
+    }
+}
+
+/// Every default, and no model.
+impl Default for Registry {
+    fn default() -> Self {
+        Self {
+            server: Server::default(),
+            cache: Cache::default(),
+            models: Vec::new(),
+            upstreams: Vec::new(),
+            splits: Vec::new(),
+            pools: default_pools(),
+            fleet: Fleet::default(),
+            workloads: vec![Workload::new(Workload::DEFAULT)],
+            retention: Duration::from_secs(30 * 24 * 3600),
+            webhook: None,
+            tracing: None,
+            responses: Responses::default(),
+            batches: Batches::default(),
+        }
+    }
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self { bytes: 256 << 20, ttl: Duration::from_secs(3600) }
+    }
+}

@@ -1,0 +1,18 @@
+//! Hands a body to its endpoint's format.
+
+use aloft_types::{ApiError, Request};
+
+use crate::{Endpoint, Envelope, Render, anthropic, openai, responses, retrieval};
+
+impl Envelope {
+    /// For a model that aloft runs itself. `dimensions` is the length of its embeddings.
+    pub fn translate(&self, dimensions: usize) -> Result<(Request, Box<dyn Render>), ApiError> {
+        match self.endpoint {
+            Endpoint::Chat | Endpoint::Completions => openai::translate(self),
+            Endpoint::Responses => responses::translate(self),
+            Endpoint::Messages => anthropic::translate(self),
+            Endpoint::Embeddings => retrieval::embeddings(self, dimensions),
+            Endpoint::Rerank => retrieval::rerank(self),
+        }
+    }
+}
