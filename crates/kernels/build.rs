@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-/// Machine code runs on the later cards of its own generation. The driver compiles the PTX for newer generations.
+/// Machine code runs on the later GPUs of its own generation. The driver compiles the PTX for newer generations.
 /// Only the target `90a` has `wgmma`.
 const MODULES: [(&str, &[&str]); 2] = [
     (

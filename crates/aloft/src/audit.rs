@@ -37,10 +37,10 @@ async fn ask_providers(registry: &Registry) -> Result<Audit> {
     })?;
     eprintln!("No gateway is running, so the providers are asked directly.");
     let (rentals, now) = (ledger.rentals().await?, Timestamp::now());
-    let site = startup::site(registry, startup::deployment(&ledger).await?, registry.server.listen);
+    let info = startup::deployment_info(registry, startup::deployment(&ledger).await?, registry.server.listen);
     let (mut findings, mut problems, mut listed_pools) = (Vec::new(), Vec::new(), Vec::new());
     for pool in registry.pools.iter().filter(|pool| pool.provider.rents()) {
-        match aloft_providers::list(pool, &site).await {
+        match aloft_providers::list(pool, &info).await {
             Ok(instances) => {
                 listed_pools.push(&pool.name);
                 findings.extend(instances.into_iter().map(|listed| {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint, Hub, Mirror};
-use aloft_kernels::gpu::{Card, cuda};
+use aloft_kernels::gpu::{GpuInfo, cuda};
 use aloft_models::gpu::Operation;
 use aloft_models::{ARITHMETIC_VERSION, AVOID_VARIABLE, Compute, Processor};
 use aloft_registry::parse_name;
@@ -27,7 +27,7 @@ pub fn share_out(pools: &mut [Pool]) -> Result<()> {
         local.iter().map(|pool| Ok((Processor::all(&pool.hardware).with_context(|| about(pool))?, pool.max_machines)));
     let claims = claims.collect::<Result<Vec<_>>>()?;
     let workers = claims.iter().map(|(_, workers)| workers).sum::<usize>().max(1);
-    let place = |processor: &Processor| processor.card().map(|card| card.index);
+    let place = |processor: &Processor| processor.gpu_info().map(|gpu_info| gpu_info.index);
     for (pool, (processors, _)) in local.iter_mut().zip(&claims) {
         // The embedded worker is often the only one, so it keeps every core.
         let core_sharers = if pool.provider == Provider::Embedded { 1 } else { workers };
@@ -67,8 +67,8 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
         arithmetic: ARITHMETIC_VERSION,
         capabilities: Capabilities::all(),
     };
-    if cfg!(feature = "cuda") && hardware.device == Device::Auto && first.card().is_none() {
-        tracing::warn!(problem = cuda::cards().err(), "`device` is auto, and this worker runs on the CPU");
+    if cfg!(feature = "cuda") && hardware.device == Device::Auto && first.gpu_info().is_none() {
+        tracing::warn!(problem = cuda::gpus().err(), "`device` is auto, and this worker runs on the CPU");
     }
     let unwanted = unwanted_operations(hardware.cuda_graphs)?;
     let loader = |processor: &Processor| -> Result<Loader> {
@@ -92,8 +92,8 @@ pub fn unwanted_operations(cuda_graphs: bool) -> Result<Vec<Operation>> {
 }
 
 fn gauge(processors: &[Processor]) -> Option<GpuMonitor> {
-    let cards: Vec<Card> = processors.iter().map(|processor| processor.card().cloned()).collect::<Option<_>>()?;
-    let gauge = cuda::gauge(&cards).inspect_err(|problem| tracing::warn!(problem, "NVML cannot be read"));
+    let gpus: Vec<GpuInfo> = processors.iter().map(|processor| processor.gpu_info().cloned()).collect::<Option<_>>()?;
+    let gauge = cuda::gauge(&gpus).inspect_err(|problem| tracing::warn!(problem, "NVML cannot be read"));
     Some(Arc::new(gauge.ok()?))
 }
 
@@ -130,7 +130,7 @@ fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result
 pub fn budget(processors: &[Processor], asked: Option<u64>, workers: usize) -> Result<u64> {
     match (processors.iter().filter_map(Processor::usable_bytes).min(), asked) {
         (None, _) => memory(asked, workers),
-        // `memory = "80 GiB"` is how people name a card, so it means all that the card can spare.
+        // `memory = "80 GiB"` is how people name a GPU, so it means all that the GPU can spare.
         (Some(usable), Some(asked)) => Ok(asked.min(usable)),
         (Some(usable), None) => Ok(usable / workers as u64),
     }

@@ -167,8 +167,8 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
         announce()?;
     }
 
-    let (site, peers) = (
-        DeploymentInfo { leadership: leadership.clone(), ..startup::site(&registry, deployment, address) },
+    let (info, peers) = (
+        DeploymentInfo { leadership: leadership.clone(), ..startup::deployment_info(&registry, deployment, address) },
         registry.fleet.join_urls.clone(),
     );
     let mut has_lost_leadership = false;
@@ -194,7 +194,7 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
     let outcome = tokio::select! {
         () = serving => Ok(()),
         () = ending => Ok(()),
-        outcome = startup::run(registry, &gateway, site, once_ready) => outcome,
+        outcome = startup::run(registry, &gateway, info, once_ready) => outcome,
     };
     let recorded = gateway.close(has_lost_leadership).await;
     leadership.give_up().await;

@@ -116,7 +116,11 @@ pub async fn deployment(ledger: &Ledger) -> Result<Deployment> {
     ledger.deployment(&proposal).await.context("cannot write the ledger")
 }
 
-pub fn site(registry: &Registry, Deployment { id, secret }: Deployment, address: SocketAddr) -> DeploymentInfo {
+pub fn deployment_info(
+    registry: &Registry,
+    Deployment { id, secret }: Deployment,
+    address: SocketAddr,
+) -> DeploymentInfo {
     let (local, named) = (reachable(address), &registry.fleet.join_urls);
     let own = if registry.server.tls.is_some() { local.replacen("http", "https", 1) } else { local.clone() };
     // A worker beside this gateway may have to go on with a standby.
@@ -135,12 +139,12 @@ pub fn site(registry: &Registry, Deployment { id, secret }: Deployment, address:
 pub async fn run(
     registry: Registry,
     gateway: &Gateway,
-    site: DeploymentInfo,
+    info: DeploymentInfo,
     afterwards: impl Future<Output = ()>,
 ) -> Result<()> {
     let resolved = resolve(registry, false).await?;
     let embedded = resolved.registry.pools.iter().find(|pool| pool.provider == Provider::Embedded).cloned();
-    let catalog = gateway.prepare(resolved, site, aloft_providers::open).await.map_err(|problem| anyhow!(problem))?;
+    let catalog = gateway.prepare(resolved, info, aloft_providers::open).await.map_err(|problem| anyhow!(problem))?;
     let embedded = match embedded {
         Some(pool) => Some(embed(&pool, &catalog).await?),
         None => None,

@@ -25,9 +25,9 @@ pub const GPUS: [(&str, u64); 11] = [
     ("B200", 178 * GIB),
 ];
 
-/// What models may take of a card. The rest is for the driver, cuBLAS, graphs and logits.
-pub fn usable_gpu_bytes(card_bytes: u64) -> u64 {
-    card_bytes.saturating_sub((card_bytes / 10).max(2 * GIB))
+/// What models may take of a GPU. The rest is for the driver, cuBLAS, graphs and logits.
+pub fn usable_gpu_bytes(gpu_bytes: u64) -> u64 {
+    gpu_bytes.saturating_sub((gpu_bytes / 10).max(2 * GIB))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

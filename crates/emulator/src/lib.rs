@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 /// Set for a test that is already under the sanitizer.
 const LIBRARY_VARIABLE: &str = "ALOFT_EMULATOR";
-/// New memory is filled with what is not a number, as a card's may be.
+/// New memory is filled with what is not a number, as a GPU's may be.
 const SANITIZER_OPTIONS: &str =
     "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=1073741824:malloc_context_size=0:quarantine_size_mb=16";
 
@@ -31,7 +31,7 @@ static LIBRARY: LazyLock<Mutex<Library>> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Emulator {
     pub features: Features,
-    /// Alters each launch, to stand for a faulty card.
+    /// Alters each launch, to stand for a faulty GPU.
     pub fault: fn(&mut Launch),
     /// While it is set, graphs fail to launch.
     pub refuses_graphs: Arc<AtomicBool>,

@@ -15,6 +15,7 @@ use crate::output::{Generations, OutputProcessor};
 /// is too little to be worth that wait.
 const MOST_OVERLAPPED_TOKENS: usize = 1_024;
 
+/// One model, with its scheduler and the sequences that it is generating.
 pub struct Engine {
     model: Box<dyn Model>,
     work: Work,
@@ -30,11 +31,11 @@ pub struct Engine {
     is_lost: bool,
 }
 
-/// From its plan to its results.
+/// One step, from its plan to its results.
 struct Step {
     plan: Vec<Planned>,
     priority: Priority,
-    /// Of each part of the plan.
+    /// The multiply-adds of each part of the plan.
     work: Vec<u64>,
     output: OutputProcessor,
     /// When the device could begin it.
@@ -46,17 +47,16 @@ impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
         let scheduler = Scheduler::new(limits, kv_pages);
         let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
-        let (prefill_budget, generations, activity) = Default::default();
         Self {
             work: model.work(),
             model,
             scheduler,
-            prefill_budget,
-            generations,
+            prefill_budget: PrefillBudget::default(),
+            generations: Generations::default(),
             launched: None,
             may_overlap: true,
             quickest: Duration::MAX,
-            activity,
+            activity: Activity::default(),
             is_lost: false,
         }
     }
@@ -66,7 +66,7 @@ impl Engine {
         self.quickest = time;
     }
 
-    /// Of the steps since the last call.
+    /// The statistics of the steps since the last call.
     pub fn take_activity(&mut self) -> Activity {
         std::mem::take(&mut self.activity)
     }
@@ -247,9 +247,11 @@ impl Engine {
             Ok(Pass::Complete) if !rows.is_empty() => Err("the model gave too few rows of logits".into()),
             pass => pass,
         };
-        let (time, lengths) = (ended - started, plan.iter().map(|planned| planned.positions.len()));
+        let time = ended - started;
         if matches!(pass, Ok(Pass::Complete)) {
-            self.prefill_budget.observe(lengths.clone().filter(|&length| length > 1).sum(), lengths.sum(), time);
+            let lengths = plan.iter().map(|planned| planned.positions.len());
+            let prefill_tokens = lengths.clone().filter(|&length| length > 1).sum();
+            self.prefill_budget.observe(prefill_tokens, lengths.sum(), time);
             self.quickest = self.quickest.min(time);
         }
         let mut activity = self.describe(&plan, time, preemptions);
@@ -273,10 +275,10 @@ impl Engine {
         activity
     }
 
-    /// The tokens that the next step has time for.
+    /// The tokens that the next step has time for, within the tightest TPOT of its decoding sequences.
     fn budget(&self) -> usize {
-        let limit = self.scheduler.answers().filter_map(|id| self.generations[&id].per_token()).min();
-        limit.map_or(usize::MAX, |limit| self.prefill_budget.budget(self.scheduler.answers().count(), limit))
+        let limit = self.scheduler.decoding_sequences().filter_map(|id| self.generations[&id].per_token()).min();
+        limit.map_or(usize::MAX, |limit| self.prefill_budget.budget(self.scheduler.decoding_sequences().count(), limit))
     }
 
     fn apply(
@@ -287,10 +289,14 @@ impl Engine {
         report: &mut Report,
     ) {
         match pass {
-            Ok(Pass::Complete) => outcomes.into_iter().for_each(|(id, outcome)| match outcome {
-                Outcome::Continue(token) => self.scheduler.push(id, token),
-                Outcome::End(ending) => self.end(id, ending, report),
-            }),
+            Ok(Pass::Complete) => {
+                for (id, outcome) in outcomes {
+                    match outcome {
+                        Outcome::Continue(token) => self.scheduler.push(id, token),
+                        Outcome::End(ending) => self.end(id, ending, report),
+                    }
+                }
+            }
             Ok(Pass::Interrupted) => self.scheduler.undo(plan),
             Err(error) if self.model.is_lost() => {
                 tracing::error!(%error, "the device is lost");

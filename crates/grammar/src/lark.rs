@@ -68,10 +68,11 @@ impl Rules<'_> {
         let is_callable = |tool: &&Tool| !matches!(&self.tools.choice, ToolChoice::Named(name) if *name != tool.name);
         let callable: Vec<&Tool> = self.tools.offered.iter().filter(is_callable).collect();
         for (index, Tool { name, parameters, strict, .. }) in callable.iter().enumerate() {
-            let blame = |problem: String| unenforceable("tools", &format!("the schema of the tool `{name}`"), &problem);
+            let tool_error =
+                |problem: String| unenforceable("tools", &format!("the schema of the tool `{name}`"), &problem);
             lines.push(format!(
                 "arguments_{index}: {}",
-                rule(&as_object(parameters), Layout::OneLine, *strict).map_err(blame)?
+                rule(&as_object(parameters), Layout::OneLine, *strict).map_err(tool_error)?
             ));
         }
         lines.push(match (self.format, &self.tools.choice) {
@@ -90,15 +91,15 @@ impl Rules<'_> {
             quoted(ReasoningState::OPENER),
             quoted(ReasoningState::CLOSER),
         );
-        let reasoning_state = format!("thought[lazy]: ANY {closer}");
+        let reasoning_rule = format!("thought[lazy]: ANY {closer}");
         match self.reasoning_state {
             ReasoningState::Closed => format!("start: {lead} answer"),
             ReasoningState::Possible => {
                 format!(
-                    "start: {lead} (opener thought SPACE?)? answer\nopener[lazy]: {lead} {opener}\n{reasoning_state}"
+                    "start: {lead} (opener thought SPACE?)? answer\nopener[lazy]: {lead} {opener}\n{reasoning_rule}"
                 )
             }
-            ReasoningState::Open => format!("start: thought SPACE? answer\n{reasoning_state}"),
+            ReasoningState::Open => format!("start: thought SPACE? answer\n{reasoning_rule}"),
         }
     }
 

@@ -1,10 +1,10 @@
 //! `cargo bench -p aloft-kernels [FILTER]`: products and attention in the shapes of a small model, and then each one's
-//! best time as a share of what this machine can do. `ALOFT_KERNELS=avx2` forces a tier.
+//! best time as a share of what this machine can do. `ALOFT_KERNELS=avx2` forces an ISA.
 
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use aloft_kernels::{AttentionPlan, Cpu, Heads, KvCache, MatrixSource, Peak, Rows, Tier, Weights};
+use aloft_kernels::{AttentionPlan, Cpu, Heads, Isa, KvCache, MatrixSource, Peak, Rows, Weights};
 use aloft_types::Named;
 use aloft_types::arithmetic::{Activation, Attending, Encoding, Reach};
 use aloft_types::model::{Chunk, PAGE_TOKENS};
@@ -20,9 +20,9 @@ const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
 
 static CPU: LazyLock<Cpu> = LazyLock::new(|| {
     let wanted = std::env::var("ALOFT_KERNELS").ok();
-    let tier =
-        Tier::available().into_iter().find(|tier| wanted.as_ref().is_none_or(|name| name == tier.kernels().name()));
-    Cpu::new(tier.expect("this CPU has that tier"), std::thread::available_parallelism().unwrap().get()).unwrap()
+    let isa = Isa::available().into_iter().find(|isa| wanted.as_ref().is_none_or(|name| name == isa.kernels().name()));
+    Cpu::new(isa.expect("this CPU has that instruction set"), std::thread::available_parallelism().unwrap().get())
+        .unwrap()
 });
 static RESULTS: Mutex<Vec<(Work, f64)>> = Mutex::new(Vec::new());
 
@@ -39,7 +39,7 @@ fn main() {
     let [memory, ints, floats] = [bytes, int_products, float_products].map(|rate| rate / 1e9);
     println!(
         "{}: {memory:.0} GB/s; {ints:.0} G int8 and {floats:.0} G f32 multiply-adds a second\n",
-        CPU.tier().kernels().name()
+        CPU.isa().kernels().name()
     );
     println!("{:40}{:>8}{:>11}{:>12}", "", "best ms", "bandwidth", "arithmetic");
     for (work, seconds) in RESULTS.lock().iter() {

@@ -22,24 +22,24 @@ use candle_core::{CpuStorage, Layout, Result, bail};
 pub use attention::{AttentionPlan, Heads, KvCache};
 pub use matmul::{Matrix, MatrixSource, Rows, Weights};
 pub use peak::Peak;
-pub use simd::Tier;
+pub use simd::Isa;
 
 use pool::Pool;
 
 /// An instruction set, and the threads that run it.
 pub struct Cpu {
-    tier: Tier,
+    isa: Isa,
     pool: Pool,
 }
 
 impl Cpu {
     /// `threads` counts the caller's own.
-    pub fn new(tier: Tier, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { tier, pool: Pool::new(threads)? })
+    pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
+        Ok(Self { isa, pool: Pool::new(threads)? })
     }
 
-    pub fn tier(&self) -> Tier {
-        self.tier
+    pub fn isa(&self) -> Isa {
+        self.isa
     }
 }
 

@@ -31,7 +31,7 @@ impl CustomOp1 for Norm<'_> {
         let mut output = vec![0.0; input.len()];
         let task_len = ROWS_PER_TASK * self.weight.len();
         self.cpu.pool.for_each_chunk(&mut output, task_len, |task, output| {
-            self.cpu.tier.run(Normalize { norm: self, input: &input[task * task_len..], output });
+            self.cpu.isa.run(Normalize { norm: self, input: &input[task * task_len..], output });
         });
         Ok((CpuStorage::F32(output), layout.shape().clone()))
     }

@@ -18,7 +18,7 @@ const TRIES: usize = 5;
 #[derive(Debug, Clone, Copy)]
 pub struct Peak {
     pub bytes: f64,
-    /// Multiply-adds of 8-bit numbers, as this tier does them, with nothing to load but the operands.
+    /// Multiply-adds of 8-bit numbers, as this ISA does them, with nothing to load but the operands.
     pub int_products: f64,
     pub float_products: f64,
 }
@@ -39,9 +39,9 @@ impl Cpu {
         };
         let vectors = (threads * VECTORS * LANES) as f64;
         Ok(Peak {
-            bytes: BYTES as f64 / best(&|thread| self.tier.run(Read(parts[thread]))),
-            int_products: 4.0 * vectors / best(&|_| self.tier.run(IntProducts)),
-            float_products: vectors / best(&|_| self.tier.run(FloatProducts)),
+            bytes: BYTES as f64 / best(&|thread| self.isa.run(Read(parts[thread]))),
+            int_products: 4.0 * vectors / best(&|_| self.isa.run(IntProducts)),
+            float_products: vectors / best(&|_| self.isa.run(FloatProducts)),
         })
     }
 }

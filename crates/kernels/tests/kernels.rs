@@ -1,8 +1,8 @@
-//! Each tier against candle's own operations. Whole forward passes are compared in `aloft-models`.
+//! Each ISA against candle's own operations. Whole forward passes are compared in `aloft-models`.
 
 use std::ops::Range;
 
-use aloft_kernels::{AttentionPlan, Cpu, Heads, KvCache, MatrixSource, Rows, Tier, Weights};
+use aloft_kernels::{AttentionPlan, Cpu, Heads, Isa, KvCache, MatrixSource, Rows, Weights};
 use aloft_types::arithmetic::{Attending, Encoding, Levels, Reach};
 use aloft_types::model::Chunk;
 use candle_core::{Device, Tensor};
@@ -20,8 +20,8 @@ fn exact_in_q8(random: &mut fastrand::Rng, rows: usize, width: usize) -> Vec<f32
 fn products_are_exact_on_awkward_shapes() {
     let mut random = fastrand::Rng::with_seed(5);
     let tensor = |values: &[f32], width| Tensor::from_slice(values, ((), width), &Device::Cpu).unwrap();
-    for tier in Tier::available() {
-        let cpu = Cpu::new(tier, 3).unwrap();
+    for isa in Isa::available() {
+        let cpu = Cpu::new(isa, 3).unwrap();
         for (outputs, inputs) in [(1, 1), (15, 31), (16, 32), (17, 33), (33, 100), (450, 70)] {
             for encoding in [Encoding::Q8, Encoding::F16, Encoding::Bf16, Encoding::F32] {
                 let values = exact_in_q8(&mut random, outputs, inputs);
@@ -50,7 +50,7 @@ fn products_are_exact_on_awkward_shapes() {
                     let expected = input.matmul(&tensor(&values, inputs).t().unwrap()).unwrap();
                     let expected = expected.broadcast_add(&tensor(&bias, outputs)).unwrap();
                     let actual = cpu.matmul(&input, &weights, &matrix).unwrap();
-                    let case = format!("{tier:?} {encoding:?} {rows}×{inputs}×{outputs}");
+                    let case = format!("{isa:?} {encoding:?} {rows}×{inputs}×{outputs}");
                     assert_eq!(actual.to_vec2::<f32>().unwrap(), expected.to_vec2::<f32>().unwrap(), "{case}");
                 }
             }
@@ -92,13 +92,13 @@ fn a_files_own_levels_are_held_and_multiplied_exactly() {
             bias: None,
             read: &read,
         };
-        for tier in Tier::available() {
+        for isa in Isa::available() {
             // Exactly the bytes that are counted for it.
             let (cpu, mut weights) =
-                (Cpu::new(tier, 2).unwrap(), Weights::reserve(64 * 3 * encoding.block_bytes()).unwrap());
+                (Cpu::new(isa, 2).unwrap(), Weights::reserve(64 * 3 * encoding.block_bytes()).unwrap());
             let matrix = weights.pack(&cpu, &source).unwrap();
             let held = weights.rows(&matrix, &Vec::from_iter(0..SHAPE.0 as u32)).unwrap();
-            assert_eq!(held.flatten_all().unwrap().to_vec1::<f32>().unwrap(), values, "{tier:?} {encoding:?}");
+            assert_eq!(held.flatten_all().unwrap().to_vec1::<f32>().unwrap(), values, "{isa:?} {encoding:?}");
             for rows in [1, 2, 5, 13] {
                 let input = tensor(&exact_in_q8(&mut random, rows, SHAPE.1));
                 let [actual, expected] =
@@ -106,7 +106,7 @@ fn a_files_own_levels_are_held_and_multiplied_exactly() {
                 assert_eq!(
                     actual.unwrap().to_vec2::<f32>().unwrap(),
                     expected.unwrap().to_vec2::<f32>().unwrap(),
-                    "{tier:?} {encoding:?}"
+                    "{isa:?} {encoding:?}"
                 );
             }
         }
@@ -170,15 +170,15 @@ fn a_cache_of_any_width_attends_as_plain_arithmetic_does() {
         let weights = (scores * 0.2).unwrap().exp().unwrap();
         let expected = weights.matmul(&cached(4)).unwrap().broadcast_div(&weights.sum_keepdim(1).unwrap()).unwrap();
         let expected: Vec<f32> = expected.flatten_all().unwrap().to_vec1().unwrap();
-        for tier in Tier::available() {
+        for isa in Isa::available() {
             for (bits, most) in [(32, 1e-5), (16, 1e-3), (8, 3e-3)] {
                 let mut cache = KvCache::reserve(bits, 1, Heads { query: 3, kv: 1, dim }, 19).unwrap();
-                let (cpu, pages) = (Cpu::new(tier, 2).unwrap(), Vec::from_iter((0..19).rev()));
+                let (cpu, pages) = (Cpu::new(isa, 2).unwrap(), Vec::from_iter((0..19).rev()));
                 // What a broken sequence leaves in a page does no harm.
                 let broken = Tensor::full(f32::NAN, (304, 5 * dim), &Device::Cpu).unwrap();
                 last_rows(&cpu, &mut cache, reach, &[(pages.clone(), broken)]);
                 let actual = last_rows(&cpu, &mut cache, reach, &[(pages, qkv.clone())]).concat();
-                assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < most), "{tier:?} {dim} {bits}");
+                assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < most), "{isa:?} {dim} {bits}");
             }
         }
     }
@@ -200,13 +200,13 @@ fn sequences_that_share_pages_get_the_bits_that_they_get_alone() {
         )
     };
     let sequences: Vec<_> = (0..).zip([(18, 5), (18, 140), (16, 1), (9, 30), (1, 2), (18, 20)]).map(sequence).collect();
-    for tier in Tier::available() {
+    for isa in Isa::available() {
         for (bits, reach) in
             [(8, Reach::Causal), (16, Reach::Causal), (16, Reach::Window(100)), (32, Reach::Window(200))]
         {
-            let (cpu, mut cache) = (Cpu::new(tier, 2).unwrap(), KvCache::reserve(bits, 1, heads, 80).unwrap());
+            let (cpu, mut cache) = (Cpu::new(isa, 2).unwrap(), KvCache::reserve(bits, 1, heads, 80).unwrap());
             let alone: Vec<_> = sequences.chunks(1).flat_map(|one| last_rows(&cpu, &mut cache, reach, one)).collect();
-            assert_eq!(last_rows(&cpu, &mut cache, reach, &sequences), alone, "{tier:?} {bits} {reach:?}");
+            assert_eq!(last_rows(&cpu, &mut cache, reach, &sequences), alone, "{isa:?} {bits} {reach:?}");
         }
     }
 }

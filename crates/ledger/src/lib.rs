@@ -35,7 +35,5 @@ pub use requests::{Attachments, Labels, Measures, RequestRow};
 pub use responses::StoredResponse;
 pub use spool::SpoolStatus;
 
-use sql::sql;
-
 /// The tier of an upstream that charges by the token. It has no machine, and is billed just what was used.
 pub const PER_TOKEN: &str = "per-token";

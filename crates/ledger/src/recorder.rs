@@ -1,4 +1,4 @@
-//! Group commits. One task writes whatever rows have gathered while it wrote the last lot.
+//! Group commits. One task writes whatever rows have gathered while it wrote the last batch.
 //!
 //! No row is dropped unseen. One that cannot be written is tried again until it can; and one that
 //! finds the queue full, or is still unwritten at shutdown, goes to the log whole.
@@ -107,9 +107,9 @@ impl Recorder {
         self.enqueue(WriteBatch { rows: legs, attachments, ..WriteBatch::default() })
     }
 
-    fn enqueue(&self, lot: WriteBatch) -> Receipt {
+    fn enqueue(&self, batch: WriteBatch) -> Receipt {
         let (committed, receipt) = oneshot::channel();
-        if let Err(refused) = self.queue.try_send((lot, committed)) {
+        if let Err(refused) = self.queue.try_send((batch, committed)) {
             refused.into_inner().0.rows.iter().for_each(log_unrecorded);
         }
         receipt
@@ -160,8 +160,8 @@ impl Writer {
             }
         }
         self.queue.close();
-        while let Some((lot, _)) = self.queue.recv().await {
-            lot.rows.iter().for_each(log_unrecorded);
+        while let Some((batch, _)) = self.queue.recv().await {
+            batch.rows.iter().for_each(log_unrecorded);
         }
         if timeout(LAST_FORWARDING, self.ledger.caught_up()).await.is_err() {
             let requests = self.ledger.spool_status().borrow().requests;
@@ -173,22 +173,22 @@ impl Writer {
 
     /// Keeps trying, and gives up only at shutdown. The machines that the rows used are always billed with them.
     async fn commit(&self, group: Vec<Entry>, every_machine: bool) -> bool {
-        let (mut lot, mut receipts) = (WriteBatch::default(), Vec::new());
+        let (mut batch, mut receipts) = (WriteBatch::default(), Vec::new());
         for (part, receipt) in group {
-            lot.absorb(part);
+            batch.absorb(part);
             receipts.push(receipt);
         }
-        let used: HashSet<&str> = lot.rows.iter().map(|row| &*row.machine).collect();
+        let used: HashSet<&str> = batch.rows.iter().map(|row| &*row.machine).collect();
         self.bills.lock().retain(|(machine, ended_at)| {
             let ended_at = ended_at.get().copied();
             if every_machine || ended_at.is_some() || used.contains(&*machine.id) {
-                lot.seen.push((machine.clone(), ended_at.unwrap_or_else(Timestamp::now)));
+                batch.seen.push((machine.clone(), ended_at.unwrap_or_else(Timestamp::now)));
             }
             ended_at.is_none()
         });
         loop {
             let last_try = *self.closing.borrow();
-            let failure = self.ledger.keep(&lot).await.err().map(|error| error.to_string());
+            let failure = self.ledger.keep(&batch).await.err().map(|error| error.to_string());
             self.failure
                 .send_if_modified(|known| std::mem::replace(known, failure.clone()).is_some() != failure.is_some());
             if failure.is_none() {
@@ -196,7 +196,7 @@ impl Writer {
                 return true;
             }
             if last_try {
-                lot.rows.iter().for_each(log_unrecorded);
+                batch.rows.iter().for_each(log_unrecorded);
                 return false;
             }
             sleep(RETRY_PAUSE).await;

@@ -117,13 +117,13 @@ measures! {
     output_tokens,
     /// Input tokens that a cached prefix spared the engine.
     prefix_tokens,
-    /// Input tokens that the engine did read.
+    /// Input tokens that the engine prefilled.
     computed_input_tokens,
     /// Output tokens that the engine generated for answers that were delivered whole.
     useful_tokens,
     used_ns,
     used_nano_usd,
-    /// The part of the used cost that went on reading prompts.
+    /// The part of the used cost that went on prefill.
     input_nano_usd,
     /// For cache hits, what their answers cost to generate.
     saved_nano_usd,
@@ -132,15 +132,15 @@ measures! {
 impl Ledger {
     /// Writing a row a second time changes nothing, so a commit of unknown fate can be repeated.
     pub async fn write(&self, seen: &[(Machine, Timestamp)], rows: &[RequestRow]) -> Result<(), Error> {
-        self.write_lot(&WriteBatch { seen: seen.to_vec(), rows: rows.to_vec(), ..WriteBatch::default() }).await
+        self.write_batch(&WriteBatch { seen: seen.to_vec(), rows: rows.to_vec(), ..WriteBatch::default() }).await
     }
 
-    pub(crate) async fn write_lot(&self, lot: &WriteBatch) -> Result<(), Error> {
+    pub(crate) async fn write_batch(&self, batch: &WriteBatch) -> Result<(), Error> {
         for statement_rows in [ROWS_PER_STATEMENT, 1] {
             let mut db = self.store.writer().await?.begin().await?;
-            machines::extend(&mut db, &lot.seen).await?;
-            decisions::insert(&mut db, &lot.decisions).await?;
-            if write_new(&mut db, lot.rows.chunks(statement_rows), &lot.attachments).await? {
+            machines::extend(&mut db, &batch.seen).await?;
+            decisions::insert(&mut db, &batch.decisions).await?;
+            if write_new(&mut db, batch.rows.chunks(statement_rows), &batch.attachments).await? {
                 return db.commit().await;
             }
             db.roll_back().await?;

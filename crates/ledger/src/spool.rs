@@ -23,13 +23,13 @@ pub struct SpoolStatus {
     /// What went wrong, until the database takes a commit again.
     pub outage: Option<String>,
     pub requests: u64,
-    pub(crate) lots: u64,
+    pub(crate) batches: u64,
 }
 
 #[derive(Clone)]
 pub(crate) struct Spool {
     pub store: Store,
-    pub spool_status: Arc<watch::Sender<SpoolStatus>>,
+    pub status: Arc<watch::Sender<SpoolStatus>>,
 }
 
 impl Spool {
@@ -38,7 +38,7 @@ impl Spool {
         // The name keeps one database's rows out of another.
         let path = data_dir.join(format!("{deployment}.spool"));
         let options = SqliteConnectOptions::new().pragma("auto_vacuum", "FULL").pragma("max_page_count", MAX_PAGES);
-        let spool = Self { store: Store::sqlite(path, options, MIGRATIONS).await?, spool_status: Arc::default() };
+        let spool = Self { store: Store::sqlite(path, options, MIGRATIONS).await?, status: Arc::default() };
         spool.store.change(sql!("UPDATE lots SET refusal = NULL")).await?;
         Ok(spool)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aloft_checkpoint::{Allotment, Body, Checkpoint};
 use aloft_kernels::Cpu;
-use aloft_kernels::gpu::{Card, Gpu, cuda};
+use aloft_kernels::gpu::{Gpu, GpuInfo, cuda};
 use aloft_types::model::Model;
 use aloft_types::{Kernels, KvPrecision, Precision};
 use bytesize::ByteSize;
@@ -16,22 +16,23 @@ use crate::encoder::Encoder;
 use crate::gpu::check::Check;
 use crate::gpu::{GpuDecoder, OnGpu, Operation, Operations};
 use crate::plain::{Plain, Unbatched};
-use crate::processor::tier;
+use crate::processor::isa;
 use crate::tuned::Tuned;
 use crate::{Error, Processor, supports};
 
 /// What does the arithmetic for all the models of one worker.
 pub struct Compute {
     kernels: Kernels,
-    means: Means,
+    device: ComputeDevice,
 }
 
-enum Means {
+/// The device in use, with what its backend needs.
+enum ComputeDevice {
     Reference,
     Cpu(Arc<Cpu>),
     /// The CPU rounds the weights as they load.
     Cuda {
-        card: Card,
+        gpu_info: GpuInfo,
         cpu: Arc<Cpu>,
         avoided: Vec<Operation>,
     },
@@ -44,23 +45,27 @@ impl Compute {
         Self::on(&Processor::cpu(wanted)?, threads, 0, &[])
     }
 
-    /// A card must have `budget` free. Each of its operations is checked before it is trusted, unless it is `unwanted`.
+    /// A GPU must have `budget` free. Each of its operations is checked before it is trusted, unless it is `unwanted`.
     pub fn on(processor: &Processor, threads: usize, budget: u64, unwanted: &[Operation]) -> Result<Self, Error> {
-        let means = match processor {
-            Processor::Cpu(None) => Means::Reference,
-            Processor::Cpu(Some(tier)) => Means::Cpu(Arc::new(Cpu::new(*tier, threads)?)),
-            Processor::Metal => Means::Metal(Device::new_metal(0)?),
-            Processor::Cuda(card) => {
-                let (gpu, cpu) = (cuda::open(card)?, Arc::new(Cpu::new(tier(Kernels::Auto)?, threads)?));
+        let device = match processor {
+            Processor::Cpu(None) => ComputeDevice::Reference,
+            Processor::Cpu(Some(isa)) => ComputeDevice::Cpu(Arc::new(Cpu::new(*isa, threads)?)),
+            Processor::Metal => ComputeDevice::Metal(Device::new_metal(0)?),
+            Processor::Cuda(gpu_info) => {
+                let (gpu, cpu) = (cuda::open(gpu_info)?, Arc::new(Cpu::new(isa(Kernels::Auto)?, threads)?));
                 let free = cuda::free_bytes(&gpu)?;
                 if free < budget {
-                    return Err(Error::CardInUse { card: card.index, free: ByteSize(free), budget: ByteSize(budget) });
+                    return Err(Error::GpuInUse {
+                        index: gpu_info.index,
+                        free: ByteSize(free),
+                        budget: ByteSize(budget),
+                    });
                 }
-                let avoided = Check::avoided(&gpu, &cpu, &format!("cuda:{}", card.index), unwanted)?;
-                Means::Cuda { card: card.clone(), cpu, avoided }
+                let avoided = Check::avoided(&gpu, &cpu, &format!("cuda:{}", gpu_info.index), unwanted)?;
+                ComputeDevice::Cuda { gpu_info: gpu_info.clone(), cpu, avoided }
             }
         };
-        Ok(Self { kernels: processor.kernels(), means })
+        Ok(Self { kernels: processor.kernels(), device })
     }
 
     /// Never [`Kernels::Auto`].
@@ -76,17 +81,17 @@ impl Compute {
     ) -> Result<Box<dyn Model>, Error> {
         let kv_precision = if memory.footprint.kv_bits == 8 { KvPrecision::Q8 } else { KvPrecision::Auto };
         supports(self.kernels, precision, kv_precision)?;
-        match &self.means {
-            Means::Reference => Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))),
-            Means::Cpu(cpu) => {
+        match &self.device {
+            ComputeDevice::Reference => Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))),
+            ComputeDevice::Cpu(cpu) => {
                 assemble(Tuned::new(Arc::clone(cpu), &checkpoint.architecture, memory)?, checkpoint, precision)
             }
-            Means::Metal(device) => load_plain(checkpoint, device.clone(), memory),
-            Means::Cuda { card, .. } if precision == Precision::F32 => {
-                assemble(Plain::on_gpu(cuda::open(card)?, &checkpoint.architecture, memory)?, checkpoint, precision)
+            ComputeDevice::Metal(device) => load_plain(checkpoint, device.clone(), memory),
+            ComputeDevice::Cuda { gpu_info, .. } if precision == Precision::F32 => {
+                assemble(Plain::on_gpu(cuda::open(gpu_info)?, &checkpoint.architecture, memory)?, checkpoint, precision)
             }
-            Means::Cuda { card, cpu, avoided } => {
-                load_on_gpu(cuda::open(card)?, cpu, avoided, checkpoint, precision, memory)
+            ComputeDevice::Cuda { gpu_info, cpu, avoided } => {
+                load_on_gpu(cuda::open(gpu_info)?, cpu, avoided, checkpoint, precision, memory)
             }
         }
     }

@@ -38,9 +38,9 @@ pub enum Error {
     #[error("a GPU holds its KV cache in 16 bits\n  help: leave out `kv_precision`")]
     NoQuantizedCache,
     #[error(
-        "cuda:{card} has {free} free, and this worker is to use {budget}\n  help: lower `memory`, or stop what else is on the card"
+        "cuda:{index} has {free} free, and this worker is to use {budget}\n  help: lower `memory`, or stop what else is on the card"
     )]
-    CardInUse { card: u8, free: ByteSize, budget: ByteSize },
+    GpuInUse { index: u8, free: ByteSize, budget: ByteSize },
     #[error(
         "the `{operation}` kernel crashed on {device}: {problem}\n  help: set {AVOID_VARIABLE}={operation} to do without it, and please report `aloft gpu-check`"
     )]

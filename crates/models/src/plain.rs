@@ -21,7 +21,7 @@ pub struct Plain {
     ropes: Vec<Rope>,
     /// Each layer's keys and values, as `[slot, kv head, dimension]`.
     cache: Vec<[Tensor; 2]>,
-    /// On a card, the stream that `device` is. No other model may have it meanwhile.
+    /// On a GPU, the stream that `device` is. No other model may have it meanwhile.
     _gpu: Option<Gpu>,
 }
 

@@ -1,19 +1,19 @@
-//! What a `device` setting comes to on this machine. Finding out takes no memory on any card.
+//! What a `device` setting comes to on this machine. Finding out takes no memory on any GPU.
 
 use std::fmt;
 
 use aloft_checkpoint::usable_gpu_bytes;
-use aloft_kernels::Tier;
-use aloft_kernels::gpu::{Card, cuda};
+use aloft_kernels::Isa;
+use aloft_kernels::gpu::{GpuInfo, cuda};
 use aloft_types::{Device, Hardware, Kernels, KvPrecision, Named, Precision};
 
 use crate::Error;
 
 #[derive(Debug, Clone)]
 pub enum Processor {
-    /// With no tier, it runs the reference.
-    Cpu(Option<Tier>),
-    Cuda(Card),
+    /// With no ISA, it runs the reference.
+    Cpu(Option<Isa>),
+    Cuda(GpuInfo),
     Metal,
 }
 
@@ -22,12 +22,12 @@ impl Processor {
     pub fn all(&Hardware { device, kernels, .. }: &Hardware) -> Result<Vec<Self>, Error> {
         let missing = |reason: String| Error::MissingDevice { wanted: device, reason };
         match (device, kernels) {
-            (Device::Auto, Kernels::Auto) => match cuda::cards() {
-                Ok(cards) if !cards.is_empty() => Ok(cards.into_iter().map(Self::Cuda).collect()),
+            (Device::Auto, Kernels::Auto) => match cuda::gpus() {
+                Ok(gpus) if !gpus.is_empty() => Ok(gpus.into_iter().map(Self::Cuda).collect()),
                 _ => Ok(vec![Self::cpu(kernels)?]),
             },
             (Device::Auto | Device::Cpu, _) => Ok(vec![Self::cpu(kernels)?]),
-            (Device::Cuda(index), Kernels::Auto) => choose(cuda::cards().map_err(missing)?, index).map_err(missing),
+            (Device::Cuda(index), Kernels::Auto) => choose(cuda::gpus().map_err(missing)?, index).map_err(missing),
             (Device::Metal, Kernels::Auto) if cfg!(feature = "metal") => Ok(vec![Self::Metal]),
             (Device::Metal, Kernels::Auto) => Err(missing(
                 "this aloft was built without Metal\n  help: on a Mac, build it with `--features metal`".into(),
@@ -39,26 +39,26 @@ impl Processor {
     }
 
     pub fn cpu(wanted: Kernels) -> Result<Self, Error> {
-        if wanted == Kernels::Reference { Ok(Self::Cpu(None)) } else { Ok(Self::Cpu(Some(tier(wanted)?))) }
+        if wanted == Kernels::Reference { Ok(Self::Cpu(None)) } else { Ok(Self::Cpu(Some(isa(wanted)?))) }
     }
 
     /// Never [`Kernels::Auto`].
     pub fn kernels(&self) -> Kernels {
         match self {
-            Self::Cpu(tier) => tier.map_or(Kernels::Reference, Tier::kernels),
+            Self::Cpu(isa) => isa.map_or(Kernels::Reference, Isa::kernels),
             Self::Cuda(_) => Kernels::Cuda,
             Self::Metal => Kernels::Metal,
         }
     }
 
     /// `None` for one that uses the machine's own memory.
-    pub fn card(&self) -> Option<&Card> {
-        if let Self::Cuda(card) = self { Some(card) } else { None }
+    pub fn gpu_info(&self) -> Option<&GpuInfo> {
+        if let Self::Cuda(gpu_info) = self { Some(gpu_info) } else { None }
     }
 
-    /// What models may take of a card.
+    /// What models may take of a GPU.
     pub fn usable_bytes(&self) -> Option<u64> {
-        self.card().map(|card| usable_gpu_bytes(card.memory_bytes))
+        self.gpu_info().map(|gpu_info| usable_gpu_bytes(gpu_info.memory_bytes))
     }
 }
 
@@ -66,7 +66,7 @@ impl fmt::Display for Processor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Cpu(_) => "cpu",
-            Self::Cuda(card) => &card.name,
+            Self::Cuda(gpu_info) => &gpu_info.name,
             Self::Metal => "metal",
         })
     }
@@ -80,18 +80,21 @@ pub fn supports(kernels: Kernels, precision: Precision, kv_precision: KvPrecisio
     }
 }
 
-pub fn tier(wanted: Kernels) -> Result<Tier, Error> {
-    let tiers = Tier::available();
-    tiers.iter().copied().find(|tier| wanted == Kernels::Auto || wanted == tier.kernels()).ok_or_else(|| {
-        let names: Vec<_> = tiers.iter().map(|tier| tier.kernels().name()).collect();
+pub fn isa(wanted: Kernels) -> Result<Isa, Error> {
+    let isas = Isa::available();
+    isas.iter().copied().find(|isa| wanted == Kernels::Auto || wanted == isa.kernels()).ok_or_else(|| {
+        let names: Vec<_> = isas.iter().map(|isa| isa.kernels().name()).collect();
         Error::MissingInstructions { wanted, available: names.join(", ") }
     })
 }
 
-fn choose(cards: Vec<Card>, index: Option<u8>) -> Result<Vec<Processor>, String> {
-    let names: Vec<_> = cards.iter().map(|card| format!("cuda:{} ({})", card.index, card.name)).collect();
-    let chosen: Vec<_> =
-        cards.into_iter().filter(|card| index.is_none_or(|index| index == card.index)).map(Processor::Cuda).collect();
+fn choose(gpus: Vec<GpuInfo>, index: Option<u8>) -> Result<Vec<Processor>, String> {
+    let names: Vec<_> = gpus.iter().map(|gpu_info| format!("cuda:{} ({})", gpu_info.index, gpu_info.name)).collect();
+    let chosen: Vec<_> = gpus
+        .into_iter()
+        .filter(|gpu_info| index.is_none_or(|index| index == gpu_info.index))
+        .map(Processor::Cuda)
+        .collect();
     match (&chosen[..], &names[..]) {
         ([], []) => Err("this machine has no NVIDIA card".into()),
         ([], _) => Err(format!("this machine has only {}", names.join(", "))),
@@ -106,15 +109,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cards_are_chosen_by_number_and_keep_their_headroom() {
-        let card = |(index, gibibytes): (u8, u64)| Card {
+    fn gpus_are_chosen_by_number_and_keep_their_headroom() {
+        let gpu_info = |(index, gibibytes): (u8, u64)| GpuInfo {
             index,
             name: "X".into(),
             memory_bytes: gibibytes * GIB,
             bandwidth: 0.0,
         };
         let budgets = |index| {
-            let chosen = choose([(0, 16), (1, 80)].map(card).into(), index)?;
+            let chosen = choose([(0, 16), (1, 80)].map(gpu_info).into(), index)?;
             Ok::<_, String>(
                 chosen.iter().filter_map(Processor::usable_bytes).map(|bytes| bytes / GIB).collect::<Vec<_>>(),
             )

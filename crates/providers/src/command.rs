@@ -50,9 +50,9 @@ struct Entry {
 }
 
 impl Command {
-    pub fn new(programs: &Programs, pool: &Pool, site: &DeploymentInfo) -> Self {
-        let context = json!({ "deployment": site.deployment, "pool": pool.name, "tier": pool.tier.name() });
-        Self { programs: programs.clone(), deployment: site.deployment.clone(), context }
+    pub fn new(programs: &Programs, pool: &Pool, info: &DeploymentInfo) -> Self {
+        let context = json!({ "deployment": info.deployment, "pool": pool.name, "tier": pool.tier.name() });
+        Self { programs: programs.clone(), deployment: info.deployment.clone(), context }
     }
 
     async fn ask<T: DeserializeOwned>(&self, name: &str, program: &[String], fields: Value) -> Result<T, String> {

@@ -26,19 +26,19 @@ pub fn check(pool: &Pool) -> Result<(), String> {
 }
 
 /// `None` for a pool whose machines aloft does not rent.
-pub fn open(pool: &Pool, site: &DeploymentInfo) -> Option<Arc<dyn Provider>> {
+pub fn open(pool: &Pool, info: &DeploymentInfo) -> Option<Arc<dyn Provider>> {
     match &pool.provider {
         aloft_types::Provider::Embedded | aloft_types::Provider::Manual => None,
-        aloft_types::Provider::Process => Some(Arc::new(Process::new(pool, site))),
-        aloft_types::Provider::Command(programs) => Some(Arc::new(Command::new(programs, pool, site))),
-        aloft_types::Provider::Kubernetes(pods) => Some(Arc::new(Kubernetes::new(pods, pool, site))),
-        aloft_types::Provider::Ec2(settings) => Some(Arc::new(Ec2::new(settings, pool, site))),
+        aloft_types::Provider::Process => Some(Arc::new(Process::new(pool, info))),
+        aloft_types::Provider::Command(programs) => Some(Arc::new(Command::new(programs, pool, info))),
+        aloft_types::Provider::Kubernetes(pods) => Some(Arc::new(Kubernetes::new(pods, pool, info))),
+        aloft_types::Provider::Ec2(settings) => Some(Arc::new(Ec2::new(settings, pool, info))),
     }
 }
 
 /// What a pool's provider has now, with no gateway running.
-pub async fn list(pool: &Pool, site: &DeploymentInfo) -> Result<Vec<Instance>, String> {
-    match open(pool, site) {
+pub async fn list(pool: &Pool, info: &DeploymentInfo) -> Result<Vec<Instance>, String> {
+    match open(pool, info) {
         Some(provider) => provider.list().await,
         None => Ok(Vec::new()),
     }

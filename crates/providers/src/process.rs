@@ -23,8 +23,8 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(pool: &Pool, site: &DeploymentInfo) -> Self {
-        Self { mark: format!("--mark={}/{}/", site.deployment, pool.name), log: site.data_dir.join(LOG_FILE) }
+    pub fn new(pool: &Pool, info: &DeploymentInfo) -> Self {
+        Self { mark: format!("--mark={}/{}/", info.deployment, pool.name), log: info.data_dir.join(LOG_FILE) }
     }
 
     fn spawn(&self, order: &Order) -> io::Result<Instance> {

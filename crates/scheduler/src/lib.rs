@@ -1,8 +1,8 @@
 //! Decides what each engine step computes. A plain state machine: no tensors, threads or clocks.
 //!
-//! One token budget covers prompts and answers alike. It goes to priorities in order; within one, to
-//! the workload that has had the fewest tokens; and within a workload, in order of arrival. When seats
-//! or KV pages run out, a sequence gives up its own and is recomputed later.
+//! One token budget covers prefill and decode alike. It goes to priorities in order; within one, to
+//! the workload that has had the fewest tokens; and within a workload, in order of arrival. When the
+//! batch is full or KV pages run out, a sequence is preempted, and recomputed later.
 
 mod lane;
 mod pages;
@@ -145,11 +145,11 @@ impl Scheduler {
             if priority == Priority::Background && spent > 0 {
                 step.budget = step.budget.min(SHARED_STEP_TOKENS.saturating_sub(spent));
             }
-            self.plan_prompts(priority, &mut step);
-            self.plan_answers(priority, &mut step);
+            self.plan_prefill(priority, &mut step);
+            self.plan_decode(priority, &mut step);
         }
-        let has_seat = self.running.len() < self.limits.sequences;
-        self.shortage = step.blocked.then_some(if has_seat { Limit::KvCache } else { Limit::BatchSize });
+        let batch_has_room = self.running.len() < self.limits.sequences;
+        self.shortage = step.blocked.then_some(if batch_has_room { Limit::KvCache } else { Limit::BatchSize });
         step.plan
     }
 
@@ -182,8 +182,8 @@ impl Scheduler {
         self.pages = Pages::new(self.pages.capacity());
     }
 
-    /// The running sequences that need just one token, and must get it in every step. Background ones need not.
-    pub fn answers(&self) -> impl Iterator<Item = SequenceId> {
+    /// The running sequences in decode, which must get a token in every step. Background ones need not.
+    pub fn decoding_sequences(&self) -> impl Iterator<Item = SequenceId> {
         let live = self.running.iter().filter(|sequence| sequence.priority != Priority::Background);
         live.filter(|sequence| sequence.uncomputed() == 1).map(|sequence| sequence.id)
     }
@@ -208,22 +208,23 @@ impl Scheduler {
         self.running.iter().position(|sequence| sequence.id == id)
     }
 
-    /// Reads prompts, with what the budget has left once every answer has its token.
-    fn plan_prompts(&mut self, priority: Priority, step: &mut Step) {
+    /// Chunked prefill, with what the budget has left once every decoding sequence has its token.
+    fn plan_prefill(&mut self, priority: Priority, step: &mut Step) {
         loop {
-            let reading =
+            let prefilling =
                 |lane| self.running.iter().position(|sequence| sequence.lane == lane && sequence.uncomputed() > 1);
-            let wants_turn = |lane| reading(lane).is_some() || !(step.blocked || self.lanes[lane].waiting.is_empty());
+            let wants_turn =
+                |lane| prefilling(lane).is_some() || !(step.blocked || self.lanes[lane].waiting.is_empty());
             let Some(lane) = self.lanes.least_served(priority, wants_turn) else { return };
-            let spare = step.budget.saturating_sub(self.answering(priority).count());
-            match reading(lane) {
+            let spare = step.budget.saturating_sub(self.decoding(priority).count());
+            match prefilling(lane) {
                 Some(index) if spare >= if self.indivisible { self.running[index].uncomputed() } else { 1 } => {
                     self.advance(index, spare, step);
                     if self.running[index].uncomputed() > 0 {
                         return;
                     }
                 }
-                // With every seat taken, admitting means preempting, and that frees budget too.
+                // With the batch full, admitting means preempting, and that frees budget too.
                 None if spare > 0 || self.running.len() == self.limits.sequences => {
                     step.blocked = !self.admit(lane, &step.plan)
                 }
@@ -232,15 +233,15 @@ impl Scheduler {
         }
     }
 
-    fn plan_answers(&mut self, priority: Priority, step: &mut Step) {
+    fn plan_decode(&mut self, priority: Priority, step: &mut Step) {
         let is_planned = |index: &usize| step.plan.iter().any(|planned| planned.id == self.running[*index].id);
-        let mut answering: Vec<usize> = self.answering(priority).filter(|index| !is_planned(index)).collect();
-        answering.sort_by_key(|&index| (self.lanes[self.running[index].lane].served, self.running[index].arrival));
-        answering.truncate(step.budget);
-        answering.into_iter().for_each(|index| self.advance(index, 1, step));
+        let mut decoding: Vec<usize> = self.decoding(priority).filter(|index| !is_planned(index)).collect();
+        decoding.sort_by_key(|&index| (self.lanes[self.running[index].lane].served, self.running[index].arrival));
+        decoding.truncate(step.budget);
+        decoding.into_iter().for_each(|index| self.advance(index, 1, step));
     }
 
-    fn answering(&self, priority: Priority) -> impl Iterator<Item = usize> {
+    fn decoding(&self, priority: Priority) -> impl Iterator<Item = usize> {
         (0..self.running.len())
             .filter(move |&index| self.running[index].priority == priority && self.running[index].uncomputed() == 1)
     }

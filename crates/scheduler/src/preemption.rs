@@ -1,4 +1,4 @@
-//! Who gives way when seats or pages run out.
+//! Preemption: who gives way when the batch is full, or pages run out.
 //!
 //! The lowest priority goes first, then the workload that holds the most, then its newest sequence.
 //! So the oldest running sequence of the highest priority is never chosen, and there is always one
@@ -9,8 +9,8 @@ use crate::{Planned, Scheduler};
 
 /// What one lane's running sequences hold.
 #[derive(Clone, Copy, Default)]
-struct Holding {
-    seats: usize,
+struct LaneUsage {
+    sequences: usize,
     pages: usize,
 }
 
@@ -18,7 +18,7 @@ impl Scheduler {
     /// Finds a page for each running sequence that has outgrown its last.
     pub(crate) fn make_room(&mut self) {
         while !self.running.iter_mut().all(|sequence| sequence.try_grow(&mut self.pages)) {
-            let victim = self.first_to_give_way(&self.holdings(), |_| true);
+            let victim = self.first_to_give_way(&self.lane_usage(), |_| true);
             self.preempt(victim.expect("a sequence that failed to grow is running"));
         }
     }
@@ -26,7 +26,7 @@ impl Scheduler {
     /// Preempts until no more are running than the limit allows.
     pub(crate) fn shed_sequences(&mut self) {
         while self.running.len() > self.limits.sequences
-            && let Some(victim) = self.first_to_give_way(&self.holdings(), |_| true)
+            && let Some(victim) = self.first_to_give_way(&self.lane_usage(), |_| true)
         {
             self.preempt(victim);
         }
@@ -35,16 +35,17 @@ impl Scheduler {
     /// Starts a lane's oldest waiting sequence, in place of any that are less deserving.
     pub(crate) fn admit(&mut self, lane: usize, plan: &[Planned]) -> bool {
         loop {
-            let has_seat = self.running.len() < self.limits.sequences;
+            let batch_has_room = self.running.len() < self.limits.sequences;
             // A spare page for each running sequence, so that nobody is preempted again at once.
             let headroom = self.running.len();
-            let claimed =
-                self.lanes[lane].waiting.pop_front_if(|next| has_seat && next.try_claim(&mut self.pages, headroom));
+            let claimed = self.lanes[lane]
+                .waiting
+                .pop_front_if(|next| batch_has_room && next.try_claim(&mut self.pages, headroom));
             if let Some(sequence) = claimed {
                 self.running.push(sequence);
                 return true;
             }
-            let Some(victim) = self.displaced_by(lane, has_seat, plan) else { return false };
+            let Some(victim) = self.displaced_by(lane, batch_has_room, plan) else { return false };
             self.preempt(victim);
         }
     }
@@ -58,17 +59,18 @@ impl Scheduler {
 
     /// A lower priority always gives way. An equal does if it has had more tokens, and would still
     /// hold no less of what is short than the newcomer's workload.
-    fn displaced_by(&self, lane: usize, has_seat: bool, plan: &[Planned]) -> Option<usize> {
-        let (holdings, newcomer) = (self.holdings(), self.lanes[lane].waiting.front()?);
+    fn displaced_by(&self, lane: usize, batch_has_room: bool, plan: &[Planned]) -> Option<usize> {
+        let lane_usage = self.lane_usage();
+        let newcomer = self.lanes[lane].waiting.front()?;
         let has_surplus = |sequence: &Sequence| {
-            let (theirs, ours) = (holdings[sequence.lane], holdings[lane]);
-            if has_seat {
+            let (theirs, ours) = (lane_usage[sequence.lane], lane_usage[lane]);
+            if batch_has_room {
                 theirs.pages - sequence.pages.len() >= ours.pages + newcomer.missing_pages()
             } else {
-                theirs.seats > ours.seats + 1
+                theirs.sequences > ours.sequences + 1
             }
         };
-        self.first_to_give_way(&holdings, |sequence| {
+        self.first_to_give_way(&lane_usage, |sequence| {
             let is_ahead =
                 sequence.priority == newcomer.priority && self.lanes[sequence.lane].served > self.lanes[lane].served;
             let gives_way = sequence.priority > newcomer.priority || (is_ahead && has_surplus(sequence));
@@ -76,20 +78,20 @@ impl Scheduler {
         })
     }
 
-    fn first_to_give_way(&self, holdings: &[Holding], eligible: impl Fn(&Sequence) -> bool) -> Option<usize> {
+    fn first_to_give_way(&self, lane_usage: &[LaneUsage], eligible: impl Fn(&Sequence) -> bool) -> Option<usize> {
         (0..self.running.len()).filter(|&index| eligible(&self.running[index])).max_by_key(|&index| {
             let sequence = &self.running[index];
-            let Holding { seats, pages } = holdings[sequence.lane];
-            (sequence.priority, (seats > 1).then_some(pages), sequence.arrival)
+            let LaneUsage { sequences, pages } = lane_usage[sequence.lane];
+            (sequence.priority, (sequences > 1).then_some(pages), sequence.arrival)
         })
     }
 
-    fn holdings(&self) -> Vec<Holding> {
-        let mut holdings = vec![Holding::default(); self.lanes.iter().len()];
+    fn lane_usage(&self) -> Vec<LaneUsage> {
+        let mut lane_usage = vec![LaneUsage::default(); self.lanes.iter().len()];
         for sequence in &self.running {
-            holdings[sequence.lane].seats += 1;
-            holdings[sequence.lane].pages += sequence.pages.len();
+            lane_usage[sequence.lane].sequences += 1;
+            lane_usage[sequence.lane].pages += sequence.pages.len();
         }
-        holdings
+        lane_usage
     }
 }

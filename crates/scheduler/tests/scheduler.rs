@@ -236,14 +236,14 @@ fn the_least_recently_used_prefix_is_evicted_first() {
 }
 
 #[test]
-fn urgent_work_takes_the_seats_and_pages_of_background_work_at_once() {
-    for (seats, kv_pages) in [(4, 64), (16, 12)] {
-        let mut world = World::new(64, seats, kv_pages);
+fn urgent_work_preempts_background_work_at_once() {
+    for (batch_sequences, kv_pages) in [(4, 64), (16, 12)] {
+        let mut world = World::new(64, batch_sequences, kv_pages);
         (0..20).for_each(|own| _ = world.add_for(BATCH, vec![own; 20], 25, false));
         world.tokens_over(4);
         world.add_for(APP, vec![99; 60], 5, false);
         assert_eq!(world.tokens_over(1), [("app", 60)].into());
-        // While it answers, background work rides along in what a small step has to spare.
+        // While it decodes, background work rides along in what a small step has to spare.
         let shared = world.tokens_over(1);
         assert!(shared["app"] == 1 && (1..12).contains(&shared["batch"]), "{shared:?}");
         world.drain();
@@ -252,9 +252,9 @@ fn urgent_work_takes_the_seats_and_pages_of_background_work_at_once() {
 
 #[test]
 fn a_flood_gets_no_more_tokens_than_a_workload_that_comes_after_it() {
-    // Short of seats, of pages, and of budget for prompts.
-    for (seats, kv_pages, prompt, answer) in [(8, 999, 4, 900), (64, 60, 40, 100), (64, 999, 500, 1)] {
-        let mut world = World::new(64, seats, kv_pages);
+    // Short of room in the batch, of pages, and of budget for prefill.
+    for (batch_sequences, kv_pages, prompt, answer) in [(8, 999, 4, 900), (64, 60, 40, 100), (64, 999, 500, 1)] {
+        let mut world = World::new(64, batch_sequences, kv_pages);
         (0..200).for_each(|own| _ = world.add_for(APP, vec![own; prompt], answer, false));
         world.tokens_over(50);
         (0..40).for_each(|own| _ = world.add_for(OTHER_APP, vec![own; prompt], answer, false));
@@ -297,14 +297,15 @@ fn an_encoders_texts_are_packed_whole_and_share_no_page() {
 
 #[test]
 fn the_budget_follows_the_time_that_steps_take() {
-    let (mut pace, millis) = (aloft_scheduler::PrefillBudget::default(), std::time::Duration::from_millis);
-    // Tokens grow dearer along a prompt, and then a new prompt begins.
+    let mut prefill_budget = aloft_scheduler::PrefillBudget::default();
+    let millis = std::time::Duration::from_millis;
+    // Tokens grow slower along a prompt, and then a new prompt begins.
     for micros_each in (500..4_000).step_by(50).chain([500; 12]) {
-        let tokens = pace.budget(4, millis(100));
+        let tokens = prefill_budget.budget(4, millis(100));
         let time = std::time::Duration::from_micros(tokens as u64 * micros_each);
         assert!(time <= millis(100), "{time:?} at {micros_each}");
-        pace.observe(tokens - 4, tokens, time);
+        prefill_budget.observe(tokens - 4, tokens, time);
     }
-    assert!(pace.budget(4, millis(100)) > 160);
-    assert_eq!(pace.budget(40, millis(1)), 80);
+    assert!(prefill_budget.budget(4, millis(100)) > 160);
+    assert_eq!(prefill_budget.budget(40, millis(1)), 80);
 }

@@ -17,11 +17,11 @@ pub struct Chat {
     pub template: ChatTemplate,
     pub tool_format: ToolFormat,
     pub reasons: bool,
-    shows: Shows,
+    supports: TemplateSupport,
 }
 
 /// What a template puts into the prompt, as found by trying it.
-struct Shows {
+struct TemplateSupport {
     system: bool,
     tools: bool,
     calls: bool,
@@ -30,23 +30,23 @@ struct Shows {
 
 impl Chat {
     pub fn new(template: ChatTemplate, source: &str, overrides: Overrides) -> Self {
-        let mut shows = Shows::of(&template);
+        let mut supports = TemplateSupport::of(&template);
         let tool_format = overrides.tool_format.or_else(|| tool_format_of(source));
         // It would teach the model a form that no parser here reads.
-        if tool_format.is_none() && shows.tools {
-            (shows.tools, shows.calls, shows.results) = (false, false, false);
+        if tool_format.is_none() && supports.tools {
+            (supports.tools, supports.calls, supports.results) = (false, false, false);
         }
         let reasons = overrides
             .reasoning
             .unwrap_or(source.contains(ReasoningState::OPENER) || source.contains(ReasoningState::CLOSER));
-        Self { template, tool_format: tool_format.unwrap_or(ToolFormat::Hermes), reasons, shows }
+        Self { template, tool_format: tool_format.unwrap_or(ToolFormat::Hermes), reasons, supports }
     }
 
     /// The conversation, with all that the template would leave out written into its messages.
     pub fn adapt(&self, conversation: &Conversation, format: &Format) -> Conversation {
         let (mut tools, mut messages) = (conversation.tools.clone(), Vec::new());
         conversation.messages.iter().for_each(|message| self.add(message.clone(), &mut messages));
-        if !self.shows.tools && !tools.offered.is_empty() {
+        if !self.supports.tools && !tools.offered.is_empty() {
             self.instruct(&mut messages, &self.tool_prompt(&std::mem::take(&mut tools.offered)));
         }
         if let Format::Schema(schema) = format {
@@ -73,12 +73,12 @@ impl Chat {
     }
 
     fn add(&self, mut message: Message, messages: &mut Vec<Message>) {
-        if message.role == Role::Tool && !self.shows.results {
+        if message.role == Role::Tool && !self.supports.results {
             let result = format!("<tool_response>\n{}\n</tool_response>", message.content);
             return add_to_turn(messages, &result);
-        } else if message.role == Role::User && messages.last().is_some_and(is_results) && !self.shows.results {
+        } else if message.role == Role::User && messages.last().is_some_and(is_results) && !self.supports.results {
             return add_to_turn(messages, &message.content);
-        } else if !self.shows.calls {
+        } else if !self.supports.calls {
             let calls = std::mem::take(&mut message.tool_calls);
             let written: Vec<_> = calls.iter().map(|call| self.written(&call.name, &call.arguments)).collect();
             message.append(&written.join("\n"));
@@ -98,7 +98,7 @@ impl Chat {
     fn instruct(&self, messages: &mut Vec<Message>, instruction: &str) {
         match messages.first_mut() {
             Some(first) if first.role == Role::System => first.append(instruction),
-            Some(first) if !self.shows.system => first.content = format!("{instruction}\n\n{}", first.content),
+            Some(first) if !self.supports.system => first.content = format!("{instruction}\n\n{}", first.content),
             _ => messages.insert(0, Message::new(Role::System, instruction)),
         }
     }
@@ -124,10 +124,10 @@ impl Chat {
     }
 }
 
-impl Shows {
+impl TemplateSupport {
     fn of(template: &ChatTemplate) -> Self {
         const SIGN: &str = "sign_9f3a";
-        let shows = |messages: &[Message], tool: &str| {
+        let renders_sign = |messages: &[Message], tool: &str| {
             let parameters =
                 json!({ "type": "object", "properties": { "a": { "type": "string", "description": "A." } } });
             let tool = Tool { name: tool.into(), description: "A tool.".into(), parameters, strict: false };
@@ -140,12 +140,12 @@ impl Shows {
             let (id, arguments) = (mistral_id(""), json!({ "a": argument }).to_string());
             let call = ToolCall { id: id.clone(), name: "f".into(), arguments };
             let asking = Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") };
-            shows(&[user(), asking, Message::tool_result(id, result.into())], "f")
+            renders_sign(&[user(), asking, Message::tool_result(id, result.into())], "f")
         };
         let calls = round_trip(SIGN, "");
         Self {
-            system: shows(&[Message::new(Role::System, SIGN), user()], "f"),
-            tools: shows(&[user()], SIGN),
+            system: renders_sign(&[Message::new(Role::System, SIGN), user()], "f"),
+            tools: renders_sign(&[user()], SIGN),
             calls,
             results: calls && round_trip("", SIGN),
         }

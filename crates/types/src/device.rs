@@ -11,7 +11,7 @@ pub enum Device {
     #[default]
     Auto,
     Cpu,
-    /// One card, or all of them.
+    /// One GPU, or all of them.
     Cuda(Option<u8>),
     Metal,
 }
@@ -25,8 +25,8 @@ impl FromStr for Device {
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(None)),
             "metal" => Ok(Self::Metal),
-            other => (other.strip_prefix("cuda:").and_then(|card| card.parse().ok()))
-                .map(|card| Self::Cuda(Some(card)))
+            other => (other.strip_prefix("cuda:").and_then(|index| index.parse().ok()))
+                .map(|index| Self::Cuda(Some(index)))
                 .ok_or("use auto, cpu, cuda for every NVIDIA card, cuda:N for one of them, or metal"),
         }
     }
@@ -38,13 +38,13 @@ impl fmt::Display for Device {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(None) => f.write_str("cuda"),
-            Self::Cuda(Some(card)) => write!(f, "cuda:{card}"),
+            Self::Cuda(Some(index)) => write!(f, "cuda:{index}"),
             Self::Metal => f.write_str("metal"),
         }
     }
 }
 
-/// What NVML says of one card, whoever is using it. Some cards do not give every figure.
+/// What NVML says of one GPU, whoever is using it. Some GPUs do not give every figure.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct GpuReading {
     pub index: u8,

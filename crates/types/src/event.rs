@@ -115,7 +115,7 @@ impl Usage {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Answer {
     pub choices: Vec<Choice>,
-    pub foreign: Vec<Arc<str>>,
+    pub passthrough: Vec<Arc<str>>,
     pub usage: Usage,
 }
 
@@ -145,7 +145,7 @@ impl Answer {
             Event::Delta { choice, delta } => self.choice(choice).add(delta),
             Event::Finish { choice, reason } => self.choice(choice).finish = Some(reason),
             Event::Vector { choice, values } => self.choice(choice).vector = values,
-            Event::Passthrough(part) => self.foreign.push(part),
+            Event::Passthrough(part) => self.passthrough.push(part),
             Event::Done(usage) => self.usage = usage,
         }
     }

@@ -48,11 +48,11 @@ impl fmt::Display for NanoUsd {
 /// A machine's time, by what it went on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceTime {
-    /// Reading prompts.
+    /// Prefill.
     pub input: Duration,
-    /// Writing answers.
+    /// Decode.
     pub output: Duration,
-    /// The prompt tokens that were read in that time.
+    /// The prompt tokens that were prefilled in that time.
     pub prefill_tokens: usize,
 }
 

@@ -192,7 +192,9 @@ impl BatchSettings {
 /// The latency that a model's requests should get.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Slo {
+    /// TTFT: the time to the first token.
     pub first_token: Duration,
+    /// TPOT: the time per output token after that.
     pub per_token: Duration,
 }
 

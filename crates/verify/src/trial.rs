@@ -36,7 +36,7 @@ pub struct Outcome {
     pub same_answers: Option<f64>,
     /// Over the prompts that have an expected answer.
     pub accuracy: Option<f64>,
-    /// Read and written, with the prompts batched as a server would batch them.
+    /// Prefilled and decoded, with the prompts batched as a server would batch them.
     pub tokens: usize,
     pub time: Duration,
 }

@@ -23,9 +23,9 @@ impl Blocks {
                 self.0.add(delta.clone());
                 let last = self.0.blocks.len() - 1;
                 let turn = [before.checked_sub(1).map(Step::Close), Some(Step::Open(last))];
-                let has_news = !(delta.text.is_empty() && delta.logprobs.is_empty());
+                let has_content = !(delta.text.is_empty() && delta.logprobs.is_empty());
                 let turn = turn.into_iter().flatten().filter(|_| last == before);
-                turn.chain(has_news.then_some(Step::Grow(last, delta))).collect()
+                turn.chain(has_content.then_some(Step::Grow(last, delta))).collect()
             }
             Event::Finish { reason, .. } => {
                 self.0.finish = Some(*reason);

@@ -1,6 +1,6 @@
-//! `aloft gpu-check`: whether the kernels are right on this card, how much of it they use, and whether it serves.
+//! `aloft gpu-check`: whether the kernels are right on this GPU, how much of it they use, and whether it serves.
 //!
-//! Time on a card is dear. So the cheap stages come first, each stage has a process of its own, and every result is
+//! Time on a GPU is dear. So the cheap stages come first, each stage has a process of its own, and every result is
 //! printed as it comes: a kernel that crashes or hangs loses nothing else.
 
 mod options;

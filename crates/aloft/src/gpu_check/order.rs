@@ -9,6 +9,7 @@ use aloft_models::gpu::check::TOLERANCE;
 use aloft_models::{AVOID_VARIABLE, Processor};
 use aloft_types::{Device, Named, Precision};
 use anyhow::{Context, Result, bail};
+use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -19,7 +20,7 @@ use super::random_model::{RandomModel, Shape};
 use super::serving;
 use super::stage::{self, Stage};
 use super::timings::{ATTENTION_CASES, HEADS};
-use super::trials::ANSWER_TOKENS;
+use super::trials::DECODE_TOKENS;
 use crate::machine;
 use crate::output::{cell, items};
 
@@ -131,7 +132,7 @@ impl Check<'_> {
                 "folder": model.folder,
                 "sequences": options.sequences,
                 "prompt_tokens": options.prompt_tokens,
-                "answer_tokens": ANSWER_TOKENS,
+                "answer_tokens": DECODE_TOKENS,
             });
             self.peer("transformers", job).await;
         }

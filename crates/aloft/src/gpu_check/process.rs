@@ -63,9 +63,9 @@ impl Runner {
                 self.publish(results);
             }
         });
-        let mut last_words = LastWords::default();
+        let mut last_error = LastError::default();
         let log = for_each_line(child.stderr.take(), |line| {
-            last_words.hear(line);
+            last_error.observe(line);
             if shows_log {
                 eprintln!("{}", printable(line));
             }
@@ -73,17 +73,17 @@ impl Runner {
         let (status, (), ()) = tokio::join!(child.wait(), results, log);
         match status? {
             status if status.success() => Ok(()),
-            status => Err(last_words.into_error(status)),
+            status => Err(last_error.into_error(status)),
         }
     }
 }
 
 /// What a process said on stderr that best explains its end.
 #[derive(Default)]
-pub struct LastWords(Option<String>);
+pub struct LastError(Option<String>);
 
-impl LastWords {
-    pub fn hear(&mut self, line: &str) {
+impl LastError {
+    pub fn observe(&mut self, line: &str) {
         // An indented line goes with the one before it.
         if line.starts_with(|letter: char| !letter.is_whitespace()) && !line.starts_with("note: ") {
             self.0 = Some(line.trim_start_matches("error: ").into());

@@ -36,7 +36,7 @@ pub struct RandomModel {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Shape {
     Tiny,
-    /// Every token goes through all its experts, so that no near tie can send the CPU and the card different ways.
+    /// Every token goes through all its experts, so that no near tie can send the CPU and the GPU different ways.
     TinyMixture,
     /// With this many layers.
     Llama8b(u8),

@@ -51,7 +51,7 @@ fn merge(known: &mut Value, more: Value) {
     }
 }
 
-/// Those that were timed. They are meant for the whole 8B shape on a card, and missing one is no failure.
+/// Those that were timed. They are meant for the whole 8B shape on a GPU, and missing one is no failure.
 fn targets(report: &Value) -> Vec<Value> {
     let rows = |precision: &'static str| items(&report["speeds"]).filter(move |row| row["precision"] == precision);
     let figure = |precision, sequences: &Value, phase: &str, figure: &str| {

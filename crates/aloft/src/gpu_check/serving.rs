@@ -9,10 +9,10 @@ use tokio::process::Command;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use super::process::{LastWords, Runner, for_each_line, spawn};
+use super::process::{LastError, Runner, for_each_line, spawn};
 use crate::output::{cell, items, printable};
 
-const ANSWER_TOKENS: u64 = 24;
+const DECODE_TOKENS: u64 = 24;
 const CLIENTS: usize = 16;
 /// The stage's own limit comes first, and kills the server.
 const REQUEST_LIMIT: Duration = Duration::from_secs(60 * 60);
@@ -40,14 +40,14 @@ pub async fn check(mut serve: Command, precision: Precision, runner: &Runner) ->
     serve.env_remove("ALOFT_LOG");
     let mut server = spawn(serve)?;
     let (announce, url) = oneshot::channel();
-    let (mut announce, mut last_words) = (Some(announce), LastWords::default());
+    let (mut announce, mut last_error) = (Some(announce), LastError::default());
     // The server logs its address once its model has loaded.
     let log = for_each_line(server.stderr.take(), |line| {
         let entry: Value = serde_json::from_str(line).unwrap_or_default();
         if let Some((url, announce)) = entry["url"].as_str().and_then(|url| Some((url, announce.take()?))) {
             let _ = announce.send(url.to_owned());
         } else if entry["level"] != "INFO" {
-            last_words.hear(line);
+            last_error.observe(line);
             eprintln!("{}", printable(line));
         }
     });
@@ -70,9 +70,9 @@ pub async fn check(mut serve: Command, precision: Precision, runner: &Runner) ->
     };
     let finished = tokio::select! { outcome = requests => Some(outcome), () = log => None };
     match finished {
-        // The next stage needs the card's memory, so this waits for the process to be gone.
+        // The next stage needs the GPU's memory, so this waits for the process to be gone.
         Some(outcome) => server.kill().await.map_err(Into::into).and(outcome),
-        None => Err(last_words.into_error(server.wait().await?)),
+        None => Err(last_error.into_error(server.wait().await?)),
     }
 }
 
@@ -99,7 +99,7 @@ impl Client {
     }
 
     fn long_chat(&self, mut request: Value) -> Result<String> {
-        (request["max_tokens"], request["ignore_eos"]) = (ANSWER_TOKENS.into(), true.into());
+        (request["max_tokens"], request["ignore_eos"]) = (DECODE_TOKENS.into(), true.into());
         self.chat(request)
     }
 
@@ -150,6 +150,6 @@ impl Client {
 
 fn full_length(reply: &Value) -> Result<u64> {
     let tokens = &reply["usage"]["completion_tokens"];
-    ensure!(*tokens == ANSWER_TOKENS, "it answered with {tokens} tokens, not {ANSWER_TOKENS}: {reply}");
-    Ok(ANSWER_TOKENS)
+    ensure!(*tokens == DECODE_TOKENS, "it answered with {tokens} tokens, not {DECODE_TOKENS}: {reply}");
+    Ok(DECODE_TOKENS)
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use aloft_kernels::gpu::{Gpu, cuda};
-use aloft_kernels::{Cpu, Tier};
+use aloft_kernels::{Cpu, Isa};
 use aloft_models::gpu::Operation;
 use aloft_models::gpu::check::{Check, TOLERANCE};
 use aloft_models::{Compute, Processor};
@@ -16,13 +16,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::random_model::RandomModel;
-use super::trials::{self, Bench, Peak};
+use super::trials::{self, Peak, SpeedTest};
 use super::{Options, timings};
 use crate::{machine, output};
 
 /// Of the 8B shape, for its logits. More would only make the CPU slow.
 const COMPARED_LAYERS: usize = 2;
-/// The side of the matrices whose product stands for a card's arithmetic peak.
+/// The side of the matrices whose product stands for a GPU's arithmetic peak.
 const PEAK_SIZE: usize = 8_192;
 
 #[derive(Serialize, Deserialize)]
@@ -42,13 +42,13 @@ pub enum Stage {
 }
 
 pub fn run(options: &Options, stage: Stage) -> Result<()> {
-    // However the check ends, nothing that it started may go on holding the card. This outlasts `exec`.
+    // However the check ends, nothing that it started may go on holding the GPU. This outlasts `exec`.
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let (processor, unwanted) = (processor(options)?, machine::unwanted_operations(true)?);
     let compute = || Compute::on(&processor, machine::cores(), 0, &unwanted);
     let gpu = || -> Result<Gpu> {
-        let gpu = cuda::open(processor.card().context("this stage is for a GPU")?)?;
+        let gpu = cuda::open(processor.gpu_info().context("this stage is for a GPU")?)?;
         Ok(gpu.keeping(|variant| !unwanted.contains(&Operation::Variant(variant))))
     };
     match stage {
@@ -62,7 +62,7 @@ pub fn run(options: &Options, stage: Stage) -> Result<()> {
             .with_context(|| format!("cannot run {}", program.display())),
         Stage::Logits(model, precision) => {
             // A CPU is held to its other kernels.
-            let standard = if processor.card().is_some() { Kernels::Auto } else { Kernels::Portable };
+            let standard = if processor.gpu_info().is_some() { Kernels::Auto } else { Kernels::Portable };
             let (standard, checkpoint) = (Compute::new(standard, machine::cores())?, model.open(COMPARED_LAYERS)?);
             let (error, tolerance) =
                 (trials::logit_error(&compute()?, &standard, &checkpoint, precision)?, trials::TOLERANCE);
@@ -74,15 +74,19 @@ pub fn run(options: &Options, stage: Stage) -> Result<()> {
         Stage::Attention => timings::attention(&gpu()?, &publish),
         Stage::Products => timings::products(&gpu()?, &cpu()?, &publish),
         Stage::Speeds(model, precision, peak) => {
-            let bench = Bench {
+            let speed_test = SpeedTest {
                 checkpoint: model.open(usize::MAX)?,
                 precision,
-                is_on_gpu: processor.card().is_some(),
+                is_on_gpu: processor.gpu_info().is_some(),
                 memory_bytes: machine::budget(std::slice::from_ref(&processor), None, 1)?,
                 peak,
                 prompt_tokens: options.prompt_tokens.into(),
             };
-            bench.speeds(&compute()?, &Vec::from_iter(options.sequences.iter().map(|&count| count.into())), &publish)
+            speed_test.speeds(
+                &compute()?,
+                &Vec::from_iter(options.sequences.iter().map(|&count| count.into())),
+                &publish,
+            )
         }
     }
 }
@@ -96,26 +100,26 @@ fn publish(results: Value) -> Result<()> {
 }
 
 fn cpu() -> Result<Cpu> {
-    Ok(Cpu::new(Tier::available()[0], machine::cores())?)
+    Ok(Cpu::new(Isa::available()[0], machine::cores())?)
 }
 
 fn peak(processor: &Processor) -> Result<Peak> {
-    let Some(card) = processor.card() else {
+    let Some(gpu_info) = processor.gpu_info() else {
         let peak = cpu()?.peak()?;
         let (flops, quantized_flops) = (2.0 * peak.float_products, 2.0 * peak.int_products);
         return Ok(Peak { bytes_per_second: peak.bytes, flops, quantized_flops });
     };
-    let flops = 2.0 * cuda::open(card)?.peak_products(PEAK_SIZE)?;
-    Ok(Peak { bytes_per_second: card.bandwidth, flops, quantized_flops: flops })
+    let flops = 2.0 * cuda::open(gpu_info)?.peak_products(PEAK_SIZE)?;
+    Ok(Peak { bytes_per_second: gpu_info.bandwidth, flops, quantized_flops: flops })
 }
 
-/// It says nothing of a variant that the card cannot run.
+/// It says nothing of a variant that the GPU cannot run.
 fn check_kernel(gpu: &Gpu, operation: Operation) -> Result<()> {
     if !Check::applies(gpu, operation) {
         return Ok(());
     }
     // Several of these run at once, and a pool's threads spin.
-    let error = Check::error(gpu, &Arc::new(Cpu::new(Tier::available()[0], 1)?), operation)?;
+    let error = Check::error(gpu, &Arc::new(Cpu::new(Isa::available()[0], 1)?), operation)?;
     let (name, ok) = (operation.name(), error <= TOLERANCE);
     let problem = error.is_infinite().then_some("its results are not numbers");
     publish(

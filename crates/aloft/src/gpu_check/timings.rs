@@ -17,7 +17,7 @@ pub const ATTENTION_CASES: [[usize; 3]; 5] =
 /// The rows and the inputs of the MLP's two matrices, which are four fifths of a layer.
 const MATRICES: [(usize, usize); 2] = [(28_672, 4_096), (4_096, 14_336)];
 const PRODUCT_TOKENS: [usize; 8] = [1, 16, 64, 128, 256, 512, 1_024, 4_096];
-/// Of each matrix. Together they are more than a card's L2 holds.
+/// Of each matrix. Together they are more than a GPU's L2 holds.
 const COPIES: usize = 3;
 
 type Publish<'a> = &'a dyn Fn(Value) -> Result<()>;

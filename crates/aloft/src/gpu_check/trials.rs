@@ -19,7 +19,7 @@ use super::random_model::POSITIONS;
 
 /// Of a row's root mean square. The CPU rounds the inputs of quantized products, which alone accounts for 3%.
 pub const TOLERANCE: f32 = 0.08;
-pub const ANSWER_TOKENS: usize = 32;
+pub const DECODE_TOKENS: usize = 32;
 /// On a CPU. A GPU has its own default, as it would in serving.
 const CPU_BATCH_TOKENS: usize = 2_048;
 const LONG_PROMPT_TOKENS: usize = POSITIONS - PAGE_TOKENS;
@@ -31,7 +31,8 @@ pub struct Peak {
     pub quantized_flops: f64,
 }
 
-pub struct Bench {
+/// Times prefill and decode of one model, through the engine.
+pub struct SpeedTest {
     pub checkpoint: Checkpoint,
     pub precision: Precision,
     pub is_on_gpu: bool,
@@ -40,11 +41,11 @@ pub struct Bench {
     pub prompt_tokens: usize,
 }
 
-impl Bench {
+impl SpeedTest {
     /// Publishes a row for each number of `sequences`, and on a GPU one for a long prompt. A batch that does not fit in
     /// the device has no figures.
     pub fn speeds(&self, compute: &Compute, sequences: &[usize], publish: &dyn Fn(Value) -> Result<()>) -> Result<()> {
-        let (precision, context) = (self.precision.name(), self.prompt_tokens + ANSWER_TOKENS);
+        let (precision, context) = (self.precision.name(), self.prompt_tokens + DECODE_TOKENS);
         let most = sequences.iter().copied().filter(|&count| self.memory(count, context).is_some()).max();
         let with_long_prompt = most.and_then(|most| self.memory(most, POSITIONS)).filter(|_| self.is_on_gpu);
         let memory = with_long_prompt.or_else(|| self.memory(most?, context));
@@ -59,7 +60,7 @@ impl Bench {
             if let Some((engine, memory)) = loaded.as_mut().filter(|_| Some(count) <= most) {
                 let [prefill, decode] = time(engine, vocabulary, [count, self.prompt_tokens], round)?;
                 row["prefill"] = self.figures(memory, prefill, count, 0..self.prompt_tokens);
-                let middle = self.prompt_tokens + ANSWER_TOKENS / 2;
+                let middle = self.prompt_tokens + DECODE_TOKENS / 2;
                 row["decode"] = self.figures(memory, decode, count, middle..middle + 1);
             }
             publish(json!({ "speeds": [row] }))?;
@@ -81,7 +82,7 @@ impl Bench {
         let batch = BatchSettings { tokens: (!self.is_on_gpu).then_some(CPU_BATCH_TOKENS), sequences: Some(sequences) };
         let demand = Demand { batch, ..demand(&self.checkpoint, self.precision, longest) };
         let most = allot(&[demand], DeviceSize { memory_bytes: self.memory_bytes, is_gpu: self.is_on_gpu }).ok()?[0];
-        let batch_pages = sequences * (self.prompt_tokens + ANSWER_TOKENS).div_ceil(PAGE_TOKENS);
+        let batch_pages = sequences * (self.prompt_tokens + DECODE_TOKENS).div_ceil(PAGE_TOKENS);
         let kv_pages = batch_pages.max(longest.div_ceil(PAGE_TOKENS));
         (kv_pages <= most.kv_pages).then_some(Allotment { kv_pages, ..most })
     }
@@ -169,21 +170,21 @@ fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> R
     Ok(rows)
 }
 
-/// The time to read `count` new prompts of `length`, and the median of the steps that write a token for each.
+/// The time to prefill `count` new prompts of `length`, and the median of the steps that decode a token for each.
 fn time(engine: &mut Engine, vocabulary: usize, [count, length]: [usize; 2], round: u64) -> Result<[Duration; 2]> {
-    let mut run = |lot: u64, max_tokens: usize| {
-        let prompts = random_tokens(vocabulary, count * length, 2 * round + lot);
+    let mut run = |batch: u64, max_tokens: usize| {
+        let prompts = random_tokens(vocabulary, count * length, 2 * round + batch);
         finish(engine, prompts.chunks(length).zip(0..).map(|(prompt, id)| Sequence::greedy(id, prompt, max_tokens)))
     };
-    // The first lot warms up. The second is still in the prefix cache when it comes again.
+    // The first batch warms up. The second is still in the prefix cache when it comes again.
     run(0, 1)?;
     let prefill = run(1, 1)?.iter().map(|(time, _)| time).sum();
-    let mut steps: Vec<_> = run(1, ANSWER_TOKENS)?.into_iter().filter(|&(_, written)| written == count).collect();
+    let mut steps: Vec<_> = run(1, DECODE_TOKENS)?.into_iter().filter(|&(_, decoded)| decoded == count).collect();
     steps.sort_unstable();
     Ok([prefill, steps.get(steps.len() / 2).context("the sequences were never all in one step")?.0])
 }
 
-/// Each step's time, and how many tokens it wrote if it read none.
+/// Each step's time, and how many tokens it decoded if it did no prefill.
 fn finish(engine: &mut Engine, sequences: impl Iterator<Item = Sequence>) -> Result<Vec<(Duration, usize)>> {
     let (mut report, mut steps) = (Report::new(), Vec::new());
     sequences.for_each(|sequence| engine.start(sequence, None, &mut report));

@@ -61,7 +61,7 @@ struct Candidate {
 type Precisions = (Precision, KvPrecision);
 
 /// This machine.
-struct Bench {
+struct Host {
     compute: Compute,
     memory_bytes: u64,
 }
@@ -82,10 +82,10 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
     let hardware = embedded.map(|pool| pool.hardware).unwrap_or_default();
     let compute = Compute::new(hardware.kernels, hardware.threads.unwrap_or_else(machine::cores))?;
-    let bench = Bench { compute, memory_bytes: machine::memory(None, 1)?.max(hardware.memory_bytes.unwrap_or(0)) };
+    let host = Host { compute, memory_bytes: machine::memory(None, 1)?.max(hardware.memory_bytes.unwrap_or(0)) };
 
     let (model, other) = (Candidate::open(model)?, other.map(Candidate::open).transpose()?);
-    let rows = measure(&bench, &model, other.as_ref(), &cases, options)?;
+    let rows = measure(&host, &model, other.as_ref(), &cases, options)?;
     let report = Report {
         caveats: caveats(&model, &rows[0], &cases),
         rows,
@@ -101,7 +101,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
 
 /// The reference's row comes first.
 fn measure(
-    bench: &Bench,
+    host: &Host,
     model: &Candidate,
     other: Option<&Candidate>,
     cases: &[Case],
@@ -128,9 +128,9 @@ fn measure(
 
     // Most models are published in bf16, so little is lost where f32 does not fit.
     let fits =
-        |&precision: &Precision| bench.allot(model, (precision, KvPrecision::Auto), own_subject.longest()).is_ok();
+        |&precision: &Precision| host.allot(model, (precision, KvPrecision::Auto), own_subject.longest()).is_ok();
     let full = ([Precision::F32].into_iter().find(fits).unwrap_or(Precision::Bf16), KvPrecision::Auto);
-    let (weights, memory) = bench.load(model, full, own_subject.longest())?;
+    let (weights, memory) = host.load(model, full, own_subject.longest())?;
     let (reference, outcome) =
         own_subject.set_reference(weights, memory.batch, memory.kv_pages).map_err(|error| anyhow!(error))?;
     let mut rows = vec![model.row(full, &memory, outcome, false)];
@@ -149,7 +149,7 @@ fn measure(
         if options.kv_precision.is_empty() { &[tried.settings.kv_precision] } else { &options.kv_precision[..] };
     let pairs = precisions.into_iter().flat_map(|precision| caches.iter().map(move |&cache| (precision, cache)));
     for precisions in pairs.filter(is_worth_trying) {
-        let (weights, memory) = bench.load(tried, precisions, subject.longest())?;
+        let (weights, memory) = host.load(tried, precisions, subject.longest())?;
         let outcome = subject
             .compare(weights, memory.batch, memory.kv_pages, &reference, is_comparable)
             .map_err(|error| anyhow!(error))?;
@@ -221,7 +221,7 @@ impl Candidate {
     }
 }
 
-impl Bench {
+impl Host {
     fn allot(
         &self,
         Candidate { settings, checkpoint, .. }: &Candidate,

@@ -1,4 +1,4 @@
-//! The gateway, a worker and the GPU path, with the emulator as the card.
+//! The gateway, a worker and the GPU path, with the emulator as the GPU.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use aloft_checkpoint::{Allotment, Checkpoint, Footprint, Hub, Manifest};
 use aloft_emulator::{Emulator, sanitized};
 use aloft_fleet::{DeploymentInfo, Sizing};
 use aloft_gateway::{Gateway, ModelInfo, Notifier, ResolvedRegistry, Server, Setup};
-use aloft_kernels::{Cpu, Tier};
+use aloft_kernels::{Cpu, Isa};
 use aloft_ledger::Ledger;
 use aloft_models::load_on_gpu;
 use aloft_registry::Registry;
@@ -32,7 +32,7 @@ struct Served {
     _data_dir: TempDir,
 }
 
-/// What `aloft serve` does for a card, with the model `m` of these settings.
+/// What `aloft serve` does for a GPU, with the model `m` of these settings.
 fn serve(settings: &str) -> Served {
     let text = format!("[cache]\nsize = 0\n[pools.local]\nhourly_usd = 3600\n[models.m]\n{settings}");
     let registry = Registry::parse(&text, Path::new("models.toml")).unwrap();
@@ -42,7 +42,7 @@ fn serve(settings: &str) -> Served {
     let resolved = ResolvedRegistry { registry: registry.clone(), sizing, models: vec![ModelInfo { text, manifest }] };
 
     let emulator = Emulator::new(DType::BF16);
-    let (gpu, cpu) = (emulator.gpu(), Arc::new(Cpu::new(Tier::available()[0], 1).unwrap()));
+    let (gpu, cpu) = (emulator.gpu(), Arc::new(Cpu::new(Isa::available()[0], 1).unwrap()));
     let loader: Loader = Arc::new(move |replica: &Replica| {
         let &Replica { precision, kv_precision, batch, context, kv_pages, .. } = replica;
         let checkpoint = Checkpoint::open(&replica.files.source, &Hub::from_env()).unwrap();
@@ -74,7 +74,7 @@ fn serve(settings: &str) -> Served {
 
         let (deployment, secret, data_dir) = ("test".into(), "secret".into(), data_dir.path().into());
         let urls = vec![format!("http://{}", client.address)];
-        let site = DeploymentInfo {
+        let info = DeploymentInfo {
             deployment,
             join_urls: urls.clone(),
             local_urls: urls,
@@ -82,7 +82,7 @@ fn serve(settings: &str) -> Served {
             secret,
             data_dir,
         };
-        let (catalog, obedient) = (gateway.prepare(resolved, site, |_, _| None).await.unwrap(), Arc::clone(&worker));
+        let (catalog, obedient) = (gateway.prepare(resolved, info, |_, _| None).await.unwrap(), Arc::clone(&worker));
         let session = catalog.embed(hello, move |command| obedient.obey(command)).await.unwrap();
         worker.connect(Box::new(move |message| session.deliver(message)));
         gateway.publish(catalog).await;
@@ -102,7 +102,7 @@ fn the_gateway_answers_chat_requests_through_the_tuned_gpu_path() {
         let experts = json!({ "model_type": "qwen3_moe", "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16 });
         let folder = tiny::folder(&tiny::merged(experts, &json!({ "num_attention_heads": 4 })), 0);
         let Served { client, emulator, .. } = &serve(&format!("source = {:?}\ncontext = 256", folder.path()));
-        // They are for the 256 sequences that a card of this size gets by default.
+        // They are for the 256 sequences that a GPU of this size gets by default.
         assert_eq!(emulator.take_launched().iter().filter(|&&name| name == "record").count(), 19);
 
         let greedy = json!({ "temperature": 0, "max_tokens": 12, "ignore_eos": true });

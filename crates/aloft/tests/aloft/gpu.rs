@@ -1,4 +1,4 @@
-//! What can be seen of the GPU path with no card.
+//! What can be seen of the GPU path with no GPU.
 
 use std::fs;
 use std::io::{BufRead, BufReader};

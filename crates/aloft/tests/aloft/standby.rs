@@ -214,7 +214,7 @@ fn a_gateway_that_is_cut_off_from_the_database_steps_down_and_hands_in_its_rows_
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_frozen_gateway_wakes_to_find_itself_deposed_and_ends_no_machine() {
+fn a_frozen_gateway_wakes_to_find_its_leadership_lost_and_ends_no_machine() {
     let mut cluster = Cluster::start(|port| port);
     cluster.signal(0, "STOP");
     cluster.await_role(1, "active");

@@ -82,7 +82,7 @@ fn a_sequence_that_can_never_fit_fails_and_the_rest_finish() {
 }
 
 #[test]
-fn a_prompt_is_read_in_small_chunks_only_beside_an_answer_that_has_no_time_for_more() {
+fn prefill_is_chunked_only_beside_a_decode_whose_tpot_needs_it() {
     for (per_token, chunks) in [(Some(Duration::ZERO), 10), (Some(Duration::from_secs(3_600)), 1), (None, 1)] {
         let model = Scripted::babbling();
         let (controls, mut engine) = (model.controls(), engine(model, 64));
@@ -95,7 +95,7 @@ fn a_prompt_is_read_in_small_chunks_only_beside_an_answer_that_has_no_time_for_m
 }
 
 #[test]
-fn a_paced_step_has_room_for_every_answer_and_for_a_new_prompt() {
+fn a_step_within_the_tpot_has_room_for_every_decode_and_for_a_new_prefill() {
     let model = Scripted::babbling();
     let controls = model.controls();
     let mut engine = Engine::new(Box::new(model), BatchLimits { tokens: 256, sequences: 64 }, 256);
@@ -109,9 +109,9 @@ fn a_paced_step_has_room_for_every_answer_and_for_a_new_prompt() {
 }
 
 /// It has the milliseconds that a pass of some tokens takes, and keeps the length of each.
-struct Sleepy(fn(u64) -> u64, Vec<usize>);
+struct TimedModel(fn(u64) -> u64, Vec<usize>);
 
-impl Model for Sleepy {
+impl Model for TimedModel {
     fn forward(
         &mut self,
         chunks: &[Chunk<'_>],
@@ -139,7 +139,7 @@ fn prefill_is_measured_on_a_prompt_that_is_long_enough_to_wait_for_arithmetic() 
     for (time, longest, expected) in
         [(quick, 3_000, 3_000), (quick, 20, 20), (waits_for_weights, 200, 200), (computes, 200, 32)]
     {
-        let mut model = Sleepy(time, Vec::new());
+        let mut model = TimedModel(time, Vec::new());
         measure_speed(&mut model, longest, &|| ()).unwrap();
         assert_eq!(model.1.last(), Some(&expected));
     }

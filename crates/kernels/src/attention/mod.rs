@@ -90,14 +90,14 @@ impl Attention<'_> {
                 let start = geometry.slot(plan.own_page(run), how.layer, head.kv_head);
                 // SAFETY: a slot is one head of one page, and the plan gives no two runs the same page.
                 let slot = unsafe { slots.part(start, 2 * geometry.half_slot()) };
-                cpu.tier.run(Store::<N> { head, run, slot, number: PhantomData });
+                cpu.isa.run(Store::<N> { head, run, slot, number: PhantomData });
             }
         });
 
         let (cache, output) = (&*cache, &Divided::new(output));
         cpu.pool.for_each(geometry.heads.kv * tasks, |index| {
             let (head, runs) = task(index);
-            cpu.tier.run(Attend::<N> { head, runs, cache, output, number: PhantomData });
+            cpu.isa.run(Attend::<N> { head, runs, cache, output, number: PhantomData });
         });
     }
 }

@@ -124,7 +124,7 @@ impl Gpu {
         )?;
         if is_split {
             launch(kernels.split, short_tiles, blocks(splits, 1))?;
-            // A large batch has few splits for each tile, and enough blocks to fill the card.
+            // A large batch has few splits for each tile, and enough blocks to fill the GPU.
             let warps = if short_tiles.count * kv > self.features.multiprocessors { 4 } else { 16 };
             launch("combine_splits", short_tiles, blocks(short_tiles, warps))?;
         } else {

@@ -1,4 +1,4 @@
-//! The KV cache on a card.
+//! The KV cache on a GPU.
 
 use aloft_types::model::PAGE_TOKENS;
 use candle_core::{Result, Tensor};

@@ -1,4 +1,4 @@
-//! The driver for real cards, and NVML. It is all the code that the `cuda` feature adds.
+//! The driver for real GPUs, and NVML. It is all the code that the `cuda` feature adds.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -19,7 +19,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
 use nvml_wrapper::Nvml;
 use parking_lot::Mutex;
 
-use super::{Card, Download, Driver, Features, Gpu, Launch, Replay};
+use super::{Download, Driver, Features, Gpu, GpuInfo, Launch, Replay};
 
 const BF16_KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bf16"));
 const F16_KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/f16"));
@@ -33,14 +33,14 @@ const STAGING_WORDS: usize = 3 << 20;
 /// Names a file that `cuda/build` made, to be used in place of the kernels that were built in.
 const KERNELS_VARIABLE: &str = "ALOFT_GPU_KERNELS";
 
-/// Opening a stream or trimming the memory waits for the whole card, which would spoil a recording on another stream.
+/// Opening a stream or trimming the memory waits for the whole GPU, which would spoil a recording on another stream.
 static NOT_WHILE_RECORDING: Mutex<()> = Mutex::new(());
 /// Streams that nothing is using. They are kept for the next model, since destroying a cuBLAS handle waits for the
-/// whole card too, and candle would do it wherever the last tensor happened to be dropped.
+/// whole GPU too, and candle would do it wherever the last tensor happened to be dropped.
 static IDLE_STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
 
 /// It takes none of their memory.
-pub fn cards() -> std::result::Result<Vec<Card>, String> {
+pub fn gpus() -> std::result::Result<Vec<GpuInfo>, String> {
     let describe = |index: i32| {
         let device = result::device::get(index)?;
         // SAFETY: the driver has just given this device.
@@ -53,7 +53,12 @@ pub fn cards() -> std::result::Result<Vec<Card>, String> {
         };
         // There are two transfers in a cycle.
         let bandwidth = 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0;
-        Ok(Card { index: index as u8, name: result::device::get_name(device)?, memory_bytes: memory as u64, bandwidth })
+        Ok(GpuInfo {
+            index: index as u8,
+            name: result::device::get_name(device)?,
+            memory_bytes: memory as u64,
+            bandwidth,
+        })
     };
     let count = result::init().and_then(|()| result::device::get_count());
     // Only the code is shown, since a driver that cannot start may be unable to describe it.
@@ -65,18 +70,18 @@ pub fn cards() -> std::result::Result<Vec<Card>, String> {
 }
 
 /// A stream of its own, so that one model can load while another steps.
-pub fn open(card: &Card) -> Result<Gpu> {
-    let idle = IDLE_STREAMS.lock().extract_if(.., |stream| stream.card == card.index).next();
+pub fn open(gpu_info: &GpuInfo) -> Result<Gpu> {
+    let idle = IDLE_STREAMS.lock().extract_if(.., |stream| stream.gpu_index == gpu_info.index).next();
     let stream = match idle {
         Some(stream) => stream,
-        None => Box::leak(Box::new(new_stream(card)?)),
+        None => Box::leak(Box::new(new_stream(gpu_info)?)),
     };
     Ok(Gpu::new(Lease(stream), stream.device.clone(), stream.features))
 }
 
-fn new_stream(card: &Card) -> Result<Stream> {
+fn new_stream(gpu_info: &GpuInfo) -> Result<Stream> {
     let _alone = NOT_WHILE_RECORDING.lock();
-    let device = CudaDevice::new_with_stream(card.index.into())?;
+    let device = CudaDevice::new_with_stream(gpu_info.index.into())?;
     // SAFETY: this device's tensors are only ever used on its one stream, which orders them.
     unsafe { device.disable_event_tracking() };
     let stream = device.cuda_stream();
@@ -85,7 +90,9 @@ fn new_stream(card: &Card) -> Result<Stream> {
     let (half, built_in) = match capability {
         (8.., _) => (DType::BF16, BF16_KERNELS),
         (7, 5..) => (DType::F16, F16_KERNELS),
-        (major, minor) => bail!("{} has compute capability {major}.{minor}, and aloft needs 7.5 or later", card.name),
+        (major, minor) => {
+            bail!("{} has compute capability {major}.{minor}, and aloft needs 7.5 or later", gpu_info.name)
+        }
     };
     if context.has_async_alloc() {
         // Otherwise each step's activations would go back to the driver at its end, and be mapped again.
@@ -117,15 +124,15 @@ fn new_stream(card: &Card) -> Result<Stream> {
     };
     let staging = Mutex::new((0..STAGING_BUFFERS).map(buffer).collect::<Result<_>>()?);
     let device = Device::Cuda(device);
-    // candle's own kernels are built for one capability. An older card cannot load them, and an older build lacks bf16.
+    // candle's own kernels are built for one capability. An older GPU cannot load them, and an older build lacks bf16.
     let one = || Tensor::new(&[1f32], &device)?.to_dtype(half);
     if let Err(error) = one().and_then(|target| target.slice_set(&one()?, 0, 0)) {
-        let (name, (major, minor)) = (&card.name, capability);
+        let (name, (major, minor)) = (&gpu_info.name, capability);
         bail!("this build does not run on the {name}: {error}\n  help: build it with CUDA_COMPUTE_CAP={major}{minor}");
     }
     let functions = Mutex::default();
     Ok(Stream {
-        card: card.index,
+        gpu_index: gpu_info.index,
         device,
         features,
         work: stream,
@@ -150,15 +157,18 @@ pub fn free_bytes(gpu: &Gpu) -> Result<u64> {
     Ok(gpu.device.as_cuda_device()?.cuda_stream().context().mem_get_info().w()?.0 as u64)
 }
 
-pub fn gauge(cards: &[Card]) -> std::result::Result<impl Fn() -> Vec<GpuReading> + Send + Sync + use<>, String> {
+pub fn gauge(gpus: &[GpuInfo]) -> std::result::Result<impl Fn() -> Vec<GpuReading> + Send + Sync + use<>, String> {
     let nvml = Nvml::init().map_err(|error| error.to_string())?;
-    // NVML numbers the cards in its own way, and does not heed `CUDA_VISIBLE_DEVICES`.
-    let identify = |card: &Card| {
-        let uuid = result::device::get(card.index.into()).and_then(result::device::get_uuid);
+    // NVML numbers the GPUs in its own way, and does not heed `CUDA_VISIBLE_DEVICES`.
+    let identify = |gpu_info: &GpuInfo| {
+        let uuid = result::device::get(gpu_info.index.into()).and_then(result::device::get_uuid);
         let hex: String = uuid.map_err(|error| error.to_string())?.bytes.map(|byte| format!("{byte:02x}")).concat();
-        Ok((card.index, format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])))
+        Ok((
+            gpu_info.index,
+            format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]),
+        ))
     };
-    let cards = cards.iter().map(identify).collect::<std::result::Result<Vec<_>, String>>()?;
+    let gpus = gpus.iter().map(identify).collect::<std::result::Result<Vec<_>, String>>()?;
     Ok(move || {
         let read = |(index, uuid): &(u8, String)| {
             let device = nvml.device_by_uuid(uuid.as_str()).ok()?;
@@ -171,7 +181,7 @@ pub fn gauge(cards: &[Card]) -> std::result::Result<impl Fn() -> Vec<GpuReading>
                 power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
             })
         };
-        cards.iter().filter_map(read).collect()
+        gpus.iter().filter_map(read).collect()
     })
 }
 
@@ -191,7 +201,7 @@ fn start_of<T>(slice: &CudaSlice<T>) -> u64 {
 }
 
 struct Stream {
-    card: u8,
+    gpu_index: u8,
     device: Device,
     features: Features,
     work: Arc<CudaStream>,
@@ -206,7 +216,7 @@ struct Stream {
     _workspace: CudaSlice<u8>,
 }
 
-/// Pinned memory, which the card copies from when its turn comes.
+/// Pinned memory, which the GPU copies from when its turn comes.
 struct Staging {
     words: PinnedHostSlice<u32>,
     copied: CudaEvent,

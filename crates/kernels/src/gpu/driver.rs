@@ -22,7 +22,7 @@ pub trait Driver: Send + Sync {
 
     fn download(&self, words: &Tensor) -> Result<Download>;
 
-    /// Gives the memory of freed tensors back to the card, for other processes.
+    /// Gives the memory of freed tensors back to the GPU, for other processes.
     fn trim(&self) -> Result<()>;
 }
 
@@ -39,10 +39,10 @@ pub struct Launch {
     pub tensors: Vec<Tensor>,
 }
 
-/// What the launches need to know of a card.
+/// What the launches need to know of a GPU.
 #[derive(Debug, Clone, Copy)]
 pub struct Features {
-    /// bf16, or f16 on cards that lack it.
+    /// bf16, or f16 on GPUs that lack it.
     pub half: DType,
     pub multiprocessors: usize,
     /// The most that a block may have.
@@ -52,8 +52,9 @@ pub struct Features {
     pub has_wgmma: bool,
 }
 
+/// A GPU that is present, and may not have been opened.
 #[derive(Debug, Clone)]
-pub struct Card {
+pub struct GpuInfo {
     /// Among those that `CUDA_VISIBLE_DEVICES` leaves.
     pub index: u8,
     pub name: String,

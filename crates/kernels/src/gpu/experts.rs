@@ -1,4 +1,4 @@
-//! A mixture of experts that is routed on the card: the launches of `experts.cu`, and grouped products.
+//! A mixture of experts that is routed on the GPU: the launches of `experts.cu`, and grouped products.
 
 use aloft_types::arithmetic::Activation;
 use candle_core::{DType, Result, Tensor, bail};

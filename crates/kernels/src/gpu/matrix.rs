@@ -137,7 +137,7 @@ impl Gpu {
         Tensor::from_vec(numbers, (source.rows, source.inputs), &self.device)
     }
 
-    /// Gives `fill` each run of 32 rows in this card's 16 bits, with that run's part of `output`.
+    /// Gives `fill` each run of 32 rows in this GPU's 16 bits, with that run's part of `output`.
     fn for_each_strip(
         &self,
         cpu: &Cpu,
@@ -156,7 +156,7 @@ impl Gpu {
         outcome.into_inner()
     }
 
-    /// Numbers that the file already has in this card's type are not converted at all.
+    /// Numbers that the file already has in this GPU's type are not converted at all.
     fn narrowed(&self, rows: Rows) -> Vec<u16> {
         match (rows, self.half()) {
             (Rows::Bf16(bits), DType::BF16) | (Rows::F16(bits), DType::F16) => bits,

@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 pub use address::address;
 pub use attention::Rotation;
 pub use cache::Cache;
-pub use driver::{Card, Download, Driver, Features, Launch, Replay};
+pub use driver::{Download, Driver, Features, GpuInfo, Launch, Replay};
 pub use experts::Mixture;
 pub use graph::Graph;
 pub use matrix::{Matrix, Packed};
@@ -55,7 +55,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// It uses every variant that the card can run.
+    /// It uses every variant that the GPU can run.
     pub fn new(driver: impl Driver + 'static, device: Device, features: Features) -> Self {
         let variants = Variant::ALL.into_iter().filter(|variant| variant.runs_on(&features)).collect();
         Self { driver: Arc::new(driver), device, features, variants, recording: Arc::default() }
@@ -80,7 +80,7 @@ impl Gpu {
         &self.device
     }
 
-    /// bf16, or f16 on cards that lack it.
+    /// bf16, or f16 on GPUs that lack it.
     pub fn half(&self) -> DType {
         self.features.half
     }

@@ -3,15 +3,15 @@
 use aloft_types::GpuReading;
 use candle_core::{CudaStorage, Result, bail};
 
-use super::{Card, Gpu};
+use super::{Gpu, GpuInfo};
 
 const ABSENT: &str = "this aloft was built without CUDA";
 
-pub fn cards() -> std::result::Result<Vec<Card>, String> {
+pub fn gpus() -> std::result::Result<Vec<GpuInfo>, String> {
     Err(format!("{ABSENT}\n  help: build it with `cargo build --release --features cuda`, or use the CUDA image"))
 }
 
-pub fn open(_: &Card) -> Result<Gpu> {
+pub fn open(_: &GpuInfo) -> Result<Gpu> {
     bail!("{ABSENT}")
 }
 
@@ -19,7 +19,7 @@ pub fn free_bytes(_: &Gpu) -> Result<u64> {
     bail!("{ABSENT}")
 }
 
-pub fn gauge(_: &[Card]) -> std::result::Result<fn() -> Vec<GpuReading>, String> {
+pub fn gauge(_: &[GpuInfo]) -> std::result::Result<fn() -> Vec<GpuReading>, String> {
     Err(ABSENT.into())
 }
 

@@ -17,7 +17,7 @@ const TILE_WORDS: usize = 5;
 /// Pairs of a token and a query head, in each kind of tile.
 pub(super) const SHORT_TILE_PAIRS: usize = 16;
 pub(super) const LONG_TILE_PAIRS: usize = 128;
-/// A chunk with no more pairs than this is too small to fill the card, so its context is split as a lone token's is.
+/// A chunk with no more pairs than this is too small to fill the GPU, so its context is split as a lone token's is.
 const MOST_SHORT_PAIRS: usize = 64;
 /// Contexts are split until each multiprocessor has this many warps. It is twice what one holds, which evens out the
 /// end.

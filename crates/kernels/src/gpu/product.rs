@@ -101,7 +101,7 @@ impl Gpu {
         })
     }
 
-    /// How many parts to cut the inputs into, so that a product with few tiles still fills the card.
+    /// How many parts to cut the inputs into, so that a product with few tiles still fills the GPU.
     fn splits(&self, kernel: Kernel, matrix: &Matrix, tokens: usize) -> usize {
         // Estimates, in the time of one stage: a block's start and end, the launch that adds the parts, and that
         // launch's reading of a full tile from each multiprocessor.

@@ -14,14 +14,14 @@ const TRIES: usize = 3;
 const RUNS: u32 = 10;
 
 impl Gpu {
-    /// Multiply-adds a second, in cuBLAS's product of two square matrices of this size. No card states its own.
+    /// Multiply-adds a second, in cuBLAS's product of two square matrices of this size. No GPU states its own.
     pub fn peak_products(&self, size: usize) -> Result<f64> {
         let (square, output) = (self.random(&[size, size])?, self.empty(size, size, DType::F32)?);
         let time = self.time(|_| self.driver.multiply(&output, &square, &square))?;
         Ok((size as f64).powi(3) / time.as_secs_f64())
     }
 
-    /// The `matrices` have one shape. They take turns, so that together they can be more than the card's L2 holds.
+    /// The `matrices` have one shape. They take turns, so that together they can be more than the GPU's L2 holds.
     pub fn time_product(&self, matrices: &[Matrix], tokens: usize) -> Result<Duration> {
         let input = self.random(&[tokens, matrices[0].inputs])?;
         self.time(|run| self.multiply(&input, &matrices[run % matrices.len()]).map(drop))

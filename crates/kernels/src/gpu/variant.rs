@@ -7,7 +7,7 @@ use super::Features;
 pub enum Variant {
     /// Products of packed weights and many tokens, on Hopper's asynchronous tensor-core instruction.
     ProductWgmma,
-    /// The same on the tensor-core instruction that every card has.
+    /// The same on the tensor-core instruction that every GPU has.
     ProductMma,
     /// Attention for prompts through shared memory, on each of those instructions.
     PrefillWgmma,

@@ -35,9 +35,9 @@ struct Matmul<'a> {
 
 impl Matmul<'_> {
     fn add_to(&self, input: &[f32], output: &mut [f32]) {
-        let Self { cpu: Cpu { tier, pool }, weights, matrix } = *self;
+        let Self { cpu: Cpu { isa, pool }, weights, matrix } = *self;
         with_format!(matrix.encoding, F => {
-            tier.run(Product::<F> { pool, matrix, blocks: weights.blocks::<F>(matrix), input, output });
+            isa.run(Product::<F> { pool, matrix, blocks: weights.blocks::<F>(matrix), input, output });
         });
     }
 }

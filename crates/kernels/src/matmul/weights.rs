@@ -147,7 +147,7 @@ impl Weights {
         cpu.pool.for_each_chunk(cast_slice_mut::<_, F::Block>(memory), matrix.strip_blocks(), |strip, blocks| {
             for panel in 0..PANELS {
                 match (source.read)(matrix.panel_rows(strip, panel)) {
-                    Ok(rows) => cpu.tier.run(PackPanel::<F> { rows, inputs, panel, blocks }),
+                    Ok(rows) => cpu.isa.run(PackPanel::<F> { rows, inputs, panel, blocks }),
                     Err(error) => *outcome.lock() = Err(error),
                 }
             }

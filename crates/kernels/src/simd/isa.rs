@@ -10,7 +10,7 @@ use super::{avx2, avx512};
 
 /// An instruction set that this CPU has.
 #[derive(Debug, Clone, Copy)]
-pub struct Tier(Detected);
+pub struct Isa(Detected);
 
 #[derive(Debug, Clone, Copy)]
 enum Detected {
@@ -23,8 +23,8 @@ enum Detected {
     Portable,
 }
 
-impl Tier {
-    /// Fastest first. The portable tier is always there.
+impl Isa {
+    /// Fastest first. The portable ISA is always there.
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]

@@ -14,7 +14,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 pub use element::Element;
-pub use isa::Tier;
+pub use isa::Isa;
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
@@ -27,7 +27,7 @@ pub const WEIGHT_OFFSET: u8 = 128;
 /// Two numbers for each lane.
 pub type Pairs<T> = [[T; 2]; LANES];
 
-/// The most rows, and vectors across, that any tier's tile holds.
+/// The most rows, and vectors across, that any ISA's tile holds.
 pub const MAX_TILE_ROWS: usize = 6;
 pub const MAX_TILE_WIDTH: usize = 4;
 
@@ -39,7 +39,7 @@ pub trait Simd: Copy + Sync {
     /// Four 8-bit inputs, in the form that [`Self::dots`] takes.
     type Quad: Pod + Send + Sync;
 
-    /// Tile sizes that fit this tier's registers. They change speed, never results.
+    /// Tile sizes that fit this ISA's registers. They change speed, never results.
     const FLOAT_ROWS: usize;
     const INT_ROWS: usize;
     /// Whether a tile of whole numbers covers both panels at once.
@@ -49,7 +49,7 @@ pub trait Simd: Copy + Sync {
     /// How often [`Self::dot_small`] may add 4-bit weights to one partial sum.
     const SMALL_DOTS: usize = usize::MAX;
 
-    /// Runs a kernel with this tier's instructions.
+    /// Runs a kernel with this ISA's instructions.
     fn run(self, kernel: impl Kernel);
 
     fn splat(self, value: f32) -> Self::Floats;
@@ -77,7 +77,7 @@ pub trait Simd: Copy + Sync {
     fn largest(self, a: Self::Floats) -> f32;
 
     fn quads(self, inputs: [i8; LANES]) -> [Self::Quad; 4];
-    /// Starts integer dot products. `correction` is the inputs' sum times `-WEIGHT_OFFSET`, for tiers
+    /// Starts integer dot products. `correction` is the inputs' sum times `-WEIGHT_OFFSET`, for ISAs
     /// that multiply the weights as they are stored.
     fn dot_start(self, correction: i32) -> Self::Ints;
     /// For each row, adds to each lane the dot product of its four weights with that row's inputs.
@@ -124,8 +124,8 @@ pub trait Simd: Copy + Sync {
 /// Adding 1.5 × 2^23 pushes every fractional bit out of an f32.
 const ROUNDER: f32 = 12_582_912.0;
 
-/// Work to be compiled once for each tier. `run` and all that it calls must be `#[inline(always)]`,
-/// or they are compiled without the tier's instructions.
+/// Work to be compiled once for each ISA. `run` and all that it calls must be `#[inline(always)]`,
+/// or they are compiled without the ISA's instructions.
 pub trait Kernel {
     fn run<S: Simd>(self, simd: S);
 }
@@ -175,7 +175,7 @@ macro_rules! unrolled {
 }
 pub(crate) use unrolled;
 
-/// Defines [`Simd`] methods whose bodies are the implementing tier's intrinsics.
+/// Defines [`Simd`] methods whose bodies are the implementing ISA's intrinsics.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
@@ -204,17 +204,17 @@ mod tests {
 
     #[test]
     fn exp_is_accurate_and_masks_to_zero() {
-        for tier in Tier::available() {
+        for isa in Isa::available() {
             for step in -860..860 {
                 let inputs: Lanes = std::array::from_fn(|lane| step as f32 / 10.0 + lane as f32 / 160.0);
                 let mut outputs = inputs;
-                tier.run(Exp(&mut outputs));
+                isa.run(Exp(&mut outputs));
                 for (input, output) in inputs.into_iter().zip(outputs) {
-                    assert!((output / input.exp() - 1.0).abs() < 5e-7, "{tier:?}: exp({input}) = {output}");
+                    assert!((output / input.exp() - 1.0).abs() < 5e-7, "{isa:?}: exp({input}) = {output}");
                 }
             }
             let mut masked = [f32::NEG_INFINITY; LANES];
-            tier.run(Exp(&mut masked));
+            isa.run(Exp(&mut masked));
             assert_eq!(masked, [0.0; LANES]);
         }
     }

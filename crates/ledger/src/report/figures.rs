@@ -15,7 +15,7 @@ pub struct Figures {
     pub measures: Measures,
     /// Their used cost, and their share of the idle.
     pub allocated: NanoUsd,
-    /// An estimate: the tokens that were spared, at the price of those that were read.
+    /// An estimate: the tokens that were spared, at the price of those that were prefilled.
     pub prefix_saving: NanoUsd,
 }
 

@@ -1,4 +1,4 @@
-//! Loads a mixture of experts for the card to route.
+//! Loads a mixture of experts for the GPU to route.
 
 use aloft_checkpoint::{self as described, Encodings, Linear, Tensors};
 use aloft_kernels::gpu::{Gpu, Matrix, Mixture, Packed};

@@ -26,11 +26,11 @@ use crate::reference;
 use crate::stored::with_source;
 use experts::GroupedExperts;
 use graphs::Graphs;
-use operations::{Turning, Weights};
+use operations::{GpuRope, Weights};
 
 pub(crate) struct OnGpu {
     cache: Cache,
-    ropes: Vec<Turning>,
+    ropes: Vec<GpuRope>,
     vocabulary: usize,
     /// Some mixture of experts takes the plain path.
     routes_on_host: bool,
@@ -50,7 +50,7 @@ pub(crate) struct GpuMatrix {
 
 pub(crate) enum GpuExperts {
     Grouped(GroupedExperts),
-    /// The plain path. It waits for the card in every layer, so its steps cannot be recorded.
+    /// The plain path. It waits for the GPU in every layer, so its steps cannot be recorded.
     HostRouted(HostRouted<OnGpu>),
 }
 
@@ -66,7 +66,7 @@ impl OnGpu {
         }
         let ropes = architecture.ropes(memory.context).into_iter();
         Ok(Self {
-            ropes: ropes.map(|rope| Turning::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
+            ropes: ropes.map(|rope| GpuRope::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
             cache,
             vocabulary: architecture.vocabulary,
             routes_on_host: false,

@@ -20,7 +20,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Those that a mixture of experts needs if the card is to route it.
+    /// Those that a mixture of experts needs if the GPU is to route it.
     pub(super) const OF_EXPERTS: [Self; 3] = [Self::Experts, Self::Product, Self::Activation];
 
     /// Whether steps can still be recorded as graphs when it is avoided. The plain path cannot be, but sampling comes

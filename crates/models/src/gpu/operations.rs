@@ -31,7 +31,7 @@ pub enum Weights {
 }
 
 /// A rope as each of the two ways needs it.
-pub struct Turning {
+pub struct GpuRope {
     rope: Rope,
     rotation: Rotation,
 }
@@ -46,7 +46,7 @@ impl Weights {
     }
 }
 
-impl Turning {
+impl GpuRope {
     pub fn new(rope: Rope, device: &Device) -> Result<Self> {
         let rotation = Rotation { frequencies: Tensor::new(&rope.frequencies[..], device)?, magnitude: rope.magnitude };
         Ok(Self { rope, rotation })
@@ -150,16 +150,16 @@ impl Operations {
         &self,
         qkv: &Tensor,
         norms: Option<[RmsNorm<'_>; 2]>,
-        turning: Option<&Turning>,
+        gpu_rope: Option<&GpuRope>,
         layer: (&Cache, usize),
         plan: &Plan,
     ) -> Result<Tensor> {
         if self.trusts(Operation::RopeAndStore) {
-            return self.gpu.rotate_and_store(qkv, norms, turning.map(|turning| &turning.rotation), layer, plan);
+            return self.gpu.rotate_and_store(qkv, norms, gpu_rope.map(|gpu_rope| &gpu_rope.rotation), layer, plan);
         }
         let positions = || plan.sequences.iter().flat_map(|(positions, _)| positions.clone());
         let rotations: Vec<f32> =
-            turning.iter().flat_map(|turning| positions().flat_map(|at| turning.rope.rotation(at))).collect();
+            gpu_rope.iter().flat_map(|gpu_rope| positions().flat_map(|at| gpu_rope.rope.rotation(at))).collect();
         let prepare =
             |heads, which: usize| reference::rotate(plain_norm(heads, norms.map(|norms| norms[which]))?, &rotations);
         let [queries, keys, values] = split(qkv, layer.0.heads())?;

@@ -8,7 +8,7 @@ use aloft_types::model::{Chunk, SECOND_SEGMENT};
 use aloft_types::{Kernels, Precision, Source, TokenId};
 use serde_json::{Value, from_value};
 
-use crate::{all_logits, load, relative_error, tiers};
+use crate::{all_logits, isas, load, relative_error};
 
 /// Each folder whose expectations have `key`.
 pub fn fixtures(key: &str) -> Vec<(PathBuf, Value)> {
@@ -45,7 +45,7 @@ fn each_decoder_gives_the_logits_of_transformers_from_a_new_or_an_old_config() {
     assert_eq!(fixtures("logits").len(), 13);
     for (folder, expected) in fixtures("logits") {
         let checkpoint = tiny::open(&folder).unwrap();
-        for kernels in tiers().into_iter().chain([Kernels::Reference]) {
+        for kernels in isas().into_iter().chain([Kernels::Reference]) {
             assert_logits(&checkpoint, kernels, Precision::F32, &expected, 1e-4, &folder);
         }
         let older = tempfile::tempdir().unwrap();
@@ -70,7 +70,7 @@ fn each_decoder_gives_them_from_a_gguf_file_too() {
 #[test]
 fn each_decoder_gives_the_same_bits_in_any_batch() {
     for (folder, expected) in fixtures("logits") {
-        for kernels in tiers() {
+        for kernels in isas() {
             let mut model = load(&tiny::open(&folder).unwrap(), kernels, Precision::Q8, 3);
             let alone = all_logits(&mut *model, &batch(&expected)[..1], 0).remove(0);
             assert!(
@@ -98,7 +98,7 @@ fn each_encoder_gives_the_vectors_of_transformers_alone_or_in_a_batch() {
         let pages: [&[u32]; 3] = [&[5], &[1], &[4, 0, 2]];
         let chunks: Vec<_> =
             texts.iter().zip(pages).map(|(tokens, pages)| Chunk { tokens, start: 0, pages, logits: 1 }).collect();
-        for kernels in tiers().into_iter().chain([Kernels::Reference]) {
+        for kernels in isas().into_iter().chain([Kernels::Reference]) {
             let (mut model, mut rows) = (load(&tiny::open(&folder).unwrap(), kernels, Precision::F32, 2), Vec::new());
             for step in [&chunks[..]].into_iter().chain(chunks.chunks(1)) {
                 model.forward(step, &mut |row| rows.push(row.to_vec()), &mut || false).unwrap();

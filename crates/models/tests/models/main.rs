@@ -1,18 +1,18 @@
 mod families;
 mod gpu;
-mod tiers;
+mod isas;
 mod transformers;
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
-use aloft_kernels::Tier;
+use aloft_kernels::Isa;
 use aloft_models::Compute;
 use aloft_types::model::{Chunk, Model, PAGE_TOKENS};
 use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, TokenId};
 
 const KV_PAGES: usize = 48;
 
-fn tiers() -> Vec<Kernels> {
-    Tier::available().into_iter().map(Tier::kernels).collect()
+fn isas() -> Vec<Kernels> {
+    Isa::available().into_iter().map(Isa::kernels).collect()
 }
 
 fn memory(checkpoint: &Checkpoint, precision: Precision) -> Allotment {

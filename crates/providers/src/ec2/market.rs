@@ -12,7 +12,7 @@ use super::api::{Api, Fault, Form, Page, Set};
 
 const PRICE_LIFE: Duration = Duration::from_secs(60);
 /// An offer that EC2 has refused goes to the back of the line for this long.
-const SHUN: Duration = Duration::from_secs(5 * 60);
+const COOLDOWN: Duration = Duration::from_secs(5 * 60);
 
 /// One way to get a machine.
 #[derive(Debug, Clone, PartialEq)]
@@ -130,12 +130,12 @@ impl Market {
             }));
         }
         offers.sort_by_key(|offer| {
-            (self.refused_at.get(&offer.to_string()).filter(|time| time.elapsed() < SHUN).copied(), offer.rate.0)
+            (self.refused_at.get(&offer.to_string()).filter(|time| time.elapsed() < COOLDOWN).copied(), offer.rate.0)
         });
         offers
     }
 
-    pub fn shun(&mut self, offer: &Offer) {
+    pub fn cool_down(&mut self, offer: &Offer) {
         self.refused_at.insert(offer.to_string(), Instant::now());
     }
 }

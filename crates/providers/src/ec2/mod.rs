@@ -84,10 +84,10 @@ impl Page for Described {
 }
 
 impl Ec2 {
-    pub fn new(settings: &aloft_types::Ec2, pool: &Pool, site: &DeploymentInfo) -> Self {
+    pub fn new(settings: &aloft_types::Ec2, pool: &Pool, info: &DeploymentInfo) -> Self {
         Self {
             settings: settings.clone(),
-            deployment: site.deployment.clone(),
+            deployment: info.deployment.clone(),
             pool: pool.name.clone(),
             is_spot: pool.tier == Tier::Spot,
             rate: pool.rate.unwrap_or(HourlyRate(NanoUsd(0))),
@@ -206,7 +206,7 @@ impl Provider for Ec2 {
                         });
                     }
                     Err(ref fault @ Fault::Refused { ref code, .. }) if fault.is_scarcity() => {
-                        self.market.lock().await.shun(&offer);
+                        self.market.lock().await.cool_down(&offer);
                         refusals.push(format!("{offer}: {code}"));
                     }
                     Err(Fault::Unknown(problem)) => return Err(LaunchError::Unknown(problem)),

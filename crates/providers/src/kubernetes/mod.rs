@@ -46,10 +46,10 @@ struct Fault {
 }
 
 impl Kubernetes {
-    pub fn new(settings: &Pods, pool: &Pool, site: &DeploymentInfo) -> Self {
+    pub fn new(settings: &Pods, pool: &Pool, info: &DeploymentInfo) -> Self {
         Self {
             settings: settings.clone(),
-            deployment: site.deployment.clone(),
+            deployment: info.deployment.clone(),
             pool_label: label(&pool.name),
             client: Mutex::default(),
         }
@@ -193,9 +193,9 @@ fn condition(pod: &Pod) -> Condition {
         )
     } else if let Some(phase @ ("Succeeded" | "Failed")) = phase.as_deref() {
         let exit = states.into_iter().filter_map(|state| state.terminated).find(|exit| exit.exit_code != 0);
-        let (cause, last_words) = exit.map_or((None, None), |exit| (exit.reason, exit.message));
-        let last_words = last_words.and_then(|log| Some(log.trim().lines().next_back()?.to_owned()));
-        Condition::Stopped(joined([Some(phase.into()), reason.or(cause), message.or(last_words)]))
+        let (cause, last_log_line) = exit.map_or((None, None), |exit| (exit.reason, exit.message));
+        let last_log_line = last_log_line.and_then(|log| Some(log.trim().lines().next_back()?.to_owned()));
+        Condition::Stopped(joined([Some(phase.into()), reason.or(cause), message.or(last_log_line)]))
     } else {
         let mut waits = states.into_iter().filter_map(|state| state.waiting);
         let stuck = waits.find(|wait| wait.reason.as_deref().is_some_and(|reason| !USUAL_WAITS.contains(&reason)));

@@ -13,7 +13,7 @@ fn adds_bos(id: TokenId) -> Value {
     json!({ "type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": special_tokens })
 }
 
-fn transcribe(mut detokenizer: Detokenizer<'_>, tokens: &[TokenId]) -> String {
+fn detokenize(mut detokenizer: Detokenizer<'_>, tokens: &[TokenId]) -> String {
     tokens.iter().map(|&token| detokenizer.push(token, None).text).collect::<String>() + &detokenizer.finish().text
 }
 
@@ -25,7 +25,7 @@ fn prompt_ids_and_text_equal_those_of_transformers() {
             let conversation = user(case.messages[0]["content"].as_str().unwrap());
             assert_eq!(encode(&text, &conversation).unwrap(), case.prompt_ids);
             assert_eq!(
-                transcribe(Detokenizer::fresh(text.vocabulary(), Vec::new()), &case.greedy_ids),
+                detokenize(Detokenizer::fresh(text.vocabulary(), Vec::new()), &case.greedy_ids),
                 case.greedy_text
             );
         }
@@ -103,8 +103,8 @@ fn sentencepiece_spaces_and_byte_tokens_come_out_as_text() {
     let text = load(&[("tokenizer.json", tokenizer)]).unwrap();
     let tokens = text.encode_prompt("a aé", CONTEXT).unwrap();
     assert_eq!(tokens, [0, 3, 3, 4, 5]);
-    assert_eq!(transcribe(Detokenizer::fresh(text.vocabulary(), Vec::new()), &tokens[1..]), "a aé");
-    assert_eq!(transcribe(Detokenizer::continuing(text.vocabulary(), Vec::new()), &tokens[1..]), " a aé");
+    assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary(), Vec::new()), &tokens[1..]), "a aé");
+    assert_eq!(detokenize(Detokenizer::continuing(text.vocabulary(), Vec::new()), &tokens[1..]), " a aé");
 
     let scores = vec![aloft_types::protocol::Score { logprob: -1.0, top: Vec::new() }; 4];
     let echo = Detokenizer::continuing(text.vocabulary(), Vec::new()).echo(&tokens, Some("a aé"), Some(scores));
@@ -121,7 +121,7 @@ fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
         let ids = text.encode_prompt(own, CONTEXT).unwrap();
         assert_eq!(json!(ids), case["ids"]);
         assert_eq!(encode(&text, &user(own)).unwrap(), ids);
-        assert_eq!(transcribe(Detokenizer::fresh(text.vocabulary(), Vec::new()), &ids), own);
+        assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary(), Vec::new()), &ids), own);
     }
     assert_eq!(text.end_tokens(), [2]);
 }

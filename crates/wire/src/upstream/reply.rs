@@ -40,7 +40,7 @@ impl Reply {
 
 impl Render for Reply {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
-        self.write(heading, fold(answer.foreign.iter().map(|part| parse(part))), Some(&answer.usage))
+        self.write(heading, fold(answer.passthrough.iter().map(|part| parse(part))), Some(&answer.usage))
     }
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {

@@ -11,22 +11,22 @@ use crate::{Frame, Heading, Render};
 
 pub struct Translated {
     render: Box<dyn Render>,
-    reading: Reading,
+    parser: ChunkParser,
 }
 
 /// Chunks may mix several calls and text in any order, and blocks may not. So the first call is passed on
 /// as it comes, and all that follows its start is held until the end.
 #[derive(Default)]
-struct Reading {
+struct ChunkParser {
     stops: Vec<String>,
-    calls: Vec<Incoming>,
+    calls: Vec<PartialCall>,
     first: Option<Part>,
     held: Vec<Delta>,
     finish: Option<FinishReason>,
 }
 
 #[derive(Default)]
-struct Incoming {
+struct PartialCall {
     index: Option<u64>,
     id: Option<String>,
     name: String,
@@ -35,17 +35,17 @@ struct Incoming {
 
 impl Translated {
     pub fn new(render: Box<dyn Render>, stops: Vec<String>) -> Self {
-        Self { render, reading: Reading { stops, ..Reading::default() } }
+        Self { render, parser: ChunkParser { stops, ..ChunkParser::default() } }
     }
 }
 
 impl Render for Translated {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
-        let (mut reading, mut read) =
-            (Reading { stops: self.reading.stops.clone(), ..Reading::default() }, Answer::default());
-        let events = answer.foreign.iter().cloned().map(Event::Passthrough).chain([Event::Done(answer.usage)]);
-        events.flat_map(|event| reading.read(&event)).for_each(|event| read.absorb(event));
-        self.render.whole(heading, &read)
+        let mut parser = ChunkParser { stops: self.parser.stops.clone(), ..ChunkParser::default() };
+        let mut parsed = Answer::default();
+        let events = answer.passthrough.iter().cloned().map(Event::Passthrough).chain([Event::Done(answer.usage)]);
+        events.flat_map(|event| parser.read(&event)).for_each(|event| parsed.absorb(event));
+        self.render.whole(heading, &parsed)
     }
 
     fn opening_frames(&mut self, heading: &Heading) -> Vec<Frame> {
@@ -53,7 +53,7 @@ impl Render for Translated {
     }
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {
-        self.reading.read(event).iter().flat_map(|event| self.render.frames(heading, event)).collect()
+        self.parser.read(event).iter().flat_map(|event| self.render.frames(heading, event)).collect()
     }
 
     fn failure_frames(&mut self, heading: &Heading, error: &ApiError) -> Vec<Frame> {
@@ -61,7 +61,7 @@ impl Render for Translated {
     }
 }
 
-impl Reading {
+impl ChunkParser {
     fn read(&mut self, event: &Event) -> Vec<Event> {
         let event_of = |delta| Event::Delta { choice: 0, delta };
         let Event::Passthrough(part) = event else {
@@ -113,9 +113,9 @@ impl Reading {
     /// Some servers give every call the same index, and tell them apart by id.
     fn call(&mut self, fields: &Value) {
         let (index, id) = (fields["index"].as_u64(), fields["id"].as_str().filter(|id| !id.is_empty()));
-        let is_same = |call: &Incoming| call.index == index && (id.is_none() || call.id.as_deref() == id);
+        let is_same = |call: &PartialCall| call.index == index && (id.is_none() || call.id.as_deref() == id);
         let position = self.calls.iter().rposition(is_same).unwrap_or_else(|| {
-            self.calls.push(Incoming { index, id: id.map(str::to_owned), ..Incoming::default() });
+            self.calls.push(PartialCall { index, id: id.map(str::to_owned), ..PartialCall::default() });
             self.calls.len() - 1
         });
         let (call, function) = (&mut self.calls[position], &fields["function"]);
@@ -130,7 +130,7 @@ impl Reading {
     }
 }
 
-impl Incoming {
+impl PartialCall {
     fn part(&self, index: usize) -> Part {
         Part::Arguments(Arc::new(Call { index, name: self.name.clone(), id: self.id.clone() }))
     }

@@ -11,7 +11,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::{Check, difference, worst};
 use crate::gpu::graphs::Graphs;
-use crate::gpu::operations::{Operations, Turning};
+use crate::gpu::operations::{GpuRope, Operations};
 
 /// One for each kernel, and one that does not fill its kernel.
 pub const SHAPES: [(Heads, Reach); 4] = [
@@ -47,14 +47,14 @@ impl Check {
             (self.batch([0..19, 15..16, 290..300]), [self.tensor(&[heads.dim])?, self.tensor(&[heads.dim])?]);
         let qkv = self.tensor(&[30, (heads.query + 2 * heads.kv) * heads.dim])?;
         let norms = weights.each_ref().map(|weight| RmsNorm { weight, epsilon: 0.1 });
-        let (whole, partial) = (self.turning(heads.dim / 2)?, self.turning(heads.dim / 8)?);
-        worst([(None, None), (None, Some(&whole)), (Some(norms), Some(&partial))].map(|(norms, turning)| {
+        let (whole, partial) = (self.gpu_rope(heads.dim / 2)?, self.gpu_rope(heads.dim / 8)?);
+        worst([(None, None), (None, Some(&whole)), (Some(norms), Some(&partial))].map(|(norms, gpu_rope)| {
             self.compare(|way| {
                 let cache = Cache::new(self.gpu(), 1, heads, batch.pages)?;
                 let queries = way.rotate_and_store(
                     &qkv,
                     norms,
-                    turning,
+                    gpu_rope,
                     (&cache, 0),
                     &self.plan(&batch, &cache, 0, Range::clone)?,
                 )?;
@@ -69,12 +69,12 @@ impl Check {
         let ([table, _], [qkv, _]) =
             (self.matrix(Encoding::Q8, VOCABULARY, 300)?, self.matrix(Encoding::Bf16, 256, 300)?);
         let mut batch = self.batch([5..6, 40..41, 16..17, 90..91]);
-        let (cache, turning) = (self.filled_cache(heads, &batch)?, self.turning(32)?);
+        let (cache, gpu_rope) = (self.filled_cache(heads, &batch)?, self.gpu_rope(32)?);
         let (way, norm): (&Operations, _) = (&self.ours, RmsNorm { weight: &weight, epsilon: 0.1 });
         let mut layer = |plan: &Plan| {
             let [_, normed] = way.add_norm(way.gather(&table, &plan.tokens(), 1.0)?, None, None, norm)?;
             let queries =
-                way.rotate_and_store(&way.multiply(&normed, &qkv)?, None, Some(&turning), (&cache, 0), plan)?;
+                way.rotate_and_store(&way.multiply(&normed, &qkv)?, None, Some(&gpu_rope), (&cache, 0), plan)?;
             way.attend(&queries, Reach::Causal, 1e-3, (&cache, 0), plan)
         };
         let mut graphs = Graphs::default();
@@ -125,8 +125,8 @@ impl Check {
         Ok(cache)
     }
 
-    fn turning(&self, pairs: usize) -> Result<Turning> {
+    fn gpu_rope(&self, pairs: usize) -> Result<GpuRope> {
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
-        Turning::new(Rope::from_frequencies(frequencies, 1.25), self.gpu().device())
+        GpuRope::new(Rope::from_frequencies(frequencies, 1.25), self.gpu().device())
     }
 }

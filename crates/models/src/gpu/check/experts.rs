@@ -1,4 +1,4 @@
-//! Routing and grouped products on the card, against one expert at a time.
+//! Routing and grouped products on the GPU, against one expert at a time.
 
 use aloft_kernels::gpu::{Mixture, Packed};
 use aloft_types::arithmetic::{Activation, Encoding};

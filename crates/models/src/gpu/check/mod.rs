@@ -1,4 +1,4 @@
-//! Each kernel against the plain candle path, on the card itself and on sizes that miss its tiles.
+//! Each kernel against the plain candle path, on the GPU itself and on sizes that miss its tiles.
 
 mod attention;
 mod experts;

@@ -19,12 +19,12 @@ impl Check {
         Self::new(&gpu.keeping(|variant| operation == Operation::Variant(variant)), cpu)
     }
 
-    /// Whether the card has the instructions that it needs.
+    /// Whether the GPU has the instructions that it needs.
     pub fn applies(gpu: &Gpu, operation: Operation) -> bool {
         !matches!(operation, Operation::Variant(variant) if !gpu.uses(variant))
     }
 
-    /// The start-up check: the `unwanted` operations, untried, and those that fail on this card, which `device` names.
+    /// The start-up check: the `unwanted` operations, untried, and those that fail on this GPU, which `device` names.
     pub fn avoided(
         gpu: &Gpu,
         cpu: &Arc<Cpu>,

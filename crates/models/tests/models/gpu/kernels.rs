@@ -135,7 +135,7 @@ fn quantized_weights_are_unpacked_only_for_the_largest_steps() {
 
 /// A NaN's payload would not survive a trip through f32.
 #[test]
-fn weights_that_are_stored_in_the_type_of_the_card_keep_their_bits() {
+fn weights_that_are_stored_in_the_type_of_the_gpu_keep_their_bits() {
     let bits =
         |rows: std::ops::Range<usize>| Vec::from_iter((3 * rows.start..3 * rows.end).map(|at| 0x7f81 + at as u16));
     let gpu = Emulator::new(DType::BF16).gpu();

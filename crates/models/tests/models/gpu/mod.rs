@@ -9,7 +9,7 @@ use std::sync::Arc;
 use aloft_checkpoint::Checkpoint;
 use aloft_emulator::Emulator;
 use aloft_engine::Engine;
-use aloft_kernels::{Cpu, Tier};
+use aloft_kernels::{Cpu, Isa};
 use aloft_models::gpu::Operation;
 use aloft_models::load_on_gpu;
 use aloft_types::model::Model;
@@ -19,7 +19,7 @@ use aloft_types::{Kernels, Precision, TokenId};
 use crate::{all_logits, load, memory, relative_error};
 
 fn cpu() -> Arc<Cpu> {
-    Arc::new(Cpu::new(Tier::available()[0], 1).unwrap())
+    Arc::new(Cpu::new(Isa::available()[0], 1).unwrap())
 }
 
 fn emulated(

@@ -108,8 +108,7 @@ fn a_mixture_gives_the_logits_of_the_cpu_however_it_is_routed() {
             "model_type": "qwen3_moe", "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "norm_topk_prob": true, "mlp_bias": true,
         });
         // The kernels do not take the second width.
-        for (width, avoided, is_on_card) in [(24, &[][..], true), (25, &[], false), (24, &[Operation::Experts], false)]
-        {
+        for (width, avoided, is_on_gpu) in [(24, &[][..], true), (25, &[], false), (24, &[Operation::Experts], false)] {
             let folder = tiny::folder(&tiny::merged(experts.clone(), &json!({ "moe_intermediate_size": width })), 7);
             let (checkpoint, emulator) = (tiny::open(folder.path()).unwrap(), Emulator::new(DType::BF16));
             let error = error_from_cpu(
@@ -119,7 +118,7 @@ fn a_mixture_gives_the_logits_of_the_cpu_however_it_is_routed() {
             );
             let launched = emulator.take_launched();
             assert!(error < 0.03, "{width} {avoided:?}: {error}");
-            assert_eq!([launched.contains(&"route"), launched.contains(&"graph")], [is_on_card; 2]);
+            assert_eq!([launched.contains(&"route"), launched.contains(&"graph")], [is_on_gpu; 2]);
         }
     });
 }

@@ -1,4 +1,4 @@
-//! What the host asks of the card, and when.
+//! What the host asks of the GPU, and when.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -68,7 +68,7 @@ fn graphs_are_recorded_at_load_outlast_a_resize_and_give_the_same_bits() {
 }
 
 #[test]
-fn the_next_step_is_on_the_card_before_the_host_waits_for_this_one() {
+fn the_next_step_is_on_the_gpu_before_the_host_waits_for_this_one() {
     sanitized(|| {
         let (folder, emulator) = (tiny::folder(&json!({}), 5), Emulator::new(DType::BF16));
         let [(overlapped, launched), (in_turn, _)] = [true, false].map(|may_overlap| {

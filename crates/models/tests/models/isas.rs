@@ -1,4 +1,4 @@
-//! Every kernel tier that this CPU runs, against the plain candle path.
+//! Every ISA that this CPU runs, against the plain candle path.
 
 use aloft_testkit::tiny;
 use aloft_types::model::Chunk;
@@ -6,7 +6,7 @@ use aloft_types::{Kernels, Precision, TokenId};
 use candle_core::Device;
 use serde_json::{Value, json};
 
-use crate::{all_logits, load, memory, relative_error, tiers};
+use crate::{all_logits, isas, load, memory, relative_error};
 
 /// Sizes that miss the kernels' blocks, tiles and vectors in every way.
 fn awkward_configs() -> impl Iterator<Item = Value> {
@@ -27,14 +27,14 @@ fn sequences() -> Vec<Vec<TokenId>> {
 }
 
 #[test]
-fn each_tier_agrees_with_the_reference() {
+fn each_isa_agrees_with_the_reference() {
     for config in awkward_configs() {
         let folder = tiny::folder(&config, 1);
         let checkpoint = tiny::open(folder.path()).unwrap();
         let mut reference =
             aloft_models::load_plain(&checkpoint, Device::Cpu, &memory(&checkpoint, Precision::F32)).unwrap();
         let expected = all_logits(&mut *reference, &sequences(), 0).concat();
-        for kernels in tiers() {
+        for kernels in isas() {
             let logits =
                 |precision| all_logits(&mut *load(&checkpoint, kernels, precision, 2), &sequences(), 1).concat();
             for (row, (actual, expected)) in logits(Precision::F32).iter().zip(&expected).enumerate() {
@@ -53,7 +53,7 @@ fn each_tier_agrees_with_the_reference() {
 #[test]
 fn bits_do_not_depend_on_the_batch_the_pages_or_the_threads() {
     let bits = |logits: Vec<Vec<Vec<f32>>>| logits.concat().concat().into_iter().map(f32::to_bits).collect::<Vec<_>>();
-    let tuned = tiers().into_iter().flat_map(|kernels| Precision::CONVERSIONS.map(|precision| (kernels, precision)));
+    let tuned = isas().into_iter().flat_map(|kernels| Precision::CONVERSIONS.map(|precision| (kernels, precision)));
     for (kernels, precision) in tuned.chain([(Kernels::Reference, Precision::F32)]) {
         for config in awkward_configs() {
             let folder = tiny::folder(&config, 2);
