@@ -1,10 +1,12 @@
 //! Each ISA against candle's own operations. Whole forward passes are compared in `aloft-models`.
 
+use std::io::Write;
 use std::ops::Range;
 
 use aloft_kernels::{AttentionPlan, Cpu, Heads, Isa, KvCache, MatrixSource, Rows, Weights};
 use aloft_types::arithmetic::{Attending, Encoding, Levels, Reach};
 use aloft_types::model::Chunk;
+use aloft_types::{Kernels, Named};
 use candle_core::{Device, Tensor};
 
 /// Whole numbers with ±127 in every block, which q8 holds exactly. Row 0 is all extremes, to provoke
@@ -14,6 +16,18 @@ fn exact_in_q8(random: &mut fastrand::Rng, rows: usize, width: usize) -> Vec<f32
     let value =
         |at: usize| if at < width || (at % width).is_multiple_of(32) { 127.0 * sign } else { random.i8(-127..).into() };
     (0..rows * width).map(value).collect()
+}
+
+/// The other tests loop over [`Isa::available`], and so pass without a word on what this CPU lacks.
+#[test]
+fn instruction_sets_that_this_run_does_not_cover_are_named() {
+    let covered: Vec<Kernels> = Isa::available().into_iter().map(Isa::kernels).collect();
+    assert!(covered.contains(&Kernels::Portable));
+    let every_isa = [Kernels::Avx512Vnni, Kernels::Avx2, Kernels::Neon];
+    let missing: Vec<&str> = every_isa.into_iter().filter(|isa| !covered.contains(isa)).map(Kernels::name).collect();
+    let notice = format!("\nNOT COVERED: the kernels for {}, which this CPU lacks\n", missing.join(", "));
+    // The test harness would capture `eprintln!`.
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
 #[test]
