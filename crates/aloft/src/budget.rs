@@ -82,7 +82,8 @@ fn as_text(workloads: &[Value]) -> String {
 
 fn budget_row(workload: &Value) -> Vec<String> {
     let budget = &workload["budget"];
-    let (spent, limit) = (dollars(&budget["spent_usd"]), dollars(&budget["limit_usd"]));
+    let spent = dollars(&budget["spent_usd"]);
+    let limit = dollars(&budget["limit_usd"]);
     let percent = if limit.0 == 0 { 100 } else { spent.share(100, limit.0).0 };
     let texts =
         [&workload["name"], &workload["owner"], &budget["per"], &budget["renews_at"], &budget["action"]].map(cell);

@@ -56,8 +56,11 @@ pub fn kernels(pool: &Pool) -> Kernels {
 
 /// One for each device. `mirror` is where a machine of its own gets the files that it lacks.
 pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Worker)> {
-    let (processors, threads) = (Processor::all(&hardware)?, hardware.threads.unwrap_or_else(cores));
-    let (devices, first, mirror) = (processors.len(), &processors[0], mirror.map(Arc::new));
+    let processors = Processor::all(&hardware)?;
+    let threads = hardware.threads.unwrap_or_else(cores);
+    let devices = processors.len();
+    let first = &processors[0];
+    let mirror = mirror.map(Arc::new);
     let hello = Hello {
         device: if devices == 1 { first.to_string() } else { format!("{devices} × {first}") },
         devices,

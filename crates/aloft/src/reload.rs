@@ -47,7 +47,8 @@ impl Watched {
             sleep(POLL).await;
             let contents = self.contents();
             if contents != seen {
-                (seen, since) = (contents, Instant::now());
+                seen = contents;
+                since = Instant::now();
             } else if since.elapsed() >= SETTLE && self.read.replace(seen.clone()) != seen {
                 gateway.ask_for_reload();
             }

@@ -129,8 +129,9 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
             .context("cannot write the rows that were left waiting")?;
     }
     check_exposure(&settings).await?;
-    let (notifier, admin_key, metrics_key) =
-        (notifier(&registry)?, data_dir.admin_key()?, data_dir::key_from("ALOFT_METRICS_KEY")?);
+    let notifier = notifier(&registry)?;
+    let admin_key = data_dir.admin_key()?;
+    let metrics_key = data_dir::key_from("ALOFT_METRICS_KEY")?;
     let server = aloft_gateway::Server::new(&settings).map_err(anyhow::Error::msg)?;
     let listener = listen(settings.listen).with_context(|| format!("cannot listen on {}", settings.listen))?;
     let address = listener.local_addr()?;
@@ -167,10 +168,9 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
         announce()?;
     }
 
-    let (info, peers) = (
-        DeploymentInfo { leadership: leadership.clone(), ..startup::deployment_info(&registry, deployment, address) },
-        registry.fleet.join_urls.clone(),
-    );
+    let info =
+        DeploymentInfo { leadership: leadership.clone(), ..startup::deployment_info(&registry, deployment, address) };
+    let peers = registry.fleet.join_urls.clone();
     let mut has_lost_leadership = false;
     // The first signal lets replies finish, and the second does not.
     let ending = async {

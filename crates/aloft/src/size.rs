@@ -116,7 +116,8 @@ fn as_text(model: &Model, Findings { architecture, asked, loads, target }: &Find
         let sizes = [weights, kv_cache, scratch, process, estimate.total()].map(|bytes| ByteSize(bytes).to_string());
         [load.precision.name().into(), gpus].into_iter().chain(sizes).collect()
     };
-    let (millions, Load { precision, context, concurrency, .. }) = (architecture.parameters() as f64 / 1e6, asked);
+    let millions = architecture.parameters() as f64 / 1e6;
+    let Load { precision, context, concurrency, .. } = asked;
     let mut text = format!(
         "{}: {}, {millions:.0}M weights, {concurrency} × {context} tokens\n\n",
         model.source, architecture.family

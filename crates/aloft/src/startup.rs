@@ -121,7 +121,8 @@ pub fn deployment_info(
     Deployment { id, secret }: Deployment,
     address: SocketAddr,
 ) -> DeploymentInfo {
-    let (local, named) = (reachable(address), &registry.fleet.join_urls);
+    let local = reachable(address);
+    let named = &registry.fleet.join_urls;
     let own = if registry.server.tls.is_some() { local.replacen("http", "https", 1) } else { local.clone() };
     // A worker beside this gateway may have to go on with a standby.
     let standbys = named.iter().filter(|url| registry.server.database.is_some() && **url != local).cloned();

@@ -23,12 +23,15 @@ pub struct Manifest {
 impl Manifest {
     /// Local weights are hashed. A hub's commit stands in for its own, which are not downloaded.
     pub fn of(source: &Source, hub: &Hub) -> Result<Self, Error> {
-        let (place, mut hasher) = (Place::of(source, hub)?, blake3::Hasher::new());
+        let place = Place::of(source, hub)?;
+        let mut hasher = blake3::Hasher::new();
         let (architecture, (text_origin, text)) = (place.architecture()?, place.text_files()?);
         let mut files = Files { source: source.clone(), digests: Vec::new() };
         match &mut files.source {
             Source::Hub { revision, gguf, .. } => {
-                place.snapshot.iter().for_each(|snapshot| *revision = snapshot.commit().into());
+                if let Some(snapshot) = &place.snapshot {
+                    *revision = snapshot.commit().into();
+                }
                 hasher.update(revision.as_bytes()).update(gguf.as_deref().unwrap_or_default().as_bytes());
             }
             Source::Folder(path) | Source::Gguf(path) => {
@@ -38,8 +41,12 @@ impl Manifest {
                     place.needed_files()?.iter().map(|name| digest(&place.folder(), name)).collect::<Result<_, _>>()?;
             }
         }
-        text.values().for_each(|contents| _ = hasher.update(blake3::hash(contents.as_bytes()).as_bytes()));
-        files.digests.iter().for_each(|file| _ = hasher.update(file.digest.as_bytes()));
+        for contents in text.values() {
+            _ = hasher.update(blake3::hash(contents.as_bytes()).as_bytes());
+        }
+        for file in &files.digests {
+            _ = hasher.update(file.digest.as_bytes());
+        }
         Ok(Self { architecture, files, text_origin, text, identity: hasher.finalize().to_string() })
     }
 }

@@ -161,7 +161,8 @@ impl Demand<'_> {
             Some(bytes) => (bytes / footprint.kv_page) as usize,
             None => self.context.unwrap_or(longest.min(LEAST_CONTEXT)).div_ceil(PAGE_TOKENS),
         };
-        let (held, needed) = (kv_pages * PAGE_TOKENS, self.context.unwrap_or(1));
+        let held = kv_pages * PAGE_TOKENS;
+        let needed = self.context.unwrap_or(1);
         if held < needed {
             let bytes = rounded_up(needed.div_ceil(PAGE_TOKENS) as u64 * footprint.kv_page);
             let shorter = if held > 0 { format!(", or `context = {held}`") } else { String::new() };

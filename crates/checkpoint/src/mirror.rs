@@ -73,7 +73,8 @@ impl Mirror {
     /// Resumes a broken download, and gives the file its name only once it is checked.
     fn fetch(&self, file: &FileDigest, folder: &Path) -> Result<(), Error> {
         tracing::info!(file = file.name, size = %ByteSize(file.bytes), "fetching from the gateway");
-        let (path, unfinished) = (&folder.join(&file.name), format!("{}.incomplete", file.name));
+        let path = &folder.join(&file.name);
+        let unfinished = format!("{}.incomplete", file.name);
         let partial = folder.join(&unfinished);
         let failed = |error| Error::file(path, format!("cannot fetch it from the gateway: {error}"));
         self.fill(file, &partial).map_err(failed)?;

@@ -28,7 +28,8 @@ pub fn sanitizer_runtime() -> String {
 
 fn build(source: &str, link_flags: &[&str]) -> PathBuf {
     let crate_folder = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let (kernels, own) = (crate_folder.join("../kernels/cuda"), crate_folder.join("cpp"));
+    let kernels = crate_folder.join("../kernels/cuda");
+    let own = crate_folder.join("cpp");
     let source = kernels.join(source);
     let version = version_of(&[&kernels, source.parent().unwrap(), &own]);
     let output = std::env::current_exe().unwrap().with_file_name(format!("emulator-{version:x}.bin"));
@@ -36,7 +37,8 @@ fn build(source: &str, link_flags: &[&str]) -> PathBuf {
     let lock = File::create(output.with_extension("lock")).unwrap();
     lock.lock().unwrap();
     if !output.exists() {
-        let (object, partial) = (output.with_extension("o"), output.with_extension("partial"));
+        let object = output.with_extension("o");
+        let partial = output.with_extension("partial");
         let mut compile = compiler();
         compile.args(SANITIZERS).args(["-O1", "-c", "-include"]).arg(own.join("device.hpp"));
         run(compile.args(["-x", "c++"]).arg(source).arg("-o").arg(&object));
@@ -53,7 +55,9 @@ fn version_of(folders: &[&Path]) -> u64 {
     let mut files: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()).collect();
     files.sort();
     let mut hasher = DefaultHasher::new();
-    files.iter().for_each(|file| fs::read(file).unwrap().hash(&mut hasher));
+    for file in &files {
+        fs::read(file).unwrap().hash(&mut hasher);
+    }
     hasher.finish()
 }
 

@@ -79,7 +79,8 @@ impl Driver for Emulator {
         let is_bf16 = self.features.half == DType::BF16;
         self.submit(launch.kernel, move || {
             let (library, Launch { kernel, grid, threads, shared_bytes, arguments, .. }) = (LIBRARY.lock(), &launch);
-            let (name, size) = (CString::new(*kernel).unwrap(), size_of_val(&arguments[..]));
+            let name = CString::new(*kernel).unwrap();
+            let size = size_of_val(&arguments[..]);
             // SAFETY: that is its signature, and the launch keeps its tensors alive.
             unsafe {
                 let entry = library.get::<Entry>("launch").unwrap();
@@ -90,7 +91,9 @@ impl Driver for Emulator {
     }
 
     fn multiply(&self, output: &Tensor, input: &Tensor, weights: &Tensor) -> Result<()> {
-        let (output, input, weights) = (output.clone(), input.clone(), weights.clone());
+        let output = output.clone();
+        let input = input.clone();
+        let weights = weights.clone();
         self.submit("cublas", move || {
             let product = input.to_dtype(DType::F32)?.matmul(&weights.to_dtype(DType::F32)?.t()?)?;
             for (index, row) in product.to_vec2::<f32>()?.iter().enumerate() {

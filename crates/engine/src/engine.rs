@@ -180,7 +180,8 @@ impl Engine {
 
     /// A model that has a pipeline only launches the step.
     fn execute(&mut self, step: &mut Step, interrupt: &mut dyn FnMut() -> bool) -> Result<Pass, ModelError> {
-        let (chunks, output) = (self.scheduler.chunks(&step.plan), &mut step.output);
+        let chunks = self.scheduler.chunks(&step.plan);
+        let output = &mut step.output;
         for (planned, chunk) in step.plan.iter().zip(&chunks) {
             step.work.push(self.work.of(chunk));
             output.rows.extend(chunk.logit_positions().map(|position| (planned.id, position)));
@@ -201,9 +202,12 @@ impl Engine {
         let sampled = self.pipeline().and_then(|pipeline| pipeline.sample(&draws));
         let next = if sampled.is_ok() { self.launch_after(&step, send) } else { None };
         let drawn = sampled.and_then(|()| self.pipeline()?.collect());
-        let (ended, problem) = (Instant::now(), drawn.as_ref().err().map(ToString::to_string));
+        let ended = Instant::now();
+        let problem = drawn.as_ref().err().map(ToString::to_string);
         let pass = drawn.map(|rows| {
-            rows.into_iter().for_each(|drawn| step.output.take_drawn(&mut self.generations, drawn));
+            for drawn in rows {
+                step.output.take_drawn(&mut self.generations, drawn);
+            }
             Pass::Complete
         });
         self.complete(step, pass, ended, send);

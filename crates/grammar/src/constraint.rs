@@ -77,7 +77,8 @@ fn factory(environment: &TokEnv) -> Result<ParserFactory, String> {
     let mut factory = ParserFactory::new_simple(environment).map_err(complaint)?;
     let limits = factory.quiet().limits_mut();
     // A verbose error quotes the answer so far.
-    (limits.verbose_errors, limits.max_lexer_states) = (false, MAX_LEXER_STATES);
+    limits.verbose_errors = false;
+    limits.max_lexer_states = MAX_LEXER_STATES;
     Ok(factory)
 }
 

@@ -86,11 +86,9 @@ impl Rules<'_> {
     }
 
     fn start(&self) -> String {
-        let (lead, opener, closer) = (
-            if self.leading_space { r#"" "?"# } else { "" },
-            quoted(ReasoningState::OPENER),
-            quoted(ReasoningState::CLOSER),
-        );
+        let lead = if self.leading_space { r#"" "?"# } else { "" };
+        let opener = quoted(ReasoningState::OPENER);
+        let closer = quoted(ReasoningState::CLOSER);
         let reasoning_rule = format!("thought[lazy]: ANY {closer}");
         match self.reasoning_state {
             ReasoningState::Closed => format!("start: {lead} answer"),

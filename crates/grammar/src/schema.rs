@@ -120,7 +120,9 @@ fn narrow_bounds(part: &mut Part) {
         let far = part
             .get_mut(key)
             .filter(|bound| bound.as_f64().is_some_and(|bound| bound * sign as f64 > MAX_EXACT as f64));
-        far.into_iter().for_each(|bound| *bound = (MAX_EXACT * sign).into());
+        if let Some(bound) = far {
+            *bound = (MAX_EXACT * sign).into();
+        }
     }
 }
 

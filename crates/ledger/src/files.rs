@@ -119,8 +119,10 @@ impl FileWriter {
     }
 
     async fn store_part(&mut self) -> Result<(), Error> {
-        let (bytes, content) = (self.bytes(), std::mem::take(&mut self.pending));
-        let (mut db, now) = (self.ledger.store.writer().await?.begin().await?, Timestamp::now());
+        let bytes = self.bytes();
+        let content = std::mem::take(&mut self.pending);
+        let mut db = self.ledger.store.writer().await?.begin().await?;
+        let now = Timestamp::now();
         let grow = "UPDATE files SET bytes = ?, expires_at = ? WHERE id = ? AND expires_at > ?";
         if db.run(sql!(grow, bytes, now + WRITING_GRACE, &self.id, now)).await? == 0 {
             return Err(Error::FileGone(self.id.clone()));
@@ -133,7 +135,8 @@ impl FileWriter {
         ))
         .await?;
         db.commit().await?;
-        (self.parts, self.bytes) = (self.parts + 1, bytes);
+        self.parts += 1;
+        self.bytes = bytes;
         Ok(())
     }
 }
@@ -141,7 +144,8 @@ impl FileWriter {
 impl FileReader {
     /// Has the latest part, of `bytes`, come again.
     pub fn put_back(&mut self, bytes: usize) {
-        (self.parts, self.unread_bytes) = (self.parts - 1, self.unread_bytes + bytes as u64);
+        self.parts -= 1;
+        self.unread_bytes += bytes as u64;
     }
 
     /// The next part, or `None` at the end.
@@ -152,7 +156,8 @@ impl FileReader {
         let select = sql!("SELECT content FROM file_parts WHERE file = ? AND number = ?", &self.id, self.parts);
         let part: Vec<u8> =
             self.ledger.store.read(select, Row::take).await?.pop().ok_or_else(|| Error::FileGone(self.id.clone()))?;
-        (self.parts, self.unread_bytes) = (self.parts + 1, self.unread_bytes.saturating_sub(part.len() as u64));
+        self.parts += 1;
+        self.unread_bytes = self.unread_bytes.saturating_sub(part.len() as u64);
         Ok(Some(part))
     }
 }

@@ -81,7 +81,8 @@ impl Spool {
         let mut db = self.store.writer().await?;
         db.run(sql!("INSERT INTO lots (requests, lot) VALUES (?, ?)", requests, &json[..])).await?;
         self.status.send_modify(|status| {
-            (status.batches, status.requests) = (status.batches + 1, status.requests + requests);
+            status.batches += 1;
+            status.requests += requests;
             status.outage = new_outage.or(status.outage.take());
         });
         Ok(())
@@ -98,7 +99,8 @@ impl Spool {
     async fn forward(&self, ledger: &Ledger, most: i64) -> Result<Option<(u64, u64)>, Error> {
         let (mut merged, mut last, mut requests) = (WriteBatch::default(), None::<i64>, 0);
         let merge = |row: &mut Row| {
-            (last, requests) = (row.take()?, requests + row.take::<u64>()?);
+            last = row.take()?;
+            requests += row.take::<u64>()?;
             serde_json::from_slice(&row.take::<Vec<u8>>()?).map(|batch| merged.absorb(batch)).map_err(Error::Spooled)
         };
         let oldest = sql!("SELECT id, requests, lot FROM lots WHERE refusal IS NULL ORDER BY id LIMIT ?", most);

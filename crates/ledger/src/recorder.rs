@@ -63,8 +63,10 @@ struct Writer {
 impl Recorder {
     /// Requests' own rows are kept for `retention`.
     pub fn start(ledger: Ledger, retention: Duration) -> Self {
-        let ((sender, queue), bills) = (mpsc::channel(MAX_QUEUED_ROWS), Bills::default());
-        let (failure, closing) = (watch::Sender::new(None), Arc::new(watch::Sender::new(false)));
+        let (sender, queue) = mpsc::channel(MAX_QUEUED_ROWS);
+        let bills = Bills::default();
+        let failure = watch::Sender::new(None);
+        let closing = Arc::new(watch::Sender::new(false));
         let recorder = Self { queue: sender, bills: Arc::clone(&bills), failure: failure.subscribe(), closing };
         tokio::spawn(Writer { ledger, bills, retention, queue, failure, closing: recorder.closing.subscribe() }.run());
         recorder
@@ -192,7 +194,9 @@ impl Writer {
             self.failure
                 .send_if_modified(|known| std::mem::replace(known, failure.clone()).is_some() != failure.is_some());
             if failure.is_none() {
-                receipts.into_iter().for_each(|receipt| _ = receipt.send(()));
+                for receipt in receipts {
+                    _ = receipt.send(());
+                }
                 return true;
             }
             if last_try {

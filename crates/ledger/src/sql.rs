@@ -64,7 +64,9 @@ impl<'a> Sql<'a> {
     fn for_postgres(self) -> Self {
         let mut pieces = self.text.split('?');
         let mut text = pieces.next().unwrap_or_default().to_owned();
-        (1..).zip(pieces).for_each(|(number, piece)| _ = write!(text, "${number}{piece}"));
+        for (number, piece) in (1..).zip(pieces) {
+            _ = write!(text, "${number}{piece}");
+        }
         Self { text, ..self }
     }
 

@@ -52,7 +52,8 @@ impl Compute {
             Processor::Cpu(Some(isa)) => ComputeDevice::Cpu(Arc::new(Cpu::new(*isa, threads)?)),
             Processor::Metal => ComputeDevice::Metal(Device::new_metal(0)?),
             Processor::Cuda(gpu_info) => {
-                let (gpu, cpu) = (cuda::open(gpu_info)?, Arc::new(Cpu::new(isa(Kernels::Auto)?, threads)?));
+                let gpu = cuda::open(gpu_info)?;
+                let cpu = Arc::new(Cpu::new(isa(Kernels::Auto)?, threads)?);
                 let free = cuda::free_bytes(&gpu)?;
                 if free < budget {
                     return Err(Error::GpuInUse {

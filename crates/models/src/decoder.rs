@@ -109,7 +109,8 @@ impl<B: Backend> Stack<B> {
                     return normed.narrow(0, 0, 0).map(Some);
                 }
                 let wanted = Tensor::new(wanted, backend.device())?;
-                (sum, attended) = (sum.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
+                sum = sum.index_select(&wanted, 0)?;
+                attended = attended.index_select(&wanted, 0)?;
             }
             [sum, normed] = layer.finish(backend, sum, &attended, norm_before(index + 1))?;
         }

@@ -70,7 +70,8 @@ impl<B: Backend> Encoder<B> {
         emit: &mut dyn FnMut(&[f32]),
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass> {
-        let (mut hidden, step) = (self.embed(chunks)?, self.backend.prepare(chunks)?);
+        let mut hidden = self.embed(chunks)?;
+        let step = self.backend.prepare(chunks)?;
         let scale = self.architecture.attention_scale;
         let how = Attention { layer: 0, reach: Reach::Everywhere, scale, rope: None, head_norms: None };
         let backend = &mut self.backend;
@@ -84,7 +85,9 @@ impl<B: Backend> Encoder<B> {
             let widened = backend.matmul(&hidden, &layer.mlp.up)?;
             hidden = backend.norm(&backend.add_matmul(hidden, &widened, &layer.mlp.down)?, &layer.mlp_norm)?;
         }
-        self.reduce(&hidden, chunks)?.iter().for_each(|vector| emit(vector));
+        for vector in self.reduce(&hidden, chunks)?.iter() {
+            emit(vector);
+        }
         Ok(Pass::Complete)
     }
 
@@ -123,8 +126,8 @@ impl<B: Backend> Encoder<B> {
 }
 
 fn pool(mut rows: Vec<Vec<f32>>, pooling: Pooling, normalize: bool) -> Vec<f32> {
-    let (count, mut pooled) =
-        (rows.len() as f32, rows.remove(if pooling == Pooling::Last { rows.len() - 1 } else { 0 }));
+    let count = rows.len() as f32;
+    let mut pooled = rows.remove(if pooling == Pooling::Last { rows.len() - 1 } else { 0 });
     for row in &rows {
         match pooling {
             Pooling::First | Pooling::Last => break,

@@ -35,7 +35,8 @@ pub fn rotate(heads: Tensor, rotations: &[f32]) -> Result<Tensor> {
         return Ok(heads);
     }
     let rotations = Tensor::from_slice(rotations, ((), 2 * half), heads.device())?;
-    let (cos, sin) = (rotations.narrow(1, 0, half)?.contiguous()?, rotations.narrow(1, half, half)?.contiguous()?);
+    let cos = rotations.narrow(1, 0, half)?.contiguous()?;
+    let sin = rotations.narrow(1, half, half)?.contiguous()?;
     let turned =
         candle_nn::rotary_emb::rope_thd(&heads.narrow(2, 0, 2 * half)?.contiguous()?.unsqueeze(0)?, &cos, &sin)?;
     heads.slice_scatter(&turned.squeeze(0)?, 2, 0)?.contiguous()
@@ -49,7 +50,9 @@ pub fn attend(
     reach: Reach,
     scale: f32,
 ) -> Result<Tensor> {
-    let (device, heads, length) = (queries.device(), queries.dim(1)?, keys.dim(0)?);
+    let device = queries.device();
+    let heads = queries.dim(1)?;
+    let length = keys.dim(0)?;
     let group = heads / keys.dim(1)?;
     let kv_head_of_query = Tensor::from_iter((0..heads).map(|head| (head / group) as u32), device)?;
     let by_head = |tensor: &Tensor| tensor.transpose(0, 1)?.contiguous();

@@ -19,7 +19,8 @@ pub fn with_source<T>(
     tensors: &Tensors,
     take: impl FnOnce(&MatrixSource<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (parts, bias) = (find(tensors, linear.weights())?, read_all(tensors, linear.biases())?);
+    let parts = find(tensors, linear.weights())?;
+    let bias = read_all(tensors, linear.biases())?;
     take(&MatrixSource {
         rows: linear.rows(),
         inputs: linear.inputs,

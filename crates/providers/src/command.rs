@@ -80,7 +80,9 @@ impl Command {
         let group = child.id().and_then(|pid| Pid::from_raw(pid as i32));
         let conversation = converse(&mut child, format!("{input}\n"), &mut stdout, &mut stderr);
         let Ok(status) = timeout(self.programs.timeout, conversation).await else {
-            group.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+            if let Some(group) = group {
+                _ = kill_process_group(group, Signal::KILL);
+            }
             return Err(format!("`{name}` did not finish within its timeout of {}", Span(self.programs.timeout)));
         };
         match status.map_err(|error| format!("`{name}` failed: {error}"))? {

@@ -36,7 +36,8 @@ pub fn guess_data_dir(path: &Path) -> PathBuf {
         let table = toml::de::DeTable::parse(line).ok()?;
         Some(table.get_ref().get("data_dir")?.get_ref().as_str()?.trim().to_owned())
     };
-    let (base, text) = (path.parent().unwrap_or(Path::new("")), read_text(path).unwrap_or_default());
+    let base = path.parent().unwrap_or(Path::new(""));
+    let text = read_text(path).unwrap_or_default();
     text.lines().find_map(setting).map_or(base.join(Server::default().data_dir), |dir| source::resolve_path(&dir, base))
 }
 
@@ -67,7 +68,8 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let top = Table::new(document.get_ref());
     TOP.check(&top)?;
     let pools = pools(&top.table("pools", "pools.NAME")?, base)?;
-    let (server, cache) = (server(&top.table("server", "server")?, base)?, cache(&top.table("cache", "cache")?)?);
+    let server = server(&top.table("server", "server")?, base)?;
+    let cache = cache(&top.table("cache", "cache")?)?;
     let Names { models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
     let has_price =
         pools.iter().any(|pool| pool.rate.is_some()) || upstreams.iter().any(|upstream| upstream.price.is_some());

@@ -157,7 +157,8 @@ fn replication(table: &Table<'_>, machines: usize) -> Result<Replication, Proble
 fn slo(model: &Table<'_>) -> Result<Slo, Problem> {
     let example =
         |problem: Problem| problem.hint("write it like: slo = { first_token = \"2s\", per_token = \"100ms\" }");
-    let (table, default) = (model.table("slo", "").map_err(example)?, Slo::default());
+    let table = model.table("slo", "").map_err(example)?;
+    let default = Slo::default();
     SLO.check(&table)?;
     Ok(Slo {
         first_token: table.get("first_token", duration)?.unwrap_or(default.first_token),

@@ -77,7 +77,8 @@ fn fallback(owner: &str, name: String, tables: &Table<'_>, targets: &[&str]) -> 
 
 fn shares(split: &Entry<'_>, targets: &[&str]) -> Result<Vec<(String, usize)>, Problem> {
     let example = |problem: Problem| problem.hint("write it like: split = { stable = 90, canary = 10 }");
-    let (table, mut shares) = (split.table("").map_err(example)?, Vec::new());
+    let table = split.table("").map_err(example)?;
+    let mut shares = Vec::new();
     for Entry { key, key_span, .. } in &table.entries {
         if !targets.contains(key) {
             let unknown = not_one_of(key, targets);

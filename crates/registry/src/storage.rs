@@ -113,7 +113,9 @@ fn weekdays(text: &str) -> Option<[bool; 7]> {
     for range in text.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (first, last) = (day(first)?, day(last)?);
-        (first..=first + (last + 7 - first) % 7).for_each(|day| days[day % 7] = true);
+        for day in first..=first + (last + 7 - first) % 7 {
+            days[day % 7] = true;
+        }
     }
     Some(days)
 }

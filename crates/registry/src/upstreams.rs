@@ -82,7 +82,8 @@ fn urls(value: &DeValue<'_>) -> Result<Vec<String>, Problem> {
 }
 
 fn price(model: &Table<'_>) -> Result<Option<Price>, Problem> {
-    let (input, output) = (model.get("input_usd_per_million", dollars)?, model.get("output_usd_per_million", dollars)?);
+    let input = model.get("input_usd_per_million", dollars)?;
+    let output = model.get("output_usd_per_million", dollars)?;
     let tokens =
         input.or(output).map(|_| TokenPrices { input: input.unwrap_or_default(), output: output.unwrap_or_default() });
     let hourly = model.get("hourly_usd", |value| match tokens {

@@ -40,7 +40,9 @@ impl Sampler {
             settings.presence_penalty != 0.0 || settings.frequency_penalty != 0.0 || settings.repetition_penalty != 1.0;
         let seen = penalized.then(|| sequence.prompt.iter().map(|&token| (token, 0)).collect());
         let mut sampler = Self { settings, seed: sequence.seed, choice: sequence.choice, seen };
-        sequence.generated.iter().for_each(|&token| sampler.remember(token));
+        for &token in &sequence.generated {
+            sampler.remember(token);
+        }
         sampler
     }
 

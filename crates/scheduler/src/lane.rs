@@ -56,7 +56,9 @@ impl Lanes {
     }
 
     pub fn remove(&mut self, id: SequenceId) {
-        self.0.iter_mut().for_each(|lane| lane.waiting.retain(|sequence| sequence.id != id));
+        for lane in &mut self.0 {
+            lane.waiting.retain(|sequence| sequence.id != id);
+        }
     }
 
     pub fn iter(&self) -> std::slice::Iter<'_, Lane> {

@@ -137,7 +137,9 @@ impl Scheduler {
     /// [`Self::plan`], with a smaller budget for this step.
     pub fn plan_within(&mut self, tokens: usize) -> Vec<Planned> {
         let budget = tokens.min(self.limits.tokens);
-        self.running.iter_mut().for_each(|sequence| sequence.newly_admitted = false);
+        for sequence in &mut self.running {
+            sequence.newly_admitted = false;
+        }
         self.make_room();
         let mut step = Step { plan: Vec::new(), budget, blocked: false };
         for &priority in Priority::ALL {
@@ -178,7 +180,9 @@ impl Scheduler {
 
     /// After a step that failed, no page can be trusted. Running sequences go back to the queue.
     pub fn forget_pages(&mut self) {
-        (0..self.running.len()).rev().for_each(|index| self.preempt(index));
+        for index in (0..self.running.len()).rev() {
+            self.preempt(index);
+        }
         self.pages = Pages::new(self.pages.capacity());
     }
 
@@ -238,7 +242,9 @@ impl Scheduler {
         let mut decoding: Vec<usize> = self.decoding(priority).filter(|index| !is_planned(index)).collect();
         decoding.sort_by_key(|&index| (self.lanes[self.running[index].lane].served, self.running[index].arrival));
         decoding.truncate(step.budget);
-        decoding.into_iter().for_each(|index| self.advance(index, 1, step));
+        for index in decoding {
+            self.advance(index, 1, step);
+        }
     }
 
     fn decoding(&self, priority: Priority) -> impl Iterator<Item = usize> {

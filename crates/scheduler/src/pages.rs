@@ -58,7 +58,9 @@ impl Pages {
 
     /// No page past the new end may be held.
     pub fn resize(&mut self, capacity: usize) {
-        (capacity..self.pages.len()).for_each(|id| self.unpublish(id as PageId));
+        for id in capacity..self.pages.len() {
+            self.unpublish(id as PageId);
+        }
         self.pages.truncate(capacity);
         self.blank.retain(|&id| (id as usize) < capacity);
         self.idle.retain(|_, id| (*id as usize) < capacity);

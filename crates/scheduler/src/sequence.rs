@@ -101,7 +101,9 @@ impl Sequence {
         if self.missing_pages() - already_held + headroom > pages.available() {
             return false;
         }
-        found.iter().for_each(|&page| pages.share(page));
+        for &page in &found {
+            pages.share(page);
+        }
         self.computed = found.len() * PAGE_TOKENS;
         self.pages = found;
         self.newly_admitted = true;
@@ -128,20 +130,26 @@ impl Sequence {
 
     /// Takes back [`Self::advance`].
     pub fn retreat(&mut self, planned: &Planned, pages: &mut Pages) {
-        filled_pages(&planned.positions).for_each(|page| pages.unpublish(self.pages[page]));
+        for page in filled_pages(&planned.positions) {
+            pages.unpublish(self.pages[page]);
+        }
         self.computed = planned.positions.start;
         self.logits_from -= planned.logits;
     }
 
     /// The last page goes first: a prefix's end is of no use without its start.
     pub fn release(&mut self, pages: &mut Pages) {
-        self.pages.drain(..).rev().for_each(|page| pages.release(page));
+        for page in self.pages.drain(..).rev() {
+            pages.release(page);
+        }
         self.computed = 0;
     }
 
     fn publish(&self, positions: &Range<usize>, pages: &mut Pages) {
         let named = filled_pages(positions).take_while(|&page| page < self.prefixes.len());
-        named.for_each(|page| pages.publish(self.pages[page], self.prefixes[page]));
+        for page in named {
+            pages.publish(self.pages[page], self.prefixes[page]);
+        }
     }
 
     fn name_full_pages(&mut self) {

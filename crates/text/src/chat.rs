@@ -34,7 +34,9 @@ impl Chat {
         let tool_format = overrides.tool_format.or_else(|| tool_format_of(source));
         // It would teach the model a form that no parser here reads.
         if tool_format.is_none() && supports.tools {
-            (supports.tools, supports.calls, supports.results) = (false, false, false);
+            supports.tools = false;
+            supports.calls = false;
+            supports.results = false;
         }
         let reasons = overrides
             .reasoning
@@ -45,7 +47,9 @@ impl Chat {
     /// The conversation, with all that the template would leave out written into its messages.
     pub fn adapt(&self, conversation: &Conversation, format: &Format) -> Conversation {
         let (mut tools, mut messages) = (conversation.tools.clone(), Vec::new());
-        conversation.messages.iter().for_each(|message| self.add(message.clone(), &mut messages));
+        for message in &conversation.messages {
+            self.add(message.clone(), &mut messages);
+        }
         if !self.supports.tools && !tools.offered.is_empty() {
             self.instruct(&mut messages, &self.tool_prompt(&std::mem::take(&mut tools.offered)));
         }
@@ -89,7 +93,9 @@ impl Chat {
                 .extend(earlier.map(|call| Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") }));
         } else if self.tool_format == ToolFormat::Mistral {
             let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
-            ids.for_each(|id| *id = mistral_id(id));
+            for id in ids {
+                *id = mistral_id(id);
+            }
         }
         messages.push(message);
     }
@@ -114,7 +120,8 @@ impl Chat {
     }
 
     fn written(&self, name: &str, arguments: &str) -> String {
-        let (format, arguments) = (self.tool_format, if arguments.trim().is_empty() { "{}" } else { arguments });
+        let format = self.tool_format;
+        let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
         let call = format!("{}{arguments}}}", format.head(name));
         match format {
             ToolFormat::Hermes => format!("{}\n{call}\n{}", format.opener(), ToolFormat::HERMES_CLOSER),
@@ -137,7 +144,8 @@ impl TemplateSupport {
         };
         let user = || Message::new(Role::User, "Hello");
         let round_trip = |argument: &str, result: &str| {
-            let (id, arguments) = (mistral_id(""), json!({ "a": argument }).to_string());
+            let id = mistral_id("");
+            let arguments = json!({ "a": argument }).to_string();
             let call = ToolCall { id: id.clone(), name: "f".into(), arguments };
             let asking = Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") };
             renders_sign(&[user(), asking, Message::tool_result(id, result.into())], "f")

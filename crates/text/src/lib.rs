@@ -133,7 +133,8 @@ impl ModelText {
         }
         let mut inputs = json!([template::variables(&chat.adapt(conversation, format)), conversation.prefill]);
         let mark = self.tokenizer.defuse(&mut inputs).map_err(untokenizable)?;
-        let (text, prefill) = (chat.template.render(&inputs[0])?, inputs[1].as_str().unwrap_or_default());
+        let text = chat.template.render(&inputs[0])?;
+        let prefill = inputs[1].as_str().unwrap_or_default();
         let reasoning_state = match chat.reasoning_state(&text) {
             ReasoningState::Possible if !prefill.is_empty() => ReasoningState::Closed,
             reasoning_state => reasoning_state,

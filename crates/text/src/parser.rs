@@ -196,8 +196,8 @@ impl<'a> Parser<'a> {
     }
 
     fn opened(&mut self, format: ToolFormat) -> Option<State> {
-        let (opener, is_mistral) =
-            (self.held.find(format.opener())? + format.opener().len(), format == ToolFormat::Mistral);
+        let opener = self.held.find(format.opener())? + format.opener().len();
+        let is_mistral = format == ToolFormat::Mistral;
         let rest = self.held[opener..]
             .trim_start_matches(|letter: char| letter.is_whitespace() || (is_mistral && letter == '['));
         if starts_with(rest, "{")? {
@@ -207,7 +207,8 @@ impl<'a> Parser<'a> {
         let name = head.and_then(|head| head.split(ToolFormat::MISTRAL_ID).next());
         match head.zip(name).filter(|(head, name)| is_mistral && head.len() <= MAX_HEAD_BYTES && Tool::is_name(name)) {
             Some((head, name)) => {
-                let (name, end) = (name.to_owned(), self.held.len() - rest.len() + head.len());
+                let name = name.to_owned();
+                let end = self.held.len() - rest.len() + head.len();
                 self.held.drain(..end + ToolFormat::MISTRAL_ARGUMENTS.len());
                 self.open_call(name);
                 Some(State::Arguments { scan: JsonScan::default(), is_wrapped: false })

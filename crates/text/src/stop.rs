@@ -38,7 +38,9 @@ mod tests {
             |longest| (0..random.usize(1..=longest)).map(|_| ['a', 'b', 'é'][random.usize(..3)]).collect::<String>();
         for _ in 0..5_000 {
             let stops = vec![word(5) + "b", word(3) + "éa"];
-            let (mut scanner, mut whole, mut sent) = (StopScanner::new(stops.clone()), String::new(), String::new());
+            let mut scanner = StopScanner::new(stops.clone());
+            let mut whole = String::new();
+            let mut sent = String::new();
             let stopped = (0..6).any(|_| {
                 let piece = word(3);
                 let (text, stopped) = scanner.push(&piece);

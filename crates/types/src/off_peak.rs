@@ -33,7 +33,8 @@ impl OffPeak {
 
     /// The off-peak parts of `period`, in order. Windows that touch are one.
     pub fn within(&self, period: Range<Timestamp>) -> Vec<Range<Timestamp>> {
-        let (first, last) = (self.zone.to_datetime(period.start).date(), self.zone.to_datetime(period.end).date());
+        let first = self.zone.to_datetime(period.start).date();
+        let last = self.zone.to_datetime(period.end).date();
         let days =
             std::iter::successors(first.yesterday().ok(), |day| day.tomorrow().ok()).take_while(|day| *day <= last);
         let spans = days.flat_map(|day| self.windows.iter().filter_map(move |window| self.on(day, window)));

@@ -55,9 +55,13 @@ impl Named for Limit {
 
 impl AddAssign for Activity {
     fn add_assign(&mut self, other: Self) {
-        (self.steps, self.sequences) = (self.steps + other.steps, self.sequences + other.sequences);
-        (self.prefill, self.decode) = (self.prefill + other.prefill, self.decode + other.decode);
-        self.limited.iter_mut().zip(other.limited).for_each(|(own, more)| *own += more);
+        self.steps += other.steps;
+        self.sequences += other.sequences;
+        self.prefill += other.prefill;
+        self.decode += other.decode;
+        for (own, more) in self.limited.iter_mut().zip(other.limited) {
+            *own += more;
+        }
         self.preemptions += other.preemptions;
     }
 }

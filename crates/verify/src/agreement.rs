@@ -45,7 +45,8 @@ impl Agreement {
             }
             // A reranker's score, as the odds that the document is relevant.
             Trace::Vector(theirs) if theirs.len() == 1 => {
-                let (theirs, ours) = (probabilities(&[theirs[0], 0.0]), probabilities(&[row[0], 0.0]));
+                let theirs = probabilities(&[theirs[0], 0.0]);
+                let ours = probabilities(&[row[0], 0.0]);
                 kullback_leibler(theirs[0], ours[0]) + kullback_leibler(theirs[1], ours[1])
             }
             Trace::Vector(theirs) => {
@@ -84,7 +85,8 @@ mod tests {
 
     #[test]
     fn divergence_is_that_of_the_distributions_and_zero_for_the_same() {
-        let (theirs, ours) = ([0.5_f32, 0.25, 0.25].map(f32::ln), [0.25_f32, 0.5, 0.25].map(f32::ln));
+        let theirs = [0.5_f32, 0.25, 0.25].map(f32::ln);
+        let ours = [0.25_f32, 0.5, 0.25].map(f32::ln);
         let mut agreement = Agreement::default();
         agreement.add(&Trace::of_logits(&theirs), &theirs.map(|logit| logit + 3.0));
         assert!(agreement.divergence() < 1e-6 && agreement.top_1() == Some(1.0));

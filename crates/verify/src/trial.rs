@@ -121,9 +121,14 @@ impl<'a> Subject<'a> {
         is_comparable: bool,
     ) -> Result<Outcome, ModelError> {
         let Run { mut model, answers, time } = self.answer(model, batch, kv_pages)?;
-        let (mut agreement, mut traces) = (Agreement::default(), reference.traces.iter());
+        let mut agreement = Agreement::default();
+        let mut traces = reference.traces.iter();
         if is_comparable {
-            let mut compare = |row: &[f32]| traces.next().into_iter().for_each(|trace| agreement.add(trace, row));
+            let mut compare = |row: &[f32]| {
+                if let Some(trace) = traces.next() {
+                    agreement.add(trace, row);
+                }
+            };
             lead(&mut *model, batch, &self.prompts, &reference.answers, &mut compare)?;
         }
         Ok(self.outcome(reference, &answers, time, is_comparable.then_some(agreement)))
@@ -137,7 +142,8 @@ impl<'a> Subject<'a> {
     }
 
     fn answer(&self, model: Box<dyn Model>, batch: BatchLimits, kv_pages: usize) -> Result<Run, ModelError> {
-        let (mut engine, mut report) = (Engine::new(model, batch, kv_pages), Report::new());
+        let mut engine = Engine::new(model, batch, kv_pages);
+        let mut report = Report::new();
         for (index, prompt) in self.prompts.iter().enumerate() {
             let end_tokens = self.text.end_tokens().to_vec();
             let sequence = Sequence { end_tokens, ..Sequence::greedy(index as u64, prompt, self.answer_tokens) };

@@ -36,7 +36,8 @@ impl Order {
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
         let body = field::parse(bytes)?;
         let body = Field::root(&body);
-        let (url, window) = (body.get("endpoint"), body.get("completion_window"));
+        let url = body.get("endpoint");
+        let window = body.get("completion_window");
         let routes = ENDPOINTS.map(|endpoint| format!("/v1{}", endpoint.path())).join(", ");
         let keep = |after: Field<'_>| after.object().and(after.get("seconds").integer(KEEP_SECONDS));
         Ok(Self {
@@ -114,7 +115,9 @@ impl Line {
         let line = parsed(&raw, ["custom_id", "method", "url"]);
         let flaw = |code, error: ApiError| Flaw { code, message: error.message, param: error.param };
         let fields = Field::root(&line);
-        let (id, method, url) = (fields.get("custom_id"), fields.get("method"), fields.get("url"));
+        let id = fields.get("custom_id");
+        let method = fields.get("method");
+        let url = fields.get("url");
         let custom_id =
             id.string().ok().filter(|id| (1..=MAX_CUSTOM_ID_BYTES).contains(&id.len()) && !id.contains('\0'));
         let custom_id = custom_id.ok_or_else(|| {
@@ -145,7 +148,8 @@ impl Line {
         let (mut values, mut in_string, mut escaped) = (0, false, false);
         for byte in self.body.get().bytes() {
             values += usize::from(!in_string && b",:[{".contains(&byte));
-            (in_string, escaped) = (in_string ^ (byte == b'"' && !escaped), byte == b'\\' && !escaped);
+            in_string = in_string ^ (byte == b'"' && !escaped);
+            escaped = byte == b'\\' && !escaped;
         }
         self.bytes() * 4 + values * BYTES_PER_VALUE
     }
@@ -175,7 +179,8 @@ impl Line {
             true => ("batch_cancelled", "the batch was cancelled before this request was answered"),
             false => ("batch_expired", "the batch's completion window ended before this request was answered"),
         };
-        let (id, error) = (format!("batch_req_{request_id}"), json!({ "code": code, "message": message }));
+        let id = format!("batch_req_{request_id}");
+        let error = json!({ "code": code, "message": message });
         json!({ "id": id, "custom_id": self.custom_id, "response": null, "error": error }).to_string()
     }
 }

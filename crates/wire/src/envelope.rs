@@ -99,7 +99,8 @@ impl Envelope {
             root.optional("stream_options", |options| options.object().and(options.flag("include_usage")))?;
         // Anthropic's `metadata` names the end user, and would make a row of the ledger for each.
         let tags = if endpoint == Endpoint::Messages { None } else { root.optional("metadata", tags)? };
-        let (tags, stream) = (tags.unwrap_or_default(), endpoint.generates() && root.flag("stream")?);
+        let tags = tags.unwrap_or_default();
+        let stream = endpoint.generates() && root.flag("stream")?;
         Ok(Self { endpoint, model, tags, stream, stream_usage: stream_usage == Some(true), body, earlier: Vec::new() })
     }
 

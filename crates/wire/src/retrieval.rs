@@ -66,7 +66,8 @@ fn request(body: Field<'_>, query: Option<String>, texts: Vec<String>) -> Result
     // To vLLM, -1 is the model's own limit.
     let limit =
         |key| body.optional(key, |count| if *count.value == -1 { Ok(MAX_COUNT) } else { count.integer(4..=MAX_COUNT) });
-    let (input, document) = (limit("truncate_prompt_tokens")?, limit("max_tokens_per_doc")?);
+    let input = limit("truncate_prompt_tokens")?;
+    let document = limit("max_tokens_per_doc")?;
     let cut = (body.flag("truncate")? || input.or(document).is_some())
         .then(|| Cut { input: input.unwrap_or(MAX_COUNT), document: document.unwrap_or(MAX_COUNT) });
     Ok(Request { max_tokens: Some(0), ..Request::new(Input::Texts(Texts { query, texts, cut })) })
@@ -138,7 +139,7 @@ impl Render for Ranking {
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
         let results = ranked.into_iter().take(self.most).map(|(index, raw)| {
             let mut result = json!({ "index": index, "relevance_score": if self.is_raw { raw } else { (1.0 + (-raw).exp()).recip() } });
-            self.documents.iter().for_each(|documents| result["document"] = json!({ "text": documents[index] }));
+            if let Some(documents) = &self.documents { result["document"] = json!({ "text": documents[index] }); }
             result
         });
         json!({ "id": heading.id, "model": heading.model, "results": results.collect::<Value>(), "usage": usage(&answer.usage) }).to_string()

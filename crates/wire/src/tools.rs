@@ -45,7 +45,9 @@ pub fn tool(function: Field<'_>, schema_key: &str) -> Result<Tool, ApiError> {
 
 /// Tools that may not be called are left out, so that the model is not tempted.
 pub fn offer(body: Field<'_>, mut offered: Vec<Tool>, choice: Choice, single: bool) -> Result<Tools, ApiError> {
-    let (mut names, list, chosen) = (HashSet::new(), body.get("tools"), body.get("tool_choice"));
+    let mut names = HashSet::new();
+    let list = body.get("tools");
+    let chosen = body.get("tool_choice");
     if offered.len() > MAX_TOOLS {
         return Err(list.invalid(format!("may hold {MAX_TOOLS} tools, not {}", offered.len())));
     } else if let Some(twin) = offered.iter().find(|tool| !names.insert(tool.name.clone())) {

@@ -52,8 +52,9 @@ impl Charge<'_> {
     fn columns(&self, report: &Report) -> Map<String, Value> {
         let time = |time: Timestamp| format!("{time:.0}");
         let decimal = |amount: NanoUsd| format!("{:.9}", amount.usd());
-        let (day, month, cost) =
-            (Period::Day.around(self.day), Period::Month.around(self.day), decimal(self.figures.allocated));
+        let day = Period::Day.around(self.day);
+        let month = Period::Month.around(self.day);
+        let cost = decimal(self.figures.allocated);
         let (workload, model) = (self.usage.map(|usage| usage.0), self.usage.map(|usage| usage.2));
         let (description, quantity, unit) = match model {
             Some(model) => {

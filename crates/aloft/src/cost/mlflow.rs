@@ -2,7 +2,7 @@
 
 use aloft_ledger::report::{Figures, Report};
 use anyhow::{Context, Result, bail};
-use base64::prelude::BASE64_STANDARD;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use ureq::http::Request;
@@ -42,7 +42,8 @@ pub fn write(url: &str, report: &Report) -> Result<()> {
 
 /// All at step 0, where the latest replaces the one before, so that writing again is harmless.
 fn metrics(figures: &Figures) -> Value {
-    let (measures, now) = (figures.measures, Timestamp::now().as_millisecond());
+    let measures = figures.measures;
+    let now = Timestamp::now().as_millisecond();
     let values = [
         ("used_usd", figures.used().usd()),
         ("allocated_usd", figures.allocated.usd()),

@@ -16,7 +16,8 @@ pub fn render(report: &Report) -> String {
     }
     text += &(requests(report) + "\n" + &pools(report) + "\n");
 
-    let (all, unallocated) = (report.all_requests(), report.all_machines().unallocated);
+    let all = report.all_requests();
+    let unallocated = report.all_machines().unallocated;
     text += "Allocated is used cost plus a share of the idle, and the unit prices are of that.\n";
     if unallocated.0 > 0 {
         text += &format!("{unallocated} is unallocated: a pool was idle, with no use that day to follow.\n");

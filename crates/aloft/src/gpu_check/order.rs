@@ -49,7 +49,8 @@ pub fn runner(options: &Options) -> Result<Runner> {
 /// The findings are left in the runner's report.
 pub async fn check(options: &Options, runner: &Runner) -> Result<()> {
     let avoided = machine::unwanted_operations(!options.no_cuda_graphs)?.into_iter().map(Named::name).collect();
-    let (mut check, is_gpu) = (Check { options, runner, avoided }, options.device() != Device::Cpu);
+    let mut check = Check { options, runner, avoided };
+    let is_gpu = options.device() != Device::Cpu;
     let scratch = TempDir::with_prefix("aloft-gpu-check-").context("cannot make a folder; set TMPDIR")?;
     let shape = if options.layers == 0 { Shape::Tiny } else { Shape::Llama8b(options.layers) };
     let timed = RandomModel::new(shape, options.keep_model.clone().unwrap_or(scratch.path().join("timed")));
@@ -140,7 +141,8 @@ impl Check<'_> {
 
     /// Once, since a load is slow and the speeds have run each precision. q8 is what users get by default.
     async fn serve(&self, model: &RandomModel, data_dir: &Path) {
-        let (precisions, device) = (&self.options.precision, self.options.device().to_string());
+        let precisions = &self.options.precision;
+        let device = self.options.device().to_string();
         let precision = if precisions.contains(&Precision::Q8) { Precision::Q8 } else { precisions[0] };
         let name = format!("serving at {}", precision.name());
         let requests = async {

@@ -43,7 +43,8 @@ impl Runner {
     /// Gives `work` up when its time is over.
     pub async fn stage(&self, name: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
         let kept = if self.is_serving_to_come.get() { self.limit / SERVING_SHARE } else { Duration::ZERO };
-        let (started, left) = (Instant::now(), (self.limit - kept).saturating_sub(self.started.elapsed()));
+        let started = Instant::now();
+        let left = (self.limit - kept).saturating_sub(self.started.elapsed());
         if left.is_zero() {
             bail!("the --time-limit of {} left no time to start it", Span(self.limit));
         }

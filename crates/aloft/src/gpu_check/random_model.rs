@@ -67,8 +67,10 @@ impl Shape {
             "rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": false, "eos_token_id": vocabulary - 1,
         });
         if self == Self::TinyMixture {
-            (config["model_type"], config["architectures"]) = ("qwen3_moe".into(), json!(["Qwen3MoeForCausalLM"]));
-            (config["num_experts"], config["num_experts_per_tok"]) = (4.into(), 4.into());
+            config["model_type"] = "qwen3_moe".into();
+            config["architectures"] = json!(["Qwen3MoeForCausalLM"]);
+            config["num_experts"] = 4.into();
+            config["num_experts_per_tok"] = 4.into();
             config["moe_intermediate_size"] = 96.into();
         }
         config
@@ -180,7 +182,8 @@ fn write_shards<'a>(folder: &Path, tensors: &'a [NameAndShape]) -> io::Result<BT
 /// A row at a time, in bf16. The safetensors crate would want each tensor whole. A tensor's number is its seed, so the
 /// weights do not depend on the number of files.
 fn write_weights(path: &Path, tensors: &[(usize, &NameAndShape)]) -> io::Result<()> {
-    let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+    let mut header = json!({ "__metadata__": { "format": "pt" } });
+    let mut end = 0;
     for (_, (name, shape)) in tensors {
         header[name] = json!({ "dtype": "BF16", "shape": shape, "data_offsets": [end, end + bytes_of(shape)] });
         end += bytes_of(shape);
@@ -205,7 +208,8 @@ fn write_weights(path: &Path, tensors: &[(usize, &NameAndShape)]) -> io::Result<
 
 /// For rows of this many inputs, scaled so that a product's outputs are about as large as its inputs.
 fn pool(inputs: usize) -> Vec<[u8; 2]> {
-    let (mut random, spread) = (fastrand::Rng::with_seed(inputs as u64), 3.5 / (inputs as f32).sqrt());
+    let mut random = fastrand::Rng::with_seed(inputs as u64);
+    let spread = 3.5 / (inputs as f32).sqrt();
     (0..POOL + inputs).map(|_| bf16::from_f32((random.f32() - 0.5) * spread).to_le_bytes()).collect()
 }
 

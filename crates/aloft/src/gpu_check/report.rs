@@ -45,7 +45,9 @@ fn merge(known: &mut Value, more: Value) {
     match (known, more) {
         (Value::Array(known), Value::Array(more)) => known.extend(more),
         (Value::Object(known), Value::Object(more)) => {
-            more.into_iter().for_each(|(key, more)| merge(known.entry(key).or_insert(Value::Null), more));
+            for (key, more) in more {
+                merge(known.entry(key).or_insert(Value::Null), more);
+            }
         }
         (known, more) => *known = more,
     }

@@ -99,7 +99,8 @@ impl Client {
     }
 
     fn long_chat(&self, mut request: Value) -> Result<String> {
-        (request["max_tokens"], request["ignore_eos"]) = (DECODE_TOKENS.into(), true.into());
+        request["max_tokens"] = DECODE_TOKENS.into();
+        request["ignore_eos"] = true.into();
         self.chat(request)
     }
 
@@ -120,7 +121,8 @@ impl Client {
         let reply: Value = serde_json::from_str(&self.long_chat(request)?)?;
         let mut scores = items(&reply["choices"][0]["logprobs"]["content"]);
         let is_sound = |score: &Value| {
-            let (own, best) = (score["logprob"].as_f64(), score["top_logprobs"][0]["logprob"].as_f64());
+            let own = score["logprob"].as_f64();
+            let best = score["top_logprobs"][0]["logprob"].as_f64();
             own.is_some() && own <= best && best <= Some(0.0)
         };
         ensure!(scores.len() > 0 && scores.all(is_sound), "its logprobs are missing or out of order");

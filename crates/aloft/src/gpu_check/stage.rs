@@ -45,7 +45,8 @@ pub fn run(options: &Options, stage: Stage) -> Result<()> {
     // However the check ends, nothing that it started may go on holding the GPU. This outlasts `exec`.
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    let (processor, unwanted) = (processor(options)?, machine::unwanted_operations(true)?);
+    let processor = processor(options)?;
+    let unwanted = machine::unwanted_operations(true)?;
     let compute = || Compute::on(&processor, machine::cores(), 0, &unwanted);
     let gpu = || -> Result<Gpu> {
         let gpu = cuda::open(processor.gpu_info().context("this stage is for a GPU")?)?;
@@ -63,10 +64,13 @@ pub fn run(options: &Options, stage: Stage) -> Result<()> {
         Stage::Logits(model, precision) => {
             // A CPU is held to its other kernels.
             let standard = if processor.gpu_info().is_some() { Kernels::Auto } else { Kernels::Portable };
-            let (standard, checkpoint) = (Compute::new(standard, machine::cores())?, model.open(COMPARED_LAYERS)?);
-            let (error, tolerance) =
-                (trials::logit_error(&compute()?, &standard, &checkpoint, precision)?, trials::TOLERANCE);
-            let (model, precision, ok) = (model.shape.name(), precision.name(), error <= tolerance);
+            let standard = Compute::new(standard, machine::cores())?;
+            let checkpoint = model.open(COMPARED_LAYERS)?;
+            let error = trials::logit_error(&compute()?, &standard, &checkpoint, precision)?;
+            let tolerance = trials::TOLERANCE;
+            let model = model.shape.name();
+            let precision = precision.name();
+            let ok = error <= tolerance;
             publish(
                 json!({ "logits": [{ "model": model, "precision": precision, "error": error, "tolerance": tolerance, "ok": ok }] }),
             )
@@ -106,7 +110,8 @@ fn cpu() -> Result<Cpu> {
 fn peak(processor: &Processor) -> Result<Peak> {
     let Some(gpu_info) = processor.gpu_info() else {
         let peak = cpu()?.peak()?;
-        let (flops, quantized_flops) = (2.0 * peak.float_products, 2.0 * peak.int_products);
+        let flops = 2.0 * peak.float_products;
+        let quantized_flops = 2.0 * peak.int_products;
         return Ok(Peak { bytes_per_second: peak.bytes, flops, quantized_flops });
     };
     let flops = 2.0 * cuda::open(gpu_info)?.peak_products(PEAK_SIZE)?;

@@ -22,8 +22,8 @@ pub fn render(report: &Value) -> String {
     };
     let problems = items(&report["problems"]).map(|problem| format!("A problem {}\n", printable(&cell(problem))));
     let target = |target: &Value| {
-        let (verdict, measured) =
-            (if target["met"] == true { "met" } else { "MISSED" }, target["measured"].as_f64().unwrap_or_default());
+        let verdict = if target["met"] == true { "met" } else { "MISSED" };
+        let measured = target["measured"].as_f64().unwrap_or_default();
         format!("Target {verdict}: {measured:.2} for {}, where {} is wanted.\n", cell(&target["name"]), target["least"])
     };
     let ending = items(&report["targets"]).map(target).chain(problems).chain([verdict.into()]).collect();
@@ -83,7 +83,8 @@ fn findings(report: &Value) -> String {
 
 fn attention(report: &Value) -> String {
     let row = |row: &Value| {
-        let (own, theirs) = (row["seconds"].as_f64(), pytorch_seconds(report, row));
+        let own = row["seconds"].as_f64();
+        let theirs = pytorch_seconds(report, row);
         vec![cell(&row["case"]), cell(&row["kernel"]), microseconds(own), microseconds(theirs)]
     };
     let text = table_if_any(&["attention", "kernel", "µs", "PyTorch's µs"], 2, items(&report["attention"]).map(row));

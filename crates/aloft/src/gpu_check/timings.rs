@@ -49,7 +49,8 @@ pub fn products(gpu: &Gpu, cpu: &Cpu, publish: Publish<'_>) -> Result<()> {
                 MatrixSource { rows, inputs, encoding, activation: None, gated: false, bias: None, read: &read };
             (0..COPIES).map(|_| Ok(gpu.upload(cpu, &source)?)).collect()
         };
-        let (dense, quantized) = (upload(Encoding::Bf16)?, upload(Encoding::Q8)?);
+        let dense = upload(Encoding::Bf16)?;
+        let quantized = upload(Encoding::Q8)?;
         for tokens in PRODUCT_TOKENS {
             let mut seconds = json!({ "bf16": gpu.time_product(&dense, tokens)?.as_secs_f64() });
             for (kernel, gpu) in each_alone(gpu, &[Variant::ProductWgmma, Variant::ProductMma]) {

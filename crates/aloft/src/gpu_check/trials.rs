@@ -45,7 +45,8 @@ impl SpeedTest {
     /// Publishes a row for each number of `sequences`, and on a GPU one for a long prompt. A batch that does not fit in
     /// the device has no figures.
     pub fn speeds(&self, compute: &Compute, sequences: &[usize], publish: &dyn Fn(Value) -> Result<()>) -> Result<()> {
-        let (precision, context) = (self.precision.name(), self.prompt_tokens + DECODE_TOKENS);
+        let precision = self.precision.name();
+        let context = self.prompt_tokens + DECODE_TOKENS;
         let most = sequences.iter().copied().filter(|&count| self.memory(count, context).is_some()).max();
         let with_long_prompt = most.and_then(|most| self.memory(most, POSITIONS)).filter(|_| self.is_on_gpu);
         let memory = with_long_prompt.or_else(|| self.memory(most?, context));
@@ -53,7 +54,8 @@ impl SpeedTest {
             let model = compute.load(&self.checkpoint, self.precision, &memory)?;
             anyhow::Ok((Engine::new(model, memory.batch, memory.kv_pages), memory))
         };
-        let (mut loaded, vocabulary) = (memory.map(load).transpose()?, self.checkpoint.architecture.vocabulary);
+        let mut loaded = memory.map(load).transpose()?;
+        let vocabulary = self.checkpoint.architecture.vocabulary;
 
         for (round, &count) in (0..).zip(sequences) {
             let mut row = json!({ "precision": precision, "sequences": count, "fits": Some(count) <= most });
@@ -89,8 +91,12 @@ impl SpeedTest {
 
     /// From the `time` that `count` sequences took, each over those positions.
     fn figures(&self, memory: &Allotment, time: Duration, count: usize, positions: Range<usize>) -> Value {
-        let (architecture, footprint, tokens) = (&self.checkpoint.architecture, memory.footprint, positions.len());
-        let (work, layers, seconds) = (architecture.work(), architecture.kv_layers(), time.as_secs_f64());
+        let architecture = &self.checkpoint.architecture;
+        let footprint = memory.footprint;
+        let tokens = positions.len();
+        let work = architecture.work();
+        let layers = architecture.kv_layers();
+        let seconds = time.as_secs_f64();
         // Of the embedding, a step reads only its own rows.
         let read_share = (work.per_token + work.per_logit_row) as f64 / architecture.parameters() as f64;
         let steps = (count * tokens).div_ceil(memory.batch.tokens);
@@ -119,7 +125,8 @@ pub fn logit_error(
     checkpoint: &Checkpoint,
     precision: Precision,
 ) -> Result<f32> {
-    let (actual, expected) = (logits(compute, checkpoint, precision)?, logits(standard, checkpoint, precision)?);
+    let actual = logits(compute, checkpoint, precision)?;
+    let expected = logits(standard, checkpoint, precision)?;
     let error = |(actual, expected): (&Vec<f32>, &Vec<f32>)| {
         let difference: f32 = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).powi(2)).sum();
         let error = (difference / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
@@ -154,11 +161,10 @@ fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> R
         &[Demand { batch, ..demand(checkpoint, precision, CONTEXT) }],
         DeviceSize { memory_bytes: u64::MAX, is_gpu: false },
     )?[0];
-    let (mut model, mut rows) = (compute.load(checkpoint, precision, &memory)?, Vec::new());
-    let (tokens, pages) = (
-        random_tokens(checkpoint.architecture.vocabulary, CONTEXT, 0),
-        Vec::from_iter((0..memory.kv_pages as PageId).rev()),
-    );
+    let mut model = compute.load(checkpoint, precision, &memory)?;
+    let mut rows = Vec::new();
+    let tokens = random_tokens(checkpoint.architecture.vocabulary, CONTEXT, 0);
+    let pages = Vec::from_iter((0..memory.kv_pages as PageId).rev());
     for step in 0..4 {
         let chunks = PROMPTS.iter().zip(pages.chunks(CONTEXT / PAGE_TOKENS)).map(|(&prompt, pages)| {
             let start = if step == 0 { 0 } else { prompt + step - 1 };
@@ -187,7 +193,9 @@ fn time(engine: &mut Engine, vocabulary: usize, [count, length]: [usize; 2], rou
 /// Each step's time, and how many tokens it decoded if it did no prefill.
 fn finish(engine: &mut Engine, sequences: impl Iterator<Item = Sequence>) -> Result<Vec<(Duration, usize)>> {
     let (mut report, mut steps) = (Report::new(), Vec::new());
-    sequences.for_each(|sequence| engine.start(sequence, None, &mut report));
+    for sequence in sequences {
+        engine.start(sequence, None, &mut report);
+    }
     while engine.urgency().is_some() {
         let started = Instant::now();
         engine.step(&mut |more| report.extend(more), &mut |_| false);

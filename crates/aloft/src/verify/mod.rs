@@ -84,7 +84,8 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let compute = Compute::new(hardware.kernels, hardware.threads.unwrap_or_else(machine::cores))?;
     let host = Host { compute, memory_bytes: machine::memory(None, 1)?.max(hardware.memory_bytes.unwrap_or(0)) };
 
-    let (model, other) = (Candidate::open(model)?, other.map(Candidate::open).transpose()?);
+    let model = Candidate::open(model)?;
+    let other = other.map(Candidate::open).transpose()?;
     let rows = measure(&host, &model, other.as_ref(), &cases, options)?;
     let report = Report {
         caveats: caveats(&model, &rows[0], &cases),
@@ -107,12 +108,14 @@ fn measure(
     cases: &[Case],
     options: &Options,
 ) -> Result<Vec<Row>> {
-    let (tried, architecture) = (other.unwrap_or(model), &model.checkpoint.architecture);
+    let tried = other.unwrap_or(model);
+    let architecture = &model.checkpoint.architecture;
     ensure!(
         tried.checkpoint.architecture.task() == architecture.task(),
         "the two models do not do the same kind of work"
     );
-    let (own_subject, subject) = (model.subject(cases, options)?, tried.subject(cases, options)?);
+    let own_subject = model.subject(cases, options)?;
+    let subject = tried.subject(cases, options)?;
     let precisions = match (&options.precision[..], other) {
         ([], Some(other)) => vec![other.settings.precision],
         ([], None) => Precision::ALL
@@ -200,10 +203,8 @@ impl Candidate {
     }
 
     fn subject<'a>(&'a self, cases: &'a [Case], options: &Options) -> Result<Subject<'a>> {
-        let (task, context) = (
-            self.checkpoint.architecture.task(),
-            self.settings.context.unwrap_or(self.checkpoint.architecture.max_context),
-        );
+        let task = self.checkpoint.architecture.task();
+        let context = self.settings.context.unwrap_or(self.checkpoint.architecture.max_context);
         let answer_tokens = if task == Task::Generate { options.max_tokens.into() } else { 0 };
         Subject::new(&self.text, cases, context, answer_tokens, task == Task::Rerank)
             .map_err(|problem| anyhow!(problem))

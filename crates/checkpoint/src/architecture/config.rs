@@ -117,7 +117,9 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), String> {
-        let (heads, kv_heads, keys) = (self.num_attention_heads, self.kv_heads(), &self.decoder);
+        let heads = self.num_attention_heads;
+        let kv_heads = self.kv_heads();
+        let keys = &self.decoder;
         for (key, value, most) in [
             ("vocab_size", self.vocab_size, MAX_DIMENSION),
             ("hidden_size", self.hidden_size, MAX_DIMENSION),

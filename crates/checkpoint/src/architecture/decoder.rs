@@ -135,10 +135,13 @@ struct Draft<'a> {
 impl Draft<'_> {
     fn layer(&self, index: usize) -> Result<DecoderLayer, String> {
         let Self { config, family, .. } = self;
-        let (keys, hidden, head_dim) = (&config.decoder, config.hidden_size, config.head_dim());
+        let keys = &config.decoder;
+        let hidden = config.hidden_size;
+        let head_dim = config.head_dim();
         let name = |suffix: &str| format!("model.layers.{index}.{suffix}");
         let norm = |suffix: &str| self.norm(name(suffix), hidden);
-        let (queries, kv) = (config.num_attention_heads * head_dim, config.kv_heads() * head_dim);
+        let queries = config.num_attention_heads * head_dim;
+        let kv = config.kv_heads() * head_dim;
         let qkv: &[_] =
             if family.fused { &[("qkv", queries + 2 * kv)] } else { &[("q", queries), ("k", kv), ("v", kv)] };
         let qkv = qkv.iter().map(|&(part, rows)| (name(&format!("self_attn.{part}_proj")), rows));
@@ -186,7 +189,8 @@ impl Draft<'_> {
     }
 
     fn mlp(&self, name: &str, wide: usize) -> Mlp {
-        let (hidden, bias) = (self.config.hidden_size, self.config.decoder.mlp_bias);
+        let hidden = self.config.hidden_size;
+        let bias = self.config.decoder.mlp_bias;
         let up: &[_] = if self.family.fused { &[("gate_up", 2 * wide)] } else { &[("gate", wide), ("up", wide)] };
         let up = Linear::new(up.iter().map(|&(part, rows)| (format!("{name}.{part}_proj"), rows)), hidden, bias);
         Mlp {
@@ -197,7 +201,8 @@ impl Draft<'_> {
 
     fn experts(&self, name: &str) -> Result<Experts, String> {
         let keys = &self.config.decoder;
-        let (count, active) = (keys.num_local_experts.unwrap_or(keys.num_experts), keys.num_experts_per_tok);
+        let count = keys.num_local_experts.unwrap_or(keys.num_experts);
+        let active = keys.num_experts_per_tok;
         if !(1..=count).contains(&active) {
             return Err(format!("`num_experts_per_tok` is {active}, and there are {count} experts"));
         }

@@ -105,11 +105,14 @@ impl Output {
 
 /// The embedding, and the encoder that follows it.
 pub fn describe(config: &Config, family: &str) -> Result<(Linear, Encoder), String> {
-    let (keys, hidden, is_bert) = (&config.encoder, config.hidden_size, family == "bert");
+    let keys = &config.encoder;
+    let hidden = config.hidden_size;
+    let is_bert = family == "bert";
     let linear = |name: String, rows, inputs| Linear::new([(name, rows)], inputs, true);
     let norm = |name: String| Norm { name, width: hidden, epsilon: keys.layer_norm_eps, bias: true, offset: 0.0 };
     let table = |name, rows, role| Linear::table(&format!("embeddings.{name}_embeddings"), rows, hidden, role);
-    let (activation, wide) = (Some(config.activation()?), config.intermediate_size);
+    let activation = Some(config.activation()?);
+    let wide = config.intermediate_size;
     let layer = |index: usize| {
         let name = |suffix: &str| format!("encoder.layer.{index}.{suffix}");
         let qkv = ["query", "key", "value"].map(|part| (name(&format!("attention.self.{part}")), hidden));

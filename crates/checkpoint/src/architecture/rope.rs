@@ -57,7 +57,9 @@ impl Rope {
     fn new(settings: &Value, top_level_theta: Option<f64>, model: &Config) -> Result<Self, String> {
         let config =
             Option::<RopeConfig>::deserialize(settings).map_err(|error| format!("its rope settings: {error}"))?;
-        let (config, keys, max_context) = (config.unwrap_or_default(), &model.decoder, model.max_position_embeddings);
+        let config = config.unwrap_or_default();
+        let keys = &model.decoder;
+        let max_context = model.max_position_embeddings;
         let share = config.partial_rotary_factor.or(keys.partial_rotary_factor).unwrap_or(1.0);
         let head_dim = (model.head_dim() as f64 * share.min(1.0) + 1e-9) as usize;
         if !head_dim.is_multiple_of(2) {

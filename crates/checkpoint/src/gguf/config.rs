@@ -39,7 +39,9 @@ pub fn of(header: &Header) -> Result<Value, String> {
         return Err(unsupported(&format!("{name} with experts"), FAMILIES.iter().map(|(theirs, _)| *theirs)));
     }
 
-    let (hidden, heads, layers) = (count("embedding_length")?, count("attention.head_count")?, count("block_count")?);
+    let hidden = count("embedding_length")?;
+    let heads = count("attention.head_count")?;
+    let layers = count("block_count")?;
     let head_dim = count("attention.key_length").unwrap_or(hidden / heads);
     let rope_scaling = match ROPE_FACTORS.iter().find_map(|(tensor, _)| shape(tensor)) {
         Some(pairs) => json!({

@@ -64,7 +64,9 @@ impl Gguf {
         for (name, keys) in config::ROPE_FACTORS {
             if let Some(Entry { shape, .. }) = self.entries.get(name) {
                 let factors = Value::from(tensors.get(name, shape)?.values(0..shape[0])?);
-                keys.iter().for_each(|&key| config["rope_scaling"][key] = factors.clone());
+                for &key in keys.iter() {
+                    config["rope_scaling"][key] = factors.clone();
+                }
             }
         }
         Ok((self.describe(config)?, tensors))

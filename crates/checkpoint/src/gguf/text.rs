@@ -72,8 +72,9 @@ fn byte_level(pre: &str, merges: &Value) -> Result<Value, String> {
     };
     let words = format!(r"{CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+");
     let cased_words = |suffix: &str| {
-        let (lead, upper, lower) =
-            (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+        let lead = r"[^\r\n\p{L}\p{N}]?";
+        let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+        let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
         format!("{lead}{upper}*{lower}+{suffix}|{lead}{upper}+{lower}*{suffix}")
     };
     let (steps, whole_words_first) = match pre {

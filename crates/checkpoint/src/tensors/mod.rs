@@ -92,14 +92,17 @@ impl StoredTensor<'_> {
     pub fn values(&self, rows: Range<usize>) -> Result<Vec<f32>, Error> {
         let mut values = self.kind.values(&self.bytes(rows)?);
         if let Some(Quirk::PlusOne) = self.entry.quirk {
-            values.iter_mut().for_each(|value| *value -= 1.0);
+            for value in values.iter_mut() {
+                *value -= 1.0;
+            }
         }
         Ok(values)
     }
 
     fn bytes(&self, rows: Range<usize>) -> Result<Vec<u8>, Error> {
         assert!(rows.end <= self.rows());
-        let (row_bytes, (path, file)) = (self.kind.bytes(self.entry.shape[1..].iter().product()), self.file);
+        let row_bytes = self.kind.bytes(self.entry.shape[1..].iter().product());
+        let (path, file) = self.file;
         let read = |row: usize, into: &mut [u8]| {
             file.read_exact_at(into, self.entry.offset + (row * row_bytes) as u64)
                 .map_err(|error| Error::file(path, error))

@@ -56,7 +56,8 @@ pub fn open(folder: &Path) -> Result<Tensors, Error> {
                 Dtype::BF16 => Ok(Kind::Bf16),
                 other => Err(format!("{other:?}")),
             };
-            let (file, offset) = (tensors.files.len(), data_start + info.data_offsets.0 as u64);
+            let file = tensors.files.len();
+            let offset = data_start + info.data_offsets.0 as u64;
             tensors
                 .entries
                 .insert(plain_name(&name), Entry { file, offset, shape: info.shape.clone(), kind, quirk: None });

@@ -38,7 +38,8 @@ struct Point {
 impl Ledger {
     /// It starts on a whole step, at most 1,000 days back.
     pub async fn history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
-        let (since, until) = (period.start.as_microsecond(), period.end.as_microsecond());
+        let since = period.start.as_microsecond();
+        let until = period.end.as_microsecond();
         let is_enough = |seconds: &i64| (until - since) / (seconds * 1_000_000) <= STEPS;
         let step_seconds = STEP_SECONDS.into_iter().find(is_enough).unwrap_or(STEP_SECONDS[STEP_SECONDS.len() - 1]);
         let step = step_seconds * 1_000_000;

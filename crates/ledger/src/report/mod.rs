@@ -64,7 +64,9 @@ impl Report {
             pool_days,
             carried_in: NanoUsd(0),
         };
-        lifetimes.iter().for_each(|lifetime| report.bill(lifetime, period));
+        for lifetime in lifetimes.iter() {
+            report.bill(lifetime, period);
+        }
 
         let mut groups = BTreeMap::<_, Vec<&Cell>>::new();
         for cell in cells {
@@ -76,11 +78,14 @@ impl Report {
             (bill.used.0, bill.used_time, bill.useful_tokens) =
                 (used.used_nano_usd, Duration::from_nanos(used.used_ns), used.useful_tokens);
             if pool_day.tier == PER_TOKEN {
-                (bill.billed, bill.used_time) = (bill.used, Duration::ZERO);
+                bill.billed = bill.used;
+                bill.used_time = Duration::ZERO;
             }
         }
         report.cover_use();
-        groups.iter().for_each(|(pool_day, cells)| report.allocate(report.pool_days[pool_day], cells));
+        for (pool_day, cells) in groups.iter() {
+            report.allocate(report.pool_days[pool_day], cells);
+        }
         // Cache hits, and requests that were refused before they reached a pool.
         report.pool_days.retain(|pool_day, _| !pool_day.pool.is_empty());
         for bill in report.pool_days.values_mut().filter(|bill| bill.used.0 == 0) {
@@ -90,7 +95,8 @@ impl Report {
     }
 
     fn bill(&mut self, lifetime: &Lifetime, period: &Range<i64>) {
-        let (start, end) = (lifetime.micros.start.max(period.start), lifetime.micros.end.min(period.end));
+        let start = lifetime.micros.start.max(period.start);
+        let end = lifetime.micros.end.min(period.end);
         for day in (start / MICROS_PER_DAY..).take_while(|day| start.max(day * MICROS_PER_DAY) < end) {
             let (time, cost) = lifetime.within(start.max(day * MICROS_PER_DAY)..end.min((day + 1) * MICROS_PER_DAY));
             let bill = self.pool_days.entry(PoolDay::new(&lifetime.pool, &lifetime.tier, day)).or_default();
@@ -114,7 +120,9 @@ impl Report {
 
     fn allocate(&mut self, bill: Bill, cells: &[&Cell]) {
         let mut by_model = BTreeMap::<_, Measures>::new();
-        cells.iter().for_each(|cell| *by_model.entry(&cell.labels.model).or_default() += cell.measures);
+        for cell in cells.iter() {
+            *by_model.entry(&cell.labels.model).or_default() += cell.measures;
+        }
         let mut used_so_far = 0;
         for cell in cells {
             let before = bill.billed.share(used_so_far, bill.used.0);
@@ -148,7 +156,9 @@ impl Report {
     /// By pool and tier.
     pub fn pools(&self) -> BTreeMap<(&str, &str), Bill> {
         let mut pools = BTreeMap::<_, Bill>::new();
-        self.pool_days.iter().for_each(|(key, bill)| *pools.entry((&*key.pool, &*key.tier)).or_default() += *bill);
+        for (key, bill) in &self.pool_days {
+            *pools.entry((&*key.pool, &*key.tier)).or_default() += *bill;
+        }
         pools
     }
 }

@@ -41,7 +41,8 @@ impl Graphs {
         work: &mut dyn FnMut(&Plan) -> Result<Tensor>,
     ) -> Result<()> {
         // It runs as it is first, since cuBLAS and the driver load code on its first use.
-        let (output, plan) = (work(plan)?.zeros_like()?, plan.with_room(context)?);
+        let output = work(plan)?.zeros_like()?;
+        let plan = plan.with_room(context)?;
         let graph = gpu.record(&mut || gpu.copy(&output, &work(&plan)?))?;
         // The first run uploads the graph and maps its memory.
         graph.run()?;

@@ -81,7 +81,8 @@ impl OnGpu {
         if self.routes_on_host || !self.operations.avoided.iter().all(|avoided| avoided.is_outside_graphs()) {
             return;
         }
-        let (gpu, mut graphs) = (self.operations.gpu.clone(), Graphs::default());
+        let gpu = self.operations.gpu.clone();
+        let mut graphs = Graphs::default();
         let outcome = Graphs::sizes(memory.batch.sequences).into_iter().try_for_each(|rows| {
             graphs.record(&gpu, &self.plan(&[], rows)?, memory.context, &mut |plan| {
                 let hidden = layers(self, &(plan.clone(), None), &mut || false)?;

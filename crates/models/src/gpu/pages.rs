@@ -16,8 +16,9 @@ pub fn read((cache, layer): (&Cache, usize), pages: &[PageId]) -> Result<[Tensor
 
 /// `new` has a sequence's keys and values from position `start`, and `pages` are all of its own.
 pub fn write(place: (&Cache, usize), pages: &[PageId], start: usize, new: [Tensor; 2]) -> Result<()> {
-    let (Heads { kv, dim, .. }, layer, pages) =
-        (place.0.heads(), place.0.layer(place.1), &pages[start / PAGE_TOKENS..]);
+    let Heads { kv, dim, .. } = place.0.heads();
+    let layer = place.0.layer(place.1);
+    let pages = &pages[start / PAGE_TOKENS..];
     let whole = read(place, pages)?;
     whole.iter().zip(new).try_for_each(|(whole, new)| whole.slice_set(&new, 0, start % PAGE_TOKENS))?;
     let lay_out = |which: usize, order: (usize, usize, usize, usize)| {

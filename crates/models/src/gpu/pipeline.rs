@@ -57,7 +57,8 @@ impl Pipeline for GpuDecoder {
     }
 
     fn sample(&mut self, draws: &[Draw]) -> Result<(), ModelError> {
-        let (hidden, backend) = (self.hidden.take().ok_or("no step was launched")?, &self.decoder.backend);
+        let hidden = self.hidden.take().ok_or("no step was launched")?;
+        let backend = &self.decoder.backend;
         let logits = |first, count| backend.matmul(&hidden.narrow(0, first, count)?, self.decoder.head());
         self.decoder.backend.samples = Some(backend.operations.gpu.sample(draws, backend.vocabulary, &logits)?);
         Ok(())

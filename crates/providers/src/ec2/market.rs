@@ -87,7 +87,8 @@ impl Market {
             let entry = |price: Price| {
                 Some(((price.instance_type, price.availability_zone), HourlyRate::from_usd(price.spot_price)?))
             };
-            (self.spot_prices, self.priced_at) = (prices.into_iter().filter_map(entry).collect(), Some(Instant::now()));
+            self.spot_prices = prices.into_iter().filter_map(entry).collect();
+            self.priced_at = Some(Instant::now());
         }
         Ok(())
     }

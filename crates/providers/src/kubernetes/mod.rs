@@ -166,7 +166,8 @@ impl Provider for Kubernetes {
     }
 
     fn capabilities(&self) -> ProviderCapabilities {
-        let (list_interval, list_lag) = (Duration::from_secs(3), Duration::from_secs(2));
+        let list_interval = Duration::from_secs(3);
+        let list_lag = Duration::from_secs(2);
         ProviderCapabilities {
             list_interval,
             list_lag,

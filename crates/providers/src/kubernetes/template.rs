@@ -70,7 +70,8 @@ impl Template {
     pub fn fill(mut self, name: &str, deployment: &str, pool: &str, order: &Order) -> Value {
         let metadata = &mut self.pod["metadata"];
         metadata["name"] = name.into();
-        (metadata["labels"][DEPLOYMENT_LABEL], metadata["labels"][POOL_LABEL]) = (deployment.into(), pool.into());
+        metadata["labels"][DEPLOYMENT_LABEL] = deployment.into();
+        metadata["labels"][POOL_LABEL] = pool.into();
         metadata["annotations"][MACHINE_ANNOTATION] = order.machine.clone().into();
 
         let spec = &mut self.pod["spec"];
@@ -86,7 +87,8 @@ impl Template {
         let token = json!({ "name": TOKEN_VARIABLE, "value": order.join_token });
         let environment = own("env").filter(|variable| variable["name"] != TOKEN_VARIABLE).chain([token]).collect();
         let arguments = order.worker_arguments.iter().cloned().map(Value::from).chain(own("args")).collect();
-        (worker["env"], worker["args"]) = (environment, arguments);
+        worker["env"] = environment;
+        worker["args"] = arguments;
         // Why a worker failed is then in its pod's status, where the gateway can read it.
         worker["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
         self.pod

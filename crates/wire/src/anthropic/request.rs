@@ -68,7 +68,9 @@ fn turn(turn: Field<'_>) -> Result<Vec<Message>, ApiError> {
     };
     let content = turn.get("content");
     let blocks = if content.value.is_array() { content.list(block)? } else { vec![Block::Text(content.text()?)] };
-    let (mut messages, mut own, mut texts) = (Vec::new(), Message::new(role, ""), Vec::new());
+    let mut messages = Vec::new();
+    let mut own = Message::new(role, "");
+    let mut texts = Vec::new();
     for block in blocks {
         match block {
             Block::Text(text) => texts.push(text),

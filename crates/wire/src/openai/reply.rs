@@ -141,8 +141,8 @@ impl Reply {
         let fields = if std::mem::replace(&mut self.calls[choice], call.index + 1) > call.index {
             json!({ "index": call.index, "function": { "arguments": text } })
         } else {
-            let (id, function) =
-                (heading.call_id("call", choice, call), json!({ "name": call.name, "arguments": text }));
+            let id = heading.call_id("call", choice, call);
+            let function = json!({ "name": call.name, "arguments": text });
             json!({ "index": call.index, "id": id, "type": "function", "function": function })
         };
         Change { tool_calls: Some([fields]), ..Change::default() }
@@ -150,7 +150,8 @@ impl Reply {
 
     fn body(&self, heading: &Heading, choices: Vec<Choice<'_>>, usage: Option<&Usage>) -> String {
         let (Heading { id, created, model, fingerprint, .. }, object) = (heading, self.endpoint.object(self.stream));
-        let (system_fingerprint, usage) = (fingerprint.as_deref(), usage.map(usage_fields));
+        let system_fingerprint = fingerprint.as_deref();
+        let usage = usage.map(usage_fields);
         let body = Body { id, object, created: *created, model, system_fingerprint, choices, usage };
         serde_json::to_string(&body).expect("every map in a reply has string keys")
     }

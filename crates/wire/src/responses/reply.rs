@@ -61,7 +61,8 @@ impl Reply {
         let block = &self.streamed.0.blocks[index];
         let about_item = |item: Value| json!({ "output_index": index, "item": item });
         let within = |mut fields: Value| {
-            (fields["item_id"], fields["output_index"]) = (item_id(heading, index, &block.part).into(), index.into());
+            fields["item_id"] = item_id(heading, index, &block.part).into();
+            fields["output_index"] = index.into();
             if !matches!(block.part, Part::Arguments(_)) {
                 fields["content_index"] = 0.into();
             }
@@ -72,7 +73,9 @@ impl Reply {
             Step::Open(_) => {
                 let empty = Delta::new(block.part.clone(), "");
                 let mut added = item(heading, index, &empty, "in_progress");
-                added.get_mut("content").into_iter().for_each(|content| *content = json!([]));
+                if let Some(content) = added.get_mut("content") {
+                    *content = json!([]);
+                }
                 let added = ("response.output_item.added", about_item(added));
                 [added].into_iter().chain(about_part("response.content_part.added", &empty)).collect()
             }
@@ -141,10 +144,13 @@ impl Render for Reply {
     /// OpenAI's schema has the error's fields at the top of the event, and its SDKs raise on an `error` within.
     fn failure_frames(&mut self, heading: &Heading, error: &ApiError) -> Vec<Frame> {
         let mut fields = openai::error(error);
-        ["code", "message", "param"].into_iter().for_each(|key| fields[key] = fields["error"][key].clone());
+        for key in ["code", "message", "param"] {
+            fields[key] = fields["error"][key].clone();
+        }
         let mut response = self.response(heading, &self.streamed.0.blocks, None, None);
         let code = if error.kind.status() == 429 { "rate_limit_exceeded" } else { "server_error" };
-        (response["status"], response["error"]) = ("failed".into(), json!({ "code": code, "message": error.message }));
+        response["status"] = "failed".into();
+        response["error"] = json!({ "code": code, "message": error.message });
         self.numbered([("error", fields), ("response.failed", json!({ "response": response }))])
     }
 }
@@ -152,7 +158,9 @@ impl Render for Reply {
 /// `usual`, with each of its fields that `own` sets.
 fn over(mut usual: Value, own: &Value) -> Value {
     let fields = usual.as_object_mut().into_iter().flatten();
-    fields.filter(|(key, _)| !own[key].is_null()).for_each(|(key, value)| *value = own[key].clone());
+    for (key, value) in fields.filter(|(key, _)| !own[key].is_null()) {
+        *value = own[key].clone();
+    }
     usual
 }
 

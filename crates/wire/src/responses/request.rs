@@ -59,7 +59,9 @@ fn conversation(body: Field<'_>, earlier: &[Value]) -> Result<Conversation, ApiE
         return Err(body.get("input").expected("a string or a list of items"));
     }
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    earlier.into_iter().chain(own.into_iter().flatten()).for_each(|message| join(&mut messages, message));
+    for message in earlier.into_iter().chain(own.into_iter().flatten()) {
+        join(&mut messages, message);
+    }
 
     let effort = |reasoning: Field<'_>| reasoning.object().and(reasoning.optional("effort", settings::effort));
     let thinking = body.optional("reasoning", effort)?.flatten();

@@ -27,9 +27,13 @@ pub fn body(envelope: &Envelope, request: &Request) -> Value {
         "continue_final_message": prefill.as_ref().map(|_| true),
         "add_generation_prompt": prefill.as_ref().map(|_| false),
     });
-    settings::KEYS.into_iter().for_each(|key| body[key] = own[key].clone());
+    for key in settings::KEYS {
+        body[key] = own[key].clone();
+    }
     offer(tools, &mut body);
-    body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if let Some(fields) = body.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
     body
 }
 
@@ -39,7 +43,9 @@ fn message(Message { role, content, tool_calls, tool_call_id, .. }: &Message) ->
     if !tool_calls.is_empty() {
         message["tool_calls"] = tool_calls.iter().map(call).collect();
     }
-    tool_call_id.iter().for_each(|id| message["tool_call_id"] = id.as_str().into());
+    if let Some(id) = tool_call_id {
+        message["tool_call_id"] = id.as_str().into();
+    }
     message
 }
 

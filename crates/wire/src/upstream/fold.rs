@@ -5,10 +5,14 @@ use serde_json::{Map, Value, json};
 /// A whole reply is left as it is.
 pub fn fold(mut chunks: impl Iterator<Item = Value>) -> Value {
     let mut whole = chunks.next().unwrap_or(json!({}));
-    chunks.for_each(|chunk| merge(&mut whole, &chunk, false));
+    for chunk in chunks {
+        merge(&mut whole, &chunk, false);
+    }
     for choice in whole.get_mut("choices").into_iter().flat_map(objects) {
         let Some(mut message) = choice.shift_remove("delta").filter(Value::is_object) else { continue };
-        message.get_mut("tool_calls").into_iter().flat_map(objects).for_each(|call| _ = call.shift_remove("index"));
+        for call in message.get_mut("tool_calls").into_iter().flat_map(objects) {
+            _ = call.shift_remove("index");
+        }
         (message["role"], message["content"]) = ("assistant".into(), message["content"].take());
         choice.insert("message".into(), message);
     }
@@ -25,7 +29,9 @@ pub fn unfold(part: &mut Value) {
     for choice in objects(&mut part["choices"]) {
         let Some(mut delta) = choice.shift_remove("message") else { continue };
         let calls = delta.get_mut("tool_calls").into_iter().flat_map(objects);
-        calls.enumerate().for_each(|(index, call)| _ = call.insert("index".into(), index.into()));
+        for (index, call) in calls.enumerate() {
+            _ = call.insert("index".into(), index.into());
+        }
         choice.insert("delta".into(), delta);
     }
 }

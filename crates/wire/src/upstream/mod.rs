@@ -8,7 +8,7 @@ mod stream;
 mod translated;
 
 use aloft_types::{ApiError, ErrorKind, Usage};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 pub use serialize::text;
 pub use stream::Stream;
@@ -57,7 +57,9 @@ impl Envelope {
             !self.endpoint.generates() || body["temperature"].as_f64() == Some(0.0) || body["seed"].is_u64();
         let identity = is_repeatable.then(|| {
             // The order within a schema or a tool can reach the model, so only the top level is sorted.
-            body.as_object_mut().into_iter().for_each(Map::sort_keys);
+            if let Some(fields) = body.as_object_mut() {
+                fields.sort_keys();
+            }
             format!("{} {body}", self.endpoint.path())
         });
 
@@ -70,7 +72,8 @@ impl Envelope {
         let inputs = ["messages", "prompt", "input", "query", "documents"].map(|key| text_bytes(&body[key]));
         let tools = body.get("tools").map_or(0, |tools| tools.to_string().len());
         if self.stream {
-            (body["stream"], body["stream_options"]) = (true.into(), options.unwrap_or(json!({})));
+            body["stream"] = true.into();
+            body["stream_options"] = options.unwrap_or(json!({}));
             body["stream_options"]["include_usage"] = true.into();
         }
         let estimated_input_tokens = (inputs.iter().sum::<usize>() + tools).div_ceil(BYTES_PER_TOKEN);

@@ -23,7 +23,8 @@ impl Reply {
         body["model"] = heading.model.as_str().into();
         if self.endpoint.generates() {
             body["id"] = heading.id.as_str().into();
-            (body["object"], body["created"]) = (self.endpoint.object(self.stream).into(), heading.created.into());
+            body["object"] = self.endpoint.object(self.stream).into();
+            body["created"] = heading.created.into();
         }
         if let Some(usage) = usage {
             let mut fields = usage_fields(usage);

@@ -44,7 +44,9 @@ impl Render for Translated {
         let mut parser = ChunkParser { stops: self.parser.stops.clone(), ..ChunkParser::default() };
         let mut parsed = Answer::default();
         let events = answer.passthrough.iter().cloned().map(Event::Passthrough).chain([Event::Done(answer.usage)]);
-        events.flat_map(|event| parser.read(&event)).for_each(|event| parsed.absorb(event));
+        for event in events.flat_map(|event| parser.read(&event)) {
+            parsed.absorb(event);
+        }
         self.render.whole(heading, &parsed)
     }
 
@@ -94,7 +96,9 @@ impl ChunkParser {
             let from = if self.held.is_empty() { deltas.iter().take_while(|delta| is_blank(delta)).count() } else { 0 };
             self.held.extend(deltas.drain(..).skip(from));
         }
-        list(&change["tool_calls"]).for_each(|call| self.call(call));
+        for call in list(&change["tool_calls"]) {
+            self.call(call);
+        }
         if let Some(call) = self.calls.first_mut().filter(|call| !call.arguments.is_empty()) {
             let part = self.first.get_or_insert_with(|| call.part(0)).clone();
             deltas.push(Delta::new(part, std::mem::take(&mut call.arguments)));
@@ -118,7 +122,8 @@ impl ChunkParser {
             self.calls.push(PartialCall { index, id: id.map(str::to_owned), ..PartialCall::default() });
             self.calls.len() - 1
         });
-        let (call, function) = (&mut self.calls[position], &fields["function"]);
+        let call = &mut self.calls[position];
+        let function = &fields["function"];
         if call.name.is_empty() {
             call.name = function["name"].as_str().unwrap_or_default().into();
         }

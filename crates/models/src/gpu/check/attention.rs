@@ -43,11 +43,12 @@ impl Check {
     }
 
     pub(super) fn rope_and_store(&self, heads: Heads) -> Result<f32> {
-        let (batch, weights) =
-            (self.batch([0..19, 15..16, 290..300]), [self.tensor(&[heads.dim])?, self.tensor(&[heads.dim])?]);
+        let batch = self.batch([0..19, 15..16, 290..300]);
+        let weights = [self.tensor(&[heads.dim])?, self.tensor(&[heads.dim])?];
         let qkv = self.tensor(&[30, (heads.query + 2 * heads.kv) * heads.dim])?;
         let norms = weights.each_ref().map(|weight| RmsNorm { weight, epsilon: 0.1 });
-        let (whole, partial) = (self.gpu_rope(heads.dim / 2)?, self.gpu_rope(heads.dim / 8)?);
+        let whole = self.gpu_rope(heads.dim / 2)?;
+        let partial = self.gpu_rope(heads.dim / 8)?;
         worst([(None, None), (None, Some(&whole)), (Some(norms), Some(&partial))].map(|(norms, gpu_rope)| {
             self.compare(|way| {
                 let cache = Cache::new(self.gpu(), 1, heads, batch.pages)?;
@@ -65,11 +66,13 @@ impl Check {
 
     /// A layer is recorded with no sequence, and replayed for several batches.
     pub(super) fn graphs(&self) -> Result<f32> {
-        let (heads, weight) = (Heads { query: 2, kv: 1, dim: 64 }, self.tensor(&[300])?);
-        let ([table, _], [qkv, _]) =
-            (self.matrix(Encoding::Q8, VOCABULARY, 300)?, self.matrix(Encoding::Bf16, 256, 300)?);
+        let heads = Heads { query: 2, kv: 1, dim: 64 };
+        let weight = self.tensor(&[300])?;
+        let [table, _] = self.matrix(Encoding::Q8, VOCABULARY, 300)?;
+        let [qkv, _] = self.matrix(Encoding::Bf16, 256, 300)?;
         let mut batch = self.batch([5..6, 40..41, 16..17, 90..91]);
-        let (cache, gpu_rope) = (self.filled_cache(heads, &batch)?, self.gpu_rope(32)?);
+        let cache = self.filled_cache(heads, &batch)?;
+        let gpu_rope = self.gpu_rope(32)?;
         let (way, norm): (&Operations, _) = (&self.ours, RmsNorm { weight: &weight, epsilon: 0.1 });
         let mut layer = |plan: &Plan| {
             let [_, normed] = way.add_norm(way.gather(&table, &plan.tokens(), 1.0)?, None, None, norm)?;

@@ -36,13 +36,19 @@ impl Check {
         };
         let (up, plain_up, up_bias) = stack(2 * WIDE, HIDDEN)?;
         let (down, plain_down, down_bias) = stack(HIDDEN, WIDE)?;
-        let (sum, input) = (self.tensor(&[tokens, HIDDEN])?, self.tensor(&[tokens, HIDDEN])?.to_dtype(gpu.half())?);
+        let sum = self.tensor(&[tokens, HIDDEN])?;
+        let input = self.tensor(&[tokens, HIDDEN])?.to_dtype(gpu.half())?;
         let mut scores = self.numbers(tokens * EXPERTS);
-        scores.chunks_mut(EXPERTS).for_each(|row| (row[33], row[7]) = (row[33] + 3.0, row[2]));
+        for row in scores.chunks_mut(EXPERTS) {
+            row[33] += 3.0;
+            row[7] = row[2];
+        }
 
         let mut shares = vec![vec![0f32; tokens]; EXPERTS];
         for (token, row) in scores.chunks(EXPERTS).enumerate() {
-            choose(row, ACTIVE, renormalize).into_iter().for_each(|(expert, weight)| shares[expert][token] = weight);
+            for (expert, weight) in choose(row, ACTIVE, renormalize) {
+                shares[expert][token] = weight;
+            }
         }
         let (activation, mut expected) = (Activation::Silu, sum.copy()?);
         for (expert, shares) in shares.into_iter().enumerate() {

@@ -97,7 +97,8 @@ impl Check {
 
     fn quantized(&self) -> Result<f32> {
         worst(QUANTIZED.map(|encoding| {
-            let (long, odd) = (self.matrix(encoding, 70, 1_112)?, self.matrix(encoding, 70, 33)?);
+            let long = self.matrix(encoding, 70, 1_112)?;
+            let odd = self.matrix(encoding, 70, 33)?;
             worst([self.embedding(&long), self.products(&long, &[1, 9, 30, 64, 65]), self.products(&odd, &[2])])
         }))
     }
@@ -112,18 +113,17 @@ impl Check {
     }
 
     fn norm(&self, rows: usize, width: usize) -> Result<f32> {
-        let (sum, addend, weights) = (
-            self.tensor(&[rows, width])?,
-            self.tensor(&[rows, width])?,
-            [self.tensor(&[width])?, self.tensor(&[width])?],
-        );
+        let sum = self.tensor(&[rows, width])?;
+        let addend = self.tensor(&[rows, width])?;
+        let weights = [self.tensor(&[width])?, self.tensor(&[width])?];
         let [own, next] = weights.each_ref().map(|weight| RmsNorm { weight, epsilon: 0.1 });
         let cases = [(None, None), (Some(&addend), None), (Some(&addend), Some(own))];
         worst(cases.map(|(addend, own)| self.compare(|way| way.add_norm(sum.copy()?, addend, own, next))))
     }
 
     fn activations(&self) -> Result<f32> {
-        let (product, bias) = (self.tensor(&[3, 600])?, self.tensor(&[600])?);
+        let product = self.tensor(&[3, 600])?;
+        let bias = self.tensor(&[600])?;
         let cases = [
             (None, false),
             (Some(Activation::Silu), true),

@@ -21,7 +21,9 @@ const LIKELY: [u32; 6] = [4_499, 7, 1_031, 0, 2_055, 3_000];
 impl Check {
     pub(super) fn sampling(&self) -> Result<f32> {
         let mut logits = self.numbers(VOCABULARY);
-        (0u8..).zip(LIKELY).for_each(|(rank, token)| logits[token as usize] = 14.0 - 0.4 * f32::from(rank));
+        for (rank, token) in (0u8..).zip(LIKELY) {
+            logits[token as usize] = 14.0 - 0.4 * f32::from(rank);
+        }
         let plain = Sampling::default;
         for settings in [
             Sampling { temperature: 0.7, ..plain() },
@@ -104,7 +106,9 @@ impl Check {
         };
         let allowing = |tokens: &[u32]| {
             let mut bits = vec![0; 100];
-            tokens.iter().for_each(|&token| bits[token as usize / 32] |= 1 << (token % 32));
+            for &token in tokens.iter() {
+                bits[token as usize / 32] |= 1 << (token % 32);
+            }
             Some(Allowed { bits, end_token: 40 })
         };
         let cases = [
