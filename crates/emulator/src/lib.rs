@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 /// Set for a test that is already under the sanitizer.
 const LIBRARY_VARIABLE: &str = "ALOFT_EMULATOR";
-/// New memory is filled with what is not a number, as a card's may be.
+/// New memory is filled with what is not a number, as a GPU's may be.
 const SANITIZER_OPTIONS: &str =
     "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=1073741824:malloc_context_size=0:quarantine_size_mb=16";
 
@@ -31,7 +31,7 @@ static LIBRARY: LazyLock<Mutex<Library>> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Emulator {
     pub features: Features,
-    /// Alters each launch, to stand for a faulty card.
+    /// Alters each launch, to stand for a faulty GPU.
     pub fault: fn(&mut Launch),
     /// While it is set, graphs fail to launch.
     pub refuses_graphs: Arc<AtomicBool>,
@@ -79,7 +79,8 @@ impl Driver for Emulator {
         let is_bf16 = self.features.half == DType::BF16;
         self.submit(launch.kernel, move || {
             let (library, Launch { kernel, grid, threads, shared_bytes, arguments, .. }) = (LIBRARY.lock(), &launch);
-            let (name, size) = (CString::new(*kernel).unwrap(), size_of_val(&arguments[..]));
+            let name = CString::new(*kernel).unwrap();
+            let size = size_of_val(&arguments[..]);
             // SAFETY: that is its signature, and the launch keeps its tensors alive.
             unsafe {
                 let entry = library.get::<Entry>("launch").unwrap();
@@ -90,7 +91,9 @@ impl Driver for Emulator {
     }
 
     fn multiply(&self, output: &Tensor, input: &Tensor, weights: &Tensor) -> Result<()> {
-        let (output, input, weights) = (output.clone(), input.clone(), weights.clone());
+        let output = output.clone();
+        let input = input.clone();
+        let weights = weights.clone();
         self.submit("cublas", move || {
             let product = input.to_dtype(DType::F32)?.matmul(&weights.to_dtype(DType::F32)?.t()?)?;
             for (index, row) in product.to_vec2::<f32>()?.iter().enumerate() {

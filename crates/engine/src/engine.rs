@@ -15,6 +15,7 @@ use crate::output::{Generations, OutputProcessor};
 /// is too little to be worth that wait.
 const MOST_OVERLAPPED_TOKENS: usize = 1_024;
 
+/// One model, with its scheduler and the sequences that it is generating.
 pub struct Engine {
     model: Box<dyn Model>,
     work: Work,
@@ -30,11 +31,11 @@ pub struct Engine {
     is_lost: bool,
 }
 
-/// From its plan to its results.
+/// One step, from its plan to its results.
 struct Step {
     plan: Vec<Planned>,
     priority: Priority,
-    /// Of each part of the plan.
+    /// The multiply-adds of each part of the plan.
     work: Vec<u64>,
     output: OutputProcessor,
     /// When the device could begin it.
@@ -46,17 +47,16 @@ impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
         let scheduler = Scheduler::new(limits, kv_pages);
         let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
-        let (prefill_budget, generations, activity) = Default::default();
         Self {
             work: model.work(),
             model,
             scheduler,
-            prefill_budget,
-            generations,
+            prefill_budget: PrefillBudget::default(),
+            generations: Generations::default(),
             launched: None,
             may_overlap: true,
             quickest: Duration::MAX,
-            activity,
+            activity: Activity::default(),
             is_lost: false,
         }
     }
@@ -66,7 +66,7 @@ impl Engine {
         self.quickest = time;
     }
 
-    /// Of the steps since the last call.
+    /// The statistics of the steps since the last call.
     pub fn take_activity(&mut self) -> Activity {
         std::mem::take(&mut self.activity)
     }
@@ -180,7 +180,8 @@ impl Engine {
 
     /// A model that has a pipeline only launches the step.
     fn execute(&mut self, step: &mut Step, interrupt: &mut dyn FnMut() -> bool) -> Result<Pass, ModelError> {
-        let (chunks, output) = (self.scheduler.chunks(&step.plan), &mut step.output);
+        let chunks = self.scheduler.chunks(&step.plan);
+        let output = &mut step.output;
         for (planned, chunk) in step.plan.iter().zip(&chunks) {
             step.work.push(self.work.of(chunk));
             output.rows.extend(chunk.logit_positions().map(|position| (planned.id, position)));
@@ -201,9 +202,12 @@ impl Engine {
         let sampled = self.pipeline().and_then(|pipeline| pipeline.sample(&draws));
         let next = if sampled.is_ok() { self.launch_after(&step, send) } else { None };
         let drawn = sampled.and_then(|()| self.pipeline()?.collect());
-        let (ended, problem) = (Instant::now(), drawn.as_ref().err().map(ToString::to_string));
+        let ended = Instant::now();
+        let problem = drawn.as_ref().err().map(ToString::to_string);
         let pass = drawn.map(|rows| {
-            rows.into_iter().for_each(|drawn| step.output.take_drawn(&mut self.generations, drawn));
+            for drawn in rows {
+                step.output.take_drawn(&mut self.generations, drawn);
+            }
             Pass::Complete
         });
         self.complete(step, pass, ended, send);
@@ -247,9 +251,11 @@ impl Engine {
             Ok(Pass::Complete) if !rows.is_empty() => Err("the model gave too few rows of logits".into()),
             pass => pass,
         };
-        let (time, lengths) = (ended - started, plan.iter().map(|planned| planned.positions.len()));
+        let time = ended - started;
         if matches!(pass, Ok(Pass::Complete)) {
-            self.prefill_budget.observe(lengths.clone().filter(|&length| length > 1).sum(), lengths.sum(), time);
+            let lengths = plan.iter().map(|planned| planned.positions.len());
+            let prefill_tokens = lengths.clone().filter(|&length| length > 1).sum();
+            self.prefill_budget.observe(prefill_tokens, lengths.sum(), time);
             self.quickest = self.quickest.min(time);
         }
         let mut activity = self.describe(&plan, time, preemptions);
@@ -273,10 +279,10 @@ impl Engine {
         activity
     }
 
-    /// The tokens that the next step has time for.
+    /// The tokens that the next step has time for, within the tightest TPOT of its decoding sequences.
     fn budget(&self) -> usize {
-        let limit = self.scheduler.answers().filter_map(|id| self.generations[&id].per_token()).min();
-        limit.map_or(usize::MAX, |limit| self.prefill_budget.budget(self.scheduler.answers().count(), limit))
+        let limit = self.scheduler.decoding_sequences().filter_map(|id| self.generations[&id].per_token()).min();
+        limit.map_or(usize::MAX, |limit| self.prefill_budget.budget(self.scheduler.decoding_sequences().count(), limit))
     }
 
     fn apply(
@@ -287,10 +293,14 @@ impl Engine {
         report: &mut Report,
     ) {
         match pass {
-            Ok(Pass::Complete) => outcomes.into_iter().for_each(|(id, outcome)| match outcome {
-                Outcome::Continue(token) => self.scheduler.push(id, token),
-                Outcome::End(ending) => self.end(id, ending, report),
-            }),
+            Ok(Pass::Complete) => {
+                for (id, outcome) in outcomes {
+                    match outcome {
+                        Outcome::Continue(token) => self.scheduler.push(id, token),
+                        Outcome::End(ending) => self.end(id, ending, report),
+                    }
+                }
+            }
             Ok(Pass::Interrupted) => self.scheduler.undo(plan),
             Err(error) if self.model.is_lost() => {
                 tracing::error!(%error, "the device is lost");

@@ -11,6 +11,9 @@ use sqlx::{AssertSqlSafe, Decode, Encode, Postgres, Row as _, Sqlite, Type};
 
 use crate::Error;
 
+/// Keeps a statement well under both databases' limits on parameters.
+pub(crate) const ROWS_PER_STATEMENT: usize = 256;
+
 /// For one statement on PostgreSQL, which a broken network can leave unanswered for ever.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
 
@@ -61,7 +64,9 @@ impl<'a> Sql<'a> {
     fn for_postgres(self) -> Self {
         let mut pieces = self.text.split('?');
         let mut text = pieces.next().unwrap_or_default().to_owned();
-        (1..).zip(pieces).for_each(|(number, piece)| _ = write!(text, "${number}{piece}"));
+        for (number, piece) in (1..).zip(pieces) {
+            _ = write!(text, "${number}{piece}");
+        }
         Self { text, ..self }
     }
 
@@ -238,7 +243,7 @@ integers! {
     u64: |count| count as i64, |count| count as u64;
     usize: |count| count as i64, |count| count as usize;
     bool: i64::from, |flag| flag != 0;
-    Timestamp: Timestamp::as_microsecond, crate::timestamp;
+    Timestamp: Timestamp::as_microsecond, crate::time::timestamp;
     Duration: |time| time.as_micros() as i64, |micros| Duration::from_micros(micros as u64);
     NanoUsd: |amount| amount.0 as i64, |nanos| NanoUsd(nanos as u64);
     HourlyRate: |rate| rate.0.0 as i64, |nanos| HourlyRate(NanoUsd(nanos as u64));

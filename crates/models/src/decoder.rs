@@ -5,8 +5,8 @@ use aloft_types::TokenId;
 use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
 use candle_core::{Result, Tensor};
 
-use crate::backend::{Attention, Backend, Interrupt, Layers, is_lost};
-use crate::parts::{Loader, Mlp, Norm};
+use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm, is_lost};
+use crate::parts::Mlp;
 
 pub struct Decoder<B: Backend> {
     stack: Stack<B>,
@@ -109,7 +109,8 @@ impl<B: Backend> Stack<B> {
                     return normed.narrow(0, 0, 0).map(Some);
                 }
                 let wanted = Tensor::new(wanted, backend.device())?;
-                (sum, attended) = (sum.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
+                sum = sum.index_select(&wanted, 0)?;
+                attended = attended.index_select(&wanted, 0)?;
             }
             [sum, normed] = layer.finish(backend, sum, &attended, norm_before(index + 1))?;
         }

@@ -9,10 +9,9 @@ use aloft_types::arithmetic::{Activation, Encoding};
 use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Work};
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::backend::{Attention, Backend};
+use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
 use crate::heads::{Rotations, heads_of, split};
-use crate::parts::{Loader, Norm};
 use crate::reference;
 use crate::stored::read_all;
 
@@ -22,7 +21,7 @@ pub struct Plain {
     ropes: Vec<Rope>,
     /// Each layer's keys and values, as `[slot, kv head, dimension]`.
     cache: Vec<[Tensor; 2]>,
-    /// On a card, the stream that `device` is. No other model may have it meanwhile.
+    /// On a GPU, the stream that `device` is. No other model may have it meanwhile.
     _gpu: Option<Gpu>,
 }
 

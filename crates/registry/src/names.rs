@@ -5,14 +5,12 @@ use std::path::Path;
 
 use aloft_types::Pool;
 
-use crate::models::{MODEL, model};
-use crate::sections::{MAX_NAME_BYTES, Section};
+use crate::models::model;
+use crate::sections::{MAX_NAME_BYTES, MODEL, SPLIT, UPSTREAM_MODEL};
 use crate::table::{Entry, Table};
-use crate::upstreams::{UPSTREAM_MODEL, upstream};
+use crate::upstreams::upstream;
 use crate::values::{count, not_one_of, string, strings};
 use crate::{Model, Problem, Upstream};
-
-const SPLIT: Section = Section { header: "a name that has a `split`", keys: &["split", "aliases"] };
 
 /// A name whose requests are dealt among models by weight.
 #[derive(Debug, Clone, PartialEq)]
@@ -79,7 +77,8 @@ fn fallback(owner: &str, name: String, tables: &Table<'_>, targets: &[&str]) -> 
 
 fn shares(split: &Entry<'_>, targets: &[&str]) -> Result<Vec<(String, usize)>, Problem> {
     let example = |problem: Problem| problem.hint("write it like: split = { stable = 90, canary = 10 }");
-    let (table, mut shares) = (split.table("").map_err(example)?, Vec::new());
+    let table = split.table("").map_err(example)?;
+    let mut shares = Vec::new();
     for Entry { key, key_span, .. } in &table.entries {
         if !targets.contains(key) {
             let unknown = not_one_of(key, targets);

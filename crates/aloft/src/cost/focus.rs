@@ -6,6 +6,8 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
+use super::spreadsheet::csv;
+
 pub const BY: &str = "day,pool,tier,workload,owner,model";
 const PROVIDER: &str = "aloft";
 
@@ -43,18 +45,16 @@ pub fn export(report: &Report) -> Result<String> {
     }
     charges.sort_by_key(|charge| charge.day);
     let header = Charge::default().columns(report);
-    super::csv(
-        header.keys().map(String::as_str),
-        charges.iter().map(|charge| charge.columns(report).into_values().collect()),
-    )
+    csv(header.keys().map(String::as_str), charges.iter().map(|charge| charge.columns(report).into_values().collect()))
 }
 
 impl Charge<'_> {
     fn columns(&self, report: &Report) -> Map<String, Value> {
         let time = |time: Timestamp| format!("{time:.0}");
         let decimal = |amount: NanoUsd| format!("{:.9}", amount.usd());
-        let (day, month, cost) =
-            (Period::Day.around(self.day), Period::Month.around(self.day), decimal(self.figures.allocated));
+        let day = Period::Day.around(self.day);
+        let month = Period::Month.around(self.day);
+        let cost = decimal(self.figures.allocated);
         let (workload, model) = (self.usage.map(|usage| usage.0), self.usage.map(|usage| usage.2));
         let (description, quantity, unit) = match model {
             Some(model) => {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use ureq::http::Request;
 
-use crate::admin::{REQUEST_LIMIT, exchange};
+use crate::http::{REQUEST_LIMIT, exchange};
 use crate::output::{self, printable};
 
 pub const BY: &str = "tag:mlflow_run_id";
@@ -42,7 +42,8 @@ pub fn write(url: &str, report: &Report) -> Result<()> {
 
 /// All at step 0, where the latest replaces the one before, so that writing again is harmless.
 fn metrics(figures: &Figures) -> Value {
-    let (measures, now) = (figures.measures, Timestamp::now().as_millisecond());
+    let measures = figures.measures;
+    let now = Timestamp::now().as_millisecond();
     let values = [
         ("used_usd", figures.used().usd()),
         ("allocated_usd", figures.allocated.usd()),

@@ -45,13 +45,15 @@ fn merge(known: &mut Value, more: Value) {
     match (known, more) {
         (Value::Array(known), Value::Array(more)) => known.extend(more),
         (Value::Object(known), Value::Object(more)) => {
-            more.into_iter().for_each(|(key, more)| merge(known.entry(key).or_insert(Value::Null), more));
+            for (key, more) in more {
+                merge(known.entry(key).or_insert(Value::Null), more);
+            }
         }
         (known, more) => *known = more,
     }
 }
 
-/// Those that were timed. They are meant for the whole 8B shape on a card, and missing one is no failure.
+/// Those that were timed. They are meant for the whole 8B shape on a GPU, and missing one is no failure.
 fn targets(report: &Value) -> Vec<Value> {
     let rows = |precision: &'static str| items(&report["speeds"]).filter(move |row| row["precision"] == precision);
     let figure = |precision, sequences: &Value, phase: &str, figure: &str| {

@@ -4,7 +4,7 @@ use aloft_types::arithmetic::{Activation, Reach};
 
 use super::config::Config;
 use super::families::Family;
-use super::{Architecture, Body, Linear, Mlp, Norm, Role, Rope};
+use super::{Linear, Mlp, Norm, Role, Rope};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Decoder {
@@ -109,7 +109,8 @@ impl DecoderLayer {
     }
 }
 
-pub fn describe(config: &Config, family: &Family) -> Result<Architecture, String> {
+/// The embedding, and the decoder that follows it.
+pub fn describe(config: &Config, family: &Family) -> Result<(Linear, Decoder), String> {
     let (keys, hidden) = (&config.decoder, config.hidden_size);
     let table = |name, role| Linear::table(name, config.vocab_size, hidden, role);
     let draft = Draft { config, family, activation: config.activation()?, ropes: Rope::all(config)? };
@@ -121,7 +122,7 @@ pub fn describe(config: &Config, family: &Family) -> Result<Architecture, String
         ropes: draft.ropes,
     };
     let embedding = table("model.embed_tokens", if keys.tie_word_embeddings { Role::Logits } else { Role::Ordinary });
-    Ok(config.architecture(family.model_type, embedding, Body::Decoder(Box::new(decoder))))
+    Ok((embedding, decoder))
 }
 
 struct Draft<'a> {
@@ -134,10 +135,13 @@ struct Draft<'a> {
 impl Draft<'_> {
     fn layer(&self, index: usize) -> Result<DecoderLayer, String> {
         let Self { config, family, .. } = self;
-        let (keys, hidden, head_dim) = (&config.decoder, config.hidden_size, config.head_dim());
+        let keys = &config.decoder;
+        let hidden = config.hidden_size;
+        let head_dim = config.head_dim();
         let name = |suffix: &str| format!("model.layers.{index}.{suffix}");
         let norm = |suffix: &str| self.norm(name(suffix), hidden);
-        let (queries, kv) = (config.num_attention_heads * head_dim, config.kv_heads() * head_dim);
+        let queries = config.num_attention_heads * head_dim;
+        let kv = config.kv_heads() * head_dim;
         let qkv: &[_] =
             if family.fused { &[("qkv", queries + 2 * kv)] } else { &[("q", queries), ("k", kv), ("v", kv)] };
         let qkv = qkv.iter().map(|&(part, rows)| (name(&format!("self_attn.{part}_proj")), rows));
@@ -185,7 +189,8 @@ impl Draft<'_> {
     }
 
     fn mlp(&self, name: &str, wide: usize) -> Mlp {
-        let (hidden, bias) = (self.config.hidden_size, self.config.decoder.mlp_bias);
+        let hidden = self.config.hidden_size;
+        let bias = self.config.decoder.mlp_bias;
         let up: &[_] = if self.family.fused { &[("gate_up", 2 * wide)] } else { &[("gate", wide), ("up", wide)] };
         let up = Linear::new(up.iter().map(|&(part, rows)| (format!("{name}.{part}_proj"), rows)), hidden, bias);
         Mlp {
@@ -196,7 +201,8 @@ impl Draft<'_> {
 
     fn experts(&self, name: &str) -> Result<Experts, String> {
         let keys = &self.config.decoder;
-        let (count, active) = (keys.num_local_experts.unwrap_or(keys.num_experts), keys.num_experts_per_tok);
+        let count = keys.num_local_experts.unwrap_or(keys.num_experts);
+        let active = keys.num_experts_per_tok;
         if !(1..=count).contains(&active) {
             return Err(format!("`num_experts_per_tok` is {active}, and there are {count} experts"));
         }

@@ -10,7 +10,8 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
 use super::{Entry, Kind, Tensors, truncated};
-use crate::{Error, read_json};
+use crate::Error;
+use crate::files::read_json;
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -55,7 +56,8 @@ pub fn open(folder: &Path) -> Result<Tensors, Error> {
                 Dtype::BF16 => Ok(Kind::Bf16),
                 other => Err(format!("{other:?}")),
             };
-            let (file, offset) = (tensors.files.len(), data_start + info.data_offsets.0 as u64);
+            let file = tensors.files.len();
+            let offset = data_start + info.data_offsets.0 as u64;
             tensors
                 .entries
                 .insert(plain_name(&name), Entry { file, offset, shape: info.shape.clone(), kind, quirk: None });

@@ -17,7 +17,7 @@ const TILE_WORDS: usize = 5;
 /// Pairs of a token and a query head, in each kind of tile.
 pub(super) const SHORT_TILE_PAIRS: usize = 16;
 pub(super) const LONG_TILE_PAIRS: usize = 128;
-/// A chunk with no more pairs than this is too small to fill the card, so its context is split as a lone token's is.
+/// A chunk with no more pairs than this is too small to fill the GPU, so its context is split as a lone token's is.
 const MOST_SHORT_PAIRS: usize = 64;
 /// Contexts are split until each multiprocessor has this many warps. It is twice what one holds, which evens out the
 /// end.
@@ -32,7 +32,7 @@ pub struct Plan {
     pub(super) words: Tensor,
     pub(super) shape: Shape,
     /// The cache that it was checked against had this many.
-    pub(super) cache_pages: usize,
+    cache_pages: usize,
     /// Each chunk's positions and pages, for the plain path.
     pub sequences: Vec<(Range<usize>, Vec<PageId>)>,
 }
@@ -187,6 +187,14 @@ impl Tile {
 }
 
 impl Plan {
+    /// What a kernel is given to reach `layer`, once this plan is known to stay within the cache.
+    pub(super) fn cache_addresses<'a>(&self, cache: &'a Cache, layer: usize) -> Result<&'a Tensor> {
+        if layer >= cache.layers.len() || self.cache_pages > cache.pages() || self.shape.heads != cache.head_counts() {
+            bail!("this step was planned for another KV cache");
+        }
+        Ok(&cache.addresses)
+    }
+
     pub fn rows(&self) -> usize {
         self.shape.rows
     }

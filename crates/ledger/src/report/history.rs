@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::read;
 use crate::sql::{Row, sql};
-use crate::{Decision, Error, Ledger, MICROS_PER_HOUR, Measures, PER_TOKEN, timestamp};
+use crate::time::{MICROS_PER_HOUR, timestamp};
+use crate::{Decision, Error, Ledger, Measures, PER_TOKEN};
 
 /// Those under an hour are summed from the requests' own rows, so they serve only short periods.
 const STEP_SECONDS: [i64; 7] = [10, 30, 60, 3600, 3 * 3600, 6 * 3600, 24 * 3600];
@@ -37,7 +38,8 @@ struct Point {
 impl Ledger {
     /// It starts on a whole step, at most 1,000 days back.
     pub async fn history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
-        let (since, until) = (period.start.as_microsecond(), period.end.as_microsecond());
+        let since = period.start.as_microsecond();
+        let until = period.end.as_microsecond();
         let is_enough = |seconds: &i64| (until - since) / (seconds * 1_000_000) <= STEPS;
         let step_seconds = STEP_SECONDS.into_iter().find(is_enough).unwrap_or(STEP_SECONDS[STEP_SECONDS.len() - 1]);
         let step = step_seconds * 1_000_000;

@@ -19,18 +19,18 @@ pub use operation::Operation;
 pub(crate) use operations::Operations;
 pub(crate) use pipeline::GpuDecoder;
 
-use crate::backend::{Attention, Backend, Interrupt, Layers};
+use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm};
+use crate::experts::HostRouted;
 use crate::heads::heads_of;
-use crate::parts::{Loader, Norm};
 use crate::reference;
 use crate::stored::with_source;
-use experts::GpuExperts;
+use experts::GroupedExperts;
 use graphs::Graphs;
-use operations::{Turning, Weights};
+use operations::{GpuRope, Weights};
 
 pub(crate) struct OnGpu {
     cache: Cache,
-    ropes: Vec<Turning>,
+    ropes: Vec<GpuRope>,
     vocabulary: usize,
     /// Some mixture of experts takes the plain path.
     routes_on_host: bool,
@@ -48,6 +48,12 @@ pub(crate) struct GpuMatrix {
     gated: bool,
 }
 
+pub(crate) enum GpuExperts {
+    Grouped(GroupedExperts),
+    /// The plain path. It waits for the GPU in every layer, so its steps cannot be recorded.
+    HostRouted(HostRouted<OnGpu>),
+}
+
 impl OnGpu {
     pub fn new(mut operations: Operations, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
         let cache = Cache::new(&operations.gpu, architecture.kv_layers(), heads_of(architecture), memory.kv_pages)?;
@@ -60,7 +66,7 @@ impl OnGpu {
         }
         let ropes = architecture.ropes(memory.context).into_iter();
         Ok(Self {
-            ropes: ropes.map(|rope| Turning::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
+            ropes: ropes.map(|rope| GpuRope::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
             cache,
             vocabulary: architecture.vocabulary,
             routes_on_host: false,
@@ -75,7 +81,8 @@ impl OnGpu {
         if self.routes_on_host || !self.operations.avoided.iter().all(|avoided| avoided.is_outside_graphs()) {
             return;
         }
-        let (gpu, mut graphs) = (self.operations.gpu.clone(), Graphs::default());
+        let gpu = self.operations.gpu.clone();
+        let mut graphs = Graphs::default();
         let outcome = Graphs::sizes(memory.batch.sequences).into_iter().try_for_each(|rows| {
             graphs.record(&gpu, &self.plan(&[], rows)?, memory.context, &mut |plan| {
                 let hidden = layers(self, &(plan.clone(), None), &mut || false)?;
@@ -114,7 +121,12 @@ impl Backend for OnGpu {
     }
 
     fn load_experts(loader: &mut Loader<'_, Self>, experts: &described::Experts) -> Result<GpuExperts> {
-        GpuExperts::load(loader, experts)
+        let Loader { backend, checkpoint, encodings } = &*loader;
+        if let Some(grouped) = GroupedExperts::load(&backend.operations, experts, encodings, &checkpoint.tensors)? {
+            return Ok(GpuExperts::Grouped(grouped));
+        }
+        loader.backend.routes_on_host = true;
+        HostRouted::load(loader, experts).map(GpuExperts::HostRouted)
     }
 
     fn vector(&self, values: Vec<f32>) -> Result<Tensor> {
@@ -160,7 +172,10 @@ impl Backend for OnGpu {
     }
 
     fn add_experts(&self, sum: Tensor, input: &Tensor, experts: &GpuExperts) -> Result<Tensor> {
-        experts.add_to(self, sum, input)
+        match experts {
+            GpuExperts::Grouped(experts) => experts.add_to(&self.operations.gpu, sum, input),
+            GpuExperts::HostRouted(experts) => experts.add_to(self, sum, input),
+        }
     }
 
     fn add_and_norm(

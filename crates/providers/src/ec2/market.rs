@@ -12,7 +12,7 @@ use super::api::{Api, Fault, Form, Page, Set};
 
 const PRICE_LIFE: Duration = Duration::from_secs(60);
 /// An offer that EC2 has refused goes to the back of the line for this long.
-const SHUN: Duration = Duration::from_secs(5 * 60);
+const COOLDOWN: Duration = Duration::from_secs(5 * 60);
 
 /// One way to get a machine.
 #[derive(Debug, Clone, PartialEq)]
@@ -87,7 +87,8 @@ impl Market {
             let entry = |price: Price| {
                 Some(((price.instance_type, price.availability_zone), HourlyRate::from_usd(price.spot_price)?))
             };
-            (self.spot_prices, self.priced_at) = (prices.into_iter().filter_map(entry).collect(), Some(Instant::now()));
+            self.spot_prices = prices.into_iter().filter_map(entry).collect();
+            self.priced_at = Some(Instant::now());
         }
         Ok(())
     }
@@ -130,12 +131,12 @@ impl Market {
             }));
         }
         offers.sort_by_key(|offer| {
-            (self.refused_at.get(&offer.to_string()).filter(|time| time.elapsed() < SHUN).copied(), offer.rate.0)
+            (self.refused_at.get(&offer.to_string()).filter(|time| time.elapsed() < COOLDOWN).copied(), offer.rate.0)
         });
         offers
     }
 
-    pub fn shun(&mut self, offer: &Offer) {
+    pub fn cool_down(&mut self, offer: &Offer) {
         self.refused_at.insert(offer.to_string(), Instant::now());
     }
 }

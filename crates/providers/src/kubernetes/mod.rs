@@ -1,9 +1,11 @@
 //! Each machine is a pod, made from the operator's template. It needs only to create, list and delete pods.
 
+mod labels;
 mod template;
 
 use std::time::Duration;
 
+use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 use aloft_types::{Pods, Pool, Span};
 use futures_util::future::BoxFuture;
 use http::Request;
@@ -18,11 +20,8 @@ use tokio::time::timeout;
 pub use template::Template;
 
 use crate::explain::explain;
-use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
+use labels::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
 
-const DEPLOYMENT_LABEL: &str = "aloft/deployment";
-const POOL_LABEL: &str = "aloft/pool";
-const MACHINE_ANNOTATION: &str = "aloft/machine";
 /// The client has no time limit of its own.
 const CALL_LIMIT: Duration = Duration::from_secs(30);
 const PAGE_PODS: u32 = 500;
@@ -47,10 +46,10 @@ struct Fault {
 }
 
 impl Kubernetes {
-    pub fn new(settings: &Pods, pool: &Pool, site: &DeploymentInfo) -> Self {
+    pub fn new(settings: &Pods, pool: &Pool, info: &DeploymentInfo) -> Self {
         Self {
             settings: settings.clone(),
-            deployment: site.deployment.clone(),
+            deployment: info.deployment.clone(),
             pool_label: label(&pool.name),
             client: Mutex::default(),
         }
@@ -167,7 +166,8 @@ impl Provider for Kubernetes {
     }
 
     fn capabilities(&self) -> ProviderCapabilities {
-        let (list_interval, list_lag) = (Duration::from_secs(3), Duration::from_secs(2));
+        let list_interval = Duration::from_secs(3);
+        let list_lag = Duration::from_secs(2);
         ProviderCapabilities {
             list_interval,
             list_lag,
@@ -194,9 +194,9 @@ fn condition(pod: &Pod) -> Condition {
         )
     } else if let Some(phase @ ("Succeeded" | "Failed")) = phase.as_deref() {
         let exit = states.into_iter().filter_map(|state| state.terminated).find(|exit| exit.exit_code != 0);
-        let (cause, last_words) = exit.map_or((None, None), |exit| (exit.reason, exit.message));
-        let last_words = last_words.and_then(|log| Some(log.trim().lines().next_back()?.to_owned()));
-        Condition::Stopped(joined([Some(phase.into()), reason.or(cause), message.or(last_words)]))
+        let (cause, last_log_line) = exit.map_or((None, None), |exit| (exit.reason, exit.message));
+        let last_log_line = last_log_line.and_then(|log| Some(log.trim().lines().next_back()?.to_owned()));
+        Condition::Stopped(joined([Some(phase.into()), reason.or(cause), message.or(last_log_line)]))
     } else {
         let mut waits = states.into_iter().filter_map(|state| state.waiting);
         let stuck = waits.find(|wait| wait.reason.as_deref().is_some_and(|reason| !USUAL_WAITS.contains(&reason)));

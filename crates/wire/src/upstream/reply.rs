@@ -23,7 +23,8 @@ impl Reply {
         body["model"] = heading.model.as_str().into();
         if self.endpoint.generates() {
             body["id"] = heading.id.as_str().into();
-            (body["object"], body["created"]) = (self.endpoint.object(self.stream).into(), heading.created.into());
+            body["object"] = self.endpoint.object(self.stream).into();
+            body["created"] = heading.created.into();
         }
         if let Some(usage) = usage {
             let mut fields = usage_fields(usage);
@@ -40,7 +41,7 @@ impl Reply {
 
 impl Render for Reply {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
-        self.write(heading, fold(answer.foreign.iter().map(|part| parse(part))), Some(&answer.usage))
+        self.write(heading, fold(answer.passthrough.iter().map(|part| parse(part))), Some(&answer.usage))
     }
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {
