@@ -4,15 +4,17 @@
 
 mod fields;
 pub mod html;
+mod latency;
 pub mod load;
+mod outcome;
 pub mod plan;
 mod profile;
 mod scenario;
 pub mod simulate;
 pub mod tables;
-mod tally;
 pub mod traffic;
 
+pub use latency::{LatencyRecorder, Spread, Summary};
+pub use outcome::Outcome;
 pub use profile::Profile;
 pub use scenario::{Background, ModelFiles, Objective, Offer, Scenario};
-pub use tally::{LatencyRecorder, Outcome, Spread, Summary};

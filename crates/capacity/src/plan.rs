@@ -6,11 +6,12 @@ use aloft_types::Tier;
 use anyhow::{Result, bail};
 use serde::Serialize;
 
+use crate::profile::Profile;
 use crate::scenario::HOURS_PER_YEAR;
+use crate::scenario::Scenario;
 use crate::simulate::setting::Pool;
 use crate::simulate::{Policy, Run, Setting, both, bound, capacity};
 use crate::traffic::SpotEvent;
-use crate::{Profile, Scenario};
 
 /// Traffic that repeats is simulated for one whole period, and within these bounds.
 const HORIZON: [f64; 2] = [6.0 * 3_600.0, 2.0 * 86_400.0];

@@ -16,7 +16,7 @@ const TRIAL_TOKENS: usize = 32;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Profile {
-    /// A step that only writes, by the number of answers in it. Between two points it is a line.
+    /// A decode-only step, by the number of sequences in it. Between two points it is a line.
     pub step_ms: Vec<(usize, f64)>,
     /// What a step gains for each token of a prompt.
     pub prompt_token_ms: f64,
@@ -30,7 +30,7 @@ pub struct Profile {
     pub overhead_ms: f64,
     pub batch_sequences: usize,
     pub batch_tokens: usize,
-    /// The time that a step with answers is held to, by reading less of other prompts: aloft's `slo.per_token`.
+    /// The time that a step with decoding sequences is held to, by doing less prefill: aloft's `slo.per_token`.
     pub paced_step_ms: Option<f64>,
     /// `None` where it was never seen to run out.
     pub kv_tokens: Option<usize>,
@@ -68,7 +68,7 @@ impl Profile {
     pub(crate) fn slowed(&self, factor: f64) -> Self {
         let slowed = |time: f64| format!("{:.2e}", time * factor).parse().unwrap_or(time);
         Self {
-            step_ms: self.step_ms.iter().map(|&(answers, ms)| (answers, slowed(ms))).collect(),
+            step_ms: self.step_ms.iter().map(|&(sequences, ms)| (sequences, slowed(ms))).collect(),
             prompt_token_ms: slowed(self.prompt_token_ms).max(1e-5),
             prompt_attention_us: slowed(self.prompt_attention_us),
             answer_attention_us: slowed(self.answer_attention_us),
@@ -81,49 +81,53 @@ impl Profile {
         self.kv_tokens.unwrap_or(1 << 32)
     }
 
-    /// One token for each of `answers`, which have `positions` between them.
-    pub fn writing(&self, answers: usize, positions: f64) -> f64 {
+    /// One token for each of `sequences`, which have `positions` between them.
+    pub fn decode_seconds(&self, sequences: usize, positions: f64) -> f64 {
         let points = &self.step_ms;
-        let upper = points.iter().position(|point| point.0 >= answers).unwrap_or(points.len() - 1);
+        let upper = points.iter().position(|point| point.0 >= sequences).unwrap_or(points.len() - 1);
         let ((from, low), (to, high)) = (points[upper.saturating_sub(1)], points[upper]);
-        let ms = match answers {
+        let ms = match sequences {
             0 => return 0.0,
-            _ if to == from => high * answers as f64,
-            _ => (low + (high - low) * (answers - from) as f64 / (to - from) as f64).max(low.min(high)),
+            _ if to == from => high * sequences as f64,
+            _ => (low + (high - low) * (sequences - from) as f64 / (to - from) as f64).max(low.min(high)),
         };
         ms / 1e3 + positions * self.answer_attention_us / 1e6
     }
 
     /// `tokens` of a prompt, from the position `start`.
-    pub fn reading(&self, start: usize, tokens: usize) -> f64 {
+    pub fn prefill_seconds(&self, start: usize, tokens: usize) -> f64 {
         let attended = start as f64 + tokens as f64 / 2.0;
         tokens as f64 * (self.prompt_token_ms / 1e3 + attended * self.prompt_attention_us / 1e6)
     }
 
-    /// No step is shorter than that of a lone answer: it reads all the weights too.
-    pub fn step(&self, writing: f64, reading: f64) -> f64 {
-        (writing + reading).max(self.step_ms[0].1 / 1e3)
+    /// No step is shorter than that of a lone sequence: it reads all the weights too.
+    pub fn step(&self, decode_seconds: f64, prefill_seconds: f64) -> f64 {
+        (decode_seconds + prefill_seconds).max(self.step_ms[0].1 / 1e3)
     }
 
-    /// About how much of a prompt a step reads beside so many answers.
-    pub(crate) fn chunk_beside(&self, answers: usize) -> usize {
-        let mut pace = PrefillBudget::default();
-        pace.observe(TRIAL_TOKENS, TRIAL_TOKENS, Duration::from_secs_f64(self.reading(0, TRIAL_TOKENS)));
-        self.budget(&pace, answers).saturating_sub(answers).max(1)
+    /// About how many tokens a step prefills beside so many decoding sequences.
+    pub(crate) fn chunk_beside(&self, sequences: usize) -> usize {
+        let mut prefill_budget = PrefillBudget::default();
+        prefill_budget.observe(
+            TRIAL_TOKENS,
+            TRIAL_TOKENS,
+            Duration::from_secs_f64(self.prefill_seconds(0, TRIAL_TOKENS)),
+        );
+        self.budget(&prefill_budget, sequences).saturating_sub(sequences).max(1)
     }
 
-    /// The tokens of a step that has so many answers.
-    pub(crate) fn budget(&self, pace: &PrefillBudget, answers: usize) -> usize {
-        let limit = self.paced_step_ms.filter(|_| answers > 0).map(|ms| Duration::from_secs_f64(ms / 1e3));
-        limit.map_or(usize::MAX, |limit| pace.budget(answers, limit)).min(self.batch_tokens)
+    /// The tokens of a step that has so many decoding sequences.
+    pub(crate) fn budget(&self, prefill_budget: &PrefillBudget, sequences: usize) -> usize {
+        let limit = self.paced_step_ms.filter(|_| sequences > 0).map(|ms| Duration::from_secs_f64(ms / 1e3));
+        limit.map_or(usize::MAX, |limit| prefill_budget.budget(sequences, limit)).min(self.batch_tokens)
     }
 
     /// What a worker would report when it loads the model.
     pub fn speed(&self) -> Speed {
-        let trial = self.step(0.0, self.reading(0, TRIAL_TOKENS)) / TRIAL_TOKENS as f64;
+        let trial = self.step(0.0, self.prefill_seconds(0, TRIAL_TOKENS)) / TRIAL_TOKENS as f64;
         Speed {
             per_input_token: Duration::from_secs_f64(trial),
-            per_output_token: Duration::from_secs_f64(self.writing(1, 0.0)),
+            per_output_token: Duration::from_secs_f64(self.decode_seconds(1, 0.0)),
         }
     }
 }

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::fields::{self, within};
+use crate::outcome::Outcome;
+use crate::profile::Profile;
 use crate::traffic::{Lengths, Traffic};
-use crate::{Outcome, Profile};
 
 pub const HOURS_PER_YEAR: f64 = 8_760.0;
 const MAX_MACHINES: usize = 10_000;

@@ -1,8 +1,8 @@
 //! The words and figures of reports, the same in a terminal and on a page.
 
+use crate::latency::{Spread, Summary};
 use crate::load::{Sweep, Trial};
 use crate::simulate::Run;
-use crate::{Spread, Summary};
 
 pub struct Table {
     pub header: &'static [&'static str],

@@ -15,7 +15,8 @@ use aloft_types::{BatchLimits, HourlyRate};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::{TrafficOptions, check_writable, text, write};
+use super::options::TrafficOptions;
+use super::report::{check_writable, text, write};
 use crate::{Config, check, data_dir, machine, output};
 
 /// Between two lines of progress, where they cannot replace each other.

@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{FleetOptions, TrafficOptions};
+use super::options::{FleetOptions, TrafficOptions};
 use crate::{Config, block_on, data_dir, output, size};
 
 #[derive(clap::Args)]
@@ -92,10 +92,8 @@ fn fit(architecture: &Architecture, precision: Precision, profile: &mut Profile,
 
 /// Of the reserved machines in the ledger, over the last 30 days.
 fn measured_utilization(config: &Config, traffic: &TrafficOptions) -> Result<Option<f64>> {
-    let (server, query) = (
-        traffic.server(config)?,
-        Query::parse(None, Some("30d"), None, Timestamp::now()).map_err(|error| anyhow!(error))?,
-    );
+    let server = traffic.server(config)?;
+    let query = Query::parse(None, Some("30d"), None, Timestamp::now()).map_err(|error| anyhow!(error))?;
     block_on(async {
         let Some(ledger) = data_dir::existing_ledger(&server).await? else { return Ok(None) };
         let report = ledger.report(&query).await?;

@@ -10,7 +10,8 @@ use aloft_types::{Named, Span};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{FleetOptions, TrafficOptions, check_writable, text, write};
+use super::options::{FleetOptions, TrafficOptions};
+use super::report::{check_writable, text, write};
 use crate::{Config, output};
 
 /// Past this, the search for a fleet that is large enough would be long, and tell nothing.
@@ -36,7 +37,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let setting = Setting::new(&scenario, spot_trace.as_deref())?;
     let hopeless = setting.hopeless_share();
     let why = format!(
-        "{:.0}% of requests are too long for any pool's `kv_tokens`, or to be read within `first_token`",
+        "{:.0}% of requests are too long for any pool's `kv_tokens`, or to be prefilled within `first_token`",
         hopeless * 100.0
     );
     ensure!(hopeless < MAX_HOPELESS_SHARE, why);

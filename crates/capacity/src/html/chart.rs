@@ -2,7 +2,7 @@
 
 use plotters::prelude::*;
 
-use super::escaped;
+use super::escape::escaped;
 
 pub const BLUE: RGBColor = RGBColor(0x25, 0x63, 0xeb);
 pub const GREEN: RGBColor = RGBColor(0x14, 0x99, 0x5a);

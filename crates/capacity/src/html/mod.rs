@@ -1,13 +1,17 @@
 //! Reports as one HTML file, with no scripts and no outside requests.
 
 mod chart;
+mod escape;
 
 use chart::{BLUE, GREEN, ORANGE, RED, Series, chart};
+use escape::escaped;
 
+use crate::latency::Spread;
 use crate::load::{Sweep, Trial};
+use crate::outcome::Outcome;
+use crate::scenario::Objective;
 use crate::simulate::{Run, Sample};
 use crate::tables::{self, Table};
-use crate::{Objective, Outcome, Spread};
 
 /// `trial` is the one that is shown request by request.
 pub fn load_test(title: &str, objective: &Objective, trial: &Trial, sweep: Option<&Sweep>) -> String {
@@ -153,8 +157,4 @@ fn page(
          <title>{title}</title><style>{style}</style>\n<h1>{title}</h1>{notes}<div class=\"cards\">{cards}</div>\n\
          <div class=\"charts\">{charts}</div>\n{tables}</html>\n"
     )
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }

@@ -6,9 +6,9 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::Server;
+use super::server::Server;
+use crate::scenario::{Background, Scenario};
 use crate::traffic::Traffic;
-use crate::{Background, Scenario};
 
 const MAX_WORDS: usize = 40_000_000;
 
@@ -20,14 +20,14 @@ pub struct Running {
 pub async fn start(server: &Server, batch: &Background, scenario: &Scenario) -> Result<Running> {
     let traffic =
         Traffic { input_tokens: batch.input_tokens, output_tokens: batch.output_tokens, ..Traffic::default() };
-    let shots: Vec<_> = traffic.sizes(scenario.seed).take(batch.lines).collect();
+    let specs: Vec<_> = traffic.sizes(scenario.seed).take(batch.lines).collect();
     ensure!(
-        shots.iter().map(|shot| shot.input_tokens).sum::<usize>() <= MAX_WORDS,
+        specs.iter().map(|spec| spec.input_tokens).sum::<usize>() <= MAX_WORDS,
         "the [batch] would not fit in a file of 200 MB"
     );
     let (mut lines, mut endpoint) = (String::new(), String::new());
-    for (number, shot) in shots.iter().enumerate() {
-        let (path, body) = server.body(shot, 0);
+    for (number, spec) in specs.iter().enumerate() {
+        let (path, body) = server.body(spec, 0);
         endpoint = format!("/v1{path}");
         lines += &format!(
             "{}\n",

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::traffic::Shot;
+use crate::traffic::RequestSpec;
 
 /// After a space, each is one token in all the common vocabularies.
 const WORDS: [&str; 64] = [
@@ -14,8 +14,8 @@ const WORDS: [&str; 64] = [
 ];
 
 /// `length` is in words. `salt` keeps one run's shared prefixes from being cached for the next.
-pub fn text(shot: &Shot, length: usize, tokens_per_word: f64, salt: u64) -> String {
-    let blocks = shot.prefix.iter().flat_map(|prefix| prefix.blocks.iter().map(|&block| (block, prefix.block_tokens)));
+pub fn text(spec: &RequestSpec, length: usize, tokens_per_word: f64, salt: u64) -> String {
+    let blocks = spec.prefix.iter().flat_map(|prefix| prefix.blocks.iter().map(|&block| (block, prefix.block_tokens)));
     let shared = blocks.flat_map(|(block, tokens)| {
         words(Rng::with_seed(block.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ salt))
             .take((tokens as f64 / tokens_per_word) as usize)

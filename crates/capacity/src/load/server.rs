@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::prompts;
-use crate::Outcome;
-use crate::traffic::Shot;
+use crate::outcome::Outcome;
+use crate::traffic::RequestSpec;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// Shorter than the 5 s after which some servers close a connection.
@@ -45,11 +45,11 @@ pub struct Server {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Reading {
+pub struct Measurement {
     pub outcome: Outcome,
     /// How late the generator was in sending it.
     pub lag: f64,
-    /// The mean time between two chunks in the second half of the answer, when prompts that came with it have been read.
+    /// The mean time between two chunks in the second half of the answer, when prompts that came with it are prefilled.
     pub usual_gap: f64,
     pub is_short: bool,
     /// Its chunks had several tokens each.
@@ -97,26 +97,27 @@ impl Server {
     async fn count_tokens(&self) -> Result<[f64; 2], Failure> {
         let mut counts = [0.0; 2];
         for (count, input_tokens) in counts.iter_mut().zip(TRIAL_WORDS) {
-            let Reading { outcome, complaint, .. } =
-                self.ask(&Shot { input_tokens, output_tokens: 2, ..Shot::default() }, Instant::now(), 0).await;
+            let Measurement { outcome, complaint, .. } = self
+                .ask(&RequestSpec { input_tokens, output_tokens: 2, ..RequestSpec::default() }, Instant::now(), 0)
+                .await;
             *count = outcome.error.zip(complaint).map_or(Ok(outcome.input_tokens as f64), Err)?;
         }
         Ok(counts)
     }
 
-    /// `shot.due` counts from `origin`.
-    pub async fn ask(&self, shot: &Shot, origin: Instant, salt: u64) -> Reading {
-        let (path, mut body) = self.body(shot, salt);
+    /// `spec.due` counts from `origin`.
+    pub async fn ask(&self, spec: &RequestSpec, origin: Instant, salt: u64) -> Measurement {
+        let (path, mut body) = self.body(spec, salt);
         (body["stream"], body["stream_options"]) = (true.into(), json!({ "include_usage": true }));
         let request = self.request(Method::POST, path).body(body.to_string());
-        let elapsed = || (origin.elapsed().as_secs_f64() - shot.due).max(0.0);
+        let elapsed = || (origin.elapsed().as_secs_f64() - spec.due).max(0.0);
         let (lag, mut times, mut usage) = (elapsed(), Vec::new(), Value::Null);
-        let reading = read_stream(request, |chunk| {
+        let stream = read_stream(request, |chunk| {
             times.extend(has_token(&chunk["choices"][0], times.is_empty()).then(elapsed));
             usage = if chunk["usage"].is_object() { chunk["usage"].clone() } else { usage.take() };
         });
         let late = |_| Err(("timeout".into(), format!("no whole answer within {:?}", self.target.timeout)));
-        let (error, complaint) = timeout(self.target.timeout, reading).await.unwrap_or_else(late).err().unzip();
+        let (error, complaint) = timeout(self.target.timeout, stream).await.unwrap_or_else(late).err().unzip();
 
         let count = |path: &str| usage.pointer(path).and_then(Value::as_u64).map(|count| count.min(1 << 32) as usize);
         let usual_gap = match &times[times.len() / 2..] {
@@ -124,26 +125,26 @@ impl Server {
             _ => 0.0,
         };
         let outcome = Outcome {
-            due: shot.due,
+            due: spec.due,
             first_token: times.first().copied().unwrap_or_else(elapsed),
             last_token: times.last().copied().unwrap_or_else(elapsed),
-            input_tokens: count("/prompt_tokens").unwrap_or(shot.input_tokens),
+            input_tokens: count("/prompt_tokens").unwrap_or(spec.input_tokens),
             cached_tokens: count("/prompt_tokens_details/cached_tokens").unwrap_or(0),
             output_tokens: count("/completion_tokens").unwrap_or(times.len()),
             cost_usd: usage["cost"].as_f64(),
             error,
         };
-        let is_short = complaint.is_none() && outcome.output_tokens < shot.output_tokens;
+        let is_short = complaint.is_none() && outcome.output_tokens < spec.output_tokens;
         let is_lumpy = outcome.output_tokens > LUMPY_TOKENS * times.len().max(1);
-        Reading { outcome, lag, usual_gap, is_short, is_lumpy, complaint }
+        Measurement { outcome, lag, usual_gap, is_short, is_lumpy, complaint }
     }
 
     /// It is sampled with no seed, so that no cache of answers can have it.
-    pub fn body(&self, shot: &Shot, salt: u64) -> (&'static str, Value) {
-        let words = ((shot.input_tokens as f64 - self.added_tokens) / self.tokens_per_word).round().max(1.0) as usize;
+    pub fn body(&self, spec: &RequestSpec, salt: u64) -> (&'static str, Value) {
+        let words = ((spec.input_tokens as f64 - self.added_tokens) / self.tokens_per_word).round().max(1.0) as usize;
         let (text, mut body) = (
-            prompts::text(shot, words, self.tokens_per_word, salt),
-            json!({ "model": self.model, "max_tokens": shot.output_tokens, "temperature": 1 }),
+            prompts::text(spec, words, self.tokens_per_word, salt),
+            json!({ "model": self.model, "max_tokens": spec.output_tokens, "temperature": 1 }),
         );
         if self.target.ignore_eos {
             body["ignore_eos"] = true.into();

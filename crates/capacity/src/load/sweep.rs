@@ -6,9 +6,12 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::probe::{self, most_at_once};
-use super::{Progress, Server, Trial, send};
+use super::server::Server;
+use super::trial::{Progress, Trial, send};
+use crate::outcome::Outcome;
+use crate::profile::Profile;
+use crate::scenario::Scenario;
 use crate::simulate::capacity::{on_one_worker, throughput};
-use crate::{Outcome, Profile, Scenario};
 
 const MAX_TRIALS: usize = 8;
 /// The first rate, as a share of what the profile says a worker could finish.
@@ -16,7 +19,7 @@ const FIRST_SHARE: f64 = 0.6;
 const STRIDE: f64 = 1.5;
 /// It stops once a rate that fails is within this of one that passes.
 const PRECISION: f64 = 1.15;
-/// Prompts that wait this many times longer than it takes to read them are being held back.
+/// Prompts that wait this many times longer than their prefill takes are being held back.
 const HELD_BACK: f64 = 1.6;
 /// The trials may correct the probes by at most this factor.
 const MAX_CORRECTION: f64 = 2.0;
@@ -64,7 +67,7 @@ pub async fn sweep(
     hourly_usd: Option<f64>,
     progress: Progress<'_>,
 ) -> Result<Sweep> {
-    let usual_prompt = scenario.traffic.sizes(0).take(100).map(|shot| shot.input_tokens).sum::<usize>() / 100;
+    let usual_prompt = scenario.traffic.sizes(0).take(100).map(|spec| spec.input_tokens).sum::<usize>() / 100;
     let mut profile = probe::profile(server, usual_prompt, batch_tokens, progress).await?;
     profile.paced_step_ms = paced_step_ms;
     let mut rate = throughput(&scenario.traffic, &profile, scenario.seed) * FIRST_SHARE;
@@ -74,13 +77,17 @@ pub async fn sweep(
     {
         let (steady, heading) =
             (at_rate(scenario, rate), format!("trial {} at about {rate:.2} a second", trials.len() + 1));
-        let mut readings = Vec::new();
-        send(server, &steady, &|line| progress(&format!("{heading}, {line}")), &mut readings).await;
-        let trial = Trial::of(readings, scenario.slo, steady.seconds(), hourly_usd);
+        let mut measurements = Vec::new();
+        send(server, &steady, &|line| progress(&format!("{heading}, {line}")), &mut measurements).await;
+        let trial = Trial::of(measurements, scenario.slo, steady.seconds(), hourly_usd);
         if trial.summary.requests == 0 {
             break;
         }
-        *if trial.meets_slo && trial.generator_kept_up { &mut passing } else { &mut failing } = Some(rate);
+        if trial.meets_slo && trial.generator_kept_up {
+            passing = Some(rate);
+        } else {
+            failing = Some(rate);
+        }
         trials.push((rate, trial));
         rate = match (passing, failing) {
             (Some(passing), Some(failing)) => (passing * failing).sqrt(),
@@ -131,7 +138,11 @@ fn calibrated(profile: &Profile, scenario: &Scenario, trials: &[(f64, Trial)]) -
     while high > low * 1.005 {
         let factor = (low * high).sqrt();
         let is_too_slow = sound().filter_map(|trial| excess(profile.slowed(factor), trial)).sum::<f64>() > 0.0;
-        *if is_too_slow { &mut high } else { &mut low } = factor;
+        if is_too_slow {
+            high = factor;
+        } else {
+            low = factor;
+        }
     }
     profile.slowed(low)
 }
@@ -162,20 +173,20 @@ fn diagnose(trial: &Trial, scenario: &Scenario, profile: &mut Profile) -> (Limit
     if let Some(quickest) = quickest.filter(|&quickest| quickest > scenario.slo.first_token) {
         return (Limit::Prefill, format!("prefill: even the quickest first token took {:.1} ms", quickest * 1e3));
     }
-    let (streams, unread) = (most_at_once(answered(), |_| 1), |outcome: &Outcome| {
-        outcome.input_tokens.saturating_sub(outcome.cached_tokens)
-    });
-    let reading: f64 = answered().map(|outcome| profile.reading(outcome.cached_tokens, unread(outcome))).sum();
+    let streams = most_at_once(answered(), |_| 1);
+    let uncached = |outcome: &Outcome| outcome.input_tokens.saturating_sub(outcome.cached_tokens);
+    let prefill_seconds: f64 =
+        answered().map(|outcome| profile.prefill_seconds(outcome.cached_tokens, uncached(outcome))).sum();
     let shared_steps: usize =
-        answered().map(|outcome| unread(outcome).div_ceil(profile.chunk_beside(streams)) + 1).sum();
+        answered().map(|outcome| uncached(outcome).div_ceil(profile.chunk_beside(streams)) + 1).sum();
     let tokens = most_at_once(answered(), |outcome| {
         outcome.input_tokens - outcome.cached_tokens.min(outcome.input_tokens) + outcome.output_tokens
     });
-    let expected_wait = reading
-        + shared_steps as f64 * profile.writing(streams, tokens as f64)
+    let expected_wait = prefill_seconds
+        + shared_steps as f64 * profile.decode_seconds(streams, tokens as f64)
         + summary.requests as f64 * profile.overhead_ms / 1e3;
     let is_late = answered().any(|outcome| outcome.first_token > scenario.slo.first_token);
-    let share = reading / covered(answered().map(|outcome| (outcome.due, outcome.due + outcome.last_token)));
+    let share = prefill_seconds / covered(answered().map(|outcome| (outcome.due, outcome.due + outcome.last_token)));
 
     let is_held_back = is_late
         && covered(answered().map(|outcome| (outcome.due, outcome.due + outcome.first_token)))
@@ -185,21 +196,21 @@ fn diagnose(trial: &Trial, scenario: &Scenario, profile: &mut Profile) -> (Limit
         (
             Limit::KvMemory,
             format!(
-                "KV memory: prompts waited unread beside at most {streams} answers, which held about {tokens} tokens"
+                "KV memory: prompts waited for prefill beside at most {streams} answers, which held about {tokens} tokens"
             ),
         )
     } else if is_held_back {
-        (Limit::Decode, format!("decode: prompts waited unread while all {streams} seats were taken"))
+        (Limit::Decode, format!("decode: prompts waited for prefill while the batch was full, at {streams} sequences"))
     } else if share >= 0.5 || is_late {
         (
             Limit::Prefill,
-            format!("prefill: reading prompts took {:.0}% of the worker's busy time", share.min(1.0) * 100.0),
+            format!("prefill: computing prompts took {:.0}% of the worker's busy time", share.min(1.0) * 100.0),
         )
     } else {
         (
             Limit::Decode,
             format!(
-                "decode: writing up to {streams} answers at once took {:.0}% of the worker's busy time",
+                "decode: generating up to {streams} answers at once took {:.0}% of the worker's busy time",
                 (1.0 - share) * 100.0
             ),
         )

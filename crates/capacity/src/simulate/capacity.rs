@@ -6,8 +6,10 @@ use aloft_policy::RequestId;
 use super::setting::{Pool, Setting};
 use super::worker::{Request, Worker};
 use super::world::{Scaler, World};
+use crate::latency::Summary;
+use crate::profile::Profile;
+use crate::scenario::{Offer, Scenario};
 use crate::traffic::Traffic;
-use crate::{Offer, Profile, Scenario, Summary};
 
 const SATURATING_REQUESTS: usize = 5_000;
 const TRIAL_REQUESTS: f64 = 20_000.0;
@@ -17,8 +19,8 @@ const LEAST_TRIAL_SECONDS: f64 = 600.0;
 /// Requests a second, from one worker that always has a queue. No policy can get more of it.
 pub fn throughput(traffic: &Traffic, profile: &Profile, seed: u64) -> f64 {
     let (mut worker, mut now, mut answered) = (Worker::new(profile), 0.0, Vec::new());
-    for shot in traffic.sizes(seed).take(SATURATING_REQUESTS) {
-        worker.add(now, Request::new(RequestId::default(), Permit::default(), shot));
+    for spec in traffic.sizes(seed).take(SATURATING_REQUESTS) {
+        worker.add(now, Request::new(RequestId::default(), Permit::default(), spec));
     }
     while let Some(stint) = worker.begin(now) {
         now = stint.end();

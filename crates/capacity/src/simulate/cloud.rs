@@ -11,7 +11,7 @@ use super::spot::Change;
 use super::worker::Worker;
 use super::world::{Event, World, capacity};
 use super::{Bill, Run, Sample};
-use crate::LatencyRecorder;
+use crate::latency::LatencyRecorder;
 
 /// Clouds bill at least this much.
 const LEAST_BILLED: f64 = 60.0;
@@ -98,7 +98,7 @@ impl<'a> Cloud<'a> {
         number
     }
 
-    pub fn account(&self, tally: &LatencyRecorder, timeline: Vec<Sample>) -> Run {
+    pub fn account(&self, recorder: &LatencyRecorder, timeline: Vec<Sample>) -> Run {
         let (setting, end) = (self.setting, self.start + self.setting.duration);
         let mut bills = vec![Bill::default(); setting.pools.len()];
         for Machine { pool, answered, started, ended, .. } in &self.machines {
@@ -111,7 +111,7 @@ impl<'a> Cloud<'a> {
             setting.pools[machine.pool].offer.tier != Tier::Reserved && machine.started >= self.start
         };
         let run = Run::of(setting, bills);
-        let summary = tally.summary(setting.duration, |_| Some(run.billed_usd));
+        let summary = recorder.summary(setting.duration, |_| Some(run.billed_usd));
         Run {
             slo_attainment: summary.slo_attainment,
             meets_slo: summary.slo_attainment >= setting.objective.attainment,

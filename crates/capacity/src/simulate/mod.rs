@@ -16,7 +16,7 @@ use serde::Serialize;
 
 pub use setting::Setting;
 
-use crate::Summary;
+use crate::latency::Summary;
 use setting::Pool;
 use threshold::Threshold;
 use world::{Scaler, World};

@@ -4,8 +4,9 @@ use aloft_types::Tier;
 use anyhow::{Result, ensure};
 
 use super::spot::{self, Change};
-use crate::traffic::{Shot, SpotEvent, Traffic};
-use crate::{Objective, Offer, Profile, Scenario};
+use crate::profile::Profile;
+use crate::scenario::{Objective, Offer, Scenario};
+use crate::traffic::{RequestSpec, SpotEvent, Traffic};
 
 /// A fleet is simulated request by request.
 const MAX_REQUESTS: f64 = 2e9;
@@ -84,17 +85,17 @@ impl<'a> Setting<'a> {
 
     /// Prompt and answer together.
     pub fn longest_request(traffic: &Traffic, seed: u64) -> usize {
-        let count = traffic.replay.as_ref().map_or(SAMPLED_SIZES, |shots| shots.len());
-        traffic.sizes(seed).take(count).map(|shot| shot.input_tokens + shot.output_tokens).max().unwrap_or(0)
+        let count = traffic.replay.as_ref().map_or(SAMPLED_SIZES, |specs| specs.len());
+        traffic.sizes(seed).take(count).map(|spec| spec.input_tokens + spec.output_tokens).max().unwrap_or(0)
     }
 
     /// The share of requests that would miss the SLO on an idle machine of any pool.
     pub fn hopeless_share(&self) -> f64 {
-        let is_hopeless = |shot: &Shot| {
-            let unread = if shot.prefix.is_some() { 0 } else { shot.input_tokens };
+        let is_hopeless = |spec: &RequestSpec| {
+            let unread = if spec.prefix.is_some() { 0 } else { spec.input_tokens };
             self.pools.iter().all(|Pool { profile, .. }| {
-                shot.input_tokens + shot.output_tokens > profile.kv_tokens()
-                    || profile.step(0.0, profile.reading(0, unread)) > self.objective.first_token
+                spec.input_tokens + spec.output_tokens > profile.kv_tokens()
+                    || profile.step(0.0, profile.prefill_seconds(0, unread)) > self.objective.first_token
             })
         };
         self.traffic.sizes(self.seed).take(SAMPLED_SIZES).filter(is_hopeless).count() as f64 / SAMPLED_SIZES as f64

@@ -10,13 +10,13 @@ use aloft_policy::Permit;
 use aloft_policy::RequestId;
 use aloft_scheduler::PrefillBudget;
 
-use crate::Profile;
-use crate::traffic::{Prefix, Shot};
+use crate::profile::Profile;
+use crate::traffic::{Prefix, RequestSpec};
 
 pub struct Request {
     pub job: RequestId,
     pub permit: Permit,
-    pub shot: Shot,
+    pub spec: RequestSpec,
     pub first_token_at: Option<f64>,
     pub cached_tokens: usize,
     pub written: usize,
@@ -40,7 +40,7 @@ pub struct Stint {
 
 pub struct Worker<'a> {
     profile: &'a Profile,
-    pace: PrefillBudget,
+    prefill_budget: PrefillBudget,
     waiting: VecDeque<Request>,
     reading: Vec<Request>,
     /// The next to end is last.
@@ -56,11 +56,11 @@ pub struct Worker<'a> {
 }
 
 impl Request {
-    pub fn new(job: RequestId, permit: Permit, shot: Shot) -> Self {
+    pub fn new(job: RequestId, permit: Permit, spec: RequestSpec) -> Self {
         Self {
             job,
             permit,
-            shot,
+            spec,
             first_token_at: None,
             cached_tokens: 0,
             written: 0,
@@ -71,11 +71,11 @@ impl Request {
     }
 
     fn unread(&self) -> usize {
-        self.shot.input_tokens + self.written - self.computed
+        self.spec.input_tokens + self.written - self.computed
     }
 
     fn size(&self) -> usize {
-        self.shot.input_tokens + self.shot.output_tokens
+        self.spec.input_tokens + self.spec.output_tokens
     }
 }
 
@@ -87,10 +87,10 @@ impl Stint {
 
 impl<'a> Worker<'a> {
     pub fn new(profile: &'a Profile) -> Self {
-        let (pace, waiting, reading, writing, blocks) = Default::default();
+        let (prefill_budget, waiting, reading, writing, blocks) = Default::default();
         Self {
             profile,
-            pace,
+            prefill_budget,
             waiting,
             reading,
             writing,
@@ -121,8 +121,8 @@ impl<'a> Worker<'a> {
             Some(index) => self.reading.remove(index),
             None => {
                 let mut request = self.writing.remove(self.writing.iter().position(is_it)?);
-                request.written = request.shot.output_tokens - (request.last_step - self.steps) as usize;
-                self.positions -= request.shot.input_tokens + request.written;
+                request.written = request.spec.output_tokens - (request.last_step - self.steps) as usize;
+                self.positions -= request.spec.input_tokens + request.written;
                 request
             }
         };
@@ -133,18 +133,18 @@ impl<'a> Worker<'a> {
     /// Plans the next stint, unless there is no work.
     pub fn begin(&mut self, now: f64) -> Option<Stint> {
         let answers = self.writing.len();
-        let most = self.profile.budget(&self.pace, answers);
+        let most = self.profile.budget(&self.prefill_budget, answers);
         let (mut budget, mut reading, mut index) = (most - answers, 0.0, 0);
         while budget > 0 && (index < self.reading.len() || self.admit()) {
             let request = &mut self.reading[index];
             request.chunk = request.unread().min(budget);
-            reading += self.profile.reading(request.computed, request.chunk);
+            reading += self.profile.prefill_seconds(request.computed, request.chunk);
             (budget, index) = (budget - request.chunk, index + 1);
         }
         let steps = if index > 0 { 1 } else { self.writing.last()?.last_step - self.steps };
         let positions = self.positions as f64 + (answers as u64 * (steps - 1)) as f64 / 2.0;
-        let each = self.profile.step(self.profile.writing(answers, positions), reading);
-        self.pace.observe(most - answers - budget, most - budget, Duration::from_secs_f64(each));
+        let each = self.profile.step(self.profile.decode_seconds(answers, positions), reading);
+        self.prefill_budget.observe(most - answers - budget, most - budget, Duration::from_secs_f64(each));
         self.stint = Some(Stint { began: now, each, steps, tokens: most - budget });
         self.stint
     }
@@ -163,8 +163,8 @@ impl<'a> Worker<'a> {
         for mut request in self.reading.extract_if(.., |request| request.unread() == 0) {
             request.first_token_at.get_or_insert(now);
             request.written += 1;
-            request.last_step = self.steps + (request.shot.output_tokens - request.written) as u64;
-            self.positions += request.shot.input_tokens + request.written;
+            request.last_step = self.steps + (request.spec.output_tokens - request.written) as u64;
+            self.positions += request.spec.input_tokens + request.written;
             self.writing.insert(self.writing.partition_point(|other| other.last_step > request.last_step), request);
         }
         while let Some(request) = self.writing.pop_if(|request| request.last_step <= self.steps) {
@@ -183,8 +183,8 @@ impl<'a> Worker<'a> {
     fn admit(&mut self) -> bool {
         let has_room = self.waiting.front().is_some_and(|next| self.has_room(next));
         let Some(mut request) = self.waiting.pop_front_if(|_| has_room) else { return false };
-        let cached = request.shot.prefix.as_ref().map_or(0, |prefix| self.reuse(prefix));
-        (request.computed, request.chunk) = (cached.min(request.shot.input_tokens - 1), 0);
+        let cached = request.spec.prefix.as_ref().map_or(0, |prefix| self.reuse(prefix));
+        (request.computed, request.chunk) = (cached.min(request.spec.input_tokens - 1), 0);
         request.cached_tokens = request.computed;
         self.kv_held += request.size();
         self.reading.push(request);

@@ -20,8 +20,9 @@ use super::setting::{Pool, Setting};
 use super::threshold::Threshold;
 use super::worker::Request;
 use super::{Run, Sample};
-use crate::traffic::{Prefix, Shot};
-use crate::{LatencyRecorder, Outcome};
+use crate::latency::LatencyRecorder;
+use crate::outcome::Outcome;
+use crate::traffic::{Prefix, RequestSpec};
 
 /// The gateway thinks four times a second. A long run thinks less often, which can only do the policy harm.
 const TICK_SECONDS: [f64; 2] = [0.25, 2.0];
@@ -67,7 +68,7 @@ pub struct World<'a> {
     hosts: HashMap<RequestId, usize>,
     unassigned: Vec<Request>,
     answered: Vec<Request>,
-    tally: LatencyRecorder,
+    recorder: LatencyRecorder,
     samples: Vec<Sample>,
     /// When counting begins.
     pub start: f64,
@@ -104,7 +105,7 @@ impl<'a> World<'a> {
             hosts: HashMap::new(),
             unassigned: Vec::new(),
             answered: Vec::new(),
-            tally: LatencyRecorder::new(setting.objective),
+            recorder: LatencyRecorder::new(setting.objective),
             samples: Vec::new(),
             setting,
             scaler,
@@ -118,15 +119,17 @@ impl<'a> World<'a> {
         let (rates, period) = setting.traffic.rates(setting.duration);
         let first = &rates[..((start / period) as usize).clamp(1, rates.len())];
         let opening = setting.traffic.steady((first.iter().sum::<f64>() / first.len() as f64).max(1e-9));
-        let warm_up = opening.shots(!setting.seed, start);
-        let counted =
-            setting.traffic.shots(setting.seed, setting.duration).map(|shot| Shot { due: shot.due + start, ..shot });
+        let warm_up = opening.schedule(!setting.seed, start);
+        let counted = setting
+            .traffic
+            .schedule(setting.seed, setting.duration)
+            .map(|spec| RequestSpec { due: spec.due + start, ..spec });
         let allowed_misses = (1.0 - setting.objective.attainment) * setting.expected_requests() * 1.05 + 5.0;
         self.open();
-        for shot in warm_up.chain(counted) {
-            self.run_until(shot.due);
-            self.arrive(shot);
-            if gives_up && self.tally.misses() as f64 > allowed_misses {
+        for spec in warm_up.chain(counted) {
+            self.run_until(spec.due);
+            self.arrive(spec);
+            if gives_up && self.recorder.misses() as f64 > allowed_misses {
                 return None;
             }
         }
@@ -135,8 +138,8 @@ impl<'a> World<'a> {
             self.run_until(self.now + 1.0);
         }
         let unanswered = Outcome { error: Some("unanswered".into()), ..Outcome::default() };
-        (0..self.hosts.len() + self.unassigned.len()).for_each(|_| self.tally.add(&unanswered));
-        Some(self.cloud.account(&self.tally, self.samples))
+        (0..self.hosts.len() + self.unassigned.len()).for_each(|_| self.recorder.add(&unanswered));
+        Some(self.cloud.account(&self.recorder, self.samples))
     }
 
     pub fn clock(&self) -> Timestamp {
@@ -191,16 +194,16 @@ impl<'a> World<'a> {
         }
     }
 
-    fn arrive(&mut self, shot: Shot) {
+    fn arrive(&mut self, spec: RequestSpec) {
         if let Scaler::Threshold(threshold) = &mut self.scaler {
             threshold.count_request();
         }
-        let Shot { input_tokens, output_tokens, .. } = shot;
+        let RequestSpec { input_tokens, output_tokens, .. } = spec;
         let permit = match self.queue.enter(&self.coverage, &self.arrival) {
             Ok(permit) => permit,
-            Err(error) => return self.fail(&shot, error.kind),
+            Err(error) => return self.fail(&spec, error.kind),
         };
-        let prefixes = shot.prefix.as_ref().map(|prefix| prefixes(prefix, input_tokens)).unwrap_or_default();
+        let prefixes = spec.prefix.as_ref().map(|prefix| prefixes(prefix, input_tokens)).unwrap_or_default();
         let size = Size { sequences: 1, input_tokens, output_tokens, prefixes, ..Size::default() };
         let admitted = if input_tokens + output_tokens > self.longest_request {
             Err(ErrorKind::ContextLengthExceeded)
@@ -211,11 +214,11 @@ impl<'a> World<'a> {
             Ok(admitted) => {
                 let now = self.clock();
                 let job = self.fleet.router.arrive(now, admitted.request);
-                self.route(Request::new(job, permit, shot));
+                self.route(Request::new(job, permit, spec));
             }
             Err(kind) => {
                 self.queue.leave(permit);
-                self.fail(&shot, kind);
+                self.fail(&spec, kind);
             }
         }
     }
@@ -223,12 +226,12 @@ impl<'a> World<'a> {
     fn route(&mut self, request: Request) {
         let now = self.clock();
         let Some(route) = self.fleet.router.route(now, request.job, &[]) else {
-            if self.now - request.shot.due < QUEUE_TIMEOUT.as_secs_f64() {
+            if self.now - request.spec.due < QUEUE_TIMEOUT.as_secs_f64() {
                 return self.unassigned.push(request);
             }
             self.fleet.router.finish(now, request.job);
             self.queue.leave(request.permit);
-            return self.fail(&request.shot, ErrorKind::NoWorker);
+            return self.fail(&request.spec, ErrorKind::NoWorker);
         };
         let machine = self.cloud.number(&route.machine);
         self.hosts.insert(request.job, machine);
@@ -260,8 +263,8 @@ impl<'a> World<'a> {
         fleet.controller.observe_equal_steps(id, 0, stint.steps, stint.tokens, Duration::from_secs_f64(stint.each));
 
         let profile = self.setting.pools[machine.pool].profile;
-        for Request { job, permit, shot, first_token_at, cached_tokens, .. } in self.answered.drain(..) {
-            let Shot { due, input_tokens, output_tokens, .. } = shot;
+        for Request { job, permit, spec, first_token_at, cached_tokens, .. } in self.answered.drain(..) {
+            let RequestSpec { due, input_tokens, output_tokens, .. } = spec;
             fleet.router.advance(clock, job, 0, output_tokens);
             fleet.router.finish(clock, job);
             self.hosts.remove(&job);
@@ -272,7 +275,7 @@ impl<'a> World<'a> {
                 ..Usage::default()
             };
             let seconds = [
-                profile.reading(cached_tokens, input_tokens - cached_tokens),
+                profile.prefill_seconds(cached_tokens, input_tokens - cached_tokens),
                 stint.each / stint.tokens as f64 * output_tokens as f64,
             ];
             let [input, output] = seconds.map(Duration::from_secs_f64);
@@ -282,7 +285,7 @@ impl<'a> World<'a> {
                 machine.answered += 1;
                 let [first_token, last_token] =
                     [first_token_at.unwrap_or(now), now].map(|at| at - due + profile.overhead_ms / 1e3);
-                self.tally.add(&Outcome {
+                self.recorder.add(&Outcome {
                     due: due - self.start,
                     first_token,
                     last_token,
@@ -296,9 +299,9 @@ impl<'a> World<'a> {
         machine.worker.begin(now).into_iter().for_each(|stint| self.schedule(stint.end(), Event::StintEnds(number)));
     }
 
-    fn fail(&mut self, shot: &Shot, kind: ErrorKind) {
-        if shot.due >= self.start {
-            self.tally.add(&Outcome { error: Some(kind.code().into()), ..Outcome::default() });
+    fn fail(&mut self, spec: &RequestSpec, kind: ErrorKind) {
+        if spec.due >= self.start {
+            self.recorder.add(&Outcome { error: Some(kind.code().into()), ..Outcome::default() });
         }
     }
 
@@ -309,8 +312,8 @@ impl<'a> World<'a> {
                 [Tier::Reserved, Tier::Spot, Tier::OnDemand].map(|tier| self.cloud.count(tier));
             self.samples.push(Sample {
                 seconds,
-                requests: self.tally.requests(),
-                misses: self.tally.misses(),
+                requests: self.recorder.requests(),
+                misses: self.recorder.misses(),
                 reserved,
                 spot,
                 on_demand,

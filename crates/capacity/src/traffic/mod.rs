@@ -2,6 +2,7 @@
 
 mod clock;
 mod random;
+mod request;
 mod sheet;
 mod traces;
 
@@ -14,27 +15,10 @@ use serde::Deserialize;
 
 pub use random::Lengths;
 pub(crate) use random::exponential;
+pub use request::{MAX_TOKENS, Prefix, RequestSpec};
 pub use traces::{SpotEvent, read_demand, read_requests, read_spot};
 
 use crate::fields::{self, within};
-
-pub const MAX_TOKENS: usize = 1 << 20;
-
-/// One request.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Shot {
-    pub due: f64,
-    pub input_tokens: usize,
-    pub output_tokens: usize,
-    pub prefix: Option<Prefix>,
-}
-
-/// The start of a prompt, as blocks that other prompts may have too.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Prefix {
-    pub blocks: Arc<[u64]>,
-    pub block_tokens: usize,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -73,7 +57,7 @@ pub struct Traffic {
     pub speed: f64,
     pub length_scale: f64,
     #[serde(skip)]
-    pub replay: Option<Arc<[Shot]>>,
+    pub replay: Option<Arc<[RequestSpec]>>,
 }
 
 impl Default for Traffic {
@@ -120,38 +104,38 @@ impl Traffic {
 
     /// That of its trace, or of its curve.
     pub(crate) fn own_duration(&self) -> Option<f64> {
-        let traced = self.replay.as_ref().and_then(|shots| shots.last()).map(|last| last.due / self.speed + 1e-3);
+        let traced = self.replay.as_ref().and_then(|specs| specs.last()).map(|last| last.due / self.speed + 1e-3);
         traced.or((!self.curve.is_empty()).then_some(self.curve.len() as f64 * self.curve_step))
     }
 
     /// The same requests, as Poisson arrivals at a steady `rate`. Bursts, and a trace's own gaps, are kept.
     pub fn steady(&self, rate: f64) -> Self {
         let arrivals = if self.arrivals == Arrivals::Ramp { Arrivals::Poisson } else { self.arrivals };
-        let traced = self.replay.as_ref().and_then(|shots| Some(shots.len() as f64 / shots.last()?.due.max(1.0)));
+        let traced = self.replay.as_ref().and_then(|specs| Some(specs.len() as f64 / specs.last()?.due.max(1.0)));
         let speed = traced.map_or(self.speed, |own| rate / own);
         Self { arrivals, rate, speed, concurrency: None, requests: None, curve: Vec::new(), ..self.clone() }
     }
 
     /// Those that are due within `duration`, in order.
-    pub fn shots(&self, seed: u64, duration: f64) -> Box<dyn Iterator<Item = Shot> + Send + '_> {
+    pub fn schedule(&self, seed: u64, duration: f64) -> Box<dyn Iterator<Item = RequestSpec> + Send + '_> {
         let Some(replay) = &self.replay else {
             let (mut random, mut due) = (Rng::with_seed(seed), 0.0);
             let burstiness = if self.arrivals == Arrivals::Bursty { self.burstiness } else { 1.0 };
             return Box::new(std::iter::from_fn(move || {
                 due = self.later(due, random::gap(&mut random, burstiness), duration)?;
-                Some(Shot { due, ..self.draw(&mut random) })
+                Some(RequestSpec { due, ..self.draw(&mut random) })
             }));
         };
-        let shots = replay.iter().map(|shot| self.scaled(Shot { due: shot.due / self.speed, ..shot.clone() }));
-        Box::new(shots.take_while(move |shot| shot.due < duration))
+        let specs = replay.iter().map(|spec| self.scaled(RequestSpec { due: spec.due / self.speed, ..spec.clone() }));
+        Box::new(specs.take_while(move |spec| spec.due < duration))
     }
 
     /// Requests of its sizes, without end.
-    pub fn sizes(&self, seed: u64) -> impl Iterator<Item = Shot> + Send + '_ {
+    pub fn sizes(&self, seed: u64) -> impl Iterator<Item = RequestSpec> + Send + '_ {
         let (mut random, mut traced) =
-            (Rng::with_seed(seed), self.replay.iter().flat_map(|shots| shots.iter()).cycle());
+            (Rng::with_seed(seed), self.replay.iter().flat_map(|specs| specs.iter()).cycle());
         std::iter::repeat_with(move || {
-            traced.next().map_or_else(|| self.draw(&mut random), |shot| self.scaled(shot.clone()))
+            traced.next().map_or_else(|| self.draw(&mut random), |spec| self.scaled(spec.clone()))
         })
     }
 
@@ -160,9 +144,13 @@ impl Traffic {
         let period = if self.curve.is_empty() { 60.0_f64 } else { self.curve_step }.min(duration);
         let mut rates = vec![0.0; (duration / period).ceil() as usize];
         if self.replay.is_some() {
-            self.shots(0, duration).for_each(|shot| rates[(shot.due / period) as usize] += 1.0 / period);
+            for spec in self.schedule(0, duration) {
+                rates[(spec.due / period) as usize] += 1.0 / period;
+            }
         } else {
-            (0..).zip(&mut rates).for_each(|(index, rate)| *rate = self.rate_in(f64::from(index), period, duration));
+            for (index, rate) in rates.iter_mut().enumerate() {
+                *rate = self.rate_in(index as f64, period, duration);
+            }
         }
         (rates, period)
     }
@@ -190,17 +178,22 @@ impl Traffic {
         None
     }
 
-    fn draw(&self, random: &mut Rng) -> Shot {
+    fn draw(&self, random: &mut Rng) -> RequestSpec {
         let (input_tokens, output_tokens) =
             (self.shared_prefix + self.input_tokens.draw(random), self.output_tokens.draw(random));
         let prefix = (self.shared_prefix > 0)
             .then(|| Prefix { blocks: [random.u64(..self.prefixes)].into(), block_tokens: self.shared_prefix });
-        self.scaled(Shot { due: 0.0, input_tokens, output_tokens, prefix })
+        self.scaled(RequestSpec { due: 0.0, input_tokens, output_tokens, prefix })
     }
 
-    fn scaled(&self, shot: Shot) -> Shot {
+    fn scaled(&self, spec: RequestSpec) -> RequestSpec {
         let scale = |tokens: usize| ((tokens as f64 * self.length_scale + 0.5) as usize).clamp(1, MAX_TOKENS);
-        let prefix = shot.prefix.map(|prefix| Prefix { block_tokens: scale(prefix.block_tokens), ..prefix });
-        Shot { due: shot.due, input_tokens: scale(shot.input_tokens), output_tokens: scale(shot.output_tokens), prefix }
+        let prefix = spec.prefix.map(|prefix| Prefix { block_tokens: scale(prefix.block_tokens), ..prefix });
+        RequestSpec {
+            due: spec.due,
+            input_tokens: scale(spec.input_tokens),
+            output_tokens: scale(spec.output_tokens),
+            prefix,
+        }
     }
 }

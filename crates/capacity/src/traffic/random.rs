@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::Deserialize;
 
-use super::MAX_TOKENS;
+use super::request::MAX_TOKENS;
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(

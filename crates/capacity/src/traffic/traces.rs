@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::clock::Clock;
+use super::request::{MAX_TOKENS, Prefix, RequestSpec};
 use super::sheet::{Row, Sheet, count, decimal};
-use super::{MAX_TOKENS, Prefix, Shot};
 use crate::fields::read_data;
 
 const TIME: &[&str] = &["timestamp", "time", "arrival", "arrivedat"];
@@ -38,7 +38,7 @@ struct MooncakeLine {
 }
 
 /// Azure's CSV or Mooncake's JSONL. The first request is due at 0.
-pub fn read_requests(path: &Path) -> Result<Vec<Shot>> {
+pub fn read_requests(path: &Path) -> Result<Vec<RequestSpec>> {
     read(path, requests)
 }
 
@@ -47,7 +47,7 @@ pub fn read_demand(path: &Path) -> Result<(Vec<f64>, f64)> {
     read(path, |text| match table(text, &[START, SHARE]) {
         Some(sheet) => curve(&sheet),
         None if text.trim_start().starts_with('{') || table(text, &[TIME, INPUT, OUTPUT]).is_some() => {
-            requests(text).map(|shots| shape(&shots))
+            requests(text).map(|specs| shape(&specs))
         }
         None => bail!(
             "it needs a header of `start_seconds` and `share_of_peak`, or of `TIMESTAMP`, `ContextTokens` and `GeneratedTokens`"
@@ -85,22 +85,22 @@ fn table<'a>(text: &'a str, columns: &[&[&str]]) -> Option<Sheet<'a>> {
     Sheet::find(text, true, |words| columns.iter().all(|names| words.iter().any(|word| names.contains(&word.as_str()))))
 }
 
-fn requests(text: &str) -> Result<Vec<Shot>> {
-    let mut shots = if text.trim_start().starts_with('{') { mooncake(text) } else { azure(text) }?;
-    shots.sort_by(|a, b| a.due.total_cmp(&b.due));
-    let first = shots.first().context("it has no requests")?.due;
-    shots.iter_mut().for_each(|shot| shot.due -= first);
+fn requests(text: &str) -> Result<Vec<RequestSpec>> {
+    let mut specs = if text.trim_start().starts_with('{') { mooncake(text) } else { azure(text) }?;
+    specs.sort_by(|a, b| a.due.total_cmp(&b.due));
+    let first = specs.first().context("it has no requests")?.due;
+    specs.iter_mut().for_each(|spec| spec.due -= first);
     ensure!(
-        shots.last().is_some_and(|last| last.due <= MAX_SECONDS),
+        specs.last().is_some_and(|last| last.due <= MAX_SECONDS),
         "its times span more than a year; are they all in one unit?"
     );
-    Ok(shots)
+    Ok(specs)
 }
 
-fn azure(text: &str) -> Result<Vec<Shot>> {
+fn azure(text: &str) -> Result<Vec<RequestSpec>> {
     let sheet = table(text, &[TIME, INPUT, OUTPUT])
         .context("it needs a header of `TIMESTAMP`, `ContextTokens` and `GeneratedTokens`")?;
-    let ([time, input, output], mut clock, mut shots) =
+    let ([time, input, output], mut clock, mut specs) =
         ([TIME, INPUT, OUTPUT].map(|names| sheet.column(names)), Clock::default(), Vec::new());
     for row in sheet.rows() {
         let row = row?;
@@ -110,25 +110,29 @@ fn azure(text: &str) -> Result<Vec<Shot>> {
             })
         };
         clock.add(&row, time)?;
-        shots.push(Shot { input_tokens: tokens(input)?, output_tokens: tokens(output)?, ..Shot::default() });
+        specs.push(RequestSpec {
+            input_tokens: tokens(input)?,
+            output_tokens: tokens(output)?,
+            ..RequestSpec::default()
+        });
     }
-    shots.iter_mut().zip(clock.finish()?).for_each(|(shot, due)| shot.due = due);
-    Ok(shots)
+    specs.iter_mut().zip(clock.finish()?).for_each(|(spec, due)| spec.due = due);
+    Ok(specs)
 }
 
-fn mooncake(text: &str) -> Result<Vec<Shot>> {
-    let shot = |(number, line): (usize, &str)| {
+fn mooncake(text: &str) -> Result<Vec<RequestSpec>> {
+    let spec = |(number, line): (usize, &str)| {
         let line: MooncakeLine = serde_json::from_str(line).with_context(|| format!("line {number}"))?;
         let prefix = (!line.hash_ids.is_empty())
             .then(|| Prefix { blocks: line.hash_ids.into(), block_tokens: MOONCAKE_BLOCK_TOKENS });
-        Ok(Shot {
+        Ok(RequestSpec {
             due: line.timestamp / 1e3,
             input_tokens: line.input_length,
             output_tokens: line.output_length,
             prefix,
         })
     };
-    (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(shot).collect()
+    (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(spec).collect()
 }
 
 fn curve(sheet: &Sheet<'_>) -> Result<(Vec<f64>, f64)> {
@@ -156,9 +160,9 @@ fn curve(sheet: &Sheet<'_>) -> Result<(Vec<f64>, f64)> {
     Ok((points.iter().map(|point| point.1).collect(), step as f64))
 }
 
-fn shape(shots: &[Shot]) -> (Vec<f64>, f64) {
-    let mut counts = vec![0.0; shots.last().map_or(0, |last| (last.due / BURST_STEP) as usize) + 1];
-    shots.iter().for_each(|shot| counts[(shot.due / BURST_STEP) as usize] += 1.0);
+fn shape(specs: &[RequestSpec]) -> (Vec<f64>, f64) {
+    let mut counts = vec![0.0; specs.last().map_or(0, |last| (last.due / BURST_STEP) as usize) + 1];
+    specs.iter().for_each(|spec| counts[(spec.due / BURST_STEP) as usize] += 1.0);
     let minute = counts.len().min((60.0 / BURST_STEP) as usize);
     let peak = counts.windows(minute).map(|steps| steps.iter().sum::<f64>() / minute as f64).fold(0.0, f64::max);
     (counts.iter().map(|count| count / peak).collect(), BURST_STEP)

@@ -17,7 +17,7 @@ fn fleet(head: &str) -> String {
 }
 
 #[test]
-fn one_seat_with_a_fixed_service_time_waits_as_queueing_theory_says() {
+fn a_batch_of_one_with_a_fixed_service_time_waits_as_queueing_theory_says() {
     let worker = "step_ms = [[1, 10]]\nprompt_token_ms = 0.01\nbatch_sequences = 1\nbatch_tokens = 512";
     let run = run(
         Policy::Aloft,
@@ -33,7 +33,7 @@ fn one_seat_with_a_fixed_service_time_waits_as_queueing_theory_says() {
 }
 
 #[test]
-fn a_shared_prefix_is_read_once_and_a_small_cache_holds_requests_back() {
+fn a_shared_prefix_is_prefilled_once_and_a_small_cache_holds_requests_back() {
     let traffic = |traffic: &str, worker: &str| {
         let text =
             format!("duration = '10min'\n[traffic]\nrate = 2\n{traffic}\n[profiles.worker]\n{WORKER}{worker}\n{ONE}");

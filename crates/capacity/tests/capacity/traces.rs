@@ -5,8 +5,8 @@ use crate::from_file;
 const HEADER: &str = "TIMESTAMP,ContextTokens,GeneratedTokens\n";
 
 fn requests(content: impl AsRef<[u8]>) -> Result<Vec<(i64, usize, usize)>, String> {
-    let shots = from_file(content, read_requests)?;
-    Ok(shots.iter().map(|shot| ((shot.due * 1e3).round() as i64, shot.input_tokens, shot.output_tokens)).collect())
+    let specs = from_file(content, read_requests)?;
+    Ok(specs.iter().map(|spec| ((spec.due * 1e3).round() as i64, spec.input_tokens, spec.output_tokens)).collect())
 }
 
 #[test]

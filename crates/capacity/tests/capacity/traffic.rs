@@ -1,32 +1,32 @@
 use aloft_capacity::Scenario;
-use aloft_capacity::traffic::{Shot, read_requests};
+use aloft_capacity::traffic::{RequestSpec, read_requests};
 
 use crate::{assert_near, from_file, scenario};
 
-fn shots(traffic: &str, seed: u64) -> Vec<Shot> {
-    scenario(&format!("[traffic]\n{traffic}")).traffic.shots(seed, 10_000.0).collect()
+fn schedule(traffic: &str, seed: u64) -> Vec<RequestSpec> {
+    scenario(&format!("[traffic]\n{traffic}")).traffic.schedule(seed, 10_000.0).collect()
 }
 
 #[test]
 fn arrivals_have_the_rate_and_the_spread_that_were_asked_for() {
     for (traffic, spread) in [("rate = 10", 1.0), ("rate = 10\narrivals = 'bursty'\nburstiness = 3", 3.0)] {
-        let gaps: Vec<f64> = shots(traffic, 0).windows(2).map(|two| two[1].due - two[0].due).collect();
+        let gaps: Vec<f64> = specs(traffic, 0).windows(2).map(|two| two[1].due - two[0].due).collect();
         assert_near(gaps.len() as f64, 100_000.0, 0.03);
         let variance = gaps.iter().map(|gap| (gap - 0.1).powi(2)).sum::<f64>() / gaps.len() as f64;
         assert_near(variance.sqrt() / 0.1, spread, 0.05);
     }
     let first_half =
-        |shots: Vec<Shot>| shots.iter().filter(|shot| shot.due < 5_000.0).count() as f64 / shots.len() as f64;
-    assert_near(first_half(shots("rate = 10\narrivals = 'ramp'", 0)), 0.25, 0.03);
-    assert_near(first_half(shots("rate = 10\ncurve = [1, 0, 0.25, 0]\ncurve_step = '2500s'", 0)), 0.8, 0.03);
-    assert!(shots("", 1) == shots("", 1) && shots("", 1) != shots("", 2));
+        |specs: Vec<RequestSpec>| specs.iter().filter(|spec| spec.due < 5_000.0).count() as f64 / specs.len() as f64;
+    assert_near(first_half(specs("rate = 10\narrivals = 'ramp'", 0)), 0.25, 0.03);
+    assert_near(first_half(specs("rate = 10\ncurve = [1, 0, 0.25, 0]\ncurve_step = '2500s'", 0)), 0.8, 0.03);
+    assert!(specs("", 1) == specs("", 1) && specs("", 1) != specs("", 2));
 }
 
 #[test]
 fn lengths_have_their_median_and_mean() {
-    let mut lengths: Vec<usize> = shots("rate = 5\ninput_tokens = { median = 100, mean = 150, max = 9999 }", 0)
+    let mut lengths: Vec<usize> = specs("rate = 5\ninput_tokens = { median = 100, mean = 150, max = 9999 }", 0)
         .iter()
-        .map(|shot| shot.input_tokens)
+        .map(|spec| spec.input_tokens)
         .collect();
     lengths.sort_unstable();
     assert_near(lengths[lengths.len() / 2] as f64, 100.0, 0.03);
@@ -40,10 +40,10 @@ fn a_replay_is_scaled_in_time_and_length_and_keeps_its_prefixes() {
     };
     let mut traffic = scenario("[traffic]\nspeed = 4\nlength_scale = 0.125").traffic;
     traffic.replay = Some(from_file(line(0) + &line(8_000) + &line(40_000), read_requests).unwrap().into());
-    let [_, shot] = &traffic.shots(0, 10.0).collect::<Vec<_>>()[..] else { panic!() };
-    let prefix = shot.prefix.as_ref().unwrap();
+    let [_, spec] = &traffic.schedule(0, 10.0).collect::<Vec<_>>()[..] else { panic!() };
+    let prefix = spec.prefix.as_ref().unwrap();
     assert_eq!(
-        (shot.due, shot.input_tokens, shot.output_tokens, prefix.block_tokens, &*prefix.blocks),
+        (spec.due, spec.input_tokens, spec.output_tokens, prefix.block_tokens, &*prefix.blocks),
         (2.0, 125, 1, 64, &[7, 8_000][..])
     );
 }

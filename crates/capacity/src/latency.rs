@@ -1,27 +1,15 @@
-//! What became of requests, measured or simulated, and the figures that sum them up.
+//! The figures that sum up many requests, measured or simulated.
 
 use std::collections::BTreeMap;
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use crate::Objective;
+use crate::outcome::Outcome;
+use crate::scenario::Objective;
 
 /// Further kinds of error are counted together.
 const MAX_ERROR_KINDS: usize = 20;
-
-/// Its times run from when the request was due, not from when it was sent.
-#[derive(Debug, Clone, Default)]
-pub struct Outcome {
-    pub due: f64,
-    pub first_token: f64,
-    pub last_token: f64,
-    pub input_tokens: usize,
-    pub cached_tokens: usize,
-    pub output_tokens: usize,
-    pub cost_usd: Option<f64>,
-    pub error: Option<String>,
-}
 
 pub struct LatencyRecorder {
     objective: Objective,
@@ -65,13 +53,6 @@ pub struct Spread {
     pub max: f64,
 }
 
-impl Outcome {
-    /// The mean, after the first. `None` for an answer of one token.
-    pub fn per_token(&self) -> Option<f64> {
-        (self.output_tokens > 1).then(|| (self.last_token - self.first_token) / (self.output_tokens - 1) as f64)
-    }
-}
-
 impl LatencyRecorder {
     pub fn new(objective: Objective) -> Self {
         let spreads = [(); 3].map(|()| Histogram::new(3).expect("three figures are within its range"));
@@ -79,9 +60,11 @@ impl LatencyRecorder {
     }
 
     pub fn of<'a>(objective: Objective, outcomes: impl IntoIterator<Item = &'a Outcome>) -> Self {
-        let mut tally = Self::new(objective);
-        outcomes.into_iter().for_each(|outcome| tally.add(outcome));
-        tally
+        let mut recorder = Self::new(objective);
+        for outcome in outcomes {
+            recorder.add(outcome);
+        }
+        recorder
     }
 
     pub fn add(&mut self, outcome: &Outcome) {
@@ -101,7 +84,9 @@ impl LatencyRecorder {
         self.last_end = self.last_end.max(outcome.due + outcome.last_token);
         let times = [Some(outcome.first_token), outcome.per_token(), Some(outcome.last_token)];
         for (spread, time) in self.spreads.iter_mut().zip(times) {
-            time.into_iter().for_each(|time| _ = spread.record((time * 1e6) as u64));
+            if let Some(time) = time {
+                _ = spread.record((time * 1e6) as u64);
+            }
         }
     }
 
@@ -115,8 +100,10 @@ impl LatencyRecorder {
 
     /// Requests were sent for `duration`. A bill, if there is one, stands in for the replies' own costs.
     pub fn summary(&self, duration: f64, bill: impl FnOnce(f64) -> Option<f64>) -> Summary {
-        let (counts, seconds) = (&self.summary, duration.max(self.last_end));
-        let (rate, tokens) = (|count: u64| count as f64 / seconds, counts.input_tokens + counts.output_tokens);
+        let counts = &self.summary;
+        let seconds = duration.max(self.last_end);
+        let rate = |count: u64| count as f64 / seconds;
+        let tokens = counts.input_tokens + counts.output_tokens;
         let [first_token_ms, per_token_ms, latency_ms] = self.spreads.each_ref().map(|spread| {
             let at = |share| spread.value_at_quantile(share) as f64 / 1e3;
             (!spread.is_empty()).then(|| Spread {
