@@ -6,6 +6,7 @@ mod fields;
 pub mod html;
 mod latency;
 pub mod load;
+mod models;
 mod outcome;
 pub mod plan;
 mod profile;
@@ -15,6 +16,7 @@ pub mod tables;
 pub mod traffic;
 
 pub use latency::{LatencyRecorder, Spread, Summary};
+pub use models::{MAX_MODELS, ModelSpec, ProfileChoice};
 pub use outcome::Outcome;
 pub use profile::Profile;
 pub use scenario::{Background, ModelFiles, Objective, Offer, Scenario};

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use aloft_types::Tier;
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use crate::profile::Profile;
 use crate::scenario::HOURS_PER_YEAR;
 use crate::scenario::Scenario;
 use crate::simulate::setting::Pool;
-use crate::simulate::{Policy, Run, Setting, both, bound, capacity};
+use crate::simulate::{Run, Setting, both, bound, capacity, under_aloft};
 use crate::traffic::SpotEvent;
 
 /// Traffic that repeats is simulated for one whole period, and within these bounds.
@@ -71,13 +71,21 @@ pub fn plan(
     spot_trace: Option<&[SpotEvent]>,
     fit: impl Fn(&mut Profile, usize) -> Result<(), String>,
 ) -> Result<Plan> {
-    let (longest, mut left_out) = (Setting::longest_request(&scenario.traffic, scenario.seed), BTreeMap::new());
+    ensure!(
+        scenario.models.is_empty(),
+        "a plan cannot be made for a scenario with [models]: it ranks fleets by one model's request rate, and knows \
+         nothing of shared memory or replicas\n  help: compare fleets with `aloft simulate`, or plan for each model alone"
+    );
+    let longest = Setting::longest_request(&scenario.traffic, scenario.seed);
+    let mut left_out = BTreeMap::new();
     for (name, profile) in &mut scenario.profiles {
         let too_small = |held| format!("its KV cache holds {held} tokens, and the longest request has {longest}");
         let fits = fit(profile, longest).and_then(|()| {
             profile.kv_tokens.filter(|&held| held < longest).map_or(Ok(()), |held| Err(too_small(held)))
         });
-        left_out.extend(fits.err().map(|problem| (name.clone(), problem)));
+        if let Err(problem) = fits {
+            left_out.insert(name.clone(), problem);
+        }
     }
     if scenario.traffic.replay.is_none() {
         let period = scenario.traffic.own_duration().unwrap_or(0.0);
@@ -105,7 +113,7 @@ pub fn plan(
 
     let candidates = candidates(&setting, |pool| at_the_peak[&profile_of(pool)]);
     let simulate = |candidate: Option<&Setting<'_>>| {
-        candidate.map(|candidate| mix(candidate, &Policy::Aloft.run(candidate), &profile_of))
+        candidate.map(|candidate| mix(candidate, &under_aloft(candidate), &profile_of))
     };
     let mut mixes: Vec<Mix> =
         candidates.chunks(2).flat_map(|two| both(simulate, [two.first(), two.get(1)])).flatten().collect();
@@ -166,12 +174,11 @@ fn candidates<'a>(setting: &Setting<'a>, at_the_peak: impl Fn(&Pool<'a>) -> usiz
 
 fn renting_only<'a>(setting: &Setting<'a>, rented: &[Option<usize>]) -> Setting<'a> {
     let mut narrowed = setting.clone();
-    let others = narrowed
-        .pools
-        .iter_mut()
-        .enumerate()
-        .filter(|(index, pool)| pool.offer.tier != Tier::Reserved && !rented.contains(&Some(*index)));
-    others.for_each(|(_, pool)| pool.offer.max_machines = pool.offer.min_machines);
+    for (index, pool) in narrowed.pools.iter_mut().enumerate() {
+        if pool.offer.tier != Tier::Reserved && !rented.contains(&Some(index)) {
+            pool.offer.max_machines = pool.offer.min_machines;
+        }
+    }
     narrowed
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use aloft_types::{Precision, Slo, Span, Tier};
@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::fields::{self, within};
+use crate::models::{MAX_MODELS, ModelSpec, ProfileChoice};
 use crate::outcome::Outcome;
 use crate::profile::Profile;
 use crate::traffic::{Lengths, Traffic};
@@ -27,7 +28,9 @@ pub struct Scenario {
     pub traffic: Traffic,
     pub batch: Option<Background>,
     pub model: Option<ModelFiles>,
-    /// By name, and by path for those that pools name so.
+    /// For a simulation of several. With none, all the traffic is for one model.
+    pub models: BTreeMap<String, ModelSpec>,
+    /// By name, and by path for those that pools and models name so.
     pub profiles: BTreeMap<String, Profile>,
     pub pools: BTreeMap<String, Offer>,
 }
@@ -76,6 +79,9 @@ pub struct Offer {
     pub years: f64,
     pub min_machines: usize,
     pub max_machines: usize,
+    /// What a machine's models share.
+    #[serde(deserialize_with = "fields::some_bytes")]
+    pub memory: Option<u64>,
     #[serde(deserialize_with = "fields::seconds")]
     pub boot: f64,
     #[serde(deserialize_with = "fields::seconds")]
@@ -103,6 +109,7 @@ impl Default for Offer {
             years: 3.0,
             min_machines: 0,
             max_machines: 1_000,
+            memory: None,
             boot: 120.0,
             idle_timeout: 300.0,
             notice: 15.0,
@@ -175,18 +182,25 @@ impl Offer {
 impl Scenario {
     /// Paths in it start from its folder. Its trace, if it has one, is still to be read.
     pub fn read(path: &Path) -> Result<Self> {
-        let (mut scenario, folder): (Self, _) = (fields::read_toml(path)?, path.parent().unwrap_or(Path::new("")));
+        let mut scenario: Self = fields::read_toml(path)?;
+        let folder = path.parent().unwrap_or(Path::new(""));
         scenario.traffic.trace = scenario.traffic.trace.map(|trace| folder.join(trace));
-        let files = scenario.pools.values().map(|offer| &offer.profile).filter(|name| name.ends_with(".toml"));
-        for name in files {
-            scenario.profiles.insert(name.clone(), Profile::read(&folder.join(PathBuf::from(name)))?);
+        let of_pools = scenario.pools.values().map(|offer| &offer.profile);
+        let of_models = scenario.models.values().flat_map(ModelSpec::profile_names);
+        for name in of_pools.chain(of_models).filter(|name| name.ends_with(".toml")) {
+            scenario.profiles.insert(name.clone(), Profile::read(&folder.join(name))?);
         }
         scenario.check().with_context(|| path.display().to_string()).map(|()| scenario)
     }
 
-    /// Every pool takes this one.
+    /// Every pool and model takes this one.
     pub fn set_profile(&mut self, name: String, profile: Profile) {
-        self.pools.values_mut().for_each(|offer| offer.profile.clone_from(&name));
+        for offer in self.pools.values_mut() {
+            offer.profile.clone_from(&name);
+        }
+        for model in self.models.values_mut() {
+            model.profile = None;
+        }
         self.profiles = [(name, profile)].into();
     }
 
@@ -206,7 +220,57 @@ impl Scenario {
         for (name, profile) in &self.profiles {
             profile.check().with_context(|| format!("[profiles.{name}]"))?;
         }
-        self.pools.iter().try_for_each(|(name, offer)| offer.check().with_context(|| format!("[pools.{name}]")))
+        for (name, offer) in &self.pools {
+            offer.check().with_context(|| format!("[pools.{name}]"))?;
+        }
+        let count = self.models.len();
+        ensure!(count <= MAX_MODELS, "a scenario may have {MAX_MODELS} [models], and this has {count}");
+        for (name, model) in &self.models {
+            self.check_model(model).with_context(|| format!("[models.{name}]"))?;
+        }
+        ensure!(
+            count == 0 || self.models.values().any(|model| model.share > 0.0),
+            "every model's `share` is zero, so the traffic has nowhere to go"
+        );
+        self.check_memory()
+    }
+
+    fn check_model(&self, model: &ModelSpec) -> Result<()> {
+        model.check()?;
+        for name in model.profile_names() {
+            ensure!(
+                self.profiles.contains_key(name),
+                "its `profile` must be a .toml file or a name under [profiles], and `{name}` is neither"
+            );
+        }
+        if let Some(ProfileChoice::ByPool(names)) = &model.profile {
+            for pool in names.keys() {
+                ensure!(
+                    self.pools.contains_key(pool),
+                    "it has a `profile` for `{pool}`, which is not one of the [pools]"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Memory is simulated for every model and pool or for none, since a size that was left out would count as nothing.
+    fn check_memory(&self) -> Result<()> {
+        if let Some((pool, _)) = self.pools.iter().find(|(_, offer)| offer.memory.is_some()) {
+            ensure!(
+                !self.models.is_empty(),
+                "the `memory` of [pools.{pool}] is for [models] to share, and there are none; a plan checks a profile's `memory`"
+            );
+            for (name, model) in &self.models {
+                ensure!(model.weights.is_some(), "[models.{name}] needs `weights`, since [pools.{pool}] has `memory`");
+            }
+        }
+        if let Some((model, _)) = self.models.iter().find(|(_, model)| model.weights.is_some()) {
+            for (name, offer) in &self.pools {
+                ensure!(offer.memory.is_some(), "[pools.{name}] needs `memory`, since [models.{model}] has `weights`");
+            }
+        }
+        Ok(())
     }
 
     pub fn seconds(&self) -> f64 {

@@ -106,3 +106,35 @@ pub fn policies(runs: &[(&str, Run)]) -> Table {
         &["policy", "billed", "of the bound", "within SLO", "utilization", "most machines", "launches", "preemptions"];
     Table { header, rows: runs.iter().map(row).collect() }
 }
+
+/// `None` for a scenario with no `[models]`.
+pub fn models(run: &Run) -> Option<Table> {
+    let mut rows = Vec::new();
+    for (name, model) in &run.models {
+        let traffic = model.traffic.as_ref();
+        let or_dash = |cell: Option<String>| cell.unwrap_or("-".into());
+        let first_token = traffic.and_then(|traffic| traffic.first_token_ms);
+        let per_token = traffic.and_then(|traffic| traffic.per_token_ms);
+        rows.push(vec![
+            name.clone(),
+            traffic.map_or(0, |traffic| traffic.requests).to_string(),
+            traffic.map_or(0, |traffic| traffic.failed).to_string(),
+            or_dash(traffic.map(|traffic| percent(traffic.slo_attainment))),
+            or_dash(first_token.map(|spread| figure(spread.p99))),
+            or_dash(per_token.map(|spread| figure(spread.p99))),
+            model.peak_replicas.to_string(),
+            model.loads.to_string(),
+        ]);
+    }
+    let header = &[
+        "model",
+        "requests",
+        "failed",
+        "within SLO",
+        "p99 first token, ms",
+        "p99 per token, ms",
+        "most replicas",
+        "loads",
+    ];
+    (!rows.is_empty()).then_some(Table { header, rows })
+}

@@ -77,6 +77,10 @@ pub struct Options {
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
     let mut scenario = options.scenario.as_deref().map_or(Ok(Scenario::default()), Scenario::read)?;
+    ensure!(
+        scenario.models.is_empty(),
+        "a load test sends to one model, so it cannot follow [models]; take them out, and name one with --model"
+    );
     scenario.traffic.arrivals = options.arrivals.unwrap_or(scenario.traffic.arrivals);
     scenario.traffic.concurrency = options.concurrency.or(scenario.traffic.concurrency);
     scenario.traffic.requests = options.requests.or(scenario.traffic.requests);

@@ -33,7 +33,9 @@ pub struct Options {
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
     let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
-    options.html.iter().try_for_each(|path| check_writable(path))?;
+    if let Some(path) = &options.html {
+        check_writable(path)?;
+    }
     let setting = Setting::new(&scenario, spot_trace.as_deref())?;
     let hopeless = setting.hopeless_share();
     let why = format!(
@@ -44,17 +46,20 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     if hopeless > 1.0 - scenario.slo.attainment {
         eprintln!("No fleet can meet the SLO: {why}.");
     }
-    let run = |policy: &Policy| {
-        eprintln!("simulating {}", policy.name());
-        (policy.name(), policy.run(&setting))
-    };
-    let runs: Vec<_> = Policy::ALL
-        .iter()
-        .filter(|policy| options.policy.is_empty() || options.policy.contains(policy))
-        .map(run)
-        .collect();
+    for policy in &options.policy {
+        policy.check(&setting)?;
+    }
+    let mut runs = Vec::new();
+    for policy in Policy::ALL {
+        let is_default = options.policy.is_empty() && policy.check(&setting).is_ok();
+        if is_default || options.policy.contains(policy) {
+            eprintln!("simulating {}", policy.name());
+            runs.push((policy.name(), policy.run(&setting)?));
+        }
+    }
 
-    let (span, peak) = (Span(Duration::from_secs_f64(setting.duration)), setting.peak_rate());
+    let span = Span(Duration::from_secs_f64(setting.duration));
+    let peak = setting.peak_rate();
     let title =
         format!("{}: {span} at up to {} requests a second", options.fleet.scenario.display(), tables::figure(peak));
     if let Some(path) = &options.html {
@@ -70,9 +75,11 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         format!("\nUnder {name}, of {} requests:\n{}", traffic.requests, text(tables::latencies(traffic)))
     });
     let table = text(tables::policies(&runs));
+    let models = runs.iter().find_map(|(_, run)| tables::models(run)).map(|table| format!("\n{}", text(table)));
     Ok(output::print(&format!(
-        "{title}\nSimulated, not measured. The SLO is {}.\n\n{table}{}",
+        "{title}\nSimulated, not measured. The SLO is {}.\n\n{table}{}{}",
         scenario.slo,
-        latencies.unwrap_or_default()
+        latencies.unwrap_or_default(),
+        models.unwrap_or_default()
     ))?)
 }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::process::{POOL, Serving, aloft, json_of, project, stdout};
 
 const TWO_WEEKS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../loadtest/two-weeks.toml");
+const MANY_MODELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../loadtest/many-models.toml");
 const PATIENT: &str = "--first-token 5min";
 
 fn report(folder: &Path, line: &str) -> Value {
@@ -146,6 +147,23 @@ fn simulate_reports_each_policy() {
         std::fs::read_to_string(folder.path().join("report.html")).unwrap(),
     ] {
         assert!(printed.contains("Simulated, not measured") && printed.contains("clairvoyant"));
+    }
+}
+
+#[test]
+fn simulate_reports_each_model_and_what_cannot_follow_models_says_so() {
+    let project = project("");
+    let arguments = ["simulate", MANY_MODELS, "--duration", "10min"];
+    let policies = json_of(project.path(), &arguments)["policies"].take();
+    assert_eq!(Vec::from_iter(policies.as_object().unwrap().keys()), ["aloft"]);
+    let models = &policies["aloft"]["models"];
+    assert!(models["chat"]["traffic"]["requests"].as_u64() > Some(100) && models["retired"]["traffic"].is_null());
+    let printed = stdout(&mut aloft(project.path(), &arguments));
+    assert!(printed.contains("most replicas") && printed.contains("\nretired "), "{printed}");
+
+    for command in ["simulate --policy clairvoyant", "plan", "loadtest"] {
+        let (_, complaint) = failure(project.path(), &format!("{command} {MANY_MODELS}"));
+        assert!(complaint.contains("cannot") && complaint.contains("[models]"), "{complaint}");
     }
 }
 

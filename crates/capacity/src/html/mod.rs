@@ -103,7 +103,9 @@ pub fn simulation(title: &str, objective: &Objective, runs: &[(&str, Run)]) -> S
         charts.push(chart(&format!("Machines under {name}"), "hours", series, None));
     }
     let notes = [format!("Simulated, not measured. The SLO is {objective}.")];
-    page(title, &notes, &runs.iter().map(card).collect::<Vec<_>>(), &charts, &[tables::policies(runs)])
+    let mut listed = vec![tables::policies(runs)];
+    listed.extend(runs.iter().filter_map(|(_, run)| tables::models(run)));
+    page(title, &notes, &runs.iter().map(card).collect::<Vec<_>>(), &charts, &listed)
 }
 
 fn by_rate(sweep: &Sweep, objective: &Objective) -> [String; 2] {

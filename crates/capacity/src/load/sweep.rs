@@ -11,7 +11,8 @@ use super::trial::{Progress, Trial, send};
 use crate::outcome::Outcome;
 use crate::profile::Profile;
 use crate::scenario::Scenario;
-use crate::simulate::capacity::{on_one_worker, throughput};
+use crate::simulate::capacity::on_one_worker;
+use crate::simulate::engine::throughput;
 
 const MAX_TRIALS: usize = 8;
 /// The first rate, as a share of what the profile says a worker could finish.

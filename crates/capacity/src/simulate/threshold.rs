@@ -4,10 +4,12 @@
 
 use std::collections::VecDeque;
 
-use aloft_policy::MachineId;
+use aloft_policy::{Controller, MachineId};
 use aloft_types::Tier;
 
-use super::world::{Scaler, World};
+use super::cloud::{Cloud, Machine};
+use super::events::Events;
+use super::setting::Setting;
 
 const INTERVAL: f64 = 20.0;
 /// The rate is measured over this many intervals.
@@ -24,7 +26,7 @@ pub struct Threshold {
     counts: VecDeque<usize>,
     count: usize,
     decided_at: f64,
-    /// Since when it has always wanted more, or always fewer.
+    /// Whether it has lately always needed more, or always fewer, and since when.
     drift: Option<(bool, f64)>,
 }
 
@@ -38,75 +40,90 @@ impl Threshold {
     }
 
     /// How many machines it wants. `None` between decisions.
-    fn decide(&mut self, now: f64, is_warming_up: bool) -> Option<usize> {
-        if now - self.decided_at < INTERVAL {
+    pub fn decide(&mut self, now: f64, is_warming_up: bool) -> Option<usize> {
+        let elapsed = now - self.decided_at;
+        if elapsed < INTERVAL {
             return None;
         }
-        let elapsed = now - std::mem::replace(&mut self.decided_at, now);
+        self.decided_at = now;
         self.counts.truncate(WINDOW - 1);
         self.counts.push_front(std::mem::take(&mut self.count));
         let rate = self.counts.iter().sum::<usize>() as f64 / (self.counts.len() as f64 * elapsed);
         let needed = ((rate / self.target).ceil() as usize).max(1);
         let wanted = *self.wanted.get_or_insert(needed);
         let is_rising = needed > wanted;
-        self.drift =
-            (needed != wanted).then(|| self.drift.filter(|drift| drift.0 == is_rising).unwrap_or((is_rising, now)));
-        let delay = if is_rising { if is_warming_up { 0.0 } else { UP_DELAY } } else { DOWN_DELAY };
-        if self.drift.take_if(|drift| now - drift.1 >= delay).is_some() {
+        let since = match self.drift {
+            Some((was_rising, since)) if was_rising == is_rising => since,
+            _ => now,
+        };
+        let delay = match (is_rising, is_warming_up) {
+            (true, true) => 0.0,
+            (true, false) => UP_DELAY,
+            (false, _) => DOWN_DELAY,
+        };
+        if needed == wanted || now - since >= delay {
             self.wanted = Some(needed);
+            self.drift = None;
+        } else {
+            self.drift = Some((is_rising, since));
         }
         self.wanted
     }
 }
 
-impl World<'_> {
-    pub fn scale_by_threshold(&mut self) {
-        let Scaler::Threshold(threshold) = &mut self.scaler else { return };
-        let Some(wanted) = threshold.decide(self.now, self.now < self.start) else { return };
-        // Spot is launched for all that is wanted, and on-demand for what spot leaves short.
-        for (tier, counted) in [
-            (Tier::Spot, &[Tier::Reserved, Tier::Spot][..]),
-            (Tier::OnDemand, &[Tier::Reserved, Tier::Spot, Tier::OnDemand]),
-        ] {
-            for pool in self.setting.cheapest_first(&[tier]) {
-                let offer = &self.setting.pools[pool].offer;
-                let own = |world: &Self| world.cloud.running().iter().filter(|machine| machine.pool == pool).count();
-                while (self.staying(counted, false).len() < wanted || own(self) < offer.min_machines)
-                    && own(self) < offer.max_machines
-                    && self.cloud.has_capacity(pool)
-                {
-                    self.add_machine(pool, offer.boot);
-                }
+/// Spot is launched for all that is wanted, and on-demand for what spot leaves short.
+pub fn scale_to(
+    wanted: usize,
+    setting: &Setting<'_>,
+    cloud: &mut Cloud<'_>,
+    events: &mut Events,
+    controller: &mut Controller,
+) {
+    let cheap = &[Tier::Reserved, Tier::Spot][..];
+    let all = &[Tier::Reserved, Tier::Spot, Tier::OnDemand][..];
+    for (tier, counted) in [(Tier::Spot, cheap), (Tier::OnDemand, all)] {
+        for pool in setting.cheapest_first(&[tier]) {
+            let offer = &setting.pools[pool].offer;
+            let mut own = cloud.running().iter().filter(|machine| machine.pool == pool).count();
+            while (staying(cloud, counted).len() < wanted || own < offer.min_machines)
+                && own < offer.max_machines
+                && cloud.has_capacity(pool)
+            {
+                cloud.adopt(events, controller, pool, offer.boot);
+                own += 1;
             }
         }
-        let surplus_spot = self.staying(&[Tier::Reserved, Tier::Spot], false).len().saturating_sub(wanted);
-        self.let_go(Tier::Spot, surplus_spot);
-        let ready = self.staying(&[Tier::Reserved, Tier::Spot], true).len();
-        self.let_go(Tier::OnDemand, (ready + self.staying(&[Tier::OnDemand], false).len()).saturating_sub(wanted));
     }
-
-    fn staying(&self, tiers: &[Tier], only_ready: bool) -> Vec<MachineId> {
-        let machines =
-            self.cloud.running().into_iter().filter(|machine| !machine.is_leaving && (machine.is_up || !only_ready));
-        machines
-            .filter(|machine| tiers.contains(&self.setting.pools[machine.pool].offer.tier))
-            .map(|machine| machine.id.clone())
-            .collect()
+    let surplus_spot = staying(cloud, cheap).len().saturating_sub(wanted);
+    for id in newest(setting, cloud, Tier::Spot, surplus_spot) {
+        let_go(cloud, events, controller, &id);
     }
+    let ready = staying(cloud, cheap).iter().filter(|machine| machine.is_up).count();
+    let surplus_on_demand = (ready + staying(cloud, &[Tier::OnDemand]).len()).saturating_sub(wanted);
+    for id in newest(setting, cloud, Tier::OnDemand, surplus_on_demand) {
+        let_go(cloud, events, controller, &id);
+    }
+}
 
-    /// The newest go first.
-    fn let_go(&mut self, tier: Tier, count: usize) {
-        let (staying, pools) = (self.staying(&[tier], false), &self.setting.pools);
-        let kept: usize = pools.iter().filter(|pool| pool.offer.tier == tier).map(|pool| pool.offer.min_machines).sum();
-        for id in staying.iter().skip(kept).rev().take(count) {
-            let number = self.cloud.number(id);
-            self.cloud.machines[number].is_leaving = true;
-            if self.cloud.machines[number].is_up {
-                let now = self.clock();
-                self.fleet.controller.drain(now, id)
-            } else {
-                self.terminate(id)
-            }
-        }
+fn staying<'c, 'a>(cloud: &'c Cloud<'a>, tiers: &[Tier]) -> Vec<&'c Machine<'a>> {
+    let mut machines = cloud.running();
+    machines.retain(|machine| !machine.is_leaving && tiers.contains(&cloud.tier(machine)));
+    machines
+}
+
+/// Up to `count` of those that the tier has beyond its `min_machines`.
+fn newest(setting: &Setting<'_>, cloud: &Cloud<'_>, tier: Tier, count: usize) -> Vec<MachineId> {
+    let pools = setting.pools.iter().filter(|pool| pool.offer.tier == tier);
+    let kept = pools.map(|pool| pool.offer.min_machines).sum();
+    staying(cloud, &[tier]).iter().skip(kept).rev().take(count).map(|machine| machine.id.clone()).collect()
+}
+
+fn let_go(cloud: &mut Cloud<'_>, events: &Events, controller: &mut Controller, id: &MachineId) {
+    let Some(number) = cloud.number(id) else { return };
+    cloud.machines[number].is_leaving = true;
+    if cloud.machines[number].is_up {
+        controller.drain(events.clock(), id);
+    } else {
+        cloud.terminate(events.now, controller, id);
     }
 }

@@ -108,6 +108,22 @@ impl Traffic {
         traced.or((!self.curve.is_empty()).then_some(self.curve.len() as f64 * self.curve_step))
     }
 
+    /// No request has more tokens than this, prompt and output together.
+    pub(crate) fn longest_possible(&self) -> usize {
+        let tokens = |spec: RequestSpec| {
+            let scaled = self.scaled(spec);
+            scaled.input_tokens + scaled.output_tokens
+        };
+        match &self.replay {
+            Some(replay) => replay.iter().cloned().map(tokens).max().unwrap_or(0),
+            None => tokens(RequestSpec {
+                input_tokens: self.shared_prefix + self.input_tokens.longest(),
+                output_tokens: self.output_tokens.longest(),
+                ..RequestSpec::default()
+            }),
+        }
+    }
+
     /// The same requests, as Poisson arrivals at a steady `rate`. Bursts, and a trace's own gaps, are kept.
     pub fn steady(&self, rate: f64) -> Self {
         let arrivals = if self.arrivals == Arrivals::Ramp { Arrivals::Poisson } else { self.arrivals };

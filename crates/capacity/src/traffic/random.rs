@@ -33,6 +33,13 @@ impl Lengths {
         Ok(())
     }
 
+    pub(crate) fn longest(&self) -> usize {
+        match *self {
+            Self::Fixed(tokens) => tokens,
+            Self::Skewed { max, .. } => max,
+        }
+    }
+
     pub fn draw(&self, random: &mut Rng) -> usize {
         match *self {
             Self::Fixed(tokens) => tokens,

@@ -1,5 +1,6 @@
 //! Traces, traffic, the simulator and the planner. Load tests are with the program's own tests.
 
+mod models;
 mod plan;
 mod simulation;
 mod traces;

@@ -9,7 +9,7 @@ const RENTED: &str =
 
 fn run(policy: Policy, text: &str, spot_trace: Option<&str>) -> Run {
     let spot_trace = spot_trace.map(|text| from_file(text, read_spot).unwrap());
-    policy.run(&Setting::new(&scenario(text), spot_trace.as_deref()).unwrap())
+    policy.run(&Setting::new(&scenario(text), spot_trace.as_deref()).unwrap()).unwrap()
 }
 
 fn fleet(head: &str) -> String {

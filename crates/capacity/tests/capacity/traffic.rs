@@ -10,21 +10,21 @@ fn schedule(traffic: &str, seed: u64) -> Vec<RequestSpec> {
 #[test]
 fn arrivals_have_the_rate_and_the_spread_that_were_asked_for() {
     for (traffic, spread) in [("rate = 10", 1.0), ("rate = 10\narrivals = 'bursty'\nburstiness = 3", 3.0)] {
-        let gaps: Vec<f64> = specs(traffic, 0).windows(2).map(|two| two[1].due - two[0].due).collect();
+        let gaps: Vec<f64> = schedule(traffic, 0).windows(2).map(|two| two[1].due - two[0].due).collect();
         assert_near(gaps.len() as f64, 100_000.0, 0.03);
         let variance = gaps.iter().map(|gap| (gap - 0.1).powi(2)).sum::<f64>() / gaps.len() as f64;
         assert_near(variance.sqrt() / 0.1, spread, 0.05);
     }
     let first_half =
         |specs: Vec<RequestSpec>| specs.iter().filter(|spec| spec.due < 5_000.0).count() as f64 / specs.len() as f64;
-    assert_near(first_half(specs("rate = 10\narrivals = 'ramp'", 0)), 0.25, 0.03);
-    assert_near(first_half(specs("rate = 10\ncurve = [1, 0, 0.25, 0]\ncurve_step = '2500s'", 0)), 0.8, 0.03);
-    assert!(specs("", 1) == specs("", 1) && specs("", 1) != specs("", 2));
+    assert_near(first_half(schedule("rate = 10\narrivals = 'ramp'", 0)), 0.25, 0.03);
+    assert_near(first_half(schedule("rate = 10\ncurve = [1, 0, 0.25, 0]\ncurve_step = '2500s'", 0)), 0.8, 0.03);
+    assert!(schedule("", 1) == schedule("", 1) && schedule("", 1) != schedule("", 2));
 }
 
 #[test]
 fn lengths_have_their_median_and_mean() {
-    let mut lengths: Vec<usize> = specs("rate = 5\ninput_tokens = { median = 100, mean = 150, max = 9999 }", 0)
+    let mut lengths: Vec<usize> = schedule("rate = 5\ninput_tokens = { median = 100, mean = 150, max = 9999 }", 0)
         .iter()
         .map(|spec| spec.input_tokens)
         .collect();
@@ -54,7 +54,7 @@ fn the_ready_scenarios_read_and_a_bad_one_names_its_fault() {
         .unwrap()
         .map(|file| file.unwrap().path());
     let ready = files.filter(|path| path.extension().is_some_and(|extension| extension == "toml"));
-    assert_eq!(ready.map(|path| Scenario::read(&path).unwrap()).collect::<Vec<_>>().len(), 5);
+    assert_eq!(ready.map(|path| Scenario::read(&path).unwrap()).collect::<Vec<_>>().len(), 6);
     for (text, fault) in [
         ("[traffic]\nrat = 1", "unknown field `rat`"),
         ("[traffic]\nrate = nan", "`rate`"),
