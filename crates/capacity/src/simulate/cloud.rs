@@ -144,7 +144,7 @@ impl<'a> Cloud<'a> {
         let machine = &self.machines[number];
         let has_notice = machine.is_up && self.setting.pools[machine.pool].offer.notice > 0.0;
         self.preemptions += 1;
-        self.stop(events.now, number);
+        self.stop(events.now(), number);
         Some((number, has_notice))
     }
 
@@ -180,10 +180,10 @@ impl<'a> Cloud<'a> {
             is_up: false,
             is_leaving: false,
             used_seconds: 0.0,
-            started: events.now,
+            started: events.now(),
             ended: None,
         });
-        events.schedule(events.now + boot, Event::Booted(number));
+        events.schedule(events.now() + boot, Event::Booted(number));
     }
 
     fn stop(&mut self, now: f64, number: usize) {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 /// Those that are due at the same moment happen in this order. Most carry a machine's number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,14 +24,20 @@ pub enum Event {
 
 #[derive(Default)]
 pub struct Events {
-    pub now: f64,
+    now: f64,
+    /// The same moment. It is read more often than it changes, and converting is slow.
+    clock: Timestamp,
     /// Times are never negative here, so their bits sort as they do.
     due: BinaryHeap<Reverse<(u64, Event)>>,
 }
 
 impl Events {
+    pub fn now(&self) -> f64 {
+        self.now
+    }
+
     pub fn clock(&self) -> Timestamp {
-        Timestamp::UNIX_EPOCH + SignedDuration::from_micros((self.now * 1e6) as i64)
+        self.clock
     }
 
     pub fn schedule(&mut self, at: f64, event: Event) {
@@ -43,13 +49,18 @@ impl Events {
         match self.due.peek() {
             Some(&Reverse((at, event))) if f64::from_bits(at) <= time => {
                 self.due.pop();
-                self.now = f64::from_bits(at);
+                self.move_to(f64::from_bits(at));
                 Some(event)
             }
             _ => {
-                self.now = time;
+                self.move_to(time);
                 None
             }
         }
+    }
+
+    fn move_to(&mut self, time: f64) {
+        self.now = time;
+        self.clock = Timestamp::from_microsecond((time * 1e6) as i64).unwrap_or(Timestamp::MAX);
     }
 }

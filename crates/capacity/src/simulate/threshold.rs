@@ -124,6 +124,6 @@ fn let_go(cloud: &mut Cloud<'_>, events: &Events, controller: &mut Controller, i
     if cloud.machines[number].is_up {
         controller.drain(events.clock(), id);
     } else {
-        cloud.terminate(events.now, controller, id);
+        cloud.terminate(events.now(), controller, id);
     }
 }

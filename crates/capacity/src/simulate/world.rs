@@ -134,8 +134,8 @@ impl<'a> World<'a> {
 
         let end = self.start + setting.duration;
         self.run_until(end);
-        while self.assigned.len() + self.unassigned.len() > 0 && self.events.now < end + LAST_REQUESTS_SECONDS {
-            self.run_until(self.events.now + 1.0);
+        while self.assigned.len() + self.unassigned.len() > 0 && self.events.now() < end + LAST_REQUESTS_SECONDS {
+            self.run_until(self.events.now() + 1.0);
         }
         Some(self.conclude())
     }
@@ -157,7 +157,7 @@ impl<'a> World<'a> {
                     self.tick();
                     self.sample();
                     let interval = (self.setting.duration / TICKS).clamp(TICK_SECONDS[0], TICK_SECONDS[1]);
-                    self.events.schedule(self.events.now + interval, Event::Tick);
+                    self.events.schedule(self.events.now() + interval, Event::Tick);
                 }
                 Event::EarlyTick if self.has_early_tick => self.tick(),
                 Event::EarlyTick => {}
@@ -167,7 +167,7 @@ impl<'a> World<'a> {
 
     /// One tick of the policy, and all that follows from it.
     fn tick(&mut self) {
-        let now = self.events.now;
+        let now = self.events.now();
         self.ticked_at = now;
         self.has_early_tick = false;
         if let Scaler::Threshold(threshold) = &mut self.scaler
@@ -211,7 +211,7 @@ impl<'a> World<'a> {
                         }
                     }
                     FleetAction::Control(Action::Launch(id)) => self.cloud.launch(&mut self.events, controller, &id),
-                    FleetAction::Control(Action::End(id)) => self.cloud.terminate(self.events.now, controller, &id),
+                    FleetAction::Control(Action::End(id)) => self.cloud.terminate(self.events.now(), controller, &id),
                     FleetAction::Control(Action::SetReplicas(id, shares)) => self.set_replicas(&id, &shares),
                     FleetAction::Control(Action::Record(_)) => {}
                 }
@@ -256,7 +256,7 @@ impl World<'_> {
 
     fn assign_or_wait(&mut self, request: Request) {
         if let Some(request) = self.try_assign(request) {
-            let deadline = self.events.now + self.setting.models[request.model].spec.queue_timeout;
+            let deadline = self.events.now() + self.setting.models[request.model].spec.queue_timeout;
             self.unassigned.push((request, deadline));
             self.hurry();
         }
@@ -264,7 +264,7 @@ impl World<'_> {
 
     /// Gives the request back if no replica can take it.
     fn try_assign(&mut self, request: Request) -> Option<Request> {
-        let now = self.events.now;
+        let now = self.events.now();
         while let Some(route) = self.fleet.router.route(self.events.clock(), request.id, &[]) {
             let number = self.cloud.number(&route.machine);
             let Some(number) = number.filter(|&number| self.cloud.machines[number].worker.has(request.model)) else {
@@ -309,7 +309,7 @@ impl World<'_> {
 
     /// Fails the requests that have waited too long for a replica or for a first step.
     fn enforce_deadlines(&mut self) {
-        let now = self.events.now;
+        let now = self.events.now();
         // No request that has yet to come can time out before this.
         let mut next = self.setting.models.iter().map(|model| now + model.spec.queue_timeout).fold(f64::MAX, f64::min);
         let mut expired = Vec::new();
@@ -338,7 +338,7 @@ impl World<'_> {
     }
 
     fn end_steps(&mut self, number: usize) {
-        let now = self.events.now;
+        let now = self.events.now();
         let clock = self.events.clock();
         let machine = &mut self.cloud.machines[number];
         if !machine.is_up {
@@ -366,7 +366,7 @@ impl World<'_> {
     }
 
     fn finish(&mut self, number: usize, request: Request, last_steps: Steps) {
-        let now = self.events.now;
+        let now = self.events.now();
         let clock = self.events.clock();
         let Request { id, model, permit, first_token_at, cached_tokens, reported, .. } = request;
         let RequestSpec { due, input_tokens, output_tokens, .. } = request.spec;
@@ -420,7 +420,7 @@ impl World<'_> {
         machine.is_up = self.fleet.controller.joined(self.events.clock(), &machine.id, capacity, "simulated");
         if !machine.is_up {
             let id = machine.id.clone();
-            self.cloud.terminate(self.events.now, &mut self.fleet.controller, &id);
+            self.cloud.terminate(self.events.now(), &mut self.fleet.controller, &id);
         }
         self.hurry();
     }
@@ -437,7 +437,7 @@ impl World<'_> {
         };
         let wanted = shares.iter().map(replica).collect();
         let displaced = machine.worker.set_replicas(wanted);
-        if let Some(end) = machine.worker.interrupt(self.events.now) {
+        if let Some(end) = machine.worker.interrupt(self.events.now()) {
             self.events.schedule(end, Event::StepsEnd(number));
         }
         for request in displaced {
@@ -451,7 +451,7 @@ impl World<'_> {
         while let Some(model) = self.cloud.machines[number].worker.begin_load() {
             let seconds = self.setting.models[model].spec.load_time;
             if seconds > 0.0 {
-                return self.events.schedule(self.events.now + seconds, Event::Loaded(number));
+                return self.events.schedule(self.events.now() + seconds, Event::Loaded(number));
             }
             self.end_load(number);
         }
@@ -463,7 +463,7 @@ impl World<'_> {
             && let Some(Replica { model, profile, .. }) = machine.worker.end_load()
         {
             self.fleet.controller.loaded(self.events.clock(), &machine.id, model, profile.speed());
-            self.models[model].loads += usize::from(self.events.now >= self.start);
+            self.models[model].loads += usize::from(self.events.now() >= self.start);
         }
     }
 
@@ -475,7 +475,7 @@ impl World<'_> {
             self.tick();
         } else {
             let silence = aloft_link::HEARTBEAT * SILENT_BEATS;
-            self.events.schedule(self.events.now + silence.as_secs_f64(), Event::Missed(number));
+            self.events.schedule(self.events.now() + silence.as_secs_f64(), Event::Missed(number));
         }
     }
 
@@ -485,7 +485,7 @@ impl World<'_> {
         self.fleet.disconnect(clock, &id, "nothing was heard");
         self.fleet.controller.missing(clock, &id);
         self.act();
-        self.cloud.terminate(self.events.now, &mut self.fleet.controller, &id);
+        self.cloud.terminate(self.events.now(), &mut self.fleet.controller, &id);
     }
 }
 
@@ -505,7 +505,7 @@ impl World<'_> {
     }
 
     fn sample(&mut self) {
-        let seconds = self.events.now - self.start;
+        let seconds = self.events.now() - self.start;
         let duration = self.setting.duration;
         if seconds >= self.samples.len() as f64 * duration / SAMPLES && seconds <= duration {
             self.samples.push(Sample {
