@@ -10,7 +10,8 @@ use aloft_types::{Named, Span};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{FleetOptions, TrafficOptions, check_writable, text, write};
+use super::options::{FleetOptions, TrafficOptions};
+use super::report::{check_writable, text, write};
 use crate::{Config, output};
 
 /// Past this, the search for a fleet that is large enough would be long, and tell nothing.
@@ -32,28 +33,33 @@ pub struct Options {
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
     let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
-    options.html.iter().try_for_each(|path| check_writable(path))?;
+    if let Some(path) = &options.html {
+        check_writable(path)?;
+    }
     let setting = Setting::new(&scenario, spot_trace.as_deref())?;
     let hopeless = setting.hopeless_share();
     let why = format!(
-        "{:.0}% of requests are too long for any pool's `kv_tokens`, or to be read within `first_token`",
+        "{:.0}% of requests are too long for any pool's `kv_tokens`, or to be prefilled within `first_token`",
         hopeless * 100.0
     );
     ensure!(hopeless < MAX_HOPELESS_SHARE, why);
     if hopeless > 1.0 - scenario.slo.attainment {
         eprintln!("No fleet can meet the SLO: {why}.");
     }
-    let run = |policy: &Policy| {
-        eprintln!("simulating {}", policy.name());
-        (policy.name(), policy.run(&setting))
-    };
-    let runs: Vec<_> = Policy::ALL
-        .iter()
-        .filter(|policy| options.policy.is_empty() || options.policy.contains(policy))
-        .map(run)
-        .collect();
+    for policy in &options.policy {
+        policy.check(&setting)?;
+    }
+    let mut runs = Vec::new();
+    for policy in Policy::ALL {
+        let is_default = options.policy.is_empty() && policy.check(&setting).is_ok();
+        if is_default || options.policy.contains(policy) {
+            eprintln!("simulating {}", policy.name());
+            runs.push((policy.name(), policy.run(&setting)?));
+        }
+    }
 
-    let (span, peak) = (Span(Duration::from_secs_f64(setting.duration)), setting.peak_rate());
+    let span = Span(Duration::from_secs_f64(setting.duration));
+    let peak = setting.peak_rate();
     let title =
         format!("{}: {span} at up to {} requests a second", options.fleet.scenario.display(), tables::figure(peak));
     if let Some(path) = &options.html {
@@ -69,9 +75,11 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         format!("\nUnder {name}, of {} requests:\n{}", traffic.requests, text(tables::latencies(traffic)))
     });
     let table = text(tables::policies(&runs));
+    let models = runs.iter().find_map(|(_, run)| tables::models(run)).map(|table| format!("\n{}", text(table)));
     Ok(output::print(&format!(
-        "{title}\nSimulated, not measured. The SLO is {}.\n\n{table}{}",
+        "{title}\nSimulated, not measured. The SLO is {}.\n\n{table}{}{}",
         scenario.slo,
-        latencies.unwrap_or_default()
+        latencies.unwrap_or_default(),
+        models.unwrap_or_default()
     ))?)
 }

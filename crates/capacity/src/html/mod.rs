@@ -1,13 +1,17 @@
 //! Reports as one HTML file, with no scripts and no outside requests.
 
 mod chart;
+mod escape;
 
 use chart::{BLUE, GREEN, ORANGE, RED, Series, chart};
+use escape::escaped;
 
+use crate::latency::Spread;
 use crate::load::{Sweep, Trial};
+use crate::outcome::Outcome;
+use crate::scenario::Objective;
 use crate::simulate::{Run, Sample};
 use crate::tables::{self, Table};
-use crate::{Objective, Outcome, Spread};
 
 /// `trial` is the one that is shown request by request.
 pub fn load_test(title: &str, objective: &Objective, trial: &Trial, sweep: Option<&Sweep>) -> String {
@@ -99,7 +103,9 @@ pub fn simulation(title: &str, objective: &Objective, runs: &[(&str, Run)]) -> S
         charts.push(chart(&format!("Machines under {name}"), "hours", series, None));
     }
     let notes = [format!("Simulated, not measured. The SLO is {objective}.")];
-    page(title, &notes, &runs.iter().map(card).collect::<Vec<_>>(), &charts, &[tables::policies(runs)])
+    let mut listed = vec![tables::policies(runs)];
+    listed.extend(runs.iter().filter_map(|(_, run)| tables::models(run)));
+    page(title, &notes, &runs.iter().map(card).collect::<Vec<_>>(), &charts, &listed)
 }
 
 fn by_rate(sweep: &Sweep, objective: &Objective) -> [String; 2] {
@@ -153,8 +159,4 @@ fn page(
          <title>{title}</title><style>{style}</style>\n<h1>{title}</h1>{notes}<div class=\"cards\">{cards}</div>\n\
          <div class=\"charts\">{charts}</div>\n{tables}</html>\n"
     )
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }

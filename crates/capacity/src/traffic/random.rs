@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::Deserialize;
 
-use super::MAX_TOKENS;
+use super::request::MAX_TOKENS;
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(
@@ -31,6 +31,13 @@ impl Lengths {
         let is_in_order = 1.0 <= median && median <= mean && mean <= max as f64 && max <= MAX_TOKENS;
         ensure!(is_in_order, "a length must be from 1 to {MAX_TOKENS} tokens, with `median` ≤ `mean` ≤ `max`");
         Ok(())
+    }
+
+    pub(crate) fn longest(&self) -> usize {
+        match *self {
+            Self::Fixed(tokens) => tokens,
+            Self::Skewed { max, .. } => max,
+        }
     }
 
     pub fn draw(&self, random: &mut Rng) -> usize {
