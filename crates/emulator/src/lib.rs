@@ -144,7 +144,8 @@ pub fn try_sanitized(test: impl FnOnce()) -> Option<Output> {
         return None;
     }
     let mut copy = Command::new(std::env::current_exe().unwrap());
-    copy.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env("RAYON_NUM_THREADS", "1");
+    copy.args(["--exact", std::thread::current().name().unwrap(), "--include-ignored", "--nocapture"])
+        .env("RAYON_NUM_THREADS", "1");
     Some(sanitize(&mut copy).env(LIBRARY_VARIABLE, compile::library()).output().unwrap())
 }
 

@@ -48,7 +48,7 @@ pub fn read_text(path: &Path) -> Result<String, Problem> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     if let Err(error) = read {
-        let hint = "name a registry with --config, or serve one model without any: aloft serve --model SOURCE";
+        let hint = "name a registry with --config, or serve one model without any: aloft serve --model HuggingFaceTB/SmolLM2-360M-Instruct";
         return Err(Problem::new(format!("cannot be read: {error}")).hint(hint));
     }
     if bytes.len() as u64 > MAX_FILE_BYTES {

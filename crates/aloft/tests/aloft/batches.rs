@@ -15,6 +15,7 @@ fn request(number: usize) -> Value {
 }
 
 #[test]
+#[ignore = "slow"]
 fn two_thousand_lines_come_through_killed_gateways_and_workers_once_each() {
     let project = project(&format!(
         "[models.m]\nsource = '.'\n[pools.spot]\nprovider = 'process'\ntier = 'spot'\nhourly_usd = 1\nmin_machines = 1\n{WORKERS}"

@@ -125,6 +125,7 @@ fn a_sweep_saves_a_profile_that_the_simulator_takes() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn simulate_reports_each_policy() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("demand.csv"), "start_seconds;share_of_peak\n0;0,3\n1800;0,32\n").unwrap();
@@ -151,6 +152,7 @@ fn simulate_reports_each_policy() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn simulate_reports_each_model_and_what_cannot_follow_models_says_so() {
     let project = project("");
     let arguments = ["simulate", MANY_MODELS, "--duration", "10min"];

@@ -98,6 +98,7 @@ fn chat(content: &str, settings: Value) -> Value {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_gateway_answers_chat_requests_through_the_tuned_gpu_path() {
     sanitized(|| {
         let experts = json!({ "model_type": "qwen3_moe", "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16 });
@@ -139,6 +140,7 @@ fn the_gateway_answers_chat_requests_through_the_tuned_gpu_path() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn a_real_model_on_the_gpu_path_answers_as_transformers_does() {
     const TOKENS: usize = 6;
     let case = reference::cases(reference::SMALL).remove(0);

@@ -59,6 +59,7 @@ fn run(server: &Serving, name: &str, mut disturb: impl FnMut(usize)) -> Vec<Repl
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn two_hundred_streams_come_through_kills_freezes_and_notices_unchanged_and_are_billed_once() {
     reference::checkpoint(SMALL);
     let project = project(&format!(

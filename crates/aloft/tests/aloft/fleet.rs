@@ -41,6 +41,7 @@ fn complete(server: &Serving, model: &str) -> Value {
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn a_burst_rents_a_second_worker_quiet_gives_it_back_and_the_bill_shows_both_tiers() {
     reference::checkpoint(SMALL);
     let webhook = Webhook::start();

@@ -33,6 +33,7 @@ fn mean_logprob_error(server: &Serving, repo: &str) -> f64 {
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn f32_gives_the_same_greedy_text() {
     for repo in [SMALL, DEFAULT] {
         let (server, _folder) = serve(repo, "f32");
@@ -51,6 +52,7 @@ fn f32_gives_the_same_greedy_text() {
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn each_precision_keeps_its_logprob_error_within_bounds() {
     for (repo, precision, most) in
         [(SMALL, "q8", 0.075), (DEFAULT, "q8", 0.075), (DEFAULT, "q4", 0.40), (SMALL, "bf16", 0.003)]

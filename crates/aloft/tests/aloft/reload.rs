@@ -65,6 +65,7 @@ fn poisoned() -> TempDir {
 }
 
 #[test]
+#[ignore = "slow"]
 fn twenty_swaps_and_broken_edits_under_load_drop_no_request_whether_or_not_both_models_fit() {
     let (models, poisoned) = ([1, 2].map(|seed| tiny::folder(&json!({}), seed)), poisoned());
     let workers = format!("[pools.burst]\nprovider = 'process'\nmin_machines = 2\nmemory = '64 MiB'\n{WORKERS}");

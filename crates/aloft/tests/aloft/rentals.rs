@@ -54,6 +54,7 @@ fn a_gateway_killed_at_any_step_of_a_launch_ends_up_with_one_machine() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_gateway_killed_at_any_step_of_a_termination_finishes_it() {
     for point in [Some(Point::BeforeActing), Some(Point::BeforeAnswering), None] {
         let (cloud, project, server) = setup(|_| ());

@@ -105,11 +105,13 @@ fn check(precision: Precision, seeds: u64) {
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn at_q8() {
     check(Precision::Q8, 4);
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn at_f32() {
     check(Precision::F32, 2);
 }

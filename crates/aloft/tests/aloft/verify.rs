@@ -6,6 +6,7 @@ use crate::process::{POOL, aloft, json_of, project};
 const PROMPTS: &str = "\u{feff}Prompt;Expected\r\n\r\nWhat is the capital of France?;paris\r\n\"Name a colour; any\";zzz\r\nSay hello.;\r\n";
 
 #[test]
+#[ignore = "needs real weights"]
 fn precisions_are_ranked_on_real_weights_and_a_limit_sets_the_exit_code() {
     reference::checkpoint(SMALL);
     let project = project(&format!("[pools.local]\nhourly_usd = 1\n[models.m]\nsource = '{SMALL}'\nprecision = 'q4'"));
@@ -43,6 +44,7 @@ fn an_8_bit_kv_cache_is_shown_beside_the_usual_one() {
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn another_model_or_an_encoder_is_compared_too() {
     let other = aloft_testkit::tiny::folder(&serde_json::json!({}), 5);
     let project = project(&format!("{POOL}[models.m]\nsource = '.'"));
@@ -65,6 +67,7 @@ fn another_model_or_an_encoder_is_compared_too() {
 }
 
 #[test]
+#[ignore = "needs real weights"]
 fn a_reranker_is_tried_on_each_document() {
     reference::checkpoint(RERANKER);
     let project = project(&format!("[models.m]\nsource = '{RERANKER}'"));

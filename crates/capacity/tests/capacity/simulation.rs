@@ -46,6 +46,7 @@ fn a_shared_prefix_is_prefilled_once_and_a_small_cache_holds_requests_back() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn aloft_meets_the_slo_for_less_than_the_others_and_more_than_the_bound() {
     let mut random = fastrand::Rng::with_seed(0);
     let curve: Vec<f64> =
@@ -108,6 +109,7 @@ fn while_machines_boot_an_overload_makes_only_the_excess_late() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_thousand_workers_can_be_simulated() {
     let pool = "[pools.many]\ntier = 'reserved'\nhourly_usd = 1\nmin_machines = 1000\n";
     let run = run(

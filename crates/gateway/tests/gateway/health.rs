@@ -66,6 +66,12 @@ fn neither_a_timeout_nor_a_fallback_waits_for_a_stuck_worker() {
     let _stuck = server.client.begin(CHAT, &chat(json!({ "stream": true })));
     server.model().await_steps_begun(2);
     assert_eq!(server.chat(json!({ "max_tokens": 3 })).ok()["model"], "hosted");
+
+    // This time it is the request's own first step that never ends.
+    let (server, _upstream) = with_fallback("queue_timeout = '1s'");
+    server.model().allow_until(0);
+    assert_eq!(server.chat(json!({ "max_tokens": 3 })).ok()["model"], "hosted");
+    assert_eq!(server.model().steps().len(), 1);
 }
 
 #[test]

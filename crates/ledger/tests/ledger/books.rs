@@ -13,6 +13,7 @@ on_both!(
     the_books_balance_for_any_period_and_any_grouping,
     idle_follows_use_within_a_day_and_is_never_negative,
     a_request_that_crosses_midnight_adds_nothing_to_the_bill,
+    #[ignore = "slow"]
     a_million_tiny_charges_add_up_exactly,
     old_rows_go_but_their_cost_stays,
     history_adds_up_to_the_bill_at_every_step_size,

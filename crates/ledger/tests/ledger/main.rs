@@ -14,9 +14,10 @@ use tempfile::TempDir;
 
 /// Makes two tests of each function that takes a ledger.
 macro_rules! on_both {
-    ($($case:ident,)*) => {
+    ($($(#[$on_sqlite:meta])* $case:ident,)*) => {
         mod sqlite {$(
             #[tokio::test]
+            $(#[$on_sqlite])*
             async fn $case() {
                 let (ledger, _folder) = crate::open().await;
                 super::$case(ledger).await;

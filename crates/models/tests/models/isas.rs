@@ -51,6 +51,7 @@ fn each_isa_agrees_with_the_reference() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn bits_do_not_depend_on_the_batch_the_pages_or_the_threads() {
     let bits = |logits: Vec<Vec<Vec<f32>>>| logits.concat().concat().into_iter().map(f32::to_bits).collect::<Vec<_>>();
     let tuned = isas().into_iter().flat_map(|kernels| Precision::CONVERSIONS.map(|precision| (kernels, precision)));

@@ -18,6 +18,7 @@ fn detokenize(mut detokenizer: Detokenizer<'_>, tokens: &[TokenId]) -> String {
 }
 
 #[test]
+#[ignore = "needs real tokenizers"]
 fn prompt_ids_and_text_equal_those_of_transformers() {
     for repo in [reference::SMALL, reference::DEFAULT] {
         let text = crate::read(&aloft_types::Source::hub(repo)).unwrap();
@@ -127,6 +128,7 @@ fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
 }
 
 #[test]
+#[ignore = "needs real tokenizers"]
 fn a_pairs_document_is_the_second_segment_and_only_the_longer_text_is_cut() {
     let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
     let segments = |query: &str, document: &str, cut| {

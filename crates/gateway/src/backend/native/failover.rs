@@ -89,12 +89,13 @@ impl BackendRequest for Failover<'_> {
     fn check_available(&self) -> Result<(), ApiError> {
         let (model, Some((request, _))) = (self.generation.model, &self.admitted) else { return Ok(()) };
         let (routing, name) = (&model.workers.routing, model.name());
-        let may_fall_back = model.settings.fallback.is_some() && self.progress() == 0 && !request.is_batch_line;
         if request.capabilities != Default::default() && routing.lacks(request.model, request.capabilities) {
             let message =
                 format!("no worker that has `{name}` supports {}; upgrade aloft on one", request.capabilities);
             Err(ApiError::retryable(ErrorKind::NoWorker, message))
-        } else if may_fall_back && let Some(problem) = routing.outage(request.model) {
+        } else if self.generation.may_fall_back()
+            && let Some(problem) = routing.outage(request.model)
+        {
             Err(ApiError::retryable(
                 ErrorKind::NoWorker,
                 format!("every replica of `{name}` is ejected: one {problem}"),

@@ -17,7 +17,7 @@ use crate::metering::MachineUsage;
 use crate::workers::{Attempt, Delivery, InFlight};
 
 /// Once a request has begun it may go this long without a step, as after preemption, however short
-/// its wait limit is.
+/// its wait limit is, unless it can still fall back.
 const LEAST_PAUSE_LIMIT: Duration = Duration::from_secs(300);
 /// A batch's line is then tried again, on whichever version of its model is current.
 const LINE_WAIT_LIMIT: Duration = Duration::from_secs(60);
@@ -127,8 +127,13 @@ impl<'a> Generation<'a> {
         run.conclude(has_let_go)
     }
 
+    /// Whether a fallback would take the request, if it failed now.
+    pub fn may_fall_back(&self) -> bool {
+        self.model.settings.fallback.is_some() && self.outputs == 0 && !self.context.meter.is_batch_line()
+    }
+
     fn pause_limit(&self) -> Duration {
-        self.wait_limit.max(LEAST_PAUSE_LIMIT)
+        if self.may_fall_back() { self.wait_limit } else { self.wait_limit.max(LEAST_PAUSE_LIMIT) }
     }
 
     fn is_finished(&self) -> bool {

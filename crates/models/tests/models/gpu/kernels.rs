@@ -28,6 +28,7 @@ fn source<'a>(
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn every_kernel_passes_the_start_up_check_with_room_to_spare() {
     sanitized(|| {
         for half in [DType::BF16, DType::F16] {
@@ -41,6 +42,7 @@ fn every_kernel_passes_the_start_up_check_with_room_to_spare() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_start_up_check_of_an_h100_launches_every_kernel() {
     sanitized(|| {
         let emulator = with_multiprocessors(132);
@@ -54,6 +56,7 @@ fn the_start_up_check_of_an_h100_launches_every_kernel() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn attention_matches_the_reference_on_awkward_shapes() {
     sanitized(|| {
         let reaches = [Reach::Causal, Reach::Window(1), Reach::Window(16), Reach::Window(70), Reach::Everywhere];
@@ -73,6 +76,7 @@ fn attention_matches_the_reference_on_awkward_shapes() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn a_long_context_is_split_across_blocks() {
     sanitized(|| {
         let fault = |launch: &mut Launch| assert!(launch.kernel != "attend_split_128" || launch.grid[0] > 128);
@@ -85,6 +89,7 @@ fn a_long_context_is_split_across_blocks() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_sanitizer_stops_a_launch_that_runs_past_its_tensors() {
     let output = try_sanitized(|| {
         let faulty = Emulator { fault: |launch| launch.grid[0] += 1, ..Emulator::new(DType::BF16) };
@@ -95,6 +100,7 @@ fn the_sanitizer_stops_a_launch_that_runs_past_its_tensors() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn a_matrix_too_large_to_unpack_at_once_is_multiplied_in_parts() {
     sanitized(|| {
         let (emulator, rows, inputs) = (Emulator::new(DType::BF16), 2_090, 32_768);
@@ -112,6 +118,7 @@ fn a_matrix_too_large_to_unpack_at_once_is_multiplied_in_parts() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn quantized_weights_are_unpacked_only_for_the_largest_steps() {
     sanitized(|| {
         let (emulator, inputs) = (with_multiprocessors(4), 1_024);
@@ -145,6 +152,7 @@ fn weights_that_are_stored_in_the_type_of_the_gpu_keep_their_bits() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_radix_search_draws_the_tokens_of_the_bitwise_one() {
     sanitized(|| {
         let (gpu, mut random) = (Emulator::new(DType::BF16).gpu(), fastrand::Rng::with_seed(6));
@@ -178,6 +186,7 @@ fn the_radix_search_draws_the_tokens_of_the_bitwise_one() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_timings_of_the_gpu_check_launch_what_they_time() {
     sanitized(|| {
         let emulator = Emulator::new(DType::BF16);
@@ -194,6 +203,7 @@ fn the_timings_of_the_gpu_check_launch_what_they_time() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_stand_alone_harness_checks_and_times_each_variant() {
     let output = aloft_emulator::harness().arg("--small").output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();

@@ -15,6 +15,7 @@ use crate::families::fixtures;
 use crate::{KV_PAGES, all_logits, load, relative_error};
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn each_decoder_gives_the_logits_of_the_cpu() {
     sanitized(|| {
         for (folder, _) in fixtures("logits") {
@@ -31,6 +32,7 @@ fn each_decoder_gives_the_logits_of_the_cpu() {
 
 /// The CPU rounds the inputs of these products to 8 bits too, so the two are held to f32 and not to each other.
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn quantized_weights_lose_no_more_than_they_do_on_the_cpu() {
     sanitized(|| {
         for (folder, _) in fixtures("logits") {
@@ -51,6 +53,7 @@ fn quantized_weights_lose_no_more_than_they_do_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn a_real_model_gives_the_greedy_tokens_of_transformers() {
     const TOKENS: usize = 6;
     let (checkpoint, case) = (reference::checkpoint(reference::SMALL), reference::cases(reference::SMALL).remove(0));
@@ -67,6 +70,7 @@ fn a_real_model_gives_the_greedy_tokens_of_transformers() {
 
 /// Every product of packed weights has the same operands, so the one that is quickest to emulate stands for them all.
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn q8_keeps_a_real_model_within_the_quality_floor() {
     let (checkpoint, cases) = (reference::checkpoint(reference::SMALL), reference::cases(reference::SMALL));
     sanitized(|| {
@@ -102,6 +106,7 @@ fn q8_keeps_a_real_model_within_the_quality_floor() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn a_mixture_gives_the_logits_of_the_cpu_however_it_is_routed() {
     sanitized(|| {
         let experts = json!({
@@ -124,6 +129,7 @@ fn a_mixture_gives_the_logits_of_the_cpu_however_it_is_routed() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn each_encoder_gives_the_vectors_of_the_cpu() {
     sanitized(|| {
         let texts = sequences(&[1, 20, 7], 40);
@@ -150,6 +156,7 @@ fn each_encoder_gives_the_vectors_of_the_cpu() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn a_faulty_kernel_is_found_and_a_simpler_one_takes_its_place() {
     type Fault = fn(&mut Launch);
     // The last block of a launch is never computed.
@@ -184,6 +191,7 @@ fn a_faulty_kernel_is_found_and_a_simpler_one_takes_its_place() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_plain_path_of_each_operation_fits_among_the_other_kernels() {
     sanitized(|| {
         let [even, odd] = [16, 18].map(|head_dim| {

@@ -31,6 +31,7 @@ fn decode(model: &mut dyn Model, count: usize, position: usize) -> Vec<Vec<f32>>
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn graphs_are_recorded_at_load_outlast_a_resize_and_give_the_same_bits() {
     sanitized(|| {
         let mixture = json!({ "model_type": "qwen3_moe", "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8 });
@@ -68,6 +69,7 @@ fn graphs_are_recorded_at_load_outlast_a_resize_and_give_the_same_bits() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn the_next_step_is_on_the_gpu_before_the_host_waits_for_this_one() {
     sanitized(|| {
         let (folder, emulator) = (tiny::folder(&json!({}), 5), Emulator::new(DType::BF16));
@@ -91,6 +93,7 @@ fn the_next_step_is_on_the_gpu_before_the_host_waits_for_this_one() {
 }
 
 #[test]
+#[ignore = "runs in the GPU emulator"]
 fn an_engine_that_samples_on_the_device_says_what_it_would_have_on_the_host() {
     sanitized(|| {
         let (folder, emulator) = (tiny::folder(&json!({}), 5), Emulator::new(DType::BF16));
