@@ -41,8 +41,8 @@ enum State {
     Start {
         may_think: bool,
     },
-    ReasoningState,
-    AfterThought,
+    Reasoning,
+    AfterReasoning,
     Text,
     /// What is held starts with an opener, or with white space and then one.
     Opened,
@@ -73,7 +73,7 @@ impl<'a> Parser<'a> {
     ) -> Option<Self> {
         let state = match reasoning_state {
             ReasoningState::Closed if tools.offered.is_empty() => return None,
-            ReasoningState::Open => State::ReasoningState,
+            ReasoningState::Open => State::Reasoning,
             reasoning_state => State::Start { may_think: reasoning_state == ReasoningState::Possible },
         };
         Some(Self {
@@ -106,7 +106,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn is_thinking(&self) -> bool {
-        matches!(self.state, State::ReasoningState)
+        matches!(self.state, State::Reasoning)
     }
 
     /// Why nothing more is wanted of the model.
@@ -119,11 +119,11 @@ impl<'a> Parser<'a> {
     /// What was held back, and the reason as the client is to have it.
     pub fn finish(&mut self, reason: FinishReason) -> (Vec<Delta>, FinishReason) {
         match self.state {
-            State::ReasoningState => self.release(Part::Reasoning, self.held.trim_end().len()),
+            State::Reasoning => self.release(Part::Reasoning, self.held.trim_end().len()),
             // The start of a call that was cut short is markup, and no part of the text.
             State::Opened if reason == FinishReason::Length => {}
             State::Object { start, .. } if reason == FinishReason::Length && self.has_opener(start) => {}
-            State::Start { .. } | State::AfterThought | State::Text | State::Opened | State::Object { .. } => {
+            State::Start { .. } | State::AfterReasoning | State::Text | State::Opened | State::Object { .. } => {
                 self.release(Part::Text, self.held.len());
             }
             State::Arguments { .. } | State::Tail(_) | State::AfterCall | State::Complete => {}
@@ -141,16 +141,16 @@ impl<'a> Parser<'a> {
     fn step(&mut self) -> Option<State> {
         match self.state {
             State::Start { may_think } => self.start(may_think),
-            State::ReasoningState => {
+            State::Reasoning => {
                 if self.part != Part::Reasoning {
                     self.skip(char::is_whitespace);
                 }
                 self.release_until(Part::Reasoning, ReasoningState::CLOSER)?;
                 self.skip(char::is_whitespace);
                 self.held.drain(..ReasoningState::CLOSER.len());
-                Some(State::AfterThought)
+                Some(State::AfterReasoning)
             }
-            State::AfterThought => {
+            State::AfterReasoning => {
                 self.skip(char::is_whitespace);
                 self.start(false)
             }
@@ -180,7 +180,7 @@ impl<'a> Parser<'a> {
         let start = self.held.len() - rest.len();
         if may_think && starts_with(rest, ReasoningState::OPENER)? {
             self.held.drain(..start + ReasoningState::OPENER.len());
-            return Some(State::ReasoningState);
+            return Some(State::Reasoning);
         }
         match self.format {
             _ if rest.is_empty() => None,

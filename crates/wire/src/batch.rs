@@ -148,7 +148,7 @@ impl Line {
         let (mut values, mut in_string, mut escaped) = (0, false, false);
         for byte in self.body.get().bytes() {
             values += usize::from(!in_string && b",:[{".contains(&byte));
-            in_string = in_string ^ (byte == b'"' && !escaped);
+            in_string ^= byte == b'"' && !escaped;
             escaped = byte == b'\\' && !escaped;
         }
         self.bytes() * 4 + values * BYTES_PER_VALUE
