@@ -1,4 +1,4 @@
-"""Measures how long a reload delays tokens, and how long the controller takes to plan, with 200 models on 1,000 workers.
+"""Measures how long a reload delays tokens, and how long a plan takes, with 200 models on 1,000 workers.
 
     pip install ormsgpack websockets
     python loadtest/reload.py target/release/aloft
@@ -21,9 +21,8 @@ from itertools import cycle
 from typing import Any
 
 import ormsgpack
-from websockets.asyncio.client import ClientConnection, connect
-
 from gateway import WAIT_LIMIT_SECONDS, Gateway, serving
+from websockets.asyncio.client import ClientConnection, connect
 
 WORKERS, MODELS, ADDED_MODELS = 1_000, 200, 40
 WORKER_MEMORY = 700 << 20
