@@ -1,4 +1,4 @@
-"""Measures time and memory at ten times the usual size, and the pace of streams while a long prompt is read.
+"""Measures time and memory at ten times the usual size, and the pace of streams while a long prompt is prefilled.
 
     python loadtest/scale.py target/release/aloft
 
@@ -64,7 +64,7 @@ def pace() -> str:
         gaps = [(b - a) * 1e3 for stream in streams for a, b in pairwise(stream.result()) if a > started]
     late = sum(gap > 100 for gap in gaps) / len(gaps)
     return (
-        f"While {LONG_PROMPT} tokens were read in {ended[0] - started:.1f} s, {STREAMS} streams had a token every "
+        f"While {LONG_PROMPT} tokens were prefilled in {ended[0] - started:.1f} s, {STREAMS} streams had a token every "
         f"{statistics.mean(gaps):.0f} ms. {late:.0%} of gaps were over 100 ms, and the longest was {max(gaps):.0f} ms."
     )
 

@@ -34,7 +34,7 @@ test("nothing is shown without the admin key", async () => {
 test("every panel has its figures, and the charts add up to the bill", async () => {
   await shows("pools", /local\s*reserved\s*\$0\.\d+/);
   await shows("budgets", "of $10.00 a month");
-  await shows("workers", /weights 1\d\d MiB.*reading prompts.*Limited by/s);
+  await shows("workers", /weights 1\d\d MiB.*prefill.*Limited by/s);
   const [charted, billed] = await page.evaluate(() => [
     Chart.getChart("spend").data.datasets.flatMap((series) => series.data).reduce((sum, usd) => sum + usd),
     Number(document.querySelector("#figures strong").textContent.slice(1)),

@@ -94,6 +94,11 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
                 Some(Err(error)) => format!("  does not fit {}\n", error.to_string().replace('\n', "\n  ")),
                 None => format!("  may fit {pool}: set the pool's `memory` to know before a worker joins\n"),
             };
+            if let Some(other) = sizing.displaced_by_long_sequences(index, settings) {
+                text += &format!(
+                    "    its longest requests need the memory of `{other}`, which then waits; a shorter `context` prevents that\n"
+                );
+            }
         }
     }
     for Upstream { name, urls, model, api_key_env, price, .. } in &registry.upstreams {

@@ -143,7 +143,7 @@ impl Reconciler {
     }
 
     /// Ends the machines that do not outlive the gateway, and returns the ids of those that are left. A gateway that
-    /// was deposed leaves them all, since its successor may be using them.
+    /// has lost the leadership leaves them all, since its successor may be using them.
     pub async fn close(&self, has_lost_leadership: bool) -> Vec<String> {
         let ids = |wanted: fn(&PoolDriver) -> bool| -> Vec<String> {
             let drivers = self.drivers.lock();

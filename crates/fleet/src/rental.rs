@@ -31,10 +31,9 @@ pub struct RentalTask {
 impl RentalTask {
     pub fn new(driver: Arc<PoolDriver>, rental: watch::Sender<Rental>) -> Self {
         let lag = driver.provider().capabilities().list_lag;
-        let mut tenancy = Self { driver, rental, unlisted_until: Instant::now(), meter: None };
-        tenancy.unlisted_until +=
-            if tenancy.now().instance.is_none() { lag } else { lag.saturating_sub(tenancy.age()) };
-        tenancy
+        let mut task = Self { driver, rental, unlisted_until: Instant::now(), meter: None };
+        task.unlisted_until += if task.now().instance.is_none() { lag } else { lag.saturating_sub(task.age()) };
+        task
     }
 
     pub async fn run(mut self, is_inherited: bool) {

@@ -55,6 +55,22 @@ impl Sizing {
         Ok(model.demand().allotment(shares[0]))
     }
 
+    /// A model that loads on demand, and fits beside this one only while this one's sequences are short of its context.
+    pub fn displaced_by_long_sequences(&self, index: usize, pool: &Pool) -> Option<&str> {
+        let memory_bytes = pool.hardware.memory_bytes?;
+        let needs = &self.models[index].needs;
+        let residents = self.beside_pinned(index, pool, memory_bytes);
+        let least_bytes: u64 = residents.iter().map(|&other| self.models[other].needs.least_bytes(0)).sum();
+        let is_displaced = |&(other, model): &(usize, &SizedModel)| {
+            let together = least_bytes + model.needs.least_bytes(0);
+            let is_guest = other != index && !model.is_pinned() && model.settings.may_run_on(pool);
+            is_guest
+                && together <= memory_bytes
+                && together + needs.context_bytes() - needs.least_bytes(0) > memory_bytes
+        };
+        self.models.iter().enumerate().find(is_displaced).map(|(_, model)| &*model.settings.name)
+    }
+
     /// A model must fit some pool, and every one that it names.
     fn check_each_fits(&self, pools: &[Pool]) -> Result<(), DoesNotFit> {
         for model in &self.models {

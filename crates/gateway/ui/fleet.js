@@ -13,7 +13,7 @@ const LIMITS = {
   demand: ["demand", "It has time to spare."],
   bandwidth: ["memory bandwidth", "Its batches are small, so more requests would cost little."],
   compute: ["compute", "It is full: add machines, or lower the precision."],
-  seats: ["batch size", "Requests wait for seats: raise batch_sequences."],
+  seats: ["batch size", "Requests wait for a place in the batch: raise batch_sequences."],
   kv_cache: ["KV cache", "Requests wait for memory: give it more, or set kv_precision to q8."],
 };
 
@@ -46,7 +46,7 @@ function memoryMeter(memory, budget) {
 /** @param {Activity} activity */
 function timeMeter({ reading, writing, idle, batch }) {
   const part = (/** @type {string} */ label, /** @type {number} */ share, /** @type {string} */ tone) => ({ name: `${label} ${percent(share)}`, share, tone });
-  const parts = [part("reading prompts", reading, "used"), part("writing answers", writing, "teal"), part("idle", idle, "idle")];
+  const parts = [part("prefill", reading, "used"), part("decode", writing, "teal"), part("idle", idle, "idle")];
   return element("", element(".pair", "Time", element("span.quiet", batch === null ? "" : `mean batch ${batch}`)), bar(...parts), legend(...parts));
 }
 

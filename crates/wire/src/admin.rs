@@ -76,11 +76,22 @@ pub struct WorkerStatus {
     pub sequences: usize,
     pub memory: Option<MemoryUse>,
     pub last_minute: Option<TimeUse>,
+    /// The models that take its memory, whether they are loading, serving or about to be unloaded.
+    #[serde(default)]
+    pub replicas: Vec<ReplicaStatus>,
     #[serde(default)]
     pub capabilities: Vec<String>,
     /// Why any of its replicas is ejected.
     #[serde(default)]
     pub problem: Option<String>,
+}
+
+/// The figures are for each of its worker's devices.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReplicaStatus {
+    pub model: String,
+    pub kv_cache_tokens: usize,
+    pub batch_sequences: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -154,7 +154,7 @@ fn simulate_reports_each_policy() {
 #[test]
 #[ignore = "slow"]
 fn simulate_reports_each_model_and_what_cannot_follow_models_says_so() {
-    let project = project("");
+    let project = project("[models.m]\nsource = '.'");
     let arguments = ["simulate", MANY_MODELS, "--duration", "10min"];
     let policies = json_of(project.path(), &arguments)["policies"].take();
     assert_eq!(Vec::from_iter(policies.as_object().unwrap().keys()), ["aloft"]);

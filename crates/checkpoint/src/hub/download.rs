@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::remote::{Remote, RemoteError, RemoteFile, is_hex};
 
 /// Attempts in a row that may bring nothing new.
-const MAX_FRUITLESS_ATTEMPTS: u32 = 4;
+const MAX_STALLED_ATTEMPTS: u32 = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const LOCK_LIMIT: Duration = Duration::from_secs(3600);
 const BUFFER_BYTES: usize = 1 << 20;
@@ -47,14 +47,16 @@ pub fn download(remote: &Remote, file: &RemoteFile, blob: &Path) -> Result<(), R
     let partial = blob.with_added_extension("incomplete");
     let mut target = File::options().create(true).truncate(false).read(true).write(true).open(&partial)?;
     let bar = progress_bar(file);
-    let (mut furthest, mut fruitless) = (target.metadata()?.len(), 0);
+    let (mut furthest, mut stalled_attempts) = (target.metadata()?.len(), 0);
     while furthest < file.size {
         let outcome = transfer(remote, file, &mut target, &bar);
         let reached = target.metadata()?.len();
-        fruitless = if reached > furthest { 0 } else { fruitless + 1 };
+        stalled_attempts = if reached > furthest { 0 } else { stalled_attempts + 1 };
         furthest = furthest.max(reached);
         match outcome {
-            Err(RemoteError::Unreachable(_)) if fruitless < MAX_FRUITLESS_ATTEMPTS => sleep(RETRY_PAUSE * fruitless),
+            Err(RemoteError::Unreachable(_)) if stalled_attempts < MAX_STALLED_ATTEMPTS => {
+                sleep(RETRY_PAUSE * stalled_attempts)
+            }
             outcome => outcome?,
         }
     }

@@ -6,9 +6,11 @@ use std::time::Duration;
 use aloft_checkpoint::Task;
 use aloft_ledger::Machine as Billed;
 use aloft_policy::{Decision, Machine, State, since};
+use aloft_types::memory::MemoryShare;
+use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{HourlyRate, Named, NanoUsd, Pool};
 use aloft_wire::admin::{
-    Audit, DecisionStatus, FleetStatus, MachineState, MemoryUse, ModelStatus, PoolStatus, WorkerStatus,
+    Audit, DecisionStatus, FleetStatus, MachineState, MemoryUse, ModelStatus, PoolStatus, ReplicaStatus, WorkerStatus,
 };
 use jiff::Timestamp;
 use jiff::tz::Offset;
@@ -104,6 +106,10 @@ impl ControlPlane {
         let name = |slot: usize| Some(self.versions[slot].as_ref()?.model.settings.name.clone());
         let served = machine.shares().map(|(slot, _)| slot).filter(|&slot| machine.serves(slot));
         let problems = machine.problems().filter_map(|(slot, problem)| Some(format!("`{}` {problem}", name(slot)?)));
+        let replica = |(slot, share): (usize, MemoryShare)| {
+            let kv_cache_tokens = share.kv_pages * PAGE_TOKENS;
+            Some(ReplicaStatus { model: name(slot)?, kv_cache_tokens, batch_sequences: share.batch.limits.sequences })
+        };
         WorkerStatus {
             id: contract.id.to_string(),
             pool: self.pools[contract.pool].name.clone(),
@@ -122,6 +128,7 @@ impl ControlPlane {
             sequences: machine.sequences(),
             memory: connection.map(|connection| self.memory_use(machine, connection)),
             last_minute: connection.map(|connection| connection.stats.time_use(now)),
+            replicas: machine.shares().filter_map(replica).collect(),
             capabilities: hello.map(|hello| hello.capabilities.names()).unwrap_or_default(),
             problem: problems.reduce(|all, problem| format!("{all}; {problem}")),
         }

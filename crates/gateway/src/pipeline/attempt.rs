@@ -9,7 +9,8 @@ use tokio::time::sleep;
 
 use crate::backend::{BackendRequest, Fault, Retry};
 
-/// For any reason. It also keeps one bad request from visiting a whole fleet.
+/// It keeps one bad request from visiting a whole fleet. An attempt that had output and then migrated does not count,
+/// since the length of the answer bounds those.
 const MAX_ATTEMPTS: usize = 32;
 /// Before a server that has just failed is asked again. It doubles.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -25,7 +26,6 @@ pub async fn until_done<R: BackendRequest>(request: &mut R) -> Result<(), ApiErr
     request.check_available()?;
     let (mut server, mut target) = request.choose(&failed_on).await?;
     loop {
-        attempts += 1;
         let progress = request.progress();
         let Err(Fault { error, source, retry }) = request.attempt(target).await else {
             request.update_health(server, Health::succeed);
@@ -42,7 +42,9 @@ pub async fn until_done<R: BackendRequest>(request: &mut R) -> Result<(), ApiErr
             failed_on.push(server);
             suspects.extend((source == FaultSource::Unclear).then(|| (server, error.message.clone())));
         }
-        failures = if request.progress() > progress { 0 } else { failures + usize::from(is_failure) };
+        let has_progressed = request.progress() > progress;
+        failures = if has_progressed { 0 } else { failures + usize::from(is_failure) };
+        attempts += usize::from(is_failure || !has_progressed);
         let may_go_on = retry != Retry::Never && request.can_resume() && failures <= request.retries();
         if !may_go_on || attempts == MAX_ATTEMPTS || request.check_available().is_err() {
             return Err(request.give_up(error, failures));
@@ -166,6 +168,7 @@ mod tests {
     async fn a_migration_is_no_failure() {
         let started = Instant::now();
         assert_eq!(run(1, true, &[(0, FaultSource::Other, Retry::Migrate); 9]).await, (true, 10, 0));
+        assert_eq!(run(1, true, &[(1, FaultSource::Other, Retry::Migrate); 99]).await, (true, 100, 0));
         assert_eq!(started.elapsed(), Duration::ZERO);
     }
 }

@@ -50,7 +50,7 @@ fn a_request_that_hangs_up_in_the_queue_is_never_run() {
 fn a_full_queue_answers_429_with_retry_after() {
     let server = Server::babbling("batch_sequences = 2\nmax_queue = 1");
     server.model().allow_until(0);
-    let seated = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true, "n": 2 })));
+    let running = server.client.begin(COMPLETIONS, &completion(json!({ "stream": true, "n": 2 })));
     let overflow = json!({ "prompt": ["a", "b"], "stream": true });
     let refused = server.complete(overflow.clone());
     assert_eq!(
@@ -61,7 +61,7 @@ fn a_full_queue_answers_429_with_retry_after() {
     server.complete(json!({ "n": 4 })).error(400, "invalid_value");
 
     server.model().allow_all();
-    seated.finish().chunks();
+    running.finish().chunks();
     server.complete(overflow).chunks();
 }
 

@@ -1,9 +1,10 @@
 //! How a worker's memory is shared among the models that are loaded on it.
 
 use aloft_testkit::eventually;
+use aloft_testkit::tiny::merged;
 use serde_json::{Value, json};
 
-use crate::harness::Server;
+use crate::harness::{COMPLETIONS, Server, completion};
 
 const MIB: u64 = 1 << 20;
 /// The tiny model's longest context, and the KV cache that holds it.
@@ -66,4 +67,17 @@ fn a_failed_resize_is_reported_and_fails_no_request() {
     }
     let reason = eventually(|| decisions(&server, "failed").pop())["reason"].to_string();
     assert!(reason.contains("`m`") && reason.contains("KV cache") && reason.contains("scripted fault"), "{reason}");
+}
+
+#[test]
+fn a_stream_that_outgrows_its_kv_cache_and_its_neighbours_both_finish() {
+    // The context of `m` takes the memory that the other's weights have.
+    let settings = format!("[cache]\nsize = 0\n{}", idle_models(1));
+    let server = Server::with_memory(tight_memory() - CONTEXT_BYTES / 2, &settings);
+    let long = json!({ "prompt": "p".repeat(1_000), "max_tokens": 1_300 });
+    let alone = server.complete(long.clone()).texts();
+    let begin = |changes| server.client.begin(COMPLETIONS, &completion(merged(changes, &json!({ "stream": true }))));
+    let neighbour = begin(json!({ "model": "idle0", "max_tokens": 1_000, "n": 4 }));
+    assert_eq!(begin(long).finish().texts(), alone);
+    assert!(neighbour.finish().texts().iter().all(|text| text.len() == 1_000));
 }

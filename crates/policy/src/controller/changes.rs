@@ -8,6 +8,7 @@ use std::sync::Arc;
 use aloft_types::{HourlyRate, Pool, Tier};
 use jiff::Timestamp;
 
+use super::lifecycle::DRAIN_GRACE;
 use super::machine::{Claim, MachineCapacity};
 use super::pool::{ModelRecord, PoolState};
 use super::state::{Controller, Model, Service};
@@ -96,7 +97,7 @@ impl Controller {
             }
         }
         for (id, model) in excess {
-            self.close(now, &id, model, "it no longer fits".into());
+            self.close(now, &id, model, "it no longer fits".into(), DRAIN_GRACE);
         }
     }
 }

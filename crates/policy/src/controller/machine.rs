@@ -98,6 +98,8 @@ pub(super) struct Replica {
     pub since: Timestamp,
     pub needed_at: Timestamp,
     pub spare: bool,
+    /// Once it is closing: when it is unloaded even if it still has requests.
+    pub unload_by: Timestamp,
     /// Measured at load, and then learnt.
     pub step_time: StepTime,
     pub share: MemoryShare,
@@ -242,6 +244,7 @@ impl Replica {
             since: now,
             needed_at: now,
             spare: false,
+            unload_by: Timestamp::MAX,
             step_time: StepTime::default(),
             share,
             load: ReplicaLoad::default(),

@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use super::machine::State;
 use super::state::Controller;
 
-/// A spot pool that has all the spot machines counts as this much dearer, since they may go together.
+/// A spot pool that has all the spot machines counts as this much more expensive, since they may go together.
 const CROWDING: f64 = 0.25;
-/// On-demand counts as this much dearer, which is a little more than the most crowded spot pool does.
+/// On-demand counts as this much more expensive, which is a little more than the most crowded spot pool does.
 const ON_DEMAND_HANDICAP: f64 = 1.0 + CROWDING + 0.05;
-/// A spot pool that has just lost a machine may lose the next too, and counts as this much dearer.
+/// A spot pool that has just lost a machine may lose the next too, and counts as this much more expensive.
 const JUST_PREEMPTED: f64 = 1.5;
 
 impl Controller {

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_types::Span;
 use aloft_types::model::Speed;
@@ -10,7 +11,7 @@ use jiff::Timestamp;
 use super::lifecycle::DRAIN_GRACE;
 use super::machine::{Machine, Phase, Replica, State};
 use super::plan::Plan;
-use super::sharing::REGROW_DELAY;
+use super::sharing::{EVICTION_GRACE, REGROW_DELAY};
 use super::state::Controller;
 use crate::backoff::Backoff;
 use crate::routing_table::{MachineId, ReplicaId};
@@ -85,7 +86,7 @@ impl Controller {
             if is_rented {
                 self.start_draining(now, &id, "its steps keep failing".into());
             } else {
-                self.close(now, &id, model, "its steps keep failing".into());
+                self.close(now, &id, model, "its steps keep failing".into(), DRAIN_GRACE);
             }
         }
     }
@@ -146,7 +147,7 @@ impl Controller {
                 0 => "it is no longer needed here".into(),
                 _ => format!("it has not been needed here for {}", Span(timeout)),
             };
-            self.close(now, &id, model, reason);
+            self.close(now, &id, model, reason, DRAIN_GRACE);
         }
     }
 
@@ -172,10 +173,12 @@ impl Controller {
         }
     }
 
-    pub(super) fn close(&mut self, now: Timestamp, id: &str, model: usize, why: String) {
+    /// Its requests have `grace` to finish, and then migrate.
+    pub(super) fn close(&mut self, now: Timestamp, id: &str, model: usize, why: String, grace: Duration) {
         self.decide(now, "unload", id, format!("`{}` goes, because {why}", self.models[model].service.name));
         if let Some(replica) = self.edit(id).replicas.get_mut(&model) {
             (replica.phase, replica.since) = (Phase::Closing, now);
+            replica.unload_by = now + grace;
         }
     }
 
@@ -185,7 +188,9 @@ impl Controller {
                 // Another machine may have given up its copy a moment ago.
                 let least = self.models[model].service.replication.min;
                 if self.machines[id].serves(model) && self.serving(model).nth(least).is_some() {
-                    self.close(now, id, model, "another model needs its memory".into());
+                    let grace =
+                        if self.has_long_sequence(&self.machines[id], model) { EVICTION_GRACE } else { DRAIN_GRACE };
+                    self.close(now, id, model, "another model needs its memory".into(), grace);
                 }
             }
         }
@@ -220,7 +225,7 @@ impl Controller {
     fn unload_closed(&mut self, now: Timestamp) -> HashSet<(MachineId, usize)> {
         let is_done = |replica: &Replica| {
             replica.phase == Phase::Closing
-                && (replica.is_drained(self.acknowledged_version) || since(replica.since, now) >= DRAIN_GRACE)
+                && (replica.is_drained(self.acknowledged_version) || now >= replica.unload_by)
         };
         let mut closed = Vec::new();
         for (id, machine) in &self.machines {

@@ -10,8 +10,8 @@ impl Controller {
         self.replace_failing(now);
         self.keep_under_max_rate(now);
         self.keep_minimums(now);
-        let plan = self.grow(now);
         self.make_room_for_long_sequences(now);
+        let plan = self.grow(now);
         self.place(now, &plan);
         self.shrink(now, &plan);
         self.move_back_to_spot(now, &plan);

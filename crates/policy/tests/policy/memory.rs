@@ -56,3 +56,25 @@ fn a_kv_cache_shrinks_for_a_load_and_grows_back_a_while_after_the_unload() {
     history.dedup();
     assert_eq!((history, waited), (vec![vec![400], vec![150, 150], vec![150], vec![400]], 10));
 }
+
+#[test]
+fn long_prompts_that_do_not_fit_together_each_run_once_in_the_order_of_their_arrival() {
+    // First the two models still fit together at their least, and then they do not.
+    for (weights_bytes, order) in [(10, [0, 1]), (10, [1, 0]), (100, [0, 1]), (100, [1, 0])] {
+        let mut owned = offer("owned", Tier::Reserved, 1.0, 1);
+        (owned.memory_bytes, owned.models) = (330, vec![Some(needs(weights_bytes, 10, 200)); 2]);
+        let mut world = World::new(vec![owned], vec![service("a", 0), service("b", 0)], None);
+        (0..2).for_each(|model| _ = world.submit(ask(model, 5, 5)));
+        world.run(10, |_| ());
+        // Each prefill takes 36 s, which is several turns.
+        for model in order {
+            world.submit(ask(model, 3_100, 5));
+            world.run(1, |_| ());
+        }
+        let second = world.requests[1].id;
+        world.run(45, |_| ());
+        assert_eq!((world.answered, world.requests[0].id), (3, second));
+        world.run(45, |_| ());
+        assert_eq!(world.answered, 4);
+    }
+}

@@ -4,8 +4,8 @@ use aloft_types::Tier;
 
 use crate::world::{Offer, World, ask, offer, service};
 
-fn held(world: &World) -> Vec<usize> {
-    world.vms["owned-0"].held.keys().copied().collect()
+fn resident(world: &World) -> Vec<usize> {
+    world.vms["owned-0"].resident.keys().copied().collect()
 }
 
 #[test]
@@ -31,14 +31,14 @@ fn reserved_machines_fill_first_and_share_the_load_unless_one_has_the_prefix() {
 fn models_share_a_machine_load_on_demand_and_give_their_memory_back() {
     let services = vec![service("kept", 1), service("b", 0), service("c", 0)];
     let mut world = World::new(vec![offer("owned", Tier::Reserved, 1.0, 1)], services, None);
-    assert_eq!(held(&world), [0]);
+    assert_eq!(resident(&world), [0]);
     for (model, expected) in [(1, [0, 1]), (2, [0, 2])] {
         world.submit(ask(model, 5, 5));
         world.run(5, |_| ());
-        assert_eq!((held(&world), world.requests.len()), (expected.into(), 0));
+        assert_eq!((resident(&world), world.requests.len()), (expected.into(), 0));
     }
     world.run(65, |_| ());
-    assert_eq!(held(&world), [0]);
+    assert_eq!(resident(&world), [0]);
 }
 
 #[test]

@@ -83,10 +83,10 @@ fn a_queue_that_stays_late_asks_for_a_machine_whatever_the_estimates_say() {
     world.run(3, |_| ());
     // Answers have been short of their limits, and now two run to them.
     for _ in 0..200 {
-        let job =
+        let request_id =
             world.fleet.router.arrive(world.now, RouteRequest { priority: Priority::Background, ..ask(0, 1, 1_000) });
-        world.fleet.router.advance(world.now, job, 1, 0);
-        world.fleet.router.finish(world.now, job);
+        world.fleet.router.advance(world.now, request_id, 1, 0);
+        world.fleet.router.finish(world.now, request_id);
     }
     (0..2).for_each(|_| _ = world.submit(ask(0, 1, 1_000)));
     world.run(40, |_| ());

@@ -38,7 +38,7 @@ pub struct Vm {
     pub contract: Contract,
     pub connected: bool,
     /// Each model that it was told to hold, and whether that has loaded.
-    pub held: BTreeMap<usize, bool>,
+    pub resident: BTreeMap<usize, bool>,
     joins_at: Option<Timestamp>,
     ending: bool,
     /// Time that its last step ran over.
@@ -49,8 +49,8 @@ pub struct Request {
     pub id: RequestId,
     pub machine: Option<MachineId>,
     ask: RouteRequest,
-    unread: usize,
-    written: usize,
+    pending_prefill: usize,
+    decoded: usize,
 }
 
 pub struct World {
@@ -185,8 +185,15 @@ impl World {
 
     pub fn submit(&mut self, ask: RouteRequest) -> Option<MachineId> {
         let id = self.fleet.router.arrive(self.now, ask.clone());
+        self.fleet.router.require_kv_tokens(id, ask.input_tokens);
         let machine = self.fleet.router.route(self.now, id, &[]).map(|route| route.machine);
-        self.requests.push(Request { id, machine: machine.clone(), unread: ask.input_tokens, written: 0, ask });
+        self.requests.push(Request {
+            id,
+            machine: machine.clone(),
+            pending_prefill: ask.input_tokens,
+            decoded: 0,
+            ask,
+        });
         machine
     }
 
@@ -243,7 +250,7 @@ impl World {
 
     fn create(&mut self, contract: Contract, joins_at: Option<Timestamp>) {
         let vm =
-            Vm { contract, connected: false, held: BTreeMap::new(), joins_at, ending: false, debt: Duration::ZERO };
+            Vm { contract, connected: false, resident: BTreeMap::new(), joins_at, ending: false, debt: Duration::ZERO };
         assert!(self.vms.insert(vm.contract.id.clone(), vm).is_none());
     }
 
@@ -275,9 +282,9 @@ impl World {
             assert!(offer.pool.provider.rents() || self.fleet.controller.admit(now, vm.contract.clone()));
             vm.connected = self.fleet.controller.joined(now, id, offer.capacity(), "cpu");
             assert!(vm.connected, "{id} was not expected");
-            return vm.held.clear();
+            return vm.resident.clear();
         }
-        for (&model, loaded) in vm.held.iter_mut().filter(|(_, loaded)| vm.connected && !**loaded) {
+        for (&model, loaded) in vm.resident.iter_mut().filter(|(_, loaded)| vm.connected && !**loaded) {
             *loaded = !offer.fails_loads;
             if *loaded {
                 self.fleet.controller.loaded(now, id, model, speed)
@@ -285,10 +292,10 @@ impl World {
                 self.fleet.controller.load_failed(now, id, model, "no")
             }
         }
-        vm.held.retain(|_, loaded| *loaded);
+        vm.resident.retain(|_, loaded| *loaded);
         let (mut spent, devices) = (vm.debt, offer.devices);
         while spent < SECOND {
-            let models: Vec<usize> = self.vms[id].held.keys().copied().collect();
+            let models: Vec<usize> = self.vms[id].resident.keys().copied().collect();
             let turn = |device| models.iter().map(|&model| self.run_step(id, model, speed, [device, devices])).sum();
             let time: Duration = (0..devices).map(turn).max().unwrap();
             spent += if time.is_zero() { SECOND - spent } else { time };
@@ -304,11 +311,14 @@ impl World {
             .iter_mut()
             .filter(|request| request.machine.as_ref() == Some(machine) && request.ask.model == model);
         for request in here.skip(device).step_by(devices).take(batch.sequences) {
-            let prefill_tokens = request.unread.min(budget);
-            if request.unread == 0 || prefill_tokens > 0 {
-                request.written += usize::from(request.unread == 0);
-                (request.unread, budget, tokens) =
-                    (request.unread - prefill_tokens, budget - prefill_tokens, tokens + prefill_tokens.max(1) as u32);
+            let prefill_tokens = request.pending_prefill.min(budget);
+            if request.pending_prefill == 0 || prefill_tokens > 0 {
+                request.decoded += usize::from(request.pending_prefill == 0);
+                (request.pending_prefill, budget, tokens) = (
+                    request.pending_prefill - prefill_tokens,
+                    budget - prefill_tokens,
+                    tokens + prefill_tokens.max(1) as u32,
+                );
                 shares.push((DeviceTime { prefill_tokens, ..DeviceTime::default() }, request.ask.is_batch_line));
                 self.fleet.router.advance(self.now, request.id, prefill_tokens, usize::from(prefill_tokens == 0));
             }
@@ -319,7 +329,7 @@ impl World {
         let mut log = StepLog::default();
         log.record(model, &shares);
         self.fleet.controller.observe_steps(machine, &log);
-        for request in self.requests.extract_if(.., |request| request.written >= request.ask.output_tokens) {
+        for request in self.requests.extract_if(.., |request| request.decoded >= request.ask.output_tokens) {
             self.fleet.router.finish(self.now, request.id);
             self.answered += 1;
         }
@@ -337,7 +347,7 @@ impl World {
                     FleetAction::Control(action) => self.carry_out(action),
                     FleetAction::Migrate(id) => {
                         let request = self.requests.iter_mut().find(|request| request.id == id).unwrap();
-                        (request.machine, request.unread) = (None, request.ask.input_tokens + request.written);
+                        (request.machine, request.pending_prefill) = (None, request.ask.input_tokens + request.decoded);
                     }
                 }
             }
@@ -377,9 +387,10 @@ impl World {
                 let offer = &self.offers[vm.contract.pool];
                 let bytes = shares.iter().map(|&(model, share)| offer.models[model].as_ref().unwrap().bytes(share));
                 assert!(bytes.sum::<u64>() <= offer.memory_bytes);
-                vm.held = shares.into_iter().map(|(model, _)| (model, vm.held.get(&model) == Some(&true))).collect();
+                vm.resident =
+                    shares.into_iter().map(|(model, _)| (model, vm.resident.get(&model) == Some(&true))).collect();
                 // A worker answers at once for the models that it has already.
-                for &model in vm.held.iter().filter(|(_, loaded)| **loaded).map(|(model, _)| model) {
+                for &model in vm.resident.iter().filter(|(_, loaded)| **loaded).map(|(model, _)| model) {
                     let speed = self.offers[vm.contract.pool].speed;
                     self.fleet.controller.loaded(
                         self.now,
@@ -425,7 +436,7 @@ impl World {
         for Request { machine, ask, .. } in &self.requests {
             let vm = machine.as_ref().map(|machine| &self.vms[machine]);
             assert!(
-                vm.is_none_or(|vm| vm.connected && vm.held.get(&ask.model) == Some(&true)),
+                vm.is_none_or(|vm| vm.connected && vm.resident.get(&ask.model) == Some(&true)),
                 "{machine:?} cannot serve"
             );
         }

@@ -9,7 +9,6 @@ use aloft_checkpoint::Task;
 use aloft_policy::{Estimate, Health, ReplicaId, RouteRequest};
 use aloft_types::protocol::TokenBytes;
 use aloft_types::{ApiError, DeviceTime, ErrorKind, NanoUsd, Usage};
-use tokio::time::sleep;
 
 use super::choice::Choice;
 use super::prompt::Fitted;
@@ -106,7 +105,7 @@ impl BackendRequest for Failover<'_> {
     }
 
     async fn choose(&mut self, failed_on: &[ReplicaId]) -> Result<(ReplicaId, Assignment), ApiError> {
-        let Generation { model, context, wait_limit, ref choices, .. } = self.generation;
+        let Generation { model, context, ref choices, .. } = self.generation;
         let (request, _) = self.admitted.as_ref().expect("a request with no estimate is never attempted");
         let in_flight = self.in_flight.get_or_insert_with(|| InFlight::new(&model.workers, request.clone()));
         let kv_tokens = choices.iter().filter(|choice| !choice.finished).map(Choice::least_kv_tokens).max();
@@ -114,7 +113,7 @@ impl BackendRequest for Failover<'_> {
             biased;
             error = context.interruption() => Err(error),
             assignment = in_flight.assign(kv_tokens.unwrap_or(0), failed_on) => Ok((assignment.route.replica, assignment)),
-            () = sleep(wait_limit) => Err(model.no_worker(Some(wait_limit))),
+            error = self.generation.no_replica() => Err(error),
         }
     }
 

@@ -8,7 +8,7 @@ use aloft_fleet::Host;
 use aloft_policy::FaultSource;
 use aloft_types::protocol::{Ending, Update};
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Event};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::choice::Choice;
 use super::model::{NativeModel, QueuePermit};
@@ -93,6 +93,20 @@ impl<'a> Generation<'a> {
         let (limit, name) = (if self.has_begun { self.pause_limit() } else { self.wait_limit }, self.model.name());
         let message = format!("the request waited {limit:?} in the queue for `{name}`; try again later");
         ApiError::retryable(ErrorKind::QueueTimeout, message)
+    }
+
+    /// Completes when the request has waited too long for a replica.
+    pub async fn no_replica(&self) -> ApiError {
+        if !self.has_begun || self.may_fall_back() {
+            sleep_until(self.queue_deadline()).await;
+            return self.model.no_worker(Some(self.wait_limit));
+        }
+        sleep(self.wait_limit).await;
+        // A machine that could hold the model is only busy with another's sequences, and an answer that has begun waits
+        // for its turn there as it would after a preemption.
+        let limit = if self.model.coverage().fits { self.pause_limit() } else { self.wait_limit };
+        sleep(limit - self.wait_limit).await;
+        self.model.no_worker(Some(limit))
     }
 
     /// Follows an attempt at this many `sequences` to its end.
