@@ -30,7 +30,7 @@ STREAMS, STEP_SECONDS = 20, 0.05
 # Short requests, to every model in turn, so that the plan has to place them all.
 SHORT_REQUESTS_A_SECOND = 20
 PHASE_SECONDS, RELOADS = 10, 4
-# A token's logprob carries the time at which its worker sent it, in milliseconds within this period.
+# A token's logprob carries the time at which its worker sent it, in seconds within this period.
 CLOCK_PERIOD_MS = 100_000
 
 
@@ -59,7 +59,7 @@ async def generate(socket: ClientConnection, sequence: dict[str, Any], cancelled
         if sequence["id"] in cancelled:
             return await report({"Ended": "Cancelled"})
         used = {"input": duration(0), "output": duration(STEP_SECONDS), "prefill_tokens": prefill_tokens}
-        await report({"Token": {"id": 100, "score": {"logprob": -clock_ms(), "top": []}}}, {"Used": used})
+        await report({"Token": {"id": 100, "score": {"logprob": -clock_ms() / 1e3, "top": []}}}, {"Used": used})
         prefill_tokens = 0
     await report({"Ended": {"Finished": "Length"}})
 
@@ -104,7 +104,7 @@ def stream(gateway: Gateway, model: int, delays: list[float], stop: threading.Ev
                 return
             if line.startswith(b"data:"):
                 arrived_ms = clock_ms()
-                sent_ms = -json.loads(line[5:])["choices"][0]["logprobs"]["token_logprobs"][0]
+                sent_ms = -json.loads(line[5:])["choices"][0]["logprobs"]["token_logprobs"][0] * 1e3
                 delays.append((arrived_ms - sent_ms) % CLOCK_PERIOD_MS)
 
 
