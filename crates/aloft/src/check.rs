@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aloft_checkpoint::{Allotment, DoesNotFit, Hub};
+use aloft_checkpoint::Hub;
 use aloft_fleet::Sizing;
 use aloft_registry::{Model, Price, Registry, Split, Upstream};
 use aloft_types::memory::DeviceSize;
@@ -12,12 +12,10 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
+use crate::check_engine::{self, Fit};
 use crate::machine::kernels;
 use crate::serve::check_exposure;
 use crate::{Config, block_on, output, startup};
-
-/// `None` where the pool's memory is not known until a worker joins.
-type Fit = Option<Result<Allotment, DoesNotFit>>;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,8 +43,8 @@ fn check(config: &Path) -> Result<(Registry, Sizing)> {
     aloft_gateway::Server::new(&registry.server).map_err(anyhow::Error::msg)?;
     let sizing = startup::size(&mut registry, &hub)?;
     // A local model's other files are at hand, so they can be checked without a download.
-    for model in registry.models.iter().filter(|model| !matches!(model.source, Source::Hub { .. })) {
-        startup::describe(model, &hub)?;
+    for model in sizing.models.iter().filter(|model| !matches!(model.settings.source, Source::Hub { .. })) {
+        startup::read_files(model, &hub)?;
     }
     Ok((registry, sizing))
 }
@@ -72,7 +70,11 @@ fn fits<'a>(registry: &'a Registry, sizing: &Sizing, model: usize) -> Vec<(&'a P
 fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
     let mut text = format!("{} is valid.\n\n", config.display());
     text.extend(registry.pools.iter().map(pool_text));
-    for (index, Model { name, source, precision, .. }) in registry.models.iter().enumerate() {
+    for (index, Model { name, source, precision, engine, .. }) in registry.models.iter().enumerate() {
+        if engine.is_some() {
+            text += &check_engine::as_text(&sizing.models[index], &registry.pools, &fits(registry, sizing, index));
+            continue;
+        }
         text +=
             &format!("\nmodel {name}: {source} at {}, context {}\n", precision.name(), sizing.models[index].context());
         for (settings @ Pool { name: pool, .. }, fit) in fits(registry, sizing, index) {
@@ -150,6 +152,8 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
             "aliases": model.aliases,
             "source": model.source.to_string(),
             "precision": model.precision.name(),
+            "engine": model.engine_name(),
+            "warnings": check_engine::warnings(&sizing.models[index], &registry.pools),
             "min_replicas": model.replication.min,
             "slo": { "first_token_seconds": model.slo.first_token.as_secs_f64(), "per_token_seconds": model.slo.per_token.as_secs_f64() },
             "pools": fits(registry, sizing, index).into_iter().map(fit_json).collect::<Value>(),

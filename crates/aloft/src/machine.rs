@@ -3,19 +3,21 @@
 use std::sync::{Arc, Mutex};
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint, Hub, Mirror};
-use aloft_kernels::gpu::{GpuInfo, cuda};
+use aloft_kernels::gpu::cuda;
+use aloft_managed::{BusyClock, Gpu, Host};
 use aloft_models::gpu::Operation;
 use aloft_models::{ARITHMETIC_VERSION, AVOID_VARIABLE, Compute, Processor};
 use aloft_registry::parse_name;
 use aloft_types::model::{Model, PAGE_TOKENS};
-use aloft_types::protocol::{Hello, Replica};
-use aloft_types::{Capabilities, Device, Hardware, Kernels, Named, Pool, Provider};
-use aloft_worker::{GpuMonitor, Loader, Worker};
+use aloft_types::protocol::{Files, Hello, Replica};
+use aloft_types::{Capabilities, Device, Hardware, Kernels, Named, Pool, Provider, Source};
+use aloft_worker::{Loader, Worker};
 use anyhow::{Context, Result, anyhow, bail};
 use bytesize::ByteSize;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
+use crate::devices::Devices;
 use crate::variable;
 
 /// Gives each pool on this machine the memory and threads that it does not name: an equal part for
@@ -24,30 +26,31 @@ pub fn share_out(pools: &mut [Pool]) -> Result<()> {
     let about = |pool: &Pool| format!("pool `{}`", pool.name);
     let mut local: Vec<_> = pools.iter_mut().filter(|pool| pool.provider.is_local()).collect();
     let claims =
-        local.iter().map(|pool| Ok((Processor::all(&pool.hardware).with_context(|| about(pool))?, pool.max_machines)));
+        local.iter().map(|pool| Ok((Devices::find(&pool.hardware).with_context(|| about(pool))?, pool.max_machines)));
     let claims = claims.collect::<Result<Vec<_>>>()?;
     let workers = claims.iter().map(|(_, workers)| workers).sum::<usize>().max(1);
-    let place = |processor: &Processor| processor.gpu_info().map(|gpu_info| gpu_info.index);
-    for (pool, (processors, _)) in local.iter_mut().zip(&claims) {
+    for (pool, (devices, _)) in local.iter_mut().zip(&claims) {
         // The embedded worker is often the only one, so it keeps every core.
         let core_sharers = if pool.provider == Provider::Embedded { 1 } else { workers };
         pool.hardware.threads.get_or_insert((cores() / core_sharers).max(1));
-        let sharers = |own: &Processor| {
-            let same = claims.iter().filter(|(others, _)| others.iter().any(|other| place(other) == place(own)));
-            same.map(|(_, workers)| workers).sum()
+        let sharers = |gpu: Option<&Gpu>| {
+            claims.iter().filter(|(others, _)| others.overlaps(gpu)).map(|(_, workers)| workers).sum::<usize>()
         };
-        let sharers = processors.iter().map(sharers).fold(1, usize::max);
+        let sharers = devices.gpus.iter().map(|gpu| sharers(Some(gpu))).max().unwrap_or_else(|| sharers(None)).max(1);
+        if devices.processors.is_empty() && pool.hardware.device == Device::Auto {
+            pool.hardware.device = Device::Cuda(None);
+        }
         pool.hardware.memory_bytes =
-            Some(budget(processors, pool.hardware.memory_bytes, sharers).with_context(|| about(pool))?);
+            Some(budget(devices.usable_bytes(), pool.hardware.memory_bytes, sharers).with_context(|| about(pool))?);
     }
     Ok(())
 }
 
 /// What a pool's workers will run, as far as can be told from here.
 pub fn kernels(pool: &Pool) -> Kernels {
-    let here = pool.provider.is_local().then(|| Processor::all(&pool.hardware).ok()).flatten();
+    let here = pool.provider.is_local().then(|| Devices::find(&pool.hardware).ok()).flatten();
     match (here, pool.hardware.device) {
-        (Some(processors), _) => processors[0].kernels(),
+        (Some(devices), _) => devices.kernels(),
         (None, Device::Cuda(_)) => Kernels::Cuda,
         (None, Device::Metal) => Kernels::Metal,
         (None, Device::Auto | Device::Cpu) => pool.hardware.kernels,
@@ -56,21 +59,23 @@ pub fn kernels(pool: &Pool) -> Kernels {
 
 /// One for each device. `mirror` is where a machine of its own gets the files that it lacks.
 pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Worker)> {
-    let processors = Processor::all(&hardware)?;
-    let threads = hardware.threads.unwrap_or_else(cores);
-    let devices = processors.len();
-    let first = &processors[0];
+    let found = Devices::find(&hardware)?;
+    let (devices, threads) = (found.count(), hardware.threads.unwrap_or_else(cores));
     let mirror = mirror.map(Arc::new);
     let hello = Hello {
-        device: if devices == 1 { first.to_string() } else { format!("{devices} × {first}") },
+        device: if devices == 1 { found.name.clone() } else { format!("{devices} × {}", found.name) },
         devices,
-        memory_bytes: budget(&processors, hardware.memory_bytes, 1)?,
+        memory_bytes: budget(found.usable_bytes(), hardware.memory_bytes, 1)?,
         threads,
-        kernels: first.kernels(),
+        kernels: found.kernels(),
         arithmetic: ARITHMETIC_VERSION,
-        capabilities: Capabilities::all(),
+        capabilities: if found.processors.is_empty() {
+            Capabilities::of_managed_engines()
+        } else {
+            Capabilities::all()
+        },
     };
-    if cfg!(feature = "cuda") && hardware.device == Device::Auto && first.gpu_info().is_none() {
+    if cfg!(feature = "cuda") && hardware.device == Device::Auto && found.gpus.is_empty() {
         tracing::warn!(problem = cuda::gpus().err(), "`device` is auto, and this worker runs on the CPU");
     }
     let unwanted = unwanted_operations(hardware.cuda_graphs)?;
@@ -82,7 +87,15 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
             loaded.inspect_err(|problem| tracing::error!(model = replica.model, problem, "cannot load"))
         }))
     };
-    let worker = Worker::spawn(processors.iter().map(loader).collect::<Result<_>>()?, gauge(&processors))?;
+    let loaders = found.processors.iter().map(loader).collect::<Result<_>>()?;
+    let locate = move |files: &Files| {
+        let source = mirrored(files, mirror.as_deref());
+        let located = source.and_then(|source| Ok(Checkpoint::locate_for_engine(&source, &Hub::from_env())?));
+        located.map_err(|error| format!("{error:#}"))
+    };
+    let clock = Arc::new(BusyClock::new(devices));
+    let host = Host { gpus: found.gpus.clone(), threads, locate: Arc::new(locate), clock };
+    let worker = Worker::spawn(loaders, Some(host), found.monitor())?;
     Ok((hello, worker))
 }
 
@@ -94,20 +107,17 @@ pub fn unwanted_operations(cuda_graphs: bool) -> Result<Vec<Operation>> {
     named.chain((!cuda_graphs).then_some(Ok(Operation::Graphs))).collect()
 }
 
-fn gauge(processors: &[Processor]) -> Option<GpuMonitor> {
-    let gpus: Vec<GpuInfo> = processors.iter().map(|processor| processor.gpu_info().cloned()).collect::<Option<_>>()?;
-    let gauge = cuda::gauge(&gpus).inspect_err(|problem| tracing::warn!(problem, "NVML cannot be read"));
-    Some(Arc::new(gauge.ok()?))
+fn mirrored(files: &Files, mirror: Option<&Mirror>) -> Result<Source> {
+    Ok(mirror.map_or(Ok(files.source.clone()), |mirror| mirror.locate(files))?)
 }
 
 fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result<Box<dyn Model>> {
-    let Replica { model, files, precision, kv_precision, batch, context, kv_pages } = replica;
+    let Replica { model, files, precision, kv_precision, batch, context, kv_pages, .. } = replica;
     // A machine's workers all want the same files at once, and only the first need fetch them.
     static FETCHING: Mutex<()> = Mutex::new(());
     let checkpoint = {
         let _turn = FETCHING.lock();
-        let source = mirror.map_or(Ok(files.source.clone()), |mirror| mirror.locate(files))?;
-        Checkpoint::open(&source, &Hub::from_env())?
+        Checkpoint::open(&mirrored(files, mirror)?, &Hub::from_env())?
     };
     let footprint = Footprint::of(&checkpoint.architecture, *precision, *kv_precision, *batch);
     let weights = compute.load(
@@ -129,9 +139,9 @@ fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result
     Ok(weights)
 }
 
-/// What a worker may take of each of its devices, when there are this many `workers` on them.
-pub fn budget(processors: &[Processor], asked: Option<u64>, workers: usize) -> Result<u64> {
-    match (processors.iter().filter_map(Processor::usable_bytes).min(), asked) {
+/// What a worker may take of each of its devices, when there are this many `workers` on them. A GPU has `usable_bytes`.
+pub fn budget(usable_bytes: Option<u64>, asked: Option<u64>, workers: usize) -> Result<u64> {
+    match (usable_bytes, asked) {
         (None, _) => memory(asked, workers),
         // `memory = "80 GiB"` is how people name a GPU, so it means all that the GPU can spare.
         (Some(usable), Some(asked)) => Ok(asked.min(usable)),

@@ -1,13 +1,14 @@
 //! `aloft size`.
 
 use aloft_checkpoint::{Architecture, Checkpoint, Estimate, GPUS, Hub, Load, usable_gpu_bytes};
-use aloft_registry::{Model, parse_bytes, parse_name};
-use aloft_types::{KvPrecision, Named, Precision};
+use aloft_registry::{Engine, Model, parse_bytes, parse_name};
+use aloft_types::{EngineKind, KvPrecision, Named, Precision};
 use anyhow::{Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
 use serde_json::{Value, json};
 
+use crate::size_engine::{self, Question};
 use crate::{Config, output};
 
 #[derive(clap::Args)]
@@ -26,6 +27,12 @@ pub struct Options {
     /// `q8` halves the KV cache [default: auto, or the registry's]
     #[arg(long, value_parser = parse_name::<KvPrecision>)]
     kv_precision: Option<KvPrecision>,
+    /// Size it for vllm, sglang or llama-server [default: the registry's, or aloft's own]
+    #[arg(long, value_name = "NAME", value_parser = parse_name::<EngineKind>)]
+    engine: Option<EngineKind>,
+    /// How many GPUs that engine splits it over [default: the registry's, or 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
+    gpus: Option<u8>,
     /// Exit 1 unless it fits this GPU, such as L4 or H100
     #[arg(long, value_name = "NAME", value_parser = gpu, conflicts_with = "memory")]
     gpu: Option<(&'static str, u64)>,
@@ -54,6 +61,26 @@ struct Target {
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
     let (_, model) = config.model(&options.source)?;
+    let model = options.engine.into_iter().fold(model, |model, kind| model.with_engine(Engine::new(kind)));
+    if model.engine.is_some() {
+        let question = Question {
+            concurrency: options.concurrency as usize,
+            gpus: options.gpus.map(usize::from),
+            target: target(options),
+            json: options.json,
+        };
+        let model = Model {
+            context: options.context.map(|context| context as usize).or(model.context),
+            precision: options.precision.unwrap_or(model.precision),
+            kv_precision: options.kv_precision.unwrap_or(model.kv_precision),
+            ..model
+        };
+        return size_engine::run(model, &question);
+    }
+    ensure!(
+        options.gpus.is_none_or(|gpus| gpus == 1),
+        "--gpus needs --engine, since aloft's own engine uses one for each copy"
+    );
     let sized = size(&model, options)?;
     if options.json { output::print_json(&as_json(&model, &sized)) } else { output::print(&as_text(&model, &sized)) }?;
     match sized.target {
@@ -82,13 +109,18 @@ fn size(model: &Model, options: &Options) -> Result<Findings> {
 
     let is_possible = |&&precision: &&Precision| Model::check_precision(&model.source, precision).is_ok();
     let loads = Precision::ALL.iter().filter(is_possible).map(|&precision| Load { precision, ..asked }).collect();
-    let gpu = options.gpu.map(|(name, bytes)| (name, usable_gpu_bytes(bytes)));
-    let gpu = gpu.map(|(name, bytes)| (format!("{name} ({} usable)", ByteSize(bytes)), bytes));
-    let target = gpu.or(options.memory.map(|bytes| (ByteSize(bytes).to_string(), bytes))).map(|(name, bytes)| {
+    let target = target(options).map(|(name, bytes)| {
         let fits = asked.estimate(&architecture).total() <= bytes;
         Target { name, bytes, fits, nearest: if fits { Vec::new() } else { asked.nearest(&architecture, bytes) } }
     });
     Ok(Findings { architecture, asked, loads, target })
+}
+
+/// The name and the memory of what the model must fit.
+fn target(options: &Options) -> Option<(String, u64)> {
+    let gpu = options.gpu.map(|(name, bytes)| (name, usable_gpu_bytes(bytes)));
+    let gpu = gpu.map(|(name, bytes)| (format!("{name} ({} usable)", ByteSize(bytes)), bytes));
+    gpu.or(options.memory.map(|bytes| (ByteSize(bytes).to_string(), bytes)))
 }
 
 pub fn gpu(text: &str) -> Result<(&'static str, u64), String> {
@@ -107,12 +139,7 @@ fn as_text(model: &Model, Findings { architecture, asked, loads, target }: &Find
     let total = |load: &Load| ByteSize(load.estimate(architecture).total());
     let row = |load: &Load| {
         let estimate @ Estimate { weights, kv_cache, scratch, process } = load.estimate(architecture);
-        let gpus = match &gpus_for(&estimate)[..] {
-            [] => "none".into(),
-            all if all.len() == GPUS.len() => "any".into(),
-            [first, second, third, _, ..] => format!("{first}, {second}, {third} and larger"),
-            few => few.join(", "),
-        };
+        let gpus = size_engine::gpus_text(&gpus_for(&estimate));
         let sizes = [weights, kv_cache, scratch, process, estimate.total()].map(|bytes| ByteSize(bytes).to_string());
         [load.precision.name().into(), gpus].into_iter().chain(sizes).collect()
     };

@@ -3,15 +3,15 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use aloft_checkpoint::{Architecture, Checkpoint, Hub, Manifest};
-use aloft_fleet::{DeploymentInfo, Sizing};
+use aloft_checkpoint::{Checkpoint, Hub, Manifest, Outline};
+use aloft_fleet::{DeploymentInfo, Description, SizedModel, Sizing};
 use aloft_gateway::{Catalog, Gateway, ModelInfo, ResolvedRegistry};
 use aloft_ledger::{Deployment, Leadership, Ledger};
 use aloft_models::supports;
 use aloft_registry::{Model, Registry};
 use aloft_text::{ModelText, Overrides};
 use aloft_types::protocol::Message;
-use aloft_types::{Pool, Provider};
+use aloft_types::{Pool, Provider, Task};
 use aloft_worker::Worker;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::OptionFuture;
@@ -19,18 +19,32 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::spawn_blocking;
 
 use crate::data_dir::reachable;
+use crate::devices::Devices;
 use crate::machine;
+
+/// With any of these, an operator has told the engine how to handle a model's text, so the engine is left to do that.
+const TEXT_FLAGS: [&str; 8] = [
+    "--chat-template",
+    "--chat-template-file",
+    "--default-chat-template-kwargs",
+    "--tokenizer",
+    "--tokenizer-path",
+    "--tool-call-parser",
+    "--reasoning-parser",
+    "--mmproj",
+];
 
 /// All that can be known to work without the weights. It completes the registry's local pools.
 pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
     machine::share_out(&mut registry.pools)?;
     for pool in &registry.pools {
         let kernels = machine::kernels(pool);
-        for model in registry.models.iter().filter(|model| model.may_run_on(pool)) {
+        for model in registry.models.iter().filter(|model| model.engine.is_none() && model.may_run_on(pool)) {
             supports(kernels, model.precision, model.kv_precision).with_context(about(model))?;
         }
         aloft_providers::check(pool).map_err(|problem| anyhow!("pool `{}`: {problem}", pool.name))?;
     }
+    check_local_devices(registry)?;
     let is_elsewhere = |pool: &&Pool| pool.provider.rents() && !pool.provider.is_local();
     if let Some(pool) = registry.pools.iter().find(is_elsewhere)
         && registry.server.listen.ip().is_unspecified()
@@ -42,15 +56,60 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
             registry.server.listen
         );
     }
-    let describe = |model: &Model| Checkpoint::describe(&model.source, hub).with_context(about(model));
-    let architectures = once_for_each_source(&registry.models, describe)?;
-    check_stand_ins(registry, &architectures)?;
-    Ok(Sizing::new(registry, architectures)?)
+    let descriptions = once_for_each_source(&registry.models, |_, model| describe(model, hub))?;
+    check_stand_ins(registry, &descriptions)?;
+    Ok(Sizing::new(registry, descriptions)?)
+}
+
+/// Reads a model's config, and no weights.
+pub fn describe(model: &Model, hub: &Hub) -> Result<Description> {
+    let Some(engine) = &model.engine else {
+        return Ok(Checkpoint::describe(&model.source, hub).with_context(about(model))?.into());
+    };
+    let outline = Outline::of(&model.source, hub).with_context(about(model))?;
+    let task = engine.settings.task().unwrap_or(outline.task);
+    let is_plain = task == Task::Generate && !engine.has_flag(&TEXT_FLAGS);
+    Ok(Description::Outline(Outline {
+        task,
+        known_vocabulary: outline.known_vocabulary.filter(|_| is_plain),
+        ..outline
+    }))
+}
+
+/// A model whose pools are all on this machine must be able to use the devices of one of them.
+fn check_local_devices(registry: &Registry) -> Result<()> {
+    let find =
+        |pool: &Pool| (pool.provider.is_local() && pool.hardware.runs_engines).then(|| Devices::find(&pool.hardware));
+    let found: Vec<Option<Devices>> =
+        registry.pools.iter().map(|pool| find(pool).transpose()).collect::<Result<_>>()?;
+    for model in &registry.models {
+        let obstacle = |(pool, devices): (&Pool, &Option<Devices>)| {
+            let (name, devices) = (&pool.name, devices.as_ref()?);
+            match model.engine.as_ref().map(|engine| engine.in_pool(name).gpus) {
+                Some(gpus) if gpus > devices.count() => Some(format!(
+                    "it needs {gpus} GPUs, and the pool `{name}` has {}\n  help: lower `gpus`, or add a pool of larger machines",
+                    devices.gpus.len()
+                )),
+                None if devices.processors.is_empty() => Some(format!(
+                    "the pool `{name}` has GPUs for its managed engines, and this aloft was built without CUDA\n  \
+                     help: give this model an `engine` too, or a pool of its own with `device = \"cpu\"`"
+                )),
+                _ => None,
+            }
+        };
+        let own_pools = registry.pools.iter().zip(&found).filter(|(pool, _)| model.may_run_on(pool));
+        if let Some(problem) =
+            own_pools.map(obstacle).collect::<Option<Vec<_>>>().and_then(|all| all.into_iter().next())
+        {
+            return Err(anyhow!(problem)).with_context(about(model));
+        }
+    }
+    Ok(())
 }
 
 /// Models that answer for one name must do the same kind of work. An upstream's kind is not known.
-fn check_stand_ins(registry: &Registry, architectures: &[Architecture]) -> Result<()> {
-    let task = |name: &String| registry.models.iter().zip(architectures).find(|(model, _)| model.name == *name);
+fn check_stand_ins(registry: &Registry, descriptions: &[Description]) -> Result<()> {
+    let task = |name: &String| registry.models.iter().zip(descriptions).find(|(model, _)| model.name == *name);
     let fallbacks = registry
         .models
         .iter()
@@ -60,11 +119,8 @@ fn check_stand_ins(registry: &Registry, architectures: &[Architecture]) -> Resul
         .iter()
         .map(|split| ("split", &split.name, split.shares.iter().map(|(name, _)| name).collect::<Vec<_>>()));
     for (key, owner, names) in fallbacks.chain(splits) {
-        let tasks: Vec<_> = names
-            .into_iter()
-            .filter_map(task)
-            .map(|(model, architecture)| (&model.name, architecture.task()))
-            .collect();
+        let tasks: Vec<_> =
+            names.into_iter().filter_map(task).map(|(model, description)| (&model.name, description.task())).collect();
         if let Some((other, _)) = tasks.iter().find(|(_, task)| *task != tasks[0].1) {
             bail!(
                 "the `{key}` of `{owner}` mixes `{}` and `{other}`, which do not do the same kind of work",
@@ -75,11 +131,28 @@ fn check_stand_ins(registry: &Registry, architectures: &[Architecture]) -> Resul
     Ok(())
 }
 
-pub fn describe(model: &Model, hub: &Hub) -> Result<ModelInfo> {
+/// Names a model's files, and reads those that shape its text.
+pub fn read_files(SizedModel { settings, description, .. }: &SizedModel, hub: &Hub) -> Result<ModelInfo> {
+    let Description::Outline(outline) = description else {
+        let (manifest, text) = read_own(settings, hub)?;
+        return Ok(ModelInfo { manifest, text: Some(text) });
+    };
+    let manifest = Manifest::for_engine(&settings.source, outline, hub).with_context(about(settings))?;
+    // Whatever aloft cannot read, or would prompt in another form than the model's own, is left to the engine.
+    let text = read_text(settings, &manifest).ok().filter(|text| !text.has_foreign_tool_format());
+    Ok(ModelInfo { manifest, text })
+}
+
+/// For a model on aloft's own engine.
+pub fn read_own(model: &Model, hub: &Hub) -> Result<(Manifest, ModelText)> {
     let manifest = Manifest::of(&model.source, hub).with_context(about(model))?;
+    let text = read_text(model, &manifest)?;
+    Ok((manifest, text))
+}
+
+fn read_text(model: &Model, manifest: &Manifest) -> Result<ModelText> {
     let overrides = Overrides { tool_format: model.tool_format, reasoning: model.reasoning };
-    let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).with_context(about(model))?;
-    Ok(ModelInfo { text, manifest })
+    ModelText::new(&manifest.text_origin, &manifest.text, overrides).with_context(about(model))
 }
 
 /// With `fetch`, the weights that this machine may need are downloaded now, and not while requests wait.
@@ -91,9 +164,14 @@ pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegi
             fetch && registry.pools.iter().any(|pool| pool.provider.is_local() && model.may_run_on(pool))
         };
         for model in registry.models.iter().filter(is_needed_here) {
-            Checkpoint::open(&model.source, &hub).with_context(about(model))?;
+            let fetched = match model.engine {
+                Some(_) => Checkpoint::locate_for_engine(&model.source, &hub).map(drop),
+                None => Checkpoint::open(&model.source, &hub).map(drop),
+            };
+            fetched.with_context(about(model))?;
         }
-        let models = once_for_each_source(&registry.models, |model| describe(model, &hub).map(Arc::new))?;
+        let read = |index: usize, _: &Model| read_files(&sizing.models[index], &hub).map(Arc::new);
+        let models = once_for_each_source(&registry.models, read)?;
         Ok(ResolvedRegistry { registry, sizing, models })
     });
     reading.await.context("a model's files could not be read")?
@@ -107,15 +185,16 @@ pub async fn prefetch(registry: Registry) {
 }
 
 /// What `read` makes of each model. Models that have the same files, and parse their text alike, share one reading.
-fn once_for_each_source<T: Clone>(models: &[Model], read: impl Fn(&Model) -> Result<T>) -> Result<Vec<T>> {
+fn once_for_each_source<T: Clone>(models: &[Model], read: impl Fn(usize, &Model) -> Result<T>) -> Result<Vec<T>> {
     let mut results: Vec<T> = Vec::new();
     for (index, model) in models.iter().enumerate() {
         let is_alike = |other: &Model| {
             (&other.source, other.tool_format, other.reasoning) == (&model.source, model.tool_format, model.reasoning)
+                && other.engine == model.engine
         };
         results.push(match models[..index].iter().position(is_alike) {
             Some(earlier) => results[earlier].clone(),
-            None => read(model)?,
+            None => read(index, model)?,
         });
     }
     Ok(results)
@@ -160,9 +239,11 @@ pub async fn run(
 ) -> Result<()> {
     let resolved = resolve(registry, false).await?;
     let embedded = resolved.registry.pools.iter().find(|pool| pool.provider == Provider::Embedded).cloned();
+    let managed = resolved.registry.models.iter().filter(|model| model.engine.is_some());
+    let managed = managed.map(|model| model.name.clone()).collect();
     let catalog = gateway.prepare(resolved, info, aloft_providers::open).await.map_err(|problem| anyhow!(problem))?;
     let embedded = match embedded {
-        Some(pool) => Some(embed(&pool, &catalog).await?),
+        Some(pool) => Some(embed(&pool, &catalog, managed).await?),
         None => None,
     };
     gateway.publish(catalog).await;
@@ -187,8 +268,13 @@ pub async fn run(
     }
 }
 
-/// Starts the worker in this process. The channel brings each failure to load.
-async fn embed(pool: &Pool, catalog: &Catalog) -> Result<(Arc<Worker>, UnboundedReceiver<String>)> {
+/// Starts the worker in this process. The channel brings each failure to load, but for the `managed` models. An engine
+/// can fail for a passing reason, such as a GPU that another process still holds, so it is reported and tried again.
+async fn embed(
+    pool: &Pool,
+    catalog: &Catalog,
+    managed: Vec<String>,
+) -> Result<(Arc<Worker>, UnboundedReceiver<String>)> {
     let (hello, worker) = machine::start_workers(pool.hardware, None)?;
     let worker = Arc::new(worker);
     let commanded = Arc::clone(&worker);
@@ -197,7 +283,10 @@ async fn embed(pool: &Pool, catalog: &Catalog) -> Result<(Arc<Worker>, Unbounded
         (session.ok_or_else(|| anyhow!("the embedded worker was not let in"))?, unbounded_channel());
     worker.connect(Box::new(move |message| {
         if let Message::LoadFailed { model, problem } = &message {
-            let _ = failed.send(format!("model `{}`: {problem}", model.rsplit_once('@').unwrap_or_default().0));
+            let name = model.rsplit_once('@').unwrap_or_default().0;
+            if !managed.iter().any(|other| other == name) {
+                let _ = failed.send(format!("model `{name}`: {problem}"));
+            }
         }
         session.deliver(message);
     }));

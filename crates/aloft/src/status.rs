@@ -1,5 +1,7 @@
 //! `aloft status` and `aloft drain`.
 
+use std::collections::BTreeSet;
+
 use aloft_registry::Registry;
 use aloft_types::Named;
 use aloft_wire::admin::{
@@ -66,6 +68,7 @@ fn as_text(status: &Status) -> String {
         Some(_) => format!("\n{}", output::table(&header, 7, fleet.machines().map(worker_row))),
         None => "\nThere are no workers.\n".into(),
     };
+    text += &engines_text(fleet);
     text += &gpus_text(fleet);
     let cap = fleet.max_hourly_usd.map(|limit| format!(", of at most {}", usd(limit))).unwrap_or_default();
     text += &format!("\nThe fleet costs {} an hour{cap}.\n", usd(fleet.hourly_usd));
@@ -108,6 +111,26 @@ fn worker_row(worker: &WorkerStatus) -> Vec<String> {
 
 fn decision_row(DecisionStatus { at, action, subject, reason }: &DecisionStatus) -> Vec<String> {
     vec![at.get(..19).unwrap_or_default().replace('T', " "), action.clone(), subject.clone(), reason.clone()]
+}
+
+fn engines_text(fleet: &FleetStatus) -> String {
+    let (mut rows, mut warnings) = (Vec::new(), BTreeSet::new());
+    for (worker, replica) in
+        fleet.workers.iter().flat_map(|worker| worker.replicas.iter().map(move |each| (worker, each)))
+    {
+        let (Some(engine), Some(speed)) = (&replica.engine, &replica.speed) else { continue };
+        let kind = fleet.models.iter().find(|model| model.name == replica.model).map_or("", |model| &model.engine);
+        let counts = [engine.instances, engine.context, replica.kv_cache_tokens, replica.batch_sequences];
+        let rates = [speed.prefill_tokens_per_second, speed.decode_tokens_per_second];
+        let names = [worker.id.clone(), replica.model.clone(), format!("{kind} {}", engine.version)];
+        rows.push([&names[..], &counts.map(|count| count.to_string()), &rates.map(|rate| rate.to_string())].concat());
+        warnings.extend(
+            engine.warning.iter().map(|warning| printable(&format!("model {}: {warning}", replica.model)) + "\n"),
+        );
+    }
+    let header = ["worker", "model", "engine", "copies", "context", "KV tokens", "sequences", "prefill/s", "decode/s"];
+    let table = if rows.is_empty() { String::new() } else { format!("\n{}", output::table(&header, 3, rows)) };
+    warnings.into_iter().fold(table, |text, warning| text + &warning)
 }
 
 fn gpus_text(fleet: &FleetStatus) -> String {

@@ -108,7 +108,7 @@ async fn work(options: &Options) -> Result<ExitReason> {
             memory_bytes: options.memory.or(pool.memory_bytes),
             threads: options.threads.map(usize::from).or(pool.threads),
             kernels: options.kernels.unwrap_or(pool.kernels),
-            cuda_graphs: pool.cuda_graphs,
+            ..pool
         };
         let urls = config.gateways.iter().map(|gateway| format!("{gateway}{FILES_PATH}")).collect();
         let mirror = Mirror::new(urls, config.token.clone(), options.model_cache.clone());

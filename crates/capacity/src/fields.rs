@@ -60,3 +60,7 @@ pub fn some_bytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D:
 pub fn name<'de, D: Deserializer<'de>, T: Named>(input: D) -> Result<T, D::Error> {
     parse_name(&String::deserialize(input)?).map_err(|problem| D::Error::custom(format!("it {problem}")))
 }
+
+pub fn some_name<'de, D: Deserializer<'de>, T: Named>(deserializer: D) -> Result<Option<T>, D::Error> {
+    name(deserializer).map(Some)
+}

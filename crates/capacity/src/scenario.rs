@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU8;
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{Precision, Slo, Span, Tier};
+use aloft_types::{EngineKind, Precision, Slo, Span, Tier};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
@@ -61,8 +62,13 @@ pub struct Background {
 #[serde(deny_unknown_fields)]
 pub struct ModelFiles {
     pub source: String,
-    #[serde(deserialize_with = "fields::name")]
-    pub precision: Precision,
+    /// The default is the registry's, or the source's.
+    #[serde(default, deserialize_with = "fields::some_name")]
+    pub precision: Option<Precision>,
+    /// These two are the registry's too, by default.
+    #[serde(default, deserialize_with = "fields::some_name")]
+    pub engine: Option<EngineKind>,
+    pub gpus: Option<NonZeroU8>,
 }
 
 /// A kind of machine, at one price.

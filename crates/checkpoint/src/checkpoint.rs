@@ -26,6 +26,11 @@ impl Checkpoint {
         Ok(Self { folder: place.folder(), architecture, tensors })
     }
 
+    /// A source that a managed engine can open. Engines download a hub's folders themselves, but not its GGUF files.
+    pub fn locate_for_engine(source: &Source, hub: &Hub) -> Result<Source, Error> {
+        Ok(Place::of(source, hub)?.fetch_gguf()?.map_or_else(|| source.clone(), Source::Gguf))
+    }
+
     /// Reads a model's config, or a GGUF file's header, and nothing more.
     pub fn describe(source: &Source, hub: &Hub) -> Result<Architecture, Error> {
         Place::of(source, hub)?.architecture()

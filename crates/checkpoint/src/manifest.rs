@@ -8,24 +8,42 @@ use aloft_types::protocol::{FileDigest, Files};
 
 use crate::error::unreadable;
 use crate::place::Place;
-use crate::{Architecture, Checkpoint, Error, Hub, TextFiles};
+use crate::{Checkpoint, Error, Hub, Outline, TextFiles};
 
 pub struct Manifest {
-    pub architecture: Architecture,
     pub files: Files,
     /// The folder or the GGUF file that `text` is from.
     pub text_origin: PathBuf,
+    /// Empty for a model whose text only its managed engine can read.
     pub text: TextFiles,
     /// Changes whenever a file that affects answers does.
     pub identity: String,
 }
 
 impl Manifest {
-    /// Local weights are hashed. A hub's commit stands in for its own, which are not downloaded.
+    /// For aloft's own engine. Local weights are checked against their config.
     pub fn of(source: &Source, hub: &Hub) -> Result<Self, Error> {
         let place = Place::of(source, hub)?;
+        place.architecture()?;
+        let text = place.text_files()?;
+        Self::new(source, &place, text, || Checkpoint::open(source, hub).and_then(|_| place.needed_files()))
+    }
+
+    /// For a managed engine, which is given every file.
+    pub fn for_engine(source: &Source, outline: &Outline, hub: &Hub) -> Result<Self, Error> {
+        let place = Place::of(source, hub)?;
+        let text = outline.known_vocabulary.and_then(|_| place.text_files().ok());
+        Self::new(source, &place, text.unwrap_or_default(), || place.all_files())
+    }
+
+    /// `local_files` are hashed. A hub's commit stands in for its own files, which are not downloaded.
+    fn new(
+        source: &Source,
+        place: &Place,
+        (text_origin, text): (PathBuf, TextFiles),
+        local_files: impl FnOnce() -> Result<Vec<String>, Error>,
+    ) -> Result<Self, Error> {
         let mut hasher = blake3::Hasher::new();
-        let (architecture, (text_origin, text)) = (place.architecture()?, place.text_files()?);
         let mut files = Files { source: source.clone(), digests: Vec::new() };
         match &mut files.source {
             Source::Hub { revision, gguf, .. } => {
@@ -35,10 +53,9 @@ impl Manifest {
                 hasher.update(revision.as_bytes()).update(gguf.as_deref().unwrap_or_default().as_bytes());
             }
             Source::Folder(path) | Source::Gguf(path) => {
-                Checkpoint::open(source, hub)?;
+                let names = local_files()?;
                 *path = std::path::absolute(&path).map_err(|error| Error::file(path, error))?;
-                files.digests =
-                    place.needed_files()?.iter().map(|name| digest(&place.folder(), name)).collect::<Result<_, _>>()?;
+                files.digests = names.iter().map(|name| digest(&place.folder(), name)).collect::<Result<_, _>>()?;
             }
         }
         for contents in text.values() {
@@ -47,7 +64,7 @@ impl Manifest {
         for file in &files.digests {
             _ = hasher.update(file.digest.as_bytes());
         }
-        Ok(Self { architecture, files, text_origin, text, identity: hasher.finalize().to_string() })
+        Ok(Self { files, text_origin, text, identity: hasher.finalize().to_string() })
     }
 }
 

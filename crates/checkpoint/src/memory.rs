@@ -83,6 +83,19 @@ pub struct Allotment {
 }
 
 impl Allotment {
+    /// The estimate for a managed engine, once its `needs` are those for its device.
+    pub fn of_engine(needs: &MemoryNeeds, context: usize) -> Self {
+        let BatchNeeds { limits, scratch_bytes, .. } = needs.least_batch;
+        let footprint = Footprint {
+            weights: needs.weights_bytes,
+            scratch: scratch_bytes,
+            kv_page: needs.kv_page_bytes,
+            kv_bits: 16,
+        };
+        let kv_pages = needs.context_pages;
+        Self { footprint, batch: limits, kv_pages, context: context.min(kv_pages * PAGE_TOKENS) }
+    }
+
     pub fn kv_bytes(&self) -> u64 {
         self.kv_pages as u64 * self.footprint.kv_page
     }
@@ -135,6 +148,7 @@ impl Demand<'_> {
             least_batch: batch_needs(BatchLimits::default()),
             gpu_batches: gpu_batches.map(|(defaults, device_bytes)| (batch_needs(defaults), device_bytes)).collect(),
             is_encoder: self.architecture.task() != Task::Generate,
+            engine: None,
         })
     }
 
@@ -209,6 +223,6 @@ pub fn check_fit(demands: &[Demand<'_>], budget: u64) -> Result<(), DoesNotFit> 
 }
 
 /// A size to paste into `models.toml`, which must not be a little short.
-fn rounded_up(bytes: u64) -> String {
+pub(crate) fn rounded_up(bytes: u64) -> String {
     format!("{} MiB", bytes.div_ceil(bytesize::MIB))
 }

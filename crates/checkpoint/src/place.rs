@@ -4,14 +4,22 @@ use std::path::{Path, PathBuf};
 
 use aloft_types::Source;
 use serde_json::Value;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::architecture::{MODULES, POOLING, SENTENCE_CONFIG};
 use crate::error::unreadable;
 use crate::files::{CONFIG, OPTIONAL_TEXT_FILES, TOKENIZER, read_json};
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, Header};
 use crate::hub::Snapshot;
-use crate::tensors::{Tensors, safetensors};
+use crate::tensors::{self, Tensors, safetensors};
 use crate::{Architecture, Body, Error, Hub, Output, Task, TextFiles};
+
+/// Each layout of weights that engines read: its index, and its one file where it has no index.
+const WEIGHT_FILES: [(&str, &str); 2] =
+    [(safetensors::INDEX, safetensors::WEIGHTS), ("pytorch_model.bin.index.json", "pytorch_model.bin")];
+/// Of a folder that a managed engine is to read.
+const MAX_FILES: usize = 4_096;
+const MAX_DEPTH: usize = 4;
 
 pub struct Place {
     folder: PathBuf,
@@ -109,6 +117,88 @@ impl Place {
         Ok(described.map(String::from).chain(shards).collect())
     }
 
+    /// Every file that a managed engine might read, within the folder.
+    pub fn all_files(&self) -> Result<Vec<String>, Error> {
+        if let Some(name) = &self.gguf {
+            return Ok(gguf_parts(name));
+        }
+        let entries = WalkDir::new(&self.folder).follow_links(true).max_depth(MAX_DEPTH).sort_by_file_name();
+        let is_shown = |entry: &DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
+        let mut names = Vec::new();
+        for entry in entries.into_iter().filter_entry(is_shown) {
+            let entry = entry.map_err(|error| Error::file(&self.folder, error))?;
+            if let Ok(name) = entry.path().strip_prefix(&self.folder)
+                && entry.file_type().is_file()
+            {
+                names.push(name.to_string_lossy().into_owned());
+            }
+            if names.len() > MAX_FILES {
+                return Err(Error::file(
+                    &self.folder,
+                    format!("it has over {MAX_FILES} files, so it is not one model"),
+                ));
+            }
+        }
+        Ok(names)
+    }
+
+    /// Downloads every part of a GGUF file, and returns the first. `None` for a folder.
+    pub fn fetch_gguf(&self) -> Result<Option<PathBuf>, Error> {
+        let Some(name) = &self.gguf else { return Ok(None) };
+        for part in gguf_parts(name) {
+            self.require(&part)?;
+        }
+        Ok(Some(self.folder.join(name)))
+    }
+
+    /// With the size of all the file's parts. `None` for a folder.
+    pub fn gguf_header(&self) -> Result<Option<(Header, u64)>, Error> {
+        let Some(name) = &self.gguf else { return Ok(None) };
+        let path = self.folder.join(name);
+        let header = match self.snapshot.as_ref().filter(|_| !path.exists()) {
+            Some(snapshot) => Header::read(snapshot.peek(name)?.0),
+            None => Header::read(tensors::open(&path)?.0),
+        };
+        let header = header.map_err(|problem| Error::file(&path, problem))?;
+        let mut bytes = 0;
+        for part in gguf_parts(name) {
+            bytes += self.size(&part)?.ok_or_else(|| Error::file(&self.folder.join(&part), "this part is missing"))?;
+        }
+        Ok(Some((header, bytes)))
+    }
+
+    /// Zero for a layout that aloft does not know, which an engine may yet read.
+    pub fn weights_bytes(&self) -> Result<u64, Error> {
+        for (index, whole) in WEIGHT_FILES {
+            if let Some(index) = self.optional(index)? {
+                let index = safetensors::Index::read(&index)?;
+                return index.shards().into_iter().map(|shard| Ok(self.size(shard)?.unwrap_or(0))).sum();
+            } else if let Some(bytes) = self.size(whole)? {
+                return Ok(bytes);
+            }
+        }
+        Ok(0)
+    }
+
+    /// The model's architecture, if aloft's own engine has it, however its weights are quantized.
+    pub fn unquantized_architecture(&self) -> Option<Architecture> {
+        match &self.gguf {
+            Some(name) => self.header(name).ok()?.unquantized_architecture(),
+            None => {
+                let mut config: Value = read_json(&self.require(CONFIG).ok()?).ok()?;
+                config.as_object_mut()?.shift_remove("quantization_config");
+                Architecture::from_config(config).ok()
+            }
+        }
+    }
+
+    fn size(&self, name: &str) -> Result<Option<u64>, Error> {
+        match &self.snapshot {
+            Some(snapshot) => snapshot.size(name),
+            None => Ok(std::fs::metadata(self.folder.join(name)).ok().map(|file| file.len())),
+        }
+    }
+
     /// Of a file that is not here yet, only the header is fetched.
     fn header(&self, name: &str) -> Result<Gguf, Error> {
         let path = self.folder.join(name);
@@ -118,12 +208,21 @@ impl Place {
         }
     }
 
-    fn require(&self, name: &str) -> Result<PathBuf, Error> {
+    pub fn require(&self, name: &str) -> Result<PathBuf, Error> {
         self.snapshot.as_ref().map_or(Ok(self.folder.join(name)), |snapshot| snapshot.require(name))
     }
 
-    fn optional(&self, name: &str) -> Result<Option<PathBuf>, Error> {
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>, Error> {
         self.snapshot.iter().try_for_each(|snapshot| snapshot.try_fetch(name))?;
         Ok(Some(self.folder.join(name)).filter(|path| path.exists()))
+    }
+}
+
+/// A split GGUF file is named by its first part, as `NAME-00001-of-00003.gguf`.
+fn gguf_parts(name: &str) -> Vec<String> {
+    let split = name.strip_suffix(".gguf").and_then(|stem| stem.rsplit_once("-00001-of-"));
+    match split.and_then(|(stem, count)| Some((stem, count.parse::<u8>().ok()?))) {
+        Some((stem, count @ 1..)) => (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect(),
+        _ => vec![name.to_owned()],
     }
 }

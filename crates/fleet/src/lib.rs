@@ -9,6 +9,7 @@ mod pool_driver;
 pub mod provider;
 mod reconciler;
 mod rental;
+mod sized_model;
 mod sizing;
 
 pub use audit::{Finding, audit};
@@ -17,4 +18,5 @@ pub use control::{
     WorkerEvent, WorkerLink,
 };
 pub use provider::{DeploymentInfo, ProviderFactory};
-pub use sizing::{SizedModel, Sizing, allot};
+pub use sized_model::{Description, SizedModel, engine_demand};
+pub use sizing::{Sizing, allot};

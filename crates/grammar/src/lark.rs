@@ -24,10 +24,14 @@ pub struct Rules<'a> {
     pub leading_space: bool,
 }
 
+/// Whether an answer must be held to a grammar.
+pub fn is_needed(format: &Format, Tools { offered, choice, .. }: &Tools) -> bool {
+    *format != Format::Text || *choice != ToolChoice::Auto || offered.iter().any(|tool| tool.strict)
+}
+
 /// `None` where the answer is free. An error names the schema that cannot be enforced.
 pub fn write(rules: &Rules<'_>) -> Result<Option<Arc<str>>, ApiError> {
-    let Tools { offered, choice, .. } = rules.tools;
-    if *rules.format == Format::Text && *choice == ToolChoice::Auto && !offered.iter().any(|tool| tool.strict) {
+    if !is_needed(rules.format, rules.tools) {
         return Ok(None);
     }
     let written = thread::scope(|scope| {

@@ -9,7 +9,7 @@ mod lark;
 mod schema;
 
 pub use constraint::{Compiler, Constraint};
-pub use lark::{Rules, write};
+pub use lark::{Rules, is_needed, write};
 
 /// llguidance recurses along `$ref`s and properties. This is enough for the largest schema that is let in.
 pub const STACK_BYTES: usize = 256 << 20;

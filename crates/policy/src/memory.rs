@@ -21,7 +21,7 @@ pub fn share(residents: &[Resident<'_>], device: DeviceSize) -> Vec<MemoryShare>
     if device.is_gpu {
         division.enlarge_batches(device.memory_bytes);
     }
-    division.spread_kv_cache(|_, share| share.batch.most_pages);
+    division.spread_kv_cache(|needs, share| needs.most_pages(share.batch));
     division.shares
 }
 

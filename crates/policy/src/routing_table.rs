@@ -40,7 +40,6 @@ pub(crate) struct MachineRoute {
     pub id: MachineId,
     /// Machines of one kind give the same bits.
     pub kind: Arc<str>,
-    pub devices: usize,
     pub capabilities: Capabilities,
     pub fill_order: FillOrder,
     /// Its places in [`RoutingTable::replicas`].
@@ -71,7 +70,9 @@ pub(crate) struct ReplicaRoute {
     pub machine: usize,
     pub is_open: bool,
     pub step_time: StepTime,
-    /// These two are for each device.
+    /// Its copies of the model: one for each device, or for each group of them.
+    pub instances: usize,
+    /// These two are for each instance.
     pub kv_tokens: usize,
     pub max_batch_sequences: usize,
 }
@@ -84,7 +85,7 @@ pub struct Coverage {
     /// Those, and the ones that are ejected, loading or booting.
     pub expected: usize,
     /// Of the ready replicas. Each has a batch of its own.
-    pub devices: usize,
+    pub instances: usize,
     pub max_batch_sequences: usize,
     pub loading: usize,
     /// A connected machine could hold it, with nothing else loaded.
@@ -116,7 +117,7 @@ impl Default for Coverage {
         Self {
             ready: 0,
             expected: 0,
-            devices: 0,
+            instances: 0,
             max_batch_sequences: BatchLimits::default().sequences,
             loading: 0,
             fits: false,

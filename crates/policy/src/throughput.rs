@@ -126,27 +126,27 @@ impl Batching {
 }
 
 impl Traffic {
-    /// On machines that each have this many `devices`, each of this `speed` and with `kv_tokens` of cache.
+    /// On machines that each have this many `instances`, each of this `speed` and with `kv_tokens` of cache.
     pub fn required_replicas(
         self,
         batching: Batching,
         speed: Speed,
         kv_tokens: usize,
-        devices: usize,
+        instances: usize,
     ) -> RequiredReplicas {
         // On average, half a sequence's worth of a full cache is too little for the next.
         let in_cache = self.sequence_tokens.map_or(f64::INFINITY, |size| (kv_tokens as f64 / size - 0.5).max(1.0));
         let batch = batching.largest_batch(speed);
         RequiredReplicas {
-            count: self.rate.seconds_in_batches_of(batch.min(in_cache), speed) / devices as f64,
+            count: self.rate.seconds_in_batches_of(batch.min(in_cache), speed) / instances as f64,
             is_limited_by_memory: in_cache < batch,
         }
     }
 
     /// How long a full device takes to work through a queue of this many prompt tokens, with their answers.
     pub fn queue_seconds(self, batching: Batching, speed: Speed, kv_tokens: usize, prefill_tokens: usize) -> f64 {
-        let devices = self.required_replicas(batching, speed, kv_tokens, 1).count;
-        devices * prefill_tokens as f64 / self.rate.prefill.max(f64::MIN_POSITIVE)
+        let instances = self.required_replicas(batching, speed, kv_tokens, 1).count;
+        instances * prefill_tokens as f64 / self.rate.prefill.max(f64::MIN_POSITIVE)
     }
 
     /// For the present mix of prefill and decode.

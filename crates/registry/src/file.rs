@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use toml::de::DeTable;
 
+use crate::models::assign_engines;
 use crate::names::{Names, names};
 use crate::pools::{fleet, pools};
 use crate::sections::{CACHE, LEDGER, TOP};
@@ -67,10 +68,12 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let document = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
     let top = Table::new(document.get_ref());
     TOP.check(&top)?;
-    let pools = pools(&top.table("pools", "pools.NAME")?, base)?;
+    let pool_tables = top.table("pools", "pools.NAME")?;
+    let mut pools = pools(&pool_tables, base)?;
     let server = server(&top.table("server", "server")?, base)?;
     let cache = cache(&top.table("cache", "cache")?)?;
-    let Names { models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
+    let Names { mut models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
+    assign_engines(&pool_tables, &mut pools, &mut models, base)?;
     let has_price =
         pools.iter().any(|pool| pool.rate.is_some()) || upstreams.iter().any(|upstream| upstream.price.is_some());
     Ok(Registry {

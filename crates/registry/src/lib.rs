@@ -1,5 +1,6 @@
 //! `models.toml`, read into settings that need no more checking.
 
+mod engines;
 mod error;
 mod file;
 mod models;
@@ -16,6 +17,7 @@ mod upstreams;
 mod values;
 mod workloads;
 
+pub use engines::Engine;
 pub use error::{Error, Problem};
 pub use file::{guess_data_dir, read_text};
 pub use models::Model;

@@ -3,9 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{BatchSettings, KvPrecision, Pool, Precision, Replication, Slo, Source, ToolFormat};
+use aloft_types::{
+    BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, Slo, Source, ToolFormat,
+};
 
 use crate::Problem;
+use crate::engines::{Engine, engine, in_pool};
 use crate::pools::MAX_MACHINES;
 use crate::sections::SLO;
 use crate::source::{at_revision, parse_source};
@@ -21,6 +24,8 @@ pub struct Model {
     pub name: String,
     pub aliases: Vec<String>,
     pub source: Source,
+    /// `None` for aloft's own.
+    pub engine: Option<Engine>,
     pub precision: Precision,
     pub kv_precision: KvPrecision,
     pub context: Option<usize>,
@@ -48,6 +53,7 @@ impl Model {
             precision: source.default_precision(),
             kv_precision: KvPrecision::Auto,
             source,
+            engine: None,
             context: None,
             kv_cache_bytes: None,
             batch: BatchSettings::default(),
@@ -59,6 +65,27 @@ impl Model {
             fallback: None,
             tool_format: None,
             reasoning: None,
+        }
+    }
+
+    /// With a managed engine, which takes the checkpoint as it is.
+    #[must_use]
+    pub fn with_engine(self, engine: Engine) -> Self {
+        Self { engine: Some(engine), precision: Precision::Stored, ..self }
+    }
+
+    pub fn engine_name(&self) -> &'static str {
+        self.engine.as_ref().map_or("aloft", |engine| engine.settings.kind.name())
+    }
+
+    /// A managed engine converts only between kinds of float. An error completes a sentence as the next one does.
+    pub fn check_engine_precision(kind: EngineKind, precision: Precision) -> Result<Precision, Problem> {
+        match (kind, precision) {
+            (_, Precision::Stored) | (EngineKind::Vllm | EngineKind::Sglang, Precision::Bf16 | Precision::F32) => {
+                Ok(precision)
+            }
+            _ => Err(Problem::new(format!("cannot be {} with {}", precision.name(), kind.name()))
+                .hint("leave it out, and name a checkpoint that is quantized as you want")),
         }
     }
 
@@ -100,6 +127,15 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
     })?;
 
     let default = Model { pools: allowed, ..Model::new(entry.key.to_owned(), source) };
+    let default = match engine(table, base)? {
+        Some(engine) => default.with_engine(engine),
+        None => default,
+    };
+    let kind = default.engine.as_ref().map(|engine| engine.settings.kind);
+    if kind == Some(EngineKind::LlamaServer) && default.source.default_precision() != Precision::Stored {
+        let problem = table.entry("source").unwrap_or(entry).problem("llama-server reads only GGUF files");
+        return Err(problem.hint("name one, like \"org/repo/file.gguf\", or use engine = \"vllm\""));
+    }
     let machines = pools.iter().filter(|pool| default.may_run_on(pool)).map(|pool| pool.max_machines).sum();
     if machines == 0 && table.entry("min_replicas").is_none() {
         let problem = entry
@@ -111,7 +147,10 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         count(1..=tokens.unwrap_or(MAX_BATCH_TOKENS))(value)
             .map_err(|problem| problem.hint("each sequence needs one of `batch_tokens` in every step"))
     })?;
-    let precision = table.get("precision", |value| Model::check_precision(&default.source, name(value)?))?;
+    let precision = table.get("precision", |value| match kind {
+        Some(kind) => Model::check_engine_precision(kind, name(value)?),
+        None => Model::check_precision(&default.source, name(value)?),
+    })?;
     let kv_precision = table
         .get("kv_precision", |value| Model::check_kv_precision(precision.unwrap_or(default.precision), name(value)?))?;
     Ok(Model {
@@ -130,6 +169,29 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         reasoning: table.get("reasoning", boolean)?,
         ..default
     })
+}
+
+/// Reads each `[pools.NAME.models]`, and marks the pools where a managed engine may run.
+pub fn assign_engines(
+    tables: &Table<'_>,
+    pools: &mut [Pool],
+    models: &mut [Model],
+    base: &Path,
+) -> Result<(), Problem> {
+    for pool in pools {
+        let changes = tables.table(&pool.name, "pools.NAME")?.table("models", "pools.NAME.models.NAME")?;
+        for entry in &changes.entries {
+            let model = models.iter_mut().find(|model| model.name == entry.key && model.may_run_on(pool));
+            let Some(engine) = model.and_then(|model| model.engine.as_mut()) else {
+                let problem = format!("no model `{}` with an `engine` may run in the pool `{}`", entry.key, pool.name);
+                return Err(entry.problem(problem).hint("check the name, and the model's `engine` and `pools`"));
+            };
+            let settings = in_pool(&engine.settings, &entry.table("pools.NAME.models.NAME")?, base)?;
+            engine.by_pool.insert(pool.name.clone(), settings);
+        }
+        pool.hardware.runs_engines = models.iter().any(|model| model.engine.is_some() && model.may_run_on(pool));
+    }
+    Ok(())
 }
 
 /// `machines` is the most that the model's pools can have.

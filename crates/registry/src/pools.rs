@@ -98,6 +98,7 @@ fn hardware(table: &Table<'_>) -> Result<Hardware, Problem> {
         threads: table.get("threads", count(1..=1024))?,
         kernels: kernels.unwrap_or(default.kernels),
         cuda_graphs: table.get("cuda_graphs", boolean)?.unwrap_or(default.cuda_graphs),
+        ..default
     })
 }
 

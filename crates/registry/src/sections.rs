@@ -55,6 +55,8 @@ pub const MODEL: Section = Section {
     keys: &[
         "source",
         "revision",
+        "engine",
+        "gpus",
         "precision",
         "kv_precision",
         "context",
@@ -74,6 +76,13 @@ pub const MODEL: Section = Section {
         "reasoning",
     ],
 };
+
+pub const ENGINE: Section = Section {
+    header: "[models.NAME.engine]",
+    keys: &["kind", "command", "args", "env", "start_timeout", "stall_timeout"],
+};
+
+pub const POOL_MODEL: Section = Section { header: "[pools.NAME.models.NAME]", keys: &["engine", "gpus"] };
 
 pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
 
@@ -118,6 +127,7 @@ pub const POOL: Section = Section {
         "command",
         "kubernetes",
         "ec2",
+        "models",
     ],
 };
 
@@ -167,9 +177,10 @@ pub const BATCHES: Section = Section {
 };
 
 /// vLLM's and LiteLLM's names for our keys.
-const OTHER_NAMES: [(&str, &str); 10] = [
+const OTHER_NAMES: [(&str, &str); 11] = [
     ("model", "source"),
     ("max_model_len", "context"),
+    ("tensor_parallel_size", "gpus"),
     ("dtype", "precision"),
     ("quantization", "precision"),
     ("max_num_seqs", "batch_sequences"),
@@ -232,6 +243,7 @@ impl Section {
             EC2,
             TLS,
             TRACING,
+            ENGINE,
         ]
         .iter()
         // Its keys, such as `model`, would be a poor guess anywhere else.

@@ -24,7 +24,8 @@ const CRATE_EDGES: &[(&str, &str)] = &[
     ("wire", "types"),
     ("engine", "types grammar sampler scheduler"),
     ("models", "types checkpoint kernels sampler"),
-    ("worker", "types engine grammar link"),
+    ("managed", "types link"),
+    ("worker", "types engine grammar link managed"),
     ("verify", "types engine text"),
     ("fleet", "types checkpoint ledger policy registry wire"),
     ("providers", "types fleet link registry"),
@@ -32,7 +33,7 @@ const CRATE_EDGES: &[(&str, &str)] = &[
     ("capacity", "types link policy registry scheduler wire"),
     (
         "aloft",
-        "types capacity checkpoint engine fleet gateway kernels ledger link models providers registry text verify wire \
+        "types capacity checkpoint engine fleet gateway kernels ledger link managed models providers registry text verify wire \
          worker",
     ),
     ("emulator", "kernels"),

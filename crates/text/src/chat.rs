@@ -17,6 +17,8 @@ pub struct Chat {
     pub template: ChatTemplate,
     pub tool_format: ToolFormat,
     pub reasons: bool,
+    /// Its template has a form of tool call that no parser here reads.
+    pub has_foreign_tool_format: bool,
     supports: TemplateSupport,
 }
 
@@ -33,7 +35,8 @@ impl Chat {
         let mut supports = TemplateSupport::of(&template);
         let tool_format = overrides.tool_format.or_else(|| tool_format_of(source));
         // It would teach the model a form that no parser here reads.
-        if tool_format.is_none() && supports.tools {
+        let has_foreign_tool_format = tool_format.is_none() && supports.tools;
+        if has_foreign_tool_format {
             supports.tools = false;
             supports.calls = false;
             supports.results = false;
@@ -41,7 +44,13 @@ impl Chat {
         let reasons = overrides
             .reasoning
             .unwrap_or(source.contains(ReasoningState::OPENER) || source.contains(ReasoningState::CLOSER));
-        Self { template, tool_format: tool_format.unwrap_or(ToolFormat::Hermes), reasons, supports }
+        Self {
+            template,
+            tool_format: tool_format.unwrap_or(ToolFormat::Hermes),
+            reasons,
+            has_foreign_tool_format,
+            supports,
+        }
     }
 
     /// The conversation, with all that the template would leave out written into its messages.

@@ -112,6 +112,11 @@ impl ModelText {
         self.tokenizer.encode_texts(query.unwrap_or(text), query.and(Some(text)), cut).map_err(untokenizable)
     }
 
+    /// Whether the model was trained on a form of tool call that aloft replaces with its own.
+    pub fn has_foreign_tool_format(&self) -> bool {
+        self.chat.iter().chain(&self.tool_chat).any(|chat| chat.has_foreign_tool_format)
+    }
+
     pub fn can_chat(&self) -> bool {
         self.chat.is_some()
     }

@@ -19,10 +19,23 @@ pub enum Capability {
     Logprobs,
     /// Reporting the logprobs of a prompt's tokens.
     PromptLogprobs,
+    /// These three are for supervising that engine. It may yet prove not to be installed.
+    Vllm,
+    Sglang,
+    LlamaServer,
 }
 
 impl Named for Capability {
-    const ALL: &[Self] = &[Self::Generate, Self::Encode, Self::Grammar, Self::Logprobs, Self::PromptLogprobs];
+    const ALL: &[Self] = &[
+        Self::Generate,
+        Self::Encode,
+        Self::Grammar,
+        Self::Logprobs,
+        Self::PromptLogprobs,
+        Self::Vllm,
+        Self::Sglang,
+        Self::LlamaServer,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -31,6 +44,9 @@ impl Named for Capability {
             Self::Grammar => "grammar",
             Self::Logprobs => "logprobs",
             Self::PromptLogprobs => "prompt-logprobs",
+            Self::Vllm => "vllm",
+            Self::Sglang => "sglang",
+            Self::LlamaServer => "llama-server",
         }
     }
 }
@@ -44,6 +60,12 @@ impl Capabilities {
     /// Everything that this version's own worker can do.
     pub fn all() -> Self {
         Capability::ALL.iter().copied().collect()
+    }
+
+    /// What is left to a worker whose devices aloft's own engine cannot use.
+    pub fn of_managed_engines() -> Self {
+        let is_managed = |each: &Capability| !matches!(each, Capability::Generate | Capability::Encode);
+        Capability::ALL.iter().copied().filter(is_managed).collect()
     }
 
     pub fn has(self, capability: Capability) -> bool {

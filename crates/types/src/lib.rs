@@ -5,6 +5,7 @@ mod capabilities;
 mod conversation;
 mod device;
 pub mod draw;
+mod engine;
 mod error;
 mod event;
 pub mod memory;
@@ -24,6 +25,7 @@ mod workload;
 pub use capabilities::{Capabilities, Capability};
 pub use conversation::{Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
 pub use device::{Device, GpuReading};
+pub use engine::{EngineCapacity, EngineKind, EngineLaunch, EngineReport, EngineRequest, EngineSettings};
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
@@ -33,7 +35,7 @@ pub use prefixes::{PrefixHashes, RecentPrefixes};
 pub use provider::{Ec2, Pods, Programs, Provider};
 pub use request::{Cut, Format, Input, Prompt, Request, Sampling, Texts};
 pub use settings::{
-    BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span,
+    BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span, Task,
 };
 pub use stats::{Activity, Limit, WorkerStats};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};

@@ -1,5 +1,7 @@
 //! A model's memory in plain numbers, so that placement needs to know nothing of architectures.
 
+use crate::capabilities::Capability;
+use crate::engine::EngineKind;
 use crate::model::PAGE_TOKENS;
 use crate::settings::BatchLimits;
 
@@ -25,6 +27,18 @@ pub struct MemoryNeeds {
     pub gpu_batches: Vec<(BatchNeeds, u64)>,
     /// An encoder's sequences hold no KV cache while they wait.
     pub is_encoder: bool,
+    /// With a managed engine, the sizes above are for each of its devices, and its KV cache cannot be resized.
+    pub engine: Option<EngineNeeds>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct EngineNeeds {
+    pub kind: EngineKind,
+    pub gpus: usize,
+    /// The smallest KV cache that it can start with.
+    pub least_pages: usize,
+    /// The least memory of all the models that share a device with it, itself included. `None` keeps it to its least.
+    pub together_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,7 +69,47 @@ impl MemoryNeeds {
             least_batch: BatchNeeds { limits, scratch_bytes: 0, most_pages: pages },
             gpu_batches: Vec::new(),
             is_encoder: false,
+            engine: None,
         }
+    }
+
+    /// What a managed engine takes of a device with this much memory. It cannot give memory back, so its share is
+    /// settled in advance: models that fit together divide the device in proportion to their least needs, and one that
+    /// does not fit beside the others takes a whole device, a half, a third, or whichever such part is enough.
+    #[must_use]
+    pub fn on_device(&self, memory_bytes: u64) -> Self {
+        let Some(EngineNeeds { least_pages, together_bytes, .. }) = self.engine else { return self.clone() };
+        let fixed_bytes = self.weights_bytes + self.least_batch.scratch_bytes;
+        let least_bytes = fixed_bytes + least_pages as u64 * self.kv_page_bytes;
+        let share_bytes = match together_bytes {
+            None => least_bytes,
+            Some(together) if together <= memory_bytes => {
+                (u128::from(memory_bytes) * u128::from(least_bytes) / u128::from(together.max(least_bytes))) as u64
+            }
+            Some(_) => memory_bytes / (memory_bytes / least_bytes).max(1),
+        };
+        let pages = (share_bytes.saturating_sub(fixed_bytes) / self.kv_page_bytes) as usize;
+        let pages = pages.min(self.least_batch.most_pages).max(least_pages);
+        Self { least_pages: pages, context_pages: pages, ..self.clone() }
+    }
+
+    /// What a worker must list to be given the model.
+    pub fn capability(&self) -> Capability {
+        match self.engine {
+            Some(engine) => engine.kind.capability(),
+            None if self.is_encoder => Capability::Encode,
+            None => Capability::Generate,
+        }
+    }
+
+    /// The devices that one instance of the model takes together.
+    pub fn gpus(&self) -> usize {
+        self.engine.map_or(1, |engine| engine.gpus)
+    }
+
+    /// The largest KV cache that it can use with this `batch`.
+    pub fn most_pages(&self, batch: BatchNeeds) -> usize {
+        if self.engine.is_some() { self.context_pages } else { batch.most_pages }
     }
 
     /// The least that runs a sequence of `tokens`.

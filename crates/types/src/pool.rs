@@ -56,11 +56,21 @@ pub struct Hardware {
     pub threads: Option<usize>,
     pub kernels: Kernels,
     pub cuda_graphs: bool,
+    /// A model with a managed engine may run here. Such an engine can use GPUs that this build of aloft cannot.
+    #[serde(default)]
+    pub runs_engines: bool,
 }
 
 impl Default for Hardware {
     fn default() -> Self {
-        Self { device: Device::Auto, memory_bytes: None, threads: None, kernels: Kernels::Auto, cuda_graphs: true }
+        Self {
+            device: Device::Auto,
+            memory_bytes: None,
+            threads: None,
+            kernels: Kernels::Auto,
+            cuda_graphs: true,
+            runs_engines: false,
+        }
     }
 }
 

@@ -3,22 +3,42 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use serde::{Deserialize, Serialize};
+
 use crate::TokenId;
 use crate::model::PAGE_TOKENS;
 
+/// Of text that only an engine can tokenize, about this much fills a page.
+const PAGE_BYTES: usize = 4 * PAGE_TOKENS;
+/// Two long texts that agree this far are taken to agree to the end.
+const MAX_TEXT_PAGES: usize = 2_048;
+
 /// A name for each full page of a prompt, together with all that comes before it.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct PrefixHashes(Vec<u64>);
 
 impl PrefixHashes {
     pub fn of(workload: &str, prompt: &[TokenId]) -> Self {
+        Self::of_pages(workload, prompt.chunks_exact(PAGE_TOKENS))
+    }
+
+    pub fn of_text(workload: &str, text: &str) -> Self {
+        Self::of_pages(workload, text.as_bytes().chunks_exact(PAGE_BYTES).take(MAX_TEXT_PAGES))
+    }
+
+    /// The pages that two prompts have in common.
+    pub fn shared_pages(&self, other: &Self) -> usize {
+        self.0.iter().zip(&other.0).take_while(|(a, b)| a == b).count()
+    }
+
+    fn of_pages<Page: Hash>(workload: &str, pages: impl Iterator<Item = Page>) -> Self {
         let mut hasher = DefaultHasher::new();
         workload.hash(&mut hasher);
-        let name = |page: &[TokenId]| {
+        let name = |page: Page| {
             page.hash(&mut hasher);
             hasher.finish()
         };
-        Self(prompt.chunks_exact(PAGE_TOKENS).map(name).collect())
+        Self(pages.map(name).collect())
     }
 }
 

@@ -1,4 +1,5 @@
-//! What a gateway and a worker say to each other. It is tokens only: the gateway owns text.
+//! What a gateway and a worker say to each other. The gateway owns text and sends tokens, unless only a managed
+//! engine knows how to render a request.
 //!
 //! Fields and variants travel by name, and both ends must keep working with an older peer. So:
 //! - Never rename or remove one.
@@ -14,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Speed;
 use crate::{
-    BatchLimits, Capabilities, DeviceTime, FinishReason, GpuReading, Hardware, Kernels, KvPrecision, Precision,
-    Priority, Sampling, Source, TokenId, WorkerStats,
+    BatchLimits, Capabilities, DeviceTime, EngineLaunch, EngineReport, EngineRequest, FinishReason, GpuReading,
+    Hardware, Kernels, KvPrecision, Precision, PrefixHashes, Priority, Sampling, Source, TokenId, WorkerStats,
 };
 
 /// The first version with capabilities. Only workers from before it are refused, so it never needs raising.
@@ -71,6 +72,8 @@ pub enum Message {
     Loaded {
         model: String,
         speed: Speed,
+        #[serde(default)]
+        engine: Option<EngineReport>,
     },
     LoadFailed {
         model: String,
@@ -101,6 +104,9 @@ pub struct Replica {
     pub batch: BatchLimits,
     pub context: usize,
     pub kv_pages: usize,
+    /// Sent only to a worker that lists its kind.
+    #[serde(default)]
+    pub engine: Option<Box<EngineLaunch>>,
 }
 
 /// Names the same bytes on every machine.
@@ -150,15 +156,29 @@ pub struct Sequence {
     /// In llguidance's Lark syntax.
     pub grammar: Option<Arc<str>>,
     pub seed: u64,
+    /// The client chose the seed. A managed engine samples faster without one.
+    #[serde(default)]
+    pub is_seeded: bool,
     /// Which of its prompt's `n` answers this is.
     pub choice: usize,
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<usize>,
     /// Report the logprobs of the prompt's tokens too.
     pub score_prompt: bool,
+    /// For a managed engine, in place of the prompt and all that shapes the answer. Once there are `generated` tokens,
+    /// the engine says its answer again from the start, with those tokens.
+    #[serde(default)]
+    pub request: Option<Arc<EngineRequest>>,
 }
 
 impl Sequence {
+    pub fn prefixes(&self) -> PrefixHashes {
+        match &self.request {
+            Some(request) => request.prefixes.clone(),
+            None => PrefixHashes::of(&self.workload, &self.prompt),
+        }
+    }
+
     /// For an engine that is driven directly. It runs to `max_tokens`, with no end token.
     pub fn greedy(id: u64, prompt: &[TokenId], max_tokens: usize) -> Self {
         Self {
@@ -174,9 +194,11 @@ impl Sequence {
             sampling: Sampling::greedy().into(),
             grammar: None,
             seed: 0,
+            is_seeded: false,
             choice: 0,
             logprobs: None,
             score_prompt: false,
+            request: None,
         }
     }
 }
@@ -207,6 +229,12 @@ pub enum Update {
     },
     /// All that an encoder makes of its sequence.
     Vector(Arc<[f32]>),
+    /// For a sequence with a `request`: a chunk of the engine's stream, or its whole reply.
+    Chunk {
+        json: Arc<str>,
+        /// The new tokens that it stands for, where the engine names them.
+        tokens: Vec<TokenId>,
+    },
     /// The sequence's share of a step.
     Used(DeviceTime),
     /// Sent exactly once for every sequence, last.
@@ -227,6 +255,11 @@ pub enum Ending {
     NotLoaded,
     /// The replica's KV cache has become too small for its prompt and `max_tokens`.
     NoRoom,
+    /// A managed engine found fault with the request.
+    Refused {
+        status: u16,
+        body: String,
+    },
 }
 
 impl Ending {
@@ -235,6 +268,7 @@ impl Ending {
         match self {
             Self::Finished(_) | Self::Cancelled => None,
             Self::Unenforceable(problem) | Self::BadSequence(problem) | Self::ReplicaFault(problem) => Some(problem),
+            Self::Refused { body, .. } => Some(body),
             Self::NotLoaded => Some("the model is not loaded"),
             Self::NoRoom => Some("the sequence does not fit in the KV cache"),
         }

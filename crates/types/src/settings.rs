@@ -60,6 +60,26 @@ impl fmt::Display for Source {
     }
 }
 
+/// What a model can be asked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Task {
+    Generate,
+    Embed,
+    Rerank,
+}
+
+impl Named for Task {
+    const ALL: &[Self] = &[Self::Generate, Self::Embed, Self::Rerank];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Generate => "generate",
+            Self::Embed => "embed",
+            Self::Rerank => "rerank",
+        }
+    }
+}
+
 /// How weights are held in memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
@@ -171,7 +191,7 @@ impl Default for BatchLimits {
 }
 
 /// The limits that the operator has set. The others depend on the device.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchSettings {
     pub tokens: Option<usize>,
     pub sequences: Option<usize>,

@@ -43,6 +43,8 @@ pub struct ModelStatus {
     pub queued: usize,
     pub problem: Option<String>,
     pub task: String,
+    #[serde(default)]
+    pub engine: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -86,12 +88,30 @@ pub struct WorkerStatus {
     pub problem: Option<String>,
 }
 
-/// The figures are for each of its worker's devices.
+/// The figures are for each of its worker's devices, or for each group of them that one engine takes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReplicaStatus {
     pub model: String,
     pub kv_cache_tokens: usize,
     pub batch_sequences: usize,
+    /// `None` for aloft's own, and until a managed one is ready.
+    pub engine: Option<EngineStatus>,
+    pub speed: Option<SpeedStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EngineStatus {
+    pub version: String,
+    pub context: usize,
+    pub instances: usize,
+    pub warning: Option<String>,
+}
+
+/// Of one sequence alone.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SpeedStatus {
+    pub prefill_tokens_per_second: f64,
+    pub decode_tokens_per_second: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ pub mod batch;
 mod blocks;
 mod envelope;
 mod field;
+pub mod managed;
 pub mod openai;
 mod render;
 pub mod responses;

@@ -10,6 +10,7 @@ use aloft_grammar::Constraint;
 use aloft_types::Priority;
 use aloft_types::protocol::{Command, Ending, Message, Report, Sequence, Update};
 
+use crate::device_timer::DeviceTimer;
 use crate::grammars::Grammars;
 use crate::input::{Compiled, Input, Loader, MessageSink, send};
 use crate::model_manager::ModelManager;
@@ -29,6 +30,7 @@ struct StepLoop {
     grammars: Grammars,
     sink: MessageSink,
     watchdog: Arc<Watchdog>,
+    timer: DeviceTimer,
     inbox: Receiver<Input>,
     /// Inputs that were read in the middle of a step.
     early: VecDeque<Input>,
@@ -37,7 +39,7 @@ struct StepLoop {
 }
 
 impl DeviceWorker {
-    pub fn spawn(loader: Loader) -> std::io::Result<Self> {
+    pub fn spawn(loader: Loader, timer: DeviceTimer) -> std::io::Result<Self> {
         let (inputs, inbox) = mpsc::channel();
         let watchdog = Arc::<Watchdog>::default();
         let steps = StepLoop {
@@ -45,6 +47,7 @@ impl DeviceWorker {
             grammars: Grammars::spawn(inputs.clone())?,
             sink: Box::new(drop),
             watchdog: Arc::clone(&watchdog),
+            timer,
             inbox,
             early: VecDeque::new(),
             unreported_since: None,
@@ -108,15 +111,17 @@ impl StepLoop {
     fn step_or_wait(&mut self) {
         let Some(engine) = self.models.next_turn() else {
             self.watchdog.note_idle();
+            self.timer.set_busy(false);
             return self.early.extend(self.inbox.recv());
         };
+        self.timer.set_busy(true);
         self.unreported_since.get_or_insert_with(Instant::now);
         let mut is_outranked = |priority| {
             self.watchdog.note_progress();
             self.early.extend(self.inbox.try_iter());
             self.early.iter().any(|input| outranks(input, priority))
         };
-        engine.step(&mut |report| send(&mut self.sink, report), &mut is_outranked);
+        engine.step(&mut |report| send(&mut self.sink, self.timer.own_part(report)), &mut is_outranked);
     }
 
     fn report_stats_if_due(&mut self) {

@@ -73,11 +73,11 @@ impl DeviceRouter {
             _ if connection != self.connection => None,
             Message::Report(report) => Some(Message::Report(self.book(report))),
             Message::Stats(stats) => Some(Message::Stats(self.average(device, stats))),
-            Message::Loaded { model, speed } => {
+            Message::Loaded { model, speed, engine } => {
                 let speeds = self.loaded.entry(model.clone()).or_default();
                 speeds.insert(device, speed);
                 let speed = *speeds.values().max_by_key(|speed| speed.per_output_token)?;
-                (speeds.len() == self.devices.len()).then_some(Message::Loaded { model, speed })
+                (speeds.len() == self.devices.len()).then_some(Message::Loaded { model, speed, engine })
             }
             Message::Unloaded { model, problem } => {
                 if let Some(speeds) = self.loaded.get_mut(&model) {
@@ -162,6 +162,7 @@ mod tests {
             batch: BatchLimits::default(),
             context: 4_096,
             kv_pages: 1_000,
+            engine: None,
         };
         let mut router = DeviceRouter::new(devices);
         assert_eq!(router.assign(Command::SetReplicas(vec![replica])).len(), devices);
@@ -188,7 +189,8 @@ mod tests {
     #[test]
     fn a_model_is_loaded_once_every_device_has_it_and_is_as_fast_as_the_slowest() {
         let speed = |time| Speed { per_input_token: Duration::ZERO, per_output_token: Duration::from_millis(time) };
-        let (mut router, loaded) = (router(2), |time| Message::Loaded { model: "m".into(), speed: speed(time) });
+        let (mut router, loaded) =
+            (router(2), |time| Message::Loaded { model: "m".into(), speed: speed(time), engine: None });
         assert!(router.merge(0, 1, loaded(9)).is_none() && router.merge(0, 1, loaded(9)).is_none());
         assert!(matches!(router.merge(0, 0, loaded(5)), Some(Message::Loaded { speed: told, .. }) if told == speed(9)));
     }

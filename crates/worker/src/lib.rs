@@ -2,9 +2,11 @@
 //!
 //! Each device has a thread, on which all of its models take turns. The device does one step at a time, so no moment
 //! of its time is charged twice. A worker in the gateway's own process and a [`remote`] one differ only in transport.
+//! Models with a managed engine go to `aloft_managed` instead.
 
 mod device;
 mod device_router;
+mod device_timer;
 mod grammars;
 mod input;
 mod interruption;

@@ -157,6 +157,6 @@ impl LoadedModel {
     }
 
     fn announcement(&self) -> Message {
-        Message::Loaded { model: self.replica.model.clone(), speed: self.speed }
+        Message::Loaded { model: self.replica.model.clone(), speed: self.speed, engine: None }
     }
 }

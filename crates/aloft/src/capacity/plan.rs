@@ -5,16 +5,19 @@ use std::time::Duration;
 use aloft_capacity::plan::{Comparison, Holding, Mix, Plan, plan};
 use aloft_capacity::tables::{dollars, figure, percent};
 use aloft_capacity::{ModelFiles, Profile};
-use aloft_checkpoint::{Architecture, Checkpoint, GPUS, Hub, Load};
+use aloft_checkpoint::{EngineDemand, GPUS, Hub, Load, usable_gpu_bytes};
+use aloft_fleet::{Description, engine_demand};
 use aloft_ledger::report::Query;
-use aloft_types::{BatchLimits, KvPrecision, Named, Precision, Span, Tier};
+use aloft_registry::{Engine, Model};
+use aloft_types::model::PAGE_TOKENS;
+use aloft_types::{BatchLimits, KvPrecision, Named, Span, Tier};
 use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::options::{FleetOptions, TrafficOptions};
-use crate::{Config, block_on, data_dir, output, size};
+use crate::{Config, block_on, data_dir, output, size, startup};
 
 #[derive(clap::Args)]
 #[command(after_help = "It exits 1 if no mix meets the SLO.")]
@@ -27,10 +30,8 @@ pub struct Options {
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
     let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
-    let describe = |ModelFiles { source, precision }: &ModelFiles| {
-        anyhow::Ok((Checkpoint::describe(&config.model(source)?.1.source, &Hub::from_env())?, *precision))
-    };
-    let (model, slo) = (scenario.model.as_ref().map(describe).transpose()?, scenario.slo);
+    let model = scenario.model.as_ref().map(|files| describe(config, files)).transpose()?;
+    let slo = scenario.slo;
     for (name, gpu) in scenario.profiles.iter().filter_map(|(name, profile)| {
         Some((name, profile.gpu.as_ref().filter(|_| model.is_some() && profile.memory.is_none())?))
     }) {
@@ -42,7 +43,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     }
     let measured = measured_utilization(config, &options.traffic)?;
     let plan = plan(scenario, spot_trace.as_deref(), |profile, longest| {
-        model.as_ref().map_or(Ok(()), |(model, precision)| fit(model, *precision, profile, longest))
+        model.as_ref().map_or(Ok(()), |(model, description)| fit(model, description, profile, longest))
     })?;
     let pools: String = plan.best.pools.iter().map(pool_table).collect();
     if options.fleet.json {
@@ -61,32 +62,51 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// The KV cache is at most what the weights leave.
-fn fit(architecture: &Architecture, precision: Precision, profile: &mut Profile, longest: usize) -> Result<(), String> {
-    let gpu = profile.gpu.as_deref().filter(|_| profile.memory.is_none()).map(size::gpu).transpose()?;
-    let memory = profile
-        .memory
-        .or(gpu.map(|(_, bytes)| bytes))
-        .ok_or("it has no `gpu` or `memory` to check the [model] against")?;
-    if longest > architecture.max_context {
-        return Err(format!(
-            "the longest request has {longest} tokens, and the model was trained for {}",
-            architecture.max_context
-        ));
+fn describe(config: &Config, files: &ModelFiles) -> Result<(Model, Description)> {
+    let (_, model) = config.model(&files.source)?;
+    let mut model = files.engine.into_iter().fold(model, |model, kind| model.with_engine(Engine::new(kind)));
+    model.precision = files.precision.unwrap_or(model.precision);
+    if let Some(Engine { settings, .. }) = &mut model.engine {
+        settings.gpus = files.gpus.map_or(settings.gpus, |gpus| gpus.get().into());
+        Model::check_engine_precision(settings.kind, model.precision)
+            .map_err(|problem| anyhow!("`precision` {problem}"))?;
     }
-    let batch = BatchLimits { tokens: profile.batch_tokens, sequences: profile.batch_sequences };
-    let one = Load { precision, kv_precision: KvPrecision::Auto, context: longest, concurrency: 1, batch }
-        .estimate(architecture);
-    let spare = memory.checked_sub(one.total()).ok_or_else(|| {
-        format!(
-            "at {} the model needs {} for the longest request, which is {} more than it has",
-            precision.name(),
-            ByteSize(one.total()),
-            ByteSize(one.total() - memory)
-        )
+    ensure!(model.engine.is_some() || files.gpus.is_none(), "`gpus` in [model] needs an `engine`");
+    let description = startup::describe(&model, &Hub::from_env())?;
+    Ok((model, description))
+}
+
+/// The KV cache is at most what the weights leave.
+fn fit(model: &Model, description: &Description, profile: &mut Profile, longest: usize) -> Result<(), String> {
+    let gpu = profile.gpu.as_deref().filter(|_| profile.memory.is_none()).map(size::gpu).transpose()?;
+    let gpu_bytes = gpu.map(|(_, bytes)| if model.engine.is_some() { usable_gpu_bytes(bytes) } else { bytes });
+    let memory = profile.memory.or(gpu_bytes).ok_or("it has no `gpu` or `memory` to check the [model] against")?;
+    if longest > description.max_context() {
+        let trained = description.max_context();
+        return Err(format!("the longest request has {longest} tokens, and the model was trained for {trained}"));
+    }
+    let (total_bytes, kv_bytes) = match (description, &model.engine) {
+        (Description::Architecture(architecture), _) => {
+            let batch = BatchLimits { tokens: profile.batch_tokens, sequences: profile.batch_sequences };
+            let (precision, kv_precision) = (model.precision, KvPrecision::Auto);
+            let one = Load { precision, kv_precision, context: longest, concurrency: 1, batch }.estimate(architecture);
+            (one.total(), one.kv_cache)
+        }
+        (Description::Outline(outline), Some(engine)) => {
+            let demand = engine_demand(model, outline, &engine.settings);
+            let needs = EngineDemand { context: Some(longest), kv_bytes: None, ..demand }.needs(None);
+            let needs = needs.map_err(|error| error.problem)?;
+            (needs.least_bytes(0), longest.div_ceil(PAGE_TOKENS) as u64 * needs.kv_page_bytes)
+        }
+        (Description::Outline(_), None) => unreachable!("only a model with an engine is outlined"),
+    };
+    let spare = memory.checked_sub(total_bytes).ok_or_else(|| {
+        let (precision, needed, excess) =
+            (model.precision.name(), ByteSize(total_bytes), ByteSize(total_bytes - memory));
+        format!("at {precision} the model needs {needed} for the longest request, which is {excess} more than it has")
     })?;
-    profile.kv_tokens =
-        Some(profile.kv_tokens().min(longest + (spare as f64 / one.kv_cache as f64 * longest as f64) as usize));
+    let spare_tokens = (spare as f64 / kv_bytes as f64 * longest as f64) as usize;
+    profile.kv_tokens = Some(profile.kv_tokens().min(longest + spare_tokens));
     Ok(())
 }
 

@@ -82,7 +82,7 @@ pub fn run(options: &Options, stage: Stage) -> Result<()> {
                 checkpoint: model.open(usize::MAX)?,
                 precision,
                 is_on_gpu: processor.gpu_info().is_some(),
-                memory_bytes: machine::budget(std::slice::from_ref(&processor), None, 1)?,
+                memory_bytes: machine::budget(processor.usable_bytes(), None, 1)?,
                 peak,
                 prompt_tokens: options.prompt_tokens.into(),
             };

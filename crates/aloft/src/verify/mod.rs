@@ -197,7 +197,7 @@ impl Candidate {
         let hub = Hub::from_env();
         Ok(Self {
             checkpoint: Checkpoint::open(&settings.source, &hub)?,
-            text: startup::describe(&settings, &hub)?.text,
+            text: startup::read_own(&settings, &hub)?.1,
             settings,
         })
     }

@@ -37,10 +37,14 @@ fn serve(settings: &str) -> Served {
     let text = format!("[cache]\nsize = 0\n[pools.local]\nhourly_usd = 3600\n[models.m]\n{settings}");
     let registry = Registry::parse(&text, Path::new("models.toml")).unwrap();
     let manifest = Manifest::of(&registry.models[0].source, &Hub::from_env()).unwrap();
-    let sizing = Sizing::new(&registry, vec![manifest.architecture.clone()]).unwrap();
+    let architecture = Checkpoint::describe(&registry.models[0].source, &Hub::from_env()).unwrap();
+    let sizing = Sizing::new(&registry, vec![architecture.into()]).unwrap();
     let text = ModelText::new(&manifest.text_origin, &manifest.text, Overrides::default()).unwrap();
-    let resolved =
-        ResolvedRegistry { registry: registry.clone(), sizing, models: vec![ModelInfo { text, manifest }.into()] };
+    let resolved = ResolvedRegistry {
+        registry: registry.clone(),
+        sizing,
+        models: vec![ModelInfo { text: Some(text), manifest }.into()],
+    };
 
     let emulator = Emulator::new(DType::BF16);
     let (gpu, cpu) = (emulator.gpu(), Arc::new(Cpu::new(Isa::available()[0], 1).unwrap()));
@@ -60,7 +64,7 @@ fn serve(settings: &str) -> Served {
         arithmetic: 1,
         capabilities: aloft_types::Capabilities::all(),
     };
-    let worker = Arc::new(Worker::spawn(vec![loader], None).unwrap());
+    let worker = Arc::new(Worker::spawn(vec![loader], None, None).unwrap());
 
     let (runtime, data_dir) = (Runtime::new().unwrap(), TempDir::new().unwrap());
     let client = runtime.block_on(async {

@@ -8,8 +8,8 @@ mod families;
 mod parts;
 mod rope;
 
-use aloft_types::BatchLimits;
 use aloft_types::model::Work;
+use aloft_types::{BatchLimits, Task};
 use serde_json::Value;
 
 pub use decoder::{Decoder, DecoderLayer, Experts, FeedForward};
@@ -42,14 +42,6 @@ pub struct Architecture {
 pub enum Body {
     Decoder(Box<Decoder>),
     Encoder(Box<Encoder>),
-}
-
-/// What a model can be asked for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Task {
-    Generate,
-    Embed,
-    Rerank,
 }
 
 impl Architecture {
@@ -164,7 +156,7 @@ impl Architecture {
 
 pub(crate) fn unsupported<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
     format!(
-        "the `{name}` architecture is not supported; aloft runs {}\n  help: run it on another server, and name that as this model's `upstream`",
+        "the `{name}` architecture is not supported; aloft runs {}\n  help: set `engine = \"vllm\"` for this model, or `engine = \"llama-server\"` for a GGUF file",
         known.collect::<Vec<_>>().join(", ")
     )
 }

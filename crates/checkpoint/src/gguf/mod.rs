@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::tensors::{self, Entry, Kind, Tensors, truncated};
 use crate::{Architecture, Body, Error, TextFiles};
-use header::Header;
+pub use header::Header;
 
 pub struct Gguf {
     path: PathBuf,
@@ -51,6 +51,10 @@ impl Gguf {
     /// Its rope is not yet scaled, since the factors for that are among the tensors.
     pub fn architecture(&self) -> Result<Architecture, Error> {
         self.describe(self.config.clone())
+    }
+
+    pub fn unquantized_architecture(&self) -> Option<Architecture> {
+        Architecture::from_config(self.config.clone()).ok()
     }
 
     pub fn text_files(&self) -> Result<TextFiles, Error> {

@@ -95,6 +95,15 @@ impl Snapshot {
         Ok((self.remote.read(&file, 0).map_err(failed)?.1, file.size))
     }
 
+    /// `None` for a file that the model does not have. Nothing is fetched.
+    pub fn size(&self, name: &str) -> Result<Option<u64>, Error> {
+        if let Ok(cached) = fs::metadata(self.folder().join(name)) {
+            return Ok(Some(cached.len()));
+        }
+        let file = self.remote.describe(&self.commit, name).map_err(|error| self.failed(name, error))?;
+        Ok(file.map(|file| file.size))
+    }
+
     fn lacks(&self, name: &str) -> Error {
         self.error(format!("the hub has no {name} for this model at commit {}", self.commit))
     }

@@ -146,7 +146,8 @@ fn a_gguf_on_the_hub_is_described_from_its_header_and_then_fetched_like_any_file
     fs::remove_file(setup.origin.path().join("config.json")).unwrap();
     let source = Source::Hub { repo: "org/tiny".into(), revision: "main".into(), gguf: Some("q4/tiny.gguf".into()) };
     let manifest = Manifest::of(&source, &setup.hub).unwrap();
-    assert!(manifest.architecture.vocabulary == 500 && !setup.hub.cache.join("models--org--tiny/blobs").exists());
+    let architecture = Checkpoint::describe(&source, &setup.hub).unwrap();
+    assert!(architecture.vocabulary == 500 && !setup.hub.cache.join("models--org--tiny/blobs").exists());
 
     Checkpoint::open(&source, &setup.hub).unwrap();
     let offline = Hub { offline: true, ..setup.hub.clone() };

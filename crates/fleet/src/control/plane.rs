@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aloft_ledger::{Machine, Meter, Recorder};
 use aloft_policy::{Contract, Controller, Decision, MachineId, RoutingTable};
-use aloft_types::{Named, Pool, Tier};
+use aloft_types::{EngineReport, Named, Pool, Tier};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
@@ -55,6 +55,8 @@ pub(super) struct Connection {
     /// Tells it from an earlier one of the same machine.
     pub number: u64,
     pub stats: StatsWindow,
+    /// What each version's managed engine has said of itself.
+    pub engines: HashMap<usize, EngineReport>,
     /// A rented machine's is the reconciler's.
     pub meter: Option<Meter>,
 }

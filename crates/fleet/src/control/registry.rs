@@ -123,17 +123,20 @@ impl ControlPlane {
         };
         let needs = |version: &Option<Arc<Version>>| {
             let model = &version.as_ref()?.model;
-            model.settings.may_run_on(pool).then(|| Arc::clone(&model.needs))
+            model.settings.may_run_on(pool).then(|| Arc::clone(model.needs_in(pool)))
         };
+        // Until one has joined, a machine is taken to have the GPUs that its models ask for.
+        let models: Arc<[_]> = self.versions.iter().map(needs).collect();
+        let most_gpus = || models.iter().flatten().map(|needs| needs.gpus()).max().unwrap_or(1);
         MachineCapacity {
-            devices: latest.map_or(1, |hello| hello.devices),
+            devices: latest.map_or_else(most_gpus, |hello| hello.devices),
             device: DeviceSize { memory_bytes: memory_bytes.unwrap_or(u64::MAX), is_gpu },
             capabilities: latest.map_or_else(Capabilities::all, |hello| hello.capabilities),
-            models: self.versions.iter().map(needs).collect(),
+            models,
         }
     }
 
-    fn register_one(&mut self, now: Timestamp, version: Version) -> Arc<Version> {
+    fn register_one(&mut self, now: Timestamp, mut version: Version) -> Arc<Version> {
         if let Some(known) = self.version(&version.id) {
             return Arc::clone(known);
         }
@@ -142,7 +145,8 @@ impl ControlPlane {
             self.versions.len() - 1
         });
         self.controller.add_model(now, slot, outgoing(&version));
-        Arc::clone(self.versions[slot].insert(Arc::new(Version { slot, ..version })))
+        version.slot = slot;
+        Arc::clone(self.versions[slot].insert(Arc::new(version)))
     }
 
     /// A machine that aloft does not rent is billed at its pool's new price from now on.

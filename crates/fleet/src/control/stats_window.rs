@@ -1,6 +1,6 @@
 //! Where a worker's time has lately gone, and what held it back.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use aloft_policy::since;
@@ -16,13 +16,14 @@ pub(super) struct StatsWindow {
     joined_at: Timestamp,
     /// At most one for each second of the window.
     seconds: VecDeque<(Timestamp, Activity)>,
-    kv_pages: Vec<(String, usize)>,
+    /// Each of the worker's engines reports its own models. Those that hold no pages are left out.
+    kv_pages: HashMap<String, usize>,
     pub gpus: Vec<GpuReading>,
 }
 
 impl StatsWindow {
     pub fn new(joined_at: Timestamp) -> Self {
-        Self { joined_at, seconds: VecDeque::new(), kv_pages: Vec::new(), gpus: Vec::new() }
+        Self { joined_at, seconds: VecDeque::new(), kv_pages: HashMap::new(), gpus: Vec::new() }
     }
 
     pub fn add(&mut self, now: Timestamp, stats: Option<WorkerStats>, gpus: Option<Vec<GpuReading>>) {
@@ -32,7 +33,8 @@ impl StatsWindow {
                 _ => self.seconds.push_back((now, activity)),
             }
             while self.seconds.pop_front_if(|(time, _)| since(*time, now) > WINDOW).is_some() {}
-            self.kv_pages = kv_pages;
+            self.kv_pages.extend(kv_pages);
+            self.kv_pages.retain(|_, pages| *pages > 0);
         }
         if let Some(gpus) = gpus {
             self.gpus = gpus;
@@ -41,7 +43,7 @@ impl StatsWindow {
 
     /// The pages that a version's sequences hold.
     pub fn kv_pages(&self, version: &str) -> usize {
-        self.kv_pages.iter().find(|(id, _)| id == version).map_or(0, |(_, pages)| *pages)
+        self.kv_pages.get(version).copied().unwrap_or(0)
     }
 
     pub fn time_use(&self, now: Timestamp) -> TimeUse {

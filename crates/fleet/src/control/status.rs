@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_checkpoint::Task;
 use aloft_ledger::Machine as Billed;
 use aloft_policy::{Decision, Machine, State, since};
 use aloft_types::memory::MemoryShare;
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{HourlyRate, Named, NanoUsd, Pool};
 use aloft_wire::admin::{
-    Audit, DecisionStatus, FleetStatus, MachineState, MemoryUse, ModelStatus, PoolStatus, ReplicaStatus, WorkerStatus,
+    Audit, DecisionStatus, EngineStatus, FleetStatus, MachineState, MemoryUse, ModelStatus, PoolStatus, ReplicaStatus,
+    SpeedStatus, WorkerStatus,
 };
 use jiff::Timestamp;
 use jiff::tz::Offset;
@@ -64,11 +64,6 @@ impl ControlPlane {
 
     fn model_status(&self, Version { slot, id, model, .. }: &Version) -> ModelStatus {
         let coverage = self.table.borrow().coverage(*slot);
-        let task = match model.architecture.task() {
-            Task::Generate => "generate",
-            Task::Embed => "embed",
-            Task::Rerank => "rerank",
-        };
         ModelStatus {
             name: model.settings.name.clone(),
             version: id.clone(),
@@ -80,7 +75,8 @@ impl ControlPlane {
             running: coverage.running,
             queued: coverage.waiting,
             problem: coverage.obstacle,
-            task: task.into(),
+            task: model.description.task().name().into(),
+            engine: model.settings.engine_name().into(),
         }
     }
 
@@ -107,8 +103,23 @@ impl ControlPlane {
         let served = machine.shares().map(|(slot, _)| slot).filter(|&slot| machine.serves(slot));
         let problems = machine.problems().filter_map(|(slot, problem)| Some(format!("`{}` {problem}", name(slot)?)));
         let replica = |(slot, share): (usize, MemoryShare)| {
-            let kv_cache_tokens = share.kv_pages * PAGE_TOKENS;
-            Some(ReplicaStatus { model: name(slot)?, kv_cache_tokens, batch_sequences: share.batch.limits.sequences })
+            let engine =
+                connection.and_then(|connection| connection.engines.get(&slot)).filter(|_| machine.serves(slot));
+            Some(ReplicaStatus {
+                model: name(slot)?,
+                kv_cache_tokens: engine.map_or(share.kv_pages * PAGE_TOKENS, |engine| engine.capacity.kv_tokens),
+                batch_sequences: engine.map_or(share.batch.limits.sequences, |engine| engine.capacity.batch_sequences),
+                engine: engine.map(|engine| EngineStatus {
+                    version: engine.version.clone(),
+                    context: engine.context,
+                    instances: machine.capacity.instances(slot),
+                    warning: engine.warning.clone(),
+                }),
+                speed: machine.speed(slot).map(|speed| SpeedStatus {
+                    prefill_tokens_per_second: speed.per_input_token.as_secs_f64().max(1e-9).recip().round(),
+                    decode_tokens_per_second: speed.per_output_token.as_secs_f64().max(1e-9).recip().round(),
+                }),
+            })
         };
         WorkerStatus {
             id: contract.id.to_string(),
@@ -138,7 +149,7 @@ impl ControlPlane {
         let mut memory = MemoryUse { unassigned_bytes: machine.capacity.device.memory_bytes, ..MemoryUse::default() };
         for (slot, share) in machine.shares() {
             let Some(version) = &self.versions[slot] else { continue };
-            let needs = &version.model.needs;
+            let needs = version.model.needs_in(&self.pools[machine.contract.pool]);
             let used_pages = connection.stats.kv_pages(&version.id).min(share.kv_pages);
             memory.weights_bytes += needs.weights_bytes;
             memory.scratch_bytes += share.batch.scratch_bytes;

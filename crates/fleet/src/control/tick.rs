@@ -52,10 +52,10 @@ impl ControlPlane {
                 }
             }
             Action::SetReplicas(id, shares) => {
-                let replicas =
-                    shares.into_iter().filter_map(|(slot, share)| Some(self.versions[slot].as_ref()?.replica(share)));
-                if let Some(connection) = self.connections.get(&id) {
-                    connection.link.set_replicas(replicas.collect());
+                if let Some((connection, machine)) = self.connections.get(&id).zip(self.controller.machine(&id)) {
+                    let pool = &self.pools[machine.contract.pool];
+                    let replica = |(slot, share): (usize, _)| Some(self.versions[slot].as_ref()?.replica(pool, share));
+                    connection.link.set_replicas(shares.into_iter().filter_map(replica).collect());
                 }
             }
             Action::Record(decision) => self.record(decision),

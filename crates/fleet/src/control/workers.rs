@@ -1,16 +1,18 @@
 //! Workers joining, reporting and leaving.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use aloft_policy::{Contract, Decision, MachineId, State};
 use aloft_types::model::Speed;
 use aloft_types::protocol::{Hello, Welcome};
-use aloft_types::{ApiError, Capabilities, ErrorKind, Named, Pool, Provider};
+use aloft_types::{ApiError, Capabilities, EngineReport, ErrorKind, Named, Pool, Provider};
 use jiff::Timestamp;
 
 use super::data_plane::{Host, WorkerLink};
 use super::plane::{Connection, ControlPlane, quoted};
 use super::stats_window::StatsWindow;
+use crate::sized_model::SizedModel;
 
 const MAX_DEVICES: usize = 256;
 /// For each worker that joins, this many of the models that do not fit it are named.
@@ -34,7 +36,7 @@ pub struct LinkId {
 
 /// A model is named by its version's id. `requests` counts those that were on the worker.
 pub enum WorkerEvent {
-    Loaded { model: String, speed: Speed },
+    Loaded { model: String, speed: Speed, engine: Option<EngineReport> },
     LoadFailed { model: String, problem: String },
     Unloaded { model: String, problem: String },
     PreemptionNotice,
@@ -105,7 +107,7 @@ impl ControlPlane {
         if !self.controller.joined(now, &id, self.capacity(pool, &hello), &kind) {
             return None;
         }
-        self.report_models_that_do_not_fit(now, &id, pool, hello.memory_bytes);
+        self.report_models_that_do_not_fit(now, &id, pool, &hello);
 
         let contract = &self.controller.machine(&id)?.contract;
         let bill = self.bills.get(&id).cloned().unwrap_or_else(|| self.billed(contract));
@@ -115,7 +117,14 @@ impl ControlPlane {
         self.latest_hosts.insert(pool, Arc::clone(&host));
         self.connections_made += 1;
         let number = self.connections_made;
-        let connection = Connection { link: link.clone(), host, number, stats: StatsWindow::new(now), meter };
+        let connection = Connection {
+            link: link.clone(),
+            host,
+            number,
+            stats: StatsWindow::new(now),
+            engines: HashMap::new(),
+            meter,
+        };
         self.connections.insert(Arc::clone(&id), connection);
         Some((LinkId { machine: id, number }, link))
     }
@@ -128,8 +137,11 @@ impl ControlPlane {
         let now = Timestamp::now();
         let slot = |plane: &Self, model: &str| plane.version(model).map(|version| version.slot);
         match event {
-            WorkerEvent::Loaded { model, speed } => {
+            WorkerEvent::Loaded { model, speed, engine } => {
                 let Some(model) = slot(self, &model) else { return };
+                if let Some(report) = engine {
+                    self.note_engine(id, model, report);
+                }
                 self.controller.loaded(now, id, model, speed);
             }
             WorkerEvent::LoadFailed { model, problem } => {
@@ -193,14 +205,36 @@ impl ControlPlane {
         Some(())
     }
 
-    fn report_models_that_do_not_fit(&mut self, now: Timestamp, id: &str, pool: usize, memory_bytes: u64) {
+    fn note_engine(&mut self, id: &str, model: usize, mut report: EngineReport) {
+        report.version = quoted(&report.version);
+        report.warning = report.warning.as_deref().map(quoted);
+        if let Some(version) = &self.versions[model] {
+            version.shorten_context(report.context);
+        }
+        self.controller.engine_reported(id, model, report.capacity);
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.engines.insert(model, report);
+        }
+    }
+
+    fn report_models_that_do_not_fit(&mut self, now: Timestamp, id: &str, pool: usize, hello: &Hello) {
         let pool = &self.pools[pool];
+        let misfit = |model: &SizedModel| {
+            let (name, needs) = (&model.settings.name, model.needs_in(pool));
+            if !hello.capabilities.has(needs.capability()) {
+                Some(format!("`{name}` needs a worker that supports {}", needs.capability().name()))
+            } else if needs.gpus() > hello.devices {
+                Some(format!("`{name}` needs {} GPUs, and this worker has only {}", needs.gpus(), hello.device))
+            } else if needs.context_bytes() > hello.memory_bytes {
+                model.check_fit(pool, hello.memory_bytes).err().map(|error| error.to_string())
+            } else {
+                None
+            }
+        };
         let models = self.versions.iter().flatten().map(|version| &version.model);
-        let too_large =
-            models.filter(|model| model.settings.may_run_on(pool) && model.needs.context_bytes() > memory_bytes);
-        let errors = too_large.filter_map(|model| model.check_fit(pool, memory_bytes).err());
-        for error in errors.take(MAX_REPORTED_MODELS).collect::<Vec<_>>() {
-            let reason = quoted(&error.to_string());
+        let reasons = models.filter(|model| model.settings.may_run_on(pool)).filter_map(misfit);
+        for reason in reasons.take(MAX_REPORTED_MODELS).collect::<Vec<_>>() {
+            let reason = quoted(&reason);
             self.record(Decision { at: now, action: "misfit", subject: id.into(), reason, notable: false });
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_ledger::{Ledger, Override};
-use aloft_policy::{Account, Alert, Allowance, BudgetState, Estimate, Reservation};
+use aloft_policy::{Account, Alert, Allowance, Arrival, BudgetState, Estimate, Reservation};
 use aloft_types::{ApiError, BudgetAction, Named, NanoUsd, Workload};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -23,6 +23,12 @@ pub struct WorkloadState {
 }
 
 impl WorkloadState {
+    /// A live request of its own, as a model's queue first sees it.
+    pub fn arrival(&self, sequences: usize) -> Arrival {
+        let workload = Arc::clone(&self.settings.name);
+        Arrival { workload, priority: self.settings.priority, is_batch_line: false, sequences }
+    }
+
     pub(super) fn new(
         workload: Workload,
         budget_state: Option<BudgetState>,

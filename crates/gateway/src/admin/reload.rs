@@ -77,7 +77,7 @@ impl Admin {
 fn fixed_at_start(running: &Registry, edited: &Registry) -> Vec<&'static str> {
     let engine = |registry: &Registry| {
         let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
-        embedded.map(|pool| Hardware { memory_bytes: None, ..pool.hardware })
+        embedded.map(|pool| Hardware { memory_bytes: None, runs_engines: false, ..pool.hardware })
     };
     let sections = [
         ("[server]", running.server != edited.server),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aloft_registry::Batches;
 use aloft_types::{ApiError, ErrorKind, Request};
+use aloft_wire::managed::Rendered;
 use aloft_wire::upstream::Outgoing;
 use aloft_wire::{Envelope, Render};
 
@@ -33,6 +34,11 @@ pub enum Work {
         request: Arc<Request>,
         is_streamed: bool,
     },
+    /// For a managed engine to render.
+    Rendered {
+        model: Arc<NativeModel>,
+        request: Rendered,
+    },
     /// It never becomes a [`Request`], since the fields that aloft does not know must pass through.
     Upstream {
         upstream: Arc<Upstream>,
@@ -44,7 +50,11 @@ impl Backend {
     pub fn prepare(&self, envelope: &Envelope, workload: &str) -> Result<Prepared, ApiError> {
         match self {
             Self::Native(model) => {
-                let (request, render) = model.translate(envelope)?;
+                let Some((request, render)) = model.translate(envelope)? else {
+                    let (request, render) = envelope.for_engine(workload)?;
+                    let key = request.identity.as_ref().map(|question| model.cache_key(workload, question));
+                    return Ok(Prepared { key, render, work: Work::Rendered { model: Arc::clone(model), request } });
+                };
                 let key = request.is_repeatable().then(|| model.cache_key(workload, &request));
                 let work =
                     Work::Native { model: Arc::clone(model), request: request.into(), is_streamed: envelope.stream };
@@ -62,8 +72,11 @@ impl Backend {
     pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
         match self {
             Self::Native(model) => {
-                let request = Arc::new(model.translate(envelope)?.0);
-                model.count_tokens(&request, workload).await.map_err(|error| envelope.endpoint.rename(error))
+                let count = match model.translate(envelope)? {
+                    Some((request, _)) => model.count_tokens(&Arc::new(request), workload).await,
+                    None => model.count_rendered(&envelope.for_engine(&workload.settings.name)?.0, workload).await,
+                };
+                count.map_err(|error| envelope.endpoint.rename(error))
             }
             Self::Upstream(upstream) => Ok(envelope.forward(&upstream.settings.model)?.0.estimated_input_tokens),
         }
@@ -85,7 +98,7 @@ impl Backend {
 
     pub fn context(&self) -> Option<usize> {
         match self {
-            Self::Native(model) => Some(model.context),
+            Self::Native(model) => Some(model.context()),
             Self::Upstream(upstream) => upstream.settings.context,
         }
     }
@@ -95,7 +108,7 @@ impl Backend {
         match self {
             Self::Native(model) => {
                 let coverage = model.coverage();
-                (coverage.max_batch_sequences * coverage.devices * 5).div_ceil(4)
+                (coverage.max_batch_sequences * coverage.instances * 5).div_ceil(4)
             }
             Self::Upstream(upstream) => settings.upstream_requests.min(upstream.settings.max_requests.div_ceil(2)),
         }

@@ -1,6 +1,6 @@
 //! A request on one backend, as the pipeline drives it. Retries, health and billing are written once, above this.
 
-use aloft_policy::{Estimate, FaultSource, Health};
+use aloft_policy::{Arrival, Estimate, FaultSource, Health};
 use aloft_types::{ApiError, ErrorKind, Usage};
 
 use crate::cache::EventWriter;
@@ -92,6 +92,11 @@ impl Fault {
 }
 
 impl Context<'_> {
+    pub fn arrival(self, sequences: usize) -> Arrival {
+        let (priority, is_batch_line) = (self.meter.priority(), self.meter.is_batch_line());
+        Arrival { priority, is_batch_line, ..self.meter.workload().arrival(sequences) }
+    }
+
     /// Completes if every client leaves, or the gateway stops.
     pub async fn interruption(self) -> ApiError {
         tokio::select! {

@@ -38,7 +38,9 @@ impl Catalog {
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
         let ResolvedRegistry { registry, sizing, models: infos } = resolved;
-        let version = |(model, info): (&SizedModel, &Arc<ModelInfo>)| Version::new(model.clone(), &info.manifest);
+        let version = |(model, info): (&SizedModel, &Arc<ModelInfo>)| {
+            Version::new(model.clone(), &info.manifest, info.text.is_some())
+        };
         let versions = sizing.models.iter().zip(&infos).map(version).collect();
         let versions = workers.control.ask(|plane| plane.register(versions)).await.map_err(|error| error.message)?;
 

@@ -27,6 +27,7 @@ async fn admit_and_answer(work: &Work, context: Context<'_>) -> Result<Generated
         Work::Native { model, request, is_streamed } => {
             answer(model.admit(request, *is_streamed, context).await?, context.meter).await
         }
+        Work::Rendered { model, request } => answer(model.admit_rendered(request, context)?, context.meter).await,
         Work::Upstream { upstream, request } => answer(Proxy::new(upstream, request, context), context.meter).await,
     }
 }

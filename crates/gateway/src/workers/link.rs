@@ -120,8 +120,9 @@ impl Link {
     pub fn add_stats(&self, mut stats: WorkerStats) {
         self.metrics.count_activity(&stats.activity);
         let activity = &mut self.state.lock().activity;
-        if let Some(earlier) = &activity.stats {
+        if let Some(earlier) = activity.stats.take() {
             stats.activity += earlier.activity;
+            stats.kv_pages.splice(..0, earlier.kv_pages);
         }
         activity.stats = Some(stats);
     }

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use aloft_checkpoint::{Hub, Manifest};
+use aloft_checkpoint::{Checkpoint, Hub, Manifest};
 use aloft_fleet::provider::Provider;
 use aloft_fleet::{DeploymentInfo, Sizing};
 use aloft_gateway::{Gateway, ModelInfo, Notifier, ResolvedRegistry, Setup};
@@ -140,14 +140,16 @@ impl Server {
     /// The first call starts the fleet, and later ones swap. Models with one `seed` have the same files.
     pub fn load(&self, model: Scripted, seed: u64) {
         let folder = tiny::folder(&json!({ "max_position_embeddings": 4096 }), seed);
-        let manifest = || Manifest::of(&Source::Folder(folder.path().into()), &Hub::from_env()).unwrap();
-        let architectures = vec![manifest().architecture; self.registry.models.len()];
+        let source = Source::Folder(folder.path().into());
+        let manifest = || Manifest::of(&source, &Hub::from_env()).unwrap();
+        let architectures =
+            vec![Checkpoint::describe(&source, &Hub::from_env()).unwrap().into(); self.registry.models.len()];
         let sizing = Sizing::new(&self.registry, architectures).unwrap();
         let describe = |settings: &aloft_registry::Model| {
             let manifest = manifest();
             let overrides = Overrides { tool_format: settings.tool_format, reasoning: settings.reasoning };
             let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).unwrap();
-            Arc::new(ModelInfo { text, manifest })
+            Arc::new(ModelInfo { text: Some(text), manifest })
         };
         let models = self.registry.models.iter().map(describe).collect();
         let resolved = ResolvedRegistry { registry: self.registry.clone(), sizing, models };
@@ -177,7 +179,7 @@ impl Server {
         };
         let session = self.runtime.block_on(catalog.embed(hello, obey)).unwrap();
         worker.connect(Box::new(move |message| match message {
-            Message::Loaded { model, .. } => session.deliver(Message::Loaded { model, speed: SPEED }),
+            Message::Loaded { model, .. } => session.deliver(Message::Loaded { model, speed: SPEED, engine: None }),
             message => session.deliver(message),
         }));
         self.runtime.block_on(async {

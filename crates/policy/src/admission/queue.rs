@@ -214,7 +214,7 @@ impl Queue {
 
     /// The first measured speed replaces the guess. From then on the queue learns from its requests.
     fn follow(&mut self, coverage: &Coverage) {
-        self.replicas = coverage.devices + coverage.expected - coverage.ready;
+        self.replicas = coverage.instances + coverage.expected - coverage.ready;
         self.batch_sequences = coverage.max_batch_sequences;
         if let Some(speed) = coverage.speed.filter(|_| !self.measured) {
             self.speed = SpeedEstimate::new(speed);

@@ -92,7 +92,7 @@ impl Controller {
 
     /// Its speed, as a share of the fastest.
     fn power(&self, machine: &Machine, backlog: &ModelBacklog<'_>) -> f64 {
-        self.power_at(self.speed_on(machine, backlog.model), backlog) * machine.capacity.devices as f64
+        self.power_at(self.speed_on(machine, backlog.model), backlog) * machine.capacity.instances(backlog.model) as f64
     }
 
     fn power_at(
@@ -143,7 +143,7 @@ impl Controller {
         let power = pools.map(|pool_state| {
             (pool_state.settings.max_machines - pool_state.settings.min_machines.min(pool_state.settings.max_machines))
                 as f64
-                * pool_state.capacity.devices as f64
+                * pool_state.capacity.instances(backlog.model) as f64
                 * self.power_at(pool_state.models[backlog.model].speed, backlog)
         });
         power.sum::<f64>().min(backlog.most as f64)

@@ -41,7 +41,8 @@ impl Controller {
     /// The pools that there were, in the same order, and then any new ones. A connected machine keeps its own devices,
     /// unless it is on the gateway's host, whose memory the local pools divide. Replicas that no longer fit are drained.
     pub fn set_pools(&mut self, now: Timestamp, pools: Vec<(Pool, MachineCapacity)>, max_rate: Option<HourlyRate>) {
-        for (index, (settings, capacity)) in pools.into_iter().enumerate() {
+        for (index, (settings, mut capacity)) in pools.into_iter().enumerate() {
+            capacity.share_out_to_engines();
             match self.pools.get_mut(index) {
                 Some(pool) => (pool.settings, pool.capacity) = (settings, capacity),
                 None => self.pools.push(PoolState::new(settings, capacity, self.models.len())),
@@ -60,6 +61,9 @@ impl Controller {
             if let Some(memory_bytes) = settings.hardware.memory_bytes.filter(|_| settings.provider.is_local()) {
                 machine.capacity.device.memory_bytes = memory_bytes;
             }
+            if machine.capacity.device != capacity.device {
+                machine.capacity.share_out_to_engines();
+            }
             machine.reshare_by(now);
         }
         self.close_what_no_longer_fits(now);
@@ -77,7 +81,8 @@ impl Controller {
         for (index, model) in self.models.iter_mut().enumerate() {
             let sizes = self.pools.iter().filter(|pool| pool.settings.max_machines > 0).filter_map(|pool| {
                 let needs = pool.capacity.models.get(index)?.as_deref()?;
-                Some(memory::alone(needs, pool.capacity.device).batch.limits.sequences)
+                let reported = pool.models[index].reported.map(|reported| reported.batch_sequences);
+                reported.or_else(|| Some(memory::alone(needs, pool.capacity.device).batch.limits.sequences))
             });
             model.max_batch_sequences = sizes.max().unwrap_or(model.max_batch_sequences);
         }

@@ -50,7 +50,7 @@ impl Controller {
     }
 
     /// False if the machine is not expected. Whatever it had before is forgotten.
-    pub fn joined(&mut self, now: Timestamp, id: &str, capacity: MachineCapacity, kind: &str) -> bool {
+    pub fn joined(&mut self, now: Timestamp, id: &str, mut capacity: MachineCapacity, kind: &str) -> bool {
         let Some(machine) = self.machines.get_mut(id) else { return false };
         let pool_state = &mut self.pools[machine.contract.pool];
         let (deadline, reason) = match machine.state {
@@ -59,6 +59,7 @@ impl Controller {
             State::Disconnected { .. } => (now + pool_state.settings.boot_timeout, "its worker has come back"),
             _ => return false,
         };
+        capacity.share_out_to_engines();
         pool_state.capacity = capacity.clone();
         (machine.state, machine.capacity, machine.kind) = (State::Loading { deadline }, capacity, kind.into());
         machine.has_new_replicas = true;

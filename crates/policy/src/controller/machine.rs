@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_types::memory::{DeviceSize, MemoryNeeds, MemoryShare};
-use aloft_types::{Capabilities, Capability, HourlyRate, Tier};
+use aloft_types::model::Speed;
+use aloft_types::{Capabilities, EngineCapacity, HourlyRate, Tier};
 use jiff::Timestamp;
 
 use crate::backoff::Backoff;
@@ -103,6 +104,8 @@ pub(super) struct Replica {
     /// Measured at load, and then learnt.
     pub step_time: StepTime,
     pub share: MemoryShare,
+    /// What a managed engine made of its share.
+    pub reported: Option<EngineCapacity>,
     /// As the router last reported it.
     pub load: ReplicaLoad,
     /// The version of the latest routing table in which it was open.
@@ -130,8 +133,25 @@ impl MachineCapacity {
     /// `None` for a model that may not run here, or does not fit even alone.
     pub fn needs(&self, model: usize) -> Option<&MemoryNeeds> {
         let needs = self.models.get(model)?.as_deref()?;
-        let capability = if needs.is_encoder { Capability::Encode } else { Capability::Generate };
-        (needs.context_bytes() <= self.device.memory_bytes && self.capabilities.has(capability)).then_some(needs)
+        let has_room = needs.context_bytes() <= self.device.memory_bytes && needs.gpus() <= self.devices;
+        (has_room && self.capabilities.has(needs.capability())).then_some(needs)
+    }
+
+    /// How many copies of a model one replica runs here, each with a batch of its own.
+    pub fn instances(&self, model: usize) -> usize {
+        let gpus = self.models.get(model).and_then(Option::as_deref).map_or(1, MemoryNeeds::gpus);
+        (self.devices / gpus).max(1)
+    }
+
+    /// Gives each managed engine its share of these devices.
+    pub(super) fn share_out_to_engines(&mut self) {
+        let for_device = |needs: &Arc<MemoryNeeds>| match needs.engine {
+            Some(_) => Arc::new(needs.on_device(self.device.memory_bytes)),
+            None => Arc::clone(needs),
+        };
+        if self.models.iter().flatten().any(|needs| needs.engine.is_some()) {
+            self.models = self.models.iter().map(|needs| needs.as_ref().map(for_device)).collect();
+        }
     }
 
     pub fn fits(&self, model: usize) -> bool {
@@ -177,6 +197,12 @@ impl Machine {
         self.replicas.iter().map(|(&model, replica)| (model, replica.share))
     }
 
+    /// `None` until the model has loaded.
+    pub fn speed(&self, model: usize) -> Option<Speed> {
+        let replica = self.replicas.get(&model).filter(|replica| replica.phase != Phase::Loading)?;
+        Some(replica.step_time.speed())
+    }
+
     /// Each model whose replica is ejected, and why.
     pub fn problems(&self) -> impl Iterator<Item = (usize, &str)> {
         self.replicas.iter().filter_map(|(&model, replica)| Some((model, replica.load.problem.as_deref()?)))
@@ -218,6 +244,9 @@ impl Machine {
     /// What a model's KV cache holds here, or would hold if it were loaded alone.
     pub(super) fn kv_tokens(&self, model: usize) -> usize {
         match (self.replicas.get(&model), self.capacity.models.get(model)) {
+            (Some(Replica { reported: Some(reported), .. }), Some(Some(needs))) if !needs.is_encoder => {
+                reported.kv_tokens
+            }
             (Some(replica), Some(Some(needs))) => needs.kv_tokens(replica.share),
             _ => self.capacity.kv_tokens_alone(model).unwrap_or(0),
         }
@@ -247,9 +276,14 @@ impl Replica {
             unload_by: Timestamp::MAX,
             step_time: StepTime::default(),
             share,
+            reported: None,
             load: ReplicaLoad::default(),
             last_open_in: None,
         }
+    }
+
+    pub fn max_batch_sequences(&self) -> usize {
+        self.reported.map_or(self.share.batch.limits.sequences, |reported| reported.batch_sequences)
     }
 
     /// Whether the router, which has reported on the table `acknowledged`, might still send it a request.

@@ -57,7 +57,7 @@ impl Controller {
     fn seconds_per_token(&self, pool: usize, model: usize) -> Option<f64> {
         let speed = self.pools[pool].models[model].speed.or_else(|| self.best_speed(model))?;
         let on_one_device = self.models[model].demand.traffic.seconds_per_token(self.models[model].batching(), speed);
-        Some(on_one_device / self.pools[pool].capacity.devices as f64)
+        Some(on_one_device / self.pools[pool].capacity.instances(model) as f64)
     }
 
     pub(super) fn why_this_pool(&self, now: Timestamp, model: usize, pool: usize) -> String {

@@ -34,8 +34,8 @@ impl Controller {
         machine.live_time += log.live_time;
         for step in &log.steps {
             if let Some(replica) = machine.replicas.get_mut(&step.model) {
-                // Each device reports only its part of the machine's time.
-                replica.step_time.observe(1, step.tokens, step.time * machine.capacity.devices as u32);
+                // Each instance reports only its part of the machine's time.
+                replica.step_time.observe(1, step.tokens, step.time * machine.capacity.instances(step.model) as u32);
             }
         }
     }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_types::Span;
 use aloft_types::model::Speed;
+use aloft_types::{EngineCapacity, Span};
 use jiff::Timestamp;
 
 use super::lifecycle::DRAIN_GRACE;
@@ -35,6 +35,16 @@ impl Controller {
         machine.load_failures.remove(&model);
         self.models[model].failure = None;
         self.models[model].demand.late_since = None;
+        self.is_table_stale = true;
+    }
+
+    /// A managed engine has said what it can hold. That takes the place of the estimate.
+    pub fn engine_reported(&mut self, id: &str, model: usize, capacity: EngineCapacity) {
+        let Some(machine) = self.machines.get_mut(id) else { return };
+        let Some(replica) = machine.replicas.get_mut(&model) else { return };
+        replica.reported = Some(capacity);
+        self.pools[machine.contract.pool].models[model].reported = Some(capacity);
+        self.update_batch_sizes();
         self.is_table_stale = true;
     }
 

@@ -183,7 +183,11 @@ impl<'a> Planner<'a> {
         let loads = self.controller.pools.iter().filter_map(|pool| {
             let (speed, kv_tokens) = (pool.models[index].speed?, pool.capacity.kv_tokens_alone(index)?);
             Some(
-                model.demand.traffic.required_replicas(model.batching(), speed, kv_tokens, pool.capacity.devices).count,
+                model
+                    .demand
+                    .traffic
+                    .required_replicas(model.batching(), speed, kv_tokens, pool.capacity.instances(index))
+                    .count,
             )
         });
         loads.reduce(f64::min).unwrap_or(0.0)
@@ -197,7 +201,7 @@ impl<'a> Planner<'a> {
             model.batching(),
             speed,
             machine.kv_tokens(index),
-            machine.capacity.devices,
+            machine.capacity.instances(index),
         )
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use aloft_types::Pool;
 use aloft_types::model::Speed;
+use aloft_types::{EngineCapacity, Pool};
 use jiff::Timestamp;
 
 use super::machine::MachineCapacity;
@@ -27,6 +27,8 @@ pub(super) struct PoolState {
 #[derive(Clone, Default)]
 pub(super) struct ModelRecord {
     pub speed: Option<Speed>,
+    /// By its latest managed engine here.
+    pub reported: Option<EngineCapacity>,
     pub backoff: Backoff,
 }
 

@@ -92,7 +92,7 @@ fn add_machine(table: &mut RoutingTable, machine: &mut Machine) {
         match &replica.load.problem {
             None if is_open => {
                 routes.coverage.ready += 1;
-                routes.coverage.devices += machine.capacity.devices;
+                routes.coverage.instances += machine.capacity.instances(model);
             }
             Some(problem) if routes.coverage.obstacle.is_none() => {
                 routes.coverage.obstacle = Some(format!("its replica on {} {problem}", machine.contract.id));
@@ -108,8 +108,9 @@ fn add_machine(table: &mut RoutingTable, machine: &mut Machine) {
             machine: table.machines.len(),
             is_open,
             step_time: replica.step_time,
+            instances: machine.capacity.instances(model),
             kv_tokens: machine.kv_tokens(model),
-            max_batch_sequences: replica.share.batch.limits.sequences,
+            max_batch_sequences: replica.max_batch_sequences(),
         });
     }
     if machine.is_working() {
@@ -121,7 +122,6 @@ fn add_machine(table: &mut RoutingTable, machine: &mut Machine) {
     table.machines.push(MachineRoute {
         id: Arc::clone(&machine.contract.id),
         kind: Arc::clone(&machine.kind),
-        devices: machine.capacity.devices,
         capabilities: machine.capacity.capabilities,
         fill_order: FillOrder { retiring: machine.retiring, is_emptying: machine.spare && rank > 1, rank },
         replicas: first..table.replicas.len(),

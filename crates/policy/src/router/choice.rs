@@ -122,8 +122,7 @@ impl Router {
         let routes = &self.table.models[in_flight.request.model];
         let wait_seconds = |place: usize| {
             let replica = &self.table.replicas[place];
-            let devices = self.table.machines[replica.machine].devices;
-            let ahead = self.replicas[place].load.ahead_of(in_flight.request.priority).over(devices);
+            let ahead = self.replicas[place].load.ahead_of(in_flight.request.priority).over(replica.instances);
             let speed = replica.step_time.speed();
             routes.traffic.queue_seconds(routes.batching, speed, replica.kv_tokens, ahead.pending_prefill_tokens)
         };
@@ -146,7 +145,7 @@ impl Router {
         let batching = self.table.models[model].batching;
 
         let own = in_flight.assignment.as_ref().filter(|to| to.replica == replica.id).map(|to| to.load);
-        let ahead = state.load.ahead_of(priority).minus(own.unwrap_or_default()).over(machine.devices);
+        let ahead = state.load.ahead_of(priority).minus(own.unwrap_or_default()).over(replica.instances);
         let prefill_tokens = input_tokens.saturating_sub(state.prefixes.cached_tokens(prefixes)) + in_flight.decoded;
         let load =
             Load { sequences, pending_prefill_tokens: prefill_tokens, kv_tokens: prefill_tokens + output_tokens };
@@ -154,8 +153,8 @@ impl Router {
 
         // A machine's models take turns, so a token waits for a step of each.
         let step_of = |other: usize| {
-            let sequences = self.replicas[other].load.ahead_of(priority).over(machine.devices).sequences;
-            self.table.replicas[other].step_time.seconds(sequences)
+            let route = &self.table.replicas[other];
+            route.step_time.seconds(self.replicas[other].load.ahead_of(priority).over(route.instances).sequences)
         };
         let other_steps: f64 = machine.replicas.clone().filter(|&other| other != place).map(step_of).sum();
         let tpot_seconds = other_steps + replica.step_time.seconds(all.sequences);

@@ -22,9 +22,9 @@ impl Load {
         self.zip(other, |a, b| a - b)
     }
 
-    /// What the emptiest of some devices has of it.
-    pub fn over(self, devices: usize) -> Self {
-        self.zip(self, |total, _| total / devices)
+    /// What the emptiest of some instances has of it.
+    pub fn over(self, instances: usize) -> Self {
+        self.zip(self, |total, _| total / instances)
     }
 
     fn zip(self, other: Self, combine: impl Fn(usize, usize) -> usize) -> Self {

@@ -287,7 +287,7 @@ impl Router {
     pub(super) fn assign(&mut self, now: Timestamp, id: RequestId, place: usize, load: Load) {
         let Some(InFlight { request, assignment, .. }) = self.requests.get_mut(&id) else { return };
         let (route, replica) = (&self.table.replicas[place], &mut self.replicas[place]);
-        let kv_tokens = route.kv_tokens.saturating_mul(self.table.machines[route.machine].devices);
+        let kv_tokens = route.kv_tokens.saturating_mul(route.instances);
         replica.was_used = true;
         replica.load.replace(request.priority, Load::default(), load);
         replica.prefixes.remember(&request.prefixes, kv_tokens);

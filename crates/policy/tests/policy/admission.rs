@@ -11,7 +11,7 @@ fn at(time: &str) -> Timestamp {
 
 /// Into the queue of a model that has one replica.
 fn enter(queue: &mut Queue, max_batch_sequences: usize, workload: &Workload) -> Permit {
-    let coverage = Coverage { ready: 1, expected: 1, devices: 1, max_batch_sequences, ..Coverage::default() };
+    let coverage = Coverage { ready: 1, expected: 1, instances: 1, max_batch_sequences, ..Coverage::default() };
     let arrival =
         Arrival { workload: workload.name.clone(), priority: workload.priority, is_batch_line: false, sequences: 1 };
     queue.enter(&coverage, &arrival).unwrap()

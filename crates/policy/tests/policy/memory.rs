@@ -17,6 +17,7 @@ fn needs(weights_bytes: u64, least_pages: usize, context_pages: usize) -> Memory
         least_batch,
         gpu_batches,
         is_encoder: false,
+        engine: None,
     }
 }
 

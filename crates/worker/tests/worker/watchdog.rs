@@ -18,9 +18,10 @@ fn in_its_first_step() -> (Worker, Controls, Receiver<Message>) {
     let model = Scripted::babbling();
     let controls = model.controls();
     let loader: Loader = Arc::new(move |_| Ok(Box::new(model.clone())));
-    let (worker, (sink, messages)) = (Worker::spawn(vec![loader], None).unwrap(), mpsc::channel());
+    let (worker, (sink, messages)) = (Worker::spawn(vec![loader], None, None).unwrap(), mpsc::channel());
     worker.connect(Box::new(move |message| _ = sink.send(message)));
     worker.obey(Command::SetReplicas(vec![Replica {
+        engine: None,
         model: "m".into(),
         files: Files { source: Source::hub("a/b"), digests: Vec::new() },
         precision: Precision::Q8,

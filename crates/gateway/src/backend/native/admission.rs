@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use aloft_policy::{Arrival, Estimate, Size};
-use aloft_types::protocol::{Sequence, SequenceId};
-use aloft_types::{ApiError, Capability, Input, NanoUsd, PrefixHashes, Priority, Request};
+use aloft_policy::{Arrival, Size};
+use aloft_types::protocol::Sequence;
+use aloft_types::{ApiError, Capability, EngineKind, Input, NanoUsd, PrefixHashes, Priority, Request};
 use tokio::time::sleep_until;
 
 use super::choice::Choice;
@@ -12,6 +12,7 @@ use super::failover::Failover;
 use super::model::NativeModel;
 use super::prompt::{self, Fitted, Tokenized};
 use super::run::Generation;
+use super::token_choice::TokenChoice;
 use crate::accounts::WorkloadState;
 use crate::backend::request::{Context, UNCAPPED_ESTIMATE_TOKENS};
 use crate::stream::Origin;
@@ -24,52 +25,48 @@ impl NativeModel {
         is_streamed: bool,
         context: Context<'a>,
     ) -> Result<Failover<'a>, ApiError> {
-        let (meter, workload) = (context.meter, context.meter.workload());
-        let arrival = Arrival {
-            workload: Arc::clone(&workload.settings.name),
-            priority: meter.priority(),
-            is_batch_line: meter.is_batch_line(),
-            sequences: request.sequences(),
-        };
-        let mut generation = Generation::new(self, context, self.enter_queue(&arrival, request)?);
+        let arrival = context.arrival(request.sequences());
+        let mut generation = Generation::new(self, context, self.enter_queue(&arrival, plural_field(request))?);
         let Tokenized { prompts, output_format, grammar } = tokio::select! {
-            tokenized = prompt::tokenize(self, request, &workload.tokenizing_turn) => tokenized?,
+            tokenized = prompt::tokenize(self, request, &context.meter.workload().tokenizing_turn) => tokenized?,
             error = context.interruption() => return Err(error),
             () = sleep_until(generation.queue_deadline()) => return Err(generation.queue_timeout()),
         };
 
         let per_token =
             (is_streamed && arrival.priority != Priority::Background).then_some(self.settings.slo.per_token);
-        let template = Sequence { per_token, grammar: grammar.clone(), ..self.sequence(request, &arrival) };
+        let template = Sequence { per_token, grammar, ..self.sequence(request, &arrival) };
+        let (mut choices, is_managed) = (Vec::new(), self.engine().is_some());
         for prompt in &prompts {
             let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
             for choice in 0..request.choices {
                 let (prompt, max_tokens) = (Arc::clone(&prompt.tokens), prompt.max_tokens);
                 let sequence = Sequence { prompt, max_tokens, seed, choice, ..template.clone() };
-                let index = generation.choices.len();
-                generation.choices.push(Choice::new(self, request, output_format, index, sequence));
+                choices.push(TokenChoice::new(
+                    self.text(),
+                    is_managed,
+                    request,
+                    output_format,
+                    choices.len(),
+                    sequence,
+                ));
             }
         }
         if matches!(request.input, Input::Texts(_)) {
-            self.take_cached_vectors(&prompts, &mut generation);
+            self.take_cached_vectors(&prompts, &mut choices, context);
         }
 
-        let first_choices = generation.choices.iter().step_by(request.choices);
-        let unanswered = prompts.iter().zip(first_choices).filter(|(_, choice)| !choice.finished);
+        let first_choices = choices.iter().step_by(request.choices);
+        let unanswered = prompts.iter().zip(first_choices).filter(|(_, choice)| !choice.is_finished());
         let unanswered: Vec<&Fitted> = unanswered.map(|(prompt, _)| prompt).collect();
+        generation.choices.extend(choices.into_iter().map(|choice| Box::new(choice) as Box<dyn Choice>));
         if unanswered.is_empty() {
-            return Ok(Failover::new(generation, prompts, None, None));
+            return Ok(Failover::answered(generation));
         }
-        let admitted =
-            generation.permit.admit(size(request, &arrival, &template, &unanswered), generation.wait_limit)?;
-        let estimate = Estimate {
-            sequences: admitted.request.sequences as u64,
-            input_tokens: admitted.request.input_tokens as u64,
-            output_tokens: admitted.request.output_tokens as u64,
-            cost: self.rate.map(|rate| rate.cost(admitted.device_time)).unwrap_or_default(),
-        };
-        let vocabulary = grammar.and_then(|_| self.text().token_bytes());
-        Ok(Failover::new(generation, prompts, Some((admitted.request, estimate)), vocabulary))
+        // llama-server leaves some tokens out of its stream, and the worker finds them by their bytes.
+        let needs_vocabulary = template.grammar.is_some() || self.engine() == Some(EngineKind::LlamaServer);
+        let vocabulary = needs_vocabulary.then(|| self.text().token_bytes()).flatten();
+        Failover::admit(generation, size(request, &arrival, &template, &unanswered), vocabulary)
     }
 
     /// The tokens of a chat's prompt. It takes a place in the queue, since that is what bounds tokenizing.
@@ -78,37 +75,30 @@ impl NativeModel {
         request: &Arc<Request>,
         workload: &WorkloadState,
     ) -> Result<usize, ApiError> {
-        let arrival = Arrival {
-            workload: Arc::clone(&workload.settings.name),
-            priority: workload.settings.priority,
-            is_batch_line: false,
-            sequences: request.sequences(),
-        };
-        let _permit = self.enter_queue(&arrival, request)?;
+        let _permit = self.enter_queue(&workload.arrival(request.sequences()), plural_field(request))?;
         prompt::count(self, request, &workload.tokenizing_turn).await
     }
 
     /// What all of a request's sequences have in common.
     fn sequence(&self, request: &Request, arrival: &Arrival) -> Sequence {
         Sequence {
-            id: SequenceId::default(),
-            model: self.version.id.clone(),
             workload: Arc::clone(&arrival.workload),
             priority: arrival.priority,
             end_tokens: if request.ignore_eos { Vec::new() } else { self.text().end_tokens().to_vec() },
             sampling: Arc::new(request.sampling.clone()),
+            is_seeded: request.seed.is_some(),
             logprobs: request.logprobs,
             score_prompt: request.echo && request.logprobs.is_some(),
-            ..Sequence::greedy(0, &[], 0)
+            ..self.blank_sequence()
         }
     }
 
     /// Finishes each choice whose input has been encoded before.
-    fn take_cached_vectors(&self, prompts: &[Fitted], generation: &mut Generation<'_>) {
-        let Context { writer, meter } = generation.context;
+    fn take_cached_vectors(&self, prompts: &[Fitted], choices: &mut [TokenChoice<'_>], context: Context<'_>) {
+        let Context { writer, meter } = context;
         let mut events = Vec::new();
         let mut found = Vec::new();
-        for (prompt, choice) in prompts.iter().zip(&mut generation.choices) {
+        for (prompt, choice) in prompts.iter().zip(choices) {
             if let Some(known) = writer.look_up_vector(&self.cache_key(&meter.workload().settings.name, &prompt.tokens))
             {
                 choice.finish_from_cache(Arc::clone(&known.values), &mut events);
@@ -121,6 +111,11 @@ impl NativeModel {
             writer.accept(Origin { is_cached: true, ..found[0].origin.clone() });
         }
     }
+}
+
+/// The field to blame when a request has too many sequences.
+fn plural_field(request: &Request) -> &'static str {
+    if request.choices > 1 { "n" } else { request.input.param() }
 }
 
 fn size(request: &Request, arrival: &Arrival, sequence: &Sequence, prompts: &[&Fitted]) -> Size {

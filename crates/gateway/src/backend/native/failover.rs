@@ -5,13 +5,10 @@
 
 use std::sync::Arc;
 
-use aloft_checkpoint::Task;
-use aloft_policy::{Estimate, Health, ReplicaId, RouteRequest};
+use aloft_policy::{Admitted, Estimate, Health, ReplicaId, RouteRequest, Size};
 use aloft_types::protocol::TokenBytes;
 use aloft_types::{ApiError, DeviceTime, ErrorKind, NanoUsd, Usage};
 
-use super::choice::Choice;
-use super::prompt::Fitted;
 use super::run::{Generation, MachineTime};
 use crate::backend::request::{BackendRequest, Fault, Settlement};
 use crate::cache::KnownVector;
@@ -23,34 +20,43 @@ const RETRIES: usize = 2;
 
 pub struct Failover<'a> {
     generation: Generation<'a>,
-    prompts: Vec<Fitted>,
     /// `None` if every input's vector was in the cache.
     admitted: Option<(RouteRequest, Estimate)>,
     /// From its first attempt, which is after its budget has been reserved.
     in_flight: Option<InFlight<'a>>,
-    /// For a request with a grammar.
+    /// For a request whose worker needs it.
     vocabulary: Option<Arc<TokenBytes>>,
 }
 
 impl<'a> Failover<'a> {
-    pub(super) fn new(
+    /// Refuses a request that would wait too long.
+    pub(super) fn admit(
         generation: Generation<'a>,
-        prompts: Vec<Fitted>,
-        admitted: Option<(RouteRequest, Estimate)>,
+        size: Size,
         vocabulary: Option<Arc<TokenBytes>>,
-    ) -> Self {
-        Self { generation, prompts, admitted, in_flight: None, vocabulary }
+    ) -> Result<Self, ApiError> {
+        let Admitted { request, device_time } = generation.permit.admit(size, generation.wait_limit)?;
+        let estimate = Estimate {
+            sequences: request.sequences as u64,
+            input_tokens: request.input_tokens as u64,
+            output_tokens: request.output_tokens as u64,
+            cost: generation.model.rate.map(|rate| rate.cost(device_time)).unwrap_or_default(),
+        };
+        Ok(Self { generation, admitted: Some((request, estimate)), in_flight: None, vocabulary })
+    }
+
+    /// For a request whose every input was in the cache.
+    pub(super) fn answered(generation: Generation<'a>) -> Self {
+        Self { generation, admitted: None, in_flight: None, vocabulary: None }
     }
 
     fn usage(&self, machines: &[MachineUsage], is_whole: bool) -> Usage {
-        let (mut usage, choices) = (Usage::default(), &self.generation.choices);
-        for (prompt, choices) in self.prompts.iter().zip(choices.chunks(choices.len() / self.prompts.len())) {
-            // A prompt counts once however many choices it has, and only as far as it was prefilled.
-            let (cached, length) = (choices[0].cached_tokens.unwrap_or(0), prompt.tokens.len());
-            usage.prompt_tokens += if is_whole { length } else { length.min(cached + choices[0].prefill_tokens) };
-            usage.cached_tokens += cached;
-            usage.completion_tokens += choices.iter().map(Choice::completion_tokens).sum::<usize>();
-            usage.reasoning_tokens += choices.iter().map(|choice| choice.reasoning_tokens).sum::<usize>();
+        let mut usage = Usage::default();
+        for own in self.generation.choices.iter().map(|choice| choice.usage(is_whole)) {
+            usage.prompt_tokens += own.prompt_tokens;
+            usage.cached_tokens += own.cached_tokens;
+            usage.completion_tokens += own.completion_tokens;
+            usage.reasoning_tokens += own.reasoning_tokens;
         }
         let is_priced = match machines {
             [] => self.generation.model.rate.is_some(),
@@ -65,9 +71,10 @@ impl<'a> Failover<'a> {
         let Some(origin) = machines.first().map(|first| model.origin(&first.host)) else { return };
         let workload = &context.meter.workload().settings.name;
         let computed_tokens = (usage.prompt_tokens - usage.cached_tokens) as u64;
-        context.writer.keep_vectors(self.prompts.iter().zip(choices).filter_map(|(Fitted { tokens, .. }, choice)| {
+        context.writer.keep_vectors(choices.iter().filter_map(|choice| {
+            let (tokens, values) = choice.vector()?;
             let cost = usage.cost.unwrap_or_default().share(tokens.len() as u64, computed_tokens);
-            let known = KnownVector { values: choice.vector.clone()?, cost, origin: origin.clone() };
+            let known = KnownVector { values, cost, origin: origin.clone() };
             Some((model.cache_key(workload, tokens), known))
         }));
     }
@@ -108,7 +115,8 @@ impl BackendRequest for Failover<'_> {
         let Generation { model, context, ref choices, .. } = self.generation;
         let (request, _) = self.admitted.as_ref().expect("a request with no estimate is never attempted");
         let in_flight = self.in_flight.get_or_insert_with(|| InFlight::new(&model.workers, request.clone()));
-        let kv_tokens = choices.iter().filter(|choice| !choice.finished).map(Choice::least_kv_tokens).max();
+        let kv_tokens =
+            choices.iter().filter(|choice| !choice.is_finished()).map(|choice| choice.least_kv_tokens()).max();
         tokio::select! {
             biased;
             error = context.interruption() => Err(error),
@@ -120,8 +128,8 @@ impl BackendRequest for Failover<'_> {
     async fn attempt(&mut self, assignment: Assignment) -> Result<(), Fault> {
         let in_flight = self.in_flight.as_ref().expect("an assignment comes from a request in flight");
         let kv_tokens = assignment.route.kv_tokens;
-        let sequences: Vec<_> =
-            self.generation.choices.iter_mut().filter_map(|choice| choice.remainder(kv_tokens)).collect();
+        let unfinished = self.generation.choices.iter_mut().enumerate().filter(|(_, choice)| !choice.is_finished());
+        let sequences: Vec<_> = unfinished.map(|(number, choice)| (number, choice.remainder(kv_tokens))).collect();
         let count = sequences.len();
         self.generation.run(in_flight, assignment.start(sequences, self.vocabulary.as_ref()), count).await
     }
@@ -131,7 +139,7 @@ impl BackendRequest for Failover<'_> {
     }
 
     fn can_resume(&self) -> bool {
-        true
+        self.generation.choices.iter().all(|choice| choice.is_finished() || choice.can_resume())
     }
 
     fn update_health(&self, replica: ReplicaId, update: impl FnOnce(&mut Health)) {
@@ -140,6 +148,11 @@ impl BackendRequest for Failover<'_> {
 
     fn give_up(&self, error: ApiError, failures: usize) -> ApiError {
         match error.kind {
+            _ if error.kind.allows_fallback() && !self.can_resume() => {
+                let message =
+                    "this request had to move to another engine, and its logprobs cannot be resumed; send it again";
+                ApiError::retryable(ErrorKind::WorkersLost, message)
+            }
             ErrorKind::ModelFailed => ApiError { message: format!("the model {error}"), ..error },
             ErrorKind::WorkersLost if failures > RETRIES => {
                 let message = format!(
@@ -162,17 +175,22 @@ impl BackendRequest for Failover<'_> {
         // An answer that crossed from one kind of worker to another would not come again.
         let is_repeatable =
             times.windows(2).all(|pair| model.fingerprint(&pair[0].host) == model.fingerprint(&pair[1].host));
-        let is_encoder = model.task != Task::Generate;
+        // Those vectors are cached one by one, and so their reply need not be.
+        let has_vectors = self.generation.choices.iter().any(|choice| choice.vector().is_some());
         if is_whole {
             let mut used = DeviceTime::default();
             for time in times {
                 used += time.used;
             }
             permit.learn(&usage, used);
-            if is_encoder && is_repeatable {
+            if has_vectors && is_repeatable {
                 self.keep_vectors(&usage);
             }
         }
-        Settlement { usage: Some(usage), machines, is_repeatable: is_repeatable && !is_encoder }
+        Settlement {
+            usage: Some(usage),
+            machines,
+            is_repeatable: is_repeatable && !has_vectors && self.admitted.is_some(),
+        }
     }
 }

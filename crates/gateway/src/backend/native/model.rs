@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_checkpoint::{Manifest, Task};
-use aloft_fleet::{Host, SizedModel, Version};
+use aloft_checkpoint::Manifest;
+use aloft_fleet::{Description, Host, SizedModel, Version};
 use aloft_policy::{Admitted, Arrival, Coverage, Permit, Queue, Size};
 use aloft_registry::Model;
 use aloft_text::ModelText;
 use aloft_types::model::Speed;
-use aloft_types::{ApiError, DeviceTime, ErrorKind, HourlyRate, Named, Request, Usage};
+use aloft_types::protocol::Sequence;
+use aloft_types::{ApiError, DeviceTime, EngineKind, ErrorKind, HourlyRate, Named, Request, Task, Tools, Usage};
 use aloft_wire::{Endpoint, Envelope, Render};
 use parking_lot::Mutex;
 
@@ -23,17 +24,17 @@ const GUESSED_MULTIPLY_ADDS_PER_SECOND: f64 = 1e11;
 /// What the gateway itself reads of a model. Models with the same files share one.
 pub struct ModelInfo {
     pub manifest: Manifest,
-    pub text: ModelText,
+    /// `None` for a model whose requests only its managed engine can render.
+    pub text: Option<ModelText>,
 }
 
 pub struct NativeModel {
     /// With its `context`.
     pub settings: Model,
     pub version: Arc<Version>,
-    pub task: Task,
+    task: Task,
     info: Arc<ModelInfo>,
     pub vocabulary: usize,
-    pub context: usize,
     /// The highest of its pools'. `None` if none has a price.
     pub rate: Option<HourlyRate>,
     pub workers: Arc<Workers>,
@@ -59,21 +60,25 @@ impl NativeModel {
         workers: &Arc<Workers>,
     ) -> Self {
         let context = model.context();
-        let SizedModel { settings, architecture, needs } = model;
-        let guess = Duration::from_secs_f64(architecture.work().per_token as f64 / GUESSED_MULTIPLY_ADDS_PER_SECOND);
+        let SizedModel { settings, description, needs, .. } = model;
+        let (multiply_adds, vocabulary, is_stretched) = match &description {
+            Description::Architecture(known) => (known.work().per_token, known.vocabulary, known.is_stretched(context)),
+            Description::Outline(outline) => (outline.weights_bytes / 2, outline.known_vocabulary.unwrap_or(0), false),
+        };
+        let guess = Duration::from_secs_f64(multiply_adds.max(1) as f64 / GUESSED_MULTIPLY_ADDS_PER_SECOND);
+        // An engine's flags can change its answers.
+        let engine = settings.engine.as_ref().map(|engine| format!(" {engine:?}")).unwrap_or_default();
         let guessed_speed = Speed { per_input_token: guess, per_output_token: guess };
         let queue = Queue::new(&settings.name, version.slot, settings.max_queue, needs.is_encoder, guessed_speed);
         Self {
             settings,
             version,
-            task: architecture.task(),
-            vocabulary: architecture.vocabulary,
-            context,
+            task: description.task(),
+            vocabulary,
             rate,
             workers: Arc::clone(workers),
             guessed_speed,
-            identity: info.manifest.identity.clone()
-                + if architecture.is_stretched(context) { " stretched" } else { "" },
+            identity: info.manifest.identity.clone() + if is_stretched { " stretched" } else { "" } + &engine,
             info,
             queue: Mutex::new(queue),
         }
@@ -83,19 +88,46 @@ impl NativeModel {
         &self.settings.name
     }
 
-    pub fn text(&self) -> &ModelText {
-        &self.info.text
+    pub fn engine(&self) -> Option<EngineKind> {
+        self.settings.engine.as_ref().map(|engine| engine.settings.kind)
     }
 
-    pub fn translate(&self, envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
+    pub fn context(&self) -> usize {
+        self.version.context()
+    }
+
+    /// For a request that [`Self::translate`] has returned.
+    pub(super) fn text(&self) -> &ModelText {
+        self.info.text.as_ref().expect("only a model with known text has requests to tokenize")
+    }
+
+    /// `None` for a request that the model's managed engine must render.
+    pub fn translate(&self, envelope: &Envelope) -> Result<Option<(Request, Box<dyn Render>)>, ApiError> {
         self.check_endpoint(envelope.endpoint)?;
-        envelope.translate(self.version.model.architecture.hidden)
+        match &self.version.model.description {
+            Description::Architecture(architecture) => envelope.translate(architecture.hidden).map(Some),
+            Description::Outline(_) if self.info.text.is_none() => Ok(None),
+            Description::Outline(_) => {
+                Ok(Some(envelope.translate(0)?).filter(|(request, _)| self.takes_tokens(request)))
+            }
+        }
+    }
+
+    pub(super) fn blank_sequence(&self) -> Sequence {
+        Sequence { model: self.version.id.clone(), ..Sequence::greedy(0, &[], 0) }
     }
 
     pub fn cache_key(&self, workload: &str, question: impl serde::Serialize) -> CacheKey {
         let Model { name, precision, kv_precision, tool_format, reasoning, .. } = &self.settings;
-        let model =
-            (name, &self.identity, precision, kv_precision, self.context, tool_format.map(Named::name), reasoning);
+        let model = (
+            name,
+            &self.identity,
+            precision,
+            kv_precision,
+            self.version.model.context(),
+            tool_format.map(Named::name),
+            reasoning,
+        );
         cache_key(workload, model, question)
     }
 
@@ -111,7 +143,8 @@ impl NativeModel {
     pub fn fingerprint(&self, host: &Host) -> String {
         let essence = format!("{} {} {}", self.identity, host.hello.arithmetic, self.settings.kv_precision.name());
         let digest = blake3::hash(essence.as_bytes()).to_hex();
-        format!("fp_{}_{}_{}", &digest[..12], self.settings.precision.name(), host.hello.kernels.name())
+        let kernels = self.engine().map_or(host.hello.kernels.name(), EngineKind::name);
+        format!("fp_{}_{}_{kernels}", &digest[..12], self.settings.precision.name())
     }
 
     pub fn origin(&self, host: &Host) -> Origin {
@@ -132,10 +165,10 @@ impl NativeModel {
         ApiError::retryable(ErrorKind::NoWorker, message)
     }
 
-    /// `request` is for naming the field at fault.
-    pub fn enter_queue(&self, arrival: &Arrival, request: &Request) -> Result<QueuePermit<'_>, ApiError> {
+    /// `field` is the one to blame if it has too many sequences.
+    pub fn enter_queue(&self, arrival: &Arrival, field: &str) -> Result<QueuePermit<'_>, ApiError> {
         let name_field = |error: ApiError| match error.kind {
-            ErrorKind::InvalidValue => error.at(if request.choices > 1 { "n" } else { request.input.param() }),
+            ErrorKind::InvalidValue => error.at(field),
             _ => error,
         };
         let coverage = self.coverage();
@@ -143,9 +176,26 @@ impl NativeModel {
         Ok(QueuePermit { queue: &self.queue, permit })
     }
 
+    /// Whether its engine's API for tokens can do all that the request asks.
+    fn takes_tokens(&self, request: &Request) -> bool {
+        let no_tools = Tools::default();
+        let tools = request.conversation().map_or(&no_tools, |chat| &chat.tools);
+        let (has_grammar, has_logprobs) =
+            (aloft_grammar::is_needed(&request.format, tools), request.logprobs.is_some());
+        let scores_prompt = (request.echo && has_logprobs) || request.max_tokens == Some(0);
+        match self.engine() {
+            None => true,
+            Some(EngineKind::Vllm) => !scores_prompt,
+            Some(EngineKind::Sglang) => !(scores_prompt || has_grammar),
+            Some(EngineKind::LlamaServer) => !(scores_prompt || has_grammar || has_logprobs),
+        }
+    }
+
     fn check_endpoint(&self, endpoint: Endpoint) -> Result<(), ApiError> {
         let (kind, own) = match self.task {
             Task::Generate if endpoint.generates() => return Ok(()),
+            // A config does not always show which of the two an engine's model does, so the engine is left to refuse.
+            Task::Embed | Task::Rerank if self.engine().is_some() && !endpoint.generates() => return Ok(()),
             Task::Generate => ("writes text", Endpoint::Chat),
             Task::Embed => ("makes embeddings", Endpoint::Embeddings),
             Task::Rerank => ("reranks", Endpoint::Rerank),

@@ -122,7 +122,7 @@ fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, Outpu
     };
     let prompts: Result<Vec<Fitted>, ApiError> = match &request.input {
         Input::Chat(conversation) => {
-            let prompt = model.text().encode_chat(conversation, &request.format, model.context);
+            let prompt = model.text().encode_chat(conversation, &request.format, model.context());
             let tokens = prompt.map(|ChatPrompt { tokens, output_format: own }| {
                 output_format = own;
                 tokens
@@ -131,7 +131,7 @@ fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, Outpu
         }
         Input::Prompts(prompts) => {
             let encode = |prompt: &Prompt| match prompt {
-                Prompt::Text(text) => model.text().encode_prompt(text, model.context),
+                Prompt::Text(text) => model.text().encode_prompt(text, model.context()),
                 Prompt::Tokens(tokens) => Ok(tokens.clone()),
             };
             prompts
@@ -167,7 +167,7 @@ fn fit_one(model: &NativeModel, tokens: Vec<TokenId>, request: &Request) -> Resu
         ));
     }
     check_ids(model, tokens.iter().copied())?;
-    let (context, length) = (model.context, tokens.len());
+    let (context, length) = (model.context(), tokens.len());
     let cap = request.max_tokens.filter(|&cap| !request.cap_yields || length + cap <= context);
     let max_tokens = cap.unwrap_or(context.saturating_sub(length).max(1));
     if length + max_tokens > context {
@@ -182,7 +182,7 @@ fn fit_one(model: &NativeModel, tokens: Vec<TokenId>, request: &Request) -> Resu
 }
 
 fn fit_text(model: &NativeModel, Texts { query, texts, cut }: &Texts, index: usize) -> Result<Fitted, ApiError> {
-    let (context, query) = (model.context, query.as_deref());
+    let (context, query) = (model.context(), query.as_deref());
     // The query is tokenized with every document, so one that could never fit must not be.
     if query.is_some_and(|query| query.len() > context * MAX_QUERY_BYTES_PER_TOKEN) {
         let message = format!("this model's maximum context length is {context} tokens, and the query is far longer");

@@ -8,9 +8,10 @@ use aloft_fleet::Host;
 use aloft_policy::FaultSource;
 use aloft_types::protocol::{Ending, Update};
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Event};
+use aloft_wire::upstream::refusal;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::choice::Choice;
+use super::choice::{Choice, Flow};
 use super::model::{NativeModel, QueuePermit};
 use crate::backend::request::{Context, Fault, Retry};
 use crate::metering::MachineUsage;
@@ -32,7 +33,7 @@ pub struct Generation<'a> {
     pub context: Context<'a>,
     pub permit: QueuePermit<'a>,
     /// Every choice of the first prompt, then every choice of the next.
-    pub choices: Vec<Choice<'a>>,
+    pub choices: Vec<Box<dyn Choice + 'a>>,
     pub machines: Vec<MachineTime>,
     /// The tokens and the vectors so far.
     pub outputs: usize,
@@ -56,12 +57,15 @@ struct Run<'r, 'a> {
     /// Its place in [`Generation::machines`].
     machine: usize,
     has_started: bool,
+    is_accepted: bool,
     /// Sequences that the worker has yet to let go of.
     unended: usize,
     /// The first thing to go wrong.
     fault: Option<Fault>,
     /// The replica was not as the routing table had it.
     is_stale: bool,
+    /// An engine has not continued the answer that the client has had the start of.
+    is_garbled: bool,
     /// Decode steps that the router has not been told of. `None` while prefill is under way.
     untold_decodes: Option<usize>,
     heard_at: Instant,
@@ -112,7 +116,9 @@ impl<'a> Generation<'a> {
     /// Follows an attempt at this many `sequences` to its end.
     pub async fn run(&mut self, in_flight: &InFlight<'a>, attempt: Attempt, sequences: usize) -> Result<(), Fault> {
         // Until it is accepted a request can still fall back, so with a fallback that waits for its first output.
-        if self.model.settings.fallback.is_none() {
+        // A managed engine may yet refuse it.
+        let is_accepted = self.model.settings.fallback.is_none() && self.model.engine().is_none();
+        if is_accepted {
             self.context.writer.accept(self.model.origin(&attempt.host));
         }
         let machine =
@@ -130,9 +136,11 @@ impl<'a> Generation<'a> {
             attempt,
             machine,
             has_started: false,
+            is_accepted,
             unended: sequences,
             fault: None,
             is_stale: false,
+            is_garbled: false,
             untold_decodes: None,
             heard_at: Instant::now(),
             leave_at: None,
@@ -151,7 +159,7 @@ impl<'a> Generation<'a> {
     }
 
     fn is_finished(&self) -> bool {
-        self.choices.iter().all(|choice| choice.finished)
+        self.choices.iter().all(|choice| choice.is_finished())
     }
 }
 
@@ -203,7 +211,6 @@ impl Run<'_, '_> {
 
     fn absorb(&mut self, deliveries: impl Iterator<Item = Delivery>) {
         self.heard_at = Instant::now();
-        let outputs_before = self.generation.outputs;
         let mut events: Vec<Event> = Vec::new();
         let (mut prefilled, mut decoded) = (0, 0);
         for delivery in deliveries {
@@ -216,13 +223,13 @@ impl Run<'_, '_> {
                 decoded += usize::from(time.prefill_tokens == 0);
             }
             self.note(number, &update);
-            if self.generation.choices[number].apply(update, &mut events) {
-                self.attempt.cancel_one(number);
-            }
+            self.apply(number, update, &mut events);
         }
 
         let Generation { model, context, .. } = *self.generation;
-        if outputs_before == 0 && (self.generation.outputs > 0 || !events.is_empty()) {
+        let is_sure = self.has_started && model.settings.fallback.is_none();
+        if !self.is_accepted && (is_sure || self.generation.outputs > 0 || !events.is_empty()) {
+            self.is_accepted = true;
             context.writer.accept(model.origin(&self.attempt.host));
         }
         context.writer.write(&mut events);
@@ -232,9 +239,34 @@ impl Run<'_, '_> {
         self.tell_router(prefilled, decoded);
     }
 
+    fn apply(&mut self, number: usize, update: Update, events: &mut Vec<Event>) {
+        // Nothing may follow what a choice could not take.
+        if self.is_garbled && matches!(update, Update::Chunk { .. }) {
+            return;
+        }
+        let generation = &mut *self.generation;
+        let choice = &mut generation.choices[number];
+        let tokens_before = choice.completion_tokens();
+        let outcome = choice.apply(update, events);
+        let tokens = choice.completion_tokens().saturating_sub(tokens_before);
+        if tokens > 0 && generation.outputs == 0 {
+            generation.context.meter.note_first_token();
+        }
+        generation.outputs += tokens;
+        generation.machines[self.machine].output_tokens += tokens;
+        match outcome {
+            Ok(Flow::Continue) => {}
+            Ok(Flow::Stop) => self.attempt.cancel_one(number),
+            Err(error) => {
+                (self.is_garbled, self.fault) = (true, None);
+                self.fail(Fault::fatal(error));
+            }
+        }
+    }
+
     fn note(&mut self, number: usize, update: &Update) {
         let generation = &mut *self.generation;
-        let is_wanted = !generation.choices[number].finished;
+        let is_wanted = !generation.choices[number].is_finished();
         match update {
             Update::Started { .. } => {
                 self.has_started = true;
@@ -243,23 +275,17 @@ impl Run<'_, '_> {
                     generation.context.meter.update(|stats| stats.queued = Some(generation.admitted_at.elapsed()));
                 }
             }
-            Update::Token { .. } if is_wanted => {
-                if generation.outputs == 0 {
-                    generation.context.meter.note_first_token();
-                }
-                generation.outputs += 1;
-                generation.machines[self.machine].output_tokens += 1;
-            }
             Update::Vector(_) => generation.outputs += 1,
             Update::Used(time) => generation.machines[self.machine].used += *time,
             Update::Ended(ending) => {
                 self.unended -= 1;
                 self.is_stale |= matches!(ending, Ending::NotLoaded | Ending::NoRoom);
                 if let Some(fault) = fault_of(ending).filter(|_| is_wanted) {
-                    self.fail(fault);
+                    let is_amended = fault.retry == Retry::Never && generation.choices[number].amend(&fault.error);
+                    self.fail(if is_amended { migration() } else { fault });
                 }
             }
-            Update::Token { .. } | Update::PromptScore(_) => {}
+            Update::Token { .. } | Update::Chunk { .. } | Update::PromptScore(_) => {}
         }
     }
 
@@ -340,6 +366,7 @@ fn fault_of(ending: &Ending) -> Option<Fault> {
         Ending::BadSequence(problem) => {
             Fault::fatal(ApiError::new(ErrorKind::Internal, format!("the worker refused this request: {problem}")))
         }
+        Ending::Refused { status, body } => Fault::fatal(refusal(*status, body.as_bytes())),
         Ending::Unenforceable(problem) => {
             let message = format!("the schema is too complex to enforce on this answer: {problem}");
             Fault::fatal(ApiError::new(ErrorKind::Unsupported, message))

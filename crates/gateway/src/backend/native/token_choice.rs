@@ -1,18 +1,18 @@
-//! One choice of an answer: a worker's updates in, events out.
+//! A choice whose text is the gateway's work: a worker's tokens in, events out.
 
 use std::sync::Arc;
 
-use aloft_text::{Detokenizer, OutputFormat, Parser};
+use aloft_text::{Detokenizer, ModelText, OutputFormat, Parser};
 use aloft_types::protocol::{Ending, Score, Sequence, Update};
-use aloft_types::{Delta, Event, FinishReason, Input, Request, TokenId};
+use aloft_types::{ApiError, Delta, Event, FinishReason, Input, Request, TokenId, Usage};
 
-use super::model::NativeModel;
+use super::choice::{Choice, Flow, Prefill};
 
 /// A replica that shares its machine may not hold the model's whole context. It must have room for at least this many
 /// more tokens, or for as many again as the choice has, so that a long answer moves only a few times.
 const LEAST_ROOM_TOKENS: usize = 256;
 
-pub struct Choice<'a> {
+pub struct TokenChoice<'a> {
     index: usize,
     /// With every token so far, so that it is all that another worker needs to go on.
     sequence: Sequence,
@@ -22,14 +22,13 @@ pub struct Choice<'a> {
     parser: Option<Parser<'a>>,
     /// The prompt, until it has been written out.
     echo: Option<Echo<'a>>,
-    /// The client has had this choice's last event. The worker may still be a step or two ahead.
-    pub finished: bool,
-    /// As the first worker to begin on it found.
-    pub cached_tokens: Option<usize>,
-    pub prefill_tokens: usize,
-    pub reasoning_tokens: usize,
+    /// A managed engine's KV cache always holds its whole context.
+    is_managed: bool,
+    finished: bool,
+    prefill: Prefill,
+    reasoning_tokens: usize,
     /// What an encoder made of it.
-    pub vector: Option<Arc<[f32]>>,
+    vector: Option<Arc<[f32]>>,
 }
 
 struct Echo<'a> {
@@ -37,9 +36,10 @@ struct Echo<'a> {
     scores: Option<Vec<Score>>,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> TokenChoice<'a> {
     pub fn new(
-        model: &'a NativeModel,
+        text: &'a ModelText,
+        is_managed: bool,
         request: &'a Request,
         output_format: OutputFormat,
         index: usize,
@@ -49,8 +49,7 @@ impl<'a> Choice<'a> {
             Parser::new(&chat.tools, output_format.tool_format, &request.format, output_format.reasoning_state)
         });
         let parser = parser.map(|parser| parser.stopping_at(request.stop.clone()));
-        let (vocabulary, stops) =
-            (model.text().vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
+        let (vocabulary, stops) = (text.vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
         let (detokenizer, text) = match &request.input {
             Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary, stops), None),
             Input::Chat(_) | Input::Texts(_) => (Detokenizer::fresh(vocabulary, stops), None),
@@ -65,69 +64,25 @@ impl<'a> Choice<'a> {
             parser,
             echo: request.echo.then(|| Echo { text, scores: sequence.score_prompt.then(Vec::new) }),
             sequence,
+            is_managed,
             finished: false,
-            cached_tokens: None,
-            prefill_tokens: 0,
+            prefill: Prefill::default(),
             reasoning_tokens: 0,
             vector: None,
         }
     }
 
-    pub fn completion_tokens(&self) -> usize {
-        self.sequence.generated.len()
-    }
-
-    /// The KV cache that a replica must have to take it on.
-    pub fn least_kv_tokens(&self) -> usize {
-        let generated = self.completion_tokens();
-        self.sequence.prompt.len() + generated + self.remaining_tokens().min(LEAST_ROOM_TOKENS.max(generated))
-    }
-
-    /// What is left to do, as far as it fits in `kv_tokens`, with the choice's number. A prompt that was being scored is
-    /// scored afresh.
-    pub fn remainder(&mut self, kv_tokens: usize) -> Option<(usize, Sequence)> {
-        let scores = self.echo.as_mut().and_then(|echo| echo.scores.as_mut());
-        self.sequence.score_prompt = scores.map(Vec::clear).is_some();
-        let max_tokens = self.sequence.max_tokens.min(kv_tokens.saturating_sub(self.sequence.prompt.len()));
-        (!self.finished).then(|| (self.index, Sequence { max_tokens, ..self.sequence.clone() }))
-    }
-
     /// Ends it with a vector from the cache.
     pub fn finish_from_cache(&mut self, values: Arc<[f32]>, events: &mut Vec<Event>) {
-        self.cached_tokens = Some(self.sequence.prompt.len());
+        self.prefill.cached_tokens = Some(self.sequence.prompt.len());
         self.conclude(values, events);
-    }
-
-    /// Returns whether the worker should be told to stop, because a stop string or a call has ended the choice.
-    /// An ending that leaves the choice unfinished is the caller's to handle.
-    pub fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> bool {
-        match update {
-            Update::Used(time) => self.prefill_tokens += time.prefill_tokens,
-            _ if self.finished => {}
-            Update::Started { cached_tokens } => _ = self.cached_tokens.get_or_insert(cached_tokens),
-            Update::PromptScore(score) => {
-                if let Some(Echo { scores: Some(scores), .. }) = &mut self.echo {
-                    scores.push(score);
-                }
-            }
-            Update::Token { id, score } => return self.token(id, score, events),
-            Update::Vector(values) => {
-                self.vector = Some(Arc::clone(&values));
-                self.conclude(values, events);
-            }
-            // It has only filled its replica's KV cache.
-            Update::Ended(Ending::Finished(FinishReason::Length)) if self.remaining_tokens() > 0 => {}
-            Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
-            Update::Ended(_) => {}
-        }
-        false
     }
 
     /// The token that ends an answer is counted, but is no part of its text. It has a logprob in text
     /// completions, whose clients count on one for each token, and none in chat, as at OpenAI.
     ///
-    /// That token ends the choice here, since the worker may be lost before it says so itself.
-    fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) -> bool {
+    /// That token, or the last that there is room for, ends the choice here, since the worker may be lost before it says so itself.
+    fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) -> Flow {
         self.sequence.generated.push(id);
         self.write_echo(events);
         let is_end = self.sequence.end_tokens.contains(&id);
@@ -142,8 +97,10 @@ impl<'a> Choice<'a> {
             self.detokenizer.stopped().map(FinishReason::StopString).or_else(|| self.parser.as_ref()?.early_end());
         if is_end || early.is_some() {
             self.finish(early.unwrap_or(FinishReason::Stop), events);
+        } else if self.remaining_tokens() == 0 {
+            self.finish(FinishReason::Length, events);
         }
-        early.is_some()
+        if early.is_some() { Flow::Stop } else { Flow::Continue }
     }
 
     fn remaining_tokens(&self) -> usize {
@@ -183,5 +140,67 @@ impl<'a> Choice<'a> {
             Some(parser) => events.extend(parser.push(delta).into_iter().map(event)),
             None => events.push(event(delta)),
         }
+    }
+}
+
+impl Choice for TokenChoice<'_> {
+    fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    fn can_resume(&self) -> bool {
+        true
+    }
+
+    fn least_kv_tokens(&self) -> usize {
+        let generated = self.completion_tokens();
+        let room = self.remaining_tokens().min(LEAST_ROOM_TOKENS.max(generated));
+        if self.is_managed { 0 } else { self.sequence.prompt.len() + generated + room }
+    }
+
+    /// A prompt that was being scored is scored afresh.
+    fn remainder(&mut self, kv_tokens: usize) -> Sequence {
+        let scores = self.echo.as_mut().and_then(|echo| echo.scores.as_mut());
+        self.sequence.score_prompt = scores.map(Vec::clear).is_some();
+        let room = if self.is_managed { usize::MAX } else { kv_tokens.saturating_sub(self.sequence.prompt.len()) };
+        Sequence { max_tokens: self.sequence.max_tokens.min(room), ..self.sequence.clone() }
+    }
+
+    fn apply(&mut self, update: Update, events: &mut Vec<Event>) -> Result<Flow, ApiError> {
+        self.prefill.note(&update);
+        match update {
+            _ if self.finished => {}
+            Update::PromptScore(score) => {
+                if let Some(Echo { scores: Some(scores), .. }) = &mut self.echo {
+                    scores.push(score);
+                }
+            }
+            Update::Token { id, score } => return Ok(self.token(id, score, events)),
+            Update::Vector(values) => {
+                self.vector = Some(Arc::clone(&values));
+                self.conclude(values, events);
+            }
+            // It has only filled its replica's KV cache.
+            Update::Ended(Ending::Finished(FinishReason::Length))
+                if !self.is_managed && self.remaining_tokens() > 0 => {}
+            Update::Ended(Ending::Finished(reason)) => self.finish(reason, events),
+            Update::Started { .. } | Update::Used(_) | Update::Chunk { .. } | Update::Ended(_) => {}
+        }
+        Ok(Flow::Continue)
+    }
+
+    fn completion_tokens(&self) -> usize {
+        self.sequence.generated.len()
+    }
+
+    fn usage(&self, is_whole: bool) -> Usage {
+        let prompt =
+            (self.sequence.choice == 0).then(|| self.prefill.usage(Some(self.sequence.prompt.len()), is_whole));
+        let (completion_tokens, reasoning_tokens) = (self.completion_tokens(), self.reasoning_tokens);
+        Usage { completion_tokens, reasoning_tokens, ..prompt.unwrap_or_default() }
+    }
+
+    fn vector(&self) -> Option<(&Arc<[TokenId]>, Arc<[f32]>)> {
+        Some((&self.sequence.prompt, self.vector.clone()?))
     }
 }

@@ -1,0 +1,134 @@
+//! A client's request as jobs for an engine: one for each choice, so that each can fail over by itself.
+
+use std::sync::Arc;
+
+use aloft_types::{ApiError, EngineRequest, PrefixHashes};
+use serde_json::{Value, json};
+
+use super::media;
+use crate::field::Field;
+use crate::upstream::Outgoing;
+use crate::{Endpoint, Envelope, Render};
+
+const MAX_CHOICES: usize = 128;
+/// Of all of a request's jobs together.
+const MAX_BYTES: usize = 128 << 20;
+/// For budgets, until the engine has counted.
+const ESTIMATED_IMAGE_TOKENS: usize = 1_024;
+/// The worker sets these, or they would reach past the request: to other requests, to files or to other machines.
+const WITHHELD: [&str; 25] = [
+    "model",
+    "n",
+    "seed",
+    "cache_salt",
+    "extra_key",
+    "priority",
+    "request_id",
+    "rid",
+    "id_slot",
+    "cache_prompt",
+    "return_token_ids",
+    "vllm_xargs",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "session_params",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+    "lora_path",
+    "custom_logit_processor",
+    "chat_template",
+    "prompt_embeds",
+    "image_data",
+    "audio_data",
+    "video_data",
+];
+const CAPS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
+
+pub struct Rendered {
+    /// Every choice of the first prompt, then every choice of the next.
+    pub jobs: Vec<Arc<EngineRequest>>,
+    /// For each prompt.
+    pub choices: usize,
+    pub seed: Option<u64>,
+    pub has_logprobs: bool,
+    /// A cap that the context has no room for is to be lowered, and not refused.
+    pub cap_yields: bool,
+    pub estimated_input_tokens: usize,
+    /// For each choice.
+    pub max_tokens: Option<usize>,
+    /// All that affects the answer. `None` if asking again could give another.
+    pub identity: Option<String>,
+}
+
+impl Envelope {
+    pub fn for_engine(&self, workload: &str) -> Result<(Rendered, Box<dyn Render>), ApiError> {
+        let (Outgoing { endpoint, body, identity, estimated_input_tokens, max_tokens, .. }, render) =
+            self.forward("")?;
+        let mut body: Value = serde_json::from_str(&body).unwrap_or(json!({}));
+        let images = media::check(&mut body)?;
+        let root = Field::root(&body);
+        let choices = root.optional("n", |n| n.integer(1..=MAX_CHOICES))?.filter(|_| endpoint.generates()).unwrap_or(1);
+        let seed = root.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=u64::MAX.into()))?;
+        let has_logprobs = !(body["logprobs"].is_null() || body["logprobs"] == false);
+        if let Some(fields) = body.as_object_mut() {
+            fields.retain(|key, _| !WITHHELD.contains(&key.as_str()));
+        }
+        if endpoint.generates() {
+            // Even an unstreamed answer is streamed from the engine, to see its progress and to resume it.
+            (body["stream"], body["stream_options"]) = (true.into(), json!({ "include_usage": true }));
+        } else if body["truncate"] == true {
+            body["truncate_prompt_tokens"] = (-1).into();
+        }
+
+        let (mut jobs, mut bytes) = (Vec::new(), 0);
+        for prompt in take_prompts(endpoint, &mut body) {
+            if !prompt.is_null() {
+                body["prompt"] = prompt;
+            }
+            let job = Arc::new(job(endpoint, &body, workload));
+            bytes += job.body.len() * choices;
+            if bytes > MAX_BYTES {
+                let message = format!("the request, once for each of its choices, is over {} MiB", MAX_BYTES >> 20);
+                return Err(ApiError::invalid("n", message));
+            }
+            jobs.extend(std::iter::repeat_n(job, choices));
+        }
+        let rendered = Rendered {
+            jobs,
+            choices,
+            seed: seed.map(|seed| seed as u64),
+            has_logprobs,
+            cap_yields: self.endpoint == Endpoint::Messages,
+            estimated_input_tokens: estimated_input_tokens + images * ESTIMATED_IMAGE_TOKENS,
+            max_tokens,
+            identity,
+        };
+        Ok((rendered, render))
+    }
+}
+
+/// The same job, run to the end of the context. `None` if it has no cap.
+pub fn without_cap(job: &EngineRequest) -> Option<EngineRequest> {
+    let mut body: serde_json::Map<String, Value> = serde_json::from_str(&job.body).ok()?;
+    let caps = CAPS.iter().filter_map(|key| body.shift_remove(*key)).count();
+    (caps > 0).then(|| EngineRequest { body: Value::Object(body).to_string(), ..job.clone() })
+}
+
+/// Each of a text completion's several prompts. Any other request has one null.
+fn take_prompts(endpoint: Endpoint, body: &mut Value) -> Vec<Value> {
+    let has_several = body["prompt"][0].is_string() || body["prompt"][0].is_array();
+    match body.get_mut("prompt").filter(|_| endpoint == Endpoint::Completions && has_several) {
+        Some(Value::Array(prompts)) => std::mem::take(prompts),
+        _ => vec![Value::Null],
+    }
+}
+
+fn job(endpoint: Endpoint, body: &Value, workload: &str) -> EngineRequest {
+    let prompt = ["tools", "messages", "prompt"].into_iter().filter_map(|key| body.get(key)).map(Value::to_string);
+    EngineRequest {
+        path: format!("/v1{}", endpoint.path()),
+        body: body.to_string(),
+        prefixes: PrefixHashes::of_text(workload, &prompt.collect::<String>()),
+    }
+}
