@@ -10,6 +10,8 @@ from pathlib import Path
 
 import openai
 import pytest
+from huggingface_hub import snapshot_download
+from write_gguf import add_byte_level_tokenizer, write_gguf
 
 pytest_plugins = ["needs"]
 
@@ -105,6 +107,18 @@ def listening(handler):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def f16(tmp_path_factory):
+    source = Path(
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+        )
+    )
+    path = tmp_path_factory.mktemp("gguf") / "f16.gguf"
+    write_gguf(source, path, lambda writer: add_byte_level_tokenizer(writer, source, "smollm"))
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", "."))
+VLLM_PYTHON = Path(os.environ.get("VLLM_PYTHON", ""))
 OPENAI_SCHEMA = Path(os.environ.get("ALOFT_OPENAPI", ""))
 
 
@@ -20,9 +21,10 @@ class Need(NamedTuple):
 NEEDS = {
     "llama.cpp": Need(
         all((LLAMA_CPP / program).is_file() for program in ("llama-server", "llama-quantize")),
-        "llama-quantize's files, and llama-server as an upstream",
+        "llama-quantize's files, and llama-server as an engine and as an upstream",
         "install micromamba, or set LLAMA_CPP to the folder with llama-server and llama-quantize",
     ),
+    "vllm": Need(VLLM_PYTHON.is_file(), "vLLM as an engine", "run tests/engines, which installs it"),
     "openai-schema": Need(
         OPENAI_SCHEMA.is_file(),
         "replies against OpenAI's schema",
@@ -53,15 +55,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=UNMET[name]))
 
 
+def suite_of(item):
+    marked = (f"tests/{name}" for name in ("cluster", "engines") if item.get_closest_marker(name))
+    return next(marked, "a plain tests/e2e/run")
+
+
 def gaps(stats):
     for name, reason in UNMET.items():
         yield f"{NEEDS[name].covers} ({reason})"
     for report in stats.get("skipped", []):
         if (reason := report.longrepr[2].removeprefix("Skipped: ")) not in UNMET.values():
             yield f"{report.nodeid} ({reason})"
-    left_out = Counter(bool(item.get_closest_marker("cluster")) for item in stats.get("deselected", []))
-    for is_cluster, count in sorted(left_out.items()):
-        yield f"{count} of the tests that {'tests/cluster' if is_cluster else 'a plain tests/e2e/run'} runs"
+    for suite, count in sorted(Counter(map(suite_of, stats.get("deselected", []))).items()):
+        yield f"{count} of the tests that {suite} runs"
 
 
 # Outermost, so that this comes after the list of failures.

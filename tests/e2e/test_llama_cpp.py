@@ -7,15 +7,12 @@ import statistics
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
 from urllib.request import Request, urlopen
 
 import openai
 import pytest
 from conftest import FIXTURES, LIMIT_SECONDS, run, serving, wait_until
-from huggingface_hub import snapshot_download
 from needs import LLAMA_CPP
-from write_gguf import add_byte_level_tokenizer, write_gguf
 
 pytestmark = pytest.mark.needs("llama.cpp")
 
@@ -24,14 +21,6 @@ CASES = json.loads((FIXTURES / "smollm2.json").read_text())[MODEL]
 QUESTION = {"messages": CASES[0]["messages"], "temperature": 0}
 # llama-server scores one position a request, and shows only the likeliest tokens.
 SCORED_POSITIONS, SHOWN_TOKENS = 100, 100
-
-
-@pytest.fixture(scope="module")
-def f16(tmp_path_factory):
-    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"))
-    path = tmp_path_factory.mktemp("gguf") / "f16.gguf"
-    write_gguf(source, path, lambda writer: add_byte_level_tokenizer(writer, source, "smollm"))
-    return path
 
 
 def fetch(url, body=None):

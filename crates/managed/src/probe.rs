@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aloft_types::model::Speed;
 use aloft_types::protocol::{Ending, Sequence};
-use aloft_types::{EngineLaunch, EngineRequest, PrefixHashes, Task, TokenId};
+use aloft_types::{EngineLaunch, EngineRequest, PrefixHashes, Sampling, Task, TokenId};
 use serde_json::json;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::Instant;
@@ -32,8 +32,7 @@ pub async fn measure(driver: &dyn Driver, launch: &EngineLaunch, context: usize)
     let mut probe = Probe { driver, launch, task: launch.task, jobs: 0 };
     let (long, answer) = (LONG_PROMPT_TOKENS.min(context / 2).max(1), ANSWER_TOKENS.min(context / 2).max(1));
     let short = SHORT_PROMPT_TOKENS.min(long);
-    // The first steps compile and allocate.
-    if let Err(problem) = probe.time(long, answer.min(2)).await {
+    if let Err(problem) = probe.warm_up(long, answer.min(2)).await {
         // An operator's flags may have made a reranker of what looks like an embedding model.
         (probe.task == Task::Embed).then_some(()).ok_or(&problem)?;
         probe.task = Task::Rerank;
@@ -46,9 +45,24 @@ pub async fn measure(driver: &dyn Driver, launch: &EngineLaunch, context: usize)
 }
 
 impl Probe<'_> {
+    /// An engine compiles some kernels when they are first used, which can take long enough to look like a stall.
+    async fn warm_up(&mut self, prompt_tokens: usize, max_tokens: usize) -> Result<Duration, String> {
+        let sampling = Sampling { top_p: 0.9, top_k: Some(40), repetition_penalty: 1.1, ..Sampling::default() };
+        self.run(Sequence {
+            sampling: sampling.into(),
+            logprobs: Some(1),
+            ..self.sequence(prompt_tokens, max_tokens, 1)
+        })
+        .await
+    }
+
     async fn time(&mut self, prompt_tokens: usize, max_tokens: usize) -> Result<Duration, String> {
+        self.run(self.sequence(prompt_tokens, max_tokens, 0)).await
+    }
+
+    async fn run(&mut self, sequence: Sequence) -> Result<Duration, String> {
         self.jobs += 1;
-        let job = Job { id: self.jobs, sequence: self.sequence(prompt_tokens, max_tokens), vocabulary: None };
+        let job = Job { id: self.jobs, sequence, vocabulary: None };
         let (sender, mut progress) = unbounded_channel();
         let started = Instant::now();
         let outcome = self.driver.run(&job, &mut Reporter::new(job.id, sender)).await;
@@ -60,7 +74,7 @@ impl Probe<'_> {
         if has_answered { Ok(time) } else { Err("its first request got an empty answer".into()) }
     }
 
-    fn sequence(&self, prompt_tokens: usize, max_tokens: usize) -> Sequence {
+    fn sequence(&self, prompt_tokens: usize, max_tokens: usize, temperature: u8) -> Sequence {
         // A workload of its own keeps each probe from finding the last one's prompt cached.
         let workload = format!("/probe/{}", self.jobs).into();
         let sequence = Sequence { workload, ..Sequence::greedy(0, &vec![PLAIN_TOKEN; prompt_tokens], max_tokens) };
@@ -69,7 +83,7 @@ impl Probe<'_> {
             Task::Generate if self.launch.takes_tokens => return sequence,
             Task::Generate => (
                 "/v1/completions",
-                json!({ "prompt": text, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true, "stream": true }),
+                json!({ "prompt": text, "max_tokens": max_tokens, "temperature": temperature, "ignore_eos": true, "stream": true }),
             ),
             Task::Embed => ("/v1/embeddings", json!({ "input": text })),
             Task::Rerank => ("/v1/rerank", json!({ "query": "the", "documents": [text] })),

@@ -10,7 +10,7 @@ pub type JobId = u64;
 pub enum Progress {
     /// A token or a chunk.
     Output(JobId, Update),
-    /// From an engine that does not say where its steps end.
+    /// Outside a [`Step`]: a job's beginning, or any work of an engine that does not say where its steps end.
     Work(Work),
     Step(Step),
     Ended(JobId, Ending),

@@ -97,7 +97,7 @@ impl Session {
         self.jobs.insert(id, LiveJob { sequence: sequence_id, kv_tokens: None, _task: AbortOnDropHandle::new(task) });
     }
 
-    /// A job that had the engine to itself pays for the step that it cuts short.
+    /// A job that has begun, and has the engine to itself, pays for the step that it cuts short.
     pub fn cancel(&mut self, sequence: SequenceId, report: &mut Report) {
         let Some((&job, _)) = self.jobs.iter().find(|(_, job)| job.sequence == sequence) else { return };
         if self.jobs.len() == 1 && self.work.is_empty() {
@@ -152,11 +152,13 @@ impl Session {
     }
 
     fn add(&mut self, work: Work, report: &mut Report) {
-        let Some(job) = self.jobs.get_mut(&work.job) else { return };
-        if job.kv_tokens.is_none() {
-            report.push((job.sequence, Update::Started { cached_tokens: work.cached }));
+        if let Some(job) = self.jobs.get_mut(&work.job) {
+            if job.kv_tokens.is_none() {
+                report.push((job.sequence, Update::Started { cached_tokens: work.cached }));
+            }
+            *job.kv_tokens.get_or_insert(0) += work.cached + work.prefill + work.decode;
         }
-        *job.kv_tokens.get_or_insert(0) += work.cached + work.prefill + work.decode;
+        // The work of a job that has been cancelled still takes its share, which the others must not pay.
         if work.prefill + work.decode > 0 {
             self.work.push(work);
         }
@@ -164,9 +166,10 @@ impl Session {
 
     /// Shares the time since the last step among the work since then.
     fn charge(&mut self, report: &mut Report) {
-        let Some(since) = self.charged_until.filter(|_| !self.work.is_empty()) else { return };
+        let work = std::mem::take(&mut self.work);
+        let Some(since) = self.charged_until.filter(|_| !work.is_empty()) else { return };
         let now = self.engine.clock.read(self.engine.devices.clone());
-        let (time, work) = (now - since, std::mem::take(&mut self.work));
+        let time = now - since;
         self.charged_until = Some(now);
 
         let mut step = Activity { steps: 1, sequences: work.len() as u64, ..Activity::default() };
@@ -174,7 +177,8 @@ impl Session {
         for (work, share) in work.iter().zip(meter::share(time, &work, self.engine.speed)) {
             step.prefill += share.input;
             step.decode += share.output;
-            report.extend(self.jobs.get(&work.job).map(|job| (job.sequence, Update::Used(share))));
+            let is_begun = |job: &&LiveJob| job.kv_tokens.is_some();
+            report.extend(self.jobs.get(&work.job).filter(is_begun).map(|job| (job.sequence, Update::Used(share))));
         }
         self.activity += step;
     }

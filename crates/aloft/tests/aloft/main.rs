@@ -6,6 +6,7 @@ mod capacity;
 mod cli;
 mod cost;
 mod emulated;
+mod engines;
 mod failover;
 mod fleet;
 mod gpu;

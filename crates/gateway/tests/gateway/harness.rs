@@ -296,7 +296,7 @@ fn worker_loading(models: Vec<NextModel>, gauge: Option<GpuMonitor>) -> (Hello, 
     };
     let loader =
         |next: NextModel| -> Loader { Arc::new(move |_| Ok(Box::new(next.lock().clone().unwrap()) as Box<dyn Model>)) };
-    (hello, Worker::spawn(models.into_iter().map(loader).collect(), gauge).unwrap())
+    (hello, Worker::spawn(models.into_iter().map(loader).collect(), None, gauge).unwrap())
 }
 
 pub fn chat(changes: Value) -> Value {

@@ -63,6 +63,7 @@ class Reporting(Mixin):
         if output.num_scheduled_tokens:
             work = (self.work_of(self.requests[name], tokens) for name, tokens in output.num_scheduled_tokens.items())
             self.work_by_step[id(output)] = [each for each in work if each]
+            self.tell_of_new_requests(output)
         self.next_part._update_after_schedule(output)
 
     def work_of(self, request: Any, tokens: int) -> dict[str, int] | None:
@@ -71,11 +72,15 @@ class Reporting(Mixin):
         computed = request.num_computed_tokens
         # After a preemption, the answer so far is computed again as a prompt is.
         is_prefill = computed < request.num_prompt_tokens or computed + 1 < request.num_tokens
-        work = {"job": int(job[1]), "prefill" if is_prefill else "decode": tokens}
-        if request.request_id not in self.begun:
-            self.begun.add(request.request_id)
-            work["cached"] = computed
-        return work
+        return {"job": int(job[1]), "prefill" if is_prefill else "decode": tokens}
+
+    def tell_of_new_requests(self, output: Any) -> None:
+        """Their wait in the queue ends as their first step begins."""
+        names = [new.req_id for new in output.scheduled_new_reqs if new.req_id not in self.begun]
+        self.begun.update(names)
+        jobs = ((JOB.search(name), self.requests[name].num_computed_tokens) for name in names)
+        if begun := [{"job": int(job[1]), "cached": cached} for job, cached in jobs if job]:
+            self.tell({"begun": begun})
 
     def update_from_output(self, output: Any, model_output: Any) -> Any:
         if work := self.work_by_step.pop(id(output), None):

@@ -1,5 +1,7 @@
 //! llama.cpp's server.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::protocol::{Ending, Sequence, Update};
 use aloft_types::{EngineCapacity, EngineReport, EngineRequest, FinishReason, KvPrecision, Source, Task, TokenId};
@@ -24,6 +26,8 @@ const SPARE_HTTP_THREADS: usize = 8;
 pub struct LlamaServer {
     client: Client,
     slots: Slots,
+    /// Its chat template has no place for tools, so it would ignore them.
+    lacks_tools: AtomicBool,
 }
 
 impl LlamaServer {
@@ -61,7 +65,7 @@ impl LlamaServer {
                 Task::Embed => Some("--embeddings"),
                 Task::Rerank => Some("--reranking"),
             });
-        Ok(Self { client: Client::over_socket(&socket)?, slots: Slots::default() })
+        Ok(Self { client: Client::over_socket(&socket)?, slots: Slots::default(), lacks_tools: false.into() })
     }
 
     async fn generate(&self, job: &Job, lease: &Lease<'_>, reporter: &mut Reporter) -> Result<FinishReason, Ending> {
@@ -99,7 +103,12 @@ impl LlamaServer {
         reporter: &mut Reporter,
     ) -> Result<FinishReason, Ending> {
         let mut body = openai::body(request)?;
-        if body["stream"] == true {
+        let unsupported = |what: &str| Err(Ending::Refused { status: 400, body: format!("llama-server {what}") });
+        if body["tools"][0].is_object() && body["tool_choice"] != "none" && self.lacks_tools.load(Relaxed) {
+            return unsupported("cannot offer or force tools here, since this model's chat template has none");
+        } else if body["echo"] == true {
+            return unsupported("cannot `echo` a prompt with its logprobs, or beside a schema");
+        } else if body["stream"] == true {
             add_slot(&mut body, lease);
             (body["timings_per_token"], body["seed"]) = (true.into(), seed(job));
             force_named_tool(&mut body);
@@ -123,6 +132,7 @@ impl Driver for LlamaServer {
             };
             let (slots, context) = (slots as usize, context as usize);
             self.slots.set_count(slots);
+            self.lacks_tools.store(about["chat_template_caps"]["supports_tools"] == false, Relaxed);
             let version = about["build_info"].as_str().unwrap_or("unknown");
             let capacity = EngineCapacity { kv_tokens: slots * context, batch_sequences: slots };
             Ok(Some(EngineReport { version: version.into(), warning: build_warning(version), context, capacity }))

@@ -95,7 +95,8 @@ impl Vllm {
         body["priority"] = (job.sequence.priority as u8).into();
         body["cache_salt"] = job.cache_salt().into();
         if body["stream"] == true {
-            body["return_token_ids"] = true.into();
+            // Asked for ids, vLLM leaves the prompt's text out of an echo.
+            body["return_token_ids"] = (body["echo"] != true).into();
             body["seed"] = seed(job).into();
         }
         if !job.sequence.generated.is_empty() {

@@ -17,7 +17,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::driver::Setup;
-use crate::progress::{Progress, Step};
+use crate::progress::{Progress, Step, Work};
 
 pub const SCHEDULER: &str = "aloft_vllm.scheduler";
 /// A request's extra arguments: the tokens that it has had so far, and whether to put them out again.
@@ -36,6 +36,7 @@ pub struct Plugin {
 #[serde(rename_all = "lowercase")]
 enum Line {
     Limits(Limits),
+    Begun(Vec<Work>),
     Step(Step),
 }
 
@@ -101,6 +102,7 @@ async fn read(stream: UnixStream, limits: Arc<OnceLock<Limits>>, progress: Unbou
     while let Ok(Some(line)) = lines.next_line().await {
         match serde_json::from_str(&line) {
             Ok(Line::Limits(reported)) => _ = limits.set(reported),
+            Ok(Line::Begun(jobs)) => jobs.into_iter().for_each(|work| _ = progress.send(Progress::Work(work))),
             Ok(Line::Step(step)) => _ = progress.send(Progress::Step(step)),
             Err(error) => tracing::warn!(%error, "cannot read a line from vLLM's scheduler"),
         }
