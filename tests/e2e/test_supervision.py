@@ -36,6 +36,14 @@ def unknown_model(folder, **config):
     return source
 
 
+def with_gpus(folder):
+    """The variables with which `nvidia-smi` lists four."""
+    nvidia_smi = folder / "nvidia-smi"
+    nvidia_smi.write_text("#!/bin/sh\n" + GPUS)
+    nvidia_smi.chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
 def notes(folder, name):
     return [json.loads(line) for line in (folder / name).read_text().splitlines()] if (folder / name).exists() else []
 
@@ -176,12 +184,9 @@ def test_a_model_scales_to_zero_and_answers_a_batch(tmp_path):
 
 
 def test_gpus_are_dealt_out_in_groups_and_shared_by_count(tmp_path):
-    nvidia_smi = tmp_path / "nvidia-smi"
-    nvidia_smi.write_text("#!/bin/sh\n" + GPUS)
-    nvidia_smi.chmod(0o755)
     pool = "[pools.local]\nhourly_usd = 3.6\n[pools.local.models.wide]\ngpus = 4\nengine = { args = ['--wide'] }\n"
     registry = model(tmp_path, more="gpus = 2") + model(tmp_path, name="wide") + pool
-    with gateway(tmp_path, registry, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}) as client:
+    with gateway(tmp_path, registry, env=with_gpus(tmp_path)) as client:
         wait_for_replicas(tmp_path, "wide", 1)
         starts = {start["env"]["CUDA_VISIBLE_DEVICES"]: start for start in notes(tmp_path, "starts")}
         assert sorted(starts) == ["GPU-0,GPU-1", "GPU-0,GPU-1,GPU-2,GPU-3", "GPU-2,GPU-3"]
@@ -207,6 +212,14 @@ def test_gpus_are_dealt_out_in_groups_and_shared_by_count(tmp_path):
             assert len({answer.result().choices[0].message.content for answer in answers}) == 1
         assert not decided(tmp_path, "failed")
     assert_books_balance(tmp_path)
+
+
+def test_moving_to_the_gpus_takes_a_restart(tmp_path):
+    write(tmp_path, "[models.m]\nupstream = 'http://127.0.0.1:1'\n")
+    with serving(tmp_path, env=(env := os.environ | with_gpus(tmp_path))):
+        write(tmp_path, model(tmp_path))
+        command = [os.environ["ALOFT_BINARY"], "reload"]
+        assert "takes a restart" in subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stderr
 
 
 def test_an_engine_renders_what_aloft_cannot(tmp_path):

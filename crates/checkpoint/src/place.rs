@@ -20,6 +20,8 @@ const WEIGHT_FILES: [(&str, &str); 2] =
 /// Of a folder that a managed engine is to read.
 const MAX_FILES: usize = 4_096;
 const MAX_DEPTH: usize = 4;
+/// The same weights for other frameworks, and files that are about a model and no part of it.
+const UNREAD_EXTENSIONS: [&str; 10] = ["onnx", "onnx_data", "h5", "msgpack", "ot", "pth", "gguf", "md", "log", "toml"];
 
 pub struct Place {
     folder: PathBuf,
@@ -129,6 +131,7 @@ impl Place {
             let entry = entry.map_err(|error| Error::file(&self.folder, error))?;
             if let Ok(name) = entry.path().strip_prefix(&self.folder)
                 && entry.file_type().is_file()
+                && !name.extension().is_some_and(|extension| UNREAD_EXTENSIONS.iter().any(|unread| extension == *unread))
             {
                 names.push(name.to_string_lossy().into_owned());
             }

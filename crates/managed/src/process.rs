@@ -89,11 +89,9 @@ impl Process {
     /// Returns once its memory is free, or after a limit.
     pub async fn stop(mut self) {
         // Waiting closes the guard's pipe.
-        let has_finished = timeout(GUARD_LIMIT, self.guard.wait()).await.is_ok();
-        // The group's id cannot be reused for as long as the guard or the engine has yet to be reaped.
-        if !has_finished || matches!(self.engine.try_wait(), Ok(None)) {
-            let _ = kill_process_group(self.group, Signal::KILL);
-        }
+        let _ = timeout(GUARD_LIMIT, self.guard.wait()).await;
+        // In case the guard was itself killed or frozen. The group's id was the guard's until a moment ago.
+        let _ = kill_process_group(self.group, Signal::KILL);
         let _ = timeout(EXIT_LIMIT, self.engine.wait()).await;
     }
 }

@@ -112,7 +112,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         let settings = Settings {
             batch_tokens: options.batch_tokens.map_or_else(usual_tokens, |tokens| tokens as usize),
             paced_step_ms: known
-                .filter(|_| options.batch_tokens.is_none())
+                .filter(|&model| options.batch_tokens.is_none() && registry.models[model].engine.is_none())
                 .map(|model| registry.models[model].slo.per_token.as_secs_f64() * 1e3),
         };
         let sweep = load::sweep(&server, &scenario, settings, hourly_usd, progress).await?;

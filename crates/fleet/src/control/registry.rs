@@ -70,11 +70,19 @@ impl ControlPlane {
         let is_converted = |pool: &&Pool| {
             self.pools.iter().any(|old| old.name == pool.name && old.provider.name() != pool.provider.name())
         };
+        // A build without CUDA takes GPUs only for managed engines, and a worker's devices are settled as it starts.
+        let needs_other_devices = |pool: &&Pool| {
+            self.pools.iter().filter(|old| old.name == pool.name && old.provider == Provider::Embedded).any(|old| {
+                old.hardware.runs_engines != pool.hardware.runs_engines && old.hardware.device != pool.hardware.device
+            })
+        };
         if embedded(&self.pools) != embedded(pools) {
             let running = embedded(&self.pools).map_or("none".into(), |name| format!("[pools.{name}]"));
             Err(format!("adding, removing or renaming the embedded pool takes a restart; the one running is {running}"))
         } else if let Some(pool) = pools.iter().find(is_converted) {
             Err(format!("the pool `{}` has run with another `provider`; give it a new name, or restart", pool.name))
+        } else if let Some(pool) = pools.iter().find(needs_other_devices) {
+            Err(format!("this `engine` moves the pool `{}` between the CPU and its GPUs, which takes a restart", pool.name))
         } else {
             Ok(())
         }
