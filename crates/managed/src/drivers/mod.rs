@@ -5,6 +5,10 @@ mod llama_server;
 mod llama_slots;
 mod openai;
 mod sglang;
+mod sglang_port;
+mod sglang_rerank;
+#[cfg(test)]
+mod sglang_tests;
 mod vllm;
 mod vllm_plugin;
 
