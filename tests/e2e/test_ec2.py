@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 import boto3
 import pytest
+from botocore.validate import validate_parameters
 from conftest import (
     CHAT,
     ROOT,
@@ -21,10 +22,23 @@ from conftest import (
     serving,
     wait_until,
 )
-from fake_ec2 import KEYS, Ec2
+from fake_ec2 import KEYS, MODEL, Ec2
 
-POLICY = json.loads((ROOT / "deploy" / "ec2" / "policy.json").read_text())
+EXAMPLES = ROOT / "deploy" / "ec2"
+POLICY = json.loads((EXAMPLES / "policy.json").read_text())
 SPOT = 'tier = "spot"\nhourly_usd = 0.9'
+# It runs this build in place of the image, and passes on the join token only if `-e` names it.
+STAND_IN_DOCKER = """#!/bin/bash
+[ "$1" = login ] && { cat >>"$0.log"; exit; }
+echo "$*" >>"$0.log"
+kept=()
+while [ "$1" != worker ]; do
+    [ "$1" = -e ] && [ -n "${!2}" ] && kept+=("$2=${!2}")
+    shift
+done
+unset ALOFT_JOIN_TOKEN
+exec env "${kept[@]}" aloft "$@"
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +75,7 @@ def cloud(tmp_path):
 
     cloud.gateway = gateway
     with listening(cloud.handler()) as url:
+        cloud.url = url
         yield cloud
     for machine in cloud.machines:
         machine.end()
@@ -149,6 +164,47 @@ def test_the_notice_brings_a_successor_before_the_machine_goes(cloud, tmp_path):
 def test_a_machine_whose_setup_fails_powers_itself_off(cloud, tmp_path):
     with cloud.gateway(settings='instance_types = ["big"]\nsetup = "false"'):
         wait_until(lambda: cloud.shutdowns.exists() and cloud.shutdowns.read_text().startswith("-P +65\n-P now\n"))
+
+
+def test_the_vllm_example_is_valid_and_its_script_brings_a_worker(cloud, tmp_path):
+    template = {
+        "LaunchTemplateName": "a",
+        "LaunchTemplateData": json.loads((EXAMPLES / "launch-template.json").read_text()),
+    }
+    validate_parameters(template, MODEL.operation_model("CreateLaunchTemplate").input_shape)
+
+    def change(changes):
+        text = registry.read_text()
+        for old, new in changes.items():
+            assert old in text
+            text = text.replace(old, new)
+        registry.write_text(text)
+
+    address, registry = f"127.0.0.1:{free_port()}", tmp_path / "models.toml"
+    registry.write_text((EXAMPLES / "models.toml").read_text())
+    change(
+        {
+            ".ec2]\n": f'.ec2]\nendpoint = "{cloud.url}"\nmetadata_url = "{cloud.url}"\n',
+            "https://aloft.example.com": f"http://{address}",
+            "Qwen/Qwen3-8B": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "16384": "2048",
+        }
+    )
+    checked = run(tmp_path, "check")
+    assert "on vllm" in checked and "is valid" in checked
+
+    # aloft's own engine on the CPU takes the place of vLLM on a GPU.
+    change({'engine = "vllm"\n': "", 'device = "cuda"': 'threads = 1\nmemory = "1 GiB"'})
+    for name, script in [("docker", STAND_IN_DOCKER), ("aws", "#!/bin/sh\necho password\n")]:
+        (cloud.path / name).write_text(script)
+        (cloud.path / name).chmod(0o755)
+    with serving(tmp_path, listen=address) as base_url:
+        ask(base_url, run(tmp_path, "keys", "create", "default").strip())
+    assert cloud.launches()[0]["LaunchTemplate.LaunchTemplateName"] == "aloft-vllm"
+    password, command, *_ = (cloud.path / "docker.log").read_text().splitlines()
+    assert (
+        password == "password" and " 123456789012.dkr.ecr.us-east-1.amazonaws.com/aloft:0.1.0-vllm worker " in command
+    )
 
 
 def test_wrong_credentials_are_reported_and_launch_nothing(cloud, tmp_path, monkeypatch):

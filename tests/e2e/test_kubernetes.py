@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import threading
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.cluster
 
 CHART = ROOT / "deploy" / "helm" / "aloft"
 EXAMPLE = CHART / "examples" / "spot-gpus.yaml"
+VLLM_EXAMPLE = CHART / "examples" / "vllm-spot.yaml"
 SPOT_NODE = {"karpenter.sh/capacity-type": "spot"}
 SMALL = {"threads": 1, "memory": "1 GiB", "device": "cpu", "idle_timeout": "3s", "pending_timeout": "4s"}
 
@@ -159,6 +161,37 @@ def test_values_reach_the_workers_pods():
     assert [volume for volume in pod["volumes"] if volume["name"] != "tmp"] == [cache]
     clash = subprocess.run(command, input="server: { listen: x }", capture_output=True, text=True)
     assert "the chart sets `listen` itself" in clash.stderr
+
+
+def test_the_vllm_example_has_a_valid_registry_and_confined_pods_with_shared_memory(cluster, tmp_path, monkeypatch):
+    override = {"chat": {"gpus": 2, "engine": {"args": ["--enforce-eager"], "env": {"A": "b"}}}}
+    values = json.dumps({"huggingFaceSecret": "hub", "pools": {"spot": {"models": override}}})
+    output("helm", "lint", "--strict", CHART, "--values", VLLM_EXAMPLE)
+    cluster.tool("helm", "install", "aloft", CHART, "--values", VLLM_EXAMPLE, "--values", "-", input=values)
+    files = json.loads(cluster.tool("kubectl", "get", "configmap/aloft", "-ojson"))["data"]
+    assert tomllib.loads(files["models.toml"])["pools"]["spot"]["models"] == override
+
+    # A small model takes the place of the example's.
+    for name, text in files.items():
+        text = text.replace("Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct").replace("16384", "2048")
+        (tmp_path / name).write_text(text.replace("/var/lib/aloft/data", "data"))
+    monkeypatch.setenv("DATABASE_URL", "postgres://127.0.0.1/unused")
+    checked = run(tmp_path, "check")
+    assert "on vllm" in checked and "is valid" in checked
+
+    for pool in ("baseline", "spot"):
+        spec = yaml.safe_load(files[f"{pool}.yaml"])["spec"]
+        (worker,) = spec["containers"]
+        assert worker["image"] == "aloft:0.1.0-vllm" and "HF_TOKEN" in [each["name"] for each in worker["env"]]
+        assert {"name": "shm", "mountPath": "/dev/shm"} in worker["volumeMounts"]
+        assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}} in spec["volumes"]
+        reply = cluster.call(
+            "POST", f"{PODS}?dryRun=All&fieldValidation=Strict", {"metadata": {"name": "trial"}, "spec": spec}
+        )
+        assert reply.ok, reply.text
+
+    other = subprocess.run(["helm", "template", CHART, "--set", "pools.cpu.engine=sglang"], capture_output=True)
+    assert b"can only be `vllm`" in other.stderr
 
 
 def test_the_chart_lints_and_its_pods_and_its_account_are_confined(cluster):

@@ -1,6 +1,7 @@
 image:
   # Build it from docker/Dockerfile, and push it where your cluster can pull it.
-  # Pools with `device: cuda` use this tag with -cuda after it: build that with DEVICE=cuda.
+  # Pools with `engine: vllm` use this tag with -vllm after it: build that with DEVICE=vllm.
+  # Other pools with `device: cuda` use it with -cuda after it: build that with DEVICE=cuda.
   repository: aloft
   tag: ""                       # default: the chart's appVersion
   pullSecrets: []
@@ -14,12 +15,13 @@ registry: |
 server: {}
 fleet: {}
 
-# Each is a pool of worker pods. Beside the three keys below, it takes those of [pools.NAME].
+# Each is a pool of worker pods. Beside the four keys below, it takes those of [pools.NAME].
+#   engine:           `vllm` gives its pods the image that has vLLM, and a volume named `shm` of 4Gi for /dev/shm
 #   pod:              laid over the spec of the chart's own worker pod, for selectors, tolerations and volumes;
 #                     a volume named `models` replaces the empty one that downloads go to
 #   container:        laid over its one container, for the image and the resources
 #   pending_timeout:  how long a pod may wait for a node
-# Set a pool to null to remove it. examples/spot-gpus.yaml has pools of GPUs.
+# Set a pool to null to remove it. examples/vllm-spot.yaml has pools of GPUs that run vLLM.
 pools:
   cpu:
     tier: reserved

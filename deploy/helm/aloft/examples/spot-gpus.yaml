@@ -1,4 +1,5 @@
 # Two gateways on PostgreSQL, one GPU that always runs, and spot GPUs for the peaks. The prices are examples.
+# The workers run aloft's own CUDA engine. vllm-spot.yaml is the same fleet on vLLM.
 gateway:
   replicas: 2
 database:

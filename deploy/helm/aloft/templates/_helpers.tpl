@@ -52,13 +52,25 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* JSON's strings, numbers and lists are TOML's too. */}}
+{{/* JSON's strings, numbers and lists are TOML's too. A map becomes an inline table. */}}
+{{- define "aloft.tomlValue" -}}
+{{- if kindIs "map" . }}
+{{- $fields := list }}
+{{- range $key, $value := . }}
+{{- $fields = append $fields (printf "%s = %s" (toJson $key) (include "aloft.tomlValue" $value)) }}
+{{- end }}
+{{- printf "{ %s }" (join ", " $fields) }}
+{{- else }}
+{{- toJson . }}
+{{- end }}
+{{- end }}
+
 {{- define "aloft.toml" -}}
 {{- range $key, $value := . }}
 {{- if has $key (list "listen" "data_dir" "require_keys" "database" "database_env" "tls" "provider") }}
 {{- fail (printf "the chart sets `%s` itself; see values.yaml" $key) }}
 {{- end }}
-{{ $key }} = {{ toJson $value }}
+{{ $key }} = {{ include "aloft.tomlValue" $value }}
 {{- end }}
 {{- end }}
 

@@ -25,7 +25,7 @@ data:
 
     [pools.{{ toJson $name }}]
     provider = "kubernetes"
-    {{- include "aloft.toml" (omit $pool "pod" "container" "pending_timeout") | indent 4 }}
+    {{- include "aloft.toml" (omit $pool "engine" "pod" "container" "pending_timeout") | indent 4 }}
 
     [pools.{{ toJson $name }}.kubernetes]
     template = {{ printf "%s.yaml" $name | toJson }}
