@@ -219,7 +219,9 @@ def test_moving_to_the_gpus_takes_a_restart(tmp_path):
     with serving(tmp_path, env=(env := os.environ | with_gpus(tmp_path))):
         write(tmp_path, model(tmp_path))
         command = [os.environ["ALOFT_BINARY"], "reload"]
-        assert "takes a restart" in subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stderr
+        assert (
+            "takes a restart" in subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stderr
+        )
 
 
 def test_an_engine_renders_what_aloft_cannot(tmp_path):

@@ -12,7 +12,10 @@ use bytesize::ByteSize;
 /// Flags that the worker relies on, or that change what aloft has counted, each with what to do instead.
 const OWN_FLAGS: [(&[&str], &str); 6] = [
     (&["--model", "--model-path", "-m", "-hf", "--revision"], "use `source` and `revision`"),
-    (&["--host", "--port", "--uds", "--api-key"], "only its worker talks to an engine, so leave it out"),
+    (
+        &["--host", "--port", "--uds", "--api-key", "--admin-api-key"],
+        "only its worker talks to an engine, so leave it out",
+    ),
     (&["--scheduler-cls", "--scheduling-policy"], "failover, cost and priorities need aloft's, so leave it out"),
     (&["--tensor-parallel-size", "-tp", "--tp", "--tp-size"], "use `gpus`, which also gives the engine that many"),
     (

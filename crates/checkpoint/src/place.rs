@@ -131,7 +131,9 @@ impl Place {
             let entry = entry.map_err(|error| Error::file(&self.folder, error))?;
             if let Ok(name) = entry.path().strip_prefix(&self.folder)
                 && entry.file_type().is_file()
-                && !name.extension().is_some_and(|extension| UNREAD_EXTENSIONS.iter().any(|unread| extension == *unread))
+                && !name
+                    .extension()
+                    .is_some_and(|extension| UNREAD_EXTENSIONS.iter().any(|unread| extension == *unread))
             {
                 names.push(name.to_string_lossy().into_owned());
             }

@@ -13,6 +13,8 @@ pub struct EngineLog {
     tail: VecDeque<String>,
     /// The earliest, since later ones mostly say that something else has failed.
     causes: Vec<String>,
+    /// From then on, its last line is likely to be a routine one.
+    has_worked: bool,
 }
 
 impl EngineLog {
@@ -31,13 +33,17 @@ impl EngineLog {
 
     /// For once the engine has proved to work, whatever it complained of on the way.
     pub fn forget(&mut self) {
-        *self = Self::default();
+        *self = Self { has_worked: true, ..Self::default() };
     }
 
-    /// The engine's own words for what went wrong, or else its last line.
+    /// The engine's own words for what went wrong, or else the last line of one that never worked.
     pub fn cause(&self) -> Option<String> {
         if self.causes.is_empty() {
-            return self.tail.front().map(|line| format!("its last line was: {}", shortened(line)));
+            return self
+                .tail
+                .front()
+                .filter(|_| !self.has_worked)
+                .map(|line| format!("its last line was: {}", shortened(line)));
         }
         Some(self.causes.join("; "))
     }

@@ -82,7 +82,10 @@ impl ControlPlane {
         } else if let Some(pool) = pools.iter().find(is_converted) {
             Err(format!("the pool `{}` has run with another `provider`; give it a new name, or restart", pool.name))
         } else if let Some(pool) = pools.iter().find(needs_other_devices) {
-            Err(format!("this `engine` moves the pool `{}` between the CPU and its GPUs, which takes a restart", pool.name))
+            Err(format!(
+                "this `engine` moves the pool `{}` between the CPU and its GPUs, which takes a restart",
+                pool.name
+            ))
         } else {
             Ok(())
         }

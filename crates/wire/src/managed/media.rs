@@ -5,8 +5,9 @@ use serde_json::Value;
 
 /// The fields of a request that can hold content parts.
 const INPUTS: [&str; 5] = ["messages", "input", "prompt", "query", "documents"];
-/// Beside the keys that end in `_url`, these make an engine fetch or unpickle something.
-const OTHER_MEDIA: [&str; 7] = ["image", "images", "video", "audio", "image_embeds", "audio_embeds", "prompt_embeds"];
+/// Beside the keys that end in `_url`, these are media that aloft cannot count, or that an engine would fetch or unpickle.
+const OTHER_MEDIA: [&str; 8] =
+    ["image", "images", "video", "audio", "input_audio", "image_embeds", "audio_embeds", "prompt_embeds"];
 /// These hold a client's own JSON, which no engine reads as content.
 const OPAQUE: [&str; 2] = ["tool_calls", "function_call"];
 
@@ -28,7 +29,7 @@ fn visit(value: &mut Value) -> Result<usize, String> {
         Value::Object(fields) => fields,
         _ => return Ok(0),
     };
-    // vLLM's cache would take this for the image itself, whoever sent that.
+    // An engine's cache would take this, or a `content_hash`, for the image itself, whoever sent that.
     fields.shift_remove("uuid");
     let mut images = 0;
     for (key, inner) in fields.iter_mut().filter(|(key, inner)| !inner.is_null() && !OPAQUE.contains(&key.as_str())) {
@@ -39,6 +40,7 @@ fn visit(value: &mut Value) -> Result<usize, String> {
                     "an image must come inline, as a `data:image/…;base64,` URL, since aloft fetches nothing".into()
                 );
             }
+            inner.as_object_mut().map(|image| image.shift_remove("content_hash"));
             images += 1;
         } else if key.ends_with("_url") || OTHER_MEDIA.contains(&key.as_str()) {
             return Err(format!("`{key}` is not supported; send text, and images as `image_url` parts"));

@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 128 << 20;
 /// For budgets, until the engine has counted.
 const ESTIMATED_IMAGE_TOKENS: usize = 1_024;
 /// The worker sets these, or they would reach past the request: to other requests, to files or to other machines.
-const WITHHELD: [&str; 25] = [
+const WITHHELD: [&str; 30] = [
     "model",
     "n",
     "seed",
@@ -31,7 +31,12 @@ const WITHHELD: [&str; 25] = [
     "vllm_xargs",
     "kv_transfer_params",
     "ec_transfer_params",
+    "session_id",
     "session_params",
+    "custom_params",
+    "routed_dp_rank",
+    "disagg_prefill_dp_rank",
+    "input_ids",
     "bootstrap_host",
     "bootstrap_port",
     "bootstrap_room",
@@ -73,6 +78,9 @@ impl Envelope {
         let has_logprobs = !(body["logprobs"].is_null() || body["logprobs"] == false);
         if let Some(fields) = body.as_object_mut() {
             fields.retain(|key, _| !WITHHELD.contains(&key.as_str()));
+        }
+        if let Some(arguments) = body.get_mut("chat_template_kwargs").and_then(Value::as_object_mut) {
+            arguments.shift_remove("chat_template");
         }
         if endpoint.generates() {
             // Even an unstreamed answer is streamed from the engine, to see its progress and to resume it.
