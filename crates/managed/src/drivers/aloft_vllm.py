@@ -23,27 +23,11 @@ RESUME, SAY_AGAIN = "aloft_resume", "aloft_say_again"
 WAITING_FOR_GRAMMAR = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
 
-def scheduler(vllm_config: Any, **arguments: Any) -> Any:
-    """What `--scheduler-cls` names. Naming a class there would fix whether steps overlap."""
-    base: Any = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-    if vllm_config.structured_outputs_config.backend == "guidance":
-        use_the_gateways_vocabulary()
-    return type("AloftScheduler", (Reporting, Resuming, base), {})(vllm_config=vllm_config, **arguments)
-
-
-class Mixin:
-    """The base of a part of the scheduler. vLLM has no types to check these against."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
-
-
-class Reporting(Mixin):
+class Reporting(Scheduler):  # type: ignore[misc]
     """Sends the worker a line of JSON for each step."""
 
     def __init__(self, **arguments: Any) -> None:
-        self.next_part: Any = super()
-        self.next_part.__init__(**arguments)
+        super().__init__(**arguments)
         self.begun: set[str] = set()
         # Steps may overlap, so each one's work is kept from its scheduling until its output.
         self.work_by_step: dict[int, list[dict[str, int]]] = {}
@@ -64,7 +48,7 @@ class Reporting(Mixin):
             work = (self.work_of(self.requests[name], tokens) for name, tokens in output.num_scheduled_tokens.items())
             self.work_by_step[id(output)] = [each for each in work if each]
             self.tell_of_new_requests(output)
-        self.next_part._update_after_schedule(output)
+        super()._update_after_schedule(output)
 
     def work_of(self, request: Any, tokens: int) -> dict[str, int] | None:
         if not (job := JOB.search(request.request_id)):
@@ -86,29 +70,28 @@ class Reporting(Mixin):
         if work := self.work_by_step.pop(id(output), None):
             self.tell({"step": {"work": work, "kv_usage": self.get_kv_cache_usage(), "preemptions": self.preemptions}})
             self.preemptions = 0
-        return self.next_part.update_from_output(output, model_output)
+        return super().update_from_output(output, model_output)
 
 
-class Resuming(Mixin):
+class Resuming(Scheduler):  # type: ignore[misc]
     """Carries on from the tokens in a request's RESUME, by making them the end of its prompt."""
 
     def __init__(self, **arguments: Any) -> None:
-        self.stock: Any = super()
-        self.stock.__init__(**arguments)
+        super().__init__(**arguments)
         self.to_say_again: dict[str, list[int]] = {}
 
     def add_request(self, request: Any) -> None:
         if request.status != WAITING_FOR_GRAMMAR:
             self.resume(request)
-        self.stock.add_request(request)
+        super().add_request(request)
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         was_compiling = request.status == WAITING_FOR_GRAMMAR
-        may_run: bool = self.stock._handle_blocked_waiting_request(request)
+        may_run: bool = super()._handle_blocked_waiting_request(request)
         if may_run and was_compiling and not self.resume(request):
             request.status = WAITING_FOR_GRAMMAR
             request.structured_output_request.grammar = ValueError("the grammar rejects the answer so far")
-            return bool(self.stock._handle_blocked_waiting_request(request))
+            return bool(super()._handle_blocked_waiting_request(request))
         return may_run
 
     def resume(self, request: Any) -> bool:
@@ -132,12 +115,28 @@ class Resuming(Mixin):
 
     def update_from_output(self, output: Any, model_output: Any) -> Any:
         """vLLM's parsers get the whole answer, so a tool call that is resumed in its middle is still a tool call."""
-        by_client = self.stock.update_from_output(output, model_output)
+        by_client = super().update_from_output(output, model_output)
         if self.to_say_again:
             for each in (each for outputs in by_client.values() for each in outputs.outputs if each.new_token_ids):
                 each.new_token_ids = self.to_say_again.pop(each.request_id, []) + each.new_token_ids
             self.to_say_again = {name: tokens for name, tokens in self.to_say_again.items() if name in self.requests}
         return by_client
+
+
+class AloftScheduler(Reporting, Resuming):
+    """For an engine that waits for each step, as on a CPU."""
+
+
+class AloftAsyncScheduler(Reporting, Resuming, AsyncScheduler):  # type: ignore[misc]
+    """For an engine that schedules a step while the last one runs."""
+
+
+def scheduler(vllm_config: Any, **arguments: Any) -> Any:
+    """What `--scheduler-cls` names, since only vLLM knows which of the two it needs."""
+    if vllm_config.structured_outputs_config.backend == "guidance":
+        use_the_gateways_vocabulary()
+    chosen = AloftAsyncScheduler if vllm_config.scheduler_config.async_scheduling else AloftScheduler
+    return chosen(vllm_config=vllm_config, **arguments)
 
 
 class Vocabulary:

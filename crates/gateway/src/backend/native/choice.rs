@@ -32,7 +32,7 @@ pub trait Choice: Send + Sync {
     fn usage(&self, is_whole: bool) -> Usage;
 
     /// An input, and what an encoder has just made of it.
-    fn vector(&self) -> Option<(&Arc<[TokenId]>, Arc<[f32]>)> {
+    fn vector(&self) -> Option<(&[TokenId], Arc<[f32]>)> {
         None
     }
 }

@@ -21,6 +21,9 @@ use crate::workers::Workers;
 /// Until a worker has measured a model, budgets reserve as if it ran on a small CPU.
 const GUESSED_MULTIPLY_ADDS_PER_SECOND: f64 = 1e11;
 
+/// A request in aloft's own terms, and how to write its reply.
+type Translated = (Request, Box<dyn Render>);
+
 /// What the gateway itself reads of a model. Models with the same files share one.
 pub struct ModelInfo {
     pub manifest: Manifest,
@@ -102,7 +105,7 @@ impl NativeModel {
     }
 
     /// `None` for a request that the model's managed engine must render.
-    pub fn translate(&self, envelope: &Envelope) -> Result<Option<(Request, Box<dyn Render>)>, ApiError> {
+    pub fn translate(&self, envelope: &Envelope) -> Result<Option<Translated>, ApiError> {
         self.check_endpoint(envelope.endpoint)?;
         match &self.version.model.description {
             Description::Architecture(architecture) => envelope.translate(architecture.hidden).map(Some),

@@ -200,7 +200,7 @@ impl Choice for TokenChoice<'_> {
         Usage { completion_tokens, reasoning_tokens, ..prompt.unwrap_or_default() }
     }
 
-    fn vector(&self) -> Option<(&Arc<[TokenId]>, Arc<[f32]>)> {
+    fn vector(&self) -> Option<(&[TokenId], Arc<[f32]>)> {
         Some((&self.sequence.prompt, self.vector.clone()?))
     }
 }
