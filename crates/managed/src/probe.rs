@@ -32,9 +32,10 @@ pub async fn measure(driver: &dyn Driver, launch: &EngineLaunch, context: usize)
     let mut probe = Probe { driver, launch, task: launch.task, jobs: 0 };
     let (long, answer) = (LONG_PROMPT_TOKENS.min(context / 2).max(1), ANSWER_TOKENS.min(context / 2).max(1));
     let short = SHORT_PROMPT_TOKENS.min(long);
-    if let Err(problem) = probe.warm_up(long, answer.min(2)).await {
-        // An operator's flags may have made a reranker of what looks like an embedding model.
-        (probe.task == Task::Embed).then_some(()).ok_or(&problem)?;
+    // The requests that follow decide whether it is ready, since an operator's flags may forbid this one's settings.
+    let warm_up = probe.warm_up(long, answer.min(2)).await;
+    if let (Err(problem), Task::Embed) = (warm_up, probe.task) {
+        // Those flags may also have made a reranker of what looks like an embedding model.
         probe.task = Task::Rerank;
         probe.time(long, 1).await.map_err(|_| problem)?;
     }

@@ -106,6 +106,9 @@ impl LlamaServer {
         let unsupported = |what: &str| Err(Ending::Refused { status: 400, body: format!("llama-server {what}") });
         if body["tools"][0].is_object() && body["tool_choice"] != "none" && self.lacks_tools.load(Relaxed) {
             return unsupported("cannot offer or force tools here, since this model's chat template has none");
+        } else if body["grammar"].as_str().is_some_and(|grammar| grammar.starts_with("%llguidance")) {
+            // A build without llguidance ends its process on one.
+            return unsupported("takes only GBNF in `grammar`");
         } else if body["echo"] == true {
             return unsupported("cannot `echo` a prompt with its logprobs, or beside a schema");
         } else if body["stream"] == true {

@@ -15,8 +15,8 @@ const MAX_CHOICES: usize = 128;
 const MAX_BYTES: usize = 128 << 20;
 /// For budgets, until the engine has counted.
 const ESTIMATED_IMAGE_TOKENS: usize = 1_024;
-/// The worker sets these, or they would reach past the request: to other requests, to files or to other machines.
-const WITHHELD: [&str; 30] = [
+/// aloft sets these, or they only steer a request within an engine's own cluster, so they are left out.
+const WITHHELD: [&str; 18] = [
     "model",
     "n",
     "seed",
@@ -28,26 +28,31 @@ const WITHHELD: [&str; 30] = [
     "id_slot",
     "cache_prompt",
     "return_token_ids",
-    "vllm_xargs",
     "kv_transfer_params",
     "ec_transfer_params",
-    "session_id",
-    "session_params",
-    "custom_params",
-    "routed_dp_rank",
-    "disagg_prefill_dp_rank",
-    "input_ids",
     "bootstrap_host",
     "bootstrap_port",
     "bootstrap_room",
-    "lora_path",
+    "routed_dp_rank",
+    "disagg_prefill_dp_rank",
+];
+/// These would change the answer, and reach outside the request to do so: to other requests, to files or to code.
+const REFUSED: [&str; 13] = [
+    "vllm_xargs",
+    "custom_params",
     "custom_logit_processor",
+    "session_id",
+    "session_params",
+    "lora_path",
     "chat_template",
+    "input_ids",
     "prompt_embeds",
     "image_data",
     "audio_data",
     "video_data",
+    "n_cmpl",
 ];
+const REASON: &str = "aloft does not pass it to a managed engine";
 const CAPS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
 
 pub struct Rendered {
@@ -73,14 +78,13 @@ impl Envelope {
         let mut body: Value = serde_json::from_str(&body).unwrap_or(json!({}));
         let images = media::check(&mut body)?;
         let root = Field::root(&body);
+        REFUSED.into_iter().try_for_each(|key| root.refuse(key, REASON))?;
+        root.get("chat_template_kwargs").refuse("chat_template", REASON)?;
         let choices = root.optional("n", |n| n.integer(1..=MAX_CHOICES))?.filter(|_| endpoint.generates()).unwrap_or(1);
         let seed = root.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=u64::MAX.into()))?;
         let has_logprobs = !(body["logprobs"].is_null() || body["logprobs"] == false);
         if let Some(fields) = body.as_object_mut() {
             fields.retain(|key, _| !WITHHELD.contains(&key.as_str()));
-        }
-        if let Some(arguments) = body.get_mut("chat_template_kwargs").and_then(Value::as_object_mut) {
-            arguments.shift_remove("chat_template");
         }
         if endpoint.generates() {
             // Even an unstreamed answer is streamed from the engine, to see its progress and to resume it.

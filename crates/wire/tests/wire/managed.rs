@@ -23,6 +23,8 @@ fn each_choice_of_each_prompt_is_a_streamed_job_without_the_fields_that_reach_ou
     let job = |prompt| json!({ "prompt": prompt, "min_tokens": 1, "stream": true, "stream_options": { "include_usage": true } });
     assert_eq!((bodies, request.seed), (["a", "a", "b", "b"].map(job).into(), Some(7)));
     assert_eq!(rendered(Endpoint::Completions, json!({ "prompt": [1, 2] })).unwrap().jobs.len(), 1);
+    let refused = rendered(Endpoint::Chat, json!({ "chat_template_kwargs": { "chat_template": "{{ 1 }}" } }));
+    assert!(refused.is_err_and(|message| message.contains("chat_template_kwargs.chat_template")));
 }
 
 #[test]
