@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aloft_checkpoint::{Allotment, DoesNotFit, Hub};
 use aloft_fleet::Sizing;
-use aloft_registry::{Model, Price, Registry, Split, Upstream};
+use aloft_registry::{Model, Registry, Split};
 use aloft_types::memory::DeviceSize;
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{BatchLimits, Device, HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::machine::kernels;
 use crate::serve::check_exposure;
-use crate::{Config, block_on, output, startup};
+use crate::{Config, block_on, output, startup, upstreams};
 
 /// `None` where the pool's memory is not known until a worker joins.
 type Fit = Option<Result<Allotment, DoesNotFit>>;
@@ -101,17 +101,7 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
             }
         }
     }
-    for Upstream { name, urls, model, api_key_env, price, .. } in &registry.upstreams {
-        let price = match price {
-            Some(Price::Tokens(prices)) => format!("{} in and {} out a million tokens", prices.input, prices.output),
-            Some(Price::Hourly(rate)) => format!("{} an hour for each server", rate.0),
-            None => "no price".into(),
-        };
-        text += &format!("\nmodel {name}: {model} at {}, {price}\n", urls.join(", "));
-        if api_key_env.as_ref().is_some_and(|variable| std::env::var_os(variable).is_none()) {
-            text += "  the variable that `api_key_env` names is not set here, and the gateway will need it\n";
-        }
-    }
+    text += &upstreams::check_text(registry);
     for Split { name, shares, .. } in &registry.splits {
         let total: usize = shares.iter().map(|(_, weight)| weight).sum();
         let shares: Vec<_> = shares
@@ -164,7 +154,7 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
         "workloads": workloads.iter().map(workload_json).collect::<Value>(),
         "pools": pools.iter().map(pool_json).collect::<Value>(),
         "models": models.iter().enumerate().map(model).collect::<Value>(),
-        "upstreams": registry.upstreams.iter().map(|Upstream { name, urls, model, .. }| json!({ "name": name, "urls": urls, "model": model })).collect::<Value>(),
+        "upstreams": upstreams::check_json(registry),
         "splits": registry.splits.iter().map(|Split { name, shares, .. }| json!({ "name": name, "weights": Value::from_iter(shares.iter().cloned()) })).collect::<Value>(),
     })
 }

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use ureq::http::Method;
 
-use crate::Config;
 use crate::admin::Target;
 use crate::output::{self, or_dash, printable, usd};
+use crate::{Config, upstreams};
 
 /// `--json` has more.
 const SHOWN_DECISIONS: usize = 15;
@@ -67,8 +67,7 @@ fn as_text(status: &Status) -> String {
         None => "\nThere are no workers.\n".into(),
     };
     text += &gpus_text(fleet);
-    let cap = fleet.max_hourly_usd.map(|limit| format!(", of at most {}", usd(limit))).unwrap_or_default();
-    text += &format!("\nThe fleet costs {} an hour{cap}.\n", usd(fleet.hourly_usd));
+    text += &upstreams::hourly_cost_text(status);
 
     let models = fleet.models.iter().map(|model| ("model", &model.name, &model.problem));
     let pools = fleet.pools.iter().map(|pool| ("pool", &pool.name, &pool.problem));
@@ -156,20 +155,7 @@ fn registry_text(registry: &RegistryStatus) -> String {
 
 /// Upstreams and splits.
 fn routes_text(status: &Status) -> String {
-    let (mut text, mut rows) = (String::new(), Vec::new());
-    for upstream in &status.upstreams {
-        rows.extend(upstream.servers.iter().map(|server| {
-            let health = match (&server.problem, &server.last_failure) {
-                (Some(problem), _) => format!("ejected: it {problem}"),
-                (None, Some(failure)) => format!("failing: it {failure}"),
-                (None, None) => "in use".into(),
-            };
-            vec![upstream.name.clone(), server.url.clone(), health, server.running.to_string()]
-        }));
-    }
-    if !rows.is_empty() {
-        text += &format!("\n{}", output::table(&["upstream", "url", "state", "running"], 3, rows));
-    }
+    let mut text = upstreams::status_table(status);
     for split in &status.splits {
         let weights: Vec<_> = split.weights.iter().map(|(name, weight)| format!("{name} {weight}")).collect();
         text += &format!("\n{} is split: {}\n", split.name, weights.join(", "));

@@ -86,15 +86,32 @@ pub const UPSTREAM_MODEL: Section = Section {
         "aliases",
         "fallback",
         "context",
+        "max_queue",
+        "queue_timeout",
         "hourly_usd",
+        "tier",
         "input_usd_per_million",
+        "cached_input_usd_per_million",
         "output_usd_per_million",
     ],
 };
 
 pub const UPSTREAM: Section = Section {
     header: "[models.NAME.upstream]",
-    keys: &["url", "model", "api_key_env", "timeout", "stream_timeout", "retries", "max_requests"],
+    keys: &[
+        "url",
+        "kind",
+        "model",
+        "api_key_env",
+        "headers",
+        "headers_env",
+        "query",
+        "query_env",
+        "timeout",
+        "stream_timeout",
+        "retries",
+        "max_requests",
+    ],
 };
 
 pub const POOL: Section = Section {

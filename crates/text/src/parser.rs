@@ -353,7 +353,7 @@ impl<'a> Parser<'a> {
 
     fn emit(&mut self, part: Part, text: String) {
         self.part = part.clone();
-        self.written.push(Delta { part, text, logprobs: std::mem::take(&mut self.logprobs) });
+        self.written.push(Delta { logprobs: std::mem::take(&mut self.logprobs), ..Delta::new(part, text) });
     }
 }
 

@@ -22,7 +22,9 @@ mod stats;
 mod workload;
 
 pub use capabilities::{Capabilities, Capability};
-pub use conversation::{Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
+pub use conversation::{
+    ContentPart, Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools,
+};
 pub use device::{Device, GpuReading};
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};

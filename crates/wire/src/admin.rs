@@ -12,6 +12,9 @@ pub struct Status {
     #[serde(flatten)]
     pub fleet: FleetStatus,
     pub upstreams: Vec<UpstreamStatus>,
+    /// The part of `hourly_usd` that upstream servers cost, which `max_hourly_usd` does not limit.
+    #[serde(default)]
+    pub upstream_hourly_usd: f64,
     pub splits: Vec<SplitStatus>,
     pub registry: RegistryStatus,
     pub ledger: LedgerStatus,
@@ -141,6 +144,8 @@ pub struct DecisionStatus {
 pub struct UpstreamStatus {
     pub name: String,
     pub servers: Vec<ServerStatus>,
+    #[serde(default)]
+    pub queued: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -152,6 +157,13 @@ pub struct ServerStatus {
     /// Why it is ejected.
     pub problem: Option<String>,
     pub last_failure: Option<String>,
+    #[serde(default)]
+    pub pool: String,
+    #[serde(default)]
+    pub tier: String,
+    /// `ready`, `draining` or `drained`.
+    #[serde(default)]
+    pub state: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ pub mod admin;
 pub mod anthropic;
 pub mod batch;
 mod blocks;
+mod content;
 mod envelope;
 mod field;
 pub mod openai;

@@ -164,7 +164,7 @@ impl ControlPlane {
         };
         let strays =
             self.reconciler.strays().into_iter().map(|rental| Finding::orphan(rental.machine, rental.instance));
-        self.oldest_first().into_iter().map(finding).chain(strays).collect()
+        self.oldest_first().into_iter().map(finding).chain(strays).chain((self.other_machines)(now)).collect()
     }
 
     fn problems(&self) -> Vec<String> {

@@ -58,14 +58,14 @@ impl Backend {
         }
     }
 
-    /// The tokens of a request's prompt. For an upstream it is an estimate.
+    /// The tokens of a request's prompt. It is an estimate for an upstream that cannot count them.
     pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
         match self {
             Self::Native(model) => {
                 let request = Arc::new(model.translate(envelope)?.0);
                 model.count_tokens(&request, workload).await.map_err(|error| envelope.endpoint.rename(error))
             }
-            Self::Upstream(upstream) => Ok(envelope.forward(&upstream.settings.model)?.0.estimated_input_tokens),
+            Self::Upstream(upstream) => upstream.count_tokens(envelope, workload).await,
         }
     }
 

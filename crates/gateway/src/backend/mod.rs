@@ -8,4 +8,4 @@ mod upstream;
 pub use any::{Backend, Prepared, Work};
 pub use native::{ModelInfo, NativeModel};
 pub use request::{BackendRequest, Context, Fault, Retry, Settlement};
-pub use upstream::{Proxy, Upstream};
+pub use upstream::{Hosts, Proxy, Upstream, UpstreamClient};
