@@ -29,11 +29,40 @@ pub struct Message {
     pub name: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     pub tool_call_id: Option<String>,
+    /// The text and the images, in order. Empty unless there is an image, so always empty for aloft's own engine.
+    #[serde(skip)]
+    pub parts: Vec<ContentPart>,
+    /// Each [`crate::Delta::signature`] that the client sent back. aloft's own engine has no use for them.
+    #[serde(skip)]
+    pub signatures: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum ContentPart {
+    Text(String),
+    Image { url: String, detail: Option<String> },
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, name: None, tool_calls: Vec::new(), tool_call_id: None }
+        Self {
+            role,
+            content: content.into(),
+            reasoning: None,
+            name: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            parts: Vec::new(),
+            signatures: Vec::new(),
+        }
+    }
+
+    /// Its texts are joined by newlines, as vLLM joins them.
+    pub fn of_parts(role: Role, parts: Vec<ContentPart>) -> Self {
+        let texts: Vec<&str> = parts.iter().filter_map(ContentPart::text).collect();
+        let has_image = texts.len() < parts.len();
+        let message = Self::new(role, texts.join("\n"));
+        if has_image { Self { parts, ..message } } else { message }
     }
 
     pub fn tool_result(call_id: String, content: String) -> Self {
@@ -46,6 +75,35 @@ impl Message {
             self.content += "\n\n";
         }
         self.content += text;
+    }
+
+    /// Makes one turn of this message and the next.
+    pub fn merge(&mut self, next: Self) {
+        if !(self.parts.is_empty() && next.parts.is_empty()) {
+            self.parts = [self.content_parts(), next.content_parts()].concat();
+        }
+        self.append(&next.content);
+        self.tool_calls.extend(next.tool_calls);
+        self.signatures.extend(next.signatures);
+        if let Some(reasoning) = next.reasoning {
+            self.reasoning.get_or_insert_default().push_str(&reasoning);
+        }
+    }
+
+    fn content_parts(&self) -> Vec<ContentPart> {
+        if self.parts.is_empty() && !self.content.is_empty() {
+            return vec![ContentPart::Text(self.content.clone())];
+        }
+        self.parts.clone()
+    }
+}
+
+impl ContentPart {
+    fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Image { .. } => None,
+        }
     }
 }
 

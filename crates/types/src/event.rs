@@ -34,11 +34,13 @@ pub struct Delta {
     pub part: Part,
     pub text: String,
     pub logprobs: Vec<TokenLogprob>,
+    /// On reasoning: opaque text that the client is to send back with it.
+    pub signature: Option<Box<str>>,
 }
 
 impl Delta {
     pub fn new(part: Part, text: impl Into<String>) -> Self {
-        Self { part, text: text.into(), logprobs: Vec::new() }
+        Self { part, text: text.into(), logprobs: Vec::new(), signature: None }
     }
 }
 
@@ -133,6 +135,7 @@ impl Choice {
             Some(block) => {
                 block.text.push_str(&delta.text);
                 block.logprobs.extend(delta.logprobs);
+                block.signature = delta.signature.or(block.signature.take());
             }
             None => self.blocks.push(delta),
         }

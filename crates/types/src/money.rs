@@ -98,13 +98,20 @@ impl HourlyRate {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct TokenPrices {
     pub input: NanoUsd,
+    /// For the prompt tokens that it reports as cached. `None` if they cost the same as the others.
+    pub cached_input: Option<NanoUsd>,
     pub output: NanoUsd,
 }
 
 impl TokenPrices {
-    /// Rounded once, half up.
-    pub fn cost(self, input_tokens: usize, output_tokens: usize) -> NanoUsd {
-        let exact = u128::from(self.input.0) * input_tokens as u128 + u128::from(self.output.0) * output_tokens as u128;
+    /// `cached_tokens` are some of the `input_tokens`. Rounded once, half up.
+    pub fn cost(self, input_tokens: usize, cached_tokens: usize, output_tokens: usize) -> NanoUsd {
+        let charges = [
+            (self.input, input_tokens.saturating_sub(cached_tokens)),
+            (self.cached_input.unwrap_or(self.input), cached_tokens),
+            (self.output, output_tokens),
+        ];
+        let exact: u128 = charges.iter().map(|(price, tokens)| u128::from(price.0) * *tokens as u128).sum();
         NanoUsd(((exact + 500_000) / 1_000_000).try_into().unwrap_or(u64::MAX))
     }
 }

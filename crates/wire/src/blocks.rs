@@ -12,6 +12,7 @@ pub struct Blocks(pub Choice);
 pub enum Step<'a> {
     Open(usize),
     Grow(usize, &'a Delta),
+    Sign(usize, &'a str),
     Close(usize),
 }
 
@@ -25,7 +26,8 @@ impl Blocks {
                 let turn = [before.checked_sub(1).map(Step::Close), Some(Step::Open(last))];
                 let has_content = !(delta.text.is_empty() && delta.logprobs.is_empty());
                 let turn = turn.into_iter().flatten().filter(|_| last == before);
-                turn.chain(has_content.then_some(Step::Grow(last, delta))).collect()
+                let signature = delta.signature.as_deref().map(|signature| Step::Sign(last, signature));
+                turn.chain(has_content.then_some(Step::Grow(last, delta))).chain(signature).collect()
             }
             Event::Finish { reason, .. } => {
                 self.0.finish = Some(*reason);

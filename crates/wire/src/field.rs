@@ -98,18 +98,21 @@ impl<'a> Field<'a> {
     /// A string, or a list of parts that each have their text under `text`, or `refusal`. They are joined by
     /// newlines, as vLLM joins them.
     pub fn text(self) -> Result<String, ApiError> {
-        let part = |part: Field<'_>| match part.object()?.get("type").and_then(Value::as_str) {
-            Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
-                part.get("text").string()
-            }
-            Some("refusal") => part.get("refusal").string(),
-            Some(_) => Err(part.unsupported("this model reads text parts only, not images, audio or files")),
-            None => Err(part.get("type").expected("\"text\"")),
-        };
         match self.value {
             Value::String(text) => Ok(text.clone()),
-            Value::Array(_) => Ok(self.list(part)?.join("\n")),
+            Value::Array(_) => Ok(self.list(|part| part.text_part())?.join("\n")),
             _ => Err(self.expected("a string or a list of text parts")),
+        }
+    }
+
+    pub fn text_part(self) -> Result<String, ApiError> {
+        match self.object()?.get("type").and_then(Value::as_str) {
+            Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
+                self.get("text").string()
+            }
+            Some("refusal") => self.get("refusal").string(),
+            Some(_) => Err(self.unsupported("this model reads text parts only, not images, audio or files")),
+            None => Err(self.get("type").expected("\"text\"")),
         }
     }
 

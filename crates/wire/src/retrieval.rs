@@ -120,7 +120,7 @@ impl Render for Embeddings {
     }
 }
 
-fn unit_length(values: &[f32]) -> Vec<f32> {
+pub fn unit_length(values: &[f32]) -> Vec<f32> {
     let length = values.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
     values.iter().map(|value| value / length).collect()
 }

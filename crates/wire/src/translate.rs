@@ -2,6 +2,7 @@
 
 use aloft_types::{ApiError, Request};
 
+use crate::content::Images;
 use crate::{Endpoint, Envelope, Render, anthropic, openai, responses, retrieval};
 
 impl Envelope {
@@ -9,8 +10,8 @@ impl Envelope {
     pub fn translate(&self, dimensions: usize) -> Result<(Request, Box<dyn Render>), ApiError> {
         match self.endpoint {
             Endpoint::Chat | Endpoint::Completions => openai::translate(self),
-            Endpoint::Responses => responses::translate(self),
-            Endpoint::Messages => anthropic::translate(self),
+            Endpoint::Responses => responses::translate(self, Images::Refused),
+            Endpoint::Messages => anthropic::translate(self, Images::Refused),
             Endpoint::Embeddings => retrieval::embeddings(self, dimensions),
             Endpoint::Rerank => retrieval::rerank(self),
         }

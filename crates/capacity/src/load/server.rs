@@ -183,7 +183,7 @@ async fn read_stream(request: RequestBuilder, mut see: impl FnMut(&Value)) -> Re
         && let Some(more) = response.chunk().await.map_err(broken)?
     {
         bytes += more.len();
-        stream.read(&more, &mut chunks).map_err(|problem| ("error in the stream".to_owned(), problem))?;
+        stream.read(&more, &mut chunks).map_err(|error| ("error in the stream".to_owned(), error.message))?;
         chunks.drain(..).for_each(|chunk| see(&chunk));
     }
     stream

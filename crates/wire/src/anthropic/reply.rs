@@ -29,7 +29,7 @@ impl Reply {
     }
 
     fn message(&self, heading: &Heading, blocks: &[Delta], finish: Option<FinishReason>, usage: &Usage) -> Value {
-        let content: Value = blocks.iter().map(|delta| block(heading, &delta.part, &delta.text)).collect();
+        let content: Value = blocks.iter().map(|delta| block(heading, delta)).collect();
         let mut message = json!({ "id": heading.id, "type": "message", "role": "assistant", "model": heading.model, "content": content });
         for (key, value) in self.ending(finish, usage).as_object().into_iter().flatten() {
             message[key] = value.clone();
@@ -41,7 +41,7 @@ impl Reply {
     fn frame(&self, heading: &Heading, step: &Step<'_>) -> Frame {
         match *step {
             Step::Open(index) => {
-                let empty = block(heading, &self.streamed.0.blocks[index].part, "");
+                let empty = block(heading, &Delta::new(self.streamed.0.blocks[index].part.clone(), ""));
                 Frame::typed("content_block_start", json!({ "index": index, "content_block": empty }))
             }
             Step::Grow(index, Delta { part, text, .. }) => {
@@ -50,6 +50,10 @@ impl Reply {
                     Part::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
                     Part::Arguments(_) => json!({ "type": "input_json_delta", "partial_json": text }),
                 };
+                Frame::typed("content_block_delta", json!({ "index": index, "delta": delta }))
+            }
+            Step::Sign(index, signature) => {
+                let delta = json!({ "type": "signature_delta", "signature": signature });
                 Frame::typed("content_block_delta", json!({ "index": index, "delta": delta }))
             }
             Step::Close(index) => Frame::typed("content_block_stop", json!({ "index": index })),
@@ -81,10 +85,12 @@ impl Render for Reply {
     }
 }
 
-fn block(heading: &Heading, part: &Part, text: &str) -> Value {
+fn block(heading: &Heading, Delta { part, text, signature, .. }: &Delta) -> Value {
     match part {
         Part::Text => json!({ "type": "text", "text": text, "citations": null }),
-        Part::Reasoning => json!({ "type": "thinking", "thinking": text, "signature": "" }),
+        Part::Reasoning => {
+            json!({ "type": "thinking", "thinking": text, "signature": signature.as_deref().unwrap_or_default() })
+        }
         Part::Arguments(call) => {
             // `input` must be an object, even where the model's arguments were cut short or ill-formed.
             let unreadable = || if text.is_empty() { json!({}) } else { json!({ "invalid_json": text }) };

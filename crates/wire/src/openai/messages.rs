@@ -39,12 +39,11 @@ fn message(message: Field<'_>) -> Result<Message, ApiError> {
     let mut tool_calls = message.optional("tool_calls", |calls| calls.list(tool_call))?.unwrap_or_default();
     tool_calls.extend(message.optional("function_call", |function| function_call(String::new(), function))?);
     Ok(Message {
-        role,
-        content,
         tool_calls,
         reasoning: text("reasoning_content")?.or(message.value["reasoning"].as_str().map(str::to_owned)),
         name: message.optional("name", |name| name.string())?,
         tool_call_id: message.optional("tool_call_id", |id| id.string())?,
+        ..Message::new(role, content)
     })
 }
 

@@ -57,7 +57,7 @@ impl Reply {
     }
 
     fn events(&self, heading: &Heading, step: &Step<'_>) -> Vec<(&'static str, Value)> {
-        let (Step::Open(index) | Step::Grow(index, _) | Step::Close(index)) = *step;
+        let (Step::Open(index) | Step::Grow(index, _) | Step::Sign(index, _) | Step::Close(index)) = *step;
         let block = &self.streamed.0.blocks[index];
         let about_item = |item: Value| json!({ "output_index": index, "item": item });
         let within = |mut fields: Value| {
@@ -79,7 +79,7 @@ impl Reply {
                 let added = ("response.output_item.added", about_item(added));
                 [added].into_iter().chain(about_part("response.content_part.added", &empty)).collect()
             }
-            Step::Grow(_, Delta { part, text, logprobs }) => vec![match part {
+            Step::Grow(_, Delta { part, text, logprobs, .. }) => vec![match part {
                 Part::Text => {
                     let fields = json!({ "delta": text, "logprobs": Logprobs::entries(logprobs) });
                     ("response.output_text.delta", within(fields))
@@ -87,8 +87,10 @@ impl Reply {
                 Part::Reasoning => ("response.reasoning_text.delta", within(json!({ "delta": text }))),
                 Part::Arguments(_) => ("response.function_call_arguments.delta", within(json!({ "delta": text }))),
             }],
+            // The finished item has it.
+            Step::Sign(..) => Vec::new(),
             Step::Close(_) => {
-                let Delta { part, text, logprobs } = block;
+                let Delta { part, text, logprobs, .. } = block;
                 let (name, fields) = match part {
                     Part::Text => {
                         ("response.output_text.done", json!({ "text": text, "logprobs": Logprobs::entries(logprobs) }))
@@ -193,7 +195,12 @@ fn item(heading: &Heading, index: usize, block: &Delta, status: &str) -> Value {
             json!({ "id": id, "type": "message", "status": status, "role": "assistant", "content": [content(block)] })
         }
         Part::Reasoning => {
-            json!({ "id": id, "type": "reasoning", "status": status, "summary": [], "content": [content(block)] })
+            let mut item =
+                json!({ "id": id, "type": "reasoning", "status": status, "summary": [], "content": [content(block)] });
+            if let Some(signature) = block.signature.as_deref() {
+                item["encrypted_content"] = signature.into();
+            }
+            item
         }
         Part::Arguments(call) => json!({
             "id": id, "type": "function_call", "status": status,
@@ -202,7 +209,7 @@ fn item(heading: &Heading, index: usize, block: &Delta, status: &str) -> Value {
     }
 }
 
-fn content(Delta { part, text, logprobs }: &Delta) -> Option<Value> {
+fn content(Delta { part, text, logprobs, .. }: &Delta) -> Option<Value> {
     match part {
         Part::Text => Some(
             json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": Logprobs::entries(logprobs) }),

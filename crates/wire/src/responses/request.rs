@@ -3,6 +3,7 @@ use serde_json::Value;
 
 use super::history::{missing, referred_id};
 use super::reply::Reply;
+use crate::content::{self, Images};
 use crate::field::Field;
 use crate::openai::NO_SETTING;
 use crate::settings::{self, MAX_TOKENS, MAX_TOP_LOGPROBS};
@@ -10,7 +11,7 @@ use crate::{Envelope, Render, tools};
 
 const LOGPROBS: &str = "message.output_text.logprobs";
 
-pub fn translate(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
+pub fn translate(envelope: &Envelope, images: Images) -> Result<(Request, Box<dyn Render>), ApiError> {
     let body = Field::root(&envelope.body);
     check(body)?;
     let format = |text: Field<'_>| text.object().and(text.optional("format", |format| settings::format(format, false)));
@@ -21,7 +22,7 @@ pub fn translate(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiE
         cap_yields: true,
         format: body.optional("text", format)?.flatten().unwrap_or_default(),
         logprobs: (alternatives > 0 || included.iter().any(|name| name == LOGPROBS)).then_some(alternatives),
-        ..settings::request(body, Input::Chat(conversation(body, &envelope.earlier)?))?
+        ..settings::request(body, Input::Chat(conversation(body, &envelope.earlier, images)?))?
     };
     Ok((request, Box::new(Reply::new(&envelope.body))))
 }
@@ -43,16 +44,16 @@ fn check(body: Field<'_>) -> Result<(), ApiError> {
     body.flag("store").map(drop)
 }
 
-fn conversation(body: Field<'_>, earlier: &[Value]) -> Result<Conversation, ApiError> {
+fn conversation(body: Field<'_>, earlier: &[Value], images: Images) -> Result<Conversation, ApiError> {
     let previous = body.optional("previous_response_id", |id| id.string())?;
     if previous.is_some() && earlier.is_empty() {
         return Err(missing(body.get("previous_response_id")));
     }
     let instructions = body.optional("instructions", |text| text.string())?.filter(|text| !text.is_empty());
-    let earlier = earlier.iter().map(|stored| item(Field::root(stored))).collect::<Result<Vec<_>, _>>()?;
+    let earlier = earlier.iter().map(|stored| item(Field::root(stored), images)).collect::<Result<Vec<_>, _>>()?;
     let own = body.optional("input", |input| match input.value {
         Value::String(text) => Ok(vec![Message::new(Role::User, text)]),
-        Value::Array(_) => input.list(item),
+        Value::Array(_) => input.list(|own| item(own, images)),
         _ => Err(input.expected("a string or a list of items")),
     })?;
     if earlier.is_empty() && own.as_ref().is_none_or(Vec::is_empty) {
@@ -72,13 +73,13 @@ fn conversation(body: Field<'_>, earlier: &[Value]) -> Result<Conversation, ApiE
 fn join(messages: &mut Vec<Message>, message: Message) {
     let is_same_turn =
         |last: &&mut Message| last.role == message.role && matches!(last.role, Role::System | Role::Assistant);
-    let Some(last) = messages.last_mut().filter(is_same_turn) else { return messages.push(message) };
-    last.append(&message.content);
-    last.tool_calls.extend(message.tool_calls);
-    last.reasoning = last.reasoning.take().or(message.reasoning);
+    match messages.last_mut().filter(is_same_turn) {
+        Some(last) => last.merge(message),
+        None => messages.push(message),
+    }
 }
 
-fn item(item: Field<'_>) -> Result<Message, ApiError> {
+fn item(item: Field<'_>, images: Images) -> Result<Message, ApiError> {
     item.object()?;
     if referred_id(item.value).is_some() {
         return Err(missing(item.get("id")));
@@ -91,14 +92,21 @@ fn item(item: Field<'_>) -> Result<Message, ApiError> {
                 "assistant" => Role::Assistant,
                 _ => Role::System,
             };
-            Message::new(role, item.get("content").text()?)
+            content::message(role, item.get("content"), images)?
         }
         Some("function_call") => {
             let call = ToolCall { id: string("call_id")?, name: string("name")?, arguments: string("arguments")? };
             Message { tool_calls: vec![call], ..assistant() }
         }
-        Some("function_call_output") => Message::tool_result(string("call_id")?, item.get("output").text()?),
-        Some("reasoning") => Message { reasoning: item.optional("content", |content| content.text())?, ..assistant() },
+        Some("function_call_output") => Message {
+            tool_call_id: Some(string("call_id")?),
+            ..content::message(Role::Tool, item.get("output"), images)?
+        },
+        Some("reasoning") => Message {
+            reasoning: item.optional("content", |content| content.text())?,
+            signatures: string("encrypted_content").into_iter().collect(),
+            ..assistant()
+        },
         Some(_) => {
             return Err(item
                 .get("type")

@@ -1,8 +1,9 @@
 //! A request that came in another format, written as a chat completion.
 
-use aloft_types::{Conversation, Format, Message, Request, Role, Tool, ToolCall, ToolChoice, Tools};
-use serde_json::{Value, json};
+use aloft_types::{ContentPart, Conversation, Format, Message, Request, Role, Tool, ToolCall, ToolChoice, Tools};
+use serde_json::{Map, Value, json};
 
+use super::echo::{Echo, ReasoningField};
 use crate::{Envelope, settings};
 
 /// It holds only what the client asked for, since hosted APIs refuse fields that they do not know.
@@ -14,10 +15,10 @@ pub fn body(envelope: &Envelope, request: &Request) -> Value {
     let switch = thinking.filter(|_| own["thinking"].is_object()).map(|is_on| if is_on { "medium" } else { "none" });
     let effort = own["reasoning"]["effort"].as_str().or(switch);
     let mut body = json!({
-        "model": envelope.model,
         "messages": messages.iter().chain(&prefill).map(message).collect::<Value>(),
         "stream": envelope.stream,
-        "max_completion_tokens": request.max_tokens,
+        // More servers read this name than `max_completion_tokens`, and those that do not say so.
+        "max_tokens": request.max_tokens,
         "stop": (!request.stop.is_empty()).then_some(&request.stop),
         "logprobs": request.logprobs.map(|_| true),
         "top_logprobs": request.logprobs.filter(|&alternatives| alternatives > 0),
@@ -37,16 +38,78 @@ pub fn body(envelope: &Envelope, request: &Request) -> Value {
     body
 }
 
-fn message(Message { role, content, tool_calls, tool_call_id, .. }: &Message) -> Value {
-    let mut message = json!({ "role": role, "content": content });
-    let call = |ToolCall { id, name, arguments }: &ToolCall| json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } });
-    if !tool_calls.is_empty() {
-        message["tool_calls"] = tool_calls.iter().map(call).collect();
+fn message(own: &Message) -> Value {
+    let mut message = json!({ "role": own.role, "content": own.content });
+    if !own.parts.is_empty() {
+        message["content"] = own.parts.iter().map(part).collect();
     }
-    if let Some(id) = tool_call_id {
-        message["tool_call_id"] = id.as_str().into();
+    if let Some(id) = &own.tool_call_id {
+        message["tool_call_id"] = Echo::split(id).0.into();
     }
+
+    let mut echoes: Vec<Echo> = own.signatures.iter().map(|signature| Echo::split(signature).1).collect();
+    let mut calls = Vec::new();
+    for ToolCall { id, name, arguments } in &own.tool_calls {
+        let (id, mut echo) = Echo::split(id);
+        let mut call = json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } });
+        if calls.is_empty() {
+            for late in &mut echoes {
+                echo.call.append(&mut late.call);
+            }
+        }
+        add_absent(&mut call, std::mem::take(&mut echo.call));
+        calls.push(call);
+        echoes.push(echo);
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    if let Some(reasoning) = own.reasoning.as_deref().filter(|reasoning| !reasoning.is_empty()) {
+        add_reasoning(&mut message, reasoning, echoes.iter().find_map(|echo| echo.reasoning));
+    }
+    // Each echo has all the fields that had come by its time, so the longest is the latest.
+    let fields = echoes.into_iter().map(|echo| echo.message);
+    add_absent(&mut message, fields.max_by_key(|fields| json!(fields).to_string().len()).unwrap_or_default());
     message
+}
+
+fn part(part: &ContentPart) -> Value {
+    match part {
+        ContentPart::Text(text) => json!({ "type": "text", "text": text }),
+        ContentPart::Image { url, detail: None } => json!({ "type": "image_url", "image_url": { "url": url } }),
+        ContentPart::Image { url, detail } => {
+            json!({ "type": "image_url", "image_url": { "url": url, "detail": detail } })
+        }
+    }
+}
+
+/// It goes where the upstream had it.
+fn add_reasoning(message: &mut Value, reasoning: &str, field: Option<ReasoningField>) {
+    match field {
+        None => message["reasoning_content"] = reasoning.into(),
+        Some(ReasoningField::Reasoning) => message["reasoning"] = reasoning.into(),
+        Some(ReasoningField::Part) => add_thinking_part(message, json!(reasoning)),
+        Some(ReasoningField::NestedPart) => add_thinking_part(message, json!([{ "type": "text", "text": reasoning }])),
+    }
+}
+
+fn add_thinking_part(message: &mut Value, thinking: Value) {
+    let mut parts = vec![json!({ "type": "thinking", "thinking": thinking })];
+    match message["content"].take() {
+        Value::Array(others) => parts.extend(others),
+        text if text == "" => {}
+        text => parts.push(json!({ "type": "text", "text": text })),
+    }
+    message["content"] = parts.into();
+}
+
+/// An echo has been through a client's hands, so it replaces nothing that aloft has checked.
+fn add_absent(object: &mut Value, fields: Map<String, Value>) {
+    for (key, value) in fields {
+        if object[&key].is_null() {
+            object[key] = value;
+        }
+    }
 }
 
 /// `own` is a response's `text.format`.

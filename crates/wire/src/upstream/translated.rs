@@ -3,15 +3,24 @@
 use std::sync::Arc;
 
 use aloft_types::{Answer, ApiError, Call, Candidate, Delta, Event, FinishReason, Part, TokenLogprob};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::fold::unfold;
-use super::reply::parse;
+use super::calls::Calls;
+use super::echo::{Echo, ReasoningField};
+use super::ending::Ending;
+use super::fold::{add_delta, fold, unfold};
+use super::json::{list, parse};
 use crate::{Frame, Heading, Render};
+
+/// The fields of a message and of a call that are not echoed: they are translated, or no server takes them back.
+const MESSAGE_KEYS: [&str; 9] =
+    ["role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "annotations", "channel", "index"];
+const CALL_KEYS: [&str; 4] = ["index", "id", "type", "function"];
 
 pub struct Translated {
     render: Box<dyn Render>,
     parser: ChunkParser,
+    has_streamed: bool,
 }
 
 /// Chunks may mix several calls and text in any order, and blocks may not. So the first call is passed on
@@ -19,32 +28,51 @@ pub struct Translated {
 #[derive(Default)]
 struct ChunkParser {
     stops: Vec<String>,
+    normalizer: Calls,
     calls: Vec<PartialCall>,
     first: Option<Part>,
     held: Vec<Delta>,
     finish: Option<FinishReason>,
+    /// The latest delta that was passed on is reasoning, so a signature can still join it.
+    is_reasoning: bool,
+    /// Until it has been echoed.
+    reasoning_field: Option<ReasoningField>,
+    message_extras: Extras,
 }
 
 #[derive(Default)]
 struct PartialCall {
-    index: Option<u64>,
     id: Option<String>,
     name: String,
     arguments: String,
+    extras: Extras,
+}
+
+/// The fields of a message or a call that are to be echoed.
+#[derive(Default)]
+struct Extras {
+    fields: Value,
+    is_unsent: bool,
 }
 
 impl Translated {
     pub fn new(render: Box<dyn Render>, stops: Vec<String>) -> Self {
-        Self { render, parser: ChunkParser { stops, ..ChunkParser::default() } }
+        Self { render, parser: ChunkParser { stops, ..ChunkParser::default() }, has_streamed: false }
     }
 }
 
 impl Render for Translated {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
         let mut parser = ChunkParser { stops: self.parser.stops.clone(), ..ChunkParser::default() };
-        let mut parsed = Answer::default();
-        let events = answer.passthrough.iter().cloned().map(Event::Passthrough).chain([Event::Done(answer.usage)]);
-        for event in events.flat_map(|event| parser.read(&event)) {
+        let chunks = answer.passthrough.iter().map(|part| parse(part));
+        // A response that is stored after it was streamed must have the items that its client saw.
+        let mut events = match self.has_streamed {
+            true => chunks.flat_map(|chunk| parser.chunk(chunk)).collect(),
+            false => parser.chunk(fold(chunks)),
+        };
+        events.extend(parser.end());
+        let mut parsed = Answer { usage: answer.usage, ..Answer::default() };
+        for event in events {
             parsed.absorb(event);
         }
         self.render.whole(heading, &parsed)
@@ -55,7 +83,12 @@ impl Render for Translated {
     }
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {
-        self.parser.read(event).iter().flat_map(|event| self.render.frames(heading, event)).collect()
+        self.has_streamed = true;
+        let events = match event {
+            Event::Passthrough(part) => self.parser.chunk(parse(part)),
+            done => self.parser.end().into_iter().chain([done.clone()]).collect(),
+        };
+        events.iter().flat_map(|event| self.render.frames(heading, event)).collect()
     }
 
     fn failure_frames(&mut self, heading: &Heading, error: &ApiError) -> Vec<Frame> {
@@ -64,85 +97,190 @@ impl Render for Translated {
 }
 
 impl ChunkParser {
-    fn read(&mut self, event: &Event) -> Vec<Event> {
-        let event_of = |delta| Event::Delta { choice: 0, delta };
-        let Event::Passthrough(part) = event else {
-            let reason = match self.finish {
-                Some(FinishReason::Stop) | None if !self.calls.is_empty() => FinishReason::ToolCalls,
-                finish => finish.unwrap_or(FinishReason::Stop),
-            };
-            let unsent = self.calls.iter().enumerate().skip(self.first.is_some().into());
-            let calls = unsent.map(|(index, call)| {
-                Delta::new(call.part(index), if call.arguments.is_empty() { "{}" } else { &call.arguments })
-            });
-            let rest = calls.chain(self.held.drain(..)).map(event_of);
-            return rest.chain([Event::Finish { choice: 0, reason }, event.clone()]).collect();
-        };
-        let mut chunk = parse(part);
+    fn chunk(&mut self, mut chunk: Value) -> Vec<Event> {
         unfold(&mut chunk);
-        self.choice(&chunk["choices"][0]).into_iter().map(event_of).collect()
-    }
-
-    fn choice(&mut self, choice: &Value) -> Vec<Delta> {
+        self.normalizer.normalize(&mut chunk);
+        let choice = &chunk["choices"][0];
         let change = &choice["delta"];
-        let text = |keys: [&str; 2]| keys.iter().find_map(|&key| change[key].as_str().filter(|text| !text.is_empty()));
-        let reasoning = text(["reasoning_content", "reasoning"]).map(|text| Delta::new(Part::Reasoning, text));
-        let logprobs = list(&choice["logprobs"]["content"]).map(logprob).collect();
-        let content = text(["content", "refusal"]).map(|text| Delta { logprobs, ..Delta::new(Part::Text, text) });
-        let mut deltas: Vec<Delta> = reasoning.into_iter().chain(content).collect();
-        if self.first.is_some() {
-            // White space between calls is no text.
-            let is_blank = |delta: &Delta| delta.text.trim().is_empty();
-            let from = if self.held.is_empty() { deltas.iter().take_while(|delta| is_blank(delta)).count() } else { 0 };
-            self.held.extend(deltas.drain(..).skip(from));
+        self.note_ending(choice);
+        self.message_extras.add(change, &MESSAGE_KEYS);
+
+        let mut deltas = Vec::new();
+        for delta in self.texts(change, &choice["logprobs"]) {
+            if self.first.is_none() {
+                self.pass_on(delta, &mut deltas);
+            } else if !(self.held.is_empty() && delta.text.trim().is_empty()) {
+                // White space between calls is no text.
+                self.held.push(delta);
+            }
         }
         for call in list(&change["tool_calls"]) {
-            self.call(call);
+            self.add_to_call(call);
         }
         if let Some(call) = self.calls.first_mut().filter(|call| !call.arguments.is_empty()) {
-            let part = self.first.get_or_insert_with(|| call.part(0)).clone();
-            deltas.push(Delta::new(part, std::mem::take(&mut call.arguments)));
+            let arguments = std::mem::take(&mut call.arguments);
+            self.sign_reasoning(&mut deltas);
+            let part = self.first.take().unwrap_or_else(|| self.open_call(0));
+            self.first = Some(part.clone());
+            deltas.push(Delta::new(part, arguments));
         }
-        // vLLM says which stop string it was.
-        let stop = self.stops.iter().position(|stop| choice["stop_reason"] == **stop);
-        self.finish = match choice["finish_reason"].as_str() {
-            None | Some("") => self.finish,
-            Some("length") => Some(FinishReason::Length),
-            Some("content_filter") => Some(FinishReason::Filtered),
-            Some(_) => Some(stop.map_or(FinishReason::Stop, FinishReason::StopString)),
+        deltas.into_iter().map(event_of).collect()
+    }
+
+    fn end(&mut self) -> Vec<Event> {
+        let mut deltas = Vec::new();
+        self.sign_reasoning(&mut deltas);
+        for index in usize::from(self.first.is_some())..self.calls.len() {
+            let part = self.open_call(index);
+            let arguments = &self.calls[index].arguments;
+            deltas.push(Delta::new(part, if arguments.is_empty() { "{}" } else { arguments }));
+        }
+        for delta in std::mem::take(&mut self.held) {
+            self.pass_on(delta, &mut deltas);
+        }
+        // What came after the first call's id was sent needs a block of its own.
+        if let Some(first) = self.calls.first_mut() {
+            let call = first.extras.take_unsent();
+            deltas.extend(signature(&Echo { call, ..self.take_echo() }));
+        }
+        let reason = match self.finish {
+            Some(FinishReason::Stop | FinishReason::ToolCalls) | None if self.calls.is_empty() => FinishReason::Stop,
+            Some(FinishReason::Stop) | None => FinishReason::ToolCalls,
+            Some(reason) => reason,
         };
+        deltas.into_iter().map(event_of).chain([Event::Finish { choice: 0, reason }]).collect()
+    }
+
+    fn note_ending(&mut self, choice: &Value) {
+        // vLLM and SGLang say which stop string it was.
+        let stop =
+            self.stops.iter().position(|stop| choice["stop_reason"] == **stop || choice["matched_stop"] == **stop);
+        self.finish = match Ending::of(choice) {
+            Ok(Ending::Known(FinishReason::Stop) | Ending::Unknown) => {
+                Some(stop.map_or(FinishReason::Stop, FinishReason::StopString))
+            }
+            Ok(Ending::Known(reason)) => Some(reason),
+            Ok(Ending::Unfinished) | Err(_) => self.finish,
+        };
+    }
+
+    /// The reasoning and the text of one delta, in order.
+    fn texts(&mut self, change: &Value, logprobs: &Value) -> Vec<Delta> {
+        let mut deltas = Vec::new();
+        if let Some(text) = change["reasoning_content"].as_str().filter(|text| !text.is_empty()) {
+            deltas.push(Delta::new(Part::Reasoning, text));
+        } else if let Some(text) = change["reasoning"].as_str().filter(|text| !text.is_empty()) {
+            self.reasoning_field = Some(ReasoningField::Reasoning);
+            deltas.push(Delta::new(Part::Reasoning, text));
+        }
+        for part in list(&change["content"]) {
+            let delta = match (part["type"].as_str(), &part["thinking"]) {
+                (Some("thinking"), Value::String(text)) => {
+                    self.reasoning_field = Some(ReasoningField::Part);
+                    Delta::new(Part::Reasoning, text)
+                }
+                (Some("thinking"), parts) => {
+                    self.reasoning_field = Some(ReasoningField::NestedPart);
+                    Delta::new(Part::Reasoning, list(parts).map(text_of).collect::<String>())
+                }
+                (Some("reasoning" | "reasoning_text"), _) => Delta::new(Part::Reasoning, text_of(part)),
+                _ => Delta::new(Part::Text, text_of(part)),
+            };
+            deltas.push(delta);
+        }
+        let plain = ["content", "refusal"].into_iter().filter_map(|key| change[key].as_str());
+        deltas.extend(plain.map(|text| Delta::new(Part::Text, text)));
+        deltas.retain(|delta| !delta.text.is_empty());
+        if let Some(text) = deltas.iter_mut().find(|delta| delta.part == Part::Text) {
+            text.logprobs = list(&logprobs["content"]).map(logprob).collect();
+        }
         deltas
     }
 
-    /// Some servers give every call the same index, and tell them apart by id.
-    fn call(&mut self, fields: &Value) {
-        let (index, id) = (fields["index"].as_u64(), fields["id"].as_str().filter(|id| !id.is_empty()));
-        let is_same = |call: &PartialCall| call.index == index && (id.is_none() || call.id.as_deref() == id);
-        let position = self.calls.iter().rposition(is_same).unwrap_or_else(|| {
-            self.calls.push(PartialCall { index, id: id.map(str::to_owned), ..PartialCall::default() });
-            self.calls.len() - 1
-        });
-        let call = &mut self.calls[position];
-        let function = &fields["function"];
-        if call.name.is_empty() {
-            call.name = function["name"].as_str().unwrap_or_default().into();
+    fn pass_on(&mut self, delta: Delta, deltas: &mut Vec<Delta>) {
+        if delta.part == Part::Reasoning {
+            self.is_reasoning = true;
+        } else {
+            self.sign_reasoning(deltas);
         }
-        match &function["arguments"] {
-            Value::Null => {}
-            Value::String(more) => call.arguments += more,
-            parsed => call.arguments += &parsed.to_string(),
+        deltas.push(delta);
+    }
+
+    fn sign_reasoning(&mut self, deltas: &mut Vec<Delta>) {
+        if std::mem::take(&mut self.is_reasoning) {
+            deltas.extend(signature(&self.take_echo()));
         }
+    }
+
+    fn take_echo(&mut self) -> Echo {
+        Echo { reasoning: self.reasoning_field.take(), message: self.message_extras.take_unsent(), call: Map::new() }
+    }
+
+    fn add_to_call(&mut self, fields: &Value) {
+        let Some(index) = fields["index"].as_u64().map(|index| index as usize) else { return };
+        if self.calls.len() <= index {
+            self.calls.resize_with(index + 1, PartialCall::default);
+        }
+        let call = &mut self.calls[index];
+        if let Some(id) = fields["id"].as_str().filter(|id| !id.is_empty()) {
+            call.id = Some(id.into());
+        }
+        call.name += fields["function"]["name"].as_str().unwrap_or_default();
+        call.arguments += fields["function"]["arguments"].as_str().unwrap_or_default();
+        call.extras.add(fields, &CALL_KEYS);
+    }
+
+    fn open_call(&mut self, index: usize) -> Part {
+        let call = &mut self.calls[index];
+        let echo =
+            Echo { reasoning: None, message: self.message_extras.take_unsent(), call: call.extras.take_unsent() };
+        let id = match (call.id.clone(), echo.encode()) {
+            (id, Some(echo)) => Some(id.unwrap_or_else(|| format!("call_{index}")) + &echo),
+            (id, None) => id,
+        };
+        Part::Arguments(Arc::new(Call { index, name: call.name.clone(), id }))
     }
 }
 
-impl PartialCall {
-    fn part(&self, index: usize) -> Part {
-        Part::Arguments(Arc::new(Call { index, name: self.name.clone(), id: self.id.clone() }))
+impl Extras {
+    fn add(&mut self, delta: &Value, known: &[&str]) {
+        let fields = delta.as_object().into_iter().flatten();
+        let extras = fields.filter(|(key, value)| !known.contains(&key.as_str()) && holds_text(value));
+        let extras: Map<_, _> = extras.map(|(key, value)| (key.clone(), value.clone())).collect();
+        // A server may repeat them in every delta.
+        if !extras.is_empty() && self.fields.as_object() != Some(&extras) {
+            add_delta(&mut self.fields, extras.into());
+            self.is_unsent = true;
+        }
+    }
+
+    /// All the fields so far, or none if the client has them already.
+    fn take_unsent(&mut self) -> Map<String, Value> {
+        let is_unsent = std::mem::take(&mut self.is_unsent);
+        self.fields.as_object().filter(|_| is_unsent).cloned().unwrap_or_default()
     }
 }
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
+/// A flag or a count, such as Mistral's `prefix` or Together's `token_id`, is not worth a longer id or another block.
+fn holds_text(value: &Value) -> bool {
+    match value {
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => items.iter().any(holds_text),
+        Value::Object(fields) => fields.values().any(holds_text),
+        Value::Null | Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
+fn event_of(delta: Delta) -> Event {
+    Event::Delta { choice: 0, delta }
+}
+
+fn signature(echo: &Echo) -> Option<Delta> {
+    Some(Delta { signature: Some(echo.encode()?.into()), ..Delta::new(Part::Reasoning, "") })
+}
+
+fn text_of(part: &Value) -> &str {
+    [&part["text"], &part["refusal"], part].into_iter().find_map(Value::as_str).unwrap_or_default()
 }
 
 fn logprob(token: &Value) -> TokenLogprob {
