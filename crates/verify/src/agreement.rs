@@ -1,5 +1,7 @@
 //! Comparing what two models make of one position, or of one text.
 
+use std::collections::BTreeMap;
+
 /// Of the reference's tokens, this many of the likeliest are kept for each position. The rest count as one.
 const KEPT_TOKENS: usize = 64;
 /// Keeps the logarithm finite where rounding leaves nothing for the rest.
@@ -11,6 +13,9 @@ pub enum Trace {
     Tokens(Vec<(usize, f64)>),
     Vector(Vec<f32>),
 }
+
+/// The probabilities of one position's likeliest tokens, by their bytes.
+pub type Likeliest = BTreeMap<Vec<u8>, f64>;
 
 /// Sums over positions, or over texts.
 #[derive(Debug, Clone, Copy, Default)]
@@ -54,6 +59,25 @@ impl Agreement {
                 1.0 - dot(theirs, row) / (dot(theirs, theirs) * dot(row, row)).sqrt()
             }
         };
+    }
+
+    /// For a position at which only each model's likeliest tokens are known. What is not known is taken in the other
+    /// model's favour, so the divergence errs low.
+    pub(crate) fn add_likeliest(&mut self, reference: &Likeliest, other: &Likeliest, is_same_best: bool) {
+        let least_listed = other.values().copied().fold(1.0, f64::min);
+        let unlisted_limit = least_listed.min(1.0 - other.values().sum::<f64>()).max(0.0);
+        let (mut their_rest, mut our_rest) = (1.0, 1.0);
+        for (token, &theirs) in reference {
+            let Some(ours) = other.get(token).copied().or((theirs > least_listed).then_some(unlisted_limit)) else {
+                continue;
+            };
+            self.divergence += kullback_leibler(theirs, ours);
+            (their_rest, our_rest) = (their_rest - theirs, our_rest - ours);
+        }
+        // Several unlisted tokens cannot all be at their limit, and would leave the rest nothing.
+        self.divergence += kullback_leibler(their_rest, f64::max(our_rest, unlisted_limit));
+        self.count += 1;
+        *self.same_best.get_or_insert(0) += usize::from(is_same_best);
     }
 
     /// The mean Kullback-Leibler divergence from the reference in nats; for embeddings, the cosine distance.

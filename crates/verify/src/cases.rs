@@ -145,7 +145,24 @@ fn plain_keys(value: &Value) -> Map<String, Value> {
     value.as_object().into_iter().flatten().map(|(key, value)| (key.trim().to_lowercase(), value.clone())).collect()
 }
 
+/// What a reranker is given: each prompt with each of its expected texts, or else with the next prompt.
+pub fn pairs(cases: &[Case]) -> impl Iterator<Item = (&Case, String)> {
+    cases.iter().enumerate().flat_map(|(index, case)| match &case.expected[..] {
+        [] => vec![(case, cases[(index + 1) % cases.len()].text())],
+        documents => documents.iter().map(|document| (case, document.clone())).collect(),
+    })
+}
+
 impl Case {
+    pub fn of_prompt(prompt: &str) -> Self {
+        Self { place: String::new(), messages: vec![Message::new(Role::User, prompt)], expected: Vec::new() }
+    }
+
+    /// For a model that does not chat.
+    pub fn text(&self) -> String {
+        self.messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n")
+    }
+
     /// Whether `answer` has an expected text in it, as whole words, in any letter case. `None` if none is expected.
     pub fn is_met_by(&self, answer: &str) -> Option<bool> {
         let words = |text: &str| {

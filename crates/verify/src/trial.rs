@@ -9,7 +9,9 @@ use aloft_types::protocol::{Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, Conversation, Cut, Format, TokenId};
 
 use crate::agreement::{Agreement, Trace};
-use crate::cases::Case;
+use crate::cases::{Case, pairs};
+use crate::outcome::{Outcome, share};
+use crate::transcript::{Answer, Position, Transcript};
 
 /// A model's side of the prompts. It can be made before the model is loaded.
 pub struct Subject<'a> {
@@ -29,18 +31,6 @@ pub struct Reference {
     traces: Vec<Trace>,
 }
 
-pub struct Outcome {
-    /// `None` for a model whose tokens or vectors are not the reference's.
-    pub agreement: Option<Agreement>,
-    /// The share of answers that are the reference's, word for word.
-    pub same_answers: Option<f64>,
-    /// Over the prompts that have an expected answer.
-    pub accuracy: Option<f64>,
-    /// Prefilled and decoded, with the prompts batched as a server would batch them.
-    pub tokens: usize,
-    pub time: Duration,
-}
-
 /// A model that has answered every prompt.
 struct Run {
     model: Box<dyn Model>,
@@ -49,7 +39,6 @@ struct Run {
 }
 
 impl<'a> Subject<'a> {
-    /// A reranker is given each prompt with each of its expected texts, or else with the next prompt.
     pub fn new(
         text: &'a ModelText,
         cases: &'a [Case],
@@ -57,20 +46,18 @@ impl<'a> Subject<'a> {
         answer_tokens: usize,
         reads_pairs: bool,
     ) -> Result<Self, String> {
-        let joined = |case: &Case| case.messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n");
-        let documents = |(index, case): (usize, &'a Case)| match &case.expected[..] {
-            _ if !reads_pairs => vec![(case, None)],
-            [] => vec![(case, Some(joined(&cases[(index + 1) % cases.len()])))],
-            documents => documents.iter().map(|document| (case, Some(document.clone()))).collect(),
+        let inputs: Vec<(&Case, Option<String>)> = match reads_pairs {
+            true => pairs(cases).map(|(case, document)| (case, Some(document))).collect(),
+            false => cases.iter().map(|case| (case, None)).collect(),
         };
         let prompt = |(case, document): (&Case, Option<String>)| {
             let tokens = match document {
-                Some(document) => text.encode_texts(Some(&joined(case)), &document, Cut::at(context)),
-                _ if answer_tokens == 0 => text.encode_texts(None, &joined(case), Cut::at(context)),
+                Some(document) => text.encode_texts(Some(&case.text()), &document, Cut::at(context)),
+                _ if answer_tokens == 0 => text.encode_texts(None, &case.text(), Cut::at(context)),
                 _ if text.can_chat() => text
                     .encode_chat(&Conversation::from(case.messages.clone()), &Format::Text, context)
                     .map(|prompt| prompt.tokens),
-                _ => text.encode_prompt(&joined(case), context),
+                _ => text.encode_prompt(&case.text(), context),
             };
             match tokens.map_err(|error| format!("the prompt on {}: {error}", case.place))? {
                 tokens if !tokens.is_empty() && tokens.len() + answer_tokens <= context => Ok(tokens),
@@ -81,12 +68,7 @@ impl<'a> Subject<'a> {
                 )),
             }
         };
-        Ok(Self {
-            text,
-            cases,
-            prompts: cases.iter().enumerate().flat_map(documents).map(prompt).collect::<Result<_, _>>()?,
-            answer_tokens,
-        })
+        Ok(Self { text, cases, prompts: inputs.into_iter().map(prompt).collect::<Result<_, _>>()?, answer_tokens })
     }
 
     /// The most tokens that any prompt and its answer have.
@@ -109,6 +91,38 @@ impl<'a> Subject<'a> {
         let reference = Reference { prompts: self.prompts.clone(), answers, texts, traces };
         let outcome = self.outcome(&reference, &reference.answers, time, None);
         Ok((reference, outcome))
+    }
+
+    /// Runs the prompts, and keeps no more than OpenAI's API would show.
+    pub fn transcribe(
+        &self,
+        model: Box<dyn Model>,
+        batch: BatchLimits,
+        kv_pages: usize,
+    ) -> Result<Transcript, ModelError> {
+        let (reference, Outcome { tokens, time, .. }) = self.set_reference(model, batch, kv_pages)?;
+        let mut transcript = Transcript { tokens, time, ..Transcript::default() };
+        let mut distributions = Vec::new();
+        for trace in reference.traces {
+            match trace {
+                Trace::Tokens(likeliest) => distributions.push(likeliest),
+                Trace::Vector(values) => transcript.vectors.push(values),
+            }
+        }
+        let vocabulary = self.text.vocabulary();
+        let bytes =
+            |token: TokenId| if vocabulary.is_special(token) { Vec::new() } else { vocabulary.bytes(token).to_vec() };
+        let position = |(&token, likeliest): (&TokenId, Vec<(usize, f64)>)| {
+            let alternatives = likeliest.into_iter().map(|(other, probability)| (bytes(other as TokenId), probability));
+            Position::new(&bytes(token), alternatives)
+        };
+        let mut distributions = distributions.into_iter();
+        for (tokens, text) in reference.answers.iter().zip(reference.texts).filter(|_| self.answer_tokens > 0) {
+            // Even an empty answer has the row of its first token.
+            let own: Vec<_> = distributions.by_ref().take(tokens.len().max(1)).collect();
+            transcript.answers.push(Answer { text, positions: tokens.iter().zip(own).filter_map(position).collect() });
+        }
+        Ok(transcript)
     }
 
     /// `is_comparable` says that the model's rows mean what the reference's do.
@@ -205,9 +219,4 @@ fn lead(
         }
     }
     Ok(())
-}
-
-fn share(outcomes: impl Iterator<Item = bool>) -> Option<f64> {
-    let (count, met) = outcomes.fold((0, 0), |(count, met), is_met| (count + 1, met + u32::from(is_met)));
-    (count > 0).then(|| f64::from(met) / f64::from(count))
 }

@@ -1,69 +1,30 @@
 //! `aloft verify`.
 
+mod local;
+mod options;
 mod report;
+mod served;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Linear, Task};
-use aloft_fleet::allot;
-use aloft_models::Compute;
-use aloft_registry::{Model, parse_name, parse_rate};
-use aloft_text::ModelText;
-use aloft_types::arithmetic::Encoding;
-use aloft_types::memory::DeviceSize;
-use aloft_types::model::Model as Weights;
-use aloft_types::{HourlyRate, KvPrecision, Named, Precision, Provider};
-use aloft_verify::{Case, Outcome, Subject, parse_cases, sample_cases};
+use aloft_checkpoint::Task;
+use aloft_registry::{Model, Registry};
+use aloft_verify::{Case, Transcript, parse_cases, sample_cases};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use crate::{Config, machine, output, startup};
-use report::{Limits, Report, Row, label};
+pub use options::Options;
+
+use crate::{Config, output};
+use local::{Candidate, Host};
+use report::{Backend, Report, Row};
+use served::{CONCURRENT_REQUESTS, Reached, Served};
 
 const MAX_PROMPTS_BYTES: u64 = 64 << 20;
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// A model in the registry, a hub id, a folder or a GGUF file
-    model: String,
-    /// JSON lines or CSV with `prompt` and, if you have them, `expected` answers; or a prompt on each line [default: a small sample]
-    #[arg(long, value_name = "FILE")]
-    prompts: Option<PathBuf>,
-    /// Try this other model in its place, at that model's own precision
-    #[arg(long, value_name = "OTHER")]
-    against: Option<String>,
-    /// The precisions to try [default: all]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_name::<Precision>)]
-    precision: Vec<Precision>,
-    /// Those of the KV cache to try with each, such as auto,q8 [default: the model's own]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_name::<KvPrecision>)]
-    kv_precision: Vec<KvPrecision>,
-    /// The longest answer
-    #[arg(long, value_name = "N", default_value_t = 48, value_parser = clap::value_parser!(u16).range(1..=4096))]
-    max_tokens: u16,
-    /// What this machine costs an hour [default: the embedded pool's price]
-    #[arg(long, value_name = "USD", value_parser = parse_rate)]
-    hourly_usd: Option<HourlyRate>,
-    #[command(flatten)]
-    limits: Limits,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
-}
-
-/// A model whose files are open.
-struct Candidate {
-    settings: Model,
-    checkpoint: Checkpoint,
-    text: ModelText,
-}
-
-/// Of the weights, and of the KV cache.
-type Precisions = (Precision, KvPrecision);
-
-/// This machine.
-struct Host {
-    compute: Compute,
-    memory_bytes: u64,
+/// One side of a comparison.
+enum Side {
+    Local(Box<Candidate>),
+    Served(Box<Reached>),
 }
 
 pub fn run(config: &Config, options: &Options) -> Result<()> {
@@ -77,104 +38,128 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     {
         Model::check_kv_precision(precision, kv_precision).map_err(|problem| anyhow!("--kv-precision {problem}"))?;
     }
-    let (registry, model) = config.model(&options.model)?;
-    let other = options.against.as_ref().map(|other| config.model(other)).transpose()?.map(|(_, other)| other);
-    let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
-    let hardware = embedded.map(|pool| pool.hardware).unwrap_or_default();
-    let compute = Compute::new(hardware.kernels, hardware.threads.unwrap_or_else(machine::cores))?;
-    let host = Host { compute, memory_bytes: machine::memory(None, 1)?.max(hardware.memory_bytes.unwrap_or(0)) };
+    let registry = config.read_or_default(None)?;
+    let model = Side::open(config, &registry, &options.model, options)?;
+    let other = options.against.as_ref().map(|name| Side::open(config, &registry, name, options)).transpose()?;
+    let tried = other.as_ref().unwrap_or(&model);
+    ensure!(tried.task() == model.task(), "the two models do not do the same kind of work");
+    ensure!(
+        matches!(tried, Side::Local(_)) || (options.precision.is_empty() && options.kv_precision.is_empty()),
+        "--precision and --kv-precision are for a model that aloft's own engine runs, and `{}` is not one",
+        options.against.as_ref().unwrap_or(&options.model)
+    );
 
-    let model = Candidate::open(model)?;
-    let other = other.map(Candidate::open).transpose()?;
-    let rows = measure(&host, &model, other.as_ref(), &cases, options)?;
+    let host = || Host::new(&registry, options);
+    let (rows, gaps) = match (&model, &other) {
+        (Side::Local(model), None) => (local::measure(&host()?, model, None, &cases, options)?, Vec::new()),
+        (Side::Local(model), Some(Side::Local(other))) => {
+            (local::measure(&host()?, model, Some(other), &cases, options)?, Vec::new())
+        }
+        _ => compare_transcripts(&registry, &model, other.as_ref(), &cases, options)?,
+    };
     let report = Report {
-        caveats: caveats(&model, &rows[0], &cases),
+        caveats: [caveats(&model, &rows[0], &cases), gaps].concat(),
         rows,
         prompts: cases.len(),
         is_sample: options.prompts.is_none(),
-        is_embedding: model.checkpoint.architecture.task() == Task::Embed,
-        rate: options.hourly_usd.or(embedded.and_then(|pool| pool.rate)),
+        is_embedding: model.task() == Task::Embed,
         limits: options.limits,
     };
     if options.json { output::print_json(&report.as_json()) } else { output::print(&report.as_text()) }?;
     report.verdict()
 }
 
-/// The reference's row comes first.
-fn measure(
-    host: &Host,
-    model: &Candidate,
-    other: Option<&Candidate>,
-    cases: &[Case],
-    options: &Options,
-) -> Result<Vec<Row>> {
-    let tried = other.unwrap_or(model);
-    let architecture = &model.checkpoint.architecture;
-    ensure!(
-        tried.checkpoint.architecture.task() == architecture.task(),
-        "the two models do not do the same kind of work"
-    );
-    let own_subject = model.subject(cases, options)?;
-    let subject = tried.subject(cases, options)?;
-    let precisions = match (&options.precision[..], other) {
-        ([], Some(other)) => vec![other.settings.precision],
-        ([], None) => Precision::ALL
-            .iter()
-            .copied()
-            .filter(|&precision| Model::check_precision(&model.settings.source, precision).is_ok())
-            .collect(),
-        (asked, _) => asked
-            .iter()
-            .map(|&asked| Model::check_precision(&tried.settings.source, asked))
-            .collect::<Result<_, _>>()?,
-    };
-
-    // Most models are published in bf16, so little is lost where f32 does not fit.
-    let fits =
-        |&precision: &Precision| host.allot(model, (precision, KvPrecision::Auto), own_subject.longest()).is_ok();
-    let full = ([Precision::F32].into_iter().find(fits).unwrap_or(Precision::Bf16), KvPrecision::Auto);
-    let (weights, memory) = host.load(model, full, own_subject.longest())?;
-    let (reference, outcome) =
-        own_subject.set_reference(weights, memory.batch, memory.kv_pages).map_err(|error| anyhow!(error))?;
-    let mut rows = vec![model.row(full, &memory, outcome, false)];
-
-    let is_comparable = match architecture.task() {
-        Task::Generate => {
-            tried.checkpoint.architecture.vocabulary == architecture.vocabulary
-                && subject.shares_tokens_with(&reference)
-        }
-        Task::Embed => other.is_none(),
-        Task::Rerank => true,
-    };
-    let is_worth_trying =
-        |&precisions: &Precisions| other.is_some() || (precisions != full && precisions.0 != Precision::F32);
-    let caches =
-        if options.kv_precision.is_empty() { &[tried.settings.kv_precision] } else { &options.kv_precision[..] };
-    let pairs = precisions.into_iter().flat_map(|precision| caches.iter().map(move |&cache| (precision, cache)));
-    for precisions in pairs.filter(is_worth_trying) {
-        let (weights, memory) = host.load(tried, precisions, subject.longest())?;
-        let outcome = subject
-            .compare(weights, memory.batch, memory.kv_pages, &reference, is_comparable)
-            .map_err(|error| anyhow!(error))?;
-        let is_judged = !options.precision.is_empty() || precisions.0 == tried.settings.precision;
-        rows.push(tried.row(precisions, &memory, outcome, is_judged));
-    }
-    Ok(rows)
+/// Whether only the gateway's workers can run it, and not this process.
+fn needs_gateway(_model: &Model) -> bool {
+    false
 }
 
-fn caveats(Candidate { settings, checkpoint, .. }: &Candidate, reference: &Row, cases: &[Case]) -> Vec<String> {
-    let architecture = &checkpoint.architecture;
-    let is_quantized = |linear: &&Linear| linear.stored.block_bytes() < Encoding::F16.block_bytes();
+impl Side {
+    fn open(config: &Config, registry: &Registry, name: &str, options: &Options) -> Result<Self> {
+        let is_named = |own: &str, aliases: &[String]| own == name || aliases.iter().any(|alias| alias == name);
+        let through_gateway = |name| Served::through_gateway(registry, name, options.url.as_deref());
+        let served = if let Some(upstream) = registry.upstreams.iter().find(|own| is_named(&own.name, &own.aliases)) {
+            Served::upstream(upstream.clone())
+        } else if let Some(split) = registry.splits.iter().find(|own| is_named(&own.name, &own.aliases)) {
+            through_gateway(&split.name)?
+        } else if let Some(model) =
+            registry.models.iter().find(|own| is_named(&own.name, &own.aliases) && needs_gateway(own))
+        {
+            through_gateway(&model.name)?
+        } else {
+            return Ok(Self::Local(Candidate::open(config.model(name)?.1)?.into()));
+        };
+        Ok(Self::Served(served.reach()?.into()))
+    }
+
+    fn task(&self) -> Task {
+        match self {
+            Self::Local(candidate) => candidate.task(),
+            Self::Served(served) => served.task(),
+        }
+    }
+
+    /// A reference has exactly one.
+    fn transcripts(
+        &self,
+        registry: &Registry,
+        is_reference: bool,
+        cases: &[Case],
+        options: &Options,
+    ) -> Result<Vec<(Row, Transcript)>> {
+        match self {
+            Self::Local(candidate) => Host::new(registry, options)?.transcribe(candidate, is_reference, cases, options),
+            Self::Served(served) => Ok(vec![served.run(cases, options.max_tokens)?]),
+        }
+    }
+}
+
+/// For when either side is served. Returns the rows, with the reference's first, and what could not be compared.
+fn compare_transcripts(
+    registry: &Registry,
+    model: &Side,
+    other: Option<&Side>,
+    cases: &[Case],
+    options: &Options,
+) -> Result<(Vec<Row>, Vec<String>)> {
+    let (row, reference) = model.transcripts(registry, true, cases, options)?.remove(0);
+    let mut rows = vec![Row { is_judged: other.is_none(), ..row }];
+    let mut gaps = Vec::new();
+    let tried = other.map_or(Ok(Vec::new()), |other| other.transcripts(registry, false, cases, options))?;
+    for (row, transcript) in tried {
+        let (outcome, obstacle) = transcript.compare(&reference, cases);
+        rows.push(Row { outcome, is_judged: true, ..row });
+        gaps.extend(match (obstacle, model.task()) {
+            (Some(obstacle), _) => Some(format!("Divergence and top-1 could not be compared, because {obstacle}.")),
+            (None, Task::Generate) => Some(
+                "The API shows only a model's own answer and its likeliest tokens. So divergence and top-1 cover each \
+                 answer up to the first token that differs, and assume that the two models share a tokenizer."
+                    .into(),
+            ),
+            (None, Task::Embed) => Some("Embeddings agree only if both sides run the same model.".into()),
+            (None, Task::Rerank) => None,
+        });
+    }
+    gaps.dedup();
+    if other.is_none() {
+        gaps.push("Nothing was compared: a server has one precision. Name a second model with --against.".into());
+    }
+    for Row { model, .. } in rows.iter().filter(|row| !matches!(row.backend, Backend::Local { .. })) {
+        gaps.push(format!(
+            "The precision and the weights of {model} are not known. Its speed is that of {CONCURRENT_REQUESTS} requests \
+             at a time, beside whatever else its server was doing."
+        ));
+    }
+    Ok((rows, gaps))
+}
+
+fn caveats(model: &Side, reference: &Row, cases: &[Case]) -> Vec<String> {
     let all = [
-        architecture.linears().iter().any(is_quantized).then(|| {
-            format!(
-                "The reference is a file that is already quantized. To see what that lost: aloft verify ORIGINAL --against {}",
-                settings.name
-            )
+        if let Side::Local(candidate) = model { candidate.caveat() } else { None },
+        (reference.outcome.accuracy == Some(0.0)).then(|| {
+            "The reference gave no expected answer, so accuracy says nothing. Is --max-tokens too low?".into()
         }),
-        (reference.outcome.accuracy == Some(0.0))
-            .then(|| "The reference gave no expected answer, so accuracy says nothing. Is --max-tokens too low?".into()),
-        (architecture.task() == Task::Rerank && cases.iter().all(|case| case.expected.is_empty()))
+        (model.task() == Task::Rerank && cases.iter().all(|case| case.expected.is_empty()))
             .then(|| "No prompt has `documents`, so only unrelated pairs were scored, and those hide a loss.".into()),
     ];
     all.into_iter().flatten().collect()
@@ -190,70 +175,4 @@ fn read_cases(path: &Path) -> Result<Vec<Case>> {
     }
     parse_cases(&bytes, &path.extension().unwrap_or_default().to_string_lossy())
         .map_err(|problem| anyhow!("{} {problem}", path.display()))
-}
-
-impl Candidate {
-    fn open(settings: Model) -> Result<Self> {
-        let hub = Hub::from_env();
-        Ok(Self {
-            checkpoint: Checkpoint::open(&settings.source, &hub)?,
-            text: startup::describe(&settings, &hub)?.text,
-            settings,
-        })
-    }
-
-    fn subject<'a>(&'a self, cases: &'a [Case], options: &Options) -> Result<Subject<'a>> {
-        let task = self.checkpoint.architecture.task();
-        let context = self.settings.context.unwrap_or(self.checkpoint.architecture.max_context);
-        let answer_tokens = if task == Task::Generate { options.max_tokens.into() } else { 0 };
-        Subject::new(&self.text, cases, context, answer_tokens, task == Task::Rerank)
-            .map_err(|problem| anyhow!(problem))
-    }
-
-    fn row(&self, (precision, kv_precision): Precisions, memory: &Allotment, outcome: Outcome, is_judged: bool) -> Row {
-        Row {
-            model: self.settings.name.clone(),
-            precision,
-            kv_precision,
-            weights_bytes: memory.footprint.weights,
-            outcome,
-            is_judged,
-        }
-    }
-}
-
-impl Host {
-    fn allot(
-        &self,
-        Candidate { settings, checkpoint, .. }: &Candidate,
-        (precision, kv_precision): Precisions,
-        context: usize,
-    ) -> Result<Allotment> {
-        let Model { name, batch, .. } = settings;
-        let demand = Demand {
-            name,
-            architecture: &checkpoint.architecture,
-            precision,
-            kv_precision,
-            context: Some(context),
-            kv_bytes: None,
-            batch: *batch,
-        };
-        let device = DeviceSize { memory_bytes: self.memory_bytes, is_gpu: false };
-        Ok(allot(&[demand], device).map_err(|error| anyhow!("this machine: {}", error.problem))?[0])
-    }
-
-    fn load(
-        &self,
-        candidate: &Candidate,
-        precisions: Precisions,
-        longest: usize,
-    ) -> Result<(Box<dyn Weights>, Allotment)> {
-        let Candidate { settings, checkpoint, .. } = candidate;
-        eprintln!("Running {} at {}.", settings.name, label(precisions.0, precisions.1));
-        let memory = self.allot(candidate, precisions, longest)?;
-        // The context that it is served with, since that can choose its rope.
-        let served = Allotment { context: settings.context.unwrap_or(checkpoint.architecture.max_context), ..memory };
-        Ok((self.compute.load(checkpoint, precisions.0, &served)?, memory))
-    }
 }

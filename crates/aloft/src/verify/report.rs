@@ -1,12 +1,12 @@
 //! Judging the rows, and printing them.
 
-use aloft_types::{HourlyRate, KvPrecision, Named, NanoUsd, Precision};
+use aloft_types::{KvPrecision, Named, NanoUsd, Precision};
 use aloft_verify::Outcome;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use crate::output;
+use crate::output::{self, or_dash};
 
 /// What a recommendation holds to where no limit is given.
 const USUAL_DIVERGENCE: f64 = 0.02;
@@ -33,7 +33,6 @@ pub struct Report {
     pub prompts: usize,
     pub is_sample: bool,
     pub is_embedding: bool,
-    pub rate: Option<HourlyRate>,
     pub limits: Limits,
     /// Why the figures may say less than they seem to.
     pub caveats: Vec<String>,
@@ -41,12 +40,20 @@ pub struct Report {
 
 pub struct Row {
     pub model: String,
-    pub precision: Precision,
-    pub kv_precision: KvPrecision,
-    pub weights_bytes: u64,
+    pub backend: Backend,
+    /// Of all the prompts.
+    pub cost: Option<NanoUsd>,
     pub outcome: Outcome,
     /// The exit code depends on it.
     pub is_judged: bool,
+}
+
+/// How a row's model was run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backend {
+    Local { precision: Precision, kv_precision: KvPrecision, weights_bytes: u64 },
+    Upstream,
+    Gateway,
 }
 
 fn amount(text: &str) -> Result<f64, &'static str> {
@@ -75,7 +82,33 @@ pub fn label(precision: Precision, kv_precision: KvPrecision) -> String {
 
 impl Row {
     fn name(&self) -> String {
-        format!("{} at {}", self.model, label(self.precision, self.kv_precision))
+        self.precisions()
+            .map_or(self.model.clone(), |(weights, kv)| format!("{} at {}", self.model, label(weights, kv)))
+    }
+
+    fn precisions(&self) -> Option<(Precision, KvPrecision)> {
+        let Backend::Local { precision, kv_precision, .. } = self.backend else { return None };
+        Some((precision, kv_precision))
+    }
+
+    fn weights_bytes(&self) -> Option<u64> {
+        let Backend::Local { weights_bytes, .. } = self.backend else { return None };
+        Some(weights_bytes)
+    }
+
+    fn cost_per_million(&self) -> Option<NanoUsd> {
+        self.cost.map(|cost| cost.share(1_000_000, self.outcome.tokens as u64))
+    }
+
+    /// The fields that say which row it is.
+    fn identity(&self) -> Value {
+        let backend = match self.backend {
+            Backend::Local { .. } => "local",
+            Backend::Upstream => "upstream",
+            Backend::Gateway => "gateway",
+        };
+        let (precision, kv_precision) = self.precisions().map(|(weights, kv)| (weights.name(), kv.name())).unzip();
+        json!({ "model": self.model, "backend": backend, "precision": precision, "kv_precision": kv_precision })
     }
 
     fn divergence(&self) -> Option<f64> {
@@ -116,7 +149,8 @@ impl Report {
     /// The smallest that is good enough, or else the reference.
     fn recommendation(&self) -> &Row {
         let good = self.rows[1..].iter().filter(|row| row.fault(self.standard(row)).is_none());
-        good.min_by_key(|row| (row.weights_bytes, row.kv_precision.bits(row.precision))).unwrap_or(&self.rows[0])
+        good.min_by_key(|row| (row.weights_bytes(), row.precisions().map(|(weights, kv)| kv.bits(weights))))
+            .unwrap_or(&self.rows[0])
     }
 
     /// The user's limits, or else the usual ones. Another model is judged by its answers where it can be.
@@ -135,24 +169,20 @@ impl Report {
         }
     }
 
-    fn cost_per_million(&self, row: &Row) -> Option<NanoUsd> {
-        self.rate.map(|rate| rate.cost(row.outcome.time).share(1_000_000, row.outcome.tokens as u64))
-    }
-
     pub fn as_text(&self) -> String {
         let percent = |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.1}%", share * 100.0));
         let cells = |(index, row): (usize, &Row)| {
             vec![
                 row.model.clone(),
-                label(row.precision, row.kv_precision),
+                or_dash(row.precisions().map(|(weights, kv)| label(weights, kv))),
                 row.divergence()
                     .map_or(if index == 0 { "reference" } else { "-" }.into(), |divergence| format!("{divergence:.5}")),
                 percent(row.top_1()),
                 percent(row.outcome.same_answers.filter(|_| index > 0)),
                 percent(row.outcome.accuracy),
-                ByteSize(row.weights_bytes).to_string(),
+                or_dash(row.weights_bytes().map(ByteSize)),
                 format!("{:.0}", row.tokens_per_second()),
-                self.cost_per_million(row).map_or("-".into(), |cost| cost.to_string()),
+                or_dash(row.cost_per_million()),
             ]
         };
         let header = [
@@ -172,11 +202,14 @@ impl Report {
             1 => "prompt",
             _ => "prompts",
         };
-        text += &format!("\nMeasured on this machine, with {} {source}.\n", self.prompts);
+        let place = if self.rows.iter().all(|row| row.weights_bytes().is_some()) { "on" } else { "from" };
+        text += &format!("\nMeasured {place} this machine, with {} {source}.\n", self.prompts);
         text.extend(self.caveats.iter().map(|caveat| format!("{caveat}\n")));
         let best = self.recommendation();
         text += &format!("Recommended: {}.\n", best.name());
-        for row in self.rows[1..].iter().filter(|row| row.weights_bytes < best.weights_bytes) {
+        let may_be_smaller =
+            |row: &&Row| row.weights_bytes().zip(best.weights_bytes()).is_none_or(|(own, best)| own < best);
+        for row in self.rows[1..].iter().filter(may_be_smaller) {
             text.extend(row.fault(self.standard(row)).map(|fault| format!("Not {}: {fault}.\n", row.name())));
         }
         text
@@ -184,27 +217,28 @@ impl Report {
 
     pub fn as_json(&self) -> Value {
         let entry = |row: &Row| {
-            json!({
-                "model": row.model,
-                "precision": row.precision.name(),
-                "kv_precision": row.kv_precision.name(),
+            let figures = json!({
                 "divergence": row.divergence(),
                 "top1": row.top_1(),
                 "same_answers": row.outcome.same_answers,
                 "accuracy": row.outcome.accuracy,
-                "weights_bytes": row.weights_bytes,
+                "weights_bytes": row.weights_bytes(),
                 "tokens_per_second": row.tokens_per_second(),
-                "usd_per_million_tokens": self.cost_per_million(row).map(NanoUsd::usd),
-            })
+                "usd_per_million_tokens": row.cost_per_million().map(NanoUsd::usd),
+            });
+            let mut entry = row.identity();
+            for (key, value) in figures.as_object().into_iter().flatten() {
+                entry[key] = value.clone();
+            }
+            entry
         };
-        let Row { model, precision, kv_precision, .. } = self.recommendation();
         json!({
             "ok": self.verdict().is_ok(),
             "prompts": self.prompts,
             "caveats": self.caveats,
             "reference": entry(&self.rows[0]),
             "rows": self.rows[1..].iter().map(entry).collect::<Value>(),
-            "recommended": { "model": model, "precision": precision.name(), "kv_precision": kv_precision.name() },
+            "recommended": self.recommendation().identity(),
         })
     }
 }

@@ -1,7 +1,8 @@
 use aloft_testkit::reference::{self, EMBEDDER, RERANKER, SMALL};
-use serde_json::Value;
+use aloft_testkit::upstream::{FakeUpstream, completion};
+use serde_json::{Value, json};
 
-use crate::process::{POOL, aloft, json_of, project};
+use crate::process::{POOL, Serving, aloft, json_of, project};
 
 const PROMPTS: &str = "\u{feff}Prompt;Expected\r\n\r\nWhat is the capital of France?;paris\r\n\"Name a colour; any\";zzz\r\nSay hello.;\r\n";
 
@@ -46,7 +47,7 @@ fn an_8_bit_kv_cache_is_shown_beside_the_usual_one() {
 #[test]
 #[ignore = "needs real weights"]
 fn another_model_or_an_encoder_is_compared_too() {
-    let other = aloft_testkit::tiny::folder(&serde_json::json!({}), 5);
+    let other = aloft_testkit::tiny::folder(&json!({}), 5);
     let project = project(&format!("{POOL}[models.m]\nsource = '.'"));
     let report = json_of(project.path(), &["verify", "m", "--against", other.path().to_str().unwrap()]);
     assert!(report["rows"][0]["divergence"].as_f64() > Some(0.1) && report["recommended"]["model"] == "m", "{report}");
@@ -78,4 +79,64 @@ fn a_reranker_is_tried_on_each_document() {
     let paired = verify(r#"{"query": "Where is Paris?", "documents": ["A cat.", "Paris has many cafes."]}"#);
     assert!(paired["caveats"][0].is_null() && paired["rows"][0]["divergence"].as_f64() > Some(1e-6), "{paired}");
     assert!(verify(r#"{"query": "Where is Paris?"}"#)["caveats"][0].to_string().contains("`documents`"));
+}
+
+#[test]
+fn a_served_model_agrees_with_the_same_weights_on_either_side() {
+    let served =
+        project(&format!("{POOL}[models.m]\nsource = '.'\nprecision = 'f32'\n[models.both]\nsplit = {{ m = 1 }}"));
+    let gateway = Serving::start(served.path(), &[]);
+    let far = format!(
+        "upstream = {{ url = 'http://{}', model = 'm' }}\ninput_usd_per_million = 2\noutput_usd_per_million = 2",
+        gateway.client.address
+    );
+    let asking = project(&format!("{POOL}[models.m]\nsource = '.'\nprecision = 'f32'\n[models.far]\n{far}"));
+    for (folder, model, other, backends) in [
+        (&asking, "m", "far", ["local", "upstream"]),
+        (&asking, "far", "m", ["upstream", "local"]),
+        (&served, "m", "both", ["local", "gateway"]),
+    ] {
+        let report =
+            json_of(folder.path(), &["verify", model, "--against", other, "--max-tokens", "4", "--min-top1", "1"]);
+        let (reference, row) = (&report["reference"], &report["rows"][0]);
+        assert_eq!([&reference["backend"], &row["backend"]], backends);
+        assert!(row["same_answers"] == 1.0 && row["divergence"].as_f64().unwrap() < 1e-3, "{report}");
+        assert!(row["usd_per_million_tokens"].as_f64() > Some(0.0) && row["tokens_per_second"].as_f64() > Some(0.0));
+        assert!(other != "far" || (row["usd_per_million_tokens"] == 2.0 && row["precision"].is_null()), "{report}");
+    }
+    gateway.stop();
+    let stopped = aloft(served.path(), &["verify", "both"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&stopped.stderr).contains("through the gateway, and none is running"));
+}
+
+#[test]
+fn two_upstreams_are_compared_by_what_they_give_and_the_report_says_what_they_do_not() {
+    let upstream = FakeUpstream::scripted(|exchange| match (exchange.path, exchange.body["model"].as_str().unwrap()) {
+        ("/v1/embeddings", "north") => exchange.json(200, &json!({ "data": [{ "embedding": [0, 1] }] })),
+        ("/v1/embeddings", _) => exchange.json(200, &json!({ "data": [{ "embedding": [0.8, 0.6] }] })),
+        (_, "north" | "east") => exchange.refuse(404, "Not Found"),
+        _ if exchange.body["logprobs"] == true => exchange.refuse(400, "logprobs are not supported"),
+        (_, model) => exchange.json(200, &completion(json!({ "content": model }), "stop")),
+    });
+    let models =
+        ["paris", "rome", "north", "east"].map(|name| format!("[models.{name}]\nupstream = '{}'\n", upstream.url));
+    let project = project(&models.concat());
+    std::fs::write(project.path().join("prompts.csv"), PROMPTS).unwrap();
+    let arguments = ["verify", "rome", "--against", "paris", "--prompts", "prompts.csv"];
+    let report = json_of(project.path(), &arguments);
+    let row = &report["rows"][0];
+    assert!(row["accuracy"] == 0.5 && row["same_answers"] == 0.0 && row["divergence"].is_null(), "{report}");
+    assert!(report["caveats"].to_string().contains("neither model gives logprobs"), "{report}");
+
+    let report = json_of(project.path(), &["verify", "north", "--against", "east"]);
+    assert!((report["rows"][0]["divergence"].as_f64().unwrap() - 0.4).abs() < 1e-6, "{report}");
+    for (arguments, complaint) in [
+        (&["rome", "--against", "paris", "--min-top1", "0.9"][..], "top-1 agreement cannot be measured"),
+        (&["rome", "--prompts", "prompts.csv", "--min-accuracy", "0.5"], "rome fails: its accuracy is 0"),
+        (&["rome", "--against", "north"], "same kind of work"),
+        (&["rome", "--precision", "q4"], "`rome` is not one"),
+    ] {
+        let output = aloft(project.path(), &["verify"]).args(arguments).output().unwrap();
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(complaint), "{output:?}");
+    }
 }
