@@ -87,7 +87,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of what the pool {{ $labels.pool }} costs is idle time."
       - alert: AloftNearHourlyLimit
         expr: >-
-          aloft_fleet_hourly_usd / aloft_fleet_max_hourly_usd > 0.9
+          (aloft_fleet_hourly_usd - aloft_upstream_hourly_usd) / aloft_fleet_max_hourly_usd > 0.9
         for: 30m
         labels: { severity: warning }
         annotations:

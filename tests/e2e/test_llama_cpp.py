@@ -136,6 +136,21 @@ def test_llama_server_answers_through_the_gateway_streamed_or_not(upstream):
     assert forced.choices[0].text == "aloft"
 
 
+def test_llama_server_counts_a_prompts_tokens_and_keeps_to_a_cap(upstream):
+    _, client, _ = upstream
+    counted = client.responses.input_tokens.count(model="far", input="Tell me a story.")
+    reply = client.responses.create(model="far", input="Tell me a story.", max_output_tokens=5, temperature=0)
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (counted.input_tokens, 5)
+
+
+def test_verify_finds_llama_server_close_to_the_file_that_it_serves(upstream, f16):
+    _, _, folder = upstream
+    report = json.loads(run(folder, "verify", str(f16), "--against", "far", "--max-tokens", "8", "--json"))
+    [row] = report["rows"]
+    assert row["divergence"] < 0.01
+    assert row["top1"] > 0.9
+
+
 def test_llama_servers_refusal_reaches_the_client(upstream):
     _, client, _ = upstream
     with pytest.raises(openai.BadRequestError, match="context"):

@@ -5,7 +5,7 @@ use std::time::Duration;
 use aloft_fleet::provider::Condition;
 use aloft_fleet::{Finding, audit};
 use aloft_ledger::{Machine, Rental};
-use aloft_registry::Registry;
+use aloft_registry::{HourlyServer, Registry};
 use aloft_types::{Named, Span};
 use aloft_wire::admin::{Audit, AuditedMachine};
 use anyhow::{Context, Result, ensure};
@@ -29,7 +29,7 @@ pub fn run(config: &Config, target: &Target) -> Result<()> {
     Ok(())
 }
 
-/// With no gateway, every rented machine is an orphan.
+/// With no gateway, every rented machine is an orphan, and so is every upstream server that is paid for by the hour.
 async fn ask_providers(registry: &Registry) -> Result<Audit> {
     let folder = &registry.server.data_dir;
     let ledger = data_dir::existing_ledger(&registry.server).await?.with_context(|| {
@@ -62,6 +62,10 @@ async fn ask_providers(registry: &Registry) -> Result<Audit> {
     // Where no list could say otherwise, the ledger is believed.
     let unchecked = rentals.into_iter().filter(|rental| !listed_pools.contains(&&rental.machine.pool));
     findings.extend(unchecked.map(|Rental { machine, instance, .. }| Finding::orphan(machine, instance)));
+    for HourlyServer { url, pool, rate, tier } in HourlyServer::all_of(&registry.upstreams) {
+        let machine = Machine { id: url.clone(), pool, tier: tier.name().into(), rate: Some(rate), started_at: now };
+        findings.push(Finding::orphan(machine, Some(url)));
+    }
     Ok(audit(findings, problems, now))
 }
 

@@ -24,6 +24,7 @@ mod signals;
 mod size;
 mod startup;
 mod status;
+mod upstreams;
 mod verify;
 mod worker;
 
@@ -62,7 +63,7 @@ enum Command {
     Reload(admin::Target),
     /// Memory for weights and KV cache at each precision, and which GPUs hold it. Loads no weights
     Size(size::Options),
-    /// Quality, memory, speed and cost at each precision, on your own prompts
+    /// Quality, memory, speed and cost at each precision or against another model, on your own prompts
     Verify(verify::Options),
     /// Check the kernels on this machine's GPU, and measure it. Needs no network and no model
     GpuCheck(gpu_check::Options),

@@ -28,13 +28,14 @@ use aloft_registry::Registry;
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
-pub use backend::ModelInfo;
+pub use backend::{ModelInfo, UpstreamClient};
 pub use catalog::{Catalog, ResolvedRegistry};
 pub use http::Server;
 pub use telemetry::Notifier;
 pub use workers::Session;
 
 use admin::Admin;
+use backend::Hosts;
 use batches::Batches;
 use cache::ResponseCache;
 use catalog::CurrentCatalog;
@@ -117,12 +118,15 @@ impl Gateway {
         let (recorder, metrics) = (&metering.recorder, Arc::clone(&metering.metrics));
         let routing = Arc::<Routing>::default();
         let observer = Box::new(FleetObserver { metrics: metrics.clone(), notifier: notifier.clone() });
+        let hosts = Arc::new(Hosts::new(recorder.clone(), &deployment.secret));
         let pools = &resolved.registry.pools;
         let control =
             ControlHandle::start(pools, deployment, providers, ledger, recorder.clone(), routing.clone(), observer);
         let workers = Arc::new(Workers { control: control.await?, routing, metrics });
-        let catalog = Catalog::new(resolved, &workers, None).await?;
-        catalog.apply(recorder);
+        let audited = Arc::clone(&hosts);
+        workers.control.tell(move |plane| plane.audit_also(move |now| audited.findings(now)));
+        let catalog = Catalog::new(resolved, &workers, &hosts, None).await?;
+        catalog.apply();
         Ok(catalog)
     }
 

@@ -19,7 +19,9 @@
  * @typedef {{ id: string, tier: string, state: string, device: string | null, gpus: Gpu[], models: string[], sequences: number,
  *   hourly_usd: number | null, memory_bytes: number | null, memory: Memory | null, last_minute: Activity | null }} Worker
  * @typedef {{ name: string, problem?: string | null }} Named
- * @typedef {{ hourly_usd: number, max_hourly_usd: number | null, workers: Worker[], pools: Named[], upstreams: Named[],
+ * @typedef {{ id: string, url: string, tier: string, state: string, hourly_usd: number | null, problem: string | null }} Server
+ * @typedef {{ name: string, servers: Server[] }} Upstream
+ * @typedef {{ hourly_usd: number, upstream_hourly_usd: number, max_hourly_usd: number | null, workers: Worker[], pools: Named[], upstreams: Upstream[],
  *   splits: Named[], models: (Named & { task: string, running: number, queued: number })[],
  *   registry: { problem: string | null }, ledger: { problem: string | null, outage: string | null } }} Status
  */

@@ -3,7 +3,7 @@
 import { bar, byId, chip, element, fill, legend, name, prose } from "./dom.js";
 import { TIER_TONES, bytes, clock, dollars, percent, plural } from "./format.js";
 
-/** @import { Activity, Decision, Gpu, Memory, Status, Worker } from "./api.js" */
+/** @import { Activity, Decision, Gpu, Memory, Status, Upstream, Worker } from "./api.js" */
 
 const MAX_WORKERS = 60;
 /** @type {Record<string, string>} */
@@ -68,8 +68,22 @@ function workerCard({ id, tier, state, device, gpus, models, hourly_usd, memory,
   return card;
 }
 
+/**
+ * The servers that are being billed by the hour. Several models may share one.
+ * @param {Upstream[]} upstreams
+ * @returns {Worker[]}
+ */
+function hourlyServers(upstreams) {
+  const billed = upstreams.flatMap(({ servers }) => servers).filter(({ hourly_usd, state }) => hourly_usd !== null && state !== "drained");
+  return [...new Map(billed.map((server) => [server.id, server])).values()].map(({ id, url, tier, state, hourly_usd, problem }) => {
+    const models = upstreams.filter(({ servers }) => servers.some((server) => server.id === id)).map((upstream) => upstream.name);
+    return { id, tier, state: problem ? "ejected" : state, device: url, gpus: [], models, sequences: 0, hourly_usd, memory_bytes: null, memory: null, last_minute: null };
+  });
+}
+
 /** @param {Status} status */
-export function showWorkers({ workers, models }) {
+export function showWorkers({ workers: own, upstreams, models }) {
+  const workers = [...own, ...hourlyServers(upstreams)];
   const total = (/** @type {"running" | "queued"} */ field) => models.reduce((sum, model) => sum + model[field], 0);
   byId("summary").textContent = `${plural(workers.length, "worker")} · ${total("running")} running · ${total("queued")} queued`;
   const rest = workers.length > MAX_WORKERS ? [element("p.empty", ...prose(`And ${workers.length - MAX_WORKERS} more, which \`aloft status\` lists.`))] : [];

@@ -18,7 +18,8 @@ export const GROUPINGS = { "workload,owner": "Workload", owner: "Owner", model: 
  */
 export function showFigures(cost, status) {
   const saved = cost.response_cache_saved_usd + cost.prefix_cache_saved_usd;
-  const cap = status.max_hourly_usd === null ? `${dollars(status.hourly_usd * HOURS_IN_A_MONTH)} a month` : `limit ${dollars(status.max_hourly_usd)}`;
+  const scope = status.upstream_hourly_usd > 0 ? ", not counting upstreams" : "";
+  const cap = status.max_hourly_usd === null ? `${dollars(status.hourly_usd * HOURS_IN_A_MONTH)} a month` : `limit ${dollars(status.max_hourly_usd)}${scope}`;
   const unpadded = cost.used_usd_per_million_tokens === null ? "no tokens yet" : `${dollars(cost.used_usd_per_million_tokens)} with no idle time`;
   const figures = [
     ["Billed", dollars(cost.billed_usd), `${plural(cost.requests, "request")}, ${plural(cost.input_tokens + cost.output_tokens, "token")}`],

@@ -8,6 +8,7 @@
 
 mod admission;
 mod backoff;
+mod busy_time;
 mod controller;
 mod fleet;
 mod health;
@@ -17,12 +18,14 @@ mod ratio;
 mod router;
 mod routing_table;
 mod servers;
+mod slots;
 mod throughput;
 mod time;
 
 pub use admission::{
     Account, Admitted, Alert, Allowance, Arrival, BudgetState, Estimate, Permit, Queue, Reservation, Size,
 };
+pub use busy_time::{BusyTime, Stay};
 pub use controller::{Action, BatchBacklog, Contract, Controller, Decision, Machine, MachineCapacity, Service, State};
 pub use fleet::{Fleet, FleetAction};
 pub use health::{FaultSource, Health};
@@ -30,4 +33,5 @@ pub use load_report::{LoadReport, StepLog};
 pub use router::{RequestId, Route, RouteRequest, Router};
 pub use routing_table::{Coverage, MachineId, ReplicaId, RoutingTable};
 pub use servers::Servers;
+pub use slots::{Slots, Ticket};
 pub use time::since;

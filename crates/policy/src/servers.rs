@@ -1,4 +1,4 @@
-//! An upstream's servers: which to ask, and how each one's time is shared.
+//! An upstream's servers: which to ask, and how long an answer is likely to take.
 
 use std::time::Duration;
 
@@ -6,7 +6,6 @@ use jiff::Timestamp;
 
 use crate::health::Health;
 use crate::ratio::Ratio;
-use crate::time::since;
 
 /// Until an answer has been timed.
 const GUESSED_SECONDS_PER_TOKEN: f64 = 0.005;
@@ -20,52 +19,38 @@ pub struct Servers {
 
 #[derive(Clone)]
 struct Server {
-    in_flight: u32,
-    /// Runs slower the more requests share the server. A request's share is how far it moves meanwhile.
-    clock: Duration,
-    read_at: Timestamp,
+    in_flight: usize,
     health: Health,
 }
 
 impl Servers {
     pub fn new(count: usize) -> Self {
         let health = Health::of_upstream_server();
-        let server = Server { in_flight: 0, clock: Duration::ZERO, read_at: Timestamp::UNIX_EPOCH, health };
+        let server = Server { in_flight: 0, health };
         Self { servers: vec![server; count], turn: 0, seconds_per_token: Ratio::seeded(GUESSED_SECONDS_PER_TOKEN) }
     }
 
-    /// A healthy one if there is any, then one that has not been `tried`, then the least busy.
-    pub fn pick(&mut self, now: Timestamp, tried: &[usize]) -> usize {
+    /// Among those that are open: a healthy one if there is any, then one that has not been `tried`, then the least busy.
+    pub fn pick(&mut self, now: Timestamp, tried: &[usize], is_open: impl Fn(usize) -> bool) -> Option<usize> {
         self.turn += 1;
         let order = (0..self.servers.len()).map(|step| (self.turn + step) % self.servers.len());
         let key = |&server: &usize| {
             let in_flight = self.in_flight(server);
             (!self.health(server).is_available(now, in_flight), tried.contains(&server), in_flight)
         };
-        order.min_by_key(key).unwrap_or_default()
+        order.filter(|&server| is_open(server)).min_by_key(key)
     }
 
-    /// Returns the server's clock.
-    pub fn enter(&mut self, now: Timestamp, server: usize) -> Duration {
-        let clock = self.clock(now, server);
+    pub fn enter(&mut self, server: usize) {
         self.servers[server].in_flight += 1;
-        clock
     }
 
-    pub fn leave(&mut self, now: Timestamp, server: usize) {
-        self.clock(now, server);
+    pub fn leave(&mut self, server: usize) {
         self.servers[server].in_flight -= 1;
     }
 
-    pub fn clock(&mut self, now: Timestamp, server: usize) -> Duration {
-        let Server { in_flight, clock, read_at, .. } = &mut self.servers[server];
-        *clock += since(*read_at, now).checked_div(*in_flight).unwrap_or_default();
-        *read_at = now.max(*read_at);
-        *clock
-    }
-
     pub fn in_flight(&self, server: usize) -> usize {
-        self.servers[server].in_flight as usize
+        self.servers[server].in_flight
     }
 
     pub fn health(&self, server: usize) -> &Health {

@@ -12,7 +12,7 @@ use crate::server::{server, tracing, webhook};
 use crate::storage::{batches, responses};
 use crate::table::Table;
 use crate::values::{bytes, duration};
-use crate::workloads::workloads;
+use crate::workloads::{missing_price, workloads};
 use crate::{Cache, Error, Problem, Registry, Server, source};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -71,15 +71,14 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let server = server(&top.table("server", "server")?, base)?;
     let cache = cache(&top.table("cache", "cache")?)?;
     let Names { models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
-    let has_price =
-        pools.iter().any(|pool| pool.rate.is_some()) || upstreams.iter().any(|upstream| upstream.price.is_some());
+    let missing_price = missing_price(&pools, !models.is_empty(), &upstreams);
     Ok(Registry {
         server,
         cache,
         models,
         upstreams,
         splits,
-        workloads: workloads(&top.table("workloads", "workloads.NAME")?, (!has_price).then(|| &pools[0]))?,
+        workloads: workloads(&top.table("workloads", "workloads.NAME")?, missing_price.as_deref())?,
         retention: retention(&top.table("ledger", "ledger")?)?,
         webhook: webhook(&top.table("notifications", "notifications")?)?,
         tracing: tracing(&top.table("tracing", "tracing")?)?,

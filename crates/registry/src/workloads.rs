@@ -2,15 +2,28 @@
 
 use aloft_types::{Budget, BudgetAction, Period, Pool, Workload};
 
-use crate::Problem;
 use crate::sections::{BUDGET, LIMITS, WORKLOAD, check_name};
 use crate::table::{Entry, Table};
 use crate::values::{count, dollars, duration, name, string};
+use crate::{Problem, Upstream};
 
 const MAX_PER_MINUTE: usize = 1_000_000_000_000;
 
-/// `unpriced` is a pool to suggest a price for, where nothing has one.
-pub fn workloads(tables: &Table<'_>, unpriced: Option<&Pool>) -> Result<Vec<Workload>, Problem> {
+/// Where nothing has a price, says which one to set. A pool's price is of no use to an upstream.
+pub fn missing_price(pools: &[Pool], has_own_models: bool, upstreams: &[Upstream]) -> Option<String> {
+    if pools.iter().any(|pool| pool.rate.is_some()) || upstreams.iter().any(|upstream| upstream.price.is_some()) {
+        return None;
+    }
+    let of_pool = has_own_models.then(|| format!("`hourly_usd` under [pools.{}]", pools[0].name));
+    let of_upstream = upstreams.first().map(|Upstream { name, .. }| {
+        format!("`input_usd_per_million` and `output_usd_per_million`, or `hourly_usd`, under [models.{name}]")
+    });
+    let settings: Vec<String> = of_pool.into_iter().chain(of_upstream).collect();
+    Some(format!("set {}", settings.join(", and ")))
+}
+
+/// `unpriced` is the [`missing_price`].
+pub fn workloads(tables: &Table<'_>, unpriced: Option<&str>) -> Result<Vec<Workload>, Problem> {
     let mut workloads = tables.entries.iter().map(|entry| workload(entry, unpriced)).collect::<Result<Vec<_>, _>>()?;
     if tables.entry(Workload::DEFAULT).is_none() {
         workloads.push(Workload::new(Workload::DEFAULT));
@@ -18,7 +31,7 @@ pub fn workloads(tables: &Table<'_>, unpriced: Option<&Pool>) -> Result<Vec<Work
     Ok(workloads)
 }
 
-fn workload(entry: &Entry<'_>, unpriced: Option<&Pool>) -> Result<Workload, Problem> {
+fn workload(entry: &Entry<'_>, unpriced: Option<&str>) -> Result<Workload, Problem> {
     let table = WORKLOAD.open(entry, "workloads")?;
     check_name(entry)?;
     let limits = table.table("limits", "workloads.NAME.limits")?;
@@ -35,7 +48,7 @@ fn workload(entry: &Entry<'_>, unpriced: Option<&Pool>) -> Result<Workload, Prob
     })
 }
 
-fn budget(entry: &Entry<'_>, unpriced: Option<&Pool>) -> Result<Budget, Problem> {
+fn budget(entry: &Entry<'_>, unpriced: Option<&str>) -> Result<Budget, Problem> {
     let example = |problem: Problem| problem.hint("write it like: budget = { usd = 200, per = \"month\" }");
     let table = entry.table("").map_err(example)?;
     BUDGET.check(&table)?;
@@ -44,9 +57,8 @@ fn budget(entry: &Entry<'_>, unpriced: Option<&Pool>) -> Result<Budget, Problem>
         per: table.get("per", name)?.unwrap_or(Period::Month),
         action: table.get("action", name)?.unwrap_or(BudgetAction::Block),
     };
-    if let Some(pool) = unpriced {
-        let problem = entry.problem("this budget could never be spent, because no pool has a price");
-        return Err(problem.hint(format!("set `hourly_usd` under [pools.{}]", pool.name)));
+    if let Some(hint) = unpriced {
+        return Err(entry.problem("this budget could never be spent, because no model has a price").hint(hint));
     }
     Ok(budget)
 }

@@ -199,7 +199,7 @@ fn gguf_files_upstreams_and_splits_are_read_in_each_of_their_forms() {
         ["http://host:8000/v1", "https://x/api/v3", "http://y/v1"]
     );
     assert_eq!((&*upstreams[0].model, upstreams[0].price), ("a", HourlyRate::from_usd(2.0).map(Price::Hourly)));
-    assert!(matches!(upstreams[1].price, Some(Price::Tokens(prices)) if prices.cost(1_000, 50) == NanoUsd(150_000)));
+    assert!(matches!(upstreams[1].price, Some(Price::Tokens(prices)) if prices.cost(1_000, 0, 50) == NanoUsd(150_000)));
     assert_eq!(splits[0].shares, [("a".into(), 9), ("b".into(), 1)]);
 }
 
@@ -217,6 +217,13 @@ fn errors_in_how_models_are_served_name_their_cause() {
         "[models.m]\nupstream = { model = 'x' }".into(),
         "[models.m]\nupstream = { api_base = 'http://host' }".into(),
         "[models.m]\nupstream = { url = 'http://host', api_key_env = 'sk-123' }".into(),
+        "[models.m]\nupstream = 'https://host/v1?api-version=1'".into(),
+        "[models.m]\nupstream = { url = 'http://host', kind = 'vlm' }".into(),
+        "[models.m]\nupstream = { url = 'http://host', headers = { Content-Length = '1' } }".into(),
+        "[models.m]\nupstream = { url = 'http://host', headers = { a = 'b' }, headers_env = { A = 'B' } }".into(),
+        "[models.m]\nupstream = { url = 'http://host', query_env = { key = 'sk-123' } }".into(),
+        format!("{hosted}cached_input_usd_per_million = 1"),
+        format!("{hosted}[workloads.w]\nbudget = {{ usd = 1 }}"),
         format!("{MODEL}[models.both]\nsplit = {{ chta = 1 }}"),
         format!("{MODEL}[models.both]\nsplit = {{ chat = 0 }}"),
         format!("{MODEL}[pools.p]\nprovider = 'process'\nmax_machines = 0"),

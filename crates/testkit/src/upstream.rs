@@ -13,6 +13,15 @@ pub struct FakeUpstream {
     state: Arc<Mutex<State>>,
 }
 
+/// One request, and the means to answer it.
+pub struct Exchange<'a> {
+    /// Without its query.
+    pub path: &'a str,
+    pub head: &'a str,
+    pub body: &'a Value,
+    socket: &'a TcpStream,
+}
+
 #[derive(Default)]
 struct State {
     behaviour: Behaviour,
@@ -35,16 +44,14 @@ pub enum Behaviour {
 
 impl FakeUpstream {
     pub fn start(behaviour: Behaviour) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let upstream = Self { url: format!("http://{}/v1", listener.local_addr().unwrap()), state: Arc::default() };
+        let upstream = Self::listen(Self::act);
         upstream.behave(behaviour);
-        let serving = upstream.clone();
-        std::thread::spawn(move || {
-            for (socket, serving) in listener.incoming().flatten().zip(std::iter::repeat(serving)) {
-                std::thread::spawn(move || serving.answer(&socket));
-            }
-        });
         upstream
+    }
+
+    /// `script` answers each request, on a thread of its own.
+    pub fn scripted(script: impl Fn(&Exchange<'_>) + Send + Sync + 'static) -> Self {
+        Self::listen(move |_, exchange| script(exchange))
     }
 
     pub fn behave(&self, behaviour: Behaviour) {
@@ -59,33 +66,113 @@ impl FakeUpstream {
         self.state.lock().hang_ups
     }
 
-    fn answer(&self, mut socket: &TcpStream) {
-        let (head, request) = read_request(socket);
-        let (behaviour, is_stream) = (self.state.lock().behaviour, request["stream"] == true);
-        self.state.lock().requests.push((head, request));
-        let usage = json!({ "prompt_tokens": 1_000, "completion_tokens": 500 });
-        let chunk = |text: &str, finish: Option<&str>| json!({ "choices": [{ "index": 0, "delta": { "content": text }, "finish_reason": finish }] });
-        let frames =
-            [chunk("Hel", None), chunk("lo", Some("stop")), json!({ "choices": [], "usage": usage, "timings": 7 })];
-        let frames = frames.map(|frame| format!("data: {frame}\n\n"));
-        let choice =
-            json!({ "index": 0, "message": { "role": "assistant", "content": "Hello" }, "finish_reason": "stop" });
-        let (status, kind, body) = match behaviour {
-            Behaviour::Answers if is_stream => (200, "text/event-stream", frames.concat() + "data: [DONE]\n\n"),
-            Behaviour::Answers => {
-                (200, "application/json", json!({ "choices": [choice], "usage": usage, "timings": 7 }).to_string())
+    fn listen(answer: impl Fn(&Self, &Exchange<'_>) + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let upstream = Self { url: format!("http://{}/v1", listener.local_addr().unwrap()), state: Arc::default() };
+        let shared = (upstream.clone(), Arc::new(answer));
+        std::thread::spawn(move || {
+            for (socket, (serving, answer)) in listener.incoming().flatten().zip(std::iter::repeat(shared)) {
+                std::thread::spawn(move || {
+                    let (head, body) = read_request(&socket);
+                    serving.state.lock().requests.push((head.clone(), body.clone()));
+                    let path = head.split([' ', '?']).nth(1).unwrap_or_default();
+                    answer(&serving, &Exchange { path, head: &head, body: &body, socket: &socket });
+                });
             }
+        });
+        upstream
+    }
+
+    fn act(&self, exchange: &Exchange<'_>) {
+        let behaviour = self.state.lock().behaviour;
+        match behaviour {
+            Behaviour::Answers => exchange.hello(),
             Behaviour::Refuses(status) => {
-                (status, "application/json", json!({ "error": { "message": "no thanks", "param": "n" } }).to_string())
+                exchange.json(status, &json!({ "error": { "message": "no thanks", "param": "n" } }));
             }
-            Behaviour::Closes(count) | Behaviour::Stalls(count) => (200, "text/event-stream", frames[..count].concat()),
-        };
-        let _ = write!(socket, "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-type: {kind}\r\n\r\n{body}");
+            Behaviour::Closes(count) | Behaviour::Stalls(count) => {
+                exchange.begin_stream();
+                exchange.chunks(&hello_chunks()[..count]);
+            }
+        }
         if matches!(behaviour, Behaviour::Stalls(_)) {
-            let _ = socket.read(&mut [0]);
+            let _ = { exchange.socket }.read(&mut [0]);
             self.state.lock().hang_ups += 1;
         }
     }
+}
+
+impl Exchange<'_> {
+    pub fn is_stream(&self) -> bool {
+        self.body["stream"] == true
+    }
+
+    /// As [`Behaviour::Answers`].
+    pub fn hello(&self) {
+        if self.is_stream() {
+            return self.stream(&hello_chunks());
+        }
+        let mut reply = completion(json!({ "content": "Hello" }), "stop");
+        reply["timings"] = 7.into();
+        self.json(200, &reply);
+    }
+
+    pub fn json(&self, status: u16, body: &Value) {
+        self.begin(status, "content-type: application/json");
+        self.write(&body.to_string());
+    }
+
+    pub fn refuse(&self, status: u16, message: &str) {
+        self.json(status, &json!({ "error": { "message": message } }));
+    }
+
+    pub fn list_models(&self, ids: &[&str]) {
+        self.json(200, &json!({ "data": ids.iter().map(|id| json!({ "id": id })).collect::<Value>() }));
+    }
+
+    /// A whole stream, with its `[DONE]`.
+    pub fn stream(&self, chunks: &[Value]) {
+        self.begin_stream();
+        self.chunks(chunks);
+        self.write("data: [DONE]\n\n");
+    }
+
+    pub fn begin_stream(&self) {
+        self.begin(200, "content-type: text/event-stream");
+    }
+
+    pub fn begin(&self, status: u16, header: &str) {
+        self.write(&format!("HTTP/1.1 {status} X\r\nconnection: close\r\n{header}\r\n\r\n"));
+    }
+
+    pub fn chunks(&self, chunks: &[Value]) {
+        self.write(&chunks.iter().map(|chunk| format!("data: {chunk}\n\n")).collect::<String>());
+    }
+
+    /// False once the client has hung up.
+    pub fn write(&self, text: &str) -> bool {
+        { self.socket }.write_all(text.as_bytes()).is_ok()
+    }
+}
+
+/// Of a streamed chat completion.
+pub fn chunk(delta: Value, finish_reason: Option<&str>) -> Value {
+    json!({ "choices": [{ "index": 0, "delta": delta, "finish_reason": finish_reason }] })
+}
+
+/// A whole chat completion, for 1,000 tokens in and 500 out.
+pub fn completion(message: Value, finish_reason: &str) -> Value {
+    let message = crate::tiny::merged(json!({ "role": "assistant" }), &message);
+    json!({ "choices": [{ "index": 0, "message": message, "finish_reason": finish_reason }], "usage": usage() })
+}
+
+fn hello_chunks() -> [Value; 3] {
+    let end = json!({ "choices": [], "usage": usage(), "timings": 7 });
+    [chunk(json!({ "content": "Hel" }), None), chunk(json!({ "content": "lo" }), Some("stop")), end]
+}
+
+fn usage() -> Value {
+    json!({ "prompt_tokens": 1_000, "completion_tokens": 500 })
 }
 
 /// Its head, and its JSON body.

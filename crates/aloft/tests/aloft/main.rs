@@ -16,4 +16,5 @@ mod rentals;
 mod retrieval;
 mod same_bits;
 mod standby;
+mod upstreams;
 mod verify;

@@ -75,6 +75,7 @@ impl ControlHandle {
             bills: Default::default(),
             orphans: Vec::new(),
             decisions: Default::default(),
+            other_machines: Box::new(|_| Vec::new()),
             audited_until: now,
         };
         plane.update_pools(now);

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use super::data_plane::{DataPlane, Host, Observer, WorkerLink};
 use super::stats_window::StatsWindow;
 use super::version::Version;
+use crate::audit::Finding;
 use crate::reconciler::Reconciler;
 
 const KEPT_DECISIONS: usize = 100;
@@ -45,6 +46,8 @@ pub struct ControlPlane {
     pub(super) orphans: Vec<MachineId>,
     /// Newest first.
     pub(super) decisions: VecDeque<Decision>,
+    /// Lists the machines that cost money by the hour and that are no part of the fleet.
+    pub(super) other_machines: Box<dyn Fn(Timestamp) -> Vec<Finding> + Send>,
     /// No daily audit is owed for any time up to this.
     pub(super) audited_until: Timestamp,
 }
@@ -60,6 +63,11 @@ pub(super) struct Connection {
 }
 
 impl ControlPlane {
+    /// Has every audit include the machines that `list` gives. They do not count towards `max_hourly_usd`.
+    pub fn audit_also(&mut self, list: impl Fn(Timestamp) -> Vec<Finding> + Send + 'static) {
+        self.other_machines = Box::new(list);
+    }
+
     pub(super) fn pool_named(&self, name: &str) -> Option<usize> {
         self.pools.iter().position(|pool| pool.name == name)
     }

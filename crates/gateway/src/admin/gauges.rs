@@ -1,5 +1,7 @@
 //! How things stand at the moment of a scrape: the figures of `aloft status`, as Prometheus reads them.
 
+use std::collections::HashSet;
+
 use aloft_types::{GpuReading, Named};
 use aloft_wire::admin::{FleetStatus, MachineState, MemoryUse, ModelStatus, RegistryState, Status};
 use prometheus::proto::MetricFamily;
@@ -18,7 +20,7 @@ impl Admin {
         if let Ok(status) = self.status().await {
             gauges.gateway(&status);
             gauges.models(&status);
-            gauges.fleet(&status.fleet);
+            gauges.fleet(&status);
             gauges.gpus(&status.fleet);
         }
         let limits = gauges.family("aloft_budget_usd", &["workload"], "This period's budget, with its overrides.");
@@ -71,24 +73,34 @@ impl Gauges {
             for model in &status.fleet.models {
                 family.with_label_values(&[&model.name]).set(count(model) as f64);
             }
+            family
         };
-        by_model("aloft_queued_requests", "Requests that are waiting for their first step.", |model| model.queued);
-        by_model("aloft_running_requests", "Requests that are being answered.", |model| model.running);
+        let queued =
+            by_model("aloft_queued_requests", "Requests that are waiting for their first step.", |model| model.queued);
+        let running = by_model("aloft_running_requests", "Requests that are being answered.", |model| model.running);
         by_model("aloft_replicas", "Replicas that can answer now.", |model| model.replicas);
         by_model("aloft_expected_replicas", "Those, and the ones on their way.", |model| model.expected_replicas);
 
-        let servers =
-            self.family("aloft_upstream_servers_up", &["model"], "An upstream's servers that are not ejected.");
+        let servers = self.family(
+            "aloft_upstream_servers_up",
+            &["model"],
+            "An upstream's servers that are neither ejected nor drained.",
+        );
         for upstream in &status.upstreams {
-            let up = upstream.servers.iter().filter(|server| server.problem.is_none()).count();
+            let up =
+                upstream.servers.iter().filter(|server| server.problem.is_none() && server.state == "ready").count();
             servers.with_label_values(&[&upstream.name]).set(up as f64);
+            queued.with_label_values(&[&upstream.name]).set(upstream.queued as f64);
+            let in_flight: usize = upstream.servers.iter().map(|server| server.running).sum();
+            running.with_label_values(&[&upstream.name]).set(in_flight as f64);
         }
     }
 
-    fn fleet(&self, fleet: &FleetStatus) {
+    fn fleet(&self, Status { fleet, upstreams, upstream_hourly_usd, .. }: &Status) {
         self.one("aloft_fleet_hourly_usd", "What every machine together costs an hour.", fleet.hourly_usd);
+        self.one("aloft_upstream_hourly_usd", "The part of that which upstream servers cost.", *upstream_hourly_usd);
         if let Some(limit) = fleet.max_hourly_usd {
-            self.one("aloft_fleet_max_hourly_usd", "The limit on that.", limit);
+            self.one("aloft_fleet_max_hourly_usd", "The limit on the rest of it.", limit);
         }
         let machines = self.family("aloft_machines", &["pool", "tier", "state"], "Machines, by their state.");
         let failing =
@@ -96,6 +108,11 @@ impl Gauges {
         for pool in &fleet.pools {
             machines.with_label_values(&[&pool.name, &pool.tier, MachineState::Ready.name()]).set(0.0);
             failing.with_label_values(&[&pool.name]).set(pool.problem.is_some().into());
+        }
+        let mut counted = HashSet::new();
+        let servers = upstreams.iter().flat_map(|upstream| &upstream.servers);
+        for server in servers.filter(|server| server.hourly_usd.is_some() && counted.insert(&server.id)) {
+            machines.with_label_values(&[&server.pool, &server.tier, &server.state]).inc();
         }
         let memory = self.family(
             "aloft_worker_memory_bytes",

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_registry::Split;
-use aloft_types::ApiError;
+use aloft_types::{ApiError, NanoUsd};
 use aloft_wire::admin::{LedgerStatus, RegistryState, RegistryStatus, SplitStatus, Status};
 
 use super::state::{Admin, ReloadOutcome};
@@ -14,7 +14,10 @@ impl Admin {
         let registry = self.registry_status();
         let catalog = self.catalog.now()?;
         let versions: Vec<_> = catalog.models.iter().map(|model| Arc::clone(&model.version)).collect();
-        let fleet = catalog.workers.control.ask_after_tick(move |plane| plane.status(&versions)).await?;
+        let mut fleet = catalog.workers.control.ask_after_tick(move |plane| plane.status(&versions)).await?;
+        let upstream_rate = catalog.hosts.hourly_cost();
+        let fleet_rate = NanoUsd::from_usd(fleet.hourly_usd).unwrap_or_default();
+        fleet.hourly_usd = NanoUsd(fleet_rate.0 + upstream_rate.0).usd();
         let split = |Split { name, shares, .. }: &Split| SplitStatus {
             name: name.clone(),
             weights: shares.iter().map(|(model, weight)| (model.clone(), (*weight).into())).collect(),
@@ -22,6 +25,7 @@ impl Admin {
         Ok(Status {
             fleet,
             upstreams: catalog.upstreams.iter().map(|upstream| upstream.status()).collect(),
+            upstream_hourly_usd: upstream_rate.usd(),
             splits: catalog.registry.splits.iter().map(split).collect(),
             registry,
             ledger: self.ledger_status(),

@@ -7,7 +7,7 @@ use aloft_fleet::Desired;
 use aloft_policy::Coverage;
 use aloft_registry::Model;
 use aloft_types::{ApiError, Replication, Span};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use tokio::time::timeout;
 
 use super::state::Admin;
@@ -45,8 +45,9 @@ impl Admin {
         let pools = resolved.registry.pools.clone();
         old.workers.control.ask(move |plane| plane.check_pools(&pools)).await.map_err(message)??;
         let limit = resolved.registry.pools.iter().map(|pool| pool.boot_timeout).fold(WARM_LIMIT, Duration::max);
-        let new = Catalog::new(resolved, &old.workers, Some(&old)).await?;
-        try_join_all(taking_over(&new, &old).iter().map(|upstream| upstream.probe())).await?;
+        let new = Catalog::new(resolved, &old.workers, &old.hosts, Some(&old)).await?;
+        try_join_all(taking_over(&new, &old).iter().map(|upstream| upstream.prove())).await?;
+        let recovered = join_all(new.upstreams.iter().map(|upstream| upstream.drained_hosts_that_answer())).await;
         let mut swap = Swap::new(self, old, &new);
         timeout(limit, swap.warm())
             .await
@@ -54,11 +55,14 @@ impl Admin {
         self.accounts.amend(&new.registry).await.map_err(|error| format!("cannot read the ledger: {error}"))?;
         swap.stage = Stage::Committed;
         self.switch_to(Arc::new(new.clone()));
+        for host in recovered.iter().flatten() {
+            host.resume();
+        }
         Ok(())
     }
 
     fn switch_to(&self, catalog: Arc<Catalog>) {
-        catalog.apply(&self.metering.recorder);
+        catalog.apply();
         self.catalog.set(catalog);
     }
 }
@@ -169,7 +173,7 @@ fn lacking<'a>(catalog: &'a Catalog, other: &Catalog) -> impl Iterator<Item = &'
     catalog.models.iter().filter(move |model| !slots.contains(&model.version.slot)).map(|model| &**model)
 }
 
-/// The upstreams that would answer for a name now in use, from servers that do not answer for it yet.
+/// The upstreams that would answer for a name now in use, in a way that has not answered for it yet.
 fn taking_over(new: &Catalog, old: &Catalog) -> Vec<Arc<Upstream>> {
     let upstreams = |catalog: &Catalog, name: &str| {
         catalog.find(name).into_iter().flatten().filter_map(|(target, _)| match target {
@@ -177,10 +181,12 @@ fn taking_over(new: &Catalog, old: &Catalog) -> Vec<Arc<Upstream>> {
             Backend::Native(_) => None,
         })
     };
-    let is_same = |a: &Upstream, b: &Upstream| {
-        (&a.settings.urls, &a.settings.api_key_env) == (&b.settings.urls, &b.settings.api_key_env)
-    };
+    let is_same = |a: &Upstream, b: &Upstream| a.settings.is_reached_like(&b.settings);
     let for_name =
         |name| upstreams(new, name).filter(move |own| !upstreams(old, name).any(|other| is_same(own, &other)));
-    old.names().flat_map(for_name).collect()
+    let mut changed: Vec<_> = old.names().flat_map(for_name).collect();
+    // An upstream is found once for each of its aliases and splits.
+    changed.sort_by(|a, b| a.settings.name.cmp(&b.settings.name));
+    changed.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    changed
 }

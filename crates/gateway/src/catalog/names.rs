@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use aloft_fleet::{Desired, SizedModel, Sizing, Version};
-use aloft_ledger::Recorder;
 use aloft_registry::Registry;
 use aloft_types::protocol::{Command, Hello};
 use aloft_types::{ApiError, ErrorKind};
 
-use crate::backend::{Backend, ModelInfo, NativeModel, Upstream};
+use crate::backend::{Backend, Hosts, ModelInfo, NativeModel, Upstream};
 use crate::workers::{Session, Workers};
 
 /// A registry whose models' files have been read, and which is known to fit.
@@ -24,6 +23,7 @@ pub struct Catalog {
     pub(crate) registry: Arc<Registry>,
     pub(crate) models: Vec<Arc<NativeModel>>,
     pub(crate) upstreams: Vec<Arc<Upstream>>,
+    pub(crate) hosts: Arc<Hosts>,
     /// Models whose new requests wait, because they are making way for their successors.
     pub(crate) paused: Vec<String>,
     pub(crate) workers: Arc<Workers>,
@@ -35,6 +35,7 @@ impl Catalog {
     pub(crate) async fn new(
         resolved: ResolvedRegistry,
         workers: &Arc<Workers>,
+        hosts: &Arc<Hosts>,
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
         let ResolvedRegistry { registry, sizing, models: infos } = resolved;
@@ -63,10 +64,11 @@ impl Catalog {
 
         let upstream = |settings: &aloft_registry::Upstream| {
             let same = earlier.and_then(|earlier| earlier.upstreams.iter().find(|old| old.settings == *settings));
-            same.cloned().map_or_else(|| Upstream::new(settings).map(Arc::new), Ok)
+            same.cloned().map_or_else(|| Upstream::new(settings, hosts).map(Arc::new), Ok)
         };
         Ok(Self {
             upstreams: registry.upstreams.iter().map(upstream).collect::<Result<_, _>>()?,
+            hosts: Arc::clone(hosts),
             models,
             registry: Arc::new(registry),
             paused: Vec::new(),
@@ -81,17 +83,15 @@ impl Catalog {
         Session::open(&self.workers, request, hello, commands).await
     }
 
-    /// Has the fleet keep these models and these pools, and no others.
-    pub(crate) fn apply(&self, recorder: &Recorder) {
+    /// Has the fleet keep these models and these pools, and no others, and bills its upstreams' hourly servers.
+    pub(crate) fn apply(&self) {
         let desired = Desired {
             pools: self.registry.pools.clone(),
             settings: self.registry.fleet.clone(),
             versions: self.models.iter().map(|model| (Arc::clone(&model.version), model.settings.clone())).collect(),
         };
         self.workers.control.tell(|plane| plane.set_desired(desired));
-        for upstream in &self.upstreams {
-            upstream.start_billing(recorder);
-        }
+        self.hosts.bill(&self.registry.upstreams);
     }
 
     /// Each name, followed by its aliases.

@@ -74,6 +74,9 @@ async fn audit(app: State<App>) -> Answer<Audit> {
 async fn drain(app: State<App>, Id(id): Id) -> Answer {
     let answer = json!({ "id": id, "state": "draining" });
     let control = app.catalog.now()?.workers.control.clone();
+    if app.catalog.now()?.upstreams.iter().any(|upstream| upstream.drain(&id)) {
+        return Ok(Json(answer));
+    }
     control.ask(move |plane| plane.drain(&id)).await??;
     // Once this has answered, the worker gets no new request.
     control.ask_after_tick(|_| ()).await?;

@@ -25,7 +25,7 @@ pub struct RequestStats {
     /// The first worker of the answer, which for a cache hit did no work for this request.
     pub worker: Option<Arc<str>>,
     pub machines: Vec<MachineUsage>,
-    /// For a cache hit, what the answer cost to generate.
+    /// For a cache hit, what the answer cost to generate. For an upstream, what its price for cached tokens saved.
     pub saved: NanoUsd,
     pub(super) reservation: Reservation,
     pub unsent: Option<UnsentBytes>,

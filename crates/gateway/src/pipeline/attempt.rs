@@ -98,7 +98,7 @@ mod tests {
         }
 
         async fn choose(&mut self, failed_on: &[usize]) -> Result<(usize, usize), ApiError> {
-            let server = self.servers.lock().pick(Timestamp::now(), failed_on);
+            let server = self.servers.lock().pick(Timestamp::now(), failed_on, |_| true).unwrap();
             Ok((server, server))
         }
 

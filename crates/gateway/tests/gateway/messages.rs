@@ -124,7 +124,7 @@ fn an_upstream_is_asked_for_a_chat_completion() {
     let messages = json!([{ "role": "system", "content": "Be kind." }, { "role": "user", "content": "hi" }]);
     let (head, sent) = upstream.requests().remove(0);
     assert!(head.starts_with("POST /v1/chat/completions"));
-    assert_eq!(sent, json!({ "model": "theirs", "messages": messages, "max_completion_tokens": 500, "top_k": 5 }));
+    assert_eq!(sent, json!({ "model": "theirs", "messages": messages, "max_tokens": 500, "top_k": 5 }));
 
     upstream.behave(Behaviour::Closes(1));
     let events = ask(&server, merged(request, &json!({ "stream": true }))).events();

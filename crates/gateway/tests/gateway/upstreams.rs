@@ -5,22 +5,36 @@ use serde_json::{Value, json};
 
 use crate::harness::{CHAT, Server, chat};
 
-const BY_TOKEN: &str = "input_usd_per_million = 2\noutput_usd_per_million = 10";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
+pub const BY_TOKEN: &str = "input_usd_per_million = 2\noutput_usd_per_million = 10";
 
 /// `options` go in the `upstream` table of the model `hosted`, and `settings` follow it.
-fn serve(upstreams: &[&FakeUpstream], options: &str, settings: &str) -> Server {
+pub fn serve(upstreams: &[&FakeUpstream], options: &str, settings: &str) -> Server {
     let urls: Vec<_> = upstreams.iter().map(|upstream| &upstream.url).collect();
     Server::babbling(&format!(
         "[models.hosted]\nupstream = {{ url = {urls:?}, model = 'theirs'{options} }}\n{settings}"
     ))
 }
 
-fn hosted(changes: Value) -> Value {
+pub fn hosted(changes: Value) -> Value {
     chat(aloft_testkit::tiny::merged(json!({ "model": "hosted", "temperature": 1, "max_tokens": 3 }), &changes))
 }
 
-fn ask(server: &Server, changes: Value) -> Reply {
+pub fn ask(server: &Server, changes: Value) -> Reply {
     server.client.post(CHAT, &hosted(changes))
+}
+
+/// `path` is that of Messages or of Responses.
+pub fn ask_at(server: &Server, path: &str, changes: Value) -> Reply {
+    let usual =
+        json!({ "model": "hosted", "max_tokens": 5, "messages": [{ "role": "user", "content": "hi" }], "input": "hi" });
+    server.client.post(path, &aloft_testkit::tiny::merged(usual, &changes))
+}
+
+/// The status of the servers of `hosted`.
+pub fn servers(server: &Server) -> Value {
+    server.status()["upstreams"][0]["servers"].take()
 }
 
 fn problems(server: &Server) -> Vec<bool> {
@@ -156,7 +170,7 @@ fn a_fallback_answers_under_its_own_name_and_the_request_is_counted_once() {
 #[test]
 fn a_hang_up_is_passed_on_and_an_hourly_servers_time_is_shared() {
     let upstream = FakeUpstream::start(Behaviour::Stalls(1));
-    let server = serve(&[&upstream], ", max_requests = 4", "hourly_usd = 3600");
+    let server = serve(&[&upstream], ", max_requests = 4", "hourly_usd = 3600\nmax_queue = 0");
     let streams = [(); 4].map(|()| server.client.begin(CHAT, &hosted(json!({ "stream": true }))));
     ask(&server, json!({})).error(429, "queue_full");
     drop(streams);

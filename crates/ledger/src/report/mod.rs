@@ -128,11 +128,16 @@ impl Report {
             let before = bill.billed.share(used_so_far, bill.used.0);
             used_so_far += cell.measures.used_nano_usd;
             let model = by_model[&cell.labels.model];
+            let mut measures = cell.measures;
+            // An upstream's price list decides what its cache saves, and its rows record that. They are never cache hits.
+            let prefix_saving = match cell.labels.tier == PER_TOKEN {
+                true => NanoUsd(std::mem::take(&mut measures.saved_nano_usd)),
+                false => NanoUsd(model.input_nano_usd).share(measures.prefix_tokens, model.computed_input_tokens),
+            };
             *self.rows.entry(cell.keys(&self.by)).or_default() += Figures {
-                measures: cell.measures,
+                measures,
                 allocated: NanoUsd(bill.billed.share(used_so_far, bill.used.0).0 - before.0),
-                prefix_saving: NanoUsd(model.input_nano_usd)
-                    .share(cell.measures.prefix_tokens, model.computed_input_tokens),
+                prefix_saving,
             };
         }
     }

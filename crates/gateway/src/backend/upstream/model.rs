@@ -1,116 +1,167 @@
-//! An upstream's servers, and the client that reaches them.
+//! One model on an upstream's servers: its queue, and what is known of each server's health.
 
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use aloft_ledger::{Machine, Meter, PER_TOKEN, Recorder};
 use aloft_policy::Servers;
-use aloft_registry::Price;
-use aloft_types::{ApiError, ErrorKind, HourlyRate, Named, Tier};
-use aloft_wire::Endpoint;
+use aloft_registry::UpstreamKind;
+use aloft_types::{ApiError, ErrorKind, HourlyRate, Priority};
+use aloft_wire::Envelope;
 use aloft_wire::admin::{ServerStatus, UpstreamStatus};
-use futures_util::future::select_ok;
+use aloft_wire::upstream::Outgoing;
+use futures_util::future::{join_all, select_ok};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{Client, Url, redirect};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// Shorter than the 5 s after which vLLM and llama-server close a connection, so that no request meets that close.
-const IDLE_LIMIT: Duration = Duration::from_secs(4);
+use super::client::UpstreamClient;
+use super::host::{Host, Hosts};
+use super::queue::Queue;
+use super::tokenize::Uncounted;
+use crate::accounts::WorkloadState;
+
+/// For each request of a trial, or the upstream's `timeout` if that is less.
+const TRIAL_LIMIT: Duration = Duration::from_secs(60);
+/// Every reload tries the drained servers, which may well be switched off.
+const DRAINED_TRIAL_LIMIT: Duration = Duration::from_secs(5);
+/// SGLang preempts only for a priority that is more than 10 higher.
+const SGLANG_PRIORITY_STEP: i64 = 100;
 
 pub struct Upstream {
     pub settings: aloft_registry::Upstream,
-    /// For each URL. Only those that are paid for by the hour are metered.
-    pub(super) bills: Vec<Machine>,
-    meters: OnceLock<Vec<Meter>>,
+    /// For each URL.
+    pub(super) hosts: Vec<Arc<Host>>,
     pub(super) servers: Mutex<Servers>,
-    pub(super) client: Client,
-    /// By server and path.
-    pub(super) urls: HashMap<(usize, &'static str), Url>,
+    pub(super) client: UpstreamClient,
+    pub(super) queue: Queue,
+    all_hosts: Arc<Hosts>,
+    /// Until its servers are found to have no route for it.
+    may_count_tokens: AtomicBool,
 }
 
 impl Upstream {
-    pub fn new(settings: &aloft_registry::Upstream) -> Result<Self, String> {
-        let name = &settings.name;
-        let (tier, rate) = match settings.price {
-            Some(Price::Hourly(rate)) => (Tier::Reserved.name(), Some(rate)),
-            Some(Price::Tokens(_)) | None => (PER_TOKEN, None),
-        };
-        let bill = |_| Machine {
-            id: format!("upstream-{:08x}", fastrand::u32(..)),
-            pool: format!("upstream:{name}"),
-            tier: tier.into(),
-            rate,
-            started_at: Timestamp::now(),
-        };
-        let mut urls = HashMap::new();
-        for (server, base) in settings.urls.iter().enumerate() {
-            for path in Endpoint::ALL.map(Endpoint::path) {
-                let url =
-                    Url::parse(&format!("{base}{path}")).map_err(|error| format!("model `{name}`: {base}: {error}"))?;
-                urls.insert((server, path), url);
-            }
-        }
+    pub fn new(settings: &aloft_registry::Upstream, all_hosts: &Arc<Hosts>) -> Result<Self, String> {
         Ok(Self {
-            urls,
             settings: settings.clone(),
-            bills: settings.urls.iter().map(bill).collect(),
-            meters: OnceLock::new(),
+            hosts: settings.urls.iter().map(|url| all_hosts.host(settings, url)).collect(),
             servers: Mutex::new(Servers::new(settings.urls.len())),
-            client: client(settings).map_err(|problem| format!("model `{name}`: {problem}"))?,
+            client: UpstreamClient::new(settings)?,
+            queue: Queue::new(settings),
+            all_hosts: Arc::clone(all_hosts),
+            may_count_tokens: AtomicBool::new(true),
         })
     }
 
-    pub fn start_billing(&self, recorder: &Recorder) {
-        let metered = self.bills.iter().filter(|bill| bill.rate.is_some());
-        self.meters.get_or_init(|| metered.map(|bill| recorder.meter(bill.clone())).collect());
+    /// Succeeds if any server answers a trial request.
+    pub async fn prove(&self) -> Result<(), String> {
+        let limit = TRIAL_LIMIT.min(self.settings.timeout);
+        let trials = (0..self.hosts.len()).map(|server| Box::pin(self.client.trial(&self.settings, server, limit)));
+        select_ok(trials).await.map(drop).map_err(|problem| format!("model `{}`: {problem}", self.settings.name))
     }
 
-    /// Succeeds if any server is up and takes our key. Not all have `/models`, so a 404 will do.
-    pub async fn probe(&self) -> Result<(), String> {
-        let ask = async |url: &String| {
-            let response = self.client.get(format!("{url}/models")).timeout(CONNECT_LIMIT).send().await;
-            match response
-                .map_err(|error| format!("{url} cannot be reached: {}", cause(&error.without_url())))?
-                .status()
-                .as_u16()
-            {
-                401 => Err(format!("{url} does not accept aloft's API key")),
-                status @ 502.. => Err(format!("{url} answered {status}")),
-                _ => Ok(()),
+    /// False if it has no server with this id.
+    pub fn drain(&self, id: &str) -> bool {
+        self.hosts.iter().find(|host| host.bill().id == id).inspect(|host| host.drain()).is_some()
+    }
+
+    pub async fn drained_hosts_that_answer(&self) -> Vec<Arc<Host>> {
+        let drained: Vec<usize> = (0..self.hosts.len()).filter(|&server| !self.hosts[server].is_open()).collect();
+        let trials =
+            join_all(drained.iter().map(|&server| self.client.trial(&self.settings, server, DRAINED_TRIAL_LIMIT)))
+                .await;
+        let answered = drained.into_iter().zip(trials).filter(|(_, trial)| trial.is_ok());
+        answered.map(|(server, _)| Arc::clone(&self.hosts[server])).collect()
+    }
+
+    /// The server's own count if it has a route for that, and otherwise an estimate.
+    pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
+        let (request, _) = envelope.forward(&self.settings.model)?;
+        let estimate = request.estimated_input_tokens;
+        if !self.may_count_tokens.load(Relaxed) || self.outage().is_some() {
+            return Ok(estimate);
+        }
+        let aloft_types::Workload { name, priority, .. } = &workload.settings;
+        let _slot = self.queue.wait(name, *priority, self.queue_timeout(workload)).await?;
+        let kind = self.settings.kind;
+        match self.client.count_tokens(self.pick(&[])?, kind, &request.prompt()).await {
+            Ok(count) => return Ok(count),
+            // Another kind of server may have a `/tokenize` that takes another body.
+            Err(Uncounted::Refused(error)) if kind == UpstreamKind::Vllm => {
+                return Err(envelope.endpoint.rename(error));
             }
-        };
-        let outcome = select_ok(self.settings.urls.iter().map(|url| Box::pin(ask(url)))).await;
-        outcome.map(drop).map_err(|problem| format!("model `{}`: {problem}", self.settings.name))
+            Err(Uncounted::Never) if kind == UpstreamKind::Generic => self.may_count_tokens.store(false, Relaxed),
+            Err(_) => {}
+        }
+        Ok(estimate)
     }
 
     /// What a cached answer must have come from.
     pub fn identity(&self) -> String {
-        format!("{:?}", (&self.settings.name, &self.settings.urls))
+        let aloft_registry::Upstream { name, urls, headers, query, .. } = &self.settings;
+        format!("{:?}", (name, urls, headers, query))
     }
 
-    /// `Some` while every server is ejected.
+    /// `Some` while every server is ejected or drained.
     pub fn outage(&self) -> Option<ApiError> {
         let (servers, now) = (self.servers.lock(), Timestamp::now());
-        let problems: Option<Vec<&str>> =
-            (0..self.bills.len()).map(|server| servers.health(server).problem(now)).collect();
-        problems.map(|problems| self.explain(ApiError::retryable(ErrorKind::UpstreamFailed, problems[0])))
+        let open = (0..self.hosts.len()).filter(|&server| self.hosts[server].is_open());
+        let problems: Vec<&str> = open.map(|server| servers.health(server).problem(now)).collect::<Option<_>>()?;
+        Some(match problems.first() {
+            Some(&problem) => self.explain(ApiError::retryable(ErrorKind::UpstreamFailed, problem)),
+            None => self.all_drained(),
+        })
     }
 
     pub fn status(&self) -> UpstreamStatus {
         let (servers, now) = (self.servers.lock(), Timestamp::now());
-        let server = |(index, (url, bill)): (usize, (&String, &Machine))| ServerStatus {
-            id: bill.id.clone(),
-            url: url.clone(),
-            hourly_usd: bill.rate.map(HourlyRate::usd),
-            running: servers.in_flight(index),
-            problem: servers.health(index).problem(now).map(String::from),
-            last_failure: servers.health(index).last_failure().map(String::from),
+        let server = |(index, (url, host)): (usize, (&String, &Arc<Host>))| {
+            let bill = host.bill();
+            ServerStatus {
+                id: bill.id,
+                url: url.clone(),
+                hourly_usd: bill.rate.map(HourlyRate::usd),
+                running: servers.in_flight(index),
+                problem: servers.health(index).problem(now).map(String::from),
+                last_failure: servers.health(index).last_failure().map(String::from),
+                pool: bill.pool,
+                tier: bill.tier,
+                state: host.state_name().into(),
+            }
         };
-        let servers = self.settings.urls.iter().zip(&self.bills).enumerate().map(server).collect();
-        UpstreamStatus { name: self.settings.name.clone(), servers }
+        let servers = self.settings.urls.iter().zip(&self.hosts).enumerate().map(server).collect();
+        UpstreamStatus { name: self.settings.name.clone(), servers, queued: self.queue.waiting() }
+    }
+
+    pub(super) fn pick(&self, tried: &[usize]) -> Result<usize, ApiError> {
+        let server = self.servers.lock().pick(Timestamp::now(), tried, |server| self.hosts[server].is_open());
+        server.ok_or_else(|| self.all_drained())
+    }
+
+    pub(super) fn queue_timeout(&self, workload: &WorkloadState) -> Duration {
+        workload.settings.queue_timeout.unwrap_or(self.settings.queue_timeout)
+    }
+
+    /// Adds what this kind of server takes, and whatever its servers have been found to need.
+    pub(super) fn adapt<'a>(&self, request: &'a Outgoing, workload: &str, priority: Priority) -> Cow<'a, Outgoing> {
+        let mut request = Cow::Borrowed(request);
+        let rank = match priority {
+            Priority::Critical => -1,
+            Priority::Interactive => 0,
+            Priority::Background => 1,
+        };
+        let salt = |clients_salt: Option<&str>| self.all_hosts.cache_salt(workload, clients_salt);
+        match self.settings.kind {
+            UpstreamKind::Vllm => request.to_mut().set_salt_and_priority(salt, rank),
+            // It serves the highest number first.
+            UpstreamKind::Sglang => request.to_mut().set_salt_and_priority(salt, -rank * SGLANG_PRIORITY_STEP),
+            UpstreamKind::Generic | UpstreamKind::LlamaServer => {}
+        }
+        for amendment in self.client.known_amendments() {
+            request.to_mut().amend(amendment);
+        }
+        request
     }
 
     /// Completes the message of an error that is not the request's fault. Clients are not told the URL.
@@ -121,38 +172,7 @@ impl Upstream {
         error
     }
 
-    pub(super) fn worker_id(&self, server: usize) -> Arc<str> {
-        self.bills[server].id.as_str().into()
+    fn all_drained(&self) -> ApiError {
+        self.explain(ApiError::retryable(ErrorKind::NoWorker, "has had all its servers drained"))
     }
-}
-
-fn client(settings: &aloft_registry::Upstream) -> Result<Client, String> {
-    let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-    if let Some(variable) = &settings.api_key_env {
-        let key = std::env::var(variable).ok().filter(|key| !key.trim().is_empty());
-        let value = key.and_then(|key| HeaderValue::try_from(format!("Bearer {}", key.trim())).ok());
-        let mut value =
-            value.ok_or("the variable that `api_key_env` names holds no key in the gateway's environment")?;
-        value.set_sensitive(true);
-        headers.insert(AUTHORIZATION, value);
-    }
-    aloft_link::choose_tls_provider();
-    let builder = Client::builder()
-        .user_agent(concat!("aloft/", env!("CARGO_PKG_VERSION")))
-        .default_headers(headers)
-        // Nothing is sent to an address that the registry does not name.
-        .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_LIMIT)
-        .pool_idle_timeout(IDLE_LIMIT);
-    // Prompts in the clear go through no proxy, and need no certificates to be installed.
-    let is_plain = settings.urls.iter().any(|url| url.starts_with("http:"));
-    let builder = if is_plain { builder.no_proxy() } else { builder };
-    let builder =
-        if settings.urls.iter().all(|url| url.starts_with("http:")) { builder.tls_certs_only([]) } else { builder };
-    builder.build().map_err(|error| cause(&error))
-}
-
-/// The innermost, which names no URL.
-pub(super) fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), cause)
 }

@@ -1,43 +1,63 @@
 //! One request to an upstream: trying a server, passing its reply on, and pricing what it did.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_policy::{Estimate, FaultSource, Health};
+use aloft_policy::{Estimate, Health};
 use aloft_registry::Price;
-use aloft_types::{ApiError, DeviceTime, ErrorKind, Event, NanoUsd, Span};
-use aloft_wire::upstream::{self, Outgoing, Stream, UsageCounter};
-use jiff::Timestamp;
+use aloft_types::{ApiError, ErrorKind, Event, NanoUsd, Span};
+use aloft_wire::upstream::{self, Amendment, Outgoing, Stream, UsageCounter};
 use reqwest::Response;
-use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
+use reqwest::header::CONTENT_TYPE;
 use serde_json::Value;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::model::{Upstream, cause};
+use super::client::{self, MAX_AMENDMENTS};
+use super::fault;
+use super::host::Visit;
+use super::model::Upstream;
+use super::queue::Slot;
 use crate::backend::request::{BackendRequest, Context, Fault, Retry, Settlement, UNCAPPED_ESTIMATE_TOKENS};
 use crate::metering::MachineUsage;
 use crate::stream::Origin;
 
-const MAX_REPLY_BYTES: usize = 256 << 20;
+/// A longer `Retry-After` is not waited out, but passed on to the client.
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
+/// In the queue. A batch's line is then tried again, on whichever version of its model is current.
+const LINE_WAIT_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Proxy<'a> {
     upstream: &'a Upstream,
-    request: &'a Outgoing,
+    request: Cow<'a, Outgoing>,
     context: Context<'a>,
+    slot: Option<Slot<'a>>,
+    /// Those that this request's refusals have called for.
+    amendments: Vec<Amendment>,
+    pauses: Vec<Pause>,
     /// Of the latest attempt, unless that was refused, which costs the request nothing.
     settlement: Settlement,
     /// The client has had a part of a reply.
     has_begun: bool,
 }
 
-/// A request's time on one server. The times are readings of that server's shared clock.
+/// A server's `Retry-After`.
+struct Pause {
+    server: usize,
+    until: Instant,
+    error: ApiError,
+}
+
+/// A request's time on one server.
 struct Attempt<'a> {
     upstream: &'a Upstream,
     server: usize,
-    entered: Duration,
-    first_part: Option<Duration>,
+    visit: Visit<'a>,
     counter: UsageCounter,
     bytes: usize,
+    has_begun: bool,
+    is_cacheable: bool,
+    retry_after: Option<Duration>,
 }
 
 impl BackendRequest for Proxy<'_> {
@@ -48,7 +68,7 @@ impl BackendRequest for Proxy<'_> {
         let Outgoing { choices, estimated_input_tokens: input_tokens, max_tokens, .. } = *self.request;
         let output_tokens = max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS) * choices;
         let cost = match self.upstream.settings.price {
-            Some(Price::Tokens(prices)) => prices.cost(input_tokens, output_tokens),
+            Some(Price::Tokens(prices)) => prices.cost(input_tokens, 0, output_tokens),
             Some(Price::Hourly(rate)) => rate.cost(self.upstream.servers.lock().estimate(input_tokens + output_tokens)),
             None => NanoUsd(0),
         };
@@ -66,25 +86,29 @@ impl BackendRequest for Proxy<'_> {
     }
 
     async fn choose(&mut self, failed_on: &[usize]) -> Result<(usize, usize), ApiError> {
-        let server = self.upstream.servers.lock().pick(Timestamp::now(), failed_on);
-        Ok((server, server))
+        if self.slot.is_none() {
+            self.slot = Some(self.wait_for_slot().await?);
+        }
+        self.upstream.pick(failed_on).map(|server| (server, server))
     }
 
     /// Dropping the connection is what passes a hang-up on.
     async fn attempt(&mut self, server: usize) -> Result<(), Fault> {
         self.settlement = Settlement::default();
-        let mut attempt = Attempt::begin(self.upstream, server).map_err(Fault::fatal)?;
+        self.wait_out_pause(server).await.map_err(Fault::fatal)?;
+        let mut attempt = Attempt::begin(self.upstream, server, &self.request)?;
+        let context = self.context;
         let (outcome, was_interrupted) = tokio::select! {
             biased;
-            error = self.context.interruption() => (Err(Fault::fatal(error)), true),
-            outcome = self.ask(&mut attempt) => (outcome, false),
+            error = context.interruption() => (Err(Fault::fatal(error)), true),
+            outcome = self.ask_and_amend(&mut attempt) => (outcome, false),
         };
-        self.has_begun = attempt.first_part.is_some();
+        self.has_begun = attempt.has_begun;
         let has_timed_out = outcome.as_ref().is_err_and(|fault| fault.error.kind == ErrorKind::UpstreamTimeout);
         if self.has_begun || was_interrupted || has_timed_out || outcome.is_ok() {
-            self.settlement = attempt.settle(self.request, outcome.is_ok());
+            self.settlement = attempt.settle(&self.request, outcome.is_ok());
         }
-        outcome
+        outcome.map_err(|fault| self.heed_retry_after(&attempt, fault))
     }
 
     fn progress(&self) -> usize {
@@ -104,22 +128,91 @@ impl BackendRequest for Proxy<'_> {
     }
 
     fn settle(self, _is_whole: bool) -> Settlement {
+        if let (Some(Price::Tokens(prices)), Some(usage)) = (self.upstream.settings.price, self.settlement.usage) {
+            let [uncached, cached] = [0, usage.cached_tokens].map(|cached| prices.cost(usage.prompt_tokens, cached, 0));
+            self.context.meter.update(|stats| stats.saved = NanoUsd(uncached.0.saturating_sub(cached.0)));
+        }
         self.settlement
     }
 }
 
 impl<'a> Proxy<'a> {
     pub fn new(upstream: &'a Upstream, request: &'a Outgoing, context: Context<'a>) -> Self {
-        Self { upstream, request, context, settlement: Settlement::default(), has_begun: false }
+        Self {
+            upstream,
+            request: upstream.adapt(request, &context.meter.workload().settings.name, context.meter.priority()),
+            context,
+            slot: None,
+            amendments: Vec::new(),
+            pauses: Vec::new(),
+            settlement: Settlement::default(),
+            has_begun: false,
+        }
+    }
+
+    async fn wait_for_slot(&self) -> Result<Slot<'a>, ApiError> {
+        let (upstream, meter, entered) = (self.upstream, self.context.meter, Instant::now());
+        let limit = if meter.is_batch_line() { LINE_WAIT_LIMIT } else { upstream.queue_timeout(meter.workload()) };
+        let slot = tokio::select! {
+            biased;
+            slot = upstream.queue.wait(&meter.workload().settings.name, meter.priority(), limit) => slot?,
+            error = self.context.interruption() => return Err(error),
+        };
+        meter.update(|stats| stats.queued = Some(entered.elapsed()));
+        Ok(slot)
+    }
+
+    /// Notes when the server may be asked again, and takes its secrets out of its error.
+    fn heed_retry_after(&mut self, attempt: &Attempt<'_>, mut fault: Fault) -> Fault {
+        fault.error = self.upstream.client.redact(fault.error);
+        if let Some(wait) = attempt.retry_after.filter(|_| fault.retry != Retry::Never) {
+            fault.error.retry_after = Some(wait);
+            self.pauses.push(Pause {
+                server: attempt.server,
+                until: Instant::now() + wait,
+                error: fault.error.clone(),
+            });
+        }
+        fault
+    }
+
+    /// An error if the pause is too long to wait for. A fallback can answer now, so with one any pause is.
+    async fn wait_out_pause(&self, server: usize) -> Result<(), ApiError> {
+        let Some(Pause { until, error, .. }) = self.pauses.iter().rfind(|pause| pause.server == server) else {
+            return Ok(());
+        };
+        let may_fall_back = self.upstream.settings.fallback.is_some() && !self.context.meter.is_batch_line();
+        let longest = if may_fall_back { Duration::ZERO } else { MAX_RETRY_WAIT };
+        if *until > Instant::now() + longest {
+            return Err(error.clone());
+        }
+        tokio::select! {
+            () = sleep_until(*until) => Ok(()),
+            error = self.context.interruption() => Err(error),
+        }
+    }
+
+    async fn ask_and_amend(&mut self, attempt: &mut Attempt<'_>) -> Result<(), Fault> {
+        loop {
+            let Err(fault) = self.ask(attempt).await else {
+                self.upstream.client.remember(&self.amendments);
+                return Ok(());
+            };
+            let may_amend = !attempt.has_begun && self.amendments.len() < MAX_AMENDMENTS;
+            let Some(amendment) = self.request.amendment_for(&fault.error).filter(|_| may_amend) else {
+                return Err(fault);
+            };
+            self.request.to_mut().amend(amendment);
+            self.amendments.push(amendment);
+        }
     }
 
     async fn ask(&self, attempt: &mut Attempt<'_>) -> Result<(), Fault> {
-        let Self { upstream, request, .. } = *self;
+        let (upstream, request) = (self.upstream, &self.request);
         let limit = if request.stream { upstream.settings.stream_timeout } else { upstream.settings.timeout };
-        let url = upstream.urls[&(attempt.server, request.endpoint.path())].clone();
         let sent = upstream
             .client
-            .post(url)
+            .post(attempt.server, request.endpoint)
             .header("x-request-id", self.context.meter.request_id())
             .headers(self.context.meter.trace_headers())
             .body(request.body.clone());
@@ -137,11 +230,19 @@ impl<'a> Proxy<'a> {
             attempt.count(bytes.len())?;
             body.extend(bytes);
         }
-        if !response.status().is_success() {
-            return Err(refusal(&response, &body));
+        match response.status().as_u16() {
+            200..300 => {}
+            status @ (404 | 405) => {
+                let fault = fault::of_status(status, &body);
+                return Err(Box::pin(fault::of_not_found(upstream, attempt.server, request.endpoint, fault)).await);
+            }
+            status => {
+                attempt.retry_after = fault::retry_after(response.headers());
+                return Err(fault::of_status(status, &body));
+            }
         }
-        let reply =
-            upstream::whole(request.endpoint, &body).map_err(|problem| failure(problem, FaultSource::Unclear))?;
+        let reply = client::whole(request.endpoint, &body).map_err(fault::in_reply)?;
+        attempt.is_cacheable = upstream::is_cacheable(&reply);
         self.write(attempt, [(String::from_utf8_lossy(&body).into(), reply)]);
         Ok(())
     }
@@ -153,30 +254,41 @@ impl<'a> Proxy<'a> {
         mut deadline: Deadline,
     ) -> Result<(), Fault> {
         let (mut stream, mut chunks) = (Stream::new(self.request.choices), Vec::new());
+        // Comments keep a stream alive, but not for ever.
+        let comment_limit = self.upstream.settings.timeout.max(deadline.limit);
+        let mut last_chunk_at = Instant::now();
         while !stream.is_closed()
             && let Some(bytes) = deadline.wait(response.chunk()).await?
         {
             attempt.count(bytes.len())?;
             let outcome = stream.read(&bytes, &mut chunks);
+            deadline = Deadline::after(deadline.limit);
             if !chunks.is_empty() {
                 self.write(attempt, chunks.drain(..).map(|chunk| (upstream::text(&chunk).into(), chunk)));
-                deadline = Deadline::after(deadline.limit);
+                last_chunk_at = Instant::now();
+            } else if !stream.is_closed() && last_chunk_at.elapsed() >= comment_limit {
+                let problem = format!("sent only comments for {}", Span(comment_limit));
+                return Err(fault::of_server(ApiError::new(ErrorKind::UpstreamTimeout, problem)));
             }
-            outcome.map_err(|problem| failure(problem, FaultSource::Unclear))?;
+            outcome.map_err(fault::in_reply)?;
         }
-        if stream.is_whole() { Ok(()) } else { Err(failure("ended its stream in mid-answer", FaultSource::Server)) }
+        if stream.lacks_choices() {
+            let message = format!("`{}` gave fewer choices than were asked for", self.upstream.settings.name);
+            return Err(Fault::fatal(ApiError::new(ErrorKind::Unsupported, message).at("n")));
+        }
+        if !stream.is_whole() {
+            return Err(fault::of_server(ApiError::new(ErrorKind::UpstreamFailed, "ended its stream in mid-answer")));
+        }
+        attempt.is_cacheable = stream.is_cacheable();
+        Ok(())
     }
 
     /// Each part is its text, and what that says.
     fn write(&self, attempt: &mut Attempt<'_>, parts: impl IntoIterator<Item = (Arc<str>, Value)>) {
-        if attempt.first_part.is_none() {
-            attempt.first_part = Some(attempt.clock());
+        if !std::mem::replace(&mut attempt.has_begun, true) {
             self.context.meter.note_first_token();
-            self.context.writer.accept(Origin {
-                worker: self.upstream.worker_id(attempt.server),
-                fingerprint: None,
-                is_cached: false,
-            });
+            let worker = attempt.visit.bill.id.as_str().into();
+            self.context.writer.accept(Origin { worker, fingerprint: None, is_cached: false });
         }
         let counted = parts.into_iter().inspect(|(_, part)| attempt.counter.add(part));
         self.context.writer.write(&mut counted.map(|(text, _)| Event::Passthrough(text)).collect());
@@ -184,68 +296,50 @@ impl<'a> Proxy<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    fn begin(upstream: &'a Upstream, server: usize) -> Result<Self, ApiError> {
-        let (mut servers, most) = (upstream.servers.lock(), upstream.settings.max_requests);
-        if (0..upstream.bills.len()).map(|server| servers.in_flight(server)).sum::<usize>() >= most {
-            return Err(ApiError::retryable(ErrorKind::QueueFull, format!("has its max_requests = {most} in flight")));
-        }
-        let entered = servers.enter(Timestamp::now(), server);
-        Ok(Self { upstream, server, entered, first_part: None, counter: UsageCounter::default(), bytes: 0 })
-    }
-
-    fn clock(&self) -> Duration {
-        self.upstream.servers.lock().clock(Timestamp::now(), self.server)
+    fn begin(upstream: &'a Upstream, server: usize, request: &Outgoing) -> Result<Self, Fault> {
+        let Some(visit) = upstream.hosts[server].visit(request.estimated_input_tokens) else {
+            let error = ApiError::retryable(ErrorKind::NoWorker, "has had its server drained");
+            return Err(Fault { retry: Retry::Migrate, ..Fault::fatal(error) });
+        };
+        upstream.servers.lock().enter(server);
+        let counter = UsageCounter::default();
+        Ok(Self {
+            upstream,
+            server,
+            visit,
+            counter,
+            bytes: 0,
+            has_begun: false,
+            is_cacheable: false,
+            retry_after: None,
+        })
     }
 
     fn count(&mut self, bytes: usize) -> Result<(), Fault> {
         self.bytes += bytes;
-        let too_much = || failure(format!("sent more than {} MiB", MAX_REPLY_BYTES >> 20), FaultSource::Other);
-        (self.bytes <= MAX_REPLY_BYTES).then_some(()).ok_or_else(too_much)
+        client::check_size(self.bytes).map_err(Fault::fatal)
     }
 
-    fn settle(self, request: &Outgoing, is_whole: bool) -> Settlement {
-        let (mut usage, share) = (self.counter.usage(request), self.clock() - self.entered);
-        // An unstreamed answer does not show where prefill ended, so its time is divided by tokens.
-        let by_tokens = share.mul_f64(usage.prompt_tokens as f64 / usage.total_tokens().max(1) as f64).min(share);
-        let input = self.first_part.filter(|_| request.stream).map_or(by_tokens, |first| first - self.entered);
-        let used =
-            DeviceTime { input, output: share - input, prefill_tokens: usage.prompt_tokens - usage.cached_tokens };
-        let mut machine = MachineUsage::timed(self.upstream.bills[self.server].clone(), used, usage.completion_tokens);
+    fn settle(&mut self, request: &Outgoing, is_whole: bool) -> Settlement {
+        let mut usage = self.counter.usage(request);
+        let used = self.visit.end(usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens);
+        let mut machine = MachineUsage::timed(self.visit.bill.clone(), used, usage.completion_tokens);
         if let Some(Price::Tokens(prices)) = self.upstream.settings.price {
-            (machine.cost, machine.input_cost) =
-                (prices.cost(usage.prompt_tokens, usage.completion_tokens), prices.cost(usage.prompt_tokens, 0));
+            machine.cost = prices.cost(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
+            machine.input_cost = prices.cost(usage.prompt_tokens, usage.cached_tokens, 0);
         }
         if is_whole {
-            self.upstream.servers.lock().learn(share, usage.total_tokens());
+            self.upstream.servers.lock().learn(used.total(), usage.total_tokens());
         }
         usage.cost = self.upstream.settings.price.map(|_| machine.cost);
-        Settlement { usage: Some(usage), machines: vec![machine], is_repeatable: true }
+        Settlement { usage: Some(usage), machines: vec![machine], is_repeatable: self.is_cacheable }
     }
 }
 
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
-        self.upstream.servers.lock().leave(Timestamp::now(), self.server);
+        self.upstream.servers.lock().leave(self.server);
     }
-}
-
-fn failure(problem: impl Into<String>, source: FaultSource) -> Fault {
-    let retry = if source == FaultSource::Other { Retry::Never } else { Retry::Anywhere };
-    Fault { error: ApiError::new(ErrorKind::UpstreamFailed, problem), source, retry }
-}
-
-fn refusal(response: &Response, body: &[u8]) -> Fault {
-    let (status, mut error) = (response.status().as_u16(), upstream::refusal(response.status().as_u16(), body));
-    let seconds = response.headers().get(RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse::<u16>().ok());
-    error.retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into())).or(error.retry_after);
-    let (source, retry) = match (status, error.kind) {
-        (502.., _) => (FaultSource::Server, Retry::Anywhere),
-        (500, _) => (FaultSource::Unclear, Retry::Anywhere),
-        (_, ErrorKind::UpstreamBusy) => (FaultSource::Other, Retry::Anywhere),
-        (_, ErrorKind::UpstreamFailed) => (FaultSource::Unclear, Retry::Elsewhere),
-        _ => (FaultSource::Other, Retry::Never),
-    };
-    Fault { error, source, retry }
 }
 
 #[derive(Clone, Copy)]
@@ -260,15 +354,7 @@ impl Deadline {
     }
 
     async fn wait<T>(self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Fault> {
-        let late = || ApiError::new(ErrorKind::UpstreamTimeout, format!("sent nothing for {}", Span(self.limit)));
-        let outcome = timeout_at(self.at, step).await.map_err(|_| Fault {
-            error: late(),
-            source: FaultSource::Server,
-            retry: Retry::Elsewhere,
-        })?;
-        outcome.map_err(|error| {
-            let what = if error.is_connect() { "cannot be reached" } else { "broke off" };
-            failure(format!("{what}: {}", cause(&error.without_url())), FaultSource::Server)
-        })
+        let outcome = timeout_at(self.at, step).await.map_err(|_| client::silent_for(self.limit));
+        outcome.and_then(|outcome| outcome.map_err(client::broken)).map_err(fault::of_server)
     }
 }
