@@ -158,7 +158,9 @@ impl<'a> Proxy<'a> {
             slot = upstream.queue.wait(&meter.workload().settings.name, meter.priority(), limit) => slot?,
             error = self.context.interruption() => return Err(error),
         };
-        meter.update(|stats| stats.queued = Some(entered.elapsed()));
+        if slot.has_waited {
+            meter.update(|stats| stats.queued = Some(entered.elapsed()));
+        }
         Ok(slot)
     }
 

@@ -24,6 +24,7 @@ struct State {
 pub struct Slot<'a> {
     queue: &'a Queue,
     ticket: Ticket,
+    pub has_waited: bool,
 }
 
 impl Queue {
@@ -64,7 +65,7 @@ impl Queue {
             state.waiting.insert(ticket, sender);
             turn
         });
-        Ok((Slot { queue: self, ticket }, turn))
+        Ok((Slot { queue: self, ticket, has_waited: turn.is_some() }, turn))
     }
 }
 
