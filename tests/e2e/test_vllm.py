@@ -1,20 +1,22 @@
-"""Real vLLM on the CPU, as a managed engine. VLLM_PYTHON names the Python that has it."""
+"""Real vLLM on the CPU, as a managed engine and as an upstream. VLLM_PYTHON names the Python that has it."""
 
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import anthropic
 import openai
 import pytest
-from conftest import ready_workers, run, serving, wait_until
+from conftest import free_port, is_listening, ready_workers, report, run, running, serving, wait_until
 from engines import (
     SMALL,
     assert_books_balance,
     client_at,
     content,
+    disturbed,
     engine_pids,
     is_running,
     png,
@@ -159,3 +161,47 @@ def test_embeddings(tmp_path):
         cat, kitten, taxes = (item.embedding for item in reply.data)
         assert sum(map(float.__mul__, cat, kitten)) > 0.5 > sum(map(float.__mul__, cat, taxes))
         assert reply.usage.prompt_tokens > 15 and reply.usage.cost > 0
+        # vLLM's vectors agree with those of aloft's own engine.
+        report(tmp_path, "verify", "m", "--against", "sentence-transformers/all-MiniLM-L6-v2")
+
+
+def test_as_an_upstream(tmp_path):
+    port = free_port()
+    flags = f"--model {SMALL} --host 127.0.0.1 --port {port} --max-model-len 512 --dtype float32 --enforce-eager"
+    flags += " --kv-cache-memory-bytes 500M --enable-prompt-tokens-details"
+    env = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    upstream = f"upstream = {{ url = 'http://127.0.0.1:{port}', model = '{SMALL}', kind = 'vllm' }}"
+    (tmp_path / "models.toml").write_text(f"[workloads.a]\n[workloads.b]\n[models.m]\nhourly_usd = 360\n{upstream}")
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", *flags.split()]
+    with running(*command, env=env, process_group=0) as vllm, ending_group(vllm.pid), serving(tmp_path) as url:
+        deadline = time.monotonic() + 900
+        while not is_listening(port):
+            assert vllm.poll() is None and time.monotonic() < deadline
+            time.sleep(1)
+        a, b = (client_at(url, run(tmp_path, "keys", "create", name).strip()) for name in "ab")
+        question = {"model": "m", "messages": user("Bonjour! " * 60), "max_tokens": 1}
+        usages = [client.chat.completions.create(**question).usage for client in (a, a, b)]
+        assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False, True, False]
+        assert report(tmp_path, "status")["hourly_usd"] == 360 and usages[0].cost > 0
+
+        messages = anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=a.api_key, timeout=900).messages
+        question = {"model": "m", "messages": user("What is the capital of France?")}
+        reply = messages.create(**question, max_tokens=32_000, extra_body={"temperature": 0})
+        assert "Paris" in reply.content[0].text
+        assert messages.count_tokens(**question).input_tokens == reply.usage.input_tokens
+        with pytest.raises(openai.BadRequestError):
+            a.chat.completions.create(**question, stream=True, logprobs=True, top_logprobs=25)
+        assert report(tmp_path, "status")["upstreams"][0]["servers"][0]["last_failure"] is None
+
+        stream = a.chat.completions.create(**question, stream=True, max_tokens=400, extra_body={"ignore_eos": True})
+        with pytest.raises(openai.APIError):
+            list(disturbed(stream, 5, vllm.terminate))
+
+
+@contextmanager
+def ending_group(group):
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)

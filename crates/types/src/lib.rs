@@ -23,7 +23,9 @@ mod stats;
 mod workload;
 
 pub use capabilities::{Capabilities, Capability};
-pub use conversation::{Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools};
+pub use conversation::{
+    ContentPart, Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools,
+};
 pub use device::{Device, GpuReading};
 pub use engine::{EngineCapacity, EngineKind, EngineLaunch, EngineReport, EngineRequest, EngineSettings};
 pub use error::{ApiError, ErrorKind};

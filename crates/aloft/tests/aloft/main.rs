@@ -17,4 +17,5 @@ mod rentals;
 mod retrieval;
 mod same_bits;
 mod standby;
+mod upstreams;
 mod verify;

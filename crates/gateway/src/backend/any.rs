@@ -68,7 +68,7 @@ impl Backend {
         }
     }
 
-    /// The tokens of a request's prompt. For an upstream it is an estimate.
+    /// The tokens of a request's prompt. It is an estimate for an upstream that cannot count them.
     pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
         match self {
             Self::Native(model) => {
@@ -78,7 +78,7 @@ impl Backend {
                 };
                 count.map_err(|error| envelope.endpoint.rename(error))
             }
-            Self::Upstream(upstream) => Ok(envelope.forward(&upstream.settings.model)?.0.estimated_input_tokens),
+            Self::Upstream(upstream) => upstream.count_tokens(envelope, workload).await,
         }
     }
 
