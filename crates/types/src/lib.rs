@@ -12,6 +12,7 @@ pub mod memory;
 pub mod model;
 mod money;
 mod off_peak;
+mod page;
 mod pool;
 mod prefixes;
 pub mod protocol;

@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
+pub use crate::page::{PAGE_TOKENS, PageId};
 pub use crate::speed::Speed;
 
 use crate::TokenId;
 use crate::draw::{Draw, Drawn};
-
-/// Positions in one page of the KV cache.
-pub const PAGE_TOKENS: usize = 16;
 
 /// The most rows of logits that a model holds at once in the host's memory.
 pub const LOGIT_ROWS: usize = 32;
@@ -18,8 +16,6 @@ pub const SECOND_SEGMENT: TokenId = 1 << 31;
 
 /// With a row's number, it stands for the token that a [`Pipeline`] is still drawing for that row of the step before.
 pub const PENDING: TokenId = 1 << 30;
-
-pub type PageId = u32;
 
 pub type ModelError = Box<dyn std::error::Error + Send + Sync>;
 

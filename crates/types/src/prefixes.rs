@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
 use crate::TokenId;
-use crate::model::PAGE_TOKENS;
+use crate::page::PAGE_TOKENS;
 
 /// Of text that only an engine can tokenize, about this much fills a page.
 const PAGE_BYTES: usize = 4 * PAGE_TOKENS;

@@ -48,7 +48,7 @@ fn a_config_that_cannot_run_is_refused_by_name() {
     let folder = tiny::folder(&tied, 0);
     for (changes, complaint) in [
         (json!({ "model_type": "gpt2" }), "`gpt2` architecture is not supported"),
-        (json!({ "model_type": "mixtral" }), "this model's `upstream`"),
+        (json!({ "model_type": "mixtral" }), "set `engine = \"vllm\"`"),
         (json!({ "rope_scaling": { "rope_type": "dynamic" } }), "`dynamic` rope scaling is not supported"),
         (json!({ "rope_scaling": { "rope_type": "longrope" } }), "needs 8 numbers in `short_factor`"),
         (json!({ "final_logit_softcapping": 30 }), "`final_logit_softcapping` is 30"),
