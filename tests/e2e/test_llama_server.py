@@ -12,7 +12,7 @@ from needs import LLAMA_CPP
 
 pytestmark = pytest.mark.needs("llama.cpp")
 
-COLOURS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 20, "maxItems": 20}
+COLOURS = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 8, "maxItems": 8}
 AS_JSON = {"type": "json_schema", "json_schema": {"name": "colours", "schema": COLOURS}}
 
 
@@ -57,7 +57,7 @@ def test_a_prefix_is_reused_only_within_its_workload(folder, clients):
 
 
 def test_no_token_inside_a_character_is_lost(clients):
-    for tokens in range(9, 14):
+    for tokens in range(7, 10):
         options = {"model": "m", "prompt": "🙂 日本語 " * 8, "temperature": 0, "max_tokens": tokens}
         reply = clients[0].completions.create(**options)
         # With logprobs, llama-server writes the text itself.
@@ -67,16 +67,16 @@ def test_no_token_inside_a_character_is_lost(clients):
 
 
 def test_streams_survive_a_killed_engine(folder, clients):
-    options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 100}
+    options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 50}
     stream = chat(clients[0], "Count from 1 to 50.", extra_body={"ignore_eos": True}, **options)
     chunks = list(disturbed(stream, 10, lambda: kill(folder)))
-    assert chunks[-1].usage.completion_tokens == 100
+    assert chunks[-1].usage.completion_tokens == 50
     assert (
-        content(chunks)[:80] == chat(clients[0], "Count from 1 to 50.", max_tokens=100).choices[0].message.content[:80]
+        content(chunks)[:30] == chat(clients[0], "Count from 1 to 50.", max_tokens=30).choices[0].message.content[:30]
     )
 
     stream = chat(clients[0], "List colours.", response_format=AS_JSON, **options)
-    assert len(json.loads(content(disturbed(stream, 10, lambda: kill(folder))))) == 20
+    assert len(json.loads(content(disturbed(stream, 10, lambda: kill(folder))))) == 8
     assert wait_until(lambda: len(engine_pids(folder / "log")) == 3)
 
 

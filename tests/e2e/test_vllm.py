@@ -33,6 +33,12 @@ ROUTE = {"type": "object", "properties": {"turns": WORDS}, "required": ["turns"]
 TOOL = {"type": "function", "function": {"name": "walk", "description": "Walks.", "parameters": ROUTE, "strict": True}}
 AS_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "route", "schema": ROUTE}}}
 AS_CALL = {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "walk"}}}
+# No model this small calls a tool unasked, so a pattern makes it write the call that vLLM's parser then has to find.
+WRITTEN_CALL = (
+    r'<tool_call>\{"name": "walk", "arguments": \{"turns": \[("north", |"south", ){29}"east"\]\}\}</tool_call>'
+)
+AS_PARSED_CALL = {"tools": [{"type": "function", "function": TOOL["function"] | {"strict": False}}]}
+AS_PARSED_CALL["extra_body"] = {"structured_outputs": {"regex": WRITTEN_CALL}}
 
 
 def model(source, *args, more=""):
@@ -52,9 +58,10 @@ def gateway(folder, registry, replicas=1):
         yield client_at(url)
 
 
-def through_a_fault(client, fault, messages=None):
-    """Streams text, JSON and a tool call at once, and calls `fault` when all three are in their middle."""
-    messages, heard = messages or user("Plan a long walk."), [[], [], []]
+def through_a_fault(client, fault, messages=None, calls=(AS_CALL,)):
+    """Streams text, JSON and tool calls at once, and calls `fault` when all are in their middle."""
+    kinds = [{"max_tokens": 120, "extra_body": {"ignore_eos": True}}, AS_JSON, *calls]
+    messages, heard = messages or user("Plan a long walk."), [[] for _ in kinds]
 
     def stream(chunks, **options):
         options = {"max_tokens": 250, "temperature": 0, "stream_options": {"include_usage": True}} | options
@@ -62,7 +69,6 @@ def through_a_fault(client, fault, messages=None):
             chunks.append(chunk)
 
     with ThreadPoolExecutor() as threads:
-        kinds = [{"max_tokens": 120, "extra_body": {"ignore_eos": True}}, AS_JSON, AS_CALL]
         streams = [threads.submit(stream, chunks, **options) for chunks, options in zip(heard, kinds, strict=True)]
         wait_until(lambda: all(len(chunks) >= 8 for chunks in heard) or any(each.done() for each in streams))
         assert not any(each.done() and not each.result() for each in streams)
@@ -70,13 +76,14 @@ def through_a_fault(client, fault, messages=None):
         for each in streams:
             each.result()
 
-    text, as_json, as_call = heard
+    text, as_json, *as_calls = heard
     assert text[-1].usage.completion_tokens == 120 and text[-2].choices[0].finish_reason == "length"
     assert len(json.loads(content(as_json))["turns"]) == 30
-    calls = [call for chunk in as_call[:-1] for call in chunk.choices[0].delta.tool_calls or []]
-    assert [call.function.name for call in calls if call.function.name] == ["walk"] and not content(as_call)
-    assert len({call.id for call in calls if call.id}) == 1
-    assert len(json.loads("".join(call.function.arguments or "" for call in calls))["turns"]) == 30
+    for as_call in as_calls:
+        parts = [call for chunk in as_call[:-1] for call in chunk.choices[0].delta.tool_calls or []]
+        assert [call.function.name for call in parts if call.function.name] == ["walk"] and not content(as_call)
+        assert len({call.id for call in parts if call.id}) == 1
+        assert len(json.loads("".join(call.function.arguments or "" for call in parts))["turns"]) == 30
 
 
 def test_tokens_prefixes_cost_and_streams_that_survive_a_killed_engine(tmp_path):
@@ -141,17 +148,17 @@ def test_images_in_every_format_and_failover_of_what_vllm_renders(tmp_path):
         assert "blue" in client.responses.create(input=user(blue), max_output_tokens=16, **options).output_text.lower()
 
         messages = anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="unused").messages
-        green = [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png(0, 160, 0)}}]
-        green = user([*green, {"type": "text", "text": question}])
-        reply = messages.create(model="m", messages=green, max_tokens=4_000, extra_body={"temperature": 0})
-        assert "green" in reply.content[0].text.lower()
-        assert messages.count_tokens(model="m", messages=green).input_tokens == reply.usage.input_tokens
+        block = [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png(255, 0, 0)}}]
+        block = user([*block, {"type": "text", "text": question}])
+        reply = messages.create(model="m", messages=block, max_tokens=4_000, extra_body={"temperature": 0})
+        assert "red" in reply.content[0].text.lower()
+        assert messages.count_tokens(model="m", messages=block).input_tokens == reply.usage.input_tokens
         with pytest.raises(openai.BadRequestError):
             broken = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
             client.chat.completions.create(messages=user(broken), **options)
 
         [pid] = engine_pids(tmp_path / "log")
-        through_a_fault(client, lambda: os.kill(pid, signal.SIGTERM), user(red))
+        through_a_fault(client, lambda: os.kill(pid, signal.SIGTERM), user(red), [AS_CALL, AS_PARSED_CALL])
     assert_books_balance(tmp_path)
 
 
