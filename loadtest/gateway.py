@@ -1,6 +1,7 @@
 """A gateway on loopback, for the benchmarks that start their own."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -30,6 +31,10 @@ class Gateway:
 
     def memory_mib(self, field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+
+    def cpu_seconds(self) -> float:
+        user, system = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def post(self, path: str, body: dict[str, Any], key: str = "unused") -> Any:
         return self.send("POST", path, json.dumps(body), {"Authorization": f"Bearer {key}"})

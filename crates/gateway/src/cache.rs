@@ -8,8 +8,9 @@ use aloft_types::{ApiError, Event, NanoUsd, Usage};
 use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, SetOnce, watch};
 
+use crate::resources::Hold;
 use crate::stream::{CacheState, EventLog, Origin};
 
 /// The key, the channel and moka's bookkeeping, for each entry.
@@ -74,8 +75,8 @@ impl ResponseCache {
         Arc::new(Self { finished: (settings.bytes > 0).then(|| finished.build()), in_flight: Mutex::default() })
     }
 
-    /// `key` is `None` for a request that would not get the same answer again.
-    pub fn look_up(self: &Arc<Self>, key: Option<CacheKey>, control: CacheControl) -> Lookup {
+    /// `key` is `None` for a request that would not get the same answer again. `memory` is to count a new log.
+    pub fn look_up(self: &Arc<Self>, key: Option<CacheKey>, control: CacheControl, memory: Hold) -> Lookup {
         let key = key.filter(|_| self.finished.is_some() && control != CacheControl::Avoid);
         let sought = key.filter(|_| control != CacheControl::Refresh);
         let key = key.filter(|_| control != CacheControl::Peek);
@@ -90,11 +91,15 @@ impl ResponseCache {
         let (writer, log) = watch::channel(EventLog::default());
         in_flight.extend(shared_key.map(|key| (key, writer.clone())));
         let state = if sought.is_some() { CacheState::Miss } else { CacheState::Bypass };
-        Lookup::Absent {
-            state,
-            log,
-            writer: EventWriter { cache: Arc::clone(self), key, may_look_up: sought.is_some(), log: writer },
-        }
+        let writer = EventWriter {
+            cache: Arc::clone(self),
+            key,
+            may_look_up: sought.is_some(),
+            log: writer,
+            memory: Mutex::new(memory),
+            overflow: SetOnce::new(),
+        };
+        Lookup::Absent { state, log, writer }
     }
 }
 
@@ -112,6 +117,9 @@ pub struct EventWriter {
     key: Option<CacheKey>,
     may_look_up: bool,
     log: watch::Sender<EventLog>,
+    memory: Mutex<Hold>,
+    /// Set once the log has outgrown its workload's share of memory.
+    overflow: SetOnce<ApiError>,
 }
 
 impl EventWriter {
@@ -126,9 +134,26 @@ impl EventWriter {
                 if self.key.is_none() {
                     log.forget_what_was_read();
                 }
-                log.events.extend(events.drain(..));
+                log.append(events.drain(..));
+                self.count(log.heap_bytes());
             });
         }
+    }
+
+    /// Completes when the foremost reader is not far behind.
+    pub async fn caught_up(&self) {
+        while let Some(caught_up) = self.backlog() {
+            caught_up.notified().await;
+        }
+    }
+
+    pub fn backlog(&self) -> Option<Arc<Notify>> {
+        self.log.borrow().backlog()
+    }
+
+    /// Completes if the answer must end, because it has outgrown its workload's share of memory.
+    pub async fn overflowed(&self) -> ApiError {
+        self.overflow.wait().await.clone()
     }
 
     pub fn look_up_vector(&self, key: &CacheKey) -> Option<Arc<KnownVector>> {
@@ -142,9 +167,10 @@ impl EventWriter {
         self.store(vectors.map(|(key, known)| (key, Finished::Vector(known.into()))));
     }
 
-    /// The memory that the log holds.
-    pub fn heap_bytes(&self) -> usize {
-        self.log.borrow().heap_bytes()
+    /// For the log to go on counting after its writer has gone.
+    pub fn take_memory(&mut self) -> Hold {
+        let memory = self.memory.get_mut();
+        std::mem::replace(memory, memory.another())
     }
 
     /// Completes when the last reader has left. From then on no other can join.
@@ -161,17 +187,25 @@ impl EventWriter {
 
     /// The answer is stored before its readers see it end, so that their next request finds it.
     pub fn finish(self, usage: Usage, is_storable: bool) {
-        self.log.send_modify(|log| log.events.reserve_exact(1));
-        self.store(
-            self.key.filter(|_| is_storable).map(|key| (key, Finished::Answer(self.log.subscribe()))).into_iter(),
-        );
+        if let Some(key) = self.key.filter(|_| is_storable) {
+            self.log.send_modify(EventLog::trim);
+            self.store(std::iter::once((key, Finished::Answer(self.log.subscribe()))));
+        }
         self.withdraw(&mut self.cache.in_flight.lock());
-        self.write(&mut vec![Event::Done(usage)]);
+        self.log.send_modify(|log| log.append(std::iter::once(Event::Done(usage))));
     }
 
     pub fn fail(self, error: ApiError) {
         self.withdraw(&mut self.cache.in_flight.lock());
         self.log.send_modify(|log| log.failure = Some(error));
+    }
+
+    fn count(&self, bytes: usize) {
+        let mut memory = self.memory.lock();
+        if let Err(error) = memory.resize(bytes) {
+            memory.force(bytes);
+            let _ = self.overflow.set(error);
+        }
     }
 
     fn store(&self, entries: impl Iterator<Item = (CacheKey, Finished)>) {

@@ -2,7 +2,8 @@
 //! the last of them. `pipeline` has the path of a request. This file builds the parts, and starts and stops them.
 //!
 //! The modules are layers, and each may use only those after it: `http`, `admin`, `batches`, `pipeline`, `storage`,
-//! `catalog`, `backend`, `workers`, `cache`, `metering`, `accounts`, `stream`, `telemetry`, `tasks` and `ids`.
+//! `catalog`, `backend`, `workers`, `cache`, `metering`, `accounts`, `resources`, `stream`, `telemetry`,
+//! `tasks` and `ids`.
 
 mod accounts;
 mod admin;
@@ -14,6 +15,7 @@ mod http;
 mod ids;
 mod metering;
 mod pipeline;
+mod resources;
 mod storage;
 mod stream;
 mod tasks;

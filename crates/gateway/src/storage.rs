@@ -6,12 +6,13 @@ use std::time::Duration;
 use aloft_ledger::{Ledger, StoredResponse};
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::responses::Stored;
-use aloft_wire::{Endpoint, Envelope};
+use aloft_wire::{Endpoint, Envelope, least_parsed_bytes, parsed_bytes};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::catalog::CurrentCatalog;
+use crate::resources::{Held, Resources};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A deletion brings the next sweep forward, but no closer to the last than this.
@@ -37,9 +38,14 @@ impl Storage {
     }
 
     /// Puts the stored items that a request refers to into it. What is not found is refused when it is translated.
-    pub async fn load_previous(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
+    pub async fn load_previous(
+        &self,
+        mut envelope: Held<Envelope>,
+        workload: &str,
+        resources: Resources<'_>,
+    ) -> Result<Held<Envelope>, ApiError> {
         if envelope.endpoint == Endpoint::Responses && !self.catalog.get().await?.registry.responses.store {
-            envelope.forgo_storing();
+            envelope.value.forgo_storing();
         }
         let (references, mut room) = (envelope.references(), MAX_DRAWN_BYTES);
         if references.len() > MAX_REFERENCES {
@@ -48,14 +54,28 @@ impl Storage {
             return Err(ApiError::invalid("input", message));
         }
         for id in &references {
-            if let Some(StoredResponse { input, response, .. }) = self.response(workload, id).await? {
-                envelope.draw_on(&Stored { input: parse(&input)?, response: parse(&response)? }, &mut room)?;
-            }
+            let Some(stored) = self.held_response(workload, id, resources).await? else { continue };
+            let size = least_parsed_bytes(stored.memory.bytes()) + envelope.memory.bytes();
+            let job = move || draw_on(&mut envelope, stored, &mut room).map(|()| (envelope, room));
+            (envelope, room) = resources.cpu.run_on_json(size, job).await?;
         }
-        Ok(())
+        Ok(envelope)
     }
 
-    pub async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
+    pub async fn held_response(
+        &self,
+        workload: &str,
+        id: &str,
+        resources: Resources<'_>,
+    ) -> Result<Option<Held<StoredResponse>>, ApiError> {
+        // A workload with no room left is refused before anything is read.
+        let mut memory = resources.hold_input(1)?;
+        let Some(stored) = self.response(workload, id).await? else { return Ok(None) };
+        memory.resize(stored.input.len() + stored.response.len())?;
+        Ok(Some(Held { value: stored, memory }))
+    }
+
+    async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
         let oldest = ago(self.catalog.get().await?.registry.responses.retention);
         // It may be among the rows that an outage has left waiting.
         let is_behind = self.ledger.spool_status().borrow().requests > 0;
@@ -104,6 +124,14 @@ impl Storage {
             let _ = timeout(SWEEP_INTERVAL, self.sweep_now.notified()).await;
         }
     }
+}
+
+fn draw_on(envelope: &mut Held<Envelope>, stored: Held<StoredResponse>, room: &mut usize) -> Result<(), ApiError> {
+    let Held { value: StoredResponse { input, response, .. }, mut memory } = stored;
+    memory.resize(parsed_bytes(input.as_bytes()) + parsed_bytes(response.as_bytes()))?;
+    let drawn = envelope.value.draw_on(&Stored { input: parse(&input)?, response: parse(&response)? }, room)?;
+    drop(memory);
+    envelope.memory.grow(drawn)
 }
 
 /// The client is not told the cause, which may name a path.

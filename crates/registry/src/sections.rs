@@ -42,6 +42,7 @@ pub const SERVER: Section = Section {
         "allow_unauthenticated",
         "max_body",
         "max_connections",
+        "request_memory",
         "cors_origins",
     ],
 };

@@ -9,6 +9,9 @@ use crate::source::resolve_path;
 use crate::table::Table;
 use crate::values::{address, boolean, bytes, count, fraction, http_url, origins, string, variable};
 
+/// `request_memory` has room for this many of the largest bodies, so that one workload can always parse one.
+const LEAST_BODIES: u64 = 16;
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Server {
     pub listen: SocketAddr,
@@ -21,6 +24,8 @@ pub struct Server {
     pub allow_unauthenticated: bool,
     pub max_body_bytes: u64,
     pub max_connections: usize,
+    /// For all requests in flight: their bodies, their parsed forms, and the answers that clients have yet to read.
+    pub request_memory_bytes: u64,
     /// Sites whose pages may call the API, in lower case, or `*` for any.
     pub cors_origins: Vec<String>,
 }
@@ -96,6 +101,12 @@ pub fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
         size @ 1024..=0x4000_0000 => Ok(size),
         _ => Err(Problem::new("must be from 1 KiB to 1 GiB")),
     })?;
+    let max_body_bytes = max_body.unwrap_or(default.max_body_bytes);
+    let least_memory = max_body_bytes * LEAST_BODIES;
+    let request_memory = table.get("request_memory", |value| match bytes(value)? {
+        size if size < least_memory => Err(Problem::new(format!("must be at least {LEAST_BODIES} times `max_body`"))),
+        size => Ok(size),
+    })?;
     let require_keys = table.get("require_keys", boolean)?.unwrap_or(default.require_keys);
     let allow_unauthenticated = table.get("allow_unauthenticated", |value| match boolean(value)? {
         true if require_keys => Err(Problem::new("cannot stand beside `require_keys`").hint("keep one of them")),
@@ -108,7 +119,8 @@ pub fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
         tls: tls(table, base)?,
         require_keys,
         allow_unauthenticated: allow_unauthenticated.unwrap_or(default.allow_unauthenticated),
-        max_body_bytes: max_body.unwrap_or(default.max_body_bytes),
+        max_body_bytes,
+        request_memory_bytes: request_memory.unwrap_or(default.request_memory_bytes.max(least_memory)),
         max_connections: table.get("max_connections", count(1..=1_000_000))?.unwrap_or(default.max_connections),
         cors_origins: table.get("cors_origins", origins)?.unwrap_or(default.cors_origins),
     })
@@ -154,6 +166,7 @@ impl Default for Server {
             allow_unauthenticated: false,
             max_body_bytes: 4 << 20,
             max_connections: 10_000,
+            request_memory_bytes: 1 << 30,
             cors_origins: Vec::new(),
         }
     }

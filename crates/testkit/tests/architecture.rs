@@ -54,8 +54,8 @@ const RESTRICTED: &[(&str, Users)] = &[
 ];
 
 /// The gateway's top-level modules. Each may use only those after it.
-const GATEWAY_LAYERS: &str =
-    "http admin batches pipeline storage catalog backend workers cache metering accounts stream telemetry tasks ids";
+const GATEWAY_LAYERS: &str = "http admin batches pipeline storage catalog backend workers cache metering accounts resources stream \
+    telemetry tasks ids";
 
 enum Users {
     Only(&'static str),

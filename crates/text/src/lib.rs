@@ -2,8 +2,10 @@
 
 mod chat;
 mod detokenizer;
+mod encoder_input;
 mod files;
 mod json_scan;
+mod long_text;
 mod parser;
 mod stop;
 mod template;
@@ -21,6 +23,7 @@ use serde_json::json;
 
 pub use chat::Overrides;
 pub use detokenizer::Detokenizer;
+pub use encoder_input::EncoderInput;
 pub use files::LoadError;
 pub use parser::Parser;
 pub use template::ChatTemplate;
@@ -28,7 +31,7 @@ pub use vocabulary::Vocabulary;
 
 use chat::Chat;
 use files::{Sources, TextFiles};
-use tokenizer::Tokenizer;
+use tokenizer::{Tokenizer, untokenizable};
 
 /// One model's tokenizer, chat template and end tokens.
 pub struct ModelText {
@@ -44,6 +47,14 @@ pub struct ModelText {
 pub struct ChatPrompt {
     pub tokens: Vec<TokenId>,
     pub output_format: OutputFormat,
+}
+
+/// A conversation as its template writes it.
+struct ChatText {
+    text: String,
+    /// It defuses the special tokens that messages spell out.
+    mark: char,
+    output_format: OutputFormat,
 }
 
 /// How the answer to a prompt will be written.
@@ -103,13 +114,17 @@ impl ModelText {
 
     /// A raw prompt. It may spell out special tokens, and gets those that the tokenizer adds.
     pub fn encode_prompt(&self, text: &str, context: usize) -> Result<Vec<TokenId>, ApiError> {
-        self.check_size(text, context)?;
+        check_size(text, context, |piece| Ok(self.tokenizer.encode_plain(piece)?.len()))?;
         self.tokenizer.encode_prompt(text).map_err(untokenizable)
     }
 
-    /// What an encoder reads: one text, or a query and a text. Where the two are too long, the longer loses its end.
-    pub fn encode_texts(&self, query: Option<&str>, text: &str, cut: Cut) -> Result<Vec<TokenId>, ApiError> {
-        self.tokenizer.encode_texts(query.unwrap_or(text), query.and(Some(text)), cut).map_err(untokenizable)
+    pub fn encoder_input(
+        &self,
+        query: Option<&str>,
+        cut: Option<Cut>,
+        context: usize,
+    ) -> Result<EncoderInput<'_>, ApiError> {
+        EncoderInput::new(&self.tokenizer, query, cut, context)
     }
 
     /// Whether the model was trained on a form of tool call that aloft replaces with its own.
@@ -128,6 +143,31 @@ impl ModelText {
         format: &Format,
         context: usize,
     ) -> Result<ChatPrompt, ApiError> {
+        let ChatText { text, mark, output_format } = self.render_chat(conversation, format)?;
+        check_size(&text, context, |piece| Ok(self.tokenizer.encode_defused(piece, mark)?.len()))?;
+        let tokens = self.tokenizer.encode_defused(&text, mark).map_err(untokenizable)?;
+        Ok(ChatPrompt { tokens, output_format })
+    }
+
+    /// The tokens of a conversation's prompt. One that is far longer than the context is counted a piece at a time, for
+    /// as long as it `is_wanted`, which may be off by a token or so for each piece.
+    pub fn count_chat(
+        &self,
+        conversation: &Conversation,
+        format: &Format,
+        context: usize,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<usize, ApiError> {
+        let ChatText { text, mark, .. } = self.render_chat(conversation, format)?;
+        let count = |piece: &str| Ok(self.tokenizer.encode_defused(piece, mark)?.len());
+        let tokens = match long_text::overflow(&text, context, count).map_err(untokenizable)? {
+            None => count(&text),
+            Some(_) => long_text::pieces(&text).take_while(|_| is_wanted()).map(count).sum(),
+        };
+        tokens.map_err(untokenizable)
+    }
+
+    fn render_chat(&self, conversation: &Conversation, format: &Format) -> Result<ChatText, ApiError> {
         let for_tools = self.tool_chat.as_ref().filter(|_| !conversation.tools.offered.is_empty());
         let Some(chat) = for_tools.or(self.chat.as_ref()) else {
             return Err(ApiError::new(ErrorKind::Unsupported, "this model has no chat template; use /v1/completions"));
@@ -144,25 +184,17 @@ impl ModelText {
             ReasoningState::Possible if !prefill.is_empty() => ReasoningState::Closed,
             reasoning_state => reasoning_state,
         };
-        let text = text + prefill;
-        self.check_size(&text, context)?;
-        let tokens = self.tokenizer.encode_defused(&text, mark).map_err(untokenizable)?;
-        Ok(ChatPrompt { tokens, output_format: OutputFormat { reasoning_state, tool_format: chat.tool_format } })
-    }
-
-    /// Tokenizing is slow, so text that could not fit even in the longest tokens is refused first.
-    fn check_size(&self, text: &str, context: usize) -> Result<(), ApiError> {
-        let fewest = text.len().div_ceil(self.vocabulary.longest_token());
-        if fewest > context {
-            let message = format!(
-                "this model's maximum context length is {context} tokens, but the prompt has at least {fewest}"
-            );
-            return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
-        }
-        Ok(())
+        let output_format = OutputFormat { reasoning_state, tool_format: chat.tool_format };
+        Ok(ChatText { text: text + prefill, mark, output_format })
     }
 }
 
-fn untokenizable(error: tokenizers::Error) -> ApiError {
-    ApiError::new(ErrorKind::InvalidValue, format!("the prompt cannot be tokenized: {error}"))
+/// Refuses a text that is far too long, without tokenizing all of it.
+fn check_size(text: &str, context: usize, count: impl Fn(&str) -> tokenizers::Result<usize>) -> Result<(), ApiError> {
+    let Some(overflow) = long_text::overflow(text, context, count).map_err(untokenizable)? else { return Ok(()) };
+    let message = format!(
+        "this model's maximum context length is {context} tokens, but the prompt has at least {}",
+        overflow.least_tokens
+    );
+    Err(ApiError::new(ErrorKind::ContextLengthExceeded, message))
 }

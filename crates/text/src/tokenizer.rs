@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use aho_corasick::AhoCorasick;
 use aloft_types::model::SECOND_SEGMENT;
-use aloft_types::{Cut, TokenId};
+use aloft_types::{ApiError, Cut, ErrorKind, TokenId};
 use serde_json::Value;
 use tokenizers::{Encoding, Model, OffsetType, PostProcessor, PreTokenizer, Result, TruncationDirection};
 
@@ -44,14 +44,13 @@ impl Tokenizer {
         Ok(encoding.get_ids()[usize::from(doubled)..].to_vec())
     }
 
-    pub fn encode_texts(&self, first: &str, second: Option<&str>, cut: Cut) -> Result<Vec<TokenId>> {
-        let shortened = |mut encoding: Encoding, room: usize| {
-            encoding.truncate(room, 0, TruncationDirection::Right);
-            encoding.take_overflowing();
-            encoding
-        };
-        let first = self.inner.encode_fast(first, false)?;
-        let second = second.map(|text| self.inner.encode_fast(text, false)).transpose()?;
+    /// With no special tokens.
+    pub fn encode_plain(&self, text: &str) -> Result<Encoding> {
+        self.inner.encode_fast(text, false)
+    }
+
+    /// Adds an encoder's special tokens. Where the two are too long, the longer loses its end.
+    pub fn join(&self, first: Encoding, second: Option<Encoding>, cut: Cut) -> Result<Vec<TokenId>> {
         let second = second.map(|document| shortened(document, cut.document));
         let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
         let room = cut.input.saturating_sub(added);
@@ -94,6 +93,16 @@ impl Tokenizer {
         pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
         Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
     }
+}
+
+pub fn shortened(mut encoding: Encoding, tokens: usize) -> Encoding {
+    encoding.truncate(tokens, 0, TruncationDirection::Right);
+    encoding.take_overflowing();
+    encoding
+}
+
+pub fn untokenizable(error: tokenizers::Error) -> ApiError {
+    ApiError::new(ErrorKind::InvalidValue, format!("the prompt cannot be tokenized: {error}"))
 }
 
 /// Visits every string in `value`, object keys included.

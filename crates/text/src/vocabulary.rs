@@ -9,7 +9,6 @@ use serde_json::Value;
 
 pub struct Vocabulary {
     tokens: Vec<Token>,
-    longest_token: usize,
     leading_space: bool,
 }
 
@@ -38,11 +37,7 @@ impl Vocabulary {
             (None, None) => Token::default(),
         };
         let tokens: Vec<Token> = (0..count).map(token).collect();
-        Ok(Self {
-            longest_token: tokens.iter().map(|token| token.bytes.len()).fold(1, usize::max),
-            leading_space: steps.iter().any(strips_leading_space),
-            tokens,
-        })
+        Ok(Self { leading_space: steps.iter().any(strips_leading_space), tokens })
     }
 
     /// Empty for an id that the model has and the tokenizer lacks.
@@ -71,10 +66,6 @@ impl Vocabulary {
         let count = self.tokens.len() as TokenId;
         let end_tokens: Vec<TokenId> = end_tokens.iter().copied().filter(|&id| id < count).collect();
         (!end_tokens.is_empty()).then(|| TokenBytes { tokens: (0..count).map(spelling).collect(), end_tokens })
-    }
-
-    pub(crate) fn longest_token(&self) -> usize {
-        self.longest_token
     }
 
     /// Whether a text's first token carries a space that is not part of the text.

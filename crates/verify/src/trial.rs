@@ -50,10 +50,15 @@ impl<'a> Subject<'a> {
             true => pairs(cases).map(|(case, document)| (case, Some(document))).collect(),
             false => cases.iter().map(|case| (case, None)).collect(),
         };
+        let cut = Some(Cut::at(context));
         let prompt = |(case, document): (&Case, Option<String>)| {
             let tokens = match document {
-                Some(document) => text.encode_texts(Some(&case.text()), &document, Cut::at(context)),
-                _ if answer_tokens == 0 => text.encode_texts(None, &case.text(), Cut::at(context)),
+                Some(document) => {
+                    text.encoder_input(Some(&case.text()), cut, context).and_then(|input| input.encode(&document))
+                }
+                _ if answer_tokens == 0 => {
+                    text.encoder_input(None, cut, context).and_then(|input| input.encode(&case.text()))
+                }
                 _ if text.can_chat() => text
                     .encode_chat(&Conversation::from(case.messages.clone()), &Format::Text, context)
                     .map(|prompt| prompt.tokens),

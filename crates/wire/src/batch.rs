@@ -18,8 +18,6 @@ pub const KEEP_SECONDS: RangeInclusive<u64> = 3_600..=30 * 86_400;
 const ENDPOINTS: [Endpoint; 4] = [Endpoint::Chat, Endpoint::Completions, Endpoint::Embeddings, Endpoint::Responses];
 const WINDOW_SECONDS: RangeInclusive<u64> = 1..=7 * 86_400;
 const MAX_CUSTOM_ID_BYTES: usize = 512;
-/// What a parsed value takes beside its text, with room for the copy that goes to an upstream.
-const BYTES_PER_VALUE: usize = 256;
 
 /// What `POST /v1/batches` asks for.
 pub struct Order {
@@ -143,21 +141,11 @@ impl Line {
         self.body.get().len()
     }
 
-    /// An estimate, for while it is being answered.
-    pub fn parsed_bytes(&self) -> usize {
-        let (mut values, mut in_string, mut escaped) = (0, false, false);
-        for byte in self.body.get().bytes() {
-            values += usize::from(!in_string && b",:[{".contains(&byte));
-            in_string ^= byte == b'"' && !escaped;
-            escaped = byte == b'\\' && !escaped;
-        }
-        self.bytes() * 4 + values * BYTES_PER_VALUE
-    }
-
-    /// A line is never streamed.
-    pub fn envelope(&self) -> Result<Envelope, ApiError> {
-        Envelope::parse(self.endpoint, self.body.get().as_bytes())
-            .map(|envelope| Envelope { stream: false, ..envelope })
+    /// Its body, and how to parse that. A line is never streamed.
+    pub fn body(&self) -> (&[u8], impl FnOnce(&[u8]) -> Result<Envelope, ApiError> + use<>) {
+        let endpoint = self.endpoint;
+        let parse = move |body: &[u8]| Ok(Envelope { stream: false, ..Envelope::parse(endpoint, body)? });
+        (self.body.get().as_bytes(), parse)
     }
 
     /// Its line of the output file. `body` is JSON text.

@@ -14,9 +14,11 @@ mod render;
 pub mod responses;
 mod retrieval;
 mod settings;
+mod size;
 mod tools;
 mod translate;
 pub mod upstream;
 
 pub use envelope::{Endpoint, Envelope};
 pub use render::{Frame, Heading, Render};
+pub use size::{least_parsed_bytes, parsed_bytes};

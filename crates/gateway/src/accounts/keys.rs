@@ -11,6 +11,7 @@ use aloft_types::{ApiError, ErrorKind, Provider, Workload};
 use parking_lot::RwLock;
 
 use super::workload::{WorkloadState, read_budget_state};
+use crate::resources::MemoryBudget;
 use crate::telemetry::Notifier;
 
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
@@ -19,6 +20,7 @@ const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Accounts {
     pub(super) ledger: Ledger,
     notifier: Notifier,
+    pub(crate) memory: Arc<MemoryBudget>,
     pub(super) workloads: RwLock<BTreeMap<Arc<str>, Arc<WorkloadState>>>,
     /// By hash. Revoked keys stay.
     pub(super) keys: RwLock<HashMap<String, Key>>,
@@ -43,6 +45,7 @@ impl Accounts {
         let accounts = Self {
             ledger,
             notifier,
+            memory: MemoryBudget::new(registry.server.request_memory_bytes),
             workloads: RwLock::default(),
             keys,
             join_tokens,
@@ -61,7 +64,7 @@ impl Accounts {
         let mut workloads = self.workloads.write();
         let amended = |(settings, budget_state): (&Workload, _)| {
             let earlier = workloads.get(&settings.name).map(|known| &**known);
-            let workload = WorkloadState::new(settings.clone(), budget_state, earlier, &self.notifier);
+            let workload = WorkloadState::new(settings.clone(), budget_state, earlier, &self.memory, &self.notifier);
             (Arc::clone(&settings.name), Arc::new(workload))
         };
         *workloads = registry.workloads.iter().zip(budget_states).map(amended).collect();
@@ -93,6 +96,11 @@ impl Accounts {
             .iter()
             .filter_map(|(name, workload)| Some((Arc::clone(name), workload.budget_state()?)))
             .collect()
+    }
+
+    /// What each workload holds of the memory for requests.
+    pub(crate) fn memory_use(&self) -> Vec<(Arc<str>, usize)> {
+        self.workloads.read().iter().map(|(name, workload)| (Arc::clone(name), workload.share.memory_bytes())).collect()
     }
 
     /// True once a key has existed, even if all are revoked: losing the last must not open the door.

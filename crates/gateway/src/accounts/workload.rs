@@ -7,17 +7,14 @@ use aloft_policy::{Account, Alert, Allowance, Arrival, BudgetState, Estimate, Re
 use aloft_types::{ApiError, BudgetAction, Named, NanoUsd, Workload};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
-use super::send_buffer::SendBufferBudget;
+use crate::resources::{MemoryBudget, Resources, Share};
 use crate::telemetry::Notifier;
 
 /// A reload makes a new one, which shares all but its settings with the one that requests under way have.
 pub struct WorkloadState {
     pub settings: Workload,
-    pub send_buffer: SendBufferBudget,
-    /// Held while a long input is tokenized.
-    pub tokenizing_turn: Arc<Semaphore>,
+    pub share: Arc<Share>,
     account: Arc<Mutex<Account>>,
     notifier: Notifier,
 }
@@ -29,24 +26,27 @@ impl WorkloadState {
         Arrival { workload, priority: self.settings.priority, is_batch_line: false, sequences }
     }
 
+    /// For a live request of its own.
+    pub fn resources(&self) -> Resources<'_> {
+        self.share.for_request(self.settings.priority)
+    }
+
     pub(super) fn new(
         workload: Workload,
         budget_state: Option<BudgetState>,
         earlier: Option<&Self>,
+        memory: &Arc<MemoryBudget>,
         notifier: &Notifier,
     ) -> Self {
-        let (send_buffer, tokenizing_turn, account) = match earlier {
-            Some(earlier) => {
-                (earlier.send_buffer.clone(), Arc::clone(&earlier.tokenizing_turn), Arc::clone(&earlier.account))
-            }
+        let (share, account) = match earlier {
+            Some(earlier) => (Arc::clone(&earlier.share), Arc::clone(&earlier.account)),
             None => (
-                SendBufferBudget::default(),
-                Semaphore::new(1).into(),
+                Share::new(memory).into(),
                 Mutex::new(Account::new(&Workload::new(&workload.name), Timestamp::now())).into(),
             ),
         };
         account.lock().amend(&workload, Timestamp::now(), budget_state);
-        let workload = Self { settings: workload, send_buffer, tokenizing_turn, account, notifier: notifier.clone() };
+        let workload = Self { settings: workload, share, account, notifier: notifier.clone() };
         if earlier.is_some_and(|earlier| earlier.settings.budget != workload.settings.budget) {
             workload.announce_budget();
         }
@@ -54,7 +54,6 @@ impl WorkloadState {
     }
 
     pub fn enter(&self) -> Result<(), ApiError> {
-        self.send_buffer.check()?;
         self.account.lock().enter(Timestamp::now())
     }
 

@@ -29,6 +29,12 @@ impl Admin {
             limits.with_label_values(&[&workload]).set(budget.limit().usd());
             spent.with_label_values(&[&workload]).set(budget.spent.usd());
         }
+        let limit = self.accounts.memory.limit();
+        gauges.one("aloft_request_memory_limit_bytes", "The memory for all requests in flight.", limit as f64);
+        let held = gauges.family("aloft_request_memory_bytes", &["workload"], "How much of it is held.");
+        for (workload, bytes) in self.accounts.memory_use() {
+            held.with_label_values(&[&workload]).set(bytes as f64);
+        }
         encode(&[gauges.0.gather(), self.metering.metrics.gather()].concat())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_registry::Batches;
-use aloft_types::{ApiError, ErrorKind, Request};
+use aloft_types::{ApiError, ErrorKind, Priority, Request};
 use aloft_wire::managed::Rendered;
 use aloft_wire::upstream::Outgoing;
 use aloft_wire::{Envelope, Render};
@@ -12,6 +12,7 @@ use super::native::NativeModel;
 use super::upstream::Upstream;
 use crate::accounts::WorkloadState;
 use crate::cache::{CacheKey, cache_key};
+use crate::resources::{Cpu, Held};
 
 #[derive(Clone)]
 pub enum Backend {
@@ -46,13 +47,31 @@ pub enum Work {
     },
 }
 
+impl Work {
+    /// The memory that it holds and that does not follow from the size of its request.
+    pub fn extra_bytes(&self) -> usize {
+        if let Self::Rendered { request, .. } = self { request.bytes() } else { 0 }
+    }
+}
+
 impl Backend {
-    pub fn prepare(&self, envelope: &Envelope, workload: &str) -> Result<Prepared, ApiError> {
+    pub async fn prepare(
+        &self,
+        envelope: &Arc<Held<Envelope>>,
+        workload: &Arc<str>,
+        cpu: Cpu<'_>,
+    ) -> Result<Prepared, ApiError> {
+        let (backend, envelope, workload) = (self.clone(), Arc::clone(envelope), Arc::clone(workload));
+        let priority = cpu.priority;
+        cpu.run_on_json(envelope.memory.bytes(), move || backend.translate(&envelope, &workload, priority)).await
+    }
+
+    fn translate(&self, envelope: &Envelope, workload: &str, priority: Priority) -> Result<Prepared, ApiError> {
         match self {
             Self::Native(model) => {
                 let Some((request, render)) = model.translate(envelope)? else {
-                    let (request, render) = envelope.for_engine(workload)?;
-                    let key = request.identity.as_ref().map(|question| model.cache_key(workload, question));
+                    let (mut request, render) = envelope.for_engine(workload)?;
+                    let key = request.identity.take().map(|question| model.cache_key(workload, question));
                     return Ok(Prepared { key, render, work: Work::Rendered { model: Arc::clone(model), request } });
                 };
                 let key = request.is_repeatable().then(|| model.cache_key(workload, &request));
@@ -61,25 +80,35 @@ impl Backend {
                 Ok(Prepared { key, render, work })
             }
             Self::Upstream(upstream) => {
-                let (request, render) = envelope.forward(&upstream.settings.model)?;
-                let key = request.identity.as_ref().map(|question| cache_key(workload, upstream.identity(), question));
+                let (mut request, render) = envelope.forward(&upstream.settings.model)?;
+                let key = request.identity.take().map(|question| cache_key(workload, upstream.identity(), question));
+                upstream.adapt(&mut request, workload, priority);
                 Ok(Prepared { key, render, work: Work::Upstream { upstream: Arc::clone(upstream), request } })
             }
         }
     }
 
     /// The tokens of a request's prompt. It is an estimate for an upstream that cannot count them.
-    pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
-        match self {
-            Self::Native(model) => {
-                let count = match model.translate(envelope)? {
-                    Some((request, _)) => model.count_tokens(&Arc::new(request), workload).await,
-                    None => model.count_rendered(&envelope.for_engine(&workload.settings.name)?.0, workload).await,
-                };
-                count.map_err(|error| envelope.endpoint.rename(error))
+    pub async fn count_tokens(
+        &self,
+        envelope: &Arc<Held<Envelope>>,
+        workload: &WorkloadState,
+    ) -> Result<usize, ApiError> {
+        let (cpu, size) = (workload.resources().cpu, envelope.memory.bytes());
+        let count = match self.prepare(envelope, &workload.settings.name, cpu).await?.work {
+            Work::Native { model, request, .. } => model.count_tokens(&request, workload).await,
+            Work::Rendered { model, request } => {
+                let estimate = request.estimated_input_tokens;
+                let job = cpu.run_on_json(size, move || Ok(request.counting_job())).await?;
+                model.count_rendered(job, workload).await.map(|count| count.unwrap_or(estimate))
             }
-            Self::Upstream(upstream) => upstream.count_tokens(envelope, workload).await,
-        }
+            Work::Upstream { upstream, request } => {
+                let estimate = request.estimated_input_tokens;
+                let prompt = cpu.run_on_json(size, move || Ok(request.prompt())).await?;
+                upstream.count_tokens(&prompt, workload).await.map(|count| count.unwrap_or(estimate))
+            }
+        };
+        count.map_err(|error| envelope.endpoint.rename(error))
     }
 
     pub fn name(&self) -> &str {

@@ -97,10 +97,11 @@ impl Context<'_> {
         Arrival { priority, is_batch_line, ..self.meter.workload().arrival(sequences) }
     }
 
-    /// Completes if every client leaves, or the gateway stops.
+    /// Completes if every client leaves, the answer has no more room, or the gateway stops.
     pub async fn interruption(self) -> ApiError {
         tokio::select! {
             () = self.writer.abandoned() => ApiError::new(ErrorKind::Unavailable, "the request was cancelled"),
+            error = self.writer.overflowed() => error,
             () = self.meter.stopping() => ApiError::retryable(ErrorKind::Unavailable, "the gateway is shutting down"),
         }
     }

@@ -10,12 +10,13 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::lanes::Place;
-use super::state::{Batches, MAX_PARSED_BYTES, Unfinished};
+use super::state::{Batches, Unfinished};
 use crate::accounts::Caller;
 use crate::cache::CacheControl;
 use crate::ids::new_id;
 use crate::metering::{BatchLine, RequestMeter};
 use crate::pipeline::Incoming;
+use crate::resources::Held;
 
 /// The first pause before a line is tried again, and the longest.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
@@ -46,7 +47,6 @@ impl Task {
 
     /// An error is a reason to try again.
     async fn attempt(&self, gives_benefit_of_doubt: bool) -> Result<(), ApiError> {
-        let _memory = self.batches.memory.acquire_many(self.line.parsed_bytes().min(MAX_PARSED_BYTES) as u32).await;
         let meter = self.open_meter()?;
         let (id, outcome) = (meter.request_id(), self.answer(&meter).await);
         let (text, is_error) = match outcome.inspect_err(|error| meter.note_failure(error)) {
@@ -79,8 +79,10 @@ impl Task {
         Ok(meter)
     }
 
-    async fn answer(&self, meter: &RequestMeter) -> Result<String, ApiError> {
-        let (envelope, batch) = (self.line.envelope()?, &self.unfinished.batch);
+    async fn answer(&self, meter: &RequestMeter) -> Result<Held<String>, ApiError> {
+        let (resources, (body, read)) = (meter.resources(), self.line.body());
+        let body = Held { memory: resources.hold_input(body.len())?, value: body.to_vec() };
+        let (envelope, batch) = (resources.parse(body, read).await?, &self.unfinished.batch);
         let mut tags = envelope.tags.clone();
         let merged = batch.tags.iter().try_for_each(|(key, value)| tags.insert(key, value));
         merged.map_err(|complaint| ApiError::invalid("metadata", format!("the batch's `metadata` {complaint}")))?;

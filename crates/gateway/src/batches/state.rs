@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aloft_ledger::{Batch, Error, Ledger};
 use aloft_wire::{Endpoint, batch};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, watch};
 
 use super::input::Input;
 use super::lanes::Lanes;
@@ -16,8 +16,6 @@ use crate::metering::Metering;
 use crate::pipeline::Pipeline;
 use crate::tasks::TaskGroup;
 
-/// For the lines of all batches that are being answered.
-pub(super) const MAX_PARSED_BYTES: usize = 256 << 20;
 /// Once validated, an input is read at the highest `max_body` there can be, in case that has been lowered.
 const VALID_LINE_BYTES: usize = 1 << 30;
 
@@ -29,7 +27,6 @@ pub struct Batches {
     pub(super) tasks: TaskGroup,
     pub(super) unfinished: Mutex<BTreeMap<String, Arc<Unfinished>>>,
     pub(super) lanes: Lanes,
-    pub(super) memory: Semaphore,
     /// For each workload, held while a whole input is read. That takes a core.
     pub(super) reading: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
     /// Brings the next report to the fleet forward.
@@ -54,7 +51,6 @@ impl Batches {
             tasks,
             unfinished: Mutex::default(),
             lanes: Lanes::default(),
-            memory: Semaphore::new(MAX_PARSED_BYTES),
             reading: Mutex::default(),
             changed: Notify::new(),
         }

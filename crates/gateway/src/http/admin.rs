@@ -48,7 +48,7 @@ async fn answer(State(app): State<App>, call: AdminCall) -> Answer {
 }
 
 async fn with_body<T: DeserializeOwned>(app: State<App>, body: Body, call: fn(T) -> AdminCall) -> Answer {
-    let fields = serde_json::from_slice(&app.bodies.read(body).await?);
+    let fields = serde_json::from_slice(&app.bodies.read_for_admin(body).await?);
     let call =
         call(fields.map_err(|error| ApiError::new(ErrorKind::InvalidJson, format!("the body is not valid: {error}")))?);
     answer(app, call).await

@@ -7,7 +7,7 @@ use aloft_types::{ApiError, ErrorKind};
 use axum::Json;
 use serde_json::Value;
 
-use super::body::BodyLimits;
+use super::body::BodyLimit;
 use super::failure::Failure;
 use crate::accounts::Accounts;
 use crate::admin::Admin;
@@ -37,7 +37,7 @@ pub struct Parts {
 #[derive(Clone)]
 pub struct App {
     pub parts: Arc<Parts>,
-    pub bodies: Arc<BodyLimits>,
+    pub bodies: BodyLimit,
     pub allow_unauthenticated: bool,
     pub cors_origins: Arc<[String]>,
 }

@@ -33,9 +33,9 @@ async fn create(
     headers: HeaderMap,
     body: Body,
 ) -> Answer {
-    let (body, batches) = (app.bodies.read(body).await?, Arc::clone(&app.batches));
+    let order = app.bodies.parse(body, caller.workload.resources(), Order::parse).await;
     caller.workload.enter()?;
-    let order = Order::parse(&body)?;
+    let (order, batches) = (order?.value, Arc::clone(&app.batches));
     let tags = with_header_tags(order.metadata.clone(), &headers)?;
     let batch = unstoppable(async move { batches.create(order, tags, &caller).await }).await?;
     Ok(Json(json(&app, batch)))

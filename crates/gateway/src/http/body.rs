@@ -1,71 +1,87 @@
-//! Reading request bodies within limits on size, time and total memory.
+//! Reading request bodies within limits on size, time and memory.
 
 use std::time::Duration;
 
 use aloft_types::{ApiError, ErrorKind};
-use axum::body::{Body, BodyDataStream};
+use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::Request;
 use futures_util::StreamExt;
-use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
+use super::connections::Spare;
 use super::failure::Failure;
+use crate::resources::{Held, Resources};
 
 const READ_LIMIT: Duration = Duration::from_secs(60);
-/// The bodies being read at one time may add up to this many of the largest.
-const BODIES_IN_MEMORY: usize = 64;
+const DISCARD_LIMIT: Duration = Duration::from_secs(10);
 
-pub struct BodyLimits {
-    max_bytes: usize,
-    buffered_bytes: Semaphore,
-}
+#[derive(Clone, Copy)]
+pub struct BodyLimit(pub usize);
 
-impl BodyLimits {
-    pub fn new(max_bytes: u64) -> Self {
-        let max_bytes = max_bytes as usize;
-        Self { max_bytes, buffered_bytes: Semaphore::new(max_bytes * BODIES_IN_MEMORY) }
+impl BodyLimit {
+    /// Reads a workload's JSON body, and has `read` parse it.
+    pub async fn parse<T: Send + 'static>(
+        self,
+        body: Body,
+        resources: Resources<'_>,
+        read: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<Held<T>, ApiError> {
+        let mut memory = resources.hold_input(0)?;
+        let json = self.collect(body, |bytes| memory.resize(bytes)).await?;
+        resources.parse(Held { value: json, memory }, read).await
     }
 
-    pub async fn read(&self, body: Body) -> Result<Vec<u8>, ApiError> {
-        let late = |_| ApiError::new(ErrorKind::BodyTimeout, format!("the body did not arrive within {READ_LIMIT:?}"));
-        tokio::time::timeout(READ_LIMIT, self.collect(body)).await.map_err(late)?
+    /// The admin API is outside the budget for memory, so that it always has room.
+    pub async fn read_for_admin(self, body: Body) -> Result<Vec<u8>, ApiError> {
+        self.collect(body, |_| Ok(())).await
     }
 
-    async fn collect(&self, body: Body) -> Result<Vec<u8>, ApiError> {
-        let (mut chunks, mut bytes, mut room) = (body.into_data_stream(), Vec::new(), Vec::new());
-        while let Some(chunk) = chunks.next().await {
-            let chunk = chunk
-                .map_err(|error| ApiError::new(ErrorKind::InvalidJson, format!("the body was cut short: {error}")))?;
-            let refusal = if bytes.len() + chunk.len() > self.max_bytes {
-                ApiError::new(
-                    ErrorKind::BodyTooLarge,
-                    format!("the body is larger than the limit of {} bytes", self.max_bytes),
-                )
-            } else if let Ok(permit) = self.buffered_bytes.try_acquire_many(chunk.len() as u32) {
-                room.push(permit);
+    /// `make_room` is told how large the body is known to be, each time that grows.
+    async fn collect(
+        self,
+        body: Body,
+        mut make_room: impl FnMut(usize) -> Result<(), ApiError>,
+    ) -> Result<Vec<u8>, ApiError> {
+        let mut admit = |bytes: usize| self.check(bytes).and_then(|()| make_room(bytes));
+        let (declared, mut chunks) = (body.size_hint().lower() as usize, body.into_data_stream());
+        let reading = async {
+            admit(declared)?;
+            let mut bytes = Vec::with_capacity(declared);
+            while let Some(chunk) = chunks.next().await {
+                let chunk = chunk.map_err(cut_short)?;
+                admit(declared.max(bytes.len() + chunk.len()))?;
                 bytes.extend_from_slice(&chunk);
-                continue;
-            } else {
-                ApiError::retryable(
-                    ErrorKind::QueueFull,
-                    "too many large requests are arriving at once; try again shortly",
-                )
-            };
-            drop((bytes, room));
-            discard(chunks).await;
-            return Err(refusal);
+            }
+            Ok(bytes)
+        };
+        let late = |_| ApiError::new(ErrorKind::BodyTimeout, format!("the body did not arrive within {READ_LIMIT:?}"));
+        timeout(READ_LIMIT, reading).await.map_err(late)?.inspect_err(|_| discard(chunks))
+    }
+
+    fn check(self, bytes: usize) -> Result<(), ApiError> {
+        if bytes > self.0 {
+            let message = format!("the body is larger than the limit of {} bytes", self.0);
+            return Err(ApiError::new(ErrorKind::BodyTooLarge, message));
         }
-        Ok(bytes)
+        Ok(())
     }
 }
 
 /// Refuses a request whose body has not been read.
-pub async fn refuse(request: Request, error: ApiError) -> Failure {
-    discard(request.into_body().into_data_stream()).await;
+pub fn refuse(request: Request, error: ApiError) -> Failure {
+    // A client that sends slowly must not keep one of the few spare connections.
+    if request.extensions().get::<Spare>().is_none() {
+        discard(request.into_body().into_data_stream());
+    }
     error.into()
 }
 
-/// Most clients read no reply until they have sent everything, and would see only a reset. Others would
-/// send their next request on a connection that has been closed.
-pub async fn discard(mut chunks: BodyDataStream) {
-    let _ = tokio::time::timeout(READ_LIMIT / 6, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
+/// Reads the rest of a body while its refusal is sent. Most clients read no reply until they have sent everything, and
+/// would see only a reset. Others would send their next request on a connection that has been closed.
+pub fn discard(mut chunks: BodyDataStream) {
+    tokio::spawn(timeout(DISCARD_LIMIT, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+}
+
+fn cut_short(error: axum::Error) -> ApiError {
+    ApiError::new(ErrorKind::InvalidJson, format!("the body was cut short: {error}"))
 }

@@ -16,9 +16,12 @@ use super::failure::Failure;
 use super::query::{Id, Options, listed};
 use super::upload;
 use crate::accounts::Caller;
+use crate::resources::Held;
 use crate::storage::unavailable;
 
 const MAX_LISTED: usize = 10_000;
+/// For the parts of a file that wait for the socket.
+const DOWNLOAD_MEMORY_BYTES: usize = 1 << 20;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -28,7 +31,7 @@ pub fn routes() -> Router<App> {
 }
 
 async fn create(State(app): State<App>, Extension(caller): Extension<Caller>, request: Request) -> Answer {
-    Ok(Json(json(upload::receive(&app.storage, &caller.workload.settings.name, request).await?)))
+    Ok(Json(json(upload::receive(&app.storage, &caller.workload, request).await?)))
 }
 
 async fn list(State(app): State<App>, Extension(caller): Extension<Caller>, options: Options) -> Answer {
@@ -47,10 +50,12 @@ async fn content(
     Extension(caller): Extension<Caller>,
     Id(id): Id,
 ) -> Result<Response, Failure> {
+    let memory = caller.workload.resources().hold_input(DOWNLOAD_MEMORY_BYTES)?;
     let file = find(&app, &caller, &id).await?;
     let reader = app.storage.ledger.read_file(&file.id).await.map_err(unavailable)?;
-    let parts =
-        stream::try_unfold(reader, async |mut reader| reader.next().await.map(|part| part.map(|part| (part, reader))));
+    let parts = stream::try_unfold(Held { value: reader, memory }, async |mut reader| {
+        reader.value.next().await.map(|part| part.map(|part| (part, reader)))
+    });
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, file.bytes.to_string()),

@@ -17,10 +17,11 @@ use serde_json::json;
 use super::app::{Answer, App};
 use super::failure::Failure;
 use super::layers::RequestId;
-use crate::accounts::{Caller, SendBufferBudget, UnsentBytes};
+use crate::accounts::Caller;
 use crate::cache::CacheControl;
 use crate::metering::RequestMeter;
 use crate::pipeline::{Incoming, Reply};
+use crate::resources::Held;
 
 const TAGS_HEADER: &str = "x-aloft-tags";
 
@@ -40,8 +41,8 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
     let (Parts { headers, .. }, body) = request.into_parts();
     // A request that waits for the models to load should not hold its body meanwhile.
     app.catalog.get().await?;
-    let incoming = app.bodies.read(body).await.and_then(|body| {
-        let envelope = Envelope::parse(endpoint, &body)?;
+    let envelope = app.bodies.parse(body, meter.resources(), move |body| Envelope::parse(endpoint, body)).await;
+    let incoming = envelope.and_then(|envelope| {
         let tags = with_header_tags(envelope.tags.clone(), &headers)?;
         Ok(Incoming { envelope, tags, cache_control: cache_control(&headers) })
     });
@@ -51,7 +52,7 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
     if is_stream {
         return Ok((headers, streamed(reply)).into_response());
     }
-    let body = counted(reply.whole().await?, &meter.workload().send_buffer);
+    let body = json_body(reply.whole().await?);
     meter.commit().await?;
     Ok((headers, body).into_response())
 }
@@ -62,30 +63,18 @@ pub async fn count_tokens(
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> Answer {
-    let body = app.bodies.read(body).await?;
+    let read = move |body: &[u8]| Envelope::parse_input(endpoint, body);
+    let envelope = app.bodies.parse(body, caller.workload.resources(), read).await;
     caller.workload.enter()?;
-    let tokens = app.pipeline.count_tokens(Envelope::parse_input(endpoint, &body)?, &caller.workload).await?;
+    let tokens = app.pipeline.count_tokens(envelope?, &caller.workload).await?;
     Ok(Json(match endpoint {
         Endpoint::Responses => json!({ "object": "response.input_tokens", "input_tokens": tokens }),
         _ => json!({ "input_tokens": tokens }),
     }))
 }
 
-pub fn counted(json: String, send_buffer: &SendBufferBudget) -> Response {
-    let body = Bytes::from_owner(CountedBody { _unsent: send_buffer.hold(json.len()), json });
-    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
-}
-
-/// Counts against its workload's send buffer until the socket has taken it.
-struct CountedBody {
-    json: String,
-    _unsent: UnsentBytes,
-}
-
-impl AsRef<[u8]> for CountedBody {
-    fn as_ref(&self) -> &[u8] {
-        self.json.as_bytes()
-    }
+pub fn json_body(json: Held<String>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(json)).into_response()
 }
 
 fn streamed(mut reply: Reply) -> Response {

@@ -15,6 +15,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::app::App;
 use super::body;
+use super::connections::Spare;
 use super::failure::Failure;
 use crate::ids::new_id;
 
@@ -53,9 +54,13 @@ pub async fn identify(State(app): State<App>, mut request: Request, next: Next) 
     let accounts = &app.accounts;
     let is_open = accounts.require_keys() || app.allow_unauthenticated;
     let place = if is_open { Ok(()) } else { check_local(request.headers(), &app.cors_origins) };
-    let caller = match place.and_then(|()| accounts.identify(secret(request.headers()))) {
+    let admitted = place.and_then(|()| accounts.identify(secret(request.headers()))).and_then(|caller| {
+        let spare = request.extensions().get::<Spare>();
+        spare.map_or(Ok(()), |spare| spare.claim(&caller.workload.share)).map(|()| caller)
+    });
+    let caller = match admitted {
         Ok(caller) => caller,
-        Err(error) => return Err(body::refuse(request, error).await),
+        Err(error) => return Err(body::refuse(request, error)),
     };
     request.extensions_mut().insert(caller.clone());
     let response = next.run(request).await;

@@ -4,6 +4,7 @@ mod admin;
 mod app;
 mod batches;
 mod body;
+mod connections;
 mod failure;
 mod files;
 mod inference;

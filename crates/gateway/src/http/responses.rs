@@ -1,6 +1,6 @@
 //! Stored responses.
 
-use aloft_ledger::StoredResponse;
+use aloft_ledger::{Page, StoredResponse};
 use aloft_types::{ApiError, ErrorKind};
 use axum::extract::State;
 use axum::response::Response;
@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 
 use super::app::{Answer, App};
 use super::failure::Failure;
-use super::inference::counted;
+use super::inference::json_body;
 use super::query::{Id, Options, listed};
 use crate::accounts::Caller;
-use crate::storage;
+use crate::resources::Held;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -34,7 +34,8 @@ async fn retrieve(
             .at("stream")
             .into());
     }
-    Ok(counted(find(&app, &caller, &id).await?.response, &caller.workload.send_buffer))
+    let Held { value: stored, memory } = find(&app, &caller, &id).await?;
+    Ok(json_body(Held { value: stored.response, memory }))
 }
 
 async fn input_items(
@@ -42,18 +43,24 @@ async fn input_items(
     Extension(caller): Extension<Caller>,
     Id(id): Id,
     options: Options,
-) -> Answer {
+) -> Result<Response, Failure> {
     let page = options.page(20, 100)?;
-    let Value::Array(mut items) = storage::parse(&find(&app, &caller, &id).await?.input)? else {
-        return Err(not_found().into());
-    };
+    let Held { value: stored, memory } = find(&app, &caller, &id).await?;
+    let input = Held { value: stored.input.into_bytes(), memory };
+    let mut listing = caller.workload.resources().parse(input, move |input| list_items(input, &page)).await?;
+    listing.memory.force(listing.value.len());
+    Ok(json_body(listing))
+}
+
+fn list_items(input: &[u8], page: &Page) -> Result<String, ApiError> {
+    let mut items: Vec<Value> = serde_json::from_slice(input).map_err(|_| not_found())?;
     if !page.is_ascending {
         items.reverse();
     }
     let start =
         page.after.as_ref().map_or(Some(0), |after| Some(items.iter().position(|item| item["id"] == **after)? + 1));
     let start = start.ok_or_else(|| ApiError::invalid("after", "`after` is not one of this response's items"))?;
-    Ok(Json(listed(items.drain(start..), &page)))
+    Ok(listed(items.drain(start..), page).to_string())
 }
 
 async fn delete(State(app): State<App>, Extension(caller): Extension<Caller>, Id(id): Id) -> Answer {
@@ -61,9 +68,9 @@ async fn delete(State(app): State<App>, Extension(caller): Extension<Caller>, Id
     Ok(Json(json!({ "id": id, "object": "response", "deleted": true })))
 }
 
-async fn find(app: &App, caller: &Caller, id: &str) -> Result<StoredResponse, ApiError> {
-    caller.workload.send_buffer.check()?;
-    app.storage.response(&caller.workload.settings.name, id).await?.ok_or_else(not_found)
+async fn find(app: &App, caller: &Caller, id: &str) -> Result<Held<StoredResponse>, ApiError> {
+    let workload = &caller.workload;
+    app.storage.held_response(&workload.settings.name, id, workload.resources()).await?.ok_or_else(not_found)
 }
 
 fn not_found() -> ApiError {

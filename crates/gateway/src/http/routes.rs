@@ -13,16 +13,15 @@ use tower::ServiceBuilder;
 use tower_http::catch_panic::CatchPanicLayer;
 
 use super::app::{App, Parts};
-use super::body::BodyLimits;
+use super::body::BodyLimit;
 use super::failure::Failure;
 use super::unknown::{unknown_url, wrong_method};
 use super::{admin, batches, files, inference, layers, responses, status, ui, workers};
 
 pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
-    let bodies = Arc::new(BodyLimits::new(settings.max_body_bytes));
     let app = App {
         parts,
-        bodies,
+        bodies: BodyLimit(settings.max_body_bytes as usize),
         allow_unauthenticated: settings.allow_unauthenticated,
         cors_origins: settings.cors_origins.clone().into(),
     };

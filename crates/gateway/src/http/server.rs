@@ -6,16 +6,19 @@ use std::time::Duration;
 
 use axum::Router;
 use futures_util::future::OptionFuture;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tower::Service;
 
 use super::app::Parts;
+use super::connections::{Place, Places, Spare};
 use super::tls::{Accepted, Tls};
 use super::{routes, standby};
 use crate::tasks::STOP_WAIT;
@@ -23,6 +26,7 @@ use crate::tasks::STOP_WAIT;
 /// For a request's headers, and so for an idle connection. Longer than the 60 s of most load
 /// balancers, so that they are the side that closes.
 const HEADER_LIMIT: Duration = Duration::from_secs(75);
+const SPARE_HEADER_LIMIT: Duration = Duration::from_secs(2);
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// For a client that has stopped reading.
 #[cfg(target_os = "linux")]
@@ -53,10 +57,10 @@ impl Server {
     /// Serves until `shutdown` completes, and then lets the replies under way finish.
     pub async fn run(self: Arc<Self>, listener: TcpListener, shutdown: impl Future) {
         // Each connection holds a receiver until it closes, or becomes a worker's link.
-        let (places, draining) = (Arc::new(Semaphore::new(self.settings.max_connections)), watch::Sender::new(()));
+        let (places, draining) = (Places::new(self.settings.max_connections), watch::Sender::new(()));
         let accepting = async {
             loop {
-                let (stream, place) = accept(&listener, &places).await;
+                let (stream, place) = (accept(&listener).await, places.take().await);
                 tokio::spawn(Arc::clone(&self).secure(stream, place, draining.subscribe()));
             }
         };
@@ -74,19 +78,14 @@ impl Server {
         }
     }
 
-    async fn secure(
-        self: Arc<Self>,
-        stream: TcpStream,
-        _place: Option<OwnedSemaphorePermit>,
-        draining: watch::Receiver<()>,
-    ) {
+    async fn secure(self: Arc<Self>, stream: TcpStream, place: Place, draining: watch::Receiver<()>) {
         let accepted = match &self.tls {
             Some(tls) => Box::pin(tls.accept(stream)).await,
             None => Some(Accepted::Plain(stream)),
         };
         match accepted {
-            Some(Accepted::Plain(stream)) => self.serve_connection(stream, draining).await,
-            Some(Accepted::Secure(stream)) => self.serve_connection(stream, draining).await,
+            Some(Accepted::Plain(stream)) => self.serve_connection(stream, place.spare.as_ref(), draining).await,
+            Some(Accepted::Secure(stream)) => self.serve_connection(stream, place.spare.as_ref(), draining).await,
             None => {}
         }
     }
@@ -94,12 +93,18 @@ impl Server {
     async fn serve_connection(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        spare: Option<&Spare>,
         mut draining: watch::Receiver<()>,
     ) {
-        let route =
-            service_fn(|request| self.active.get().map_or(&self.standby, |(router, _)| router).clone().call(request));
+        let route = service_fn(|mut request: Request<Incoming>| {
+            if let Some(spare) = spare {
+                request.extensions_mut().insert(spare.clone());
+            }
+            self.active.get().map_or(&self.standby, |(router, _)| router).clone().call(request)
+        });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT).max_buf_size(MAX_HEADER_BYTES);
+        http.timer(TokioTimer::new()).max_buf_size(MAX_HEADER_BYTES).keep_alive(spare.is_none());
+        http.header_read_timeout(if spare.is_some() { SPARE_HEADER_LIMIT } else { HEADER_LIMIT });
         let mut connection = pin!(http.serve_connection(TokioIo::new(stream), route).with_upgrades());
         // An error here is the client's own: it left, or did not speak HTTP.
         tokio::select! {
@@ -112,9 +117,7 @@ impl Server {
     }
 }
 
-/// Past the limit, new connections wait in the operating system's backlog.
-async fn accept(listener: &TcpListener, places: &Arc<Semaphore>) -> (TcpStream, Option<OwnedSemaphorePermit>) {
-    let place = Arc::clone(places).acquire_owned().await.ok();
+async fn accept(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
@@ -122,7 +125,7 @@ async fn accept(listener: &TcpListener, places: &Arc<Semaphore>) -> (TcpStream, 
                 let _ = stream.set_nodelay(true);
                 #[cfg(target_os = "linux")]
                 let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(SEND_LIMIT));
-                return (stream, place);
+                return stream;
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");

@@ -15,6 +15,6 @@ pub fn router() -> Router {
     Router::new()
         .route("/health", get(async || Json(json!({ "status": "ok", "role": "standby" }))))
         .route("/metrics", get(async || status::exposition(scrape_standby())))
-        .fallback(move |request| body::refuse(request, refusal()))
+        .fallback(async move |request| body::refuse(request, refusal()))
         .layer(from_fn(layers::request_id))
 }

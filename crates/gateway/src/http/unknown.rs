@@ -16,10 +16,10 @@ pub async fn unknown_url(request: Request) -> Failure {
         _ => "/openapi.json lists this server's routes",
     };
     let message = format!("there is no {method} {path}; {hint}");
-    body::refuse(request, ApiError::new(ErrorKind::UnknownUrl, message)).await
+    body::refuse(request, ApiError::new(ErrorKind::UnknownUrl, message))
 }
 
 pub async fn wrong_method(request: Request) -> Failure {
     let message = format!("{} does not take {}", request.uri().path(), request.method());
-    body::refuse(request, ApiError::new(ErrorKind::MethodNotAllowed, message)).await
+    body::refuse(request, ApiError::new(ErrorKind::MethodNotAllowed, message))
 }

@@ -12,10 +12,10 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
 use multer::{Constraints, Field, Multipart, SizeLimit};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::body;
+use crate::accounts::WorkloadState;
 use crate::ids::new_file_id;
 use crate::storage::{Storage, unavailable};
 
@@ -27,7 +27,8 @@ const MAX_GATHERED_BYTES: usize = 2 << 20;
 const MAX_NAME_CHARACTERS: usize = 255;
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
-const MAX_UPLOADS: usize = 64;
+/// For what the parser has gathered, and the parts on their way to the ledger.
+const MEMORY_BYTES: usize = 2 * MAX_GATHERED_BYTES;
 /// The workload's room is checked each time that the file has grown by this much.
 const CHECK_BYTES: u64 = 1 << 20;
 const PURPOSES: [&str; 6] = ["batch", "assistants", "fine-tune", "vision", "user_data", "evals"];
@@ -39,27 +40,24 @@ struct Form<'a> {
     gathered: Arc<AtomicUsize>,
 }
 
-pub async fn receive(storage: &Storage, workload: &str, request: Request) -> Result<File, ApiError> {
+pub async fn receive(storage: &Storage, workload: &WorkloadState, request: Request) -> Result<File, ApiError> {
     let (head, body) = request.into_parts();
     let mut chunks = body.into_data_stream();
     let outcome = store(storage, workload, &head.headers, &mut chunks).await;
     if outcome.is_err() {
-        body::discard(chunks).await;
+        body::discard(chunks);
     }
     outcome
 }
 
 async fn store(
     storage: &Storage,
-    workload: &str,
+    workload: &WorkloadState,
     headers: &HeaderMap,
     chunks: &mut BodyDataStream,
 ) -> Result<File, ApiError> {
-    static UPLOADS: Semaphore = Semaphore::const_new(MAX_UPLOADS);
-    let busy = |_| {
-        ApiError::retryable(ErrorKind::QueueFull, format!("{MAX_UPLOADS} files are being uploaded; try again shortly"))
-    };
-    let (_place, mut form) = (UPLOADS.try_acquire().map_err(busy)?, Form::open(storage, workload, headers, chunks)?);
+    let (_memory, workload) = (workload.resources().hold_input(MEMORY_BYTES)?, &*workload.settings.name);
+    let mut form = Form::open(storage, workload, headers, chunks)?;
     let mut writer = storage.ledger.begin_file(workload, new_file_id()).await.map_err(unavailable)?;
     let late = |_| Err(ApiError::new(ErrorKind::BodyTimeout, format!("the file did not arrive within {TIME_LIMIT:?}")));
     let outcome = timeout(TIME_LIMIT, form.read(&mut writer)).await.unwrap_or_else(late);

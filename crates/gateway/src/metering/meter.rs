@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use super::rows;
 use super::stats::{MachineUsage, RequestStats};
 use crate::accounts::{Caller, WorkloadState};
+use crate::resources::Resources;
 use crate::tasks::{Membership, TaskGroup};
 use crate::telemetry::{Metrics, Trace, TraceOutcome};
 
@@ -114,6 +115,10 @@ impl RequestMeter {
 
     pub fn priority(&self) -> Priority {
         if self.is_batch_line() { Priority::Background } else { self.workload().settings.priority }
+    }
+
+    pub fn resources(&self) -> Resources<'_> {
+        if self.is_batch_line() { self.workload().share.for_batch_line() } else { self.workload().resources() }
     }
 
     /// Does nothing once the meter is closed.

@@ -7,7 +7,7 @@ use aloft_ledger::{LineResult, Machine, StoredResponse};
 use aloft_policy::Reservation;
 use aloft_types::{DeviceTime, ErrorKind, NanoUsd, Tags, Usage};
 
-use crate::accounts::UnsentBytes;
+use crate::resources::Hold;
 use crate::stream::CacheState;
 
 #[derive(Default)]
@@ -28,7 +28,10 @@ pub struct RequestStats {
     /// For a cache hit, what the answer cost to generate. For an upstream, what its price for cached tokens saved.
     pub saved: NanoUsd,
     pub(super) reservation: Reservation,
-    pub unsent: Option<UnsentBytes>,
+    /// For what the backend keeps of the request, once its answer has begun.
+    pub input_memory: Option<Hold>,
+    /// For the part of a finished answer that its client has yet to read.
+    pub unread_memory: Option<Hold>,
     pub response: Option<StoredResponse>,
     /// Without one, a batch's line will be tried again, so this attempt is billed but not counted.
     pub result: Option<LineResult>,

@@ -12,10 +12,10 @@ struct Generated {
     is_repeatable: bool,
 }
 
-pub async fn run(work: Work, writer: EventWriter, meter: RequestMeter) {
+pub async fn run(work: Work, mut writer: EventWriter, meter: RequestMeter) {
     let outcome = admit_and_answer(&work, Context { writer: &writer, meter: &meter }).await;
-    let unsent = meter.workload().send_buffer.hold(writer.heap_bytes());
-    meter.update(|stats| stats.unsent = Some(unsent));
+    let unread = writer.take_memory();
+    meter.update(|stats| stats.unread_memory = Some(unread));
     match outcome {
         Ok(Generated { usage, is_repeatable }) => writer.finish(usage, is_repeatable),
         Err(error) => writer.fail(error),

@@ -16,6 +16,7 @@ use crate::backend::{Backend, Prepared};
 use crate::cache::{CacheControl, Lookup, ResponseCache};
 use crate::catalog::CurrentCatalog;
 use crate::metering::RequestMeter;
+use crate::resources::Held;
 use crate::storage::Storage;
 use crate::stream::CacheState;
 
@@ -26,7 +27,7 @@ pub struct Pipeline {
 }
 
 pub struct Incoming {
-    pub envelope: Envelope,
+    pub envelope: Held<Envelope>,
     pub tags: Tags,
     pub cache_control: CacheControl,
 }
@@ -37,9 +38,10 @@ impl Pipeline {
         let drawn = incoming.as_ref().ok().and_then(|incoming| self.draw(&incoming.envelope.model));
         meter.update(|stats| stats.model = drawn.clone());
         meter.check_limits()?;
-        let Incoming { mut envelope, tags, cache_control } = incoming?;
+        let Incoming { envelope, tags, cache_control } = incoming?;
         meter.update(|stats| stats.tags = tags);
-        self.storage.load_previous(&mut envelope, &meter.workload().settings.name).await?;
+        let workload = &meter.workload().settings.name;
+        let envelope = Arc::new(self.storage.load_previous(envelope, workload, meter.resources()).await?);
 
         let mut backend = self.catalog.backend_as_drawn(drawn.as_deref(), &envelope.model).await?;
         loop {
@@ -61,12 +63,14 @@ impl Pipeline {
     async fn begin(
         &self,
         backend: &Backend,
-        envelope: &Envelope,
+        envelope: &Arc<Held<Envelope>>,
         cache_control: CacheControl,
         meter: &RequestMeter,
     ) -> Result<Reply, ApiError> {
-        let Prepared { key, render, work } = backend.prepare(envelope, &meter.workload().settings.name)?;
-        let (cache, log) = match self.cache.look_up(key, cache_control) {
+        let (resources, workload) = (meter.resources(), &meter.workload().settings.name);
+        let Prepared { key, render, work } = backend.prepare(envelope, workload, resources.cpu).await?;
+        let mut memory = resources.hold_input(work.extra_bytes())?;
+        let (cache, log) = match self.cache.look_up(key, cache_control, resources.hold_answer(0)) {
             Lookup::Found(log) => (CacheState::Hit, log),
             Lookup::Absent { state, log, writer } => {
                 // A task of its own outlives the client that asked, while others still read.
@@ -74,13 +78,17 @@ impl Pipeline {
                 (state, log)
             }
         };
-        Reply::begin(envelope, backend.name(), log, cache, render, meter).await
+        let reply = Reply::begin(envelope, backend.name(), log, cache, render, meter).await?;
+        // The envelope goes now, and what was made from it takes about half as much.
+        memory.force(memory.bytes() + envelope.memory.bytes() / 2);
+        meter.update(|stats| stats.input_memory = Some(memory));
+        Ok(reply)
     }
 
     /// It costs nothing, and counts only against the limit on requests.
-    pub async fn count_tokens(&self, mut envelope: Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
-        self.storage.load_previous(&mut envelope, &workload.settings.name).await?;
-        self.catalog.backend(&envelope.model).await?.count_tokens(&envelope, workload).await
+    pub async fn count_tokens(&self, envelope: Held<Envelope>, workload: &WorkloadState) -> Result<usize, ApiError> {
+        let envelope = self.storage.load_previous(envelope, &workload.settings.name, workload.resources()).await?;
+        self.catalog.backend(&envelope.model).await?.count_tokens(&Arc::new(envelope), workload).await
     }
 
     /// A split is drawn once, before the limits, so that even a refusal is booked to the model that it was for.

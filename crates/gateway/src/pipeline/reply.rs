@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use aloft_ledger::StoredResponse;
 use aloft_types::{Answer, ApiError, Event};
-use aloft_wire::{Endpoint, Envelope, Frame, Heading, Render};
+use aloft_wire::{Endpoint, Envelope, Frame, Heading, Render, least_parsed_bytes};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::metering::RequestMeter;
-use crate::stream::{CacheState, EventLog, EventReader};
+use crate::resources::{Held, Hold};
+use crate::stream::{CacheState, EventLog, EventReader, event_bytes};
 
 /// Dropping an answer's last reply cancels the answer.
 pub struct Reply {
@@ -19,19 +21,23 @@ pub struct Reply {
     reader: EventReader,
     /// The answer was generated for another request, which paid for it.
     is_reused: bool,
-    render: Box<dyn Render>,
+    render: Arc<Mutex<Box<dyn Render>>>,
     heading: Heading,
     meter: RequestMeter,
     /// The items that are stored with it. `None` unless it is to be stored.
     input: Option<String>,
     /// A stream is folded only if it is to be stored.
     answer: Answer,
+    /// Counts `answer`.
+    memory: Hold,
+    /// The memory of the request, parts of which a reply may repeat.
+    request_bytes: usize,
 }
 
 impl Reply {
     /// Waits until the answer in `log` has passed every check.
     pub(super) async fn begin(
-        envelope: &Envelope,
+        envelope: &Arc<Held<Envelope>>,
         model: &str,
         log: watch::Receiver<EventLog>,
         cache: CacheState,
@@ -44,53 +50,62 @@ impl Reply {
         let is_reused = cache == CacheState::Hit;
         let cache = if origin.is_cached { CacheState::Hit } else { cache };
         meter.update(|stats| (stats.cache, stats.worker) = (Some(cache), Some(Arc::clone(&origin.worker))));
-        let id = meter.request_id();
+        let (id, resources, request_bytes) = (meter.request_id(), meter.resources(), envelope.memory.bytes());
+        let mut input = None;
+        if envelope.is_to_be_stored() {
+            let (envelope, id) = (Arc::clone(envelope), id.to_owned());
+            input = Some(resources.cpu.run_on_json(request_bytes, move || Ok(envelope.items(&id).to_string())).await?);
+        }
         Ok(Self {
             cache,
             worker: origin.worker,
             endpoint: envelope.endpoint,
             reader,
             is_reused,
-            render,
+            render: Arc::new(Mutex::new(render)),
             heading: envelope.heading(id, Timestamp::now().as_second(), model, origin.fingerprint),
             meter: meter.clone(),
-            input: envelope.is_to_be_stored().then(|| envelope.items(id).to_string()),
+            input,
             answer: Answer::default(),
+            memory: resources.hold_answer(0),
+            request_bytes,
         })
     }
 
     /// The caller commits the meter before it passes this on.
-    pub async fn whole(mut self) -> Result<String, ApiError> {
+    pub async fn whole(mut self) -> Result<Held<String>, ApiError> {
         loop {
             let event = self.next().await?;
             let is_last = matches!(event, Event::Done(_));
-            self.answer.absorb(event);
+            self.absorb(event)?;
             if is_last {
-                return Ok(self.conclude());
+                let json = self.conclude().await?;
+                self.memory.force(json.len());
+                return Ok(Held { value: json, memory: self.memory });
             }
         }
     }
 
     pub fn opening_frames(&mut self) -> Vec<Frame> {
-        self.render.opening_frames(&self.heading)
+        self.render.lock().opening_frames(&self.heading)
     }
 
     /// The next frames, and whether they are the last.
     pub async fn frames(&mut self) -> (Vec<Frame>, bool) {
         match self.next_streamed().await {
-            Ok(event) => (self.render.frames(&self.heading, &event), matches!(event, Event::Done(_))),
-            Err(error) => (self.render.failure_frames(&self.heading, &error), true),
+            Ok(event) => (self.render.lock().frames(&self.heading, &event), matches!(event, Event::Done(_))),
+            Err(error) => (self.render.lock().failure_frames(&self.heading, &error), true),
         }
     }
 
     async fn next_streamed(&mut self) -> Result<Event, ApiError> {
         let event = self.next().await?;
         if self.input.is_some() {
-            self.answer.absorb(event.clone());
+            self.absorb(event.clone())?;
         }
         if matches!(event, Event::Done(_)) {
             if self.input.is_some() {
-                self.conclude();
+                self.conclude().await?;
             }
             self.meter.commit().await?;
         }
@@ -113,14 +128,26 @@ impl Reply {
         Ok(event)
     }
 
+    /// An answer that has been billed as whole is never refused.
+    fn absorb(&mut self, event: Event) -> Result<(), ApiError> {
+        if !matches!(event, Event::Done(_)) {
+            self.memory.grow(event_bytes(&event)).inspect_err(|error| self.meter.note_failure(error))?;
+        }
+        self.answer.absorb(event);
+        Ok(())
+    }
+
     /// Renders it whole. If it is to be stored, that is done with its row.
-    fn conclude(&mut self) -> String {
+    async fn conclude(&mut self) -> Result<String, ApiError> {
         self.heading.completed = Some(Timestamp::now().as_second());
-        let json = self.render.whole(&self.heading, &self.answer);
+        let (render, heading) = (Arc::clone(&self.render), self.heading.clone());
+        let (answer, size) = (std::mem::take(&mut self.answer), least_parsed_bytes(self.memory.bytes()));
+        let job = move || Ok(render.lock().whole(&heading, &answer));
+        let json = self.meter.resources().cpu.run_on_json(size + self.request_bytes, job).await?;
         if let Some(input) = self.input.take() {
             let stored = StoredResponse { id: self.heading.id.clone(), input, response: json.clone() };
             self.meter.update(|stats| stats.response = Some(stored));
         }
-        json
+        Ok(json)
     }
 }

@@ -7,6 +7,7 @@ mod cache;
 mod files;
 mod harness;
 mod health;
+mod isolation;
 mod keys;
 mod ledger;
 mod memory;

@@ -83,9 +83,41 @@ fn every_files_end_tokens_count() {
 
 #[test]
 fn text_that_cannot_fit_is_refused_before_it_is_tokenized() {
-    let error = load(&[]).unwrap().encode_prompt(&"a".repeat(1_200), 99).unwrap_err();
-    assert_eq!(error.kind, ErrorKind::ContextLengthExceeded);
-    assert!(error.message.contains("99 tokens") && error.message.contains("at least 100"), "{error}");
+    let (text, commas) = (load(&[]).unwrap(), ",".repeat(4 << 20));
+    let errors = [
+        text.encode_prompt(&commas, 99).unwrap_err(),
+        text.encoder_input(None, None, 99).unwrap().encode(&commas).unwrap_err(),
+        text.encoder_input(Some(&commas), None, 99).err().unwrap(),
+    ];
+    for error in errors {
+        assert_eq!(error.kind, ErrorKind::ContextLengthExceeded);
+        // One piece of 16 KiB, less its margin.
+        assert!(error.message.contains("99 tokens") && error.message.contains("at least 16256"), "{error}");
+    }
+}
+
+#[test]
+fn a_prompt_far_past_the_context_is_still_counted_unless_nobody_waits() {
+    let (text, long) = (load(&[]).unwrap(), user(&"é, ".repeat(20_000)));
+    let count = |context, is_wanted| text.count_chat(&long, &aloft_types::Format::Text, context, || is_wanted).unwrap();
+    assert!(count(1 << 20, true) > 80_000);
+    assert_eq!([count(99, true), count(99, false)], [count(1 << 20, true), 0]);
+}
+
+#[test]
+#[ignore = "needs real tokenizers"]
+fn a_long_text_is_cut_to_the_tokens_that_tokenizing_all_of_it_would_give() {
+    let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..12 {
+        let words = ["cat", "unbelievably", ",", "日本", " ", " ", "\n", &"x".repeat(150), &" ".repeat(9_000)];
+        let long: String =
+            (0..random.usize(50..1_500)).map(|_| words[random.usize(..8 + random.usize(..9) / 8)]).collect();
+        // With so large a context, nothing is left untokenized.
+        let [bounded, whole] =
+            [64, 1 << 20].map(|context| text.encoder_input(None, Some(Cut::at(64)), context).unwrap());
+        assert_eq!(bounded.encode(&long).unwrap(), whole.encode(&long).unwrap());
+    }
 }
 
 #[test]
@@ -132,7 +164,7 @@ fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
 fn a_pairs_document_is_the_second_segment_and_only_the_longer_text_is_cut() {
     let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
     let segments = |query: &str, document: &str, cut| {
-        let tokens = text.encode_texts(Some(query), document, cut).unwrap();
+        let tokens = text.encoder_input(Some(query), Some(cut), 512).unwrap().encode(document).unwrap();
         [0, aloft_types::model::SECOND_SEGMENT]
             .map(|mark| tokens.iter().filter(|&token| token & (1 << 31) == mark).count())
     };

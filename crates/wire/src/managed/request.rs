@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::media;
 use crate::field::Field;
-use crate::upstream::Outgoing;
+use crate::upstream::{Outgoing, PROMPT_KEYS};
 use crate::{Endpoint, Envelope, Render};
 
 const MAX_CHOICES: usize = 128;
@@ -69,6 +69,20 @@ pub struct Rendered {
     pub max_tokens: Option<usize>,
     /// All that affects the answer. `None` if asking again could give another.
     pub identity: Option<String>,
+}
+
+impl Rendered {
+    /// The memory that its jobs hold. The choices of one prompt share a job.
+    pub fn bytes(&self) -> usize {
+        self.jobs.iter().step_by(self.choices).map(|job| job.body.len()).sum()
+    }
+
+    /// A job that has vLLM count the tokens of a chat's prompt.
+    pub fn counting_job(&self) -> EngineRequest {
+        let mut body: serde_json::Map<String, Value> = serde_json::from_str(&self.jobs[0].body).unwrap_or_default();
+        body.retain(|key, _| PROMPT_KEYS.contains(&key.as_str()));
+        EngineRequest { path: "/tokenize".into(), body: Value::Object(body).to_string(), prefixes: Default::default() }
+    }
 }
 
 impl Envelope {

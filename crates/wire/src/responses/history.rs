@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::ID_PREFIX;
 use crate::field::{Field, shortened};
-use crate::{Endpoint, Envelope};
+use crate::{Endpoint, Envelope, parsed_bytes};
 
 pub struct Stored {
     /// A list of items.
@@ -46,7 +46,9 @@ impl Envelope {
     }
 
     /// Takes from one of its [`Self::references`] whatever it needs, out of `room` bytes for them all.
-    pub fn draw_on(&mut self, stored: &Stored, room: &mut usize) -> Result<(), ApiError> {
+    /// Returns the memory that those items take.
+    pub fn draw_on(&mut self, stored: &Stored, room: &mut usize) -> Result<usize, ApiError> {
+        let mut memory = 0;
         let mut copy = |item: &Value| {
             let too_much = || {
                 ApiError::invalid(
@@ -54,7 +56,9 @@ impl Envelope {
                     "the stored items that this request draws on are too large; start a new conversation",
                 )
             };
-            *room = room.checked_sub(item.to_string().len()).ok_or_else(too_much)?;
+            let text = item.to_string();
+            *room = room.checked_sub(text.len()).ok_or_else(too_much)?;
+            memory += parsed_bytes(text.as_bytes());
             Ok(item.clone())
         };
         if self.body["previous_response_id"] == stored.response["id"] {
@@ -67,7 +71,7 @@ impl Envelope {
                 *item = copy(found)?;
             }
         }
-        Ok(())
+        Ok(memory)
     }
 
     /// The list of items to store beside the response. Each has an id that leads back to it.

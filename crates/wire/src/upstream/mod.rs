@@ -19,6 +19,7 @@ pub use amendment::Amendment;
 pub use ending::{is_cacheable, whole};
 pub use json::text;
 pub use outgoing::Outgoing;
+pub(crate) use outgoing::PROMPT_KEYS;
 pub use refusal::{is_unknown_model, refusal, refusal_within};
 pub use stream::Stream;
 pub use usage::UsageCounter;

@@ -13,7 +13,8 @@ pub(super) const BYTES_PER_TOKEN: usize = 4;
 /// Past any real count, and far from making a sum overflow.
 pub(super) const MAX_TOKENS: u64 = 1 << 32;
 /// The fields of a chat completion that its prompt is rendered from.
-const PROMPT_KEYS: [&str; 5] = ["model", "messages", "tools", "add_generation_prompt", "continue_final_message"];
+pub(crate) const PROMPT_KEYS: [&str; 5] =
+    ["model", "messages", "tools", "add_generation_prompt", "continue_final_message"];
 
 #[derive(Clone)]
 pub struct Outgoing {

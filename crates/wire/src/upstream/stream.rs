@@ -36,6 +36,11 @@ impl Stream {
         Ok(())
     }
 
+    /// The memory that an unfinished line holds.
+    pub fn pending_bytes(&self) -> usize {
+        self.pending.len()
+    }
+
     /// It has said `[DONE]`.
     pub fn is_closed(&self) -> bool {
         self.is_closed

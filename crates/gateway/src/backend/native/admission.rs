@@ -28,7 +28,7 @@ impl NativeModel {
         let arrival = context.arrival(request.sequences());
         let mut generation = Generation::new(self, context, self.enter_queue(&arrival, plural_field(request))?);
         let Tokenized { prompts, output_format, grammar } = tokio::select! {
-            tokenized = prompt::tokenize(self, request, &context.meter.workload().tokenizing_turn) => tokenized?,
+            tokenized = prompt::tokenize(self, request, context.meter.resources().cpu) => tokenized?,
             error = context.interruption() => return Err(error),
             () = sleep_until(generation.queue_deadline()) => return Err(generation.queue_timeout()),
         };
@@ -76,7 +76,7 @@ impl NativeModel {
         workload: &WorkloadState,
     ) -> Result<usize, ApiError> {
         let _permit = self.enter_queue(&workload.arrival(request.sequences()), plural_field(request))?;
-        prompt::count(self, request, &workload.tokenizing_turn).await
+        prompt::count(self, request, workload.resources().cpu).await
     }
 
     /// What all of a request's sequences have in common.

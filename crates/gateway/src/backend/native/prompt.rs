@@ -5,17 +5,17 @@ use std::sync::Arc;
 use aloft_grammar::Rules;
 use aloft_text::{ChatPrompt, OutputFormat};
 use aloft_types::model::SECOND_SEGMENT;
-use aloft_types::{ApiError, Cut, ErrorKind, Format, Input, Prompt, Request, Texts, TokenId, Tools};
-use tokio::sync::Semaphore;
+use aloft_types::{ApiError, ErrorKind, Format, Input, Prompt, Request, Texts, TokenId, Tools};
 
 use super::model::NativeModel;
+use crate::resources::{Cpu, HangUp};
 
-/// Tokenizing takes some hundred times its input's size in memory, so a workload's long inputs
-/// take turns.
+/// It takes about 10 ms to tokenize.
 const LONG_INPUT_BYTES: usize = 32 << 10;
+/// What a template adds.
+const BYTES_PER_MESSAGE: usize = 32;
 /// Logprobs in one answer, alternatives included.
 const MAX_LOGPROBS: usize = 4_000_000;
-const MAX_QUERY_BYTES_PER_TOKEN: usize = 32;
 
 /// A prompt that fits the model, and the room that its answers have.
 pub struct Fitted {
@@ -30,61 +30,41 @@ pub struct Tokenized {
     pub grammar: Option<Arc<str>>,
 }
 
-pub async fn tokenize(
-    model: &Arc<NativeModel>,
-    request: &Arc<Request>,
-    turns: &Arc<Semaphore>,
-) -> Result<Tokenized, ApiError> {
-    off_thread(model, request, turns, |model, request| {
-        let (prompts, output_format) = fit_all(model, request)?;
-        Ok(Tokenized { prompts, output_format, grammar: grammar(model, request, output_format)? })
-    })
-    .await
+pub async fn tokenize(model: &Arc<NativeModel>, request: &Arc<Request>, cpu: Cpu<'_>) -> Result<Tokenized, ApiError> {
+    let (model, request) = (Arc::clone(model), Arc::clone(request));
+    let job = cpu.run(is_long(&request), move |hang_up| {
+        let (prompts, output_format) = fit_all(&model, &request, hang_up)?;
+        Ok(Tokenized { prompts, output_format, grammar: grammar(&model, &request, output_format)? })
+    });
+    job.await
 }
 
 /// The tokens of a chat's prompt, whether or not they fit.
-pub async fn count(
-    model: &Arc<NativeModel>,
-    request: &Arc<Request>,
-    turns: &Arc<Semaphore>,
-) -> Result<usize, ApiError> {
-    off_thread(model, request, turns, |model, request| {
-        let prompt = request.conversation().map(|chat| model.text().encode_chat(chat, &request.format, usize::MAX));
-        Ok(prompt.transpose()?.map_or(0, |prompt| prompt.tokens.len()))
-    })
-    .await
-}
-
-async fn off_thread<T: Send + 'static>(
-    model: &Arc<NativeModel>,
-    request: &Arc<Request>,
-    turns: &Arc<Semaphore>,
-    work: fn(&NativeModel, &Request) -> Result<T, ApiError>,
-) -> Result<T, ApiError> {
-    let schema_bytes = if let Format::Schema(schema) = &request.format { schema.to_string().len() } else { 0 };
-    let long = text_bytes(&request.input) + schema_bytes > LONG_INPUT_BYTES;
-    let turn = if long { Arc::clone(turns).acquire_owned().await.ok() } else { None };
+pub async fn count(model: &Arc<NativeModel>, request: &Arc<Request>, cpu: Cpu<'_>) -> Result<usize, ApiError> {
     let (model, request) = (Arc::clone(model), Arc::clone(request));
-    let work = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        work(&model, &request)
+    let job = cpu.run(is_long(&request), move |hang_up| match request.conversation() {
+        Some(chat) => model.text().count_chat(chat, &request.format, model.context(), || hang_up.check().is_ok()),
+        None => Ok(0),
     });
-    work.await.map_err(|_| ApiError::new(ErrorKind::Internal, "the tokenizer failed on this input"))?
+    job.await
 }
 
-fn text_bytes(input: &Input) -> usize {
-    match input {
+/// Tools and schemas are not measured, since that would be a long job itself.
+fn is_long(request: &Request) -> bool {
+    let bytes: usize = match &request.input {
+        Input::Chat(chat) if !chat.tools.offered.is_empty() => return true,
+        _ if matches!(request.format, Format::Schema(_)) => return true,
         Input::Chat(chat) => {
             let calls = chat.messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
-            let tools = chat.tools.offered.iter().map(|tool| tool.definition().to_string().len());
-            chat.messages.iter().map(|message| message.content.len()).chain(calls).chain(tools).sum::<usize>()
-                + chat.prefill.len()
+            let texts = chat.messages.iter().map(|message| message.content.len() + BYTES_PER_MESSAGE);
+            texts.chain(calls).sum::<usize>() + chat.prefill.len()
         }
         Input::Prompts(prompts) => prompts.iter().filter_map(Prompt::text).map(str::len).sum(),
         Input::Texts(Texts { query, texts, .. }) => {
             texts.iter().map(|text| text.len() + query.as_ref().map_or(0, String::len)).sum()
         }
-    }
+    };
+    bytes > LONG_INPUT_BYTES
 }
 
 fn grammar(
@@ -112,7 +92,7 @@ fn grammar(
         .at(param))
 }
 
-fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, OutputFormat), ApiError> {
+fn fit_all(model: &NativeModel, request: &Request, hang_up: &HangUp) -> Result<(Vec<Fitted>, OutputFormat), ApiError> {
     let mut output_format = OutputFormat::default();
     check_ids(model, request.sampling.logit_bias.keys().copied()).map_err(|error| error.at("logit_bias"))?;
     let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request);
@@ -131,7 +111,7 @@ fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, Outpu
         }
         Input::Prompts(prompts) => {
             let encode = |prompt: &Prompt| match prompt {
-                Prompt::Text(text) => model.text().encode_prompt(text, model.context()),
+                Prompt::Text(text) => hang_up.check().and_then(|()| model.text().encode_prompt(text, model.context())),
                 Prompt::Tokens(tokens) => Ok(tokens.clone()),
             };
             prompts
@@ -140,9 +120,12 @@ fn fit_all(model: &NativeModel, request: &Request) -> Result<(Vec<Fitted>, Outpu
                 .map(|(index, prompt)| fit(encode(prompt)).map_err(|error| numbered(index, error)))
                 .collect()
         }
-        Input::Texts(texts) => (0..texts.texts.len())
-            .map(|index| fit_text(model, texts, index).map_err(|error| numbered(index, error)))
-            .collect(),
+        Input::Texts(Texts { query, texts, cut }) => {
+            let input = model.text().encoder_input(query.as_deref(), *cut, model.context());
+            let input = input.map_err(|error| error.at("query"))?;
+            let fit = |text: &str| hang_up.check().and_then(|()| fit_text(model, input.encode(text)?));
+            texts.iter().enumerate().map(|(index, text)| fit(text).map_err(|error| numbered(index, error))).collect()
+        }
     };
     let prompts =
         prompts.map_err(|error| if error.param.is_some() { error } else { error.at(request.input.param()) })?;
@@ -181,22 +164,7 @@ fn fit_one(model: &NativeModel, tokens: Vec<TokenId>, request: &Request) -> Resu
     Ok(Fitted { tokens: tokens.into(), max_tokens })
 }
 
-fn fit_text(model: &NativeModel, Texts { query, texts, cut }: &Texts, index: usize) -> Result<Fitted, ApiError> {
-    let (context, query) = (model.context(), query.as_deref());
-    // The query is tokenized with every document, so one that could never fit must not be.
-    if query.is_some_and(|query| query.len() > context * MAX_QUERY_BYTES_PER_TOKEN) {
-        let message = format!("this model's maximum context length is {context} tokens, and the query is far longer");
-        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
-    }
-    let cut = cut.map_or(Cut::NOWHERE, |cut| Cut { input: cut.input.min(context), ..cut });
-    let tokens = model.text().encode_texts(query, &texts[index], cut)?;
-    if !(1..=context).contains(&tokens.len()) {
-        let message = format!(
-            "this model's maximum context length is {context} tokens, but the input has {}; split it, or send `truncate: true`",
-            tokens.len()
-        );
-        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
-    }
+fn fit_text(model: &NativeModel, tokens: Vec<TokenId>) -> Result<Fitted, ApiError> {
     check_ids(model, tokens.iter().map(|token| token & !SECOND_SEGMENT))?;
     Ok(Fitted { tokens: tokens.into(), max_tokens: 0 })
 }

@@ -19,8 +19,6 @@ use crate::backend::request::{Context, UNCAPPED_ESTIMATE_TOKENS};
 use crate::workers::{Delivery, InFlight};
 
 const COUNT_LIMIT: Duration = Duration::from_secs(10);
-/// The fields of a chat completion that its prompt is rendered from.
-const PROMPT_KEYS: [&str; 4] = ["messages", "tools", "add_generation_prompt", "continue_final_message"];
 
 impl NativeModel {
     pub fn admit_rendered<'a>(&'a self, request: &'a Rendered, context: Context<'a>) -> Result<Failover<'a>, ApiError> {
@@ -49,25 +47,21 @@ impl NativeModel {
         Failover::admit(generation, size, None)
     }
 
-    /// vLLM's own count where a replica is ready, and otherwise an estimate.
-    pub async fn count_rendered(&self, request: &Rendered, workload: &WorkloadState) -> Result<usize, ApiError> {
+    /// vLLM's own count, where a replica is ready.
+    pub async fn count_rendered(
+        &self,
+        job: EngineRequest,
+        workload: &WorkloadState,
+    ) -> Result<Option<usize>, ApiError> {
         if self.engine() != Some(EngineKind::Vllm) || self.coverage().ready == 0 {
-            return Ok(request.estimated_input_tokens);
+            return Ok(None);
         }
-        let mut body: serde_json::Map<String, Value> = serde_json::from_str(&request.jobs[0].body).unwrap_or_default();
-        body.retain(|key, _| PROMPT_KEYS.contains(&key.as_str()));
-        let job = EngineRequest {
-            path: "/tokenize".into(),
-            body: Value::Object(body).to_string(),
-            prefixes: Default::default(),
-        };
-
         let arrival = workload.arrival(1);
         let permit = self.enter_queue(&arrival, "messages")?;
         let route = permit.admit(Size { sequences: 1, ..Size::default() }, COUNT_LIMIT)?.request;
         let sequence = Sequence { workload: arrival.workload, request: Some(Arc::new(job)), ..self.blank_sequence() };
         let counted = timeout(COUNT_LIMIT, self.ask_for_count(route, sequence)).await;
-        Ok(counted.ok().flatten().unwrap_or(request.estimated_input_tokens))
+        Ok(counted.ok().flatten())
     }
 
     async fn ask_for_count(&self, route: RouteRequest, sequence: Sequence) -> Option<usize> {

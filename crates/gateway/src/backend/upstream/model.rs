@@ -1,6 +1,5 @@
 //! One model on an upstream's servers: its queue, and what is known of each server's health.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,12 +8,12 @@ use std::time::Duration;
 use aloft_policy::Servers;
 use aloft_registry::UpstreamKind;
 use aloft_types::{ApiError, ErrorKind, HourlyRate, Priority};
-use aloft_wire::Envelope;
 use aloft_wire::admin::{ServerStatus, UpstreamStatus};
 use aloft_wire::upstream::Outgoing;
 use futures_util::future::{join_all, select_ok};
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use serde_json::Value;
 
 use super::client::UpstreamClient;
 use super::host::{Host, Hosts};
@@ -75,26 +74,22 @@ impl Upstream {
         answered.map(|(server, _)| Arc::clone(&self.hosts[server])).collect()
     }
 
-    /// The server's own count if it has a route for that, and otherwise an estimate.
-    pub async fn count_tokens(&self, envelope: &Envelope, workload: &WorkloadState) -> Result<usize, ApiError> {
-        let (request, _) = envelope.forward(&self.settings.model)?;
-        let estimate = request.estimated_input_tokens;
+    /// The server's own count, if it has a route for that.
+    pub async fn count_tokens(&self, prompt: &Value, workload: &WorkloadState) -> Result<Option<usize>, ApiError> {
         if !self.may_count_tokens.load(Relaxed) || self.outage().is_some() {
-            return Ok(estimate);
+            return Ok(None);
         }
         let aloft_types::Workload { name, priority, .. } = &workload.settings;
         let _slot = self.queue.wait(name, *priority, self.queue_timeout(workload)).await?;
         let kind = self.settings.kind;
-        match self.client.count_tokens(self.pick(&[])?, kind, &request.prompt()).await {
-            Ok(count) => return Ok(count),
+        match self.client.count_tokens(self.pick(&[])?, kind, prompt).await {
+            Ok(count) => return Ok(Some(count)),
             // Another kind of server may have a `/tokenize` that takes another body.
-            Err(Uncounted::Refused(error)) if kind == UpstreamKind::Vllm => {
-                return Err(envelope.endpoint.rename(error));
-            }
+            Err(Uncounted::Refused(error)) if kind == UpstreamKind::Vllm => return Err(error),
             Err(Uncounted::Never) if kind == UpstreamKind::Generic => self.may_count_tokens.store(false, Relaxed),
             Err(_) => {}
         }
-        Ok(estimate)
+        Ok(None)
     }
 
     /// What a cached answer must have come from.
@@ -144,8 +139,7 @@ impl Upstream {
     }
 
     /// Adds what this kind of server takes, and whatever its servers have been found to need.
-    pub(super) fn adapt<'a>(&self, request: &'a Outgoing, workload: &str, priority: Priority) -> Cow<'a, Outgoing> {
-        let mut request = Cow::Borrowed(request);
+    pub fn adapt(&self, request: &mut Outgoing, workload: &str, priority: Priority) {
         let rank = match priority {
             Priority::Critical => -1,
             Priority::Interactive => 0,
@@ -153,15 +147,14 @@ impl Upstream {
         };
         let salt = |clients_salt: Option<&str>| self.all_hosts.cache_salt(workload, clients_salt);
         match self.settings.kind {
-            UpstreamKind::Vllm => request.to_mut().set_salt_and_priority(salt, rank),
+            UpstreamKind::Vllm => request.set_salt_and_priority(salt, rank),
             // It serves the highest number first.
-            UpstreamKind::Sglang => request.to_mut().set_salt_and_priority(salt, -rank * SGLANG_PRIORITY_STEP),
+            UpstreamKind::Sglang => request.set_salt_and_priority(salt, -rank * SGLANG_PRIORITY_STEP),
             UpstreamKind::Generic | UpstreamKind::LlamaServer => {}
         }
         for amendment in self.client.known_amendments() {
-            request.to_mut().amend(amendment);
+            request.amend(amendment);
         }
-        request
     }
 
     /// Completes the message of an error that is not the request's fault. Clients are not told the URL.

@@ -7,11 +7,11 @@ use std::time::Duration;
 use aloft_policy::{Estimate, Health};
 use aloft_registry::Price;
 use aloft_types::{ApiError, ErrorKind, Event, NanoUsd, Span};
+use aloft_wire::least_parsed_bytes;
 use aloft_wire::upstream::{self, Amendment, Outgoing, Stream, UsageCounter};
 use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
-use serde_json::Value;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::client::{self, MAX_AMENDMENTS};
 use super::fault;
@@ -20,12 +20,16 @@ use super::model::Upstream;
 use super::queue::Slot;
 use crate::backend::request::{BackendRequest, Context, Fault, Retry, Settlement, UNCAPPED_ESTIMATE_TOKENS};
 use crate::metering::MachineUsage;
+use crate::resources::Hold;
 use crate::stream::Origin;
 
 /// A longer `Retry-After` is not waited out, but passed on to the client.
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
 /// In the queue. A batch's line is then tried again, on whichever version of its model is current.
 const LINE_WAIT_LIMIT: Duration = Duration::from_secs(60);
+/// The longest that one stream holds its server back, in all. A slow client must not keep a slot for ever, so after
+/// this its stream is buffered. A client that has stopped reading is disconnected sooner.
+const PAUSE_LIMIT: Duration = Duration::from_secs(150);
 
 pub struct Proxy<'a> {
     upstream: &'a Upstream,
@@ -55,6 +59,8 @@ struct Attempt<'a> {
     visit: Visit<'a>,
     counter: UsageCounter,
     bytes: usize,
+    /// The server has accepted the request, and so may charge for it.
+    was_answered: bool,
     has_begun: bool,
     is_cacheable: bool,
     retry_after: Option<Duration>,
@@ -105,7 +111,7 @@ impl BackendRequest for Proxy<'_> {
         };
         self.has_begun = attempt.has_begun;
         let has_timed_out = outcome.as_ref().is_err_and(|fault| fault.error.kind == ErrorKind::UpstreamTimeout);
-        if self.has_begun || was_interrupted || has_timed_out || outcome.is_ok() {
+        if attempt.was_answered || was_interrupted || has_timed_out || outcome.is_ok() {
             self.settlement = attempt.settle(&self.request, outcome.is_ok());
         }
         outcome.map_err(|fault| self.heed_retry_after(&attempt, fault))
@@ -140,7 +146,7 @@ impl<'a> Proxy<'a> {
     pub fn new(upstream: &'a Upstream, request: &'a Outgoing, context: Context<'a>) -> Self {
         Self {
             upstream,
-            request: upstream.adapt(request, &context.meter.workload().settings.name, context.meter.priority()),
+            request: Cow::Borrowed(request),
             context,
             slot: None,
             amendments: Vec::new(),
@@ -200,13 +206,24 @@ impl<'a> Proxy<'a> {
                 self.upstream.client.remember(&self.amendments);
                 return Ok(());
             };
-            let may_amend = !attempt.has_begun && self.amendments.len() < MAX_AMENDMENTS;
-            let Some(amendment) = self.request.amendment_for(&fault.error).filter(|_| may_amend) else {
+            if attempt.was_answered || self.amendments.len() == MAX_AMENDMENTS || !self.amend(&fault.error).await? {
                 return Err(fault);
-            };
-            self.request.to_mut().amend(amendment);
-            self.amendments.push(amendment);
+            }
         }
+    }
+
+    /// False if no other wording would escape this refusal.
+    async fn amend(&mut self, refusal: &ApiError) -> Result<bool, Fault> {
+        let (mut request, refusal) = (Outgoing::clone(&self.request), refusal.clone());
+        let size = least_parsed_bytes(request.body.len());
+        let amended = self.context.meter.resources().cpu.run_on_json(size, move || {
+            let amendment = request.amendment_for(&refusal).inspect(|&amendment| request.amend(amendment));
+            Ok(amendment.zip(Some(request)))
+        });
+        let Some((amendment, request)) = amended.await.map_err(Fault::fatal)? else { return Ok(false) };
+        self.request = Cow::Owned(request);
+        self.amendments.push(amendment);
+        Ok(true)
     }
 
     async fn ask(&self, attempt: &mut Attempt<'_>) -> Result<(), Fault> {
@@ -227,9 +244,11 @@ impl<'a> Proxy<'a> {
             response.headers_mut().clear();
             return self.pass_stream_on(attempt, response, deadline).await;
         }
-        let mut body = Vec::new();
+        let (resources, mut body) = (self.context.meter.resources(), Vec::new());
+        let mut memory = resources.hold_answer(0);
         while let Some(bytes) = deadline.wait(response.chunk()).await? {
             attempt.count(bytes.len())?;
+            attempt.buffer(&mut memory, body.len() + bytes.len())?;
             body.extend(bytes);
         }
         match response.status().as_u16() {
@@ -243,9 +262,16 @@ impl<'a> Proxy<'a> {
                 return Err(fault::of_status(status, &body));
             }
         }
-        let reply = client::whole(request.endpoint, &body).map_err(fault::in_reply)?;
-        attempt.is_cacheable = upstream::is_cacheable(&reply);
-        self.write(attempt, [(String::from_utf8_lossy(&body).into(), reply)]);
+        let (endpoint, size) = (request.endpoint, least_parsed_bytes(body.len()));
+        let read = resources.cpu.run_on_json(size, move || {
+            let (reply, mut counter) = (client::whole(endpoint, &body)?, UsageCounter::default());
+            counter.add(&reply);
+            Ok((Arc::from(String::from_utf8_lossy(&body)), counter, upstream::is_cacheable(&reply)))
+        });
+        let text;
+        (text, attempt.counter, attempt.is_cacheable) = read.await.map_err(fault::in_reply)?;
+        drop(memory);
+        self.write(attempt, vec![Event::Passthrough(text)]);
         Ok(())
     }
 
@@ -259,20 +285,27 @@ impl<'a> Proxy<'a> {
         // Comments keep a stream alive, but not for ever.
         let comment_limit = self.upstream.settings.timeout.max(deadline.limit);
         let mut last_chunk_at = Instant::now();
+        let (mut memory, mut may_pause_for) = (self.context.meter.resources().hold_answer(0), PAUSE_LIMIT);
         while !stream.is_closed()
             && let Some(bytes) = deadline.wait(response.chunk()).await?
         {
             attempt.count(bytes.len())?;
             let outcome = stream.read(&bytes, &mut chunks);
-            deadline = Deadline::after(deadline.limit);
+            attempt.buffer(&mut memory, stream.pending_bytes())?;
             if !chunks.is_empty() {
-                self.write(attempt, chunks.drain(..).map(|chunk| (upstream::text(&chunk).into(), chunk)));
+                chunks.iter().for_each(|chunk| attempt.counter.add(chunk));
+                let events = chunks.drain(..).map(|chunk| Event::Passthrough(upstream::text(&chunk).into()));
+                self.write(attempt, events.collect());
+                if !stream.is_closed() {
+                    self.wait_for_client(&mut may_pause_for).await;
+                }
                 last_chunk_at = Instant::now();
             } else if !stream.is_closed() && last_chunk_at.elapsed() >= comment_limit {
                 let problem = format!("sent only comments for {}", Span(comment_limit));
                 return Err(fault::of_server(ApiError::new(ErrorKind::UpstreamTimeout, problem)));
             }
             outcome.map_err(fault::in_reply)?;
+            deadline = Deadline::after(deadline.limit);
         }
         if stream.lacks_choices() {
             let message = format!("`{}` gave fewer choices than were asked for", self.upstream.settings.name);
@@ -285,15 +318,23 @@ impl<'a> Proxy<'a> {
         Ok(())
     }
 
-    /// Each part is its text, and what that says.
-    fn write(&self, attempt: &mut Attempt<'_>, parts: impl IntoIterator<Item = (Arc<str>, Value)>) {
+    /// Reads nothing more while the client is far behind, so that TCP holds the server back.
+    async fn wait_for_client(&self, time_left: &mut Duration) {
+        if !time_left.is_zero() && self.context.writer.backlog().is_some() {
+            let paused_at = Instant::now();
+            let _ = timeout(*time_left, self.context.writer.caught_up()).await;
+            *time_left = time_left.saturating_sub(paused_at.elapsed());
+        }
+    }
+
+    fn write(&self, attempt: &mut Attempt<'_>, mut events: Vec<Event>) {
+        attempt.was_answered = true;
         if !std::mem::replace(&mut attempt.has_begun, true) {
             self.context.meter.note_first_token();
             let worker = attempt.visit.bill.id.as_str().into();
             self.context.writer.accept(Origin { worker, fingerprint: None, is_cached: false });
         }
-        let counted = parts.into_iter().inspect(|(_, part)| attempt.counter.add(part));
-        self.context.writer.write(&mut counted.map(|(text, _)| Event::Passthrough(text)).collect());
+        self.context.writer.write(&mut events);
     }
 }
 
@@ -311,6 +352,7 @@ impl<'a> Attempt<'a> {
             visit,
             counter,
             bytes: 0,
+            was_answered: false,
             has_begun: false,
             is_cacheable: false,
             retry_after: None,
@@ -320,6 +362,11 @@ impl<'a> Attempt<'a> {
     fn count(&mut self, bytes: usize) -> Result<(), Fault> {
         self.bytes += bytes;
         client::check_size(self.bytes).map_err(Fault::fatal)
+    }
+
+    /// Counts the part of the reply that cannot be passed on yet.
+    fn buffer(&mut self, memory: &mut Hold, bytes: usize) -> Result<(), Fault> {
+        memory.resize(bytes).inspect_err(|_| self.was_answered = true).map_err(Fault::fatal)
     }
 
     fn settle(&mut self, request: &Outgoing, is_whole: bool) -> Settlement {
