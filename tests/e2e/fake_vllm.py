@@ -1,12 +1,13 @@
 """A scripted stand-in for vLLM with aloft's scheduler, to test supervision in seconds.
 
 Its next token depends only on how many there have been. It notes its flags and each request in the folder FAKE_FOLDER,
-and a file there named `fail` makes it fail to start.
+and a file there named `fail` makes it fail to start. After SIGUSR1 its server lives on, and fails every request.
 """
 
 import argparse
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -26,6 +27,8 @@ parser.add_argument("--uds")
 parser.add_argument("--fake-version", default="0.32.0")
 options, _ = parser.parse_known_args()
 steps, steps_lock = socket.socket(socket.AF_UNIX), threading.Lock()
+core_is_dead = threading.Event()
+signal.signal(signal.SIGUSR1, lambda *_: core_is_dead.set())
 
 
 def note(name, facts):
@@ -52,14 +55,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def step(self, **work):
         time.sleep(STEP_SECONDS)
+        if core_is_dead.is_set():
+            raise BrokenPipeError
         tell({"step": {"work": [{"job": int(self.headers["x-request-id"].removeprefix("aloft-")), **work}]}})
 
     def do_GET(self):
-        self.reply(200, {"version": options.fake_version})
+        self.reply(503 if self.path == "/health" and core_is_dead.is_set() else 200, {"version": options.fake_version})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         note("requests", {"pid": os.getpid(), "path": self.path, **body})
+        if core_is_dead.is_set():
+            return self.reply(500, {"error": {"message": "EngineCore encountered an issue."}})
         if self.path == "/tokenize":
             return self.reply(200, {"count": 77})
         if self.path == "/v1/embeddings":

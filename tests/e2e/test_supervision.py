@@ -95,8 +95,10 @@ def test_a_replica_reports_its_engine_and_requests_carry_their_workload(tmp_path
 
 
 @pytest.mark.parametrize("is_rendered", [False, True])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_stream_survives_a_dead_or_frozen_engine(tmp_path, is_rendered, fault):
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(signal.SIGKILL, "SIGKILL"), (signal.SIGSTOP, "no progress"), (signal.SIGUSR1, "vllm failed")]
+)
+def test_a_stream_survives_a_dead_or_frozen_engine(tmp_path, is_rendered, fault, cause):
     source = unknown_model(tmp_path) if is_rendered else SMALL
     with gateway(tmp_path, model(tmp_path, source=source, engine=", stall_timeout = '2s'") + LOCAL) as client:
         expected = chat(client).choices[0].message.content
@@ -105,7 +107,7 @@ def test_a_stream_survives_a_dead_or_frozen_engine(tmp_path, is_rendered, fault)
         assert content(chunks) == expected and chunks[-1].usage.completion_tokens == 60
         first, _ = notes(tmp_path, "starts")
         assert not is_running(first["pid"]) and not is_running(first["child"])
-        assert ("no progress" if fault == signal.SIGSTOP else "SIGKILL") in decided(tmp_path, "failed")[0]
+        assert cause in decided(tmp_path, "failed")[0]
 
 
 def test_an_answer_that_resumes_differently_ends_in_an_error(tmp_path):

@@ -48,6 +48,14 @@ impl Client {
         Some(serde_json::from_slice(&body).unwrap_or_default())
     }
 
+    /// Whether it has stopped listening, or says that it is unhealthy. A slow answer shows neither.
+    pub async fn is_down(&self) -> bool {
+        match self.http.get(format!("{}/health", self.origin)).timeout(QUERY_LIMIT).send().await {
+            Ok(response) => response.status().is_server_error(),
+            Err(error) => !error.is_timeout(),
+        }
+    }
+
     pub async fn post(&self, path: &str, job: JobId, body: &Value) -> Result<Value, Ending> {
         let body = read_whole(self.send(path, job, body).await?).await?;
         serde_json::from_slice(&body).map_err(|_| fault("it answered with something other than JSON"))

@@ -10,11 +10,14 @@ use futures_util::future::BoxFuture;
 use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::client::Client;
 use crate::host::Gpu;
 use crate::progress::{JobId, Progress, Reporter};
 
 /// One run of one engine's process.
 pub trait Driver: Send + Sync {
+    fn client(&self) -> &Client;
+
     /// What the engine says of itself. `Ok(None)` while it is still starting.
     fn inspect(&self) -> BoxFuture<'_, Result<Option<EngineReport>, String>>;
 

@@ -21,6 +21,8 @@ use crate::session::{Running, Session};
 use crate::{drivers, probe};
 
 const START_POLL: Duration = Duration::from_millis(100);
+/// A process that has died is seen to exit a moment after its connections break, and its exit says more.
+const EXIT_WAIT: Duration = Duration::from_millis(500);
 /// Stalls are counted in these, and not by the clock, so a machine that was suspended is not taken for frozen.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const CHECKS_FOR_STATS: u32 = 4;
@@ -171,6 +173,9 @@ impl Instance {
         // A stall goes on counting across idle moments, or clients that give up early would hide it for ever.
         let (mut stalled, mut count, mut was_idle) = (Duration::ZERO, 0_u32, true);
         loop {
+            if let Some(problem) = session.failure() {
+                return Outcome::Lost(timeout(EXIT_WAIT, engine.process.exit()).await.unwrap_or(problem.into()));
+            }
             tokio::select! {
                 biased;
                 problem = engine.process.exit() => return Outcome::Lost(problem),

@@ -14,6 +14,8 @@ pub enum Progress {
     Work(Work),
     Step(Step),
     Ended(JobId, Ending),
+    /// A job has failed in this way, and the engine can run no other.
+    Down(String),
 }
 
 /// What an engine did for one job.
@@ -81,6 +83,10 @@ impl Reporter {
     /// Whether the engine has begun on the job, as far as [`Self::count`] has been told.
     pub fn has_begun(&self) -> bool {
         self.told.is_some()
+    }
+
+    pub fn engine_is_down(self, problem: String) {
+        let _ = self.progress.send(Progress::Down(problem));
     }
 
     pub fn end(self, ending: Ending) {

@@ -48,6 +48,7 @@ pub struct Session {
     activity: Activity,
     /// As the engine last reported it, if it does.
     kv_usage: Option<f64>,
+    failure: Option<String>,
 }
 
 struct LiveJob {
@@ -69,11 +70,17 @@ impl Session {
             step_closes_at: None,
             activity: Activity::default(),
             kv_usage: None,
+            failure: None,
         }
     }
 
     pub fn is_idle(&self) -> bool {
         self.jobs.is_empty()
+    }
+
+    /// Why the engine can run no more jobs, once one has found that out.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
     }
 
     /// When to call [`Self::close_step`].
@@ -91,8 +98,14 @@ impl Session {
         self.next_job += 1;
         let (driver, mut reporter) = (Arc::clone(driver), Reporter::new(id, progress.clone()));
         let task = tokio::spawn(async move {
-            let outcome = driver.run(&Job { id, sequence, vocabulary }, &mut reporter).await;
-            reporter.end(outcome.map_or_else(|ending| ending, Ending::Finished));
+            match driver.run(&Job { id, sequence, vocabulary }, &mut reporter).await {
+                Ok(reason) => reporter.end(Ending::Finished(reason)),
+                // A dead engine's server can linger, and would use up the request's attempts at once.
+                Err(Ending::ReplicaFault(problem)) if driver.client().is_down().await => {
+                    reporter.engine_is_down(problem)
+                }
+                Err(ending) => reporter.end(ending),
+            }
         });
         self.jobs.insert(id, LiveJob { sequence: sequence_id, kv_tokens: None, _task: AbortOnDropHandle::new(task) });
     }
@@ -114,7 +127,7 @@ impl Session {
 
     /// Returns whether it shows that the engine is working.
     pub fn hear(&mut self, progress: Progress, report: &mut Report) -> bool {
-        let is_work = !matches!(progress, Progress::Ended(..));
+        let is_work = !matches!(progress, Progress::Ended(..) | Progress::Down(_));
         match progress {
             Progress::Output(job, update) => report.extend(self.jobs.get(&job).map(|job| (job.sequence, update))),
             Progress::Work(work) => {
@@ -131,6 +144,7 @@ impl Session {
                 self.endings.push((job, ending));
                 self.step_closes_at.get_or_insert_with(|| Instant::now() + STEP_WINDOW);
             }
+            Progress::Down(problem) => _ = self.failure.get_or_insert(problem),
         }
         is_work
     }

@@ -124,6 +124,10 @@ impl LlamaServer {
 }
 
 impl Driver for LlamaServer {
+    fn client(&self) -> &Client {
+        &self.client
+    }
+
     fn inspect(&self) -> BoxFuture<'_, Result<Option<EngineReport>, String>> {
         Box::pin(async {
             let Some(about) = self.client.get("/props").await else { return Ok(None) };

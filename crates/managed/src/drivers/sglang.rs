@@ -117,6 +117,10 @@ impl Sglang {
 }
 
 impl Driver for Sglang {
+    fn client(&self) -> &Client {
+        &self.client
+    }
+
     fn inspect(&self) -> BoxFuture<'_, Result<Option<EngineReport>, String>> {
         Box::pin(async {
             // Only the second of these needs the key.

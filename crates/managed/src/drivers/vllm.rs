@@ -108,6 +108,10 @@ impl Vllm {
 }
 
 impl Driver for Vllm {
+    fn client(&self) -> &Client {
+        &self.client
+    }
+
     fn inspect(&self) -> BoxFuture<'_, Result<Option<EngineReport>, String>> {
         Box::pin(async {
             let Some(about) = self.client.get("/version").await else { return Ok(None) };
