@@ -3,9 +3,8 @@
 use aloft_testkit::http::batch_input;
 use aloft_testkit::{eventually, signal};
 use serde_json::{Value, json};
-use sqlx::{Connection, SqliteConnection};
 
-use crate::process::{Serving, WORKERS, json_of, project};
+use crate::process::{Serving, WORKERS, json_of, project, sql};
 
 const COMPLETIONS: &str = "/v1/completions";
 const LINES: usize = 2_000;
@@ -47,13 +46,8 @@ fn two_thousand_lines_come_through_killed_gateways_and_workers_once_each() {
         [&row["requests"], &row["output_tokens"], &row["used_usd"]],
         [&json!(LINES), &json!(LINES * 48), &batch["usage"]["cost"]]
     );
-    let recorded: Vec<String> = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let mut ledger =
-            SqliteConnection::connect(&project.path().join(".aloft/aloft.db").to_string_lossy()).await.unwrap();
-        let sql = "SELECT custom_id FROM requests WHERE custom_id IS NOT NULL AND leg = 0 ORDER BY 0 + custom_id";
-        sqlx::query_scalar(sql).fetch_all(&mut ledger).await.unwrap()
-    });
-    assert_eq!(recorded, ids);
+    let query = "SELECT custom_id FROM requests WHERE custom_id IS NOT NULL AND leg = 0 ORDER BY 0 + custom_id";
+    assert_eq!(sql(project.path(), query), ids);
 }
 
 #[test]

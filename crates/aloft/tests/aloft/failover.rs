@@ -8,7 +8,7 @@ use aloft_testkit::reference::{self, SMALL};
 use aloft_testkit::signal;
 use serde_json::{Value, json};
 
-use crate::process::{Serving, WORKERS, json_of, project};
+use crate::process::{Serving, WORKERS, json_of, project, sql};
 
 const STREAMS: usize = 200;
 
@@ -108,9 +108,12 @@ fn two_hundred_streams_come_through_kills_freezes_and_notices_unchanged_and_are_
     let total = |field: &str, scale: f64| {
         usages.iter().map(|usage| (usage[field].as_f64().unwrap() * scale).round() as u64).sum::<u64>()
     };
+    // A frozen worker that wakes reports time which no reply waited for.
+    let late = sql(project.path(), "SELECT CAST(used_nano_usd AS TEXT) FROM requests WHERE outcome = 'cancelled'");
+    let late: u64 = late.iter().map(|nano_usd| nano_usd.parse::<u64>().unwrap()).sum();
     assert_eq!(
         ["requests", "input_tokens", "output_tokens", "used_nano_usd"].map(|field| row[field].as_u64().unwrap()),
-        [STREAMS as u64, total("prompt_tokens", 1.0), total("completion_tokens", 1.0), total("cost", 1e9)]
+        [STREAMS as u64, total("prompt_tokens", 1.0), total("completion_tokens", 1.0), total("cost", 1e9) + late]
     );
 }
 

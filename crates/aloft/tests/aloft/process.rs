@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 use aloft_testkit::http::Client;
 use aloft_testkit::{eventually, signal, tiny};
 use serde_json::{Value, json};
+use sqlx::{Connection, SqliteConnection};
 use tempfile::TempDir;
 
 pub const POOL: &str = "[pools.local]\nhourly_usd = 0.1\nmemory = '64 MiB'\nthreads = 1\nkernels = 'portable'\n";
@@ -30,6 +31,14 @@ pub fn stdout(command: &mut Command) -> String {
 #[track_caller]
 pub fn json_of(folder: &Path, arguments: &[&str]) -> Value {
     serde_json::from_str(&stdout(aloft(folder, arguments).arg("--json"))).unwrap()
+}
+
+/// The first column of a query on a stopped gateway's ledger.
+pub fn sql(folder: &Path, query: &'static str) -> Vec<String> {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut ledger = SqliteConnection::connect(&folder.join(".aloft/aloft.db").to_string_lossy()).await.unwrap();
+        sqlx::query_scalar(query).fetch_all(&mut ledger).await.unwrap()
+    })
 }
 
 pub fn aloft(folder: &Path, arguments: &[&str]) -> Command {
