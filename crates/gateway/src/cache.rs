@@ -119,7 +119,7 @@ pub struct EventWriter {
     log: watch::Sender<EventLog>,
     memory: Mutex<Hold>,
     /// Set once the log has outgrown its workload's share of memory.
-    overflow: SetOnce<ApiError>,
+    overflow: SetOnce<Box<ApiError>>,
 }
 
 impl EventWriter {
@@ -153,7 +153,7 @@ impl EventWriter {
 
     /// Completes if the answer must end, because it has outgrown its workload's share of memory.
     pub async fn overflowed(&self) -> ApiError {
-        self.overflow.wait().await.clone()
+        ApiError::clone(self.overflow.wait().await)
     }
 
     pub fn look_up_vector(&self, key: &CacheKey) -> Option<Arc<KnownVector>> {
@@ -204,7 +204,7 @@ impl EventWriter {
         let mut memory = self.memory.lock();
         if let Err(error) = memory.resize(bytes) {
             memory.force(bytes);
-            let _ = self.overflow.set(error);
+            let _ = self.overflow.set(error.into());
         }
     }
 

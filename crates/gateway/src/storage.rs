@@ -127,11 +127,11 @@ impl Storage {
 }
 
 fn draw_on(envelope: &mut Held<Envelope>, stored: Held<StoredResponse>, room: &mut usize) -> Result<(), ApiError> {
-    let Held { value: StoredResponse { input, response, .. }, mut memory } = stored;
-    memory.resize(parsed_bytes(input.as_bytes()) + parsed_bytes(response.as_bytes()))?;
-    let drawn = envelope.value.draw_on(&Stored { input: parse(&input)?, response: parse(&response)? }, room)?;
-    drop(memory);
-    envelope.memory.grow(drawn)
+    let (StoredResponse { input, response, .. }, own_bytes) = (stored.value, envelope.memory.bytes());
+    drop(stored.memory);
+    envelope.memory.grow(parsed_bytes(input.as_bytes()) + parsed_bytes(response.as_bytes()))?;
+    let drawn_bytes = envelope.value.draw_on(&Stored { input: parse(&input)?, response: parse(&response)? }, room)?;
+    envelope.memory.resize(own_bytes + drawn_bytes)
 }
 
 /// The client is not told the cause, which may name a path.

@@ -12,6 +12,8 @@ use bytesize::ByteSize;
 
 /// A hold is counted in these, so that most of a stream's tokens touch no shared counter.
 const UNIT_BYTES: usize = 4 << 10;
+/// An answer is held as events, folded, and then rendered.
+const COPIES_OF_ANSWER: usize = 3;
 
 pub struct MemoryBudget {
     limit: usize,
@@ -129,7 +131,10 @@ impl Hold {
         let threshold = self.purpose.threshold();
         let largest_share = self.account.budget.limit as f64 * threshold / (1.0 + threshold);
         let size = |bytes: usize| ByteSize(bytes as u64);
-        let what = if self.purpose == Purpose::Answer { "answer" } else { "request" };
+        let (what, bytes) = match self.purpose {
+            Purpose::Answer => ("answer", bytes * COPIES_OF_ANSWER),
+            Purpose::BatchLine | Purpose::Request => ("request", bytes),
+        };
         if counted(bytes) as f64 > largest_share {
             let message = format!(
                 "this {what} needs about {} of the gateway's memory, and a workload may have {}; make it smaller, or \

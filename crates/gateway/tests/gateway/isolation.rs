@@ -106,7 +106,7 @@ fn requests_that_wait_for_an_upstream_count_at_their_parsed_size() {
     let image = json!({ "type": "image_url", "image_url": { "url": format!("data:,{}", "A".repeat(MIB * 7 / 8)) } });
     let with_image = json!({ "messages": [{ "role": "user", "content": [image] }] });
     for mut large in [with_image, json!({ "ids": zeros(24_000) })] {
-        large["model"] = "up".into();
+        (large["model"], large["temperature"]) = ("up".into(), 1.into());
         let (large, asked_before) = (chat(large), upstream.requests().len());
         let waiting = [(); 2].map(|()| neighbours.send_unread(&large));
         eventually(|| (upstream.requests().len() == asked_before + 2).then_some(()));

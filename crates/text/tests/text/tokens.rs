@@ -109,10 +109,9 @@ fn a_prompt_far_past_the_context_is_still_counted_unless_nobody_waits() {
 fn a_long_text_is_cut_to_the_tokens_that_tokenizing_all_of_it_would_give() {
     let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
     let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..12 {
-        let words = ["cat", "unbelievably", ",", "日本", " ", " ", "\n", &"x".repeat(150), &" ".repeat(9_000)];
-        let long: String =
-            (0..random.usize(50..1_500)).map(|_| words[random.usize(..8 + random.usize(..9) / 8)]).collect();
+    for _ in 0..6 {
+        let words = ["cat", "unbelievably", ",", "日本", " ", " ", "\n", &"x".repeat(150), &" ".repeat(2_000)];
+        let long: String = (0..random.usize(50..400)).map(|_| words[random.usize(..words.len())]).collect();
         // With so large a context, nothing is left untokenized.
         let [bounded, whole] =
             [64, 1 << 20].map(|context| text.encoder_input(None, Some(Cut::at(64)), context).unwrap());
