@@ -26,6 +26,8 @@ def test_the_dashboard_in_a_browser(tmp_path):
     with serving(tmp_path) as base_url:
         ask(base_url, run(tmp_path, "keys", "create", "search").strip(), extra_body={"metadata": {MARKUP: MARKUP}})
         ask(base_url, run(tmp_path, "keys", "create", "default").strip())
+        # A report first moves the journal's rows into the database.
+        run(tmp_path, "cost")
         # The registry allows no markup in a workload's name, but the page must not count on that.
         with closing(sqlite3.connect(tmp_path / ".aloft" / "aloft.db")) as ledger, ledger:
             for table in ("requests", "hourly"):

@@ -23,7 +23,7 @@ from harness import (
     write_encoder,
 )
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from stored import SPOOL_ROWS, live_on_postgres
+from stored import live_on_postgres, waiting_batches
 
 TRANSPORT_HEADERS = {"connection", "content-length", "date", "transfer-encoding"}
 # Most replies have these, so they are noted once for each status.
@@ -398,7 +398,7 @@ def fleet(facts: Facts, project: Project) -> None:
 
 
 def cluster(facts: Facts, project: Project) -> None:
-    """A gateway on PostgreSQL, its standby, and what it spools in an outage."""
+    """A gateway on PostgreSQL, its standby, and what it keeps on disk in an outage."""
 
     def look(when: str, gateway: Gateway) -> None:
         if when == "up":
@@ -412,12 +412,9 @@ def cluster(facts: Facts, project: Project) -> None:
 
     live_on_postgres(project, look)
     note_logs(facts, project, "this gateway is now the active one")
-    with closing(sqlite3.connect(next(project.folder.glob("gateway/*.spool")))) as spool:
-        note_schema(facts, "spool", spool)
-        for _, _, text, _ in spool.execute(SPOOL_ROWS):
-            lot = json.loads(text)
-            facts.json("spool's JSON", lot | {"attachments": {}})
-            facts.json("spool's JSON", list(lot["attachments"].values()), ".attachments")
+    for batch in waiting_batches(project):
+        facts.json("spool's JSON", batch | {"attachments": {}})
+        facts.json("spool's JSON", list(batch["attachments"].values()), ".attachments")
 
 
 PARTS = {part.__name__: part for part in (commands, api, loadtest, fleet, cluster)}

@@ -18,7 +18,6 @@ from harness import HERE, Gateway, Mock, Postgres, Project, chat, command_pool, 
 
 STORED = HERE / "stored"
 DAY = 86_400
-SPOOL_ROWS = "SELECT id, requests, CAST(lot AS TEXT), refusal FROM lots"
 
 
 def configure(project: Project, database: Postgres | None) -> Mock:
@@ -83,6 +82,16 @@ def live_on_postgres(project: Project, look: Callable[[str, Gateway], None]) -> 
     look("away", gateway)
     gateway.kill()
     return database
+
+
+def waiting_batches(project: Project) -> list[Any]:
+    """What an outage left on disk. The release's spool and the journal hold the same JSON."""
+    segments = project.folder.glob("gateway/*.journal/*.segment")
+    texts = [line.partition(b" ")[2] for path in segments for line in path.read_bytes().split(b"\n") if line]
+    for path in project.folder.glob("gateway/*.spool"):
+        with closing(sqlite3.connect(path)) as spool:
+            texts += [text for (text,) in spool.execute("SELECT lot FROM lots")]
+    return [json.loads(text) for text in texts]
 
 
 def dump(path: Path) -> str:

@@ -1,4 +1,4 @@
-//! The folder that holds the admin key, and the ledger unless that is in PostgreSQL.
+//! The folder that holds the admin key, the journal, and the ledger unless that is in PostgreSQL.
 //!
 //! Whoever changes keys or budgets holds its lock: a gateway for as long as it runs, or a command
 //! for a moment. A gateway leaves its address in the lock file, so that commands can ask it instead.
@@ -124,9 +124,11 @@ pub async fn existing_ledger(server: &Server) -> Result<Option<Ledger>> {
 
 pub async fn open_ledger(Server { database, data_dir, .. }: &Server) -> Result<Ledger> {
     match database {
-        Some(url) => Ledger::connect(&url.reveal()?)
-            .await
-            .map_err(|error| anyhow!("cannot open the ledger in PostgreSQL: {error}")),
+        Some(url) => {
+            let url = url.reveal()?;
+            let opened = async { Ledger::connect(&url).await?.with_data_dir(data_dir).await };
+            opened.await.map_err(|error| anyhow!("cannot open the ledger in PostgreSQL: {error}"))
+        }
         None => {
             Ledger::open(data_dir).await.with_context(|| format!("cannot open the ledger in {}", data_dir.display()))
         }

@@ -16,6 +16,7 @@ mod gpu_check;
 mod health;
 mod http;
 mod keys;
+mod ledger;
 mod logging;
 mod machine;
 mod output;
@@ -90,6 +91,8 @@ enum Command {
     Keys(keys::Options),
     /// See how much of each budget is spent, or add to one
     Budget(budget::Options),
+    /// Back up the ledger. Works whether or not the gateway is running
+    Ledger(ledger::Options),
     /// Exit 0 if the gateway or the worker here is alive. For a container's health check
     Health(health::Options),
     /// Print a script that completes these commands in a shell
@@ -122,6 +125,7 @@ fn main() -> ExitCode {
         Command::Cost(options) => cost::run(&config, options),
         Command::Keys(options) => keys::run(&config, options),
         Command::Budget(options) => budget::run(&config, options),
+        Command::Ledger(options) => ledger::run(&config, options),
         Command::Health(options) => health::run(&config, options),
         Command::Completions { shell } => print_completions(shell),
     };

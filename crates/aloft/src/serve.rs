@@ -120,14 +120,13 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
             settings.data_dir.display()
         );
     };
-    let mut ledger = data_dir::open_ledger(&settings).await?;
+    let ledger = data_dir::open_ledger(&settings).await?;
     let deployment = startup::deployment(&ledger).await?;
-    if settings.database.is_some() {
-        ledger = ledger
-            .with_spool(&settings.data_dir, &deployment.id)
-            .await
-            .context("cannot write the rows that were left waiting")?;
-    }
+    let replayed = async {
+        ledger.replay_spool(&settings.data_dir, &deployment.id).await?;
+        ledger.with_data_dir(&settings.data_dir).await?.claim_journal(registry.journal).await
+    };
+    let ledger = replayed.await.context("cannot write the rows that were left waiting")?;
     check_exposure(&settings).await?;
     let notifier = notifier(&registry)?;
     let admin_key = data_dir.admin_key()?;
@@ -201,7 +200,7 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
     ledger.close().await;
     notifier.flush();
     outcome?;
-    ensure!(recorded, "the ledger could not be written; the log has the rows that it lacks");
+    ensure!(recorded, "the ledger could not be written; the rows that it lacks are in the journal or the log");
     ensure!(!has_lost_leadership, "another gateway has taken over\n  help: start this one again, and it will stand by");
     Ok(())
 }

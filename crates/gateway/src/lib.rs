@@ -42,7 +42,7 @@ use catalog::CurrentCatalog;
 use http::Parts;
 use metering::Metering;
 use pipeline::Pipeline;
-use storage::Storage;
+use storage::{Room, Storage};
 use tasks::{STOP_WAIT, TaskGroup};
 use telemetry::{FleetObserver, Metrics, Traces, announce_ledger_failures, announce_outages};
 use workers::{Routing, Workers};
@@ -71,12 +71,13 @@ impl Gateway {
         accounts.announce_budgets();
         let recorder = Recorder::start(ledger.clone(), registry.retention);
         tokio::spawn(announce_ledger_failures(recorder.failure(), notifier.clone()));
-        tokio::spawn(announce_outages(ledger.spool_status(), notifier.clone()));
+        tokio::spawn(announce_outages(ledger.clone(), notifier.clone()));
         let unfinished_batches = ledger.unfinished_batches().await.map_err(unreadable)?;
 
         let (catalog, background) = (CurrentCatalog::default(), TaskGroup::default());
         let metering = Arc::new(Metering { recorder, metrics: Metrics::new().into(), requests: TaskGroup::default() });
-        let storage = Arc::new(Storage::new(ledger.clone(), catalog.clone()));
+        let room = Room::open(ledger.clone(), metering.recorder.clone(), registry.shared_storage).await;
+        let storage = Arc::new(Storage::new(ledger.clone(), room.map_err(unreadable)?, catalog.clone()));
         let cache = ResponseCache::new(&registry.cache);
         let pipeline = Arc::new(Pipeline { catalog: catalog.clone(), cache, storage: storage.clone() });
         let batches = Arc::new(Batches::new(pipeline.clone(), accounts.clone(), metering.clone(), background.clone()));
@@ -171,7 +172,8 @@ impl Gateway {
     pub async fn hand_over(&self) {
         let recorded = async {
             self.background.stop().await;
-            self.parts.metering.recorder.flush().await
+            let _ = self.parts.metering.recorder.flush().await;
+            self.parts.admin.ledger.caught_up().await;
         };
         let _ = timeout(STOP_WAIT, recorded).await;
         self.parts.admin.leadership.give_up().await;
@@ -195,6 +197,7 @@ impl Gateway {
         let (metering, accounts) = (Arc::clone(metering), Arc::clone(accounts));
         self.background.spawn(Arc::clone(batches).report_backlogs());
         self.background.spawn(Arc::clone(storage).sweep());
+        self.background.spawn(Arc::clone(&storage.room).watch_disk());
         self.background.spawn(async move { metering.metrics.count_costs(&metering.recorder).await });
         if admin.leadership.term().is_some() {
             self.background.spawn(async move { accounts.follow_ledger().await });

@@ -1,9 +1,11 @@
 //! What clients have stored: drawing on responses, limiting files, and sweeping out what has expired.
 
+mod room;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::{Ledger, StoredResponse};
+use aloft_ledger::{FileWriter, LEAST_FILE_BYTES, Ledger, StoredKind, StoredResponse};
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::responses::Stored;
 use aloft_wire::{Endpoint, Envelope};
@@ -12,6 +14,8 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::catalog::CurrentCatalog;
+use crate::ids::new_file_id;
+pub use room::{Claim, Room};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A deletion brings the next sweep forward, but no closer to the last than this.
@@ -19,16 +23,19 @@ const LEAST_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// The stored responses that one request may draw on, and the most that it may take from them.
 const MAX_REFERENCES: usize = 512;
 const MAX_DRAWN_BYTES: usize = 16 << 20;
+/// The room that a workload needs to start on an answer whose size is not known yet.
+const GUESSED_ANSWER_BYTES: u64 = 64 << 10;
 
 pub struct Storage {
     pub ledger: Ledger,
+    pub room: Arc<Room>,
     catalog: CurrentCatalog,
     sweep_now: Notify,
 }
 
 impl Storage {
-    pub fn new(ledger: Ledger, catalog: CurrentCatalog) -> Self {
-        Self { ledger, catalog, sweep_now: Notify::new() }
+    pub fn new(ledger: Ledger, room: Room, catalog: CurrentCatalog) -> Self {
+        Self { ledger, room: room.into(), catalog, sweep_now: Notify::new() }
     }
 
     /// Brings the next sweep forward, because something has been deleted.
@@ -57,20 +64,51 @@ impl Storage {
 
     pub async fn response(&self, workload: &str, id: &str) -> Result<Option<StoredResponse>, ApiError> {
         let oldest = ago(self.catalog.get().await?.registry.responses.retention);
-        // It may be among the rows that an outage has left waiting.
-        let is_behind = self.ledger.spool_status().borrow().requests > 0;
-        match self.ledger.response(workload, id, oldest).await.map_err(unavailable)? {
-            None if is_behind => {
-                Err(ApiError::retryable(ErrorKind::LedgerUnavailable, "the database is still catching up"))
-            }
-            found => Ok(found),
-        }
+        self.ledger.response(workload, id, oldest).await.map_err(unavailable)
     }
 
     /// False if there was none.
     pub async fn delete_response(&self, workload: &str, id: &str) -> Result<bool, ApiError> {
         let oldest = ago(self.catalog.get().await?.registry.responses.retention);
-        self.ledger.delete_response(workload, id, oldest).await.map_err(unavailable)
+        let was_there = self.ledger.delete_response(workload, id, oldest).await.map_err(unavailable)?;
+        if was_there && self.room.is_short(workload, GUESSED_ANSWER_BYTES) {
+            self.sweep_soon();
+        }
+        Ok(was_there)
+    }
+
+    /// With no room, a response goes unstored and says so. A client that relies on its being stored is refused.
+    pub fn check_response_room(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
+        let is_storing = || self.catalog.now().map_or(true, |catalog| catalog.registry.responses.store);
+        if envelope.is_to_be_stored()
+            && is_storing()
+            && let Err(refusal) = self.room.check(workload, GUESSED_ANSWER_BYTES)
+        {
+            if envelope.relies_on_storing() {
+                return Err(refusal.at("store"));
+            }
+            envelope.forgo_storing();
+        }
+        Ok(())
+    }
+
+    /// Whether a batch may start on a line whose result is known to need `bytes`, or 0 if that is not known.
+    pub async fn check_result_room(&self, workload: &str, bytes: u64) -> Result<(), ApiError> {
+        let most = self.catalog.get().await?.registry.batches.max_bytes;
+        if self.room.held(workload, &[StoredKind::Files, StoredKind::Results]) > most {
+            return Err(over_max_storage(workload, most));
+        }
+        self.room.check(workload, bytes.max(GUESSED_ANSWER_BYTES))
+    }
+
+    pub async fn begin_upload(&self, workload: &str) -> Result<FileWriter, ApiError> {
+        self.room.take_for_file(workload, LEAST_FILE_BYTES, Claim::New).await?;
+        self.ledger.begin_file(workload, new_file_id()).await.map_err(unavailable)
+    }
+
+    pub async fn add_to_upload(&self, workload: &str, writer: &mut FileWriter, bytes: &[u8]) -> Result<(), ApiError> {
+        self.room.take_for_file(workload, bytes.len() as u64, Claim::New).await?;
+        writer.write(bytes).await.map_err(unavailable)
     }
 
     pub async fn file_retention(&self) -> Result<Duration, ApiError> {
@@ -80,10 +118,7 @@ impl Storage {
     pub async fn check_file_room(&self, workload: &str) -> Result<(), ApiError> {
         let most = self.catalog.get().await?.registry.batches.max_bytes;
         if self.ledger.file_bytes(workload).await.map_err(unavailable)? > most {
-            let message = format!(
-                "the workload `{workload}` may keep {most} bytes of files; delete some, or raise `max_storage` under [batches]"
-            );
-            return Err(ApiError::new(ErrorKind::OverBudget, message));
+            return Err(over_max_storage(workload, most));
         }
         Ok(())
     }
@@ -95,7 +130,8 @@ impl Storage {
             let swept = async {
                 self.ledger.sweep_files(Timestamp::now()).await?;
                 self.ledger.sweep_batches(ago(registry.batches.retention)).await?;
-                self.ledger.sweep_responses(ago(registry.responses.retention), registry.responses.max_bytes).await
+                self.ledger.sweep_responses(ago(registry.responses.retention), registry.responses.max_bytes).await?;
+                self.room.measure_all().await
             };
             if let Err(error) = swept.await {
                 tracing::error!(%error, "cannot delete expired files and responses from the ledger");
@@ -104,6 +140,13 @@ impl Storage {
             let _ = timeout(SWEEP_INTERVAL, self.sweep_now.notified()).await;
         }
     }
+}
+
+fn over_max_storage(workload: &str, most: u64) -> ApiError {
+    let message = format!(
+        "the workload `{workload}` may keep {most} bytes of files; delete some, or raise `max_storage` under [batches]"
+    );
+    ApiError::new(ErrorKind::OverBudget, message)
 }
 
 /// The client is not told the cause, which may name a path.

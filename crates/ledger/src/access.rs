@@ -110,6 +110,7 @@ impl Ledger {
 
     /// A workload's used cost over a period of whole hours.
     pub async fn spent(&self, workload: &str, period: &Range<Timestamp>) -> Result<NanoUsd, Error> {
+        self.catch_up().await?;
         let sum = "SELECT CAST(COALESCE(SUM(used_nano_usd), 0) AS BIGINT) FROM hourly WHERE hour >= ? AND hour < ? AND workload = ?";
         self.store.reader().await?.value(sql!(sum, period.start, period.end, workload)).await
     }

@@ -15,16 +15,22 @@ pub enum Error {
     Replaced(PathBuf),
     #[error("it was written by a newer version of aloft")]
     TooNew,
-    #[error("the rows that wait on this machine's disk cannot be read: {0}")]
-    Spooled(serde_json::Error),
+    #[error("the journal in data_dir cannot be used: {0}")]
+    Journal(std::io::Error),
+    #[error("a record in the journal is not one that this version of aloft writes: {0}")]
+    Record(serde_json::Error),
+    #[error("the journal's rows have not reached the database: {0}")]
+    Behind(String),
+    #[error("{0}")]
+    Disk(std::io::Error),
     #[error("the file {0} was deleted while it was in use")]
     FileGone(String),
 }
 
 impl Error {
-    /// PostgreSQL is there, and will never take these values: SQLSTATE's data, constraint and limit classes.
+    /// These rows will never be taken. From PostgreSQL, that is SQLSTATE's data, constraint and limit classes.
     pub(crate) fn is_refusal(&self) -> bool {
-        let Self::Database(sqlx::Error::Database(error)) = self else { return false };
+        let Self::Database(sqlx::Error::Database(error)) = self else { return matches!(self, Self::Record(_)) };
         error.code().is_some_and(|code| code.len() == 5 && ["22", "23", "54"].contains(&&code[..2]))
     }
 }
@@ -33,6 +39,12 @@ fn describe(error: &sqlx::Error) -> String {
     // In whole, it would end with a line number in PostgreSQL's own source.
     let text = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
     if text.contains("disk I/O") { text + "; is the disk full?" } else { text }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Journal(error)
+    }
 }
 
 impl From<sqlx::Error> for Error {

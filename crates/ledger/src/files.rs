@@ -11,7 +11,7 @@ const PART_BYTES: usize = 256 << 10;
 /// A file that has not grown for this long, and is not whole, has been given up.
 const WRITING_GRACE: Duration = Duration::from_secs(10 * 60);
 /// What even an empty file counts as, so that a limit on bytes also limits their number.
-const LEAST_BYTES: i64 = 4 << 10;
+pub const LEAST_FILE_BYTES: u64 = 4 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct File {
@@ -64,7 +64,7 @@ impl Ledger {
     /// Those that are still being written count too.
     pub async fn file_bytes(&self, workload: &str) -> Result<u64, Error> {
         let sum = "SELECT CAST(COALESCE(SUM(bytes + ?), 0) AS BIGINT) FROM files WHERE workload = ? AND expires_at > ?";
-        self.store.reader().await?.value(sql!(sum, LEAST_BYTES, workload, Timestamp::now())).await
+        self.store.reader().await?.value(sql!(sum, LEAST_FILE_BYTES, workload, Timestamp::now())).await
     }
 
     /// It reads a deleted file too, for as long as a batch holds on to it.

@@ -1,120 +1,129 @@
-//! Writes to the database, or to the spool while that is away, and forwards what the spool holds.
-//!
-//! A batch leaves the spool only after the database has it, and writing one twice changes nothing. One that the
-//! database refuses is set aside until the next start, so that it holds up no other.
+//! A running gateway's use of its journal: what goes into it, and moving that on to the database.
 
-use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use crate::journal::{Journal, MAX_BACKLOG_BYTES, MAX_BYTES};
 use crate::requests::WriteBatch;
-use crate::spool::{Spool, SpoolStatus};
-use crate::sql::{Row, sql};
-use crate::{Error, Ledger};
+use crate::{Attachments, Error, Ledger, StoredResponse};
 
-/// A commit that takes longer goes to the spool instead.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long records gather. A larger group costs less CPU for each row.
+const INTERVAL: Duration = Duration::from_millis(100);
+/// On PostgreSQL, a commit that takes longer goes to the journal instead.
+const COMMIT_LIMIT: Duration = Duration::from_secs(2);
+/// For a reader that waits for the journal's records.
+const CATCH_UP_LIMIT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
-const BATCHES_PER_COMMIT: i64 = 64;
+/// A larger stored response is committed instead, since appending it would hold up other requests.
+const MAX_RESPONSE_BYTES: usize = 256 << 10;
+/// Enough for most requests' records.
+const USUAL_RECORD_BYTES: usize = 1 << 10;
 
 impl Ledger {
-    /// From now on a [`crate::Recorder`]'s rows can wait in `data_dir`. Those that an earlier run left are written first.
-    pub async fn with_spool(mut self, data_dir: &Path, deployment: &str) -> Result<Self, Error> {
-        let spool = Spool::open(data_dir, deployment).await?;
-        while spool.forward_some(&self).await?.is_some() {}
-        self.spool = Some(spool);
-        Ok(self)
+    /// Why PostgreSQL is not taking rows, until it does. It never changes for SQLite.
+    pub fn outage(&self) -> watch::Receiver<Option<String>> {
+        let journal = self.journal.as_ref().filter(|_| self.store.is_shared());
+        journal.map_or_else(|| watch::channel(None).1, |journal| journal.error.subscribe())
     }
 
-    /// It never changes for a ledger with no spool.
-    pub fn spool_status(&self) -> watch::Receiver<SpoolStatus> {
-        self.spool.as_ref().map_or_else(|| watch::channel(SpoolStatus::default()).1, |spool| spool.status.subscribe())
+    /// The requests that are in this gateway's journal, and not yet in the database.
+    pub fn waiting_requests(&self) -> u64 {
+        self.journal.as_ref().map_or(0, |journal| journal.waiting_requests())
     }
 
-    /// Completes when nothing waits in the spool.
+    /// Brings the database up to date with the journal, whichever process wrote that. Whatever reads requests' rows
+    /// begins with this.
+    pub async fn catch_up(&self) -> Result<(), Error> {
+        let Some(journal) = self.journal.as_ref().filter(|journal| journal.appended().is_some()) else {
+            return self.catch_up_with_other_process().await;
+        };
+        let mut error = journal.error.subscribe();
+        tokio::select! {
+            biased;
+            () = self.caught_up() => Ok(()),
+            Ok(error) = error.wait_for(Option::is_some) => Err(Error::Behind(error.clone().unwrap_or_default())),
+            () = sleep(CATCH_UP_LIMIT) => Err(Error::Behind(format!("that is taking over {CATCH_UP_LIMIT:?}"))),
+        }
+    }
+
+    /// Completes when the database has all that this gateway has journaled so far, however long that takes.
     pub async fn caught_up(&self) {
-        let _ = self.spool_status().wait_for(|status| status.batches == 0).await;
+        let Some(journal) = &self.journal else { return };
+        let (appended, mut applied) = (journal.appended().unwrap_or(0), journal.applied.subscribe());
+        if *applied.borrow() < appended {
+            journal.wanted.notify_one();
+            let _ = applied.wait_for(|&applied| applied >= appended).await;
+        }
     }
 
-    /// Puts a batch where it outlives this process: in the database, or failing that in the spool.
+    /// Appends a batch to the journal, if that comes first and will take it. Otherwise the batch needs [`Self::keep`].
+    pub(crate) fn keep_at_once(&self, batch: &WriteBatch) -> bool {
+        // No client waits for a batch's line, and its batch's counts are read from the database.
+        let is_light = |Attachments { response, line }: &Attachments| {
+            line.is_none() && response.as_ref().map_or(0, StoredResponse::bytes) <= MAX_RESPONSE_BYTES
+        };
+        let Some(journal) = self.journal.as_ref().filter(|journal| journal.comes_first) else { return false };
+        batch.attachments.values().all(is_light) && append(journal, batch, MAX_BACKLOG_BYTES).is_ok()
+    }
+
+    /// Puts a batch in the database, or in the journal while PostgreSQL is away.
     pub(crate) async fn keep(&self, batch: &WriteBatch) -> Result<(), Error> {
-        let Some(spool) = &self.spool else { return self.write_batch(batch).await };
-        if spool.status.borrow().outage.is_some() {
-            return spool.add(batch, None).await;
-        }
-        match timeout(PATIENCE, self.write_batch(batch)).await.unwrap_or(Err(Error::Silent(PATIENCE))) {
-            Ok(()) => Ok(()),
-            Err(error) => spool.add(batch, (!error.is_refusal()).then(|| error.to_string())).await,
-        }
-    }
-
-    /// Moves batches from the spool to the database, for ever.
-    pub(crate) async fn forward_spool(self) {
-        let Some(spool) = &self.spool else { return };
-        loop {
-            let _ = self.spool_status().wait_for(|status| status.batches > 0).await;
-            match spool.forward_some(&self).await {
-                Ok(moved) => spool.status.send_modify(|status| {
-                    let (batches, requests) = moved.unwrap_or_default();
-                    *status = SpoolStatus {
-                        outage: None,
-                        requests: status.requests - requests,
-                        batches: status.batches - batches,
-                    };
-                }),
-                Err(error) => {
-                    spool.status.send_modify(|status| status.outage = Some(error.to_string()));
-                    sleep(RETRY_PAUSE).await;
+        let Some(journal) = &self.journal else { return self.write_batch(batch).await };
+        let known_error = journal.error.borrow().clone();
+        match (known_error, self.store.is_shared()) {
+            (None, false) => self.write_batch(batch).await,
+            // SQLite is on the journal's own disk, so more records would only take the room that it needs to recover.
+            (Some(error), false) => Err(Error::Behind(error)),
+            (Some(_), true) => append(journal, batch, MAX_BYTES),
+            (None, true) => {
+                let outcome = timeout(COMMIT_LIMIT, self.write_batch(batch)).await;
+                let Err(error) = outcome.unwrap_or(Err(Error::Silent(COMMIT_LIMIT))) else { return Ok(()) };
+                append(journal, batch, MAX_BYTES)?;
+                if !error.is_refusal() {
+                    journal.set_error(Some(error.to_string()));
                 }
+                Ok(())
             }
         }
+    }
+
+    /// Moves records from the journal to the database, for ever.
+    pub(crate) async fn forward(self) {
+        let Some(journal) = &self.journal else { return };
+        loop {
+            if !journal.has_sealed_segments() {
+                let _ = timeout(INTERVAL, journal.wanted.notified()).await;
+                if !journal.has_records() {
+                    continue;
+                }
+            }
+            // Parsing thousands of rows, and binding their values, would hold up the runtime's other tasks.
+            let (ledger, own, runtime) = (self.clone(), Arc::clone(journal), Handle::current());
+            let error = match spawn_blocking(move || runtime.block_on(ledger.forward_oldest(&own))).await {
+                Ok(Ok(())) => continue,
+                Ok(Err(error)) => error.to_string(),
+                Err(panic) => panic.to_string(),
+            };
+            journal.set_error(Some(error));
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn forward_oldest(&self, journal: &Journal) -> Result<(), Error> {
+        let Some(segment) = journal.oldest() else { return Ok(()) };
+        let refused_bytes = self.apply_and_remove(&journal.folder, &segment.path, &segment.read()?).await?;
+        journal.remove_oldest(refused_bytes);
+        Ok(())
     }
 }
 
-impl Spool {
-    async fn add(&self, batch: &WriteBatch, new_outage: Option<String>) -> Result<(), Error> {
-        let requests = batch.rows.iter().filter(|row| row.leg == 0).count() as u64;
-        let json = serde_json::to_vec(batch).map_err(Error::Spooled)?;
-        // The connection is held until the batch is counted, so that it cannot be deleted first.
-        let mut db = self.store.writer().await?;
-        db.run(sql!("INSERT INTO lots (requests, lot) VALUES (?, ?)", requests, &json[..])).await?;
-        self.status.send_modify(|status| {
-            status.batches += 1;
-            status.requests += requests;
-            status.outage = new_outage.or(status.outage.take());
-        });
-        Ok(())
-    }
-
-    /// Returns how many batches and requests no longer wait, or `None` if there were none.
-    async fn forward_some(&self, ledger: &Ledger) -> Result<Option<(u64, u64)>, Error> {
-        match self.forward(ledger, BATCHES_PER_COMMIT).await {
-            Err(error) if error.is_refusal() => self.forward(ledger, 1).await,
-            outcome => outcome,
-        }
-    }
-
-    async fn forward(&self, ledger: &Ledger, most: i64) -> Result<Option<(u64, u64)>, Error> {
-        let (mut merged, mut last, mut requests) = (WriteBatch::default(), None::<i64>, 0);
-        let merge = |row: &mut Row| {
-            last = row.take()?;
-            requests += row.take::<u64>()?;
-            serde_json::from_slice(&row.take::<Vec<u8>>()?).map(|batch| merged.absorb(batch)).map_err(Error::Spooled)
-        };
-        let oldest = sql!("SELECT id, requests, lot FROM lots WHERE refusal IS NULL ORDER BY id LIMIT ?", most);
-        let batches = self.store.read(oldest, merge).await?.len();
-        let Some(last) = last else { return Ok(None) };
-        let done = match ledger.write_batch(&merged).await {
-            Ok(()) => sql!("DELETE FROM lots WHERE id <= ? AND refusal IS NULL", last),
-            Err(error) if error.is_refusal() && batches == 1 => {
-                tracing::error!(%error, requests, "the database refused some rows; they are kept, and tried again at the next start");
-                sql!("UPDATE lots SET refusal = ? WHERE id = ?", error.to_string(), last)
-            }
-            Err(error) => return Err(error),
-        };
-        self.store.change(done).await?;
-        Ok(Some((batches as u64, requests)))
-    }
+fn append(journal: &Journal, batch: &WriteBatch, limit: u64) -> Result<(), Error> {
+    let mut json = Vec::with_capacity(USUAL_RECORD_BYTES);
+    serde_json::to_writer(&mut json, batch).map_err(Error::Record)?;
+    journal.append(&json, batch.rows.iter().filter(|row| row.leg == 0).count() as u64, limit)
 }

@@ -1,12 +1,18 @@
-//! Opens and closes the database. Each table has its queries in a file of its own.
+//! Opens, backs up and closes the database. Each table has its queries in a file of its own.
 
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use crate::Error;
-use crate::spool::Spool;
+use crate::journal::Journal;
+use crate::journal::folder::Folder;
+use crate::sql::{Row, sql};
 use crate::store::{Migrations, Store};
 
 const FILE_NAME: &str = "aloft.db";
+const JOURNAL_NAME: &str = "aloft.journal";
 
 const MIGRATIONS: Migrations = &[
     ("ledger", include_str!("../migrations/0001_ledger.sql")),
@@ -17,7 +23,10 @@ const MIGRATIONS: Migrations = &[
 #[derive(Clone)]
 pub struct Ledger {
     pub(crate) store: Store,
-    pub(crate) spool: Option<Spool>,
+    /// Where a gateway on this machine journals, if one may.
+    pub(crate) journal_folder: Option<Folder>,
+    /// In that gateway's own process.
+    pub(crate) journal: Option<Arc<Journal>>,
 }
 
 impl Ledger {
@@ -27,18 +36,48 @@ impl Ledger {
 
     /// Creates the embedded database, or brings it up to date.
     pub async fn open(data_dir: &Path) -> Result<Self, Error> {
-        Ok(Self { store: Store::sqlite(data_dir.join(FILE_NAME), Default::default(), MIGRATIONS).await?, spool: None })
+        let store = Store::sqlite(data_dir.join(FILE_NAME), MIGRATIONS).await?;
+        Ok(Self { store, journal_folder: Some(Folder::new(data_dir.join(JOURNAL_NAME))), journal: None })
     }
 
     /// Likewise, for the tables in a PostgreSQL database.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        Ok(Self { store: Store::postgres(url, MIGRATIONS).await?, spool: None })
+        Ok(Self { store: Store::postgres(url, MIGRATIONS).await?, journal_folder: None, journal: None })
+    }
+
+    /// Says where a PostgreSQL ledger's journal is. It has none until it has a deployment, whose id keeps one
+    /// database's rows out of another.
+    pub async fn with_data_dir(mut self, data_dir: &Path) -> Result<Self, Error> {
+        if self.journal_folder.is_none() {
+            let deployment: Option<String> = self.store.read(sql!("SELECT id FROM deployment"), Row::take).await?.pop();
+            self.journal_folder = deployment.map(|id| Folder::new(data_dir.join(format!("{id}.journal"))));
+        }
+        Ok(self)
+    }
+
+    /// Copies the embedded database, with every request answered so far, to a new file that only its owner can read.
+    pub async fn back_up(&self, path: &Path) -> Result<(), Error> {
+        self.catch_up().await?;
+        // SQLite would take a relative name that starts with `file:` for a URI.
+        let path = std::path::absolute(path).map_err(Error::Disk)?;
+        let name = path.to_str().ok_or_else(|| Error::Disk(std::io::Error::other("its name is not UTF-8")))?;
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path).map_err(Error::Disk)?;
+        let copy = async {
+            self.store.reader().await?.run(sql!("VACUUM INTO ?", name)).await?;
+            file.sync_all().map_err(Error::Disk)
+        };
+        // A part must not pass for a backup.
+        copy.await.inspect_err(|_| _ = std::fs::remove_file(&path))
     }
 
     pub async fn close(&self) {
+        self.close_journal();
         self.store.close().await;
-        if let Some(spool) = &self.spool {
-            spool.close().await;
+    }
+
+    pub(crate) fn close_journal(&self) {
+        if let Some(journal) = &self.journal {
+            journal.close();
         }
     }
 }

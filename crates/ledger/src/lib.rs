@@ -4,15 +4,19 @@
 
 mod access;
 mod batches;
+mod bills;
 mod decisions;
+mod disk;
 mod error;
 mod files;
 mod forwarding;
+mod journal;
 mod lease;
 mod ledger;
 mod machines;
 mod page;
 mod recorder;
+mod replay;
 pub mod report;
 mod requests;
 mod responses;
@@ -23,17 +27,18 @@ mod time;
 
 pub use access::{Holder, Key, Override};
 pub use batches::{Batch, BatchStatus, LineOutcome, LineResult};
+pub use bills::Meter;
 pub use decisions::Decision;
+pub use disk::StoredKind;
 pub use error::Error;
-pub use files::{File, FileReader, FileWriter};
+pub use files::{File, FileReader, FileWriter, LEAST_FILE_BYTES};
 pub use lease::{Claim, Leadership, Lease};
 pub use ledger::Ledger;
 pub use machines::{Deployment, Machine, Rental};
 pub use page::Page;
-pub use recorder::{Meter, Receipt, Recorder};
+pub use recorder::{Receipt, Recorder};
 pub use requests::{Attachments, Labels, Measures, RequestRow};
 pub use responses::StoredResponse;
-pub use spool::SpoolStatus;
 
 /// The tier of an upstream that charges by the token. It has no machine, and is billed just what was used.
 pub const PER_TOKEN: &str = "per-token";

@@ -1,18 +1,20 @@
-//! Group commits. One task writes whatever rows have gathered while it wrote the last batch.
+//! Records requests: in the journal where that comes first, and otherwise by group commit. One task commits whatever
+//! rows have gathered while it wrote the last group.
 //!
 //! No row is dropped unseen. One that cannot be written is tried again until it can; and one that
 //! finds the queue full, or is still unwritten at shutdown, goes to the log whole.
 
-use std::collections::HashSet;
-use std::sync::{Arc, OnceLock};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
+use tokio::sync::oneshot::error::RecvError;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::bills::{Bills, Meter};
 use crate::requests::WriteBatch;
 use crate::{Attachments, Decision, Ledger, Machine, RequestRow};
 
@@ -24,36 +26,34 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// Few enough that no commit waits long behind them.
 const PRUNE_ROWS: u64 = 2_000;
-/// At shutdown, for the spool to empty.
+/// At shutdown, for the journal to empty.
 const LAST_FORWARDING: Duration = Duration::from_secs(3);
 
-/// Completes when its rows would outlive the process.
-pub type Receipt = oneshot::Receiver<()>;
+/// Completes when its rows would outlive the process, which is at once if they are in the journal.
+pub struct Receipt(Option<oneshot::Receiver<()>>);
 
-type Entry = (WriteBatch, oneshot::Sender<()>);
-/// Each machine that is being billed, and when its bill ended, once it has.
-type Bills = Arc<Mutex<Vec<(Machine, Arc<OnceLock<Timestamp>>)>>>;
+impl Future for Receipt {
+    type Output = Result<(), RecvError>;
 
-/// A machine's bill runs for as long as one of these is held for it.
-pub struct Meter(Arc<OnceLock<Timestamp>>);
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        let _ = self.0.set(Timestamp::now());
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().map_or(Poll::Ready(Ok(())), |commit| Pin::new(commit).poll(context))
     }
 }
 
+type Entry = (WriteBatch, oneshot::Sender<()>);
+
 #[derive(Clone)]
 pub struct Recorder {
+    ledger: Ledger,
     queue: mpsc::Sender<Entry>,
-    bills: Bills,
+    bills: Arc<Bills>,
     failure: watch::Receiver<Option<String>>,
     closing: Arc<watch::Sender<bool>>,
 }
 
 struct Writer {
     ledger: Ledger,
-    bills: Bills,
+    bills: Arc<Bills>,
     retention: Duration,
     queue: mpsc::Receiver<Entry>,
     failure: watch::Sender<Option<String>>,
@@ -64,29 +64,28 @@ impl Recorder {
     /// Requests' own rows are kept for `retention`.
     pub fn start(ledger: Ledger, retention: Duration) -> Self {
         let (sender, queue) = mpsc::channel(MAX_QUEUED_ROWS);
-        let bills = Bills::default();
+        let bills = Arc::<Bills>::default();
         let failure = watch::Sender::new(None);
         let closing = Arc::new(watch::Sender::new(false));
-        let recorder = Self { queue: sender, bills: Arc::clone(&bills), failure: failure.subscribe(), closing };
+        let recorder = Self {
+            ledger: ledger.clone(),
+            queue: sender,
+            bills: Arc::clone(&bills),
+            failure: failure.subscribe(),
+            closing,
+        };
         tokio::spawn(Writer { ledger, bills, retention, queue, failure, closing: recorder.closing.subscribe() }.run());
         recorder
     }
 
     /// Bills `machine` from its start.
     pub fn meter(&self, machine: Machine) -> Meter {
-        let ended_at = Arc::default();
-        self.bills.lock().push((machine, Arc::clone(&ended_at)));
-        Meter(ended_at)
+        self.bills.open(machine)
     }
 
     /// The bills that are running now.
     pub fn running(&self) -> Vec<Machine> {
-        self.bills
-            .lock()
-            .iter()
-            .filter(|(_, ended_at)| ended_at.get().is_none())
-            .map(|(machine, _)| machine.clone())
-            .collect()
+        self.bills.running()
     }
 
     /// The legs of one request, which are committed together. It never waits.
@@ -95,10 +94,10 @@ impl Recorder {
     }
 
     pub fn record_decision(&self, decision: Decision) {
-        self.enqueue(WriteBatch { decisions: vec![decision], ..WriteBatch::default() });
+        self.keep(WriteBatch { decisions: vec![decision], ..WriteBatch::default() });
     }
 
-    /// Completes when all that has been recorded so far is committed, or in the spool.
+    /// Completes when all that has been recorded so far is committed, or in the journal.
     pub fn flush(&self) -> Receipt {
         self.enqueue(WriteBatch::default())
     }
@@ -106,7 +105,11 @@ impl Recorder {
     pub fn record_with(&self, legs: Vec<RequestRow>, attachments: Attachments) -> Receipt {
         let first = legs.first().filter(|_| attachments.response.is_some() || attachments.line.is_some());
         let attachments = first.map(|row| (row.id.clone(), attachments)).into_iter().collect();
-        self.enqueue(WriteBatch { rows: legs, attachments, ..WriteBatch::default() })
+        self.keep(WriteBatch { seen: self.bills.covering(&legs), rows: legs, attachments, ..WriteBatch::default() })
+    }
+
+    fn keep(&self, batch: WriteBatch) -> Receipt {
+        if self.ledger.keep_at_once(&batch) { Receipt(None) } else { self.enqueue(batch) }
     }
 
     fn enqueue(&self, batch: WriteBatch) -> Receipt {
@@ -114,7 +117,7 @@ impl Recorder {
         if let Err(refused) = self.queue.try_send((batch, committed)) {
             refused.into_inner().0.rows.iter().for_each(log_unrecorded);
         }
-        receipt
+        Receipt(Some(receipt))
     }
 
     /// Why the latest write failed, until one succeeds.
@@ -132,9 +135,9 @@ impl Recorder {
 
 impl Writer {
     async fn run(mut self) {
-        let (mut next_heartbeat, mut checkpoint) = (Instant::now(), None);
+        let mut next_heartbeat = Instant::now();
         let pruning = tokio::spawn(prune(self.ledger.clone(), self.retention));
-        let forwarding = tokio::spawn(self.ledger.clone().forward_spool());
+        let forwarding = tokio::spawn(self.ledger.clone().forward());
         loop {
             // When the gateway is busy, this gathers a larger group.
             tokio::task::yield_now().await;
@@ -151,11 +154,6 @@ impl Writer {
             let every_machine = ended || Instant::now() >= next_heartbeat;
             if every_machine {
                 next_heartbeat = Instant::now() + HEARTBEAT;
-                if checkpoint.as_ref().is_none_or(JoinHandle::is_finished) {
-                    // A failure is the disk's, and commits report that.
-                    let ledger = self.ledger.clone();
-                    checkpoint = Some(tokio::spawn(async move { _ = ledger.store.checkpoint().await }));
-                }
             }
             if !self.commit(group, every_machine).await || ended {
                 break;
@@ -166,34 +164,29 @@ impl Writer {
             batch.rows.iter().for_each(log_unrecorded);
         }
         if timeout(LAST_FORWARDING, self.ledger.caught_up()).await.is_err() {
-            let requests = self.ledger.spool_status().borrow().requests;
+            let requests = self.ledger.waiting_requests();
             tracing::warn!(requests, "rows still wait in the data_dir; start a gateway on it again to write them");
         }
         forwarding.abort();
         pruning.abort();
+        self.ledger.close_journal();
     }
 
-    /// Keeps trying, and gives up only at shutdown. The machines that the rows used are always billed with them.
+    /// Keeps trying, and gives up only at shutdown.
     async fn commit(&self, group: Vec<Entry>, every_machine: bool) -> bool {
         let (mut batch, mut receipts) = (WriteBatch::default(), Vec::new());
         for (part, receipt) in group {
             batch.absorb(part);
             receipts.push(receipt);
         }
-        let used: HashSet<&str> = batch.rows.iter().map(|row| &*row.machine).collect();
-        self.bills.lock().retain(|(machine, ended_at)| {
-            let ended_at = ended_at.get().copied();
-            if every_machine || ended_at.is_some() || used.contains(&*machine.id) {
-                batch.seen.push((machine.clone(), ended_at.unwrap_or_else(Timestamp::now)));
-            }
-            ended_at.is_none()
-        });
+        batch.seen.extend(self.bills.due(every_machine));
         loop {
             let last_try = *self.closing.borrow();
             let failure = self.ledger.keep(&batch).await.err().map(|error| error.to_string());
             self.failure
                 .send_if_modified(|known| std::mem::replace(known, failure.clone()).is_some() != failure.is_some());
             if failure.is_none() {
+                self.bills.forget_ended(&batch.seen);
                 for receipt in receipts {
                     _ = receipt.send(());
                 }

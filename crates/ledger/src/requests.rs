@@ -16,7 +16,7 @@ use crate::{Decision, Error, Ledger, LineOutcome, Machine, StoredResponse, batch
 
 const LABELS: &str = "workload, owner, model, pool, tier";
 
-/// All that one transaction writes. As JSON it is the spool's format, so a new field needs a default.
+/// All that one transaction writes. As JSON it is the journal's format, so a new field needs a default.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct WriteBatch {
     /// Machines, and when each was last known to be running.
@@ -155,6 +155,7 @@ impl Ledger {
         model: Option<&str>,
         most: usize,
     ) -> Result<Vec<(Timestamp, u64, u64)>, Error> {
+        self.catch_up().await?;
         let select = "SELECT MIN(ended_at - total_us), CAST(SUM(input_tokens) AS BIGINT), CAST(SUM(output_tokens) AS BIGINT) FROM requests
             WHERE ended_at >= ? AND model = COALESCE(?, model) AND outcome = 'ok' AND cache <> 'hit' AND custom_id IS NULL
             GROUP BY id HAVING SUM(output_tokens) > 0 ORDER BY 1 DESC LIMIT ?";

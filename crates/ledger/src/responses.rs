@@ -15,24 +15,33 @@ pub struct StoredResponse {
     pub response: String,
 }
 
+impl StoredResponse {
+    pub fn bytes(&self) -> usize {
+        self.input.len() + self.response.len()
+    }
+}
+
 impl Ledger {
     /// One from before `oldest` is as good as gone.
     pub async fn response(&self, workload: &str, id: &str, oldest: Timestamp) -> Result<Option<StoredResponse>, Error> {
         let select = "SELECT id, input, response FROM responses WHERE id = ? AND workload = ? AND created_at >= ?";
         let stored = |row: &mut Row| Ok(StoredResponse { id: row.take()?, input: row.take()?, response: row.take()? });
+        if let Some(found) = self.store.read(sql!(select, id, workload, oldest), stored).await?.pop() {
+            return Ok(Some(found));
+        }
+        // It may still be in the journal.
+        self.catch_up().await?;
         Ok(self.store.read(sql!(select, id, workload, oldest), stored).await?.pop())
     }
 
     /// False if there was none.
     pub async fn delete_response(&self, workload: &str, id: &str, oldest: Timestamp) -> Result<bool, Error> {
-        self.store
-            .change(sql!(
-                "DELETE FROM responses WHERE id = ? AND workload = ? AND created_at >= ?",
-                id,
-                workload,
-                oldest
-            ))
-            .await
+        let delete = "DELETE FROM responses WHERE id = ? AND workload = ? AND created_at >= ?";
+        if self.store.change(sql!(delete, id, workload, oldest)).await? {
+            return Ok(true);
+        }
+        self.catch_up().await?;
+        self.store.change(sql!(delete, id, workload, oldest)).await
     }
 
     /// Deletes those from before `oldest`, and then each workload's oldest until it has at most `max_bytes`.
@@ -59,5 +68,5 @@ pub(crate) async fn insert(
 ) -> Result<(), Error> {
     let StoredResponse { id, input, response } = stored;
     let insert = "INSERT INTO responses (id, workload, created_at, bytes, input, response) VALUES (?, ?, ?, ?, ?, ?)";
-    db.run(sql!(insert, id, workload, created_at, input.len() + response.len(), input, response)).await.map(drop)
+    db.run(sql!(insert, id, workload, created_at, stored.bytes(), input, response)).await.map(drop)
 }

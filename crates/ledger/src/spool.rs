@@ -1,49 +1,46 @@
-//! Where rows wait while a shared database is away: a small SQLite file on the gateway's own disk.
+//! Emptying the spool of an earlier version: a SQLite file in which rows waited while PostgreSQL was away.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use sqlx::sqlite::SqliteConnectOptions;
-use tokio::sync::watch;
-
-use crate::Error;
-use crate::sql::sql;
+use crate::sql::{Row, sql};
 use crate::store::{Migrations, Store};
+use crate::{Error, Ledger};
 
 const MIGRATIONS: Migrations = &[(
     "spool",
     "CREATE TABLE lots (id INTEGER PRIMARY KEY AUTOINCREMENT, requests BIGINT NOT NULL, lot BLOB NOT NULL, refusal TEXT)",
 )];
-/// Of 4 KiB, so 2 GiB: some three million requests.
-const MAX_PAGES: &str = "524288";
+const BATCHES_PER_COMMIT: i64 = 64;
 
-/// What is on this machine's disk and not yet in the database.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct SpoolStatus {
-    /// What went wrong, until the database takes a commit again.
-    pub outage: Option<String>,
-    pub requests: u64,
-    pub(crate) batches: u64,
-}
-
-#[derive(Clone)]
-pub(crate) struct Spool {
-    pub store: Store,
-    pub status: Arc<watch::Sender<SpoolStatus>>,
-}
-
-impl Spool {
-    /// Opens or creates the file. Batches that were set aside get another try.
-    pub async fn open(data_dir: &Path, deployment: &str) -> Result<Self, Error> {
-        // The name keeps one database's rows out of another.
+impl Ledger {
+    /// Writes the spool's rows to the database. The file stays only if the database refuses some.
+    pub async fn replay_spool(&self, data_dir: &Path, deployment: &str) -> Result<(), Error> {
         let path = data_dir.join(format!("{deployment}.spool"));
-        let options = SqliteConnectOptions::new().pragma("auto_vacuum", "FULL").pragma("max_page_count", MAX_PAGES);
-        let spool = Self { store: Store::sqlite(path, options, MIGRATIONS).await?, status: Arc::default() };
-        spool.store.change(sql!("UPDATE lots SET refusal = NULL")).await?;
-        Ok(spool)
-    }
-
-    pub async fn close(&self) {
-        self.store.close().await;
+        if !path.exists() {
+            return Ok(());
+        }
+        let spool = Store::sqlite(path.clone(), MIGRATIONS).await?;
+        let (mut last, mut is_empty) = (0, true);
+        loop {
+            let next = sql!("SELECT id, lot FROM lots WHERE id > ? ORDER BY id LIMIT ?", last, BATCHES_PER_COMMIT);
+            let batches: Vec<(i64, Vec<u8>)> = spool.read(next, |row: &mut Row| Ok((row.take()?, row.take()?))).await?;
+            let Some((id, _)) = batches.last() else { break };
+            last = *id;
+            let records: Vec<&[u8]> = batches.iter().map(|(_, json)| &json[..]).collect();
+            let refused = self.write_records(&records).await?;
+            is_empty &= refused.is_empty();
+            let mut db = spool.writer().await?.begin().await?;
+            for (id, json) in &batches {
+                if !refused.contains(&&json[..]) {
+                    db.run(sql!("DELETE FROM lots WHERE id = ?", *id)).await?;
+                }
+            }
+            db.commit().await?;
+        }
+        spool.close().await;
+        if is_empty {
+            std::fs::remove_file(path)?;
+        }
+        Ok(())
     }
 }

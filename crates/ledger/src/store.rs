@@ -3,7 +3,6 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
@@ -13,7 +12,7 @@ use sqlx::{Connection as _, PgConnection, PgPool, SqlSafeStr, SqlitePool};
 use tokio::time::timeout;
 
 use crate::Error;
-use crate::sql::{Connection, Row, Session, Sql, sql};
+use crate::sql::{Connection, Row, Session, Sql};
 
 /// Each is a name and its SQL, in order. A released one is never edited: its checksum is in users' databases.
 pub type Migrations = &'static [(&'static str, &'static str)];
@@ -21,12 +20,9 @@ pub type Migrations = &'static [(&'static str, &'static str)];
 const READERS: u32 = 4;
 /// For SQLite's lock, or for a connection to PostgreSQL.
 const WAIT: Duration = Duration::from_secs(5);
-/// Fewer are not worth waking the disk for.
-const WRITES_PER_CHECKPOINT: usize = 32;
-/// Of 4 KiB. The log starts over when a checkpoint has all of it, so one this long has had no quiet moment.
-const LONG_LOG_PAGES: i64 = 32_768;
-/// Past this a commit folds in the log by itself, and waits for the disk.
-const MAX_LOG_PAGES: &str = "65536";
+/// SQLite folds its write-ahead log into the database at this size. Only a long read keeps it from doing so.
+pub const WAL_BYTES: u64 = 16 << 20;
+const PAGE_BYTES: u64 = 4 << 10;
 
 #[derive(Clone)]
 pub struct Store {
@@ -46,25 +42,24 @@ pub enum Pool {
 struct File {
     path: PathBuf,
     inode: Option<u64>,
-    /// Since the latest checkpoint.
-    writes: AtomicUsize,
 }
 
 impl Store {
     /// A commit survives the death of the process without waiting for the disk. A power cut can lose the latest
     /// commits, but does not damage the file.
-    pub async fn sqlite(path: PathBuf, options: SqliteConnectOptions, migrations: Migrations) -> Result<Self, Error> {
-        let options = options
+    pub async fn sqlite(path: PathBuf, migrations: Migrations) -> Result<Self, Error> {
+        let options = SqliteConnectOptions::new()
             .filename(&path)
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Normal)
-            .pragma("wal_autocheckpoint", MAX_LOG_PAGES)
+            .pragma("wal_autocheckpoint", (WAL_BYTES / PAGE_BYTES).to_string())
+            .pragma("journal_size_limit", WAL_BYTES.to_string())
             .busy_timeout(WAIT);
         let of_size = |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
         let readers = of_size(READERS).connect_with(options.clone()).await?;
         migrator(migrations).run(&readers).await?;
-        let file = File { inode: inode(&path), path, writes: AtomicUsize::new(0) };
+        let file = File { inode: inode(&path), path };
         let writer = Pool::Sqlite(of_size(1).connect_lazy_with(options));
         Ok(Self { readers: Pool::Sqlite(readers), writer, file: Some(file.into()) })
     }
@@ -86,6 +81,15 @@ impl Store {
         Ok(Self { readers: Pool::postgres(&options, READERS), writer: Pool::postgres(&options, 1), file: None })
     }
 
+    /// `None` for PostgreSQL.
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_ref().map(|file| &*file.path)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.file.is_none()
+    }
+
     /// A connection that no report or commit can keep waiting. `None` for a database that is not shared.
     pub fn private_line(&self) -> Option<Pool> {
         if let Pool::Postgres(pool) = &self.readers { Some(Pool::postgres(&pool.connect_options(), 1)) } else { None }
@@ -96,12 +100,11 @@ impl Store {
     }
 
     pub async fn writer(&self) -> Result<Session, Error> {
-        if let Some(File { path, inode: own, writes }) = self.file.as_deref() {
+        if let Some(File { path, inode: own }) = self.file.as_deref() {
             // SQLite would go on writing to a deleted file without complaint.
             if inode(path) != *own {
                 return Err(Error::Replaced(path.clone()));
             }
-            writes.fetch_add(1, Ordering::Relaxed);
         }
         self.writer.session().await
     }
@@ -118,20 +121,6 @@ impl Store {
     /// Repeats a statement that deletes a few rows, until it finds none. Other writers get turns in between.
     pub async fn delete_all<'a>(&self, statement: impl Fn() -> Sql<'a>) -> Result<(), Error> {
         while self.change(statement()).await? {}
-        Ok(())
-    }
-
-    /// Folds SQLite's log into its file, beside the commits. Only a long log holds them up, for what came meanwhile.
-    pub async fn checkpoint(&self) -> Result<(), Error> {
-        if let Some(file) =
-            self.file.as_ref().filter(|file| file.writes.load(Ordering::Relaxed) >= WRITES_PER_CHECKPOINT)
-        {
-            file.writes.store(0, Ordering::Relaxed);
-            if self.readers.fold_log().await? > LONG_LOG_PAGES {
-                self.readers.fold_log().await?;
-                self.writer.fold_log().await?;
-            }
-        }
         Ok(())
     }
 
@@ -156,13 +145,6 @@ impl Pool {
                 error => error.into(),
             })?),
         }))
-    }
-
-    /// Returns how many pages the log had.
-    async fn fold_log(&self) -> Result<i64, Error> {
-        let pass = sql!("PRAGMA wal_checkpoint(PASSIVE)");
-        let pages = self.session().await?.read(pass, |row| row.take::<bool>().and_then(|_| row.take())).await?;
-        Ok(pages.first().copied().unwrap_or(0))
     }
 
     async fn close(&self) {

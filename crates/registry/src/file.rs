@@ -10,9 +10,9 @@ use crate::names::{Names, names};
 use crate::pools::{fleet, pools};
 use crate::sections::{CACHE, LEDGER, TOP};
 use crate::server::{server, tracing, webhook};
-use crate::storage::{batches, responses};
+use crate::storage::{batches, responses, shared_storage};
 use crate::table::Table;
-use crate::values::{bytes, duration};
+use crate::values::{boolean, bytes, duration};
 use crate::workloads::{missing_price, workloads};
 use crate::{Cache, Error, Problem, Registry, Server, source};
 
@@ -75,6 +75,7 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let Names { mut models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
     assign_engines(&pool_tables, &mut pools, &mut models, base)?;
     let missing_price = missing_price(&pools, !models.is_empty(), &upstreams);
+    let ledger = top.table("ledger", "ledger")?;
     Ok(Registry {
         server,
         cache,
@@ -82,7 +83,9 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
         upstreams,
         splits,
         workloads: workloads(&top.table("workloads", "workloads.NAME")?, missing_price.as_deref())?,
-        retention: retention(&top.table("ledger", "ledger")?)?,
+        retention: retention(&ledger)?,
+        journal: ledger.get("journal", boolean)?,
+        shared_storage: shared_storage(&ledger)?,
         webhook: webhook(&top.table("notifications", "notifications")?)?,
         tracing: tracing(&top.table("tracing", "tracing")?)?,
         fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,

@@ -27,7 +27,7 @@ pub use pools::Fleet;
 pub use registry::{Cache, Registry};
 pub use server::{SecretUrl, Server, Tls, Tracing};
 pub use source::parse_source;
-pub use storage::{Batches, Responses};
+pub use storage::{Batches, Responses, SharedStorage};
 pub use upstream_access::{Parameter, ParameterValue};
 pub use upstreams::{HourlyServer, Price, Upstream, UpstreamKind};
 pub use values::{parse_address, parse_bytes, parse_duration, parse_name, parse_rate, parse_url};

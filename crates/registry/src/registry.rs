@@ -5,7 +5,7 @@ use std::time::Duration;
 use aloft_types::{Pool, Workload};
 
 use crate::pools::default_pools;
-use crate::{Batches, Fleet, Model, Responses, SecretUrl, Server, Split, Tracing, Upstream};
+use crate::{Batches, Fleet, Model, Responses, SecretUrl, Server, SharedStorage, Split, Tracing, Upstream};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Registry {
@@ -22,6 +22,9 @@ pub struct Registry {
     pub workloads: Vec<Workload>,
     /// How long the ledger keeps each request's own row.
     pub retention: Duration,
+    /// Whether a request is answered once it is in the journal. The default depends on the database.
+    pub journal: Option<bool>,
+    pub shared_storage: SharedStorage,
     /// Where notifications go.
     pub webhook: Option<SecretUrl>,
     pub tracing: Option<Tracing>,
@@ -55,6 +58,8 @@ impl Default for Registry {
             fleet: Fleet::default(),
             workloads: vec![Workload::new(Workload::DEFAULT)],
             retention: Duration::from_secs(30 * 24 * 3600),
+            journal: None,
+            shared_storage: SharedStorage::default(),
             webhook: None,
             tracing: None,
             responses: Responses::default(),

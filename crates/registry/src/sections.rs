@@ -28,7 +28,7 @@ pub const TOP: Section = Section {
     ],
 };
 pub const CACHE: Section = Section { header: "[cache]", keys: &["size", "ttl"] };
-pub const LEDGER: Section = Section { header: "[ledger]", keys: &["retention"] };
+pub const LEDGER: Section = Section { header: "[ledger]", keys: &["retention", "journal", "reserve", "max_storage"] };
 
 pub const SERVER: Section = Section {
     header: "[server]",

@@ -1,4 +1,4 @@
-//! `[responses]` and `[batches]`.
+//! What clients may store: `[responses]`, `[batches]`, and the limits under `[ledger]`.
 
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use crate::values::{boolean, bytes, count, duration, rate, string, strings};
 
 const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_BYTES: u64 = 10 << 30;
+/// Room for the write-ahead log, the journal, and the uploads that a measurement of the disk can miss.
+const LEAST_RESERVE_BYTES: u64 = 64 << 20;
 const MAX_WINDOWS: usize = 32;
 const DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 
@@ -35,6 +37,14 @@ pub struct Batches {
     pub off_peak: Option<OffPeak>,
 }
 
+/// The limits on all workloads' files, batch results and stored responses together.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct SharedStorage {
+    /// The part of the disk that they must leave free. The default depends on the disk's size.
+    pub reserve_bytes: Option<u64>,
+    pub max_bytes: Option<u64>,
+}
+
 impl Default for Responses {
     fn default() -> Self {
         Self { store: true, retention: RETENTION, max_bytes: MAX_BYTES }
@@ -45,6 +55,16 @@ impl Default for Batches {
     fn default() -> Self {
         Self { retention: RETENTION, max_bytes: MAX_BYTES, upstream_requests: 8, off_peak: None }
     }
+}
+
+pub fn shared_storage(table: &Table<'_>) -> Result<SharedStorage, Problem> {
+    let reserve_bytes = table.get("reserve", |value| match bytes(value)? {
+        reserve if reserve < LEAST_RESERVE_BYTES => {
+            Err(Problem::new(format!("must be at least {} MiB", LEAST_RESERVE_BYTES >> 20)))
+        }
+        reserve => Ok(reserve),
+    })?;
+    Ok(SharedStorage { reserve_bytes, max_bytes: table.get("max_storage", bytes)? })
 }
 
 pub fn responses(table: &Table<'_>) -> Result<Responses, Problem> {

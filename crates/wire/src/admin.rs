@@ -216,7 +216,7 @@ pub struct LedgerStatus {
     pub term: Option<u64>,
     /// Why requests cannot be recorded, and so are refused.
     pub problem: Option<String>,
-    /// Why rows are waiting in the spool.
+    /// Why rows are waiting in the journal.
     pub outage: Option<String>,
     pub waiting_requests: u64,
 }

@@ -38,7 +38,8 @@ gateway:
   resources:
     requests: { cpu: 500m, memory: 512Mi }
     limits: { memory: 2Gi }
-  # For the ledger; or with `database`, for the rows that wait while it is away.
+  # For the ledger, and clients' files and stored responses, of which one workload can have a little under half.
+  # With `database`, it is only for the rows that wait while that is away.
   storage: { size: 10Gi, className: "" }
   env: []
   nodeSelector: {}

@@ -44,8 +44,9 @@ fn keys_work_the_same_whether_or_not_the_gateway_runs() {
     assert!(
         json_of(folder, &["keys", "list"])["keys"].as_array().unwrap().iter().all(|key| key["revoked_at"].is_string())
     );
-    for file in std::fs::read_dir(folder.join(".aloft")).unwrap() {
-        assert!(!String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).contains(&before));
+    let entries = [".aloft", ".aloft/aloft.journal"].map(|name| std::fs::read_dir(folder.join(name)).unwrap());
+    for path in entries.into_iter().flatten().map(|entry| entry.unwrap().path()).filter(|path| path.is_file()) {
+        assert!(!String::from_utf8_lossy(&std::fs::read(path).unwrap()).contains(&before));
     }
     // With keys, it may listen anywhere.
     std::fs::write(folder.join("models.toml"), format!("{POOL}{MODEL}[server]\nlisten = '0.0.0.0:1'")).unwrap();

@@ -5,6 +5,7 @@ mod batches;
 mod capacity;
 mod cli;
 mod cost;
+mod disk;
 mod emulated;
 mod engines;
 mod failover;

@@ -79,10 +79,11 @@ fn fixed_at_start(running: &Registry, edited: &Registry) -> Vec<&'static str> {
         let embedded = registry.pools.iter().find(|pool| pool.provider == Provider::Embedded);
         embedded.map(|pool| Hardware { memory_bytes: None, runs_engines: false, ..pool.hardware })
     };
+    let ledger = |registry: &Registry| (registry.retention, registry.journal, registry.shared_storage);
     let sections = [
         ("[server]", running.server != edited.server),
         ("[cache]", running.cache != edited.cache),
-        ("[ledger]", running.retention != edited.retention),
+        ("[ledger]", ledger(running) != ledger(edited)),
         ("[notifications]", running.webhook != edited.webhook),
         ("[tracing]", running.tracing != edited.tracing),
         ("`join_url`", running.fleet.join_urls != edited.fleet.join_urls),

@@ -50,12 +50,11 @@ impl Admin {
     }
 
     fn ledger_status(&self) -> LedgerStatus {
-        let spool = self.ledger.spool_status().borrow().clone();
         LedgerStatus {
             term: self.leadership.term(),
             problem: self.metering.recorder.failure().borrow().clone(),
-            outage: spool.outage,
-            waiting_requests: spool.requests,
+            outage: self.ledger.outage().borrow().clone(),
+            waiting_requests: self.ledger.waiting_requests(),
         }
     }
 }

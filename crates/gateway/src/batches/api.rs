@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::{Batch, BatchStatus};
+use aloft_ledger::{Batch, BatchStatus, LEAST_FILE_BYTES};
 use aloft_types::{ApiError, ErrorKind, Named, Tags};
 use aloft_wire::batch::Order;
 use jiff::Timestamp;
@@ -15,7 +15,7 @@ use super::runner;
 use super::state::{Batches, Unfinished};
 use crate::accounts::Caller;
 use crate::ids::new_id;
-use crate::storage::unavailable;
+use crate::storage::{Claim, unavailable};
 
 /// For each workload.
 const MAX_UNFINISHED: usize = 1_000;
@@ -40,6 +40,7 @@ impl Batches {
             return Err(ApiError::new(ErrorKind::QueueFull, message).retry_after(Duration::from_secs(60)));
         }
         self.pipeline.storage.check_file_room(workload).await?;
+        self.pipeline.storage.room.take_for_file(workload, LEAST_FILE_BYTES, Claim::New).await?;
         tags.insert("batch", &id)
             .map_err(|complaint| ApiError::invalid("metadata", format!("the batch's own tag {complaint}")))?;
         let batch = Batch {

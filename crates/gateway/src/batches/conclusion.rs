@@ -1,17 +1,28 @@
 //! Gathering a batch's results into its output file and its error file, each in the input's order.
 
 use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
 
 use aloft_ledger::{Batch, BatchStatus, Error, FileWriter, LineResult};
 use aloft_types::Named;
+use tokio::time::sleep;
 
 use super::input::Entry;
-use super::state::Batches;
+use super::state::{Batches, Unfinished};
 use crate::ids::{new_file_id, new_id};
+use crate::storage::Claim;
+
+/// Between looks for room on the disk.
+const ROOM_PAUSE: Duration = Duration::from_secs(2);
 
 /// False if the batch was cancelled meanwhile. The files that were begun then expire unseen.
-pub async fn conclude(batches: &Batches, batch: &Batch, ending: BatchStatus) -> Result<bool, Error> {
-    let ledger = &batches.ledger;
+pub async fn conclude(
+    batches: &Batches,
+    unfinished: &Unfinished,
+    batch: &Batch,
+    ending: BatchStatus,
+) -> Result<bool, Error> {
+    let (ledger, room) = (&batches.ledger, &batches.pipeline.storage.room);
     let (mut input, mut results, none) = (batches.open_input(batch).await?, VecDeque::new(), HashSet::new());
     let mut writers: [Option<FileWriter>; 2] = [None, None];
     let mut has_more = true;
@@ -24,6 +35,10 @@ pub async fn conclude(batches: &Batches, batch: &Batch, ending: BatchStatus) -> 
             Some(LineResult { is_error, text, .. }) => (is_error, text),
             None => (true, line.abandoned(&new_id(), ending == BatchStatus::Cancelled)),
         };
+        while let Err(refusal) = room.take_for_file(&batch.workload, text.len() as u64 + 1, Claim::Begun).await {
+            unfinished.progress.lock().set_back(refusal);
+            sleep(ROOM_PAUSE).await;
+        }
         let writer = match &mut writers[usize::from(is_error)] {
             Some(writer) => writer,
             absent => absent.insert(ledger.begin_file(&batch.workload, new_file_id()).await?),

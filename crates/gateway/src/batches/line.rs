@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::LineResult;
+use aloft_ledger::{LineResult, StoredKind};
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::batch::Line;
 use tokio::sync::watch;
@@ -16,6 +16,7 @@ use crate::cache::CacheControl;
 use crate::ids::new_id;
 use crate::metering::{BatchLine, RequestMeter};
 use crate::pipeline::Incoming;
+use crate::storage::Claim;
 
 /// The first pause before a line is tried again, and the longest.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
@@ -35,8 +36,8 @@ pub struct Task {
 
 impl Task {
     pub async fn run(self) {
-        let (mut pause, mut doubtful) = (PAUSES[0], 0);
-        while let Err(setback) = self.attempt(doubtful + 1 < MAX_DOUBTFUL_ATTEMPTS).await {
+        let (mut pause, mut doubtful, mut result_bytes) = (PAUSES[0], 0, 0);
+        while let Err(setback) = self.attempt(doubtful + 1 < MAX_DOUBTFUL_ATTEMPTS, &mut result_bytes).await {
             doubtful += usize::from(is_doubtful(&setback));
             self.unfinished.progress.lock().set_back(setback);
             sleep(pause.mul_f64(0.75 + fastrand::f64() / 2.0)).await;
@@ -44,8 +45,11 @@ impl Task {
         }
     }
 
-    /// An error is a reason to try again.
-    async fn attempt(&self, gives_benefit_of_doubt: bool) -> Result<(), ApiError> {
+    /// An error is a reason to try again. A result that found no room leaves its size in `result_bytes`, so that the
+    /// line is not paid for again until it would fit.
+    async fn attempt(&self, gives_benefit_of_doubt: bool, result_bytes: &mut u64) -> Result<(), ApiError> {
+        let (storage, workload) = (&self.batches.pipeline.storage, &self.unfinished.batch.workload);
+        storage.check_result_room(workload, *result_bytes).await?;
         let _memory = self.batches.memory.acquire_many(self.line.parsed_bytes().min(MAX_PARSED_BYTES) as u32).await;
         let meter = self.open_meter()?;
         let (id, outcome) = (meter.request_id(), self.answer(&meter).await);
@@ -55,6 +59,9 @@ impl Task {
             Err(error) if error.kind == ErrorKind::ModelNotFound && self.model_exists => return Err(error),
             Err(error) => (self.line.refused(id, &error), true),
         };
+        *result_bytes = text.len() as u64;
+        let taken = storage.room.take(workload, StoredKind::Results, *result_bytes, Claim::Begun);
+        taken.inspect_err(|error| meter.note_failure(error))?;
         meter.update(|stats| stats.result = Some(LineResult { line: self.number, is_error, text }));
         let usage = meter.update(|stats| stats.usage).flatten();
         // The runner finds out from the ledger whether this was written.

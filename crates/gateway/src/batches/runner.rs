@@ -76,7 +76,7 @@ impl Runner<'_> {
             _ => return self.work(&batch).await.map(|()| false),
         };
         let _reading = self.unfinished.reading.lock().await;
-        conclude(self.batches, &batch, ending).await
+        conclude(self.batches, self.unfinished, &batch, ending).await
     }
 
     async fn validate(&self, batch: &Batch) -> Result<(), Error> {

@@ -16,7 +16,6 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::body;
-use crate::ids::new_file_id;
 use crate::storage::{Storage, unavailable};
 
 /// OpenAI's limit for a batch's input.
@@ -60,7 +59,7 @@ async fn store(
         ApiError::retryable(ErrorKind::QueueFull, format!("{MAX_UPLOADS} files are being uploaded; try again shortly"))
     };
     let (_place, mut form) = (UPLOADS.try_acquire().map_err(busy)?, Form::open(storage, workload, headers, chunks)?);
-    let mut writer = storage.ledger.begin_file(workload, new_file_id()).await.map_err(unavailable)?;
+    let mut writer = storage.begin_upload(workload).await?;
     let late = |_| Err(ApiError::new(ErrorKind::BodyTimeout, format!("the file did not arrive within {TIME_LIMIT:?}")));
     let outcome = timeout(TIME_LIMIT, form.read(&mut writer)).await.unwrap_or_else(late);
     if outcome.is_err() {
@@ -127,7 +126,7 @@ impl<'a> Form<'a> {
             } else if after / CHECK_BYTES > before / CHECK_BYTES {
                 self.storage.check_file_room(self.workload).await?;
             }
-            writer.write(&chunk).await.map_err(unavailable)?;
+            self.storage.add_to_upload(self.workload, writer, &chunk).await?;
         }
         Ok(name)
     }

@@ -39,6 +39,7 @@ impl Pipeline {
         meter.check_limits()?;
         let Incoming { mut envelope, tags, cache_control } = incoming?;
         meter.update(|stats| stats.tags = tags);
+        self.storage.check_response_room(&mut envelope, &meter.workload().settings.name)?;
         self.storage.load_previous(&mut envelope, &meter.workload().settings.name).await?;
 
         let mut backend = self.catalog.backend_as_drawn(drawn.as_deref(), &envelope.model).await?;
@@ -74,7 +75,7 @@ impl Pipeline {
                 (state, log)
             }
         };
-        Reply::begin(envelope, backend.name(), log, cache, render, meter).await
+        Reply::begin(envelope, backend.name(), log, cache, render, meter, &self.storage.room).await
     }
 
     /// It costs nothing, and counts only against the limit on requests.

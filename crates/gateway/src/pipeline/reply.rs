@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use aloft_ledger::StoredResponse;
+use aloft_ledger::{StoredKind, StoredResponse};
 use aloft_types::{Answer, ApiError, Event};
 use aloft_wire::{Endpoint, Envelope, Frame, Heading, Render};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::metering::RequestMeter;
+use crate::storage::{Claim, Room};
 use crate::stream::{CacheState, EventLog, EventReader};
 
 /// Dropping an answer's last reply cancels the answer.
@@ -22,8 +23,8 @@ pub struct Reply {
     render: Box<dyn Render>,
     heading: Heading,
     meter: RequestMeter,
-    /// The items that are stored with it. `None` unless it is to be stored.
-    input: Option<String>,
+    /// The items that are stored with it, and where. `None` unless it is to be stored.
+    input: Option<(String, Arc<Room>)>,
     /// A stream is folded only if it is to be stored.
     answer: Answer,
 }
@@ -37,6 +38,7 @@ impl Reply {
         cache: CacheState,
         render: Box<dyn Render>,
         meter: &RequestMeter,
+        room: &Arc<Room>,
     ) -> Result<Self, ApiError> {
         meter.update(|stats| stats.cache = Some(cache));
         let mut reader = EventReader::new(log);
@@ -54,7 +56,7 @@ impl Reply {
             render,
             heading: envelope.heading(id, Timestamp::now().as_second(), model, origin.fingerprint),
             meter: meter.clone(),
-            input: envelope.is_to_be_stored().then(|| envelope.items(id).to_string()),
+            input: envelope.is_to_be_stored().then(|| (envelope.items(id).to_string(), Arc::clone(room))),
             answer: Answer::default(),
         })
     }
@@ -66,7 +68,7 @@ impl Reply {
             let is_last = matches!(event, Event::Done(_));
             self.answer.absorb(event);
             if is_last {
-                return Ok(self.conclude());
+                return self.conclude();
             }
         }
     }
@@ -90,7 +92,7 @@ impl Reply {
         }
         if matches!(event, Event::Done(_)) {
             if self.input.is_some() {
-                self.conclude();
+                self.conclude()?;
             }
             self.meter.commit().await?;
         }
@@ -114,13 +116,16 @@ impl Reply {
     }
 
     /// Renders it whole. If it is to be stored, that is done with its row.
-    fn conclude(&mut self) -> String {
+    fn conclude(&mut self) -> Result<String, ApiError> {
         self.heading.completed = Some(Timestamp::now().as_second());
         let json = self.render.whole(&self.heading, &self.answer);
-        if let Some(input) = self.input.take() {
+        if let Some((input, room)) = self.input.take() {
             let stored = StoredResponse { id: self.heading.id.clone(), input, response: json.clone() };
+            let workload = &self.meter.workload().settings.name;
+            let taken = room.take(workload, StoredKind::Responses, stored.bytes() as u64, Claim::Begun);
+            taken.inspect_err(|error| self.meter.note_failure(error))?;
             self.meter.update(|stats| stats.response = Some(stored));
         }
-        json
+        Ok(json)
     }
 }

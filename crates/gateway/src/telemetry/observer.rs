@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_fleet::Observer;
-use aloft_ledger::SpoolStatus;
+use aloft_ledger::Ledger;
 use tokio::sync::watch;
 
 use super::metrics::Metrics;
@@ -41,14 +41,15 @@ pub async fn announce_ledger_failures(mut failure: watch::Receiver<Option<String
     }
 }
 
-pub async fn announce_outages(mut spool: watch::Receiver<SpoolStatus>, notifier: Notifier) {
-    while let Ok(Some(problem)) = spool.wait_for(|spool| spool.outage.is_some()).await.map(|spool| spool.outage.clone())
-    {
+pub async fn announce_outages(ledger: Ledger, notifier: Notifier) {
+    let mut outage = ledger.outage();
+    while let Ok(Some(problem)) = outage.wait_for(Option::is_some).await.map(|problem| problem.clone()) {
         notifier.send(&format!(
             "The database is away. Requests are still served, and their rows wait on the gateway's disk; \
              no machine is launched until it is back. The cause: {problem}"
         ));
-        if spool.wait_for(|spool| spool.outage.is_none() && spool.requests == 0).await.is_ok() {
+        if outage.wait_for(Option::is_none).await.is_ok() {
+            ledger.caught_up().await;
             notifier.send("The database is back, and has the rows that were waiting.");
         }
     }

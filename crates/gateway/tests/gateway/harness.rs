@@ -49,6 +49,7 @@ pub struct Server {
     pub admin: Client,
     pub webhook: Webhook,
     gateway: Gateway,
+    ledger: Ledger,
     registry: Registry,
     /// Those of each model that was loaded, in order.
     controls: Mutex<Vec<Controls>>,
@@ -116,9 +117,10 @@ impl Server {
         let (client, webhook) = (Client::new(listener.local_addr().unwrap()), Webhook::start());
         let notifier = Notifier::webhook(webhook.url.clone()).unwrap();
         let ledger = runtime.block_on(Ledger::open(data_dir.path())).unwrap();
+        let ledger = runtime.block_on(ledger.claim_journal(registry.journal)).unwrap();
         let metrics_key = Some(METRICS_KEY.into());
         let setup = Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, leadership: Default::default() };
-        let gateway = runtime.block_on(Gateway::start(&registry, ledger, setup)).unwrap();
+        let gateway = runtime.block_on(Gateway::start(&registry, ledger.clone(), setup)).unwrap();
         let server = aloft_gateway::Server::new(&registry.server).unwrap();
         gateway.serve_on(&server);
         runtime.spawn(server.run(listener, std::future::pending::<()>()));
@@ -128,6 +130,7 @@ impl Server {
             admin,
             webhook,
             gateway,
+            ledger,
             registry,
             controls,
             next_model: NextModel::default(),
@@ -213,6 +216,8 @@ impl Server {
     /// Runs SQL on the ledger's file, and returns the first column.
     pub fn sql(&self, statement: &'static str) -> Vec<String> {
         self.runtime.block_on(async {
+            // Some tests have made the ledger fail.
+            let _ = self.ledger.catch_up().await;
             let mut connection =
                 SqliteConnection::connect(&self.data_dir.path().join("aloft.db").to_string_lossy()).await.unwrap();
             sqlx::query_scalar(statement).fetch_all(&mut connection).await.unwrap()

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{COMPLETIONS, Server, completion};
 
+const NO_JOURNAL: &str = "[ledger]\njournal = false";
 const FILL_THE_DISK: &str =
     "CREATE TRIGGER full BEFORE INSERT ON requests BEGIN SELECT RAISE(ABORT, 'disk is full'); END";
 
@@ -76,8 +77,24 @@ fn tags_come_from_the_header_and_the_metadata_and_do_not_split_the_cache() {
 }
 
 #[test]
-fn while_the_ledger_fails_no_answer_ends_and_no_row_is_lost() {
+fn while_the_database_fails_new_work_is_refused_and_answered_requests_wait_in_the_journal() {
     let server = Server::babbling("");
+    server.sql(FILL_THE_DISK);
+    server.complete(json!({})).ok();
+    assert!(server.webhook.texts(1)[0].contains("disk is full"));
+    server.client.get("/ready").error(503, "ledger_unavailable");
+    server.complete(json!({ "prompt": "new work" })).error(503, "ledger_unavailable");
+    assert!(server.admin.get("/admin/cost").error(503, "ledger_unavailable").to_string().contains("disk is full"));
+    assert_eq!(server.status()["ledger"]["waiting_requests"], 1);
+    server.sql("DROP TRIGGER full");
+    assert!(server.webhook.texts(2)[1].contains("can be written again"));
+    eventually(|| (server.client.get("/ready").status == 200).then_some(()));
+    assert_eq!(server.sql("SELECT outcome FROM requests"), ["ok"]);
+}
+
+#[test]
+fn with_no_journal_no_answer_ends_while_the_database_fails_and_no_row_is_lost() {
+    let server = Server::babbling(NO_JOURNAL);
     server.sql(FILL_THE_DISK);
     std::thread::scope(|scope| {
         let held = scope.spawn(|| server.complete(json!({})));
@@ -95,7 +112,7 @@ fn while_the_ledger_fails_no_answer_ends_and_no_row_is_lost() {
 
 #[test]
 fn rows_that_are_unwritten_at_shutdown_go_to_the_log() {
-    let server = Server::babbling("");
+    let server = Server::babbling(NO_JOURNAL);
     server.sql(FILL_THE_DISK);
     let id = server.complete(json!({ "n": 0 })).header("x-request-id").to_owned();
     assert!(!server.close());

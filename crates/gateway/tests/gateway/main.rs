@@ -14,6 +14,7 @@ mod messages;
 mod priorities;
 mod remote;
 mod responses;
+mod room;
 mod surface;
 mod telemetry;
 mod text;

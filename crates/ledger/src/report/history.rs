@@ -38,6 +38,7 @@ struct Point {
 impl Ledger {
     /// It starts on a whole step, at most 1,000 days back.
     pub async fn history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
+        self.catch_up().await?;
         let since = period.start.as_microsecond();
         let until = period.end.as_microsecond();
         let is_enough = |seconds: &i64| (until - since) / (seconds * 1_000_000) <= STEPS;

@@ -44,6 +44,7 @@ pub struct PoolDay {
 
 impl Ledger {
     pub async fn report(&self, query: &Query) -> Result<Report, Error> {
+        self.catch_up().await?;
         // One transaction is one moment, whatever a running gateway writes meanwhile.
         let mut snapshot = self.store.reader().await?.snapshot().await?;
         let period = read::period(&mut snapshot, query).await?;

@@ -1,11 +1,21 @@
-//! What only a shared database has: the lease, and the spool.
+//! What only a shared database has: the lease, and outages.
 
-use aloft_ledger::{Attachments, Claim, Leadership, Lease, Ledger, Recorder, StoredResponse};
+use aloft_ledger::{Attachments, Claim, Deployment, Leadership, Lease, Ledger, Recorder, StoredResponse};
 use aloft_testkit::postgres::Postgres;
 use jiff::Timestamp;
 use tempfile::TempDir;
 
 use crate::{HOUR, machine, report, row};
+
+async fn connect(server: &Postgres, data_dir: &TempDir) -> Ledger {
+    let ledger = Ledger::connect(&server.url()).await.unwrap();
+    ledger.deployment(&Deployment { id: "d".into(), secret: "s".into() }).await.unwrap();
+    ledger.with_data_dir(data_dir.path()).await.unwrap()
+}
+
+async fn claim(server: &Postgres, data_dir: &TempDir, comes_first: Option<bool>) -> Ledger {
+    connect(server, data_dir).await.claim_journal(comes_first).await.unwrap()
+}
 
 async fn win(mut lease: Lease) -> Leadership {
     loop {
@@ -34,8 +44,18 @@ async fn one_of_many_rivals_gets_the_lease_each_time_that_it_is_given_up() {
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn rows_wait_on_disk_through_an_outage_and_a_restart() {
+    outage_and_restart(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn they_do_so_too_when_the_journal_comes_first() {
+    outage_and_restart(Some(true)).await;
+}
+
+async fn outage_and_restart(comes_first: Option<bool>) {
     let (server, folder, now) = (Postgres::start(), TempDir::new().unwrap(), Timestamp::now());
-    let open = async || Ledger::connect(&server.url()).await.unwrap().with_spool(folder.path(), "d").await.unwrap();
+    let open = async || claim(&server, &folder, comes_first).await;
     let (ledger, machine) = (open().await, machine("a", 1.0, now));
     let recorder = Recorder::start(ledger.clone(), HOUR);
     let record = async |ids: std::ops::Range<u32>| {
@@ -51,13 +71,17 @@ async fn rows_wait_on_disk_through_an_outage_and_a_restart() {
         async |ledger: &Ledger| report(ledger, "workload", now - HOUR, now + HOUR).await.all_requests().used().0;
 
     record(0..10).await;
+    assert_eq!(ledger.waiting_requests(), if comes_first.is_some() { 10 } else { 0 });
+    assert_eq!(recorded(&connect(&server, &folder).await).await, 10);
     server.stop();
     record(10..200).await;
-    assert!(ledger.spool_status().borrow().requests == 190 && recorder.failure().borrow().is_none());
+    ledger.outage().wait_for(Option::is_some).await.unwrap();
+    assert!(ledger.catch_up().await.is_err());
+    assert!(ledger.waiting_requests() == 190 && recorder.failure().borrow().is_none());
     server.resume();
     record(200..210).await;
     ledger.caught_up().await;
-    assert_eq!(recorded(&ledger).await, 210);
+    assert!(recorded(&ledger).await == 210 && ledger.outage().borrow().is_none());
 
     server.stop();
     record(210..220).await;
@@ -72,7 +96,7 @@ async fn rows_wait_on_disk_through_an_outage_and_a_restart() {
 #[ignore = "needs PostgreSQL"]
 async fn a_row_that_the_database_refuses_holds_up_no_other_and_is_not_lost() {
     let (server, folder, now) = (Postgres::start(), TempDir::new().unwrap(), Timestamp::now());
-    let open = async || Ledger::connect(&server.url()).await.unwrap().with_spool(folder.path(), "d").await.unwrap();
+    let open = async || claim(&server, &folder, None).await;
     let recorded =
         async |ledger: Ledger| report(&ledger, "workload", now - HOUR, now + HOUR).await.all_requests().used().0;
     let (ledger, machine) = (open().await, machine("a", 1.0, now));

@@ -1,6 +1,6 @@
 use aloft_ledger::{
     Attachments, Batch, BatchStatus, Deployment, File, Holder, Key, Ledger, LineOutcome, LineResult, Override, Page,
-    Recorder, Rental, RequestRow, StoredResponse,
+    Recorder, Rental, RequestRow, StoredKind, StoredResponse,
 };
 use aloft_types::{HourlyRate, NanoUsd, Usage};
 use jiff::Timestamp;
@@ -85,6 +85,9 @@ async fn a_batch_counts_each_line_once_and_ends_with_its_files(ledger: Ledger) {
     let texts: Vec<_> = ledger.results_after("b", 0).await.unwrap().into_iter().map(|result| result.text).collect();
     assert!(texts == ["answer 1", "answer 0"] && ledger.finished_lines("b").await.unwrap() == [1, 2].into());
 
+    assert_eq!(ledger.stored_bytes(StoredKind::Results).await.unwrap()["w"], 16);
+    assert_eq!(ledger.stored_bytes(StoredKind::Files).await.unwrap()["w"], 2 + 4096);
+
     let output = upload(&ledger, "out", "out", b"{}").await;
     assert!(!ledger.end_batch("b", BatchStatus::Completed, [Some(output.clone()), None]).await.unwrap());
     assert!(ledger.end_batch("b", BatchStatus::Expired, [Some(output), None]).await.unwrap());
@@ -108,6 +111,7 @@ async fn responses_are_swept_oldest_first(ledger: Ledger) {
         recorder.record_with(vec![request], Attachments { response, line: None }).await.unwrap();
     }
     ledger.sweep_responses(Timestamp::UNIX_EPOCH, 250).await.unwrap();
+    assert_eq!(ledger.stored_bytes(StoredKind::Responses).await.unwrap()["w"], 200);
     assert!(ledger.delete_response("w", "0", Timestamp::UNIX_EPOCH).await.unwrap());
     for (workload, id, is_kept) in [("w", "0", false), ("w", "1", true), ("other", "1", false), ("w", "2", false)] {
         assert_eq!(ledger.response(workload, id, Timestamp::UNIX_EPOCH).await.unwrap().is_some(), is_kept, "{id}");

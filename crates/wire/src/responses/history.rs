@@ -28,6 +28,11 @@ impl Envelope {
         self.endpoint == Endpoint::Responses && self.body["store"] != false
     }
 
+    /// The client has asked for storage by name, or is in a conversation that depends on it.
+    pub fn relies_on_storing(&self) -> bool {
+        self.body["store"] == true || self.body["previous_response_id"].is_string()
+    }
+
     /// So that the reply does not say that it was stored.
     pub fn forgo_storing(&mut self) {
         if self.is_to_be_stored() {
