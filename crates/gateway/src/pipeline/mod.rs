@@ -38,9 +38,10 @@ impl Pipeline {
         let drawn = incoming.as_ref().ok().and_then(|incoming| self.draw(&incoming.envelope.model));
         meter.update(|stats| stats.model = drawn.clone());
         meter.check_limits()?;
-        let Incoming { envelope, tags, cache_control } = incoming?;
+        let Incoming { mut envelope, tags, cache_control } = incoming?;
         meter.update(|stats| stats.tags = tags);
         let workload = &meter.workload().settings.name;
+        self.storage.check_response_room(&mut envelope.value, workload)?;
         let envelope = Arc::new(self.storage.load_previous(envelope, workload, meter.resources()).await?);
 
         let mut backend = self.catalog.backend_as_drawn(drawn.as_deref(), &envelope.model).await?;
@@ -78,7 +79,7 @@ impl Pipeline {
                 (state, log)
             }
         };
-        let reply = Reply::begin(envelope, backend.name(), log, cache, render, meter).await?;
+        let reply = Reply::begin(envelope, backend.name(), log, cache, render, meter, &self.storage.room).await?;
         // The envelope goes now, and what was made from it takes about half as much.
         memory.force(memory.bytes() + envelope.memory.bytes() / 2);
         meter.update(|stats| stats.input_memory = Some(memory));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aloft_ledger::StoredResponse;
+use aloft_ledger::{StoredKind, StoredResponse};
 use aloft_types::{Answer, ApiError, Event};
 use aloft_wire::{Endpoint, Envelope, Frame, Heading, Render, least_parsed_bytes};
 use jiff::Timestamp;
@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use crate::metering::RequestMeter;
 use crate::resources::{Held, Hold};
+use crate::storage::{Claim, Room};
 use crate::stream::{CacheState, EventLog, EventReader, event_bytes};
 
 /// Dropping an answer's last reply cancels the answer.
@@ -24,8 +25,8 @@ pub struct Reply {
     render: Arc<Mutex<Box<dyn Render>>>,
     heading: Heading,
     meter: RequestMeter,
-    /// The items that are stored with it. `None` unless it is to be stored.
-    input: Option<String>,
+    /// The items that are stored with it, and where. `None` unless it is to be stored.
+    input: Option<(String, Arc<Room>)>,
     /// A stream is folded only if it is to be stored.
     answer: Answer,
     /// Counts `answer`.
@@ -43,6 +44,7 @@ impl Reply {
         cache: CacheState,
         render: Box<dyn Render>,
         meter: &RequestMeter,
+        room: &Arc<Room>,
     ) -> Result<Self, ApiError> {
         meter.update(|stats| stats.cache = Some(cache));
         let mut reader = EventReader::new(log);
@@ -65,7 +67,7 @@ impl Reply {
             render: Arc::new(Mutex::new(render)),
             heading: envelope.heading(id, Timestamp::now().as_second(), model, origin.fingerprint),
             meter: meter.clone(),
-            input,
+            input: input.map(|items| (items, Arc::clone(room))),
             answer: Answer::default(),
             memory: resources.hold_answer(0),
             request_bytes,
@@ -144,8 +146,11 @@ impl Reply {
         let (answer, size) = (std::mem::take(&mut self.answer), least_parsed_bytes(self.memory.bytes()));
         let job = move || Ok(render.lock().whole(&heading, &answer));
         let json = self.meter.resources().cpu.run_on_json(size + self.request_bytes, job).await?;
-        if let Some(input) = self.input.take() {
+        if let Some((input, room)) = self.input.take() {
             let stored = StoredResponse { id: self.heading.id.clone(), input, response: json.clone() };
+            let workload = &self.meter.workload().settings.name;
+            let taken = room.take(workload, StoredKind::Responses, stored.bytes() as u64, Claim::Begun);
+            taken.inspect_err(|error| self.meter.note_failure(error))?;
             self.meter.update(|stats| stats.response = Some(stored));
         }
         Ok(json)
