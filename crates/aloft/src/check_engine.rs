@@ -73,6 +73,13 @@ pub fn warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
     for (key, _) in text_keys.into_iter().filter(|(_, is_set)| *is_set && is_rendered) {
         warnings.push(format!("`{key}` does nothing, since {} renders and parses this model's text", kind.name()));
     }
+    if model.settings.background_slowdown.is_some() {
+        warnings.push(format!(
+            "`background_slowdown` does nothing, since {} schedules its own steps: background work has no guaranteed \
+             share, and no limit on how much it slows live tokens",
+            kind.name()
+        ));
+    }
     let needs_parser = kind != EngineKind::LlamaServer && !engine.has_flag(&["--tool-call-parser"]);
     if is_rendered && needs_parser && outline.task == Task::Generate {
         let also = if kind == EngineKind::Vllm { "--enable-auto-tool-choice and " } else { "" };

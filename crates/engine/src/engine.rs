@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use aloft_grammar::Constraint;
-use aloft_scheduler::{Arrival, Load, Planned, PrefillBudget, Scheduler};
+use aloft_grammar::Masks;
+use aloft_scheduler::{Arrival, Budget, DEFAULT_SLOWDOWN, Demand, Load, Planned, Scheduler, StepSizer, StepTime, Turn};
 use aloft_types::model::{Model, ModelError, Pass, Pipeline, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{Activity, BatchLimits, FinishReason, Limit, Priority};
+use aloft_types::{Activity, BatchLimits, FinishReason, Limit, Named, Priority, TokenId};
 
 use crate::generation::{Generation, Outcome};
 use crate::output::{Generations, OutputProcessor};
+use crate::shares::StepWork;
 
 /// A step that is planned early cannot take in what arrives meanwhile. Beside a longer step than this, the host's time
 /// is too little to be worth that wait.
@@ -20,13 +21,14 @@ pub struct Engine {
     model: Box<dyn Model>,
     work: Work,
     scheduler: Scheduler,
-    prefill_budget: PrefillBudget,
+    sizer: StepSizer,
     generations: Generations,
     /// The next step, which the device has begun. Only a [`Pipeline`] has one.
     launched: Option<Step>,
     may_overlap: bool,
-    /// The shortest step so far, which did little but read the weights.
-    quickest: Duration,
+    /// By priority, when it last had tokens in a step.
+    last_run: [Option<Instant>; 3],
+    clock: Box<dyn Fn() -> Instant + Send>,
     activity: Activity,
     is_lost: bool,
 }
@@ -35,8 +37,7 @@ pub struct Engine {
 struct Step {
     plan: Vec<Planned>,
     priority: Priority,
-    /// The multiply-adds of each part of the plan.
-    work: Vec<u64>,
+    work: StepWork,
     output: OutputProcessor,
     /// When the device could begin it.
     started: Instant,
@@ -51,19 +52,26 @@ impl Engine {
             work: model.work(),
             model,
             scheduler,
-            prefill_budget: PrefillBudget::default(),
+            sizer: StepSizer::default(),
             generations: Generations::default(),
             launched: None,
             may_overlap: true,
-            quickest: Duration::MAX,
+            last_run: [None; 3],
+            clock: Box::new(Instant::now),
             activity: Activity::default(),
             is_lost: false,
         }
     }
 
+    /// For a simulation, in which steps take no real time.
+    #[must_use]
+    pub fn with_clock(self, clock: impl Fn() -> Instant + Send + 'static) -> Self {
+        Self { clock: Box::new(clock), ..self }
+    }
+
     /// `time` is what a step of one token was measured to take.
     pub fn expect_steps_of(&mut self, time: Duration) {
-        self.quickest = time;
+        self.sizer.expect_steps_of(time);
     }
 
     /// The statistics of the steps since the last call.
@@ -107,11 +115,30 @@ impl Engine {
         self.scheduler.urgency().into_iter().chain(self.launched.as_ref().map(|step| step.priority)).min()
     }
 
+    /// Whether a step may have something to compute. Sequences that wait for their masks do not count.
+    pub fn is_ready(&self) -> bool {
+        Priority::ALL.iter().any(|&priority| self.is_ready_for(priority))
+    }
+
+    fn is_ready_for(&self, priority: Priority) -> bool {
+        self.scheduler.is_ready(priority) || self.launched.as_ref().is_some_and(|step| step.priority == priority)
+    }
+
+    pub(crate) fn demand(&self) -> Demand {
+        Demand {
+            is_ready: std::array::from_fn(|index| self.is_ready_for(Priority::ALL[index])),
+            last_run: self.last_run,
+            decoding: self.scheduler.decoding_sequences().map(|(_, priority)| priority).min(),
+            least_turn: self.sizer.least_turn(),
+        }
+    }
+
     pub fn load(&self) -> Load {
         self.scheduler.load()
     }
 
-    pub fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
+    /// A sequence with a grammar comes with its `masks`, the first of which should be ready.
+    pub fn start(&mut self, sequence: Sequence, masks: Option<Masks>, report: &mut Report) {
         let id = sequence.id;
         let ending = if sequence.prompt.is_empty() {
             Ending::BadSequence("its prompt is empty".into())
@@ -125,10 +152,17 @@ impl Engine {
             let logits_from = if sequence.score_prompt { 0 } else { tokens.len() - 1 };
             let (workload, priority) = (sequence.workload.clone(), sequence.priority);
             self.scheduler.add(Arrival { id, workload, priority, tokens, logits_from });
-            self.generations.insert(id, Generation::new(sequence, constraint));
+            self.generations.insert(id, Generation::new(sequence, masks));
             return;
         };
         report.push((id, Update::Ended(ending)));
+    }
+
+    /// Pauses a sequence until its mask is ready. Call it again when the sequence's [`Masks`] say that it is.
+    pub fn await_mask(&mut self, id: SequenceId) {
+        if let Some(generation) = self.generations.get(&id) {
+            self.scheduler.set_paused(id, generation.wake_when_mask_is_ready());
+        }
     }
 
     /// Does nothing to a sequence that has already ended.
@@ -152,30 +186,49 @@ impl Engine {
         }
     }
 
-    /// Sends two reports: who has left the queue, and then what came of the step. The step is given up
-    /// as soon as `outranked` says that work has come which outranks its highest priority.
+    /// A step of an engine that has its device to itself. It is abandoned as soon as `outranked` says that work has come
+    /// which outranks its highest priority.
     pub fn step(&mut self, send: &mut impl FnMut(Report), outranked: &mut impl FnMut(Priority) -> bool) {
-        if self.is_lost {
-            return;
-        } else if let Some(step) = self.launched.take() {
-            return self.finish_launched(step, send);
-        }
-        let Some(mut step) = self.schedule(send) else { return };
-        let priority = step.priority;
-        match self.execute(&mut step, &mut || outranked(priority)) {
-            Ok(Pass::Complete) if self.model.pipeline().is_some() => self.finish_launched(step, send),
-            pass => self.complete(step, pass, Instant::now(), send),
+        if let Some(&priority) = Priority::ALL.iter().find(|&&priority| self.is_ready_for(priority)) {
+            self.take_turn(&Turn::unshared(priority), send, &mut || outranked(priority));
         }
     }
 
-    fn schedule(&mut self, send: &mut impl FnMut(Report)) -> Option<Step> {
-        let (started, preemptions_before) = (Instant::now(), self.load().preemptions);
-        let plan = self.scheduler.plan_within(self.budget());
+    /// Sends two reports: who has left the queue, and then what came of the step. `None` if there was nothing to compute.
+    pub(crate) fn take_turn(
+        &mut self,
+        turn: &Turn,
+        send: &mut impl FnMut(Report),
+        abandon: &mut dyn FnMut() -> bool,
+    ) -> Option<StepTime> {
+        if self.is_lost {
+            return None;
+        } else if let Some(step) = self.launched.take() {
+            return Some(self.finish_launched(step, turn, send));
+        }
+        let mut step = self.schedule(turn, send)?;
+        Some(match self.execute(&mut step, abandon) {
+            Ok(Pass::Complete) if self.model.pipeline().is_some() => self.finish_launched(step, turn, send),
+            pass => self.complete(step, pass, (self.clock)(), send),
+        })
+    }
+
+    fn schedule(&mut self, turn: &Turn, send: &mut impl FnMut(Report)) -> Option<Step> {
+        let (started, preemptions_before) = ((self.clock)(), self.load().preemptions);
+        let budget = self.budget(turn);
+        let plan = self.scheduler.plan_within(budget);
         let priority = plan.iter().map(|planned| planned.priority).min()?;
         let start = |planned: &Planned| self.generations.get_mut(&planned.id)?.start(planned.positions.start);
         send(plan.iter().filter_map(start).collect());
         let preemptions = self.load().preemptions - preemptions_before;
-        Some(Step { plan, priority, work: Vec::new(), output: OutputProcessor::default(), started, preemptions })
+        Some(Step {
+            plan,
+            priority,
+            work: StepWork::default(),
+            output: OutputProcessor::new(priority),
+            started,
+            preemptions,
+        })
     }
 
     /// A model that has a pipeline only launches the step.
@@ -183,7 +236,7 @@ impl Engine {
         let chunks = self.scheduler.chunks(&step.plan);
         let output = &mut step.output;
         for (planned, chunk) in step.plan.iter().zip(&chunks) {
-            step.work.push(self.work.of(chunk));
+            step.work.add(self.work, planned, chunk);
             output.rows.extend(chunk.logit_positions().map(|position| (planned.id, position)));
         }
         if let Some(pipeline) = self.model.pipeline() {
@@ -197,12 +250,16 @@ impl Engine {
 
     /// The next step is planned and launched before this one is waited for. Its draws are not, since grammars and
     /// penalties need this step's tokens: they are worked out while the device is at its layers.
-    fn finish_launched(&mut self, mut step: Step, send: &mut impl FnMut(Report)) {
+    fn finish_launched(&mut self, mut step: Step, turn: &Turn, send: &mut impl FnMut(Report)) -> StepTime {
+        // The logits come last in a step, and must be queued before the device runs out of layers.
+        let layers = self.sizer.expected_step() * 3 / 4;
+        step.output.mask_wait.free = layers.saturating_sub((self.clock)() - step.started);
         let draws = step.output.draws(&mut self.generations);
+        self.pause_missed(&mut step.output);
         let sampled = self.pipeline().and_then(|pipeline| pipeline.sample(&draws));
-        let next = if sampled.is_ok() { self.launch_after(&step, send) } else { None };
+        let next = if sampled.is_ok() { self.launch_after(&step, turn, send) } else { None };
         let drawn = sampled.and_then(|()| self.pipeline()?.collect());
-        let ended = Instant::now();
+        let ended = (self.clock)();
         let problem = drawn.as_ref().err().map(ToString::to_string);
         let pass = drawn.map(|rows| {
             for drawn in rows {
@@ -210,31 +267,52 @@ impl Engine {
             }
             Pass::Complete
         });
-        self.complete(step, pass, ended, send);
+        let step_time = self.complete(step, pass, ended, send);
 
-        let Some((next, launch)) = next.filter(|_| !self.is_lost) else { return };
-        let next = Step { started: ended, ..next };
-        // A step that starts from a failed one has failed too.
-        match problem.map_or(launch, |problem| Err(problem.into())) {
-            Ok(_) => self.launched = Some(next),
-            failure => self.complete(next, failure, Instant::now(), send),
+        if let Some((next, launch)) = next.filter(|_| !self.is_lost) {
+            let next = Step { started: ended, ..next };
+            // A step that starts from a failed one has failed too.
+            match problem.map_or(launch, |problem| Err(problem.into())) {
+                Ok(_) => self.launched = Some(next),
+                failure => _ = self.complete(next, failure, (self.clock)(), send),
+            }
+        }
+        step_time
+    }
+
+    /// Sequences whose masks came too late for this step sit out the next ones too, until their masks are ready.
+    fn pause_missed(&mut self, output: &mut OutputProcessor) {
+        for id in output.missed.drain(..) {
+            self.scheduler.repeat_last_position(id);
+            self.await_mask(id);
         }
     }
 
     /// A sequence that goes on to draw an end token will have had a row in vain.
-    fn launch_after(&mut self, step: &Step, send: &mut impl FnMut(Report)) -> Option<(Step, Result<Pass, ModelError>)> {
+    fn launch_after(
+        &mut self,
+        step: &Step,
+        turn: &Turn,
+        send: &mut impl FnMut(Report),
+    ) -> Option<(Step, Result<Pass, ModelError>)> {
         let tokens: usize = step.plan.iter().map(|planned| planned.positions.len()).sum();
         if !self.may_overlap || tokens > MOST_OVERLAPPED_TOKENS || self.model.pipeline()?.launch_waits() {
             return None;
         }
         for (row, &(id, position)) in step.output.rows.iter().enumerate() {
             match self.generations.get(&id).filter(|generation| generation.is_last(position)) {
-                Some(generation) if generation.may_go_on() => self.scheduler.push_pending(id, row),
+                Some(generation) if generation.has_missed_mask() => {}
+                Some(generation) if generation.may_go_on() => {
+                    self.scheduler.push_pending(id, row);
+                    if generation.has_slow_masks(self.sizer.expected_step()) {
+                        self.scheduler.set_paused(id, true);
+                    }
+                }
                 Some(_) => self.scheduler.remove(id),
                 None => {}
             }
         }
-        let mut next = self.schedule(send)?;
+        let mut next = self.schedule(turn, send)?;
         let launch = self.execute(&mut next, &mut || false);
         Some((next, launch))
     }
@@ -244,45 +322,77 @@ impl Engine {
     }
 
     /// Bills the step, and applies what came of it.
-    fn complete(&mut self, step: Step, pass: Result<Pass, ModelError>, ended: Instant, send: &mut impl FnMut(Report)) {
-        let Step { plan, work, output: OutputProcessor { rows, mut report, outcomes }, started, preemptions, .. } =
-            step;
+    fn complete(
+        &mut self,
+        mut step: Step,
+        pass: Result<Pass, ModelError>,
+        ended: Instant,
+        send: &mut impl FnMut(Report),
+    ) -> StepTime {
         let pass = match pass {
-            Ok(Pass::Complete) if !rows.is_empty() => Err("the model gave too few rows of logits".into()),
+            Ok(Pass::Complete) if !step.output.rows.is_empty() => Err("the model gave too few rows of logits".into()),
             pass => pass,
         };
-        let time = ended - started;
-        if matches!(pass, Ok(Pass::Complete)) {
-            let lengths = plan.iter().map(|planned| planned.positions.len());
-            let prefill_tokens = lengths.clone().filter(|&length| length > 1).sum();
-            self.prefill_budget.observe(prefill_tokens, lengths.sum(), time);
-            self.quickest = self.quickest.min(time);
+        let time = (ended - step.started).saturating_sub(step.output.mask_wait.idle_time());
+        let is_abandoned = matches!(pass, Ok(Pass::Interrupted));
+        let background = if matches!(pass, Ok(Pass::Complete)) { self.sizer.observe(&step.plan, time) } else { None };
+        let slowdown = self.background_slowdown(&step.plan);
+        if is_abandoned {
+            self.activity.preemptions += step.preemptions;
+        } else {
+            step.plan.iter().for_each(|planned| self.last_run[planned.priority as usize] = Some(step.started));
+            self.bill(&mut step, time);
         }
-        let mut activity = self.describe(&plan, time, preemptions);
-        for (planned, share) in plan.iter().zip(shares(time, &work)) {
-            // Nobody pays for the row of a sequence that had already ended. It counts as idle time.
-            let Some(generation) = self.generations.get(&planned.id) else { continue };
-            let used = generation.spent(&planned.positions, share);
+        self.pause_missed(&mut step.output);
+        let OutputProcessor { mut report, outcomes, .. } = step.output;
+        self.apply(&step.plan, pass, outcomes, &mut report);
+        send(report);
+        StepTime { priority: step.priority, time, background, slowdown, is_abandoned }
+    }
+
+    /// Nobody pays for repeated work, or for the row of a sequence that had already ended. Both count as idle time.
+    fn bill(&mut self, step: &mut Step, time: Duration) {
+        let mut activity = self.describe(&step.plan, time, step.preemptions);
+        for (planned, share) in step.plan.iter().zip(step.work.shares(time)) {
+            let positions = planned.positions.start + planned.repeated..planned.positions.end;
+            let Some(generation) = self.generations.get(&planned.id).filter(|_| !positions.is_empty()) else {
+                continue;
+            };
+            let used = generation.spent(&positions, share);
             activity.prefill += used.input;
             activity.decode += used.output;
-            report.push((planned.id, Update::Used(used)));
+            step.output.report.push((planned.id, Update::Used(used)));
         }
         self.activity += activity;
-        self.apply(&plan, pass, outcomes, &mut report);
-        send(report);
+    }
+
+    /// The least that any live sequence in the plan allows.
+    fn background_slowdown(&self, plan: &[Planned]) -> f64 {
+        let live = plan.iter().filter(|planned| planned.priority != Priority::Background);
+        let allowed = live.filter_map(|planned| self.generations.get(&planned.id)).map(Generation::background_slowdown);
+        allowed.map(|factor| factor.map_or(DEFAULT_SLOWDOWN, f64::from)).reduce(f64::min).unwrap_or(DEFAULT_SLOWDOWN)
     }
 
     fn describe(&self, plan: &[Planned], time: Duration, preemptions: u64) -> Activity {
-        let usual_limit = if time / 2 < self.quickest { Limit::Bandwidth } else { Limit::Compute };
+        let usual_limit = if time / 2 < self.sizer.quickest() { Limit::Bandwidth } else { Limit::Compute };
         let mut activity = Activity { steps: 1, sequences: plan.len() as u64, preemptions, ..Activity::default() };
         activity.limited[self.load().shortage.unwrap_or(usual_limit) as usize] = time;
         activity
     }
 
-    /// The tokens that the next step has time for, within the tightest TPOT of its decoding sequences.
-    fn budget(&self) -> usize {
-        let limit = self.scheduler.decoding_sequences().filter_map(|id| self.generations[&id].per_token()).min();
-        limit.map_or(usize::MAX, |limit| self.prefill_budget.budget(self.scheduler.decoding_sequences().count(), limit))
+    fn budget(&mut self, turn: &Turn) -> Budget {
+        let tpot = self.scheduler.decoding_sequences().filter_map(|(id, _)| self.generations[&id].per_token()).min();
+        self.sizer.budget(turn, self.scheduler.decoding_sequences().count(), tpot)
+    }
+
+    /// A sequence whose masks are quick joins the next step at once, and its mask is computed during that step.
+    fn go_on(&mut self, id: SequenceId, token: TokenId) {
+        self.scheduler.push(id, token);
+        if self.generations.get(&id).is_some_and(|generation| generation.has_slow_masks(self.sizer.expected_step())) {
+            self.await_mask(id);
+        } else {
+            self.scheduler.set_paused(id, false);
+        }
     }
 
     fn apply(
@@ -296,7 +406,7 @@ impl Engine {
             Ok(Pass::Complete) => {
                 for (id, outcome) in outcomes {
                     match outcome {
-                        Outcome::Continue(token) => self.scheduler.push(id, token),
+                        Outcome::Continue(token) => self.go_on(id, token),
                         Outcome::End(ending) => self.end(id, ending, report),
                     }
                 }
@@ -312,37 +422,6 @@ impl Engine {
                     self.end(planned.id, Ending::ReplicaFault(error.to_string()), report);
                 }
                 self.scheduler.forget_pages();
-            }
-        }
-    }
-}
-
-/// Splits `time` in proportion to `work`. The shares add up to `time` exactly.
-fn shares(time: Duration, work: &[u64]) -> impl Iterator<Item = Duration> {
-    let total = work.iter().map(|&work| u128::from(work)).sum::<u128>().max(1);
-    let time_for = move |work: u128| Duration::from_nanos_u128(time.as_nanos() * work / total);
-    work.iter().scan(0, move |before: &mut u128, &work| {
-        let start = time_for(*before);
-        *before += u128::from(work);
-        Some(time_for(*before) - start)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn shares_follow_work_and_lose_no_nanosecond() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..1_000 {
-            let time = Duration::from_nanos(random.u64(..10_000_000_000));
-            let work: Vec<u64> = (0..random.usize(1..65)).map(|_| random.u64(1..1 << 44)).collect();
-            let total: u64 = work.iter().sum();
-            assert_eq!(shares(time, &work).sum::<Duration>(), time);
-            for (share, &work) in shares(time, &work).zip(&work) {
-                let exact = time.as_nanos() as f64 * work as f64 / total as f64;
-                assert!((share.as_nanos() as f64 - exact).abs() <= 1.01);
             }
         }
     }

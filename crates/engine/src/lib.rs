@@ -2,8 +2,12 @@
 
 mod engine;
 mod generation;
+mod mask_wait;
 mod output;
+mod shares;
 mod speed;
+mod turns;
 
 pub use engine::Engine;
 pub use speed::measure_speed;
+pub use turns::Turns;

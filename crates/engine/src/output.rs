@@ -2,24 +2,33 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use aloft_types::FinishReason;
 use aloft_types::draw::{Draw, Drawn};
 use aloft_types::protocol::{Ending, Report, SequenceId, Update};
+use aloft_types::{FinishReason, Priority};
 
 use crate::generation::{Generation, NO_DRAW, Outcome};
+use crate::mask_wait::MaskWait;
 
 /// A row's owner may be missing: it can end in one step when the next has already been launched.
 pub type Generations = HashMap<SequenceId, Generation>;
 
-#[derive(Default)]
 pub struct OutputProcessor {
     /// The owner and the position of each row that is still to come.
     pub rows: VecDeque<(SequenceId, usize)>,
     pub report: Report,
     pub outcomes: Vec<(SequenceId, Outcome)>,
+    pub mask_wait: MaskWait,
+    /// Sequences whose masks were not ready, and whose rows are of no use.
+    pub missed: Vec<SequenceId>,
 }
 
 impl OutputProcessor {
+    /// `highest` is the step's highest priority.
+    pub fn new(highest: Priority) -> Self {
+        let (rows, report, outcomes, missed) = Default::default();
+        Self { rows, report, outcomes, mask_wait: MaskWait::new(highest), missed }
+    }
+
     /// An encoder's row.
     pub fn take_vector(&mut self, row: &[f32]) {
         let Some((id, _)) = self.rows.pop_front() else { return };
@@ -35,13 +44,13 @@ impl OutputProcessor {
     /// Samples on the host.
     pub fn take_logits(&mut self, generations: &mut Generations, logits: &[f32]) {
         let Some(&row) = self.rows.front() else { return };
-        let drawn = aloft_sampler::draw(&draw(generations, row), logits);
+        let drawn = aloft_sampler::draw(&self.draw(generations, row), logits);
         self.take_drawn(generations, drawn);
     }
 
     /// One for each row, for a device to carry out.
-    pub fn draws(&self, generations: &mut Generations) -> Vec<Draw> {
-        self.rows.iter().map(|&row| draw(generations, row)).collect()
+    pub fn draws(&mut self, generations: &mut Generations) -> Vec<Draw> {
+        (0..self.rows.len()).map(|index| self.draw(generations, self.rows[index])).collect()
     }
 
     /// `None` if the row's logits were not numbers.
@@ -54,10 +63,13 @@ impl OutputProcessor {
         };
         self.outcomes.extend(outcome.map(|outcome| (id, outcome)));
     }
-}
 
-fn draw(generations: &mut Generations, (id, position): (SequenceId, usize)) -> Draw {
-    generations.get_mut(&id).map_or(NO_DRAW, |generation| generation.draw(position))
+    fn draw(&mut self, generations: &mut Generations, (id, position): (SequenceId, usize)) -> Draw {
+        let Some(generation) = generations.get_mut(&id) else { return NO_DRAW };
+        let draw = generation.draw(position, &mut self.mask_wait);
+        self.missed.extend(generation.has_missed_mask().then_some(id));
+        draw
+    }
 }
 
 fn not_numbers() -> Ending {

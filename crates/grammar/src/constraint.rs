@@ -1,14 +1,19 @@
 //! Which tokens a grammar allows next.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, LazyLock};
+use std::ops::ControlFlow;
+use std::panic::catch_unwind;
+use std::sync::{Arc, LazyLock, OnceLock};
 
-use aloft_types::TokenId;
 use aloft_types::draw::Allowed;
 use aloft_types::protocol::TokenBytes;
+use aloft_types::{Priority, TokenId};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{CancellationHandle, Matcher, ParserFactory};
+use parking_lot::Mutex;
+
+use crate::pool::Pool;
 
 /// The latest grammars of each model stay compiled.
 const KEPT_GRAMMARS: usize = 16;
@@ -19,7 +24,16 @@ const MAX_QUOTED_CHARACTERS: usize = 300;
 /// Compiles grammars for one vocabulary.
 pub struct Compiler {
     factory: ParserFactory,
-    kept: VecDeque<(Arc<str>, Matcher)>,
+    kept: Mutex<VecDeque<(Arc<str>, Arc<Compiled>)>>,
+}
+
+/// The first thread to want a grammar compiles it, and holds up only those that want the same one.
+type Compiled = OnceLock<Result<Mutex<Matcher>, String>>;
+
+/// A [`Compiler`] that is built on a pool's thread, since indexing a vocabulary is slow.
+pub struct LazyCompiler {
+    token_bytes: Arc<TokenBytes>,
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 /// One sequence's place in its grammar.
@@ -36,22 +50,57 @@ impl Compiler {
         }
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end_tokens[0]), &words);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
-        Ok(Self { factory: factory(&environment)?, kept: VecDeque::new() })
+        Ok(Self { factory: factory(&environment)?, kept: Mutex::default() })
     }
 
     /// `generated` is what the sequence has said so far.
-    pub fn start(&mut self, grammar: &Arc<str>, generated: &[TokenId]) -> Result<Constraint, String> {
-        let known = self.kept.iter().position(|(other, _)| other == grammar).and_then(|index| self.kept.remove(index));
-        let fresh = known.map_or_else(|| compile(&self.factory, grammar), |(_, fresh)| Ok(fresh))?;
+    pub fn start(&self, grammar: &Arc<str>, generated: &[TokenId]) -> Result<Constraint, String> {
+        let compiled = self.keep(grammar);
+        let fresh = compiled.get_or_init(|| compile(&self.factory, grammar).map(Mutex::new)).as_ref()?;
         // A shallow clone would share the lexer's limit on states with other requests.
-        let mut constraint = Constraint { matcher: fresh.deep_clone(), end_token: self.factory.tok_env().eos_token() };
-        self.kept.truncate(KEPT_GRAMMARS - 1);
-        self.kept.push_front((Arc::clone(grammar), fresh));
+        let matcher = fresh.lock().deep_clone().into_cancellable();
+        let mut constraint = Constraint { matcher, end_token: self.factory.tok_env().eos_token() };
         generated.iter().try_for_each(|&token| constraint.advance(token)).map(|()| constraint)
+    }
+
+    fn keep(&self, grammar: &Arc<str>) -> Arc<Compiled> {
+        let mut kept = self.kept.lock();
+        let known = kept.iter().position(|(other, _)| other == grammar).and_then(|index| kept.remove(index));
+        let compiled = known.map_or_else(Arc::default, |(_, compiled)| compiled);
+        kept.push_front((Arc::clone(grammar), Arc::clone(&compiled)));
+        let evicted = if kept.len() > KEPT_GRAMMARS { kept.pop_back() } else { None };
+        // Freeing a large grammar is slow, so the lock goes first.
+        drop((kept, evicted));
+        compiled
+    }
+}
+
+impl LazyCompiler {
+    /// The work begins at once, and at the highest priority, since every workload may wait for it.
+    pub fn start(pool: &Arc<Pool>, token_bytes: Arc<TokenBytes>) -> Arc<Self> {
+        let lazy = Arc::new(Self { token_bytes, compiler: OnceLock::new() });
+        let own = Arc::clone(&lazy);
+        pool.lane(&"".into(), Priority::Critical).submit(move || {
+            let _ = own.get();
+            ControlFlow::Break(())
+        });
+        lazy
+    }
+
+    pub(crate) fn get(&self) -> Result<&Compiler, String> {
+        let token_bytes = &*self.token_bytes;
+        let crashed = |_| Err("the grammar compiler failed on the model's vocabulary".into());
+        let build = || catch_unwind(|| Compiler::new(token_bytes)).unwrap_or_else(crashed);
+        self.compiler.get_or_init(build).as_ref().map_err(String::clone)
     }
 }
 
 impl Constraint {
+    /// Lets another thread stop the work on a mask, for good.
+    pub(crate) fn cancellation(&self) -> Option<CancellationHandle> {
+        self.matcher.cancellation_handle()
+    }
+
     pub fn allowed(&mut self) -> Result<Allowed, String> {
         let bits = self.matcher.compute_mask_or_eos().map_err(complaint)?.as_slice().to_vec();
         if bits.iter().all(|&word| word == 0) {

@@ -147,7 +147,7 @@ fn with_strict_tools_text_is_free_until_it_opens_a_call() {
 /// Whatever a grammar lets a model say, the parser reads as what was asked for.
 #[test]
 fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
-    let (mut random, mut compiler) = (fastrand::Rng::with_seed(6), compiler());
+    let (mut random, compiler) = (fastrand::Rng::with_seed(6), compiler());
     let schema = json!({ "properties": { "a": { "type": "string", "maxLength": 9 }, "b": { "items": flag(), "type": "array" } }, "required": ["a"] });
     for &format in ToolFormat::ALL {
         for choice in [ToolChoice::Required, ToolChoice::Named("f".into())] {

@@ -13,7 +13,7 @@ use crate::pools::MAX_MACHINES;
 use crate::sections::SLO;
 use crate::source::{at_revision, parse_source};
 use crate::table::{Entry, Table};
-use crate::values::{boolean, bytes, count, duration, name, not_one_of, string, strings};
+use crate::values::{boolean, bytes, count, duration, factor, name, not_one_of, string, strings};
 
 const MAX_BATCH_TOKENS: usize = 65_536;
 /// With a fallback at hand, a request should not wait long for this model.
@@ -36,6 +36,8 @@ pub struct Model {
     pub queue_timeout: Duration,
     pub replication: Replication,
     pub slo: Slo,
+    /// How many times as long its live tokens may take because of background work.
+    pub background_slowdown: Option<f32>,
     /// Where it may run. `None` for every pool that it fits.
     pub pools: Option<Vec<String>>,
     /// The name of a model or an upstream. No chain of these comes back on itself.
@@ -61,6 +63,7 @@ impl Model {
             queue_timeout: Duration::from_secs(300),
             replication: Replication::default(),
             slo: Slo::default(),
+            background_slowdown: None,
             pools: None,
             fallback: None,
             tool_format: None,
@@ -165,6 +168,7 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
             .unwrap_or(table.entry("fallback").map_or(default.queue_timeout, |_| QUEUE_TIMEOUT_WITH_FALLBACK)),
         replication: replication(table, machines)?,
         slo: slo(table)?,
+        background_slowdown: table.get("background_slowdown", factor(1.1..=10.0))?,
         tool_format: table.get("tool_format", name)?,
         reasoning: table.get("reasoning", boolean)?,
         ..default

@@ -66,6 +66,7 @@ pub const MODEL: Section = Section {
         "max_replicas",
         "idle_timeout",
         "slo",
+        "background_slowdown",
         "kv_cache",
         "batch_tokens",
         "batch_sequences",

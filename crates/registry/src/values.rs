@@ -114,6 +114,14 @@ pub fn fraction(value: &DeValue<'_>) -> Result<f64, Problem> {
     share.ok_or_else(|| Problem::new("must be a number from 0 to 1").but_was(value))
 }
 
+pub fn factor(range: RangeInclusive<f32>) -> impl FnOnce(&DeValue<'_>) -> Result<f32, Problem> {
+    move |value| {
+        let factor = spelling(value).parse().ok().filter(|factor| range.contains(factor));
+        let (least, most) = range.into_inner();
+        factor.ok_or_else(|| Problem::new(format!("must be a number from {least} to {most}")).but_was(value))
+    }
+}
+
 /// As browsers write them: a scheme, a host, and a port unless it is the usual one.
 pub fn origins(value: &DeValue<'_>) -> Result<Vec<String>, Problem> {
     let origin = |text: String| match text.to_lowercase().trim_end_matches('/').split_once("://") {

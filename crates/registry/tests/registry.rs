@@ -67,6 +67,15 @@ fn workloads_are_read_and_there_is_always_a_default_one() {
 }
 
 #[test]
+fn background_work_may_be_let_slow_a_model_within_limits() {
+    let slowdown = |text: &str| Some(parse(&format!("{MODEL}{text}")).ok()?.models[0].background_slowdown);
+    assert_eq!([slowdown(""), slowdown("background_slowdown = 2")], [Some(None), Some(Some(2.0))]);
+    for value in ["1", "10.5", "nan", "'fast'"] {
+        assert_eq!(slowdown(&format!("background_slowdown = {value}")), None);
+    }
+}
+
+#[test]
 fn a_fleet_is_read_and_has_no_embedded_pool_unless_it_names_one() {
     let text = "min_replicas = 0\nslo = { first_token = \"500 ms\" }\n[fleet]\njoin_url = \"WSS://gateway.example.com/v1/\"\n\
         audit_at = 17:30:00\n[pools.cloud]\nprovider = \"Command\"\nmin_machines = 2\nwhen_idle = \"Notify\"\n\

@@ -10,7 +10,7 @@ use aloft_types::protocol::SequenceId;
 use crate::sequence::Sequence;
 
 pub struct Lane {
-    workload: Arc<str>,
+    pub workload: Arc<str>,
     pub priority: Priority,
     pub served: u64,
     /// In order of arrival.

@@ -3,12 +3,16 @@
 //! One token budget covers prefill and decode alike. It goes to priorities in order; within one, to
 //! the workload that has had the fewest tokens; and within a workload, in order of arrival. When the
 //! batch is full or KV pages run out, a sequence is preempted, and recomputed later.
+//!
+//! [`TimeShare`] says which of a device's models steps next, and for how long. [`StepSizer`] makes a [`Budget`] of that.
 
 mod lane;
 mod pages;
 mod preemption;
 mod prefill_budget;
 mod sequence;
+mod step_sizer;
+mod time_share;
 
 use aloft_types::model::{Chunk, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
@@ -16,14 +20,12 @@ use aloft_types::{BatchLimits, Limit, Named, Priority, TokenId};
 
 pub use prefill_budget::PrefillBudget;
 pub use sequence::{Arrival, Planned};
+pub use step_sizer::{Budget, StepSizer};
+pub use time_share::{DEFAULT_SLOWDOWN, Demand, StepTime, TimeShare, Turn};
 
 use lane::Lanes;
 use pages::Pages;
-use sequence::Sequence;
-
-/// Background work joins a step that has other work only up to this many tokens in all. So small a
-/// step waits on memory, not arithmetic, and the extra rows hardly slow it.
-const SHARED_STEP_TOKENS: usize = 12;
+use sequence::{Repeat, Sequence};
 
 pub struct Scheduler {
     limits: BatchLimits,
@@ -33,6 +35,8 @@ pub struct Scheduler {
     arrivals: u64,
     preemptions: u64,
     shortage: Option<Limit>,
+    /// By priority: it had a turn and could not use it, and nothing has changed since.
+    is_stalled: [bool; 3],
     indivisible: bool,
 }
 
@@ -53,6 +57,8 @@ struct Step {
     budget: usize,
     /// The next in line did not fit. None may overtake it, or a large one could wait for ever.
     blocked: bool,
+    /// Lanes that did not fit and may be overtaken, because their own paused sequences hold the room.
+    passed_over: Vec<usize>,
 }
 
 impl Scheduler {
@@ -66,6 +72,7 @@ impl Scheduler {
             arrivals: 0,
             preemptions: 0,
             shortage: None,
+            is_stalled: [false; 3],
             indivisible: false,
         }
     }
@@ -82,10 +89,11 @@ impl Scheduler {
     pub fn resize(&mut self, limits: BatchLimits, kv_pages: usize) {
         assert!((1..=limits.tokens).contains(&limits.sequences));
         self.limits = limits;
+        self.is_stalled = [false; 3];
         self.shed_sequences();
         let is_cut = |sequence: &Sequence| sequence.pages.iter().any(|&page| page as usize >= kv_pages);
         while let Some(index) = self.running.iter().position(is_cut) {
-            self.preempt(index);
+            self.preempt(index, Repeat::Free);
         }
         self.pages.resize(kv_pages);
     }
@@ -99,17 +107,24 @@ impl Scheduler {
     pub fn add(&mut self, arrival: Arrival) {
         assert!(arrival.logits_from < arrival.tokens.len() && arrival.tokens.len() <= self.longest_sequence());
         self.arrivals += 1;
+        self.is_stalled = [false; 3];
         let lane = self.lanes.join(&arrival.workload, arrival.priority);
         self.lanes[lane].waiting.push_back(Sequence::new(arrival, lane, self.arrivals, !self.indivisible));
     }
 
     /// Gives a sequence the token that its last logits led to.
     pub fn push(&mut self, id: SequenceId, token: TokenId) {
-        // A plan that was made while the token was pending may have preempted it.
-        let sequence = self.running.iter_mut().find(|sequence| sequence.id == id).or_else(|| self.lanes.find(id));
-        if let Some(sequence) = sequence {
-            sequence.push(token, &mut self.pages);
-        }
+        self.change(id, |sequence, pages| sequence.push(token, pages));
+    }
+
+    /// In place of [`Self::push`], where no token could be drawn. A later step asks for the same logits again.
+    pub fn repeat_last_position(&mut self, id: SequenceId) {
+        self.change(id, |sequence, _| sequence.repeat_last_position());
+    }
+
+    /// A paused sequence keeps its place in the batch, but is in no plan.
+    pub fn set_paused(&mut self, id: SequenceId, is_paused: bool) {
+        self.change(id, |sequence, _| sequence.is_paused = is_paused);
     }
 
     /// Lets the next step be planned before the token is known that `row` of this step will give. [`Self::push`] must
@@ -122,6 +137,7 @@ impl Scheduler {
 
     /// Ends a sequence, wherever it is. Its full pages stay cached until the room is needed.
     pub fn remove(&mut self, id: SequenceId) {
+        self.is_stalled = [false; 3];
         match self.position(id) {
             Some(index) => self.running.remove(index).release(&mut self.pages),
             None => self.lanes.remove(id),
@@ -131,27 +147,33 @@ impl Scheduler {
     /// Plans the next step, and from then on counts it as computed. The caller runs it, and then
     /// either pushes a token to or removes each sequence that it took to the end of its tokens.
     pub fn plan(&mut self) -> Vec<Planned> {
-        self.plan_within(self.limits.tokens)
+        self.plan_within(Budget { priority: Priority::Critical, tokens: usize::MAX, background_tokens: usize::MAX })
     }
 
     /// [`Self::plan`], with a smaller budget for this step.
-    pub fn plan_within(&mut self, tokens: usize) -> Vec<Planned> {
-        let budget = tokens.min(self.limits.tokens);
+    pub fn plan_within(&mut self, budget: Budget) -> Vec<Planned> {
         for sequence in &mut self.running {
             sequence.newly_admitted = false;
         }
         self.make_room();
-        let mut step = Step { plan: Vec::new(), budget, blocked: false };
-        for &priority in Priority::ALL {
-            let spent = budget - step.budget;
-            if priority == Priority::Background && spent > 0 {
-                step.budget = step.budget.min(SHARED_STEP_TOKENS.saturating_sub(spent));
+        // A lower priority's turn must not take the room that a higher one is waiting for.
+        let is_outranked = self.lanes.iter().any(|lane| lane.priority < budget.priority && !lane.waiting.is_empty());
+        let blocked = is_outranked && self.shortage.is_some();
+        let tokens = budget.tokens.min(self.limits.tokens);
+        let mut step = Step { plan: Vec::new(), budget: tokens, blocked, passed_over: Vec::new() };
+        for &priority in Priority::ALL.iter().filter(|&&priority| priority >= budget.priority) {
+            if priority == Priority::Background {
+                // Background tokens would put off a live first token.
+                let has_prefill = step.plan.iter().any(|planned| self.indivisible || planned.positions.len() > 1);
+                step.budget = if has_prefill { 0 } else { step.budget.min(budget.background_tokens) };
             }
             self.plan_prefill(priority, &mut step);
             self.plan_decode(priority, &mut step);
         }
         let batch_has_room = self.running.len() < self.limits.sequences;
-        self.shortage = step.blocked.then_some(if batch_has_room { Limit::KvCache } else { Limit::BatchSize });
+        let is_short = step.blocked || !step.passed_over.is_empty();
+        self.shortage = is_short.then_some(if batch_has_room { Limit::KvCache } else { Limit::BatchSize });
+        self.is_stalled[budget.priority as usize] = step.plan.iter().all(|planned| planned.priority != budget.priority);
         step.plan
     }
 
@@ -167,35 +189,45 @@ impl Scheduler {
 
     /// Takes back the plan that was just made, for a step that was stopped part-way.
     pub fn undo(&mut self, plan: &[Planned]) {
+        self.is_stalled = [false; 3];
         for planned in plan {
             if let Some(index) = self.position(planned.id) {
+                self.lanes[self.running[index].lane].served -= planned.positions.len() as u64;
                 self.running[index].retreat(planned, &mut self.pages);
             }
         }
         // These may count on pages that the step was to fill.
         while let Some(index) = self.running.iter().position(|sequence| sequence.newly_admitted) {
-            self.preempt(index);
+            self.preempt(index, Repeat::Billed);
         }
     }
 
     /// After a step that failed, no page can be trusted. Running sequences go back to the queue.
     pub fn forget_pages(&mut self) {
+        self.is_stalled = [false; 3];
         for index in (0..self.running.len()).rev() {
-            self.preempt(index);
+            self.preempt(index, Repeat::Free);
         }
         self.pages = Pages::new(self.pages.capacity());
     }
 
     /// The running sequences in decode, which must get a token in every step. Background ones need not.
-    pub fn decoding_sequences(&self) -> impl Iterator<Item = SequenceId> {
+    pub fn decoding_sequences(&self) -> impl Iterator<Item = (SequenceId, Priority)> {
         let live = self.running.iter().filter(|sequence| sequence.priority != Priority::Background);
-        live.filter(|sequence| sequence.uncomputed() == 1).map(|sequence| sequence.id)
+        live.filter(|sequence| sequence.is_decoding()).map(|sequence| (sequence.id, sequence.priority))
     }
 
     /// The highest priority that has a sequence.
     pub fn urgency(&self) -> Option<Priority> {
         let waiting = self.lanes.iter().filter(|lane| !lane.waiting.is_empty()).map(|lane| lane.priority);
         waiting.chain(self.running.iter().map(|sequence| sequence.priority)).min()
+    }
+
+    /// Whether a plan for this priority may have something to compute.
+    pub fn is_ready(&self, priority: Priority) -> bool {
+        let is_waiting = self.lanes.iter().any(|lane| lane.priority == priority && !lane.waiting.is_empty());
+        let is_running = self.running.iter().any(|sequence| sequence.priority == priority && !sequence.is_paused);
+        (is_waiting || is_running) && !self.is_stalled[priority as usize]
     }
 
     pub fn load(&self) -> Load {
@@ -212,27 +244,52 @@ impl Scheduler {
         self.running.iter().position(|sequence| sequence.id == id)
     }
 
+    fn change(&mut self, id: SequenceId, change: impl FnOnce(&mut Sequence, &mut Pages)) {
+        self.is_stalled = [false; 3];
+        // A plan that was made while its token was pending may have preempted it.
+        let sequence = self.running.iter_mut().find(|sequence| sequence.id == id).or_else(|| self.lanes.find(id));
+        if let Some(sequence) = sequence {
+            change(sequence, &mut self.pages);
+        }
+    }
+
     /// Chunked prefill, with what the budget has left once every decoding sequence has its token.
     fn plan_prefill(&mut self, priority: Priority, step: &mut Step) {
+        // Background work may get a few tokens a step, and its decodes must not take them all.
+        let most_reserved = if priority == Priority::Background { step.budget / 2 } else { usize::MAX };
         loop {
             let prefilling =
-                |lane| self.running.iter().position(|sequence| sequence.lane == lane && sequence.uncomputed() > 1);
+                |lane| self.running.iter().position(|sequence| sequence.lane == lane && sequence.is_prefilling());
+            let may_admit = |lane| !step.blocked && !step.passed_over.contains(&lane);
             let wants_turn =
-                |lane| prefilling(lane).is_some() || !(step.blocked || self.lanes[lane].waiting.is_empty());
+                |lane| prefilling(lane).is_some() || (may_admit(lane) && !self.lanes[lane].waiting.is_empty());
             let Some(lane) = self.lanes.least_served(priority, wants_turn) else { return };
-            let spare = step.budget.saturating_sub(self.decoding(priority).count());
+            let spare = step.budget.saturating_sub(self.decoding(priority).count().min(most_reserved));
             match prefilling(lane) {
-                Some(index) if spare >= if self.indivisible { self.running[index].uncomputed() } else { 1 } => {
-                    self.advance(index, spare, step);
-                    if self.running[index].uncomputed() > 0 {
+                Some(index) => {
+                    let uncomputed = self.running[index].uncomputed();
+                    // An encoder's first text goes in whole, even where the turn is too short for it.
+                    let is_first_text = self.indivisible && step.plan.is_empty() && spare > 0;
+                    let tokens = if is_first_text { uncomputed } else { spare.min(uncomputed) };
+                    if tokens == 0 || (self.indivisible && tokens < uncomputed) {
+                        return;
+                    }
+                    self.advance(index, tokens, step);
+                    if tokens < uncomputed {
                         return;
                     }
                 }
                 // With the batch full, admitting means preempting, and that frees budget too.
                 None if spare > 0 || self.running.len() == self.limits.sequences => {
-                    step.blocked = !self.admit(lane, &step.plan)
+                    if self.admit(lane, &step.plan) {
+                        continue;
+                    } else if self.running.iter().any(|sequence| sequence.lane == lane && sequence.is_paused) {
+                        step.passed_over.push(lane);
+                    } else {
+                        step.blocked = true;
+                    }
                 }
-                _ => return,
+                None => return,
             }
         }
     }
@@ -249,14 +306,14 @@ impl Scheduler {
 
     fn decoding(&self, priority: Priority) -> impl Iterator<Item = usize> {
         (0..self.running.len())
-            .filter(move |&index| self.running[index].priority == priority && self.running[index].uncomputed() == 1)
+            .filter(move |&index| self.running[index].priority == priority && self.running[index].is_decoding())
     }
 
     fn advance(&mut self, index: usize, most: usize, step: &mut Step) {
         let sequence = &mut self.running[index];
         let planned = sequence.advance(most, &mut self.pages);
         self.lanes[sequence.lane].served += planned.positions.len() as u64;
-        step.budget -= planned.positions.len();
+        step.budget = step.budget.saturating_sub(planned.positions.len());
         step.plan.push(planned);
     }
 }

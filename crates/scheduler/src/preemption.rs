@@ -4,7 +4,7 @@
 //! So the oldest running sequence of the highest priority is never chosen, and there is always one
 //! that gets nearer its end.
 
-use crate::sequence::Sequence;
+use crate::sequence::{Repeat, Sequence};
 use crate::{Planned, Scheduler};
 
 /// What one lane's running sequences hold.
@@ -19,7 +19,8 @@ impl Scheduler {
     pub(crate) fn make_room(&mut self) {
         while !self.running.iter_mut().all(|sequence| sequence.try_grow(&mut self.pages)) {
             let victim = self.first_to_give_way(&self.lane_usage(), |_| true);
-            self.preempt(victim.expect("a sequence that failed to grow is running"));
+            let victim = victim.expect("a sequence that failed to grow is running");
+            self.preempt(victim, self.repeat_of(victim, None));
         }
     }
 
@@ -28,7 +29,7 @@ impl Scheduler {
         while self.running.len() > self.limits.sequences
             && let Some(victim) = self.first_to_give_way(&self.lane_usage(), |_| true)
         {
-            self.preempt(victim);
+            self.preempt(victim, Repeat::Free);
         }
     }
 
@@ -46,18 +47,28 @@ impl Scheduler {
                 return true;
             }
             let Some(victim) = self.displaced_by(lane, batch_has_room, plan) else { return false };
-            self.preempt(victim);
+            self.preempt(victim, self.repeat_of(victim, Some(lane)));
         }
     }
 
-    pub(crate) fn preempt(&mut self, index: usize) {
+    pub(crate) fn preempt(&mut self, index: usize, repeat: Repeat) {
         let mut sequence = self.running.remove(index);
+        if repeat == Repeat::Free {
+            sequence.mark_paid();
+        }
         sequence.release(&mut self.pages);
         self.lanes.requeue(sequence);
         self.preemptions += 1;
     }
 
-    /// A lower priority always gives way. An equal does if it has had more tokens, and would still
+    /// A workload pays for a preemption only if no other workload holds or wants the room.
+    fn repeat_of(&self, victim: usize, newcomer: Option<usize>) -> Repeat {
+        let workload = &self.lanes[self.running[victim].lane].workload;
+        let mut lanes = self.running.iter().map(|sequence| sequence.lane).chain(newcomer);
+        if lanes.all(|lane| self.lanes[lane].workload == *workload) { Repeat::Billed } else { Repeat::Free }
+    }
+
+    /// A lower priority always gives way. An equal does if it is paused or has had more tokens, and would still
     /// hold no less of what is short than the newcomer's workload.
     fn displaced_by(&self, lane: usize, batch_has_room: bool, plan: &[Planned]) -> Option<usize> {
         let lane_usage = self.lane_usage();
@@ -71,8 +82,8 @@ impl Scheduler {
             }
         };
         self.first_to_give_way(&lane_usage, |sequence| {
-            let is_ahead =
-                sequence.priority == newcomer.priority && self.lanes[sequence.lane].served > self.lanes[lane].served;
+            let has_had_more = self.lanes[sequence.lane].served > self.lanes[lane].served;
+            let is_ahead = sequence.priority == newcomer.priority && (has_had_more || sequence.is_paused);
             let gives_way = sequence.priority > newcomer.priority || (is_ahead && has_surplus(sequence));
             gives_way && plan.iter().all(|planned| planned.id != sequence.id)
         })

@@ -28,6 +28,15 @@ pub struct Planned {
     pub positions: Range<usize>,
     /// Logits are wanted for this many of the last positions.
     pub logits: usize,
+    /// This many of the first positions were computed before, and lost through no fault of its workload.
+    pub repeated: usize,
+}
+
+/// Who pays for computing a preempted sequence again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Repeat {
+    Billed,
+    Free,
 }
 
 pub struct Sequence {
@@ -38,9 +47,12 @@ pub struct Sequence {
     pub arrival: u64,
     /// It claimed its pages for the latest plan.
     pub newly_admitted: bool,
+    pub is_paused: bool,
     pub tokens: Vec<TokenId>,
     /// Positions that are in the KV cache, or will be when the planned step has run.
     computed: usize,
+    /// Positions that are not to be billed again.
+    paid: usize,
     /// The first position whose logits are still wanted. No page from there on can be reused.
     logits_from: usize,
     pub pages: Vec<PageId>,
@@ -63,8 +75,10 @@ impl Sequence {
             lane,
             arrival,
             newly_admitted: false,
+            is_paused: false,
             tokens,
             computed: 0,
+            paid: 0,
             logits_from,
             pages: Vec::new(),
             root: shares.then(|| Prefix::root(&workload)),
@@ -87,6 +101,26 @@ impl Sequence {
 
     pub fn uncomputed(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        !self.is_paused && self.uncomputed() > 1
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        !self.is_paused && self.uncomputed() == 1
+    }
+
+    /// What it has computed so far will not be billed again.
+    pub fn mark_paid(&mut self) {
+        self.paid = self.paid.max(self.computed);
+    }
+
+    /// For a sequence whose last position has just given its logits.
+    pub fn repeat_last_position(&mut self) {
+        self.mark_paid();
+        self.logits_from = self.tokens.len() - 1;
+        self.computed = self.computed.min(self.logits_from);
     }
 
     pub fn missing_pages(&self) -> usize {
@@ -125,7 +159,8 @@ impl Sequence {
         let logits = positions.end.saturating_sub(self.logits_from);
         self.computed = positions.end;
         self.logits_from += logits;
-        Planned { id: self.id, priority: self.priority, positions, logits }
+        let repeated = self.paid.min(positions.end).saturating_sub(positions.start);
+        Planned { id: self.id, priority: self.priority, positions, logits, repeated }
     }
 
     /// Takes back [`Self::advance`].

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use aloft_scheduler::{Arrival, Planned, Scheduler};
+use aloft_scheduler::{Arrival, Budget, Planned, Scheduler};
 use aloft_types::model::{PAGE_TOKENS, PageId};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{BatchLimits, Priority, TokenId};
@@ -100,16 +100,30 @@ impl World {
 
     fn step(&mut self) -> Vec<Planned> {
         let plan = self.scheduler.plan();
-        assert!(plan.len() <= self.limits.sequences);
-        assert!(plan.iter().map(|planned| planned.positions.len()).sum::<usize>() <= self.limits.tokens);
-        assert!(plan.iter().all(|planned| !planned.positions.is_empty()));
         // The highest priority always moves; and where one workload has had the engine to itself, its oldest do.
         assert_eq!(plan.first().map(|planned| planned.priority), self.live.values().map(|live| live.workload.1).min());
         let is_planned = |id| plan.iter().any(|planned| planned.id == id);
         if self.is_in_order {
             assert!(self.live.keys().take(plan.len()).all(|&id| is_planned(id)));
         }
+        self.run(plan)
+    }
 
+    /// A turn that leaves out the priorities above the budget's.
+    fn turn(&mut self, budget: Budget) {
+        self.is_in_order = false;
+        let plan = self.scheduler.plan_within(budget);
+        let is_background = |planned: &&Planned| planned.priority == Priority::Background;
+        let background: usize = plan.iter().filter(is_background).map(|planned| planned.positions.len()).sum();
+        assert!(background <= budget.background_tokens);
+        assert!(plan.iter().all(|planned| planned.priority >= budget.priority));
+        self.run(plan);
+    }
+
+    fn run(&mut self, plan: Vec<Planned>) -> Vec<Planned> {
+        assert!(plan.len() <= self.limits.sequences);
+        assert!(plan.iter().map(|planned| planned.positions.len()).sum::<usize>() <= self.limits.tokens);
+        assert!(plan.iter().all(|planned| !planned.positions.is_empty()));
         let (mut held, mut written) = (HashSet::<PageId>::new(), HashMap::new());
         for (planned, chunk) in plan.iter().zip(self.scheduler.chunks(&plan)) {
             let live = self.live.get_mut(&planned.id).unwrap();
@@ -190,6 +204,11 @@ fn random_arrivals_cancels_and_preemptions_leak_nothing_and_starve_nobody() {
                     world.slots.clear();
                 }
                 14..18 => world.interrupted_step(),
+                18..28 if workloads.len() > 1 => world.turn(Budget {
+                    priority: random.choice(workloads).unwrap().1,
+                    tokens: random.usize(1..40),
+                    background_tokens: random.usize(..20),
+                }),
                 _ => drop(world.step()),
             }
         }
@@ -243,9 +262,9 @@ fn urgent_work_preempts_background_work_at_once() {
         world.tokens_over(4);
         world.add_for(APP, vec![99; 60], 5, false);
         assert_eq!(world.tokens_over(1), [("app", 60)].into());
-        // While it decodes, background work rides along in what a small step has to spare.
+        // Background work joins its steps once it decodes.
         let shared = world.tokens_over(1);
-        assert!(shared["app"] == 1 && (1..12).contains(&shared["batch"]), "{shared:?}");
+        assert!(shared["app"] == 1 && shared["batch"] > 0, "{shared:?}");
         world.drain();
     }
 }

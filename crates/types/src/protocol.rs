@@ -147,6 +147,9 @@ pub struct Sequence {
     pub priority: Priority,
     /// While it is being answered, steps do no more prefill than fits in this.
     pub per_token: Option<Duration>,
+    /// How many times as long its tokens may take because of background work. `None` for the default.
+    #[serde(default)]
+    pub background_slowdown: Option<f32>,
     pub prompt: Arc<[TokenId]>,
     /// Tokens generated so far. They count towards `max_tokens`.
     pub generated: Vec<TokenId>,
@@ -187,6 +190,7 @@ impl Sequence {
             workload: "default".into(),
             priority: Priority::Interactive,
             per_token: None,
+            background_slowdown: None,
             prompt: prompt.into(),
             generated: Vec::new(),
             max_tokens,

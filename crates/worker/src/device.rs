@@ -6,13 +6,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use aloft_grammar::Constraint;
+use aloft_engine::{Engine, Turns};
+use aloft_grammar::{Masks, Pool};
 use aloft_types::Priority;
-use aloft_types::protocol::{Command, Ending, Message, Report, Sequence, Update};
+use aloft_types::protocol::{Command, Ending, Message, Report, Sequence, SequenceId, Update};
 
 use crate::device_timer::DeviceTimer;
 use crate::grammars::Grammars;
-use crate::input::{Compiled, Input, Loader, MessageSink, send};
+use crate::input::{Input, Loader, MessageSink, send};
 use crate::model_manager::ModelManager;
 use crate::watchdog::Watchdog;
 
@@ -27,6 +28,7 @@ pub struct DeviceWorker {
 
 struct StepLoop {
     models: ModelManager,
+    turns: Turns,
     grammars: Grammars,
     sink: MessageSink,
     watchdog: Arc<Watchdog>,
@@ -39,12 +41,13 @@ struct StepLoop {
 }
 
 impl DeviceWorker {
-    pub fn spawn(loader: Loader, timer: DeviceTimer) -> std::io::Result<Self> {
+    pub fn spawn(loader: Loader, timer: DeviceTimer, grammars: Arc<Pool>) -> std::io::Result<Self> {
         let (inputs, inbox) = mpsc::channel();
         let watchdog = Arc::<Watchdog>::default();
         let steps = StepLoop {
             models: ModelManager::new(loader, inputs.clone(), Arc::clone(&watchdog)),
-            grammars: Grammars::spawn(inputs.clone())?,
+            turns: Turns::default(),
+            grammars: Grammars::new(grammars, inputs.clone()),
             sink: Box::new(drop),
             watchdog: Arc::clone(&watchdog),
             timer,
@@ -96,7 +99,7 @@ impl StepLoop {
         match input {
             Input::Command(command) => self.obey(command),
             Input::Loaded(replica, outcome) => self.models.receive(replica, outcome, &mut self.sink),
-            Input::Compiled(epoch, compiled) => self.start_compiled(epoch, compiled),
+            Input::MaskReady(id, _) => self.take_mask(id),
             Input::Connect(sink) => {
                 self.grammars.cancel_all();
                 for engine in self.models.engines() {
@@ -109,11 +112,12 @@ impl StepLoop {
     }
 
     fn step_or_wait(&mut self) {
-        let Some(engine) = self.models.next_turn() else {
+        let mut engines: Vec<&mut Engine> = self.models.engines().collect();
+        if !engines.iter().any(|engine| engine.is_ready()) {
             self.watchdog.note_idle();
             self.timer.set_busy(false);
             return self.early.extend(self.inbox.recv());
-        };
+        }
         self.timer.set_busy(true);
         self.unreported_since.get_or_insert_with(Instant::now);
         let mut is_outranked = |priority| {
@@ -121,7 +125,8 @@ impl StepLoop {
             self.early.extend(self.inbox.try_iter());
             self.early.iter().any(|input| outranks(input, priority))
         };
-        engine.step(&mut |report| send(&mut self.sink, self.timer.own_part(report)), &mut is_outranked);
+        let mut send_own_part = |report| send(&mut self.sink, self.timer.own_part(report));
+        self.turns.take(&mut engines, &mut send_own_part, &mut is_outranked);
     }
 
     fn report_stats_if_due(&mut self) {
@@ -136,10 +141,15 @@ impl StepLoop {
         let mut report = Report::new();
         match command {
             Command::Start(sequences) => {
-                let (bound, free): (Vec<_>, _) = sequences.into_iter().partition(|sequence| sequence.grammar.is_some());
-                free.into_iter().for_each(|sequence| self.start(sequence, None, &mut report));
-                if !bound.is_empty() {
-                    self.grammars.compile(bound);
+                for sequence in sequences {
+                    let id = sequence.id;
+                    match sequence.grammar.clone().filter(|_| self.models.engine(&sequence.model).is_some()) {
+                        Some(grammar) => {
+                            let problem = self.grammars.compile(sequence, grammar).err();
+                            report.extend(problem.map(|problem| (id, Update::Ended(Ending::Unenforceable(problem)))));
+                        }
+                        None => self.start(sequence, None, &mut report),
+                    }
                 }
             }
             Command::SetVocabulary { model, token_bytes } => self.grammars.learn(model, token_bytes),
@@ -156,23 +166,21 @@ impl StepLoop {
         send(&mut self.sink, report);
     }
 
-    fn start_compiled(&mut self, epoch: u64, compiled: Vec<Compiled>) {
+    fn take_mask(&mut self, id: SequenceId) {
+        let Some((sequence, masks)) = self.grammars.take_if_ready(id) else {
+            return self.models.engines().for_each(|engine| engine.await_mask(id));
+        };
         let mut report = Report::new();
-        for (sequence, constraint) in self.grammars.receive(epoch, compiled) {
-            match constraint {
-                Err(_) if self.models.engine(&sequence.model).is_none() => {
-                    report.push((sequence.id, Update::Ended(Ending::NotLoaded)));
-                }
-                Ok(constraint) => self.start(sequence, Some(constraint), &mut report),
-                Err(problem) => report.push((sequence.id, Update::Ended(Ending::Unenforceable(problem)))),
-            }
+        match masks.problem() {
+            Some(problem) => report.push((id, Update::Ended(Ending::Unenforceable(problem)))),
+            None => self.start(sequence, Some(masks), &mut report),
         }
         send(&mut self.sink, report);
     }
 
-    fn start(&mut self, sequence: Sequence, constraint: Option<Constraint>, report: &mut Report) {
+    fn start(&mut self, sequence: Sequence, masks: Option<Masks>, report: &mut Report) {
         if let Some(engine) = self.models.engine(&sequence.model) {
-            engine.start(sequence, constraint, report);
+            engine.start(sequence, masks, report);
         } else {
             report.push((sequence.id, Update::Ended(Ending::NotLoaded)));
         }
@@ -187,7 +195,7 @@ fn needs_the_device(input: &Input) -> bool {
 fn outranks(input: &Input, priority: Priority) -> bool {
     match input {
         Input::Command(Command::Start(sequences)) => sequences.iter().any(|sequence| sequence.priority < priority),
-        Input::Compiled(_, compiled) => compiled.iter().any(|(sequence, _)| sequence.priority < priority),
+        Input::MaskReady(_, other) => *other < priority,
         _ => false,
     }
 }

@@ -1,86 +1,62 @@
-//! Compiling grammars on a thread of their own, so that no stream waits for another's schema.
+//! Sequences that wait for their grammar to be compiled, and for its first mask.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
+use std::sync::mpsc::Sender;
 
-use aloft_grammar::{Compiler, STACK_BYTES};
+use aloft_grammar::{LazyCompiler, Masks, Pool};
 use aloft_types::protocol::{Replica, Sequence, SequenceId, TokenBytes};
 
-use crate::input::{Compiled, Input};
+use crate::input::Input;
 
 pub struct Grammars {
-    orders: Sender<Order>,
-    /// Sequences that are with the compiler, and still wanted.
-    awaited: HashSet<SequenceId>,
-    /// Counts connections. Another gateway may use the same ids.
-    epoch: u64,
-}
-
-enum Order {
-    Learn(String, Arc<TokenBytes>),
-    Keep(Vec<String>),
-    Compile(u64, Vec<Sequence>),
+    pool: Arc<Pool>,
+    /// By model.
+    compilers: HashMap<String, Arc<LazyCompiler>>,
+    awaited: HashMap<SequenceId, (Sequence, Masks)>,
+    inputs: Sender<Input>,
 }
 
 impl Grammars {
-    pub fn spawn(inputs: Sender<Input>) -> std::io::Result<Self> {
-        let (orders, inbox) = mpsc::channel();
-        thread::Builder::new().name("grammars".into()).stack_size(STACK_BYTES).spawn(move || run(&inbox, &inputs))?;
-        Ok(Self { orders, awaited: HashSet::new(), epoch: 0 })
+    pub fn new(pool: Arc<Pool>, inputs: Sender<Input>) -> Self {
+        Self { pool, compilers: HashMap::new(), awaited: HashMap::new(), inputs }
     }
 
-    pub fn learn(&self, model: String, token_bytes: Arc<TokenBytes>) {
-        let _ = self.orders.send(Order::Learn(model, token_bytes));
+    pub fn learn(&mut self, model: String, token_bytes: Arc<TokenBytes>) {
+        self.compilers.entry(model).or_insert_with(|| LazyCompiler::start(&self.pool, token_bytes));
     }
 
-    pub fn keep(&self, replicas: &[Replica]) {
-        let _ = self.orders.send(Order::Keep(replicas.iter().map(|replica| replica.model.clone()).collect()));
+    pub fn keep(&mut self, replicas: &[Replica]) {
+        self.compilers.retain(|model, _| replicas.iter().any(|replica| replica.model == *model));
     }
 
-    /// They come back as [`Input::Compiled`].
-    pub fn compile(&mut self, sequences: Vec<Sequence>) {
-        self.awaited.extend(sequences.iter().map(|sequence| sequence.id));
-        let _ = self.orders.send(Order::Compile(self.epoch, sequences));
+    /// [`Input::MaskReady`] follows.
+    pub fn compile(&mut self, sequence: Sequence, grammar: Arc<str>) -> Result<(), String> {
+        let Sequence { id, priority, .. } = sequence;
+        let compiler = self.compilers.get(&sequence.model).ok_or("the worker does not have the model's vocabulary")?;
+        let inputs = self.inputs.clone();
+        let wake = move || _ = inputs.send(Input::MaskReady(id, priority));
+        let lane = self.pool.lane(&sequence.workload, priority);
+        let masks = Masks::start(lane, Arc::clone(compiler), grammar, &sequence.generated, wake.clone());
+        if !masks.wake_when_ready() {
+            wake();
+        }
+        self.awaited.insert(id, (sequence, masks));
+        Ok(())
     }
 
-    /// False if it was not with the compiler.
+    /// False if the sequence was not here.
     pub fn cancel(&mut self, id: SequenceId) -> bool {
-        self.awaited.remove(&id)
+        self.awaited.remove(&id).is_some()
     }
 
     pub fn cancel_all(&mut self) {
         self.awaited.clear();
-        self.epoch += 1;
     }
 
-    /// Those that have not been cancelled meanwhile.
-    pub fn receive(&mut self, epoch: u64, mut compiled: Vec<Compiled>) -> Vec<Compiled> {
-        compiled.retain(|(sequence, _)| epoch == self.epoch && self.awaited.remove(&sequence.id));
-        compiled
-    }
-}
-
-fn run(inbox: &Receiver<Order>, inputs: &Sender<Input>) {
-    let mut compilers: HashMap<String, Result<Compiler, String>> = HashMap::new();
-    for order in inbox {
-        match order {
-            Order::Learn(model, token_bytes) => {
-                _ = compilers.entry(model).or_insert_with(|| Compiler::new(&token_bytes))
-            }
-            Order::Keep(models) => compilers.retain(|model, _| models.contains(model)),
-            Order::Compile(epoch, sequences) => {
-                let compile = |sequence: Sequence| {
-                    let constraint = match (compilers.get_mut(&sequence.model), &sequence.grammar) {
-                        (Some(Ok(compiler)), Some(grammar)) => compiler.start(grammar, &sequence.generated),
-                        (Some(Err(problem)), _) => Err(problem.clone()),
-                        _ => Err("the worker does not have the model's vocabulary".into()),
-                    };
-                    (sequence, constraint)
-                };
-                let _ = inputs.send(Input::Compiled(epoch, sequences.into_iter().map(compile).collect()));
-            }
-        }
+    /// An earlier connection may have used the same id, so the mask is checked.
+    pub fn take_if_ready(&mut self, id: SequenceId) -> Option<(Sequence, Masks)> {
+        let (_, masks) = self.awaited.get(&id)?;
+        if masks.wake_when_ready() { None } else { self.awaited.remove(&id) }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use aloft_grammar::Constraint;
+use aloft_types::Priority;
 use aloft_types::model::Model;
-use aloft_types::protocol::{Command, Message, Replica, Report, Sequence};
+use aloft_types::protocol::{Command, Message, Replica, Report, SequenceId};
 
 /// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
 pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send + Sync>;
@@ -12,14 +12,12 @@ pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send 
 /// Where a worker's messages go. It must not block.
 pub type MessageSink = Box<dyn FnMut(Message) + Send>;
 
-/// A sequence, and its place in its grammar.
-pub type Compiled = (Sequence, Result<Constraint, String>);
-
 pub enum Input {
     Command(Command),
     Connect(MessageSink),
     Loaded(Replica, Result<Box<dyn Model>, String>),
-    Compiled(u64, Vec<Compiled>),
+    /// A sequence has the grammar mask that it was waiting for.
+    MaskReady(SequenceId, Priority),
     Stop,
 }
 

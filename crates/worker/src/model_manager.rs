@@ -14,7 +14,6 @@ use crate::watchdog::Watchdog;
 use aloft_engine::{Engine, measure_speed};
 
 pub struct ModelManager {
-    /// The one that has waited longest for a step is first.
     loaded: Vec<LoadedModel>,
     wanted: Vec<Replica>,
     /// One at a time, so that a load that is no longer wanted is dropped before the next takes memory.
@@ -41,19 +40,6 @@ impl ModelManager {
 
     pub fn engine(&mut self, model: &str) -> Option<&mut Engine> {
         self.loaded.iter_mut().find(|loaded| loaded.replica.model == model).map(|loaded| &mut loaded.engine)
-    }
-
-    /// The engine whose step is under way, or else the one with the most urgent work. `None` when all are idle.
-    pub fn next_turn(&mut self) -> Option<&mut Engine> {
-        let claim = |(index, loaded): (usize, &LoadedModel)| {
-            Some((!loaded.engine.has_launched(), loaded.engine.urgency()?, index))
-        };
-        let claims: Vec<_> = self.loaded.iter().enumerate().filter_map(claim).collect();
-        let &(.., index) = claims.iter().min()?;
-        self.loaded[index..].rotate_left(1);
-        let engine = &mut self.loaded.last_mut()?.engine;
-        engine.allow_overlap(claims.len() == 1);
-        Some(engine)
     }
 
     pub fn finish_launched(&mut self, sink: &mut MessageSink) {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
+use aloft_grammar::Pool;
 use aloft_managed::{BusyClock, Engines, Host};
 use aloft_types::protocol::{Command, Message};
 use aloft_types::{GpuReading, Span};
@@ -42,7 +43,9 @@ impl Worker {
     pub fn spawn(loaders: Vec<Loader>, host: Option<Host>, gpu_monitor: Option<GpuMonitor>) -> std::io::Result<Self> {
         let router = Arc::new(Mutex::new(DeviceRouter::new(loaders.len())));
         let clock = host.as_ref().map_or_else(|| BusyClock::new(loaders.len()).into(), |host| Arc::clone(&host.clock));
-        let spawn = |(index, loader)| DeviceWorker::spawn(loader, DeviceTimer::new(Arc::clone(&clock), index));
+        let grammars = Pool::spawn(thread::available_parallelism().map_or(1, usize::from))?;
+        let timer = |index| DeviceTimer::new(Arc::clone(&clock), index);
+        let spawn = |(index, loader)| DeviceWorker::spawn(loader, timer(index), Arc::clone(&grammars));
         let devices = loaders.into_iter().enumerate().map(spawn).collect::<Result<_, _>>()?;
         let engines = host.map(Engines::spawn).transpose()?;
         Ok(Self { devices, router, engines, managed: Mutex::default(), gpu_monitor, sink: Mutex::default() })

@@ -103,12 +103,18 @@ fn a_plan_checks_an_engines_memory() {
 #[test]
 fn check_warns_of_what_would_do_nothing() {
     let registry = "[pools.local]\nkernels = 'portable'\nmemory = '3 GiB'\n[models.m]\nsource = '.'\ntool_format = 'hermes'\n\
+                    background_slowdown = 2\n\
                     engine = { kind = 'vllm', command = 'no-such-program', args = ['--tensor_parallel_size=2', '--reasoning-parser', 'x'] }";
     let project = crate::process::project(registry);
     let warnings = json_of(project.path(), &["check"])["models"][0]["warnings"].to_string();
-    for expected in
-        ["use `gpus`", "`tool_format` does nothing", "--tool-call-parser", "`kernels`", "not installed here"]
-    {
+    for expected in [
+        "use `gpus`",
+        "`tool_format` does nothing",
+        "`background_slowdown` does nothing",
+        "--tool-call-parser",
+        "`kernels`",
+        "not installed here",
+    ] {
         assert!(warnings.contains(expected), "{expected}: {warnings}");
     }
     assert!(stdout(&mut aloft(project.path(), &["check"])).contains("  warning: `tool_format`"));

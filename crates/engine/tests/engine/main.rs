@@ -1,3 +1,6 @@
+mod sharing;
+mod world;
+
 use std::time::{Duration, Instant};
 
 use aloft_engine::{Engine, measure_speed};

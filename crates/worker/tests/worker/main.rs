@@ -1,2 +1,3 @@
+mod masks;
 mod overlap;
 mod watchdog;

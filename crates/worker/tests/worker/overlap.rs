@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 type Device = Arc<Mutex<Option<(usize, usize)>>>;
 
 /// A scripted model behind the interface of a GPU. Like one, it reports a fault only when the host waits.
-struct Pipelined {
+pub struct Pipelined {
     model: Scripted,
     number: usize,
     device: Device,
@@ -27,6 +27,10 @@ struct Pipelined {
 }
 
 impl Pipelined {
+    pub fn alone() -> Self {
+        Self::new(0, &Device::default())
+    }
+
     fn new(number: usize, device: &Device) -> Self {
         Self { model: Scripted::babbling(), number, device: Arc::clone(device), logits: None, drawn: None }
     }
@@ -106,7 +110,7 @@ impl Pipeline for Pipelined {
 }
 
 fn engine(limits: BatchLimits, kv_pages: usize) -> (Engine, Controls) {
-    let model = Pipelined::new(0, &Device::default());
+    let model = Pipelined::alone();
     let controls = model.model.controls();
     (Engine::new(Box::new(model), limits, kv_pages), controls)
 }
@@ -119,7 +123,7 @@ fn drain(engine: &mut Engine, report: &mut Report) {
 }
 
 /// Each sequence's tokens and its ending, which must come once and last.
-fn outcomes(report: &Report) -> HashMap<SequenceId, (Vec<TokenId>, Option<Ending>)> {
+pub fn outcomes(report: &Report) -> HashMap<SequenceId, (Vec<TokenId>, Option<Ending>)> {
     let mut outcomes = HashMap::<_, (Vec<_>, Option<_>)>::new();
     for (id, update) in report {
         let (tokens, ending) = outcomes.entry(*id).or_default();

@@ -84,6 +84,7 @@ impl NativeModel {
         Sequence {
             workload: Arc::clone(&arrival.workload),
             priority: arrival.priority,
+            background_slowdown: self.settings.background_slowdown,
             end_tokens: if request.ignore_eos { Vec::new() } else { self.text().end_tokens().to_vec() },
             sampling: Arc::new(request.sampling.clone()),
             is_seeded: request.seed.is_some(),
