@@ -162,11 +162,7 @@ impl Scheduler {
         let tokens = budget.tokens.min(self.limits.tokens);
         let mut step = Step { plan: Vec::new(), budget: tokens, blocked, passed_over: Vec::new() };
         for &priority in Priority::ALL.iter().filter(|&&priority| priority >= budget.priority) {
-            if priority == Priority::Background {
-                // Background tokens would put off a live first token.
-                let has_prefill = step.plan.iter().any(|planned| self.indivisible || planned.positions.len() > 1);
-                step.budget = if has_prefill { 0 } else { step.budget.min(budget.background_tokens) };
-            }
+            step.budget = step.budget.min(self.most_tokens(priority, &step.plan, budget));
             self.plan_prefill(priority, &mut step);
             self.plan_decode(priority, &mut step);
         }
@@ -250,6 +246,18 @@ impl Scheduler {
         let sequence = self.running.iter_mut().find(|sequence| sequence.id == id).or_else(|| self.lanes.find(id));
         if let Some(sequence) = sequence {
             change(sequence, &mut self.pages);
+        }
+    }
+
+    /// What a priority may add to the `plan` of those above it, whose first tokens must not be put off for long.
+    fn most_tokens(&self, priority: Priority, plan: &[Planned], budget: Budget) -> usize {
+        let lengths = plan.iter().map(|planned| planned.positions.len());
+        let higher_prefill: usize = lengths.filter(|&length| length > 1 || self.indivisible).sum();
+        match (priority, higher_prefill) {
+            (Priority::Background, 0) => budget.background_tokens,
+            (Priority::Background, _) => 0,
+            (_, 0) => usize::MAX,
+            (_, _) => self.decoding(priority).count() + higher_prefill / 2,
         }
     }
 

@@ -15,8 +15,9 @@ use aloft_types::{Named, Priority};
 pub const DEFAULT_SLOWDOWN: f64 = 1.5;
 /// The part of the allowed slowdown that is planned for, since steps vary.
 const MARGIN: f64 = 0.85;
-/// Steps are sized for this many to fit between two arrivals of a higher priority. Half of one is lost to each arrival.
-const STEPS_PER_GAP: f64 = 3.0;
+/// Steps are sized for this many to fit between two arrivals of a higher priority. With a whole number, regular
+/// arrivals would catch each last step just before its end.
+const STEPS_PER_GAP: f64 = 3.25;
 /// After this many steps in a row have been disturbed, the next is not abandoned.
 const MOST_DISTURBED_STEPS: u32 = 2;
 
