@@ -56,6 +56,17 @@ def test_a_prefix_is_reused_only_within_its_workload(folder, clients):
         assert options or cached[0] == cached[2] == 0
 
 
+def test_every_format_is_enforced_and_what_cannot_be_given_is_refused(clients):
+    client = clients[0]
+    for any_json in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}):
+        assert chat(client, "Hi", max_tokens=2, response_format=any_json).choices[0].message.content.startswith("{")
+    reply = client.completions.create(model="m", prompt="Hi", max_tokens=2, extra_body={"response_format": AS_JSON})
+    assert reply.choices[0].text.startswith("[")
+    for options in ({"logprobs": 2}, {"max_tokens": 0}):
+        with pytest.raises(openai.BadRequestError, match=next(iter(options))):
+            client.completions.create(model="m", prompt="Hi", **options)
+
+
 def test_no_token_inside_a_character_is_lost(clients):
     for tokens in range(7, 10):
         options = {"model": "m", "prompt": "🙂 日本語 " * 8, "temperature": 0, "max_tokens": tokens}

@@ -216,6 +216,35 @@ def test_gpus_are_dealt_out_in_groups_and_shared_by_count(tmp_path):
     assert_books_balance(tmp_path)
 
 
+def test_an_engine_that_cannot_restart_is_shown_and_leaves_the_others_serving(tmp_path):
+    with gateway(tmp_path, model(tmp_path) + "[pools.local]\n", env=with_gpus(tmp_path)) as client:
+        (tmp_path / "fail").touch()
+        lost, *others = notes(tmp_path, "starts")
+        os.kill(lost["pid"], signal.SIGKILL)
+        wait_until(lambda: "No available memory" in run(tmp_path, "status"))
+        engine = ready_workers(tmp_path)[0]["replicas"][0]["engine"]
+        assert (engine["instances"], len(engine["down"])) == (3, 1)
+        assert chat(client, 5).usage.completion_tokens == 5 and all(is_running(each["pid"]) for each in others)
+
+
+def test_a_model_whose_engine_is_not_installed_is_refused_before_anything_restarts(tmp_path):
+    with gateway(tmp_path, model(tmp_path) + LOCAL):
+        absent = f"[models.other]\nsource = '{SMALL}'\nengine = {{ kind = 'vllm', command = ['/absent/python'] }}\n"
+        write(tmp_path, model(tmp_path) + absent + LOCAL)
+        wait_until(lambda: "`/absent/python` is not installed" in run(tmp_path, "status"))
+        assert [is_running(start["pid"]) for start in notes(tmp_path, "starts")] == [True]
+
+
+@pytest.mark.parametrize("is_rendered", [False, True])
+def test_a_clients_salt_divides_its_workloads_cache(tmp_path, is_rendered):
+    source = unknown_model(tmp_path) if is_rendered else SMALL
+    with gateway(tmp_path, model(tmp_path, source=source) + LOCAL) as client:
+        for salt in ("a", "a", "b", None):
+            chat(client, 1, extra_body={"cache_salt": salt})
+        salts = [request["cache_salt"] for request in notes(tmp_path, "requests")[-4:]]
+        assert salts[0] == salts[1] and len(set(salts)) == 3
+
+
 def test_moving_to_the_gpus_takes_a_restart(tmp_path):
     write(tmp_path, "[models.m]\nupstream = 'http://127.0.0.1:1'\n")
     with serving(tmp_path, env=(env := os.environ | with_gpus(tmp_path))):

@@ -10,7 +10,7 @@ use aloft_types::{EngineKind, EngineSettings, Kernels, Named, Pool, Task};
 use bytesize::ByteSize;
 
 /// Flags that the worker relies on, or that change what aloft has counted, each with what to do instead.
-const OWN_FLAGS: [(&[&str], &str); 6] = [
+const OWN_FLAGS: [(&[&str], &str); 9] = [
     (&["--model", "--model-path", "-m", "-hf", "--revision"], "use `source` and `revision`"),
     (
         &["--host", "--port", "--uds", "--api-key", "--admin-api-key"],
@@ -29,6 +29,12 @@ const OWN_FLAGS: [(&[&str], &str); 6] = [
         ],
         "aloft does not count what it takes, so prefer `kv_cache`, `context`, or the pool's `memory`",
     ),
+    (
+        &["--data-parallel-size", "-dp", "--dp-size", "--pipeline-parallel-size", "-pp", "--pp-size"],
+        "an engine sees only its `gpus`, and aloft starts one for each such group, so leave it out",
+    ),
+    (&["--lora-modules", "--lora-paths"], "every request goes to the base model, so leave it out"),
+    (&["--structured-outputs-config.backend"], "only `guidance` reads aloft's grammars, so leave it out"),
     (&["--cache-ram", "-cram", "--cache-prompt", "--kv-unified", "-kvu"], "workloads could then share cached prompts"),
 ];
 
@@ -119,13 +125,16 @@ fn pool_warnings(pool: &Pool, settings: &EngineSettings) -> Vec<String> {
         (!pool.hardware.cuda_graphs).then(|| {
             format!("`cuda_graphs` of the pool `{name}` does nothing for {kind}; pass its own flag in `args`")
         }),
+        settings.env.contains_key("CUDA_VISIBLE_DEVICES").then(|| {
+            format!("CUDA_VISIBLE_DEVICES in `env` puts all engines of the pool `{name}` on the same GPUs; set it for the worker")
+        }),
         (pool.provider.is_local() && !is_installed(program, settings))
             .then(|| format!("`{program}` is not installed here, and the pool `{name}` will need it")),
     ];
     warnings.into_iter().flatten().collect()
 }
 
-fn is_installed(program: &str, settings: &EngineSettings) -> bool {
+pub fn is_installed(program: &str, settings: &EngineSettings) -> bool {
     let path = settings.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH")).unwrap_or_default();
     Path::new(program).is_file() || std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
 }

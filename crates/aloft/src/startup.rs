@@ -18,6 +18,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::spawn_blocking;
 
+use crate::check_engine::is_installed;
 use crate::data_dir::reachable;
 use crate::devices::Devices;
 use crate::machine;
@@ -164,6 +165,7 @@ pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegi
             fetch && registry.pools.iter().any(|pool| pool.provider.is_local() && model.may_run_on(pool))
         };
         for model in registry.models.iter().filter(is_needed_here) {
+            check_installed(model, &registry.pools).with_context(about(model))?;
             let fetched = match model.engine {
                 Some(_) => Checkpoint::locate_for_engine(&model.source, &hub).map(drop),
                 None => Checkpoint::open(&model.source, &hub).map(drop),
@@ -175,6 +177,21 @@ pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegi
         Ok(ResolvedRegistry { registry, sizing, models })
     });
     reading.await.context("a model's files could not be read")?
+}
+
+/// Adding a model can restart the engines beside it, so one that is sure to fail is refused first.
+fn check_installed(model: &Model, pools: &[Pool]) -> Result<()> {
+    let Some(engine) = &model.engine else { return Ok(()) };
+    let missing = |pool: &Pool| {
+        let settings = engine.in_pool(&pool.name);
+        let program = &settings.command[0];
+        (pool.provider.is_local() && !is_installed(program, settings)).then_some(program)
+    };
+    let all_missing: Option<Vec<_>> = pools.iter().filter(|pool| model.may_run_on(pool)).map(missing).collect();
+    match all_missing.as_deref() {
+        Some([program, ..]) => bail!("`{program}` is not installed\n  help: install it, or set `engine.command`"),
+        _ => Ok(()),
+    }
 }
 
 /// Has a standby fetch what it would need, so that a takeover downloads nothing.

@@ -123,6 +123,9 @@ fn engines_text(fleet: &FleetStatus) -> String {
         let rates = [speed.prefill_tokens_per_second, speed.decode_tokens_per_second];
         let names = [worker.id.clone(), replica.model.clone(), format!("{kind} {}", engine.version)];
         rows.push([&names[..], &counts.map(|count| count.to_string()), &rates.map(|rate| rate.to_string())].concat());
+        let restarting =
+            |problem| format!("worker {}: a copy of {} is restarting: {problem}", worker.id, replica.model);
+        warnings.extend(engine.down.iter().map(|problem| printable(&restarting(problem)) + "\n"));
         warnings.extend(
             engine.warning.iter().map(|warning| printable(&format!("model {}: {warning}", replica.model)) + "\n"),
         );

@@ -150,8 +150,9 @@ impl Engine {
         } else {
             let tokens = [&sequence.prompt[..], &sequence.generated].concat();
             let logits_from = if sequence.score_prompt { 0 } else { tokens.len() - 1 };
-            let (workload, priority) = (sequence.workload.clone(), sequence.priority);
-            self.scheduler.add(Arrival { id, workload, priority, tokens, logits_from });
+            let (workload, cache_scope, priority) =
+                (sequence.workload.clone(), sequence.cache_scope(), sequence.priority);
+            self.scheduler.add(Arrival { id, workload, cache_scope, priority, tokens, logits_from });
             self.generations.insert(id, Generation::new(sequence, masks));
             return;
         };

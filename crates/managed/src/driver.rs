@@ -48,9 +48,9 @@ pub struct Job {
 }
 
 impl Job {
-    /// Names its workload in a form that every engine takes. Only the worker can reach the engine, so it is no secret.
+    /// Names its cache scope in a form that every engine takes. Only the worker can reach the engine, so it is no secret.
     pub fn cache_salt(&self) -> String {
-        blake3::hash(self.sequence.workload.as_bytes()).to_hex().to_string()
+        blake3::hash(self.sequence.cache_scope().as_bytes()).to_hex().to_string()
     }
 
     /// The request's own for a first choice's first attempt. Otherwise a new one, so that no draw is made twice.

@@ -25,6 +25,8 @@ const START_POLL: Duration = Duration::from_millis(100);
 const EXIT_WAIT: Duration = Duration::from_millis(500);
 /// Stalls are counted in these, and not by the clock, so a machine that was suspended is not taken for frozen.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// After an engine has failed to start, while others of its replica serve.
+const RESTART_PAUSE: Duration = Duration::from_secs(30);
 const CHECKS_FOR_STATS: u32 = 4;
 /// The default `stall_timeout` is this, or the time of this much prefill if that is more.
 const LEAST_STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -44,7 +46,7 @@ pub enum Notice {
     Ready(Speed, EngineReport),
     /// It is being started again.
     Down(String),
-    /// It will not be started again.
+    /// It did not start, and is tried again after a pause unless it is stopped.
     Failed(String),
     /// With the number of its connection.
     Report(u64, Report),
@@ -86,30 +88,39 @@ impl Instance {
         if self.while_wanted(predecessors).await.is_none() {
             return;
         }
-        let (model, kind) = (self.replica.model.clone(), self.launch.settings.kind.name());
-        loop {
-            let Some(locks) = self.while_wanted(lock_all(self.locks.clone())).await else { return };
-            let mut engine = match self.spawn().await {
-                Some(Ok(engine)) => engine,
-                Some(Err(problem)) => return (self.notify)(Notice::Failed(format!("{kind} did not start: {problem}"))),
-                None => return,
-            };
-            let outcome = self.start_and_serve(&mut engine, locks).await;
-            let is_wanted = matches!(outcome, Outcome::Lost(_));
-            if let Outcome::NotStarted(problem) = outcome {
-                let problem = engine.process.explain(&model, problem).await;
-                (self.notify)(Notice::Failed(format!("{kind} did not start: {problem}")));
+        while self.run_engine().await.is_some() {}
+    }
+
+    /// Starts an engine, serves with it, and returns when another may start. `None` if the instance is stopped.
+    async fn run_engine(&mut self) -> Option<()> {
+        let locks = self.while_wanted(lock_all(self.locks.clone())).await?;
+        let mut engine = match self.spawn().await? {
+            Ok(engine) => engine,
+            Err(problem) => {
+                drop(locks);
+                self.report_failure(&problem);
+                return self.while_wanted(sleep(RESTART_PAUSE)).await;
             }
-            let stopped = tokio::spawn(engine.process.stop());
-            // Orders that come meanwhile are answered, so that their requests can move.
-            let mut stopped = std::pin::pin!(stopped);
-            if self.while_wanted(stopped.as_mut()).await.is_none() {
-                let _ = stopped.await;
-                return;
-            } else if !is_wanted {
-                return;
+        };
+        let pause = match self.start_and_serve(&mut engine, locks).await {
+            Outcome::Unwanted => None,
+            Outcome::Lost(_) => Some(Duration::ZERO),
+            Outcome::NotStarted(problem) => {
+                self.report_failure(&engine.process.explain(&self.replica.model, problem).await);
+                Some(RESTART_PAUSE)
             }
+        };
+        // Orders that come meanwhile are answered, so that their requests can move.
+        let mut stopped = tokio::spawn(engine.process.stop());
+        if self.while_wanted(&mut stopped).await.is_none() {
+            let _ = stopped.await;
+            return None;
         }
+        self.while_wanted(sleep(pause?)).await
+    }
+
+    fn report_failure(&self, problem: &str) {
+        (self.notify)(Notice::Failed(format!("{} did not start: {problem}", self.launch.settings.kind.name())));
     }
 
     /// `None` if the instance is stopped meanwhile.
@@ -142,7 +153,7 @@ impl Instance {
         };
         drop(locks);
         engine.process.forget_output();
-        let EngineReport { version, warning, context, capacity } = &report;
+        let EngineReport { version, warning, context, capacity, .. } = &report;
         let (model, kind) = (self.replica.model.clone(), launch.settings.kind.name());
         tracing::info!(model, engine = kind, version, warning, context, kv_cache_tokens = capacity.kv_tokens, "loaded");
         let mut session = Session::new(Running {

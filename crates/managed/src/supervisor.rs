@@ -63,6 +63,8 @@ struct Managed {
 struct InstanceState {
     orders: UnboundedSender<Order>,
     ready: Option<(Speed, EngineReport)>,
+    /// Why it is being started again.
+    problem: Option<String>,
     sequences: usize,
     prefixes: RecentPrefixes,
     kv_usage: f64,
@@ -198,7 +200,7 @@ impl Supervisor {
                 }
             }));
             let prefixes = RecentPrefixes::default();
-            instances.push(InstanceState { orders, ready: None, sequences: 0, prefixes, kv_usage: 0.0 });
+            instances.push(InstanceState { orders, ready: None, problem: None, sequences: 0, prefixes, kv_usage: 0.0 });
         }
         tasks.close();
         self.replicas.push(Managed { serial, replica, instances, is_open: false, tasks });
@@ -243,19 +245,26 @@ impl Supervisor {
                 (self.sink)(Message::Stats(WorkerStats { activity, kv_pages }));
             }
             Notice::Ready(speed, report) => {
-                instance.ready = Some((speed, report));
-                if !managed.is_open && managed.instances.iter().all(|instance| instance.ready.is_some()) {
-                    managed.is_open = true;
-                    managed.announcement().into_iter().for_each(&mut self.sink);
-                }
+                (instance.ready, instance.problem) = (Some((speed, report)), None);
+                let is_starting = |instance: &InstanceState| instance.ready.is_none() && instance.problem.is_none();
+                managed.is_open |= !managed.instances.iter().any(is_starting);
+                managed.announcement().filter(|_| managed.is_open).into_iter().for_each(&mut self.sink);
             }
             // The replica stays open for as long as any of its engines is up.
             Notice::Down(problem) => {
                 (instance.ready, instance.prefixes, instance.kv_usage) = Default::default();
-                if managed.is_open && managed.announcement().is_none() {
-                    managed.is_open = false;
-                    (self.sink)(Message::Unloaded { model: managed.replica.model.clone(), problem });
+                instance.problem = Some(problem.clone());
+                if managed.is_open {
+                    let announcement = managed.announcement();
+                    managed.is_open = announcement.is_some();
+                    (self.sink)(
+                        announcement.unwrap_or(Message::Unloaded { model: managed.replica.model.clone(), problem }),
+                    );
                 }
+            }
+            Notice::Failed(problem) if managed.is_open => {
+                instance.problem = Some(problem);
+                managed.announcement().into_iter().for_each(&mut self.sink);
             }
             Notice::Failed(problem) => {
                 let managed = self.replicas.remove(place);
@@ -275,7 +284,9 @@ impl Managed {
     fn announcement(&self) -> Option<Message> {
         let ready = self.instances.iter().filter_map(|instance| instance.ready.as_ref());
         let (speed, report) = ready.max_by_key(|(speed, _)| speed.per_output_token)?;
-        Some(Message::Loaded { model: self.replica.model.clone(), speed: *speed, engine: Some(report.clone()) })
+        let down = self.instances.iter().filter_map(|instance| instance.problem.clone()).collect();
+        let engine = Some(EngineReport { down, ..report.clone() });
+        Some(Message::Loaded { model: self.replica.model.clone(), speed: *speed, engine })
     }
 
     /// Chooses the emptiest engine that is up, unless another has much of the prompt.

@@ -11,9 +11,9 @@ use aloft_types::model::PageId;
 pub struct Prefix(blake3::Hash);
 
 impl Prefix {
-    /// What comes before a sequence's first page. It keeps each workload's pages apart.
-    pub fn root(workload: &str) -> Self {
-        Self(blake3::hash(workload.as_bytes()))
+    /// What comes before a sequence's first page. It keeps each scope's pages apart.
+    pub fn root(cache_scope: &str) -> Self {
+        Self(blake3::hash(cache_scope.as_bytes()))
     }
 
     pub fn followed_by(&self, tokens: &[TokenId]) -> Self {

@@ -12,8 +12,10 @@ use crate::pages::{Pages, Prefix};
 /// A sequence as it is handed to the scheduler.
 pub struct Arrival {
     pub id: SequenceId,
-    /// Workloads take turns, and never share a page.
+    /// Workloads take turns.
     pub workload: Arc<str>,
+    /// Sequences share a page only if this is the same.
+    pub cache_scope: Arc<str>,
     pub priority: Priority,
     pub tokens: Vec<TokenId>,
     /// Steps will ask for logits at every position from this one on, once each.
@@ -64,7 +66,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(
-        Arrival { id, workload, priority, tokens, logits_from }: Arrival,
+        Arrival { id, cache_scope, priority, tokens, logits_from, .. }: Arrival,
         lane: usize,
         arrival: u64,
         shares: bool,
@@ -81,7 +83,7 @@ impl Sequence {
             paid: 0,
             logits_from,
             pages: Vec::new(),
-            root: shares.then(|| Prefix::root(&workload)),
+            root: shares.then(|| Prefix::root(&cache_scope)),
             prefixes: Vec::new(),
         };
         sequence.name_full_pages();

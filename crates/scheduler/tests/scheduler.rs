@@ -63,6 +63,7 @@ impl World {
         self.scheduler.add(Arrival {
             id,
             workload: workload.0.into(),
+            cache_scope: workload.0.into(),
             priority: workload.1,
             tokens: tokens.clone(),
             logits_from,

@@ -127,6 +127,15 @@ pub struct EngineReport {
     pub warning: Option<String>,
     pub context: usize,
     pub capacity: EngineCapacity,
+    /// What went wrong with each of the replica's other engines that is being started again.
+    #[serde(default)]
+    pub down: Vec<String>,
+}
+
+impl EngineReport {
+    pub fn new(version: &str, warning: Option<String>, context: usize, capacity: EngineCapacity) -> Self {
+        Self { version: version.into(), warning, context, capacity, down: Vec::new() }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -144,6 +144,9 @@ pub struct Sequence {
     pub model: String,
     /// Workloads take turns on the engine, and share no cached prefix.
     pub workload: Arc<str>,
+    /// The client's own, which divides its workload's cached prefixes further.
+    #[serde(default)]
+    pub cache_salt: Option<Arc<str>>,
     pub priority: Priority,
     /// While it is being answered, steps do no more prefill than fits in this.
     pub per_token: Option<Duration>,
@@ -175,10 +178,18 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    /// Sequences share a cached prefix only if this is the same. A workload's name has no zero byte.
+    pub fn cache_scope(&self) -> Arc<str> {
+        match &self.cache_salt {
+            Some(salt) => format!("{}\0{salt}", self.workload).into(),
+            None => Arc::clone(&self.workload),
+        }
+    }
+
     pub fn prefixes(&self) -> PrefixHashes {
         match &self.request {
             Some(request) => request.prefixes.clone(),
-            None => PrefixHashes::of(&self.workload, &self.prompt),
+            None => PrefixHashes::of(&self.cache_scope(), &self.prompt),
         }
     }
 
@@ -188,6 +199,7 @@ impl Sequence {
             id: SequenceId(id),
             model: String::new(),
             workload: "default".into(),
+            cache_salt: None,
             priority: Priority::Interactive,
             per_token: None,
             background_slowdown: None,

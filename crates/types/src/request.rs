@@ -27,6 +27,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Start each answer with its prompt.
     pub echo: bool,
+    /// Only requests of one workload that have the same salt share a cached prefix.
+    pub cache_salt: Option<String>,
 }
 
 impl Request {
@@ -44,6 +46,7 @@ impl Request {
             ignore_eos: false,
             logprobs: None,
             echo: false,
+            cache_salt: None,
         }
     }
 

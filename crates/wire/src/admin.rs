@@ -106,7 +106,10 @@ pub struct ReplicaStatus {
 pub struct EngineStatus {
     pub version: String,
     pub context: usize,
+    /// Those that are up.
     pub instances: usize,
+    /// What went wrong with each of the others, which are being started again.
+    pub down: Vec<String>,
     pub warning: Option<String>,
 }
 

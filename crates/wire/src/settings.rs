@@ -11,7 +11,7 @@ use crate::field::{self, Field};
 pub const MAX_TOKENS: usize = i32::MAX as usize;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 /// Those that [`request`] reads.
-pub const KEYS: [&str; 10] = [
+pub const KEYS: [&str; 11] = [
     "seed",
     "ignore_eos",
     "temperature",
@@ -22,7 +22,9 @@ pub const KEYS: [&str; 10] = [
     "frequency_penalty",
     "repetition_penalty",
     "logit_bias",
+    "cache_salt",
 ];
+const MAX_SALT_BYTES: usize = 1 << 10;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 
@@ -32,8 +34,16 @@ pub fn request(body: Field<'_>, input: Input) -> Result<Request, ApiError> {
         sampling: sampling(body)?,
         seed: seed.map(|seed| seed as u64),
         ignore_eos: body.flag("ignore_eos")?,
+        cache_salt: body.optional("cache_salt", cache_salt)?,
         ..Request::new(input)
     })
+}
+
+pub fn cache_salt(salt: Field<'_>) -> Result<String, ApiError> {
+    match salt.string()? {
+        text if text.len() <= MAX_SALT_BYTES => Ok(text),
+        _ => Err(salt.invalid(format!("must be at most {MAX_SALT_BYTES} bytes long"))),
+    }
 }
 
 /// In chat completions the schema is one level down, under `json_schema`.

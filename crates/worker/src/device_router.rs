@@ -4,10 +4,10 @@
 
 use std::collections::HashMap;
 
+use aloft_types::RecentPrefixes;
 use aloft_types::model::{PAGE_TOKENS, Speed};
 use aloft_types::protocol::{Command, Message, Replica, Report, Sequence, SequenceId, Update};
 use aloft_types::{Activity, WorkerStats};
-use aloft_types::{PrefixHashes, RecentPrefixes};
 
 /// A device with one more sequence than another must have this much more of a prompt cached to be given it.
 const SEQUENCE_TOKENS: usize = 256;
@@ -99,8 +99,8 @@ impl DeviceRouter {
     }
 
     fn place(&mut self, choices: &[Sequence]) -> usize {
-        let Sequence { model, workload, prompt, .. } = &choices[0];
-        let prefixes = PrefixHashes::of(workload, prompt);
+        let Sequence { model, prompt, .. } = &choices[0];
+        let prefixes = choices[0].prefixes();
         let cost = |(_, device): &(usize, &Device)| {
             let cached = device.prefixes.get(model).map_or(0, |recent| recent.cached_tokens(&prefixes));
             device.sequences * SEQUENCE_TOKENS + prompt.len() - cached

@@ -71,7 +71,7 @@ impl Served {
     /// Finds out what kind of work it does. That also warms it up, before it is timed.
     pub fn reach(self) -> Result<Reached> {
         let Upstream { name, timeout, api_key_env, .. } = &self.settings;
-        let trial = block_on(async { Ok(self.client()?.trial(&self.settings, SERVER, *timeout).await) })?;
+        let trial = block_on(async { Ok(self.client()?.trial(&self.settings, SERVER, None, *timeout).await) })?;
         match trial {
             Ok(Some(endpoint)) => Ok(Reached { served: self, endpoint }),
             Ok(None) => bail!("`{name}` is busy, or refuses a plain request"),

@@ -35,6 +35,8 @@ fn an_edit_is_rolled_back_when_a_trial_request_fails_and_only_then() {
     let problem = reload(project.path(), &server, &registry("qwne")).unwrap();
     assert!(problem.contains("`qwne` does not exist") && problem.contains("its models are qwen, llama"), "{problem}");
     assert_eq!(ask(&server), 200);
+    let problem = reload(project.path(), &server, &registry("encoder")).unwrap();
+    assert!(problem.contains("use /v1/chat/completions") && problem.contains("only at /v1/embeddings"), "{problem}");
     for model in ["busy", "encoder", "unlisted"] {
         assert_eq!(reload(project.path(), &server, &registry(model)), None, "{model}");
     }

@@ -112,7 +112,8 @@ impl ControlPlane {
                 engine: engine.map(|engine| EngineStatus {
                     version: engine.version.clone(),
                     context: engine.context,
-                    instances: machine.capacity.instances(slot),
+                    instances: machine.capacity.instances(slot).saturating_sub(engine.down.len()),
+                    down: engine.down.clone(),
                     warning: engine.warning.clone(),
                 }),
                 speed: machine.speed(slot).map(|speed| SpeedStatus {

@@ -208,6 +208,7 @@ impl ControlPlane {
     fn note_engine(&mut self, id: &str, model: usize, mut report: EngineReport) {
         report.version = quoted(&report.version);
         report.warning = report.warning.as_deref().map(quoted);
+        report.down = report.down.iter().map(|problem| quoted(problem)).collect();
         if let Some(version) = &self.versions[model] {
             version.shorten_context(report.context);
         }

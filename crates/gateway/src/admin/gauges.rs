@@ -87,6 +87,13 @@ impl Gauges {
         by_model("aloft_replicas", "Replicas that can answer now.", |model| model.replicas);
         by_model("aloft_expected_replicas", "Those, and the ones on their way.", |model| model.expected_replicas);
 
+        let down = self.family("aloft_engines_down", &["model"], "Managed engines that are restarting beside others.");
+        for replica in status.fleet.workers.iter().flat_map(|worker| &worker.replicas) {
+            if let Some(engine) = &replica.engine {
+                down.with_label_values(&[&replica.model]).add(engine.down.len() as f64);
+            }
+        }
+
         let servers = self.family(
             "aloft_upstream_servers_up",
             &["model"],

@@ -46,7 +46,8 @@ impl Admin {
         old.workers.control.ask(move |plane| plane.check_pools(&pools)).await.map_err(message)??;
         let limit = resolved.registry.pools.iter().map(|pool| pool.boot_timeout).fold(WARM_LIMIT, Duration::max);
         let new = Catalog::new(resolved, &old.workers, &old.hosts, Some(&old)).await?;
-        try_join_all(taking_over(&new, &old).iter().map(|upstream| upstream.prove())).await?;
+        let prove = async |upstream: Arc<Upstream>| upstream.prove(&upstreams(&old, &upstream.settings.name)).await;
+        try_join_all(taking_over(&new, &old).into_iter().map(prove)).await?;
         let recovered = join_all(new.upstreams.iter().map(|upstream| upstream.drained_hosts_that_answer())).await;
         let mut swap = Swap::new(self, old, &new);
         timeout(limit, swap.warm())
@@ -175,18 +176,21 @@ fn lacking<'a>(catalog: &'a Catalog, other: &Catalog) -> impl Iterator<Item = &'
 
 /// The upstreams that would answer for a name now in use, in a way that has not answered for it yet.
 fn taking_over(new: &Catalog, old: &Catalog) -> Vec<Arc<Upstream>> {
-    let upstreams = |catalog: &Catalog, name: &str| {
-        catalog.find(name).into_iter().flatten().filter_map(|(target, _)| match target {
-            Backend::Upstream(upstream) => Some(upstream),
-            Backend::Native(_) => None,
-        })
-    };
     let is_same = |a: &Upstream, b: &Upstream| a.settings.is_reached_like(&b.settings);
-    let for_name =
-        |name| upstreams(new, name).filter(move |own| !upstreams(old, name).any(|other| is_same(own, &other)));
+    let for_name = |name| {
+        upstreams(new, name)
+            .into_iter()
+            .filter(move |own| !upstreams(old, name).iter().any(|other| is_same(own, other)))
+    };
     let mut changed: Vec<_> = old.names().flat_map(for_name).collect();
     // An upstream is found once for each of its aliases and splits.
     changed.sort_by(|a, b| a.settings.name.cmp(&b.settings.name));
     changed.dedup_by(|a, b| Arc::ptr_eq(a, b));
     changed
+}
+
+/// Those that may answer for a name.
+fn upstreams(catalog: &Catalog, name: &str) -> Vec<Arc<Upstream>> {
+    let upstream = |(target, _)| if let Backend::Upstream(upstream) = target { Some(upstream) } else { None };
+    catalog.find(name).into_iter().flatten().filter_map(upstream).collect()
 }

@@ -83,6 +83,16 @@ fn workloads_share_neither_answers_nor_prefixes() {
 }
 
 #[test]
+fn a_clients_salt_divides_its_workloads_answers_and_prefixes() {
+    let server = Server::babbling("");
+    let seen = [("a", 1), ("b", 1), ("a", 2)].map(|(salt, max_tokens)| {
+        let reply = server.complete(json!({ "prompt": "p".repeat(200), "cache_salt": salt, "max_tokens": max_tokens }));
+        reply.ok()["usage"]["prompt_tokens_details"]["cached_tokens"].take()
+    });
+    assert_eq!(seen, [0, 0, 192]);
+}
+
+#[test]
 fn a_revocation_holds_on_a_full_disk_and_is_saved_when_there_is_room() {
     let server = Server::babbling("");
     let created = server.admin.post("/admin/keys", &json!({ "workload": "default" })).ok();

@@ -103,6 +103,7 @@ impl LlamaServer {
         reporter: &mut Reporter,
     ) -> Result<FinishReason, Ending> {
         let mut body = openai::body(request)?;
+        let is_completion = request.path == "/v1/completions";
         let unsupported = |what: &str| Err(Ending::Refused { status: 400, body: format!("llama-server {what}") });
         if body["tools"][0].is_object() && body["tool_choice"] != "none" && self.lacks_tools.load(Relaxed) {
             return unsupported("cannot offer or force tools here, since this model's chat template has none");
@@ -111,7 +112,12 @@ impl LlamaServer {
             return unsupported("takes only GBNF in `grammar`");
         } else if body["echo"] == true {
             return unsupported("cannot `echo` a prompt with its logprobs, or beside a schema");
+        } else if is_completion && !body["logprobs"].is_null() {
+            return unsupported("gives `logprobs` only for chat completions");
+        } else if body["max_tokens"] == 0 {
+            return unsupported("cannot answer with no tokens; `max_tokens` must be at least 1");
         } else if body["stream"] == true {
+            enforce_format(&mut body, is_completion);
             add_slot(&mut body, lease);
             (body["timings_per_token"], body["seed"]) = (true.into(), seed(job));
             force_named_tool(&mut body);
@@ -142,14 +148,15 @@ impl Driver for LlamaServer {
             self.lacks_tools.store(about["chat_template_caps"]["supports_tools"] == false, Relaxed);
             let version = about["build_info"].as_str().unwrap_or("unknown");
             let capacity = EngineCapacity { kv_tokens: slots * context, batch_sequences: slots };
-            Ok(Some(EngineReport { version: version.into(), warning: build_warning(version), context, capacity }))
+            Ok(Some(EngineReport::new(version, build_warning(version), context, capacity)))
         })
     }
 
     fn run<'a>(&'a self, job: &'a Job, reporter: &'a mut Reporter) -> BoxFuture<'a, Result<FinishReason, Ending>> {
         Box::pin(async move {
             let sequence = &job.sequence;
-            let lease = self.slots.lease((sequence.priority, job.id), &sequence.workload, sequence.prefixes()).await;
+            let scope = sequence.cache_scope();
+            let lease = self.slots.lease((sequence.priority, job.id), &scope, sequence.prefixes()).await;
             let outcome = match &sequence.request {
                 Some(request) => self.forward(job, request, &lease, reporter).await,
                 None => self.generate(job, &lease, reporter).await,
@@ -193,6 +200,22 @@ fn add_slot(body: &mut Value, lease: &Lease<'_>) {
 /// Its seeds have 32 bits, and the highest asks for a random one.
 fn seed(job: &Job) -> Value {
     (job.seed() % u64::from(u32::MAX)).into()
+}
+
+/// It ignores a format whose schema is absent or empty, and any format on a text completion.
+fn enforce_format(body: &mut Value, is_completion: bool) {
+    let format = &body["response_format"];
+    if !matches!(format["type"].as_str(), Some("json_object" | "json_schema")) {
+        return;
+    }
+    let mut schemas = [&format["json_schema"]["schema"], &format["schema"]].into_iter();
+    let schema = schemas.find(|schema| schema.as_object().is_some_and(|keywords| !keywords.is_empty()));
+    let schema = schema.cloned().unwrap_or(json!({ "type": "object" }));
+    if is_completion {
+        body["json_schema"] = schema;
+    } else {
+        body["response_format"] = json!({ "type": "json_schema", "json_schema": { "schema": schema } });
+    }
 }
 
 /// It takes only a word for `tool_choice`, and ignores one that names a tool.

@@ -140,7 +140,7 @@ impl Driver for Sglang {
                     "SGLang {version} does not report its limits; aloft supports SGLang {SUPPORTED_VERSION}"
                 ));
             };
-            Ok(Some(EngineReport { version: version.into(), warning, context, capacity }))
+            Ok(Some(EngineReport::new(version, warning, context, capacity)))
         })
     }
 

@@ -278,7 +278,7 @@ async fn it_is_ready_after_its_warm_up_with_a_context_that_an_answer_can_be_resu
     let (fake, about) = (Fake::start().await, server_info("1.0.1"));
     assert_eq!(fake.inspect(503, 200, &about).await, Ok(None));
     let capacity = EngineCapacity { kv_tokens: 8_000, batch_sequences: 48 };
-    let report = EngineReport { version: "1.0.1".into(), warning: None, context: 4_091, capacity };
+    let report = EngineReport::new("1.0.1", None, 4_091, capacity);
     assert_eq!(fake.inspect(200, 200, &about).await, Ok(Some(report)));
 }
 

@@ -123,7 +123,7 @@ impl Driver for Vllm {
                 ));
             };
             let warning = version_warning("vLLM", version, SUPPORTED_VERSION);
-            Ok(Some(EngineReport { version: version.into(), warning, context, capacity }))
+            Ok(Some(EngineReport::new(version, warning, context, capacity)))
         })
     }
 

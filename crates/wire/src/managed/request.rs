@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::media;
 use crate::field::Field;
 use crate::upstream::{Outgoing, PROMPT_KEYS};
-use crate::{Endpoint, Envelope, Render};
+use crate::{Endpoint, Envelope, Render, settings};
 
 const MAX_CHOICES: usize = 128;
 /// Of all of a request's jobs together.
@@ -61,6 +61,7 @@ pub struct Rendered {
     /// For each prompt.
     pub choices: usize,
     pub seed: Option<u64>,
+    pub cache_salt: Option<String>,
     pub has_logprobs: bool,
     /// A cap that the context has no room for is to be lowered, and not refused.
     pub cap_yields: bool,
@@ -96,6 +97,7 @@ impl Envelope {
         root.get("chat_template_kwargs").refuse("chat_template", REASON)?;
         let choices = root.optional("n", |n| n.integer(1..=MAX_CHOICES))?.filter(|_| endpoint.generates()).unwrap_or(1);
         let seed = root.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=u64::MAX.into()))?;
+        let cache_salt = root.optional("cache_salt", settings::cache_salt)?;
         let has_logprobs = !(body["logprobs"].is_null() || body["logprobs"] == false);
         if let Some(fields) = body.as_object_mut() {
             fields.retain(|key, _| !WITHHELD.contains(&key.as_str()));
@@ -124,6 +126,7 @@ impl Envelope {
             jobs,
             choices,
             seed: seed.map(|seed| seed as u64),
+            cache_salt,
             has_logprobs,
             cap_yields: self.endpoint == Endpoint::Messages,
             estimated_input_tokens: estimated_input_tokens + images * ESTIMATED_IMAGE_TOKENS,

@@ -66,7 +66,7 @@ impl NativeModel {
         // llama-server leaves some tokens out of its stream, and the worker finds them by their bytes.
         let needs_vocabulary = template.grammar.is_some() || self.engine() == Some(EngineKind::LlamaServer);
         let vocabulary = needs_vocabulary.then(|| self.text().token_bytes()).flatten();
-        Failover::admit(generation, size(request, &arrival, &template, &unanswered), vocabulary)
+        Failover::admit(generation, size(request, &template, &unanswered), vocabulary)
     }
 
     /// The tokens of a chat's prompt. It takes a place in the queue, since that is what bounds tokenizing.
@@ -83,6 +83,7 @@ impl NativeModel {
     fn sequence(&self, request: &Request, arrival: &Arrival) -> Sequence {
         Sequence {
             workload: Arc::clone(&arrival.workload),
+            cache_salt: request.cache_salt.as_deref().map(Arc::from),
             priority: arrival.priority,
             background_slowdown: self.settings.background_slowdown,
             end_tokens: if request.ignore_eos { Vec::new() } else { self.text().end_tokens().to_vec() },
@@ -119,7 +120,7 @@ fn plural_field(request: &Request) -> &'static str {
     if request.choices > 1 { "n" } else { request.input.param() }
 }
 
-fn size(request: &Request, arrival: &Arrival, sequence: &Sequence, prompts: &[&Fitted]) -> Size {
+fn size(request: &Request, sequence: &Sequence, prompts: &[&Fitted]) -> Size {
     let most_tokens = request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS);
     let capabilities = [
         sequence.grammar.is_some().then_some(Capability::Grammar),
@@ -133,7 +134,7 @@ fn size(request: &Request, arrival: &Arrival, sequence: &Sequence, prompts: &[&F
         prompts: prompts.iter().map(|prompt| Arc::clone(&prompt.tokens)).collect(),
         prefixes: match request.input {
             Input::Texts(_) => PrefixHashes::default(),
-            _ => PrefixHashes::of(&arrival.workload, &prompts[0].tokens),
+            _ => PrefixHashes::of(&sequence.cache_scope(), &prompts[0].tokens),
         },
         capabilities: capabilities.into_iter().flatten().collect(),
     }

@@ -26,6 +26,7 @@ impl NativeModel {
         let mut generation = Generation::new(self, context, self.enter_queue(&arrival, "n")?);
         let common = Sequence {
             workload: Arc::clone(&arrival.workload),
+            cache_salt: request.cache_salt.as_deref().map(Arc::from),
             priority: arrival.priority,
             seed: request.seed.unwrap_or_else(|| fastrand::u64(..)),
             is_seeded: request.seed.is_some(),

@@ -1,13 +1,14 @@
 //! One model on an upstream's servers: its queue, and what is known of each server's health.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aloft_policy::Servers;
 use aloft_registry::UpstreamKind;
 use aloft_types::{ApiError, ErrorKind, HourlyRate, Priority};
+use aloft_wire::Endpoint;
 use aloft_wire::admin::{ServerStatus, UpstreamStatus};
 use aloft_wire::upstream::Outgoing;
 use futures_util::future::{join_all, select_ok};
@@ -35,6 +36,8 @@ pub struct Upstream {
     pub(super) servers: Mutex<Servers>,
     pub(super) client: UpstreamClient,
     pub(super) queue: Queue,
+    /// The endpoint of the first client's request that it answered.
+    pub(super) first_answered: OnceLock<Endpoint>,
     all_hosts: Arc<Hosts>,
     /// Until its servers are found to have no route for it.
     may_count_tokens: AtomicBool,
@@ -48,16 +51,30 @@ impl Upstream {
             servers: Mutex::new(Servers::new(settings.urls.len())),
             client: UpstreamClient::new(settings)?,
             queue: Queue::new(settings),
+            first_answered: OnceLock::new(),
             all_hosts: Arc::clone(all_hosts),
             may_count_tokens: AtomicBool::new(true),
         })
     }
 
-    /// Succeeds if any server answers a trial request.
-    pub async fn prove(&self) -> Result<(), String> {
-        let limit = TRIAL_LIMIT.min(self.settings.timeout);
-        let trials = (0..self.hosts.len()).map(|server| Box::pin(self.client.trial(&self.settings, server, limit)));
-        select_ok(trials).await.map(drop).map_err(|problem| format!("model `{}`: {problem}", self.settings.name))
+    /// Succeeds if any server answers a trial request, of the kind that those it `replaces` have been answering.
+    pub async fn prove(&self, replaces: &[Arc<Self>]) -> Result<(), String> {
+        let (name, limit) = (&self.settings.name, TRIAL_LIMIT.min(self.settings.timeout));
+        let expected = replaces.iter().find_map(|earlier| earlier.first_answered.get().copied());
+        let trials =
+            (0..self.hosts.len()).map(|server| Box::pin(self.client.trial(&self.settings, server, expected, limit)));
+        let (answered, _) = select_ok(trials).await.map_err(|problem| format!("model `{name}`: {problem}"))?;
+        match answered.zip(expected) {
+            Some((answered, expected)) if answered != expected && !(answered.generates() && expected.generates()) => {
+                Err(format!(
+                    "model `{name}`: its clients use /v1{}, and `{}` answers only at /v1{}; give it a new name",
+                    expected.path(),
+                    self.settings.model,
+                    answered.path(),
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// False if it has no server with this id.
@@ -67,9 +84,10 @@ impl Upstream {
 
     pub async fn drained_hosts_that_answer(&self) -> Vec<Arc<Host>> {
         let drained: Vec<usize> = (0..self.hosts.len()).filter(|&server| !self.hosts[server].is_open()).collect();
-        let trials =
-            join_all(drained.iter().map(|&server| self.client.trial(&self.settings, server, DRAINED_TRIAL_LIMIT)))
-                .await;
+        let trials = join_all(
+            drained.iter().map(|&server| self.client.trial(&self.settings, server, None, DRAINED_TRIAL_LIMIT)),
+        )
+        .await;
         let answered = drained.into_iter().zip(trials).filter(|(_, trial)| trial.is_ok());
         answered.map(|(server, _)| Arc::clone(&self.hosts[server])).collect()
     }

@@ -204,6 +204,7 @@ impl<'a> Proxy<'a> {
         loop {
             let Err(fault) = self.ask(attempt).await else {
                 self.upstream.client.remember(&self.amendments);
+                self.upstream.first_answered.get_or_init(|| self.request.endpoint);
                 return Ok(());
             };
             if attempt.was_answered || self.amendments.len() == MAX_AMENDMENTS || !self.amend(&fault.error).await? {

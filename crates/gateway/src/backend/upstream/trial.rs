@@ -15,12 +15,14 @@ const TRIAL_TOKENS: usize = 16;
 const MAX_NAMED: usize = 20;
 
 impl UpstreamClient {
-    /// The first endpoint at which the server answers for the model. `None` if it has the model, but is too busy for a
-    /// trial or will not take one so plain. An error is a sentence about the server. `limit` is for each request.
+    /// The first endpoint at which the server answers for the model, starting with the one `expected`. `None` if it has
+    /// the model, but is too busy for a trial or will not take one so plain. An error is a sentence about the server.
+    /// `limit` is for each request.
     pub async fn trial(
         &self,
         settings: &aloft_registry::Upstream,
         server: usize,
+        expected: Option<Endpoint>,
         limit: Duration,
     ) -> Result<Option<Endpoint>, String> {
         let aloft_registry::Upstream { model, urls, .. } = settings;
@@ -29,7 +31,9 @@ impl UpstreamClient {
             format!("a trial request for `{model}` failed, because {} {verb}{error}", urls[server])
         };
         let mut errors: Vec<ApiError> = Vec::new();
-        for (endpoint, body) in requests() {
+        let mut requests = requests();
+        requests.sort_by_key(|(endpoint, _)| Some(*endpoint) != expected);
+        for (endpoint, body) in requests {
             let request = Outgoing::new(endpoint, model, body).map_err(|error| error.message)?;
             match self.ask(server, request, limit).await {
                 Ok(_) => return Ok(Some(endpoint)),
