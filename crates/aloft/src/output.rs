@@ -14,14 +14,23 @@ pub fn print(text: &str) -> io::Result<()> {
     }
 }
 
+/// JSON escapes only the first 32 control characters by itself. The others can only be in strings.
 pub fn print_json(value: &Value) -> io::Result<()> {
-    print(&format!("{value:#}\n"))
+    let mut text = String::new();
+    for letter in format!("{value:#}\n").chars() {
+        if letter != '\n' && is_control(letter) {
+            text += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            text.push(letter);
+        }
+    }
+    print(&text)
 }
 
 /// The first `text_columns` are aligned left, and the rest are numbers.
 pub fn table(header: &[&str], text_columns: usize, rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header(header.to_vec());
+    table.load_style(comfy_table::presets::NOTHING).set_header(header.iter().map(|name| printable(name)));
     table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2)).set_cell_alignment(if index < text_columns {
@@ -54,6 +63,12 @@ pub fn items(list: &Value) -> std::slice::Iter<'_, Value> {
 /// Clients choose their tags, and a terminal would obey control characters in them.
 pub fn printable(text: &str) -> String {
     text.chars()
-        .map(|letter| if letter.is_control() { letter.escape_debug().collect() } else { letter.to_string() })
+        .map(|letter| if is_control(letter) { letter.escape_default().collect() } else { letter.to_string() })
         .collect()
+}
+
+/// With Unicode's line breaks, and the characters that change the order in which text is shown.
+fn is_control(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
