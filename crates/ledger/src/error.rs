@@ -17,6 +17,10 @@ pub enum Error {
     TooNew,
     #[error("the rows that wait on this machine's disk cannot be read: {0}")]
     Spooled(serde_json::Error),
+    #[error("the report took more than {0:?}; ask for a shorter period")]
+    ReportTooSlow(Duration),
+    #[error("the report has more than {0} combinations of day, workload, model and pool; ask for a shorter period")]
+    ReportTooLarge(usize),
     #[error("the file {0} was deleted while it was in use")]
     FileGone(String),
 }

@@ -7,6 +7,7 @@ mod batches;
 mod decisions;
 mod error;
 mod files;
+mod folding;
 mod forwarding;
 mod lease;
 mod ledger;
@@ -16,9 +17,11 @@ mod recorder;
 pub mod report;
 mod requests;
 mod responses;
+mod row;
 mod spool;
 mod sql;
 mod store;
+mod sums;
 mod time;
 
 pub use access::{Holder, Key, Override};
@@ -31,8 +34,9 @@ pub use ledger::Ledger;
 pub use machines::{Deployment, Machine, Rental};
 pub use page::Page;
 pub use recorder::{Meter, Receipt, Recorder};
-pub use requests::{Attachments, Labels, Measures, RequestRow};
+pub use requests::Attachments;
 pub use responses::StoredResponse;
+pub use row::{Labels, Measures, RequestRow};
 pub use spool::SpoolStatus;
 
 /// The tier of an upstream that charges by the token. It has no machine, and is billed just what was used.

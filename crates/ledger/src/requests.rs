@@ -1,20 +1,14 @@
 //! Writing requests, their hourly sums and machines' lifetimes, all in one transaction.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
-use std::ops::AddAssign;
-use std::slice::Chunks;
-use std::sync::LazyLock;
-use std::time::Duration;
+use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::sql::{ROWS_PER_STATEMENT, Row, Session, Value, sql, values};
-use crate::time::start_of_hour;
+use crate::row::{COUNTS, RequestRow, push_counts};
+use crate::sql::{Bind, Session, Sql, sql, statement_rows};
+use crate::sums::Sums;
 use crate::{Decision, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, decisions, machines, responses};
-
-const LABELS: &str = "workload, owner, model, pool, tier";
 
 /// All that one transaction writes. As JSON it is the spool's format, so a new field needs a default.
 #[derive(Default, Serialize, Deserialize)]
@@ -36,97 +30,12 @@ impl WriteBatch {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RequestRow {
-    pub id: String,
-    /// A request has a row for each machine that worked on it. The first, 0, is the one that counts it.
-    pub leg: u32,
-    /// Empty where none did.
-    pub machine: String,
-    pub ended_at: Timestamp,
-    pub key_id: Option<String>,
-    /// For a line of a batch.
-    pub custom_id: Option<String>,
-    /// `ok`, `cancelled`, or an error's code.
-    pub outcome: Cow<'static, str>,
-    pub cache: Option<Cow<'static, str>>,
-    pub queued: Option<Duration>,
-    pub first_token: Option<Duration>,
-    pub total: Duration,
-    pub labels: Labels,
-    /// As [`aloft_types::Tags::encode`] writes them.
-    pub tags: String,
-    pub measures: Measures,
-}
-
 /// What is committed with a request's rows, so that neither can exist without the other. It holds
 /// clients' text, and so has no `Debug`.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Attachments {
     pub response: Option<StoredResponse>,
     pub line: Option<LineOutcome>,
-}
-
-/// What reports can group by. One that a request lacks is empty.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Labels {
-    pub workload: String,
-    pub owner: String,
-    pub model: String,
-    pub pool: String,
-    pub tier: String,
-}
-
-/// Declares each measure once, as a field and as a column of every table that counts.
-macro_rules! measures {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
-        /// What is counted for one request, and summed over many.
-        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-        pub struct Measures {
-            $($(#[$doc])* pub $name: u64,)*
-        }
-
-        impl Measures {
-            pub(crate) const COLUMNS: &[&str] = &[$(stringify!($name)),*];
-
-            /// In the order of [`Self::COLUMNS`].
-            pub(crate) fn read(row: &mut Row) -> Result<Self, Error> {
-                Ok(Self { $($name: row.take()?),* })
-            }
-
-            fn values(&self) -> Vec<Value<'static>> {
-                values![$(self.$name),*]
-            }
-        }
-
-        impl AddAssign for Measures {
-            fn add_assign(&mut self, other: Self) {
-                $(self.$name += other.$name;)*
-            }
-        }
-    };
-}
-
-measures! {
-    requests,
-    /// Requests that were refused, failed or were cancelled.
-    failures,
-    /// Requests that were given an answer generated for another.
-    cache_hits,
-    input_tokens,
-    output_tokens,
-    /// Input tokens that a cached prefix spared the engine.
-    prefix_tokens,
-    /// Input tokens that the engine prefilled.
-    computed_input_tokens,
-    /// Output tokens that the engine generated for answers that were delivered whole.
-    useful_tokens,
-    used_ns,
-    used_nano_usd,
-    /// The part of the used cost that went on prefill.
-    input_nano_usd,
-    /// For cache hits, what their answers cost to generate.
-    saved_nano_usd,
 }
 
 impl Ledger {
@@ -136,11 +45,14 @@ impl Ledger {
     }
 
     pub(crate) async fn write_batch(&self, batch: &WriteBatch) -> Result<(), Error> {
-        for statement_rows in [ROWS_PER_STATEMENT, 1] {
+        for expect_known in [false, true] {
             let mut db = self.store.writer().await?.begin().await?;
             machines::extend(&mut db, &batch.seen).await?;
             decisions::insert(&mut db, &batch.decisions).await?;
-            if write_new(&mut db, batch.rows.chunks(statement_rows), &batch.attachments).await? {
+            if let Some(new) = insert_new(&mut db, &batch.rows, expect_known).await? {
+                let sums = Sums::of(&new, &mut self.folding.lock());
+                sums.add(&mut db).await?;
+                attach(&mut db, &new, &batch.attachments).await?;
                 return db.commit().await;
             }
             db.roll_back().await?;
@@ -179,74 +91,67 @@ impl Ledger {
     }
 }
 
-/// Gives up on a group that is partly known already, since only its rows one at a time can tell which part.
-async fn write_new(
+/// Returns the rows that were new. Having the database name them is slow, so that is done only with `expect_known`.
+/// Without it, the answer is `None` if a statement's rows were partly known.
+async fn insert_new<'a>(
     db: &mut Session,
-    groups: Chunks<'_, RequestRow>,
-    attachments: &HashMap<String, Attachments>,
-) -> Result<bool, Error> {
-    for rows in groups {
-        match insert(db, rows).await? {
-            0 => continue,
-            new if new < rows.len() as u64 => return Ok(false),
-            _ => {}
+    mut rows: &'a [RequestRow],
+    expect_known: bool,
+) -> Result<Option<Vec<&'a RequestRow>>, Error> {
+    let mut new = Vec::with_capacity(rows.len());
+    while !rows.is_empty() {
+        let some;
+        (some, rows) = rows.split_at(statement_rows(rows.len()));
+        if expect_known {
+            let returning = insertion(some).and(sql!(" RETURNING id, leg"));
+            let inserted = db.read(returning, |row| Ok((row.take()?, row.take()?))).await?;
+            let mut inserted: HashSet<(String, u64)> = inserted.into_iter().collect();
+            new.extend(some.iter().filter(|row| inserted.remove(&(row.id.clone(), row.leg.into()))));
+            continue;
         }
-        roll_up(db, rows, false).await?;
-        roll_up(db, rows, true).await?;
-        for row in rows.iter().filter(|row| row.leg == 0) {
-            let Some(Attachments { response, line }) = attachments.get(&row.id) else { continue };
-            if let Some(response) = response {
-                responses::insert(db, &row.labels.workload, row.ended_at, response).await?;
-            }
-            if let Some(line) = line {
-                batches::add(db, line).await?;
-            }
+        match db.run(insertion(some)).await? {
+            0 => {}
+            count if count == some.len() as u64 => new.extend(some),
+            _ => return Ok(None),
         }
     }
-    Ok(true)
+    Ok(Some(new))
 }
 
-/// The columns that every table which counts ends with.
-static COUNTS: LazyLock<String> = LazyLock::new(|| format!("{LABELS}, {}", Measures::COLUMNS.join(", ")));
-
-static ADDITIONS: LazyLock<String> = LazyLock::new(|| {
-    let addition = |column| format!("{column} = sums.{column} + excluded.{column}");
-    Measures::COLUMNS.iter().map(addition).collect::<Vec<_>>().join(", ")
-});
-
-/// Returns how many were new.
-async fn insert(db: &mut Session, rows: &[RequestRow]) -> Result<u64, Error> {
-    let columns =
-        "id, leg, ended_at, machine, key_id, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags";
-    let insert = sql!(format!("INSERT INTO requests ({columns}, {}) VALUES", *COUNTS)).rows(rows.iter().map(|row| {
-        let RequestRow { id, leg, ended_at, machine, key_id, custom_id, outcome, cache, tags, .. } = row;
-        let mut values = values![id, u64::from(*leg), *ended_at, machine, key_id.as_ref(), custom_id.as_ref()];
-        values.extend(values![&**outcome, cache.as_deref(), row.queued, row.first_token, row.total, tags]);
-        with_counts(values, &row.labels, &row.measures)
-    }));
-    db.run(insert.and(sql!(" ON CONFLICT (id, leg) DO NOTHING"))).await
-}
-
-async fn roll_up(db: &mut Session, rows: &[RequestRow], by_tags: bool) -> Result<(), Error> {
-    let mut sums = BTreeMap::<_, Measures>::new();
+fn insertion(rows: &[RequestRow]) -> Sql<'_> {
+    let columns = "id, leg, ended_at, machine, key_id, end_user, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags";
+    let insert = format!("INSERT INTO requests ({columns}, {}) VALUES", *COUNTS);
+    let mut values = Vec::with_capacity(rows.len() * insert.split(',').count());
     for row in rows {
-        let hour = start_of_hour(row.ended_at.as_microsecond());
-        *sums.entry((hour, &row.labels, by_tags.then_some(&row.tags))).or_default() += row.measures;
+        values.extend([
+            row.id.as_str().value(),
+            u64::from(row.leg).value(),
+            row.ended_at.value(),
+            row.machine.as_str().value(),
+            row.key_id.as_deref().value(),
+            row.user.as_deref().value(),
+            row.custom_id.as_deref().value(),
+            (&*row.outcome).value(),
+            row.cache.as_deref().value(),
+            row.queued.value(),
+            row.first_token.value(),
+            row.total.value(),
+            row.tags.as_str().value(),
+        ]);
+        push_counts(&mut values, &row.labels, &row.measures);
     }
-    let (table, tag_columns, tag_key) =
-        if by_tags { ("hourly_by_tags", "tags, tags_digest, ", ", tags_digest") } else { ("hourly", "", "") };
-    let insert = sql!(format!("INSERT INTO {table} AS sums (hour, {tag_columns}{}) VALUES", *COUNTS));
-    let insert = insert.rows(sums.into_iter().map(|((hour, labels, tags), measures)| {
-        let tagged = tags.map(|tags| values![hour, tags, blake3::hash(tags.as_bytes()).to_hex()[..32].to_owned()]);
-        with_counts(tagged.unwrap_or_else(|| values![hour]), labels, &measures)
-    }));
-    db.run(insert.and(sql!(format!(" ON CONFLICT (hour, {LABELS}{tag_key}) DO UPDATE SET {}", *ADDITIONS))))
-        .await
-        .map(drop)
+    Sql::insert(&insert, rows.len(), values, " ON CONFLICT (id, leg) DO NOTHING")
 }
 
-fn with_counts<'a>(mut values: Vec<Value<'a>>, labels: &'a Labels, measures: &Measures) -> Vec<Value<'a>> {
-    let Labels { workload, owner, model, pool, tier } = labels;
-    values.extend(values![workload, owner, model, pool, tier].into_iter().chain(measures.values()));
-    values
+async fn attach(db: &mut Session, new: &[&RequestRow], by_id: &HashMap<String, Attachments>) -> Result<(), Error> {
+    for row in new {
+        let Some(Attachments { response, line }) = by_id.get(&row.id).filter(|_| row.leg == 0) else { continue };
+        if let Some(response) = response {
+            responses::insert(db, &row.labels.workload, row.ended_at, response).await?;
+        }
+        if let Some(line) = line {
+            batches::add(db, line).await?;
+        }
+    }
+    Ok(())
 }

@@ -2,9 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aloft_types::{HourlyRate, NanoUsd};
+use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use sqlx::pool::PoolConnection;
 use sqlx::{AssertSqlSafe, Decode, Encode, Postgres, Row as _, Sqlite, Type};
@@ -16,6 +19,17 @@ pub(crate) const ROWS_PER_STATEMENT: usize = 256;
 
 /// For one statement on PostgreSQL, which a broken network can leave unanswered for ever.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
+
+/// How many rows a long read takes before it lets other tasks run.
+const ROWS_PER_TURN: usize = 64;
+/// How often SQLite looks whether anyone still waits for its answer, in steps of its virtual machine.
+const STEPS_PER_CHECK: i32 = 10_000;
+
+/// How many of `remaining` rows the next statement should take. Each number makes another statement to prepare, which
+/// costs more than to run it, so there are few enough numbers for a connection to keep them all.
+pub(crate) fn statement_rows(remaining: usize) -> usize {
+    if remaining < 16 { remaining } else { ROWS_PER_STATEMENT.min(1 << remaining.ilog2()) }
+}
 
 /// The text is always our own. Each `?` in it stands for the next of the values.
 pub struct Sql<'a> {
@@ -61,6 +75,12 @@ impl<'a> Sql<'a> {
         self
     }
 
+    /// Puts `values` between `start` and `end`, as so many `rows`.
+    pub fn insert(start: &str, rows: usize, values: Vec<Value<'a>>, end: &str) -> Self {
+        let row = format!("({}?)", "?,".repeat(values.len() / rows - 1));
+        Self { text: [start, &row, &format!(",{row}").repeat(rows - 1), end].concat(), values }
+    }
+
     fn for_postgres(self) -> Self {
         let mut pieces = self.text.split('?');
         let mut text = pieces.next().unwrap_or_default().to_owned();
@@ -73,12 +93,13 @@ impl<'a> Sql<'a> {
     fn query<D: sqlx::Database>(self) -> sqlx::query::Query<'a, D, D::Arguments>
     where
         Option<i64>: Encode<'a, D> + Type<D>,
-        Option<Cow<'a, str>>: Encode<'a, D> + Type<D>,
+        Option<Arc<str>>: Encode<'a, D> + Type<D>,
         &'a [u8]: Encode<'a, D> + Type<D>,
     {
         self.values.into_iter().fold(sqlx::query(AssertSqlSafe(self.text)), |query, value| match value {
             Value::Integer(number) => query.bind(number),
-            Value::Text(text) => query.bind(text),
+            // sqlx copies any other kind of text into two allocations.
+            Value::Text(text) => query.bind(text.map(Arc::<str>::from)),
             Value::Bytes(bytes) => query.bind(bytes),
         })
     }
@@ -94,11 +115,13 @@ pub struct Session {
     connection: Connection,
     is_waiting: bool,
     in_transaction: bool,
+    /// Tells SQLite to stop a long read.
+    is_abandoned: Option<Arc<AtomicBool>>,
 }
 
 impl Session {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, is_waiting: false, in_transaction: false }
+        Self { connection, is_waiting: false, in_transaction: false, is_abandoned: None }
     }
 
     /// Returns how many rows changed.
@@ -130,6 +153,40 @@ impl Session {
         rows.into_iter().map(|fields| read(&mut Row { fields, taken: 0 })).collect()
     }
 
+    /// Hands over the rows as they come, and keeps none. The caller limits the time.
+    pub async fn for_each(
+        &mut self,
+        sql: Sql<'_>,
+        mut read: impl FnMut(&mut Row) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.is_waiting = true;
+        let mut rows = match &mut self.connection {
+            Connection::Sqlite(db) => sql.query().fetch(&mut **db).map_ok(Fields::Sqlite).boxed(),
+            Connection::Postgres(db) => sql.for_postgres().query().fetch(&mut **db).map_ok(Fields::Postgres).boxed(),
+        };
+        for count in 1.. {
+            let Some(fields) = rows.try_next().await? else { break };
+            read(&mut Row { fields, taken: 0 })?;
+            if count % ROWS_PER_TURN == 0 {
+                tokio::task::yield_now().await;
+            }
+        }
+        self.is_waiting = false;
+        Ok(())
+    }
+
+    /// An expression for what the column `tags` has under `key`, as JSON text. It is NULL where there is no such key.
+    pub fn tag(&self, key: &str) -> Sql<'static> {
+        match self.connection {
+            Connection::Sqlite(_) => sql!("NULLIF(tags, '') -> ?", format!("$.{}", serde_json::json!(key))),
+            // Its JSON cannot hold NUL. Escaped backslashes go first, so that none is taken for the start of one.
+            Connection::Postgres(_) => sql!(
+                r"(replace(replace(NULLIF(tags, ''), '\\', '\u005c'), '\u0000', '\ufffd')::jsonb -> ?)::text",
+                key.to_owned()
+            ),
+        }
+    }
+
     /// The first column of the first row.
     pub async fn value<T: Column>(&mut self, sql: Sql<'_>) -> Result<T, Error> {
         self.read(sql, Row::take).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
@@ -140,9 +197,15 @@ impl Session {
         self.open("BEGIN IMMEDIATE", "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'").await
     }
 
-    /// For reading several tables as of one moment.
-    pub async fn snapshot(self) -> Result<Self, Error> {
-        self.open("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ").await
+    /// For reading several tables as of one moment. If the session is dropped, SQLite stops work at once, and
+    /// PostgreSQL within a minute.
+    pub async fn snapshot(mut self) -> Result<Self, Error> {
+        if let Connection::Sqlite(db) = &mut self.connection {
+            let is_abandoned = Arc::clone(self.is_abandoned.insert(Arc::default()));
+            let goes_on = move || !is_abandoned.load(Ordering::Relaxed);
+            db.lock_handle().await?.set_progress_handler(STEPS_PER_CHECK, goes_on);
+        }
+        self.open("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL statement_timeout = '1min'").await
     }
 
     pub async fn commit(self) -> Result<(), Error> {
@@ -171,7 +234,12 @@ impl Drop for Session {
     fn drop(&mut self) {
         match &mut self.connection {
             _ if !self.is_waiting && !self.in_transaction => {}
-            Connection::Sqlite(db) => db.close_on_drop(),
+            Connection::Sqlite(db) => {
+                if let Some(is_abandoned) = &self.is_abandoned {
+                    is_abandoned.store(true, Ordering::Relaxed);
+                }
+                db.close_on_drop();
+            }
             Connection::Postgres(db) => db.close_on_drop(),
         }
     }

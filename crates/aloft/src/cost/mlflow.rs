@@ -1,6 +1,6 @@
 //! Writing each run's cost onto the run, as metrics, through MLflow's REST API.
 
-use aloft_ledger::report::{Figures, Report};
+use aloft_ledger::report::{FOLDED, Figures, Report};
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
@@ -14,8 +14,9 @@ pub const BY: &str = "tag:mlflow_run_id";
 
 /// One run that MLflow refuses does not stop the others.
 pub fn write(url: &str, report: &Report) -> Result<()> {
-    let runs: Vec<_> = report.rows.iter().filter_map(|(keys, figures)| Some((keys[0].as_deref()?, figures))).collect();
-    if runs.is_empty() {
+    let runs = report.rows.iter().filter_map(|(keys, figures)| Some((keys[0].as_deref()?, figures)));
+    let (folded, runs): (Vec<_>, Vec<_>) = runs.partition(|&(run, _)| run == FOLDED);
+    if runs.is_empty() && folded.is_empty() {
         return Ok(output::print("No request in this period has an mlflow_run_id tag.\n")?);
     }
     let mut refused = 0;
@@ -36,6 +37,13 @@ pub fn write(url: &str, report: &Report) -> Result<()> {
     }
     if refused > 0 {
         bail!("MLflow refused {refused} of {} runs", runs.len());
+    }
+    if let [(_, figures)] = folded[..] {
+        let Figures { measures, allocated, .. } = figures;
+        bail!(
+            "{allocated} for {} requests is on no run, since their run ids were folded\n  help: a higher --limit may show them",
+            measures.requests
+        );
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ mod table;
 
 use std::path::PathBuf;
 
-use aloft_ledger::report::{Figures, Query, Report};
+use aloft_ledger::report::{FOLDED, Figures, Query, Report};
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
@@ -26,6 +26,9 @@ pub struct Options {
     /// The end, which is not included [default: now]
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
+    /// How many rows may have a tag's value. The cheapest of any more are folded together
+    #[arg(long, value_name = "ROWS", default_value_t = Query::MAX_TAGGED_ROWS)]
+    limit: usize,
     /// In place of the registry's data_dir
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -48,6 +51,7 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
         options.by.as_deref().or(options.focus.then_some(focus::BY)).or(options.mlflow.is_some().then_some(mlflow::BY));
     let query = Query::parse(by, options.since.as_deref(), options.until.as_deref(), Timestamp::now())
         .map_err(|error| anyhow!(error))?;
+    let query = Query { max_tagged_rows: options.limit, ..query };
     let server = config.read_or_default(options.data_dir)?.server;
     let report = block_on(async {
         let absent = || {
@@ -64,12 +68,13 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
         }
         // The period picks the runs. Each gets its whole cost, which a part must not overwrite.
         let mut whole = read(&Query { since: None, until: Timestamp::now(), ..query.clone() }).await?;
-        whole.rows.retain(|run, _| report.rows.contains_key(run));
+        let lacks_a_run = report.rows.keys().any(|run| !whole.rows.contains_key(run));
+        whole.rows.retain(|run, _| report.rows.contains_key(run) || (lacks_a_run && run[0].as_deref() == Some(FOLDED)));
         Ok(whole)
     })?;
     let text = match options.mlflow {
         Some(url) => return mlflow::write(&url, &report),
-        None if options.json => format!("{:#}\n", report.to_json()),
+        None if options.json => return Ok(output::print_json(&report.to_json())?),
         None if options.csv => rows_as_csv(&report)?,
         None if options.focus => focus::export(&report)?,
         None => table::render(&report),

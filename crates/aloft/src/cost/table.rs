@@ -1,6 +1,6 @@
 //! The report, for people.
 
-use aloft_ledger::report::{Bill, Figures, Report};
+use aloft_ledger::report::{Bill, FOLDED, Figures, Report};
 use aloft_types::NanoUsd;
 
 use crate::output::table;
@@ -26,6 +26,14 @@ pub fn render(report: &Report) -> String {
         text += &format!(
             "{} of the bill is time before this period, used by requests that ended in it.\n",
             report.carried_in
+        );
+    }
+    let folded = report.folded();
+    if folded != Figures::default() {
+        text += &format!(
+            "{} for {} requests is under {FOLDED}: their tags had too many different values to keep or to list.\n",
+            folded.allocated,
+            grouped(folded.measures.requests)
         );
     }
     let measures = all.measures;

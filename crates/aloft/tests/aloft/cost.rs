@@ -80,6 +80,37 @@ fn the_bill_in_every_form_is_in_utc_and_treats_tags_as_text() {
         "--since 2026-12-01 --json",
         "--focus",
         "--since 2026-12-07",
+        "--by workload,tag:run --limit 1",
     ];
     insta::assert_snapshot!(forms.map(cost).join("\n"));
+}
+
+#[test]
+fn no_tag_becomes_a_formula_or_a_command_to_the_terminal() {
+    let guarded =
+        [" =1+1", "\n=1+1", "\r\n@x", "\t-1", "\u{1b}[2J", "\u{9b}2J", "\u{feff}+1", "\u{202e}=1", "＝1", "\"=1"];
+    let others = [("a;=1+1", "a;'=1+1"), ("a; b", "a; b"), ("é-1", "é-1")];
+    let mut expected: Vec<_> = guarded.iter().map(|&tag| (tag, format!("'{tag}"))).collect();
+    expected.extend(others.map(|(tag, cell)| (tag, cell.to_owned())));
+
+    let folder = TempDir::new().unwrap();
+    let row = |(index, (tag, _)): (u64, &(&str, String))| RequestRow {
+        id: index.to_string(),
+        ended_at: Timestamp::now() - HOUR,
+        tags: serde_json::json!({ "run": tag }).to_string(),
+        measures: Measures { requests: 1, used_nano_usd: 99 - index, ..Measures::default() },
+        ..RequestRow::default()
+    };
+    let rows: Vec<_> = (0..).zip(&expected).map(row).collect();
+    let write = async { Ledger::open(folder.path()).await.unwrap().write(&[], &rows).await.unwrap() };
+    tokio::runtime::Runtime::new().unwrap().block_on(write);
+    let cost = |form: &[&str]| stdout(aloft(folder.path(), &["cost", "--data-dir", ".", "--by", "tag:run"]).args(form));
+
+    let (table, json, csv) = (cost(&[]), cost(&["--json"]), cost(&["--csv"]));
+    assert!(!(table + &json).contains(['\u{1b}', '\u{9b}', '\u{202e}', '\r', '\t']));
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let records: Vec<_> = csv::Reader::from_reader(csv.as_bytes()).into_records().map(Result::unwrap).collect();
+    for (index, (tag, cell)) in expected.iter().enumerate() {
+        assert_eq!((json["rows"][index]["tag:run"].as_str().unwrap(), &records[index][0]), (*tag, &**cell));
+    }
 }

@@ -9,6 +9,7 @@ use aloft_ledger::{Holder, Key, Override};
 use aloft_types::{ApiError, ErrorKind, Named, NanoUsd};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::keys::{Accounts, hash, new_secret};
@@ -85,8 +86,8 @@ impl Accounts {
         }
     }
 
-    pub(crate) async fn cost(&self, query: &Query) -> Result<Value, ApiError> {
-        Ok(self.ledger.report(query).await.map_err(ledger_failed)?.to_json())
+    pub(crate) async fn cost(&self, query: &Query) -> Result<Box<RawValue>, ApiError> {
+        self.ledger.report_as_json(query).await.map_err(ledger_failed)
     }
 
     pub(crate) async fn history(&self, period: &Range<Timestamp>) -> Result<Value, ApiError> {

@@ -14,6 +14,7 @@ use axum::{Extension, Json, Router};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use serde_json::value::RawValue;
 
 use super::app::{Answer, App, unstoppable};
 use super::failure::Failure;
@@ -83,7 +84,7 @@ async fn drain(app: State<App>, Id(id): Id) -> Answer {
     Ok(Json(answer))
 }
 
-async fn cost(app: State<App>, options: Options) -> Answer {
+async fn cost(app: State<App>, options: Options) -> Answer<Box<RawValue>> {
     Ok(Json(app.accounts.cost(&query(&options, &["by", "since", "until"])?).await?))
 }
 

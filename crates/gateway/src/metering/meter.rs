@@ -245,6 +245,7 @@ impl Shared {
             machine: String::new(),
             ended_at: Timestamp::now(),
             key_id: self.caller.key_id.clone(),
+            user: None,
             custom_id: self.line.as_ref().map(|line| line.custom_id.clone()),
             outcome: outcome.into(),
             cache: stats.cache.map(|cache| cache.name().into()),

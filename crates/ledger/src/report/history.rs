@@ -7,12 +7,12 @@ use aloft_types::NanoUsd;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::read;
+use super::{lifetimes, period, turn};
 use crate::sql::{Row, sql};
 use crate::time::{MICROS_PER_HOUR, timestamp};
 use crate::{Decision, Error, Ledger, Measures, PER_TOKEN};
 
-/// Those under an hour are summed from the requests' own rows, so they serve only short periods.
+/// Those under an hour are summed from the requests' own rows, so they serve only short, quiet periods.
 const STEP_SECONDS: [i64; 7] = [10, 30, 60, 3600, 3 * 3600, 6 * 3600, 24 * 3600];
 /// The shortest step is taken that needs no more than this.
 const STEPS: i64 = 125;
@@ -38,19 +38,25 @@ struct Point {
 impl Ledger {
     /// It starts on a whole step, at most 1,000 days back.
     pub async fn history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
+        turn::take(self, self.read_history(period)).await
+    }
+
+    async fn read_history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
         let since = period.start.as_microsecond();
         let until = period.end.as_microsecond();
-        let is_enough = |seconds: &i64| (until - since) / (seconds * 1_000_000) <= STEPS;
+        let mut db = self.store.reader().await?.snapshot().await?;
+        let is_short = (until - since) / 60_000_000 <= STEPS;
+        let shortest = if is_short && period::has_too_many_rows(&mut db, &(since..until)).await? { 3600 } else { 0 };
+        let is_enough = |&seconds: &i64| seconds >= shortest && (until - since) / (seconds * 1_000_000) <= STEPS;
         let step_seconds = STEP_SECONDS.into_iter().find(is_enough).unwrap_or(STEP_SECONDS[STEP_SECONDS.len() - 1]);
         let step = step_seconds * 1_000_000;
         let since = since.max(until - MAX_STEPS * step).div_euclid(step) * step;
 
-        let mut db = self.store.reader().await?.snapshot().await?;
-        let lifetimes = read::lifetimes(&mut db, &(since..until)).await?;
+        let lifetimes = lifetimes::read(&mut db, &(since..until)).await?;
         let (table, time) = if step < MICROS_PER_HOUR { ("requests", "ended_at") } else { ("hourly", "hour") };
         let select = format!(
             "SELECT ({time} - ?) / ?, tier, {} FROM {table} WHERE {time} >= ? AND {time} < ? GROUP BY 1, 2",
-            read::sums()
+            Measures::sums()
         );
         let sum = |row: &mut Row| Ok((row.take::<usize>()?, row.take::<String>()?, Measures::read(row)?));
         let sums = db.read(sql!(select, since, step, since, until), sum).await?;

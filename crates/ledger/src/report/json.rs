@@ -54,12 +54,15 @@ impl Report {
         let pool = |((pool, tier), bill): ((&str, &str), Bill)| {
             Fields::default().with("pool", pool).with("tier", tier).bill(&bill).0
         };
+        let folded = self.folded();
         let fields = Fields::default()
             .with("since", self.period.start.to_string())
             .with("until", self.period.end.to_string())
             .bill(&self.all_machines())
             .money("carried_in", self.carried_in)
             .figures(&self.all_requests())
+            .with("folded_requests", folded.measures.requests)
+            .money("folded", folded.allocated)
             .with("pools", self.pools().into_iter().map(pool).collect::<Value>())
             .with(
                 "rows",

@@ -1,26 +1,35 @@
 //! The bill for a period. All of its arithmetic is in whole nano-dollars, and two sums always hold:
 //! used + idle = billed, and allocated + unallocated = billed.
 
+mod allocation;
+mod cells;
 mod figures;
 mod history;
 mod json;
+mod lifetimes;
+mod period;
 mod query;
-mod read;
+mod rows;
+mod turn;
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
-use std::time::Duration;
 
-use aloft_types::{NanoUsd, Tags};
+use aloft_types::NanoUsd;
 use jiff::Timestamp;
+use serde_json::value::{RawValue, to_raw_value};
 
+pub use allocation::PoolDay;
 pub use figures::{Bill, Figures};
 pub use history::History;
 pub use query::{Dimension, Query};
+pub use rows::FOLDED;
 
 use crate::time::timestamp;
-use crate::{Error, Ledger, Measures, PER_TOKEN};
-use read::{Cell, Lifetime, MICROS_PER_DAY};
+use crate::{Error, Ledger};
+use allocation::Allocation;
+use cells::TaggedCells;
+use rows::Rows;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Report {
@@ -30,118 +39,57 @@ pub struct Report {
     pub rows: BTreeMap<Vec<Option<String>>, Figures>,
     /// Idle time is allocated within each of these.
     pub pool_days: BTreeMap<PoolDay, Bill>,
-    /// Machine time from before the period that is billed in it: see [`Self::cover_use`].
+    /// Machine time from before the period that is billed in it, since requests that ended in it used that time.
     pub carried_in: NanoUsd,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PoolDay {
-    pub pool: String,
-    pub tier: String,
-    /// Its midnight, in UTC.
-    pub day: Timestamp,
 }
 
 impl Ledger {
     pub async fn report(&self, query: &Query) -> Result<Report, Error> {
+        turn::take(self, self.read_report(query)).await
+    }
+
+    /// For a server, whose runtime should not spend the time that a long report takes to write out.
+    pub async fn report_as_json(&self, query: &Query) -> Result<Box<RawValue>, Error> {
+        let work = async {
+            let report = self.read_report(query).await?;
+            let write = move || to_raw_value(&report.to_json()).expect("a JSON value can be written");
+            Ok(tokio::task::spawn_blocking(write).await.expect("writing JSON does not panic"))
+        };
+        turn::take(self, work).await
+    }
+
+    async fn read_report(&self, query: &Query) -> Result<Report, Error> {
         // One transaction is one moment, whatever a running gateway writes meanwhile.
-        let mut snapshot = self.store.reader().await?.snapshot().await?;
-        let period = read::period(&mut snapshot, query).await?;
-        let lifetimes = read::lifetimes(&mut snapshot, &period).await?;
-        let cells = read::cells(&mut snapshot, &query.by, &period).await?;
-        snapshot.commit().await?;
-        Ok(Report::new(query.by.clone(), &period, &lifetimes, &cells))
+        let mut db = self.store.reader().await?.snapshot().await?;
+        let (period, parts) = period::divide(&mut db, query).await?;
+        let lifetimes = lifetimes::read(&mut db, &period).await?;
+        let by_tag = query.by.iter().any(Dimension::is_tag);
+        let cells = cells::by_labels(&mut db, if by_tag { &[] } else { &query.by }, &parts).await?;
+        let mut allocation = Allocation::new(&period, &lifetimes, &cells);
+
+        let mut rows = Rows::new(query);
+        if by_tag {
+            let tagged = TaggedCells::plan(&mut db, &query.by, &parts).await?;
+            rows.come_in_order = tagged.come_in_order;
+            tagged.for_each(&mut db, |cell| rows.add(&cell, allocation.share(&cell))).await?;
+        } else {
+            for cell in cells {
+                rows.add(&cell, allocation.share(&cell));
+                tokio::task::coop::consume_budget().await;
+            }
+        }
+        db.commit().await?;
+        Ok(Report {
+            period: timestamp(period.start)..timestamp(period.end),
+            by: query.by.clone(),
+            rows: rows.finish(),
+            carried_in: allocation.carried_in,
+            pool_days: allocation.into_bills(),
+        })
     }
 }
 
 impl Report {
-    fn new(by: Vec<Dimension>, period: &Range<i64>, lifetimes: &[Lifetime], cells: &[Cell]) -> Self {
-        let (rows, pool_days) = (BTreeMap::new(), BTreeMap::new());
-        let mut report = Self {
-            period: timestamp(period.start)..timestamp(period.end),
-            by,
-            rows,
-            pool_days,
-            carried_in: NanoUsd(0),
-        };
-        for lifetime in lifetimes.iter() {
-            report.bill(lifetime, period);
-        }
-
-        let mut groups = BTreeMap::<_, Vec<&Cell>>::new();
-        for cell in cells {
-            groups.entry(PoolDay::new(&cell.labels.pool, &cell.labels.tier, cell.day)).or_default().push(cell);
-        }
-        for (pool_day, cells) in &groups {
-            let (bill, used) =
-                (report.pool_days.entry(pool_day.clone()).or_default(), sum(cells.iter().map(|cell| &cell.measures)));
-            (bill.used.0, bill.used_time, bill.useful_tokens) =
-                (used.used_nano_usd, Duration::from_nanos(used.used_ns), used.useful_tokens);
-            if pool_day.tier == PER_TOKEN {
-                bill.billed = bill.used;
-                bill.used_time = Duration::ZERO;
-            }
-        }
-        report.cover_use();
-        for (pool_day, cells) in groups.iter() {
-            report.allocate(report.pool_days[pool_day], cells);
-        }
-        // Cache hits, and requests that were refused before they reached a pool.
-        report.pool_days.retain(|pool_day, _| !pool_day.pool.is_empty());
-        for bill in report.pool_days.values_mut().filter(|bill| bill.used.0 == 0) {
-            bill.unallocated = bill.billed;
-        }
-        report
-    }
-
-    fn bill(&mut self, lifetime: &Lifetime, period: &Range<i64>) {
-        let start = lifetime.micros.start.max(period.start);
-        let end = lifetime.micros.end.min(period.end);
-        for day in (start / MICROS_PER_DAY..).take_while(|day| start.max(day * MICROS_PER_DAY) < end) {
-            let (time, cost) = lifetime.within(start.max(day * MICROS_PER_DAY)..end.min((day + 1) * MICROS_PER_DAY));
-            let bill = self.pool_days.entry(PoolDay::new(&lifetime.pool, &lifetime.tier, day)).or_default();
-            bill.machine_time += time;
-            bill.billed.0 += cost.0;
-        }
-    }
-
-    /// A request counts on the day that it ends, so a day's use can exceed its bill. The excess was
-    /// spent earlier, and moves here from earlier days' idle, or else from before the period.
-    fn cover_use(&mut self) {
-        let mut owed = BTreeMap::<_, u64>::new();
-        for (PoolDay { pool, tier, .. }, bill) in self.pool_days.iter_mut().rev() {
-            let owed = owed.entry((pool, tier)).or_default();
-            let covered = bill.billed.0.saturating_sub(*owed).max(bill.used.0);
-            *owed = *owed + covered - bill.billed.0;
-            bill.billed.0 = covered;
-        }
-        self.carried_in = NanoUsd(owed.into_values().sum());
-    }
-
-    fn allocate(&mut self, bill: Bill, cells: &[&Cell]) {
-        let mut by_model = BTreeMap::<_, Measures>::new();
-        for cell in cells.iter() {
-            *by_model.entry(&cell.labels.model).or_default() += cell.measures;
-        }
-        let mut used_so_far = 0;
-        for cell in cells {
-            let before = bill.billed.share(used_so_far, bill.used.0);
-            used_so_far += cell.measures.used_nano_usd;
-            let model = by_model[&cell.labels.model];
-            let mut measures = cell.measures;
-            // An upstream's price list decides what its cache saves, and its rows record that. They are never cache hits.
-            let prefix_saving = match cell.labels.tier == PER_TOKEN {
-                true => NanoUsd(std::mem::take(&mut measures.saved_nano_usd)),
-                false => NanoUsd(model.input_nano_usd).share(measures.prefix_tokens, model.computed_input_tokens),
-            };
-            *self.rows.entry(cell.keys(&self.by)).or_default() += Figures {
-                measures,
-                allocated: NanoUsd(bill.billed.share(used_so_far, bill.used.0).0 - before.0),
-                prefix_saving,
-            };
-        }
-    }
-
     /// Days in order, and otherwise the dearest first.
     pub fn ranked_rows(&self) -> Vec<(&[Option<String>], &Figures)> {
         let day = self.by.iter().position(|dimension| *dimension == Dimension::Day);
@@ -152,6 +100,16 @@ impl Report {
 
     pub fn all_requests(&self) -> Figures {
         sum(self.rows.values())
+    }
+
+    /// The requests in rows that have [`FOLDED`] in place of some tag.
+    pub fn folded(&self) -> Figures {
+        let is_folded = |(by, key): (&Dimension, &Option<String>)| match (by, key) {
+            (Dimension::Tag(_), Some(key)) => key == FOLDED,
+            (Dimension::Tags, Some(key)) => key.contains(FOLDED),
+            _ => false,
+        };
+        sum(self.rows.iter().filter(|(keys, _)| self.by.iter().zip(*keys).any(is_folded)).map(|(_, figures)| figures))
     }
 
     pub fn all_machines(&self) -> Bill {
@@ -173,36 +131,4 @@ fn sum<'a, T: Default + AddAssign + Copy + 'a>(items: impl Iterator<Item = &'a T
         sum += *item;
         sum
     })
-}
-
-impl PoolDay {
-    fn new(pool: &str, tier: &str, day: i64) -> Self {
-        Self { pool: pool.to_owned(), tier: tier.to_owned(), day: timestamp(day * MICROS_PER_DAY) }
-    }
-}
-
-impl Cell {
-    fn keys(&self, by: &[Dimension]) -> Vec<Option<String>> {
-        let tags = Tags::decode(&self.tags);
-        let key = |dimension: &Dimension| match dimension {
-            Dimension::Workload => self.labels.workload.clone(),
-            Dimension::Owner => self.labels.owner.clone(),
-            Dimension::Model => self.labels.model.clone(),
-            Dimension::Pool => self.labels.pool.clone(),
-            Dimension::Tier => self.labels.tier.clone(),
-            Dimension::Day => timestamp(self.day * MICROS_PER_DAY).strftime("%F").to_string(),
-            Dimension::Tags => tags
-                .iter()
-                .map(|(key, value)| format!("{}={}", quoted(key), quoted(value)))
-                .collect::<Vec<_>>()
-                .join(","),
-            Dimension::Tag(key) => tags.get(key).unwrap_or_default().to_owned(),
-        };
-        by.iter().map(|dimension| Some(key(dimension)).filter(|key| !key.is_empty())).collect()
-    }
-}
-
-/// Keeps one tag that spells out two from being taken for them.
-fn quoted(text: &str) -> String {
-    if text.contains([',', '=', '"']) { format!("{text:?}") } else { text.to_owned() }
 }

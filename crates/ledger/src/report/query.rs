@@ -16,6 +16,10 @@ pub struct Query {
     pub since: Option<Timestamp>,
     /// Not included.
     pub until: Timestamp,
+    /// No end was asked for, so requests that end while the report starts may be counted too.
+    pub ends_now: bool,
+    /// How many rows may have a tag's value. The cheapest of any more are folded.
+    pub max_tagged_rows: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,7 +45,15 @@ const NAMED: [(&str, Dimension); 7] = [
     ("tag", Dimension::Tags),
 ];
 
+impl Dimension {
+    pub fn is_tag(&self) -> bool {
+        matches!(self, Self::Tags | Self::Tag(_))
+    }
+}
+
 impl Query {
+    pub const MAX_TAGGED_ROWS: usize = 10_000;
+
     /// Reads the options as the command line and the admin API take them.
     pub fn parse(by: Option<&str>, since: Option<&str>, until: Option<&str>, now: Timestamp) -> Result<Self, String> {
         let mut dimensions = Vec::new();
@@ -52,12 +64,13 @@ impl Query {
             }
         }
         let since = since.map(|text| parse_time(text, now)).transpose()?;
+        let ends_now = until.is_none();
         let until = until.map_or(Ok(now), |text| parse_time(text, now))?;
         match since {
             Some(since) if since >= until => {
                 Err(format!("the period starts at {since:.0}, which is not before its end at {until:.0}"))
             }
-            _ => Ok(Self { by: dimensions, since, until }),
+            _ => Ok(Self { by: dimensions, since, until, ends_now, max_tagged_rows: Self::MAX_TAGGED_ROWS }),
         }
     }
 }

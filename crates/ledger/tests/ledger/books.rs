@@ -16,6 +16,8 @@ on_both!(
     #[ignore = "slow"]
     a_million_tiny_charges_add_up_exactly,
     old_rows_go_but_their_cost_stays,
+    a_replay_that_is_partly_known_counts_each_row_once,
+    a_report_up_to_now_counts_what_ended_as_it_began,
     history_adds_up_to_the_bill_at_every_step_size,
 );
 
@@ -142,6 +144,30 @@ async fn old_rows_go_but_their_cost_stays(ledger: Ledger) {
     let widened = second_half().await;
     assert_eq!((widened.period.start, widened.all_requests().used()), (old.started_at, NanoUsd(105)));
     assert_eq!(ledger.prune(now + HOUR, 9).await.unwrap(), 1);
+}
+
+async fn a_replay_that_is_partly_known_counts_each_row_once(ledger: Ledger) {
+    let start = at("2026-12-01T00:00Z");
+    let machine = machine("a", 1.0, start);
+    let tagged = |id| RequestRow { tags: r#"{"x":"1"}"#.into(), ..row(id, &machine, "w", start, 1) };
+    ledger.write(&[], &(0..300).chain([500]).map(tagged).collect::<Vec<_>>()).await.unwrap();
+    let mut replay: Vec<_> = (0..700).chain([699, 699]).map(tagged).collect();
+    replay.push(RequestRow { leg: 1, ..tagged(0) });
+    ledger.write(&[], &replay).await.unwrap();
+    for by in ["workload", "tag:x"] {
+        assert_eq!(report(&ledger, by, start, start + HOUR).await.all_requests().used(), NanoUsd(701));
+    }
+}
+
+async fn a_report_up_to_now_counts_what_ended_as_it_began(ledger: Ledger) {
+    let asked_at = at("2025-12-01T00:30Z");
+    let machine = machine("a", 1.0, asked_at);
+    let rows = [row(0, &machine, "w", asked_at - HOUR / 9, 1), row(1, &machine, "w", asked_at + HOUR / 9_000, 2)];
+    ledger.write(&[], &rows).await.unwrap();
+    for (until, used) in [(None, 3), (Some("2025-12-01T00:30"), 1)] {
+        let report = ledger.report(&Query::parse(None, None, until, asked_at).unwrap()).await.unwrap();
+        assert_eq!((report.all_requests().used().0, report.period.contains(&rows[1].ended_at)), (used, used == 3));
+    }
 }
 
 async fn history_adds_up_to_the_bill_at_every_step_size(ledger: Ledger) {

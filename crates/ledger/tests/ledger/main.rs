@@ -3,6 +3,8 @@
 mod books;
 mod shared;
 mod storage;
+mod tags;
+mod upgrade;
 
 use std::time::Duration;
 
@@ -64,5 +66,8 @@ fn row(id: impl ToString, machine: &Machine, workload: &str, ended_at: Timestamp
 }
 
 async fn report(ledger: &Ledger, by: &str, since: Timestamp, until: Timestamp) -> Report {
-    ledger.report(&Query { since: Some(since), ..Query::parse(Some(by), None, None, until).unwrap() }).await.unwrap()
+    ledger
+        .report(&Query { since: Some(since), ends_now: false, ..Query::parse(Some(by), None, None, until).unwrap() })
+        .await
+        .unwrap()
 }
