@@ -23,6 +23,10 @@ pub enum Error {
     Behind(String),
     #[error("{0}")]
     Disk(std::io::Error),
+    #[error("the report took more than {0:?}; ask for a shorter period")]
+    ReportTooSlow(Duration),
+    #[error("the report has more than {0} combinations of day, workload, model and pool; ask for a shorter period")]
+    ReportTooLarge(usize),
     #[error("the file {0} was deleted while it was in use")]
     FileGone(String),
 }

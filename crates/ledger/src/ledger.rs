@@ -5,7 +5,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
 use crate::Error;
+use crate::folding::Folding;
 use crate::journal::Journal;
 use crate::journal::folder::Folder;
 use crate::sql::{Row, sql};
@@ -14,11 +18,27 @@ use crate::store::{Migrations, Store};
 const FILE_NAME: &str = "aloft.db";
 const JOURNAL_NAME: &str = "aloft.journal";
 
-const MIGRATIONS: Migrations = &[
-    ("ledger", include_str!("../migrations/0001_ledger.sql")),
-    ("storage", include_str!("../migrations/0002_storage.sql")),
-    ("cluster", include_str!("../migrations/0003_cluster.sql")),
-];
+macro_rules! migrations {
+    ($database:literal) => {
+        &[
+            ("ledger", include_str!("../migrations/0001_ledger.sql")),
+            ("storage", include_str!("../migrations/0002_storage.sql")),
+            ("cluster", include_str!("../migrations/0003_cluster.sql")),
+            (
+                "sums",
+                concat!(
+                    include_str!("../migrations/0004_sums.sql"),
+                    include_str!(concat!("../migrations/0004_sums.", $database, ".sql")),
+                ),
+            ),
+        ]
+    };
+}
+
+const SQLITE: Migrations = migrations!("sqlite");
+const POSTGRES: Migrations = migrations!("postgres");
+/// Half of the connections that read, so that requests always find one.
+const REPORTS_AT_ONCE: usize = 2;
 
 #[derive(Clone)]
 pub struct Ledger {
@@ -27,6 +47,8 @@ pub struct Ledger {
     pub(crate) journal_folder: Option<Folder>,
     /// In that gateway's own process.
     pub(crate) journal: Option<Arc<Journal>>,
+    pub(crate) folding: Arc<Mutex<Folding>>,
+    pub(crate) report_turns: Arc<Semaphore>,
 }
 
 impl Ledger {
@@ -36,13 +58,18 @@ impl Ledger {
 
     /// Creates the embedded database, or brings it up to date.
     pub async fn open(data_dir: &Path) -> Result<Self, Error> {
-        let store = Store::sqlite(data_dir.join(FILE_NAME), MIGRATIONS).await?;
-        Ok(Self { store, journal_folder: Some(Folder::new(data_dir.join(JOURNAL_NAME))), journal: None })
+        let store = Store::sqlite(data_dir.join(FILE_NAME), SQLITE).await?;
+        Ok(Self::new(store, Some(Folder::new(data_dir.join(JOURNAL_NAME)))))
     }
 
     /// Likewise, for the tables in a PostgreSQL database.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        Ok(Self { store: Store::postgres(url, MIGRATIONS).await?, journal_folder: None, journal: None })
+        Ok(Self::new(Store::postgres(url, POSTGRES).await?, None))
+    }
+
+    fn new(store: Store, journal_folder: Option<Folder>) -> Self {
+        let report_turns = Semaphore::new(REPORTS_AT_ONCE).into();
+        Self { store, journal_folder, journal: None, folding: Arc::default(), report_turns }
     }
 
     /// Says where a PostgreSQL ledger's journal is. It has none until it has a deployment, whose id keeps one

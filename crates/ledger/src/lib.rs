@@ -9,6 +9,7 @@ mod decisions;
 mod disk;
 mod error;
 mod files;
+mod folding;
 mod forwarding;
 mod journal;
 mod lease;
@@ -20,9 +21,11 @@ mod replay;
 pub mod report;
 mod requests;
 mod responses;
+mod row;
 mod spool;
 mod sql;
 mod store;
+mod sums;
 mod time;
 
 pub use access::{Holder, Key, Override};
@@ -37,8 +40,9 @@ pub use ledger::Ledger;
 pub use machines::{Deployment, Machine, Rental};
 pub use page::Page;
 pub use recorder::{Receipt, Recorder};
-pub use requests::{Attachments, Labels, Measures, RequestRow};
+pub use requests::Attachments;
 pub use responses::StoredResponse;
+pub use row::{Labels, Measures, RequestRow};
 
 /// The tier of an upstream that charges by the token. It has no machine, and is billed just what was used.
 pub const PER_TOKEN: &str = "per-token";
