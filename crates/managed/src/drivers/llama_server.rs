@@ -208,8 +208,8 @@ fn enforce_format(body: &mut Value, is_completion: bool) {
     if !matches!(format["type"].as_str(), Some("json_object" | "json_schema")) {
         return;
     }
-    let mut schemas = [&format["json_schema"]["schema"], &format["schema"]].into_iter();
-    let schema = schemas.find(|schema| schema.as_object().is_some_and(|keywords| !keywords.is_empty()));
+    let has_keywords = |schema: &&Value| schema.as_object().is_some_and(|keywords| !keywords.is_empty());
+    let schema = [&format["json_schema"]["schema"], &format["schema"]].into_iter().find(has_keywords);
     let schema = schema.cloned().unwrap_or(json!({ "type": "object" }));
     if is_completion {
         body["json_schema"] = schema;
