@@ -99,8 +99,11 @@ impl TimeShare {
     pub fn next_turn(&mut self, demands: &[Demand]) -> Option<Turn> {
         let decoding = demands.iter().filter_map(|demand| demand.decoding).min();
         for priority in LOWER_PRIORITIES {
-            let has_work = next_in_line(demands, priority).is_some();
-            self.accounts[priority as usize].update(has_work, decoding.is_some_and(|other| other < priority));
+            let account = &mut self.accounts[priority as usize];
+            if demands.iter().all(|demand| !demand.is_ready[priority as usize]) {
+                *account = Account { credit: account.credit, ..Account::default() };
+            }
+            account.update(next_in_line(demands, priority).is_some(), decoding.is_some_and(|other| other < priority));
         }
 
         let (model, highest) =
@@ -160,9 +163,9 @@ impl TimeShare {
 }
 
 impl Account {
-    fn update(&mut self, has_work: bool, is_beside_decode: bool) {
-        if !has_work {
-            *self = Self { credit: self.credit.min(0.0), ..Self::default() };
+    fn update(&mut self, is_waiting: bool, is_beside_decode: bool) {
+        if !is_waiting {
+            self.credit = self.credit.min(0.0);
         } else if is_beside_decode && !self.is_beside_decode {
             // What a prefill has earned would otherwise be spent on the first few tokens after it.
             self.credit = (self.credit - self.latest_earning).max(self.credit.min(0.0));

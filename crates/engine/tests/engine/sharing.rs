@@ -42,8 +42,10 @@ fn a_prompt_beside_a_trickle_of_urgent_requests_takes_and_costs_little_more_than
         let (alone, _) = beside_trickle(&kinds, &victim, other_model, millis(100_000));
         let (beside, urgent_latency) = beside_trickle(&kinds, &victim, other_model, millis(100));
         let (slowdown, cost) = (ratio(beside.latency(), alone.latency()), ratio(beside.billed, alone.billed));
-        println!("{priority:?}, {other_model}: {slowdown} {cost} {urgent_latency:?}"); // TMP
-        assert!(slowdown < 1.9 && cost < 1.2, "{priority:?}, {other_model}: {slowdown} as long, {cost} the cost");
+        assert!(
+            slowdown < [1.8, 1.5][other_model] && cost < 1.2,
+            "{priority:?}, {other_model}: {slowdown} as long, {cost} the cost"
+        );
         assert_eq!(beside.billed_prefill_tokens, 600);
         assert!(urgent_latency < millis([18, 6][other_model]), "{urgent_latency:?}");
     }
@@ -91,7 +93,6 @@ fn a_batch_keeps_its_share_beside_live_streams_and_slows_them_no_more_than_they_
             let most = f64::from(allowed.unwrap_or(1.5));
             let case =
                 format!("{streams} on {kinds:?}: {slowdown:.2} as slow of {most}, cost {cost:.2}, share {share:.2}");
-            println!("{case}");
             problems.extend((slowdown > most || cost > 1.01 || share < 0.7 * (1.0 - 1.0 / most)).then_some(case));
         }
     }
