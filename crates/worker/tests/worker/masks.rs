@@ -96,8 +96,14 @@ fn a_chat_does_not_wait_for_the_masks_of_another_workloads_huge_schema() {
         let mut host = Host::new(Scripted::babbling());
         let grammar = if priority == Priority::Background { wide_schema() } else { LETTERS.into() };
         let noisy = constrained(0, "noisy", priority, &grammar);
-        (0..128).for_each(|id| host.start(Sequence { id: SequenceId(id), ..noisy.clone() }));
+        // Only the first of its 128 choices ever gets a mask.
+        host.start(noisy.clone());
         let _stall = host.stall(&noisy);
+        for id in 1..128 {
+            let choice = Sequence { id: SequenceId(id), ..noisy.clone() };
+            let masks = host.masks(&choice);
+            host.engine.start(choice, Some(masks), &mut host.report);
+        }
         host.step_while_ready();
         assert_eq!(host.engine.load().running, BatchLimits::default().sequences);
 
