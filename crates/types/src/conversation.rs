@@ -79,7 +79,9 @@ impl Message {
 
     /// Makes one turn of this message and the next.
     pub fn merge(&mut self, next: Self) {
-        if !(self.parts.is_empty() && next.parts.is_empty()) {
+        if !self.parts.is_empty() {
+            self.parts.extend(next.content_parts());
+        } else if !next.parts.is_empty() {
             self.parts = [self.content_parts(), next.content_parts()].concat();
         }
         self.append(&next.content);

@@ -64,6 +64,7 @@ pub fn offer(body: Field<'_>, mut offered: Vec<Tool>, choice: Choice, single: bo
         Choice::Named(name) => check(&name).map(|()| ToolChoice::Named(name))?,
         Choice::Among { names, is_required } => {
             names.iter().try_for_each(check)?;
+            let names: HashSet<String> = names.into_iter().collect();
             offered.retain(|tool| names.contains(&tool.name));
             if is_required { ToolChoice::Required } else { ToolChoice::Auto }
         }

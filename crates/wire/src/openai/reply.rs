@@ -10,7 +10,7 @@ pub struct Reply {
     logprobs: bool,
     stream: bool,
     stream_usage: bool,
-    /// For each choice, how many of its calls the stream has announced.
+    /// For each choice of a chat, how many of its calls the stream has announced.
     calls: Vec<usize>,
 }
 
@@ -70,7 +70,6 @@ impl Render for Reply {
     fn opening_frames(&mut self, heading: &Heading) -> Vec<Frame> {
         let greeting = || Content::Delta(Change { role: Some("assistant"), content: Some(""), ..Change::default() });
         (0..self.calls.len())
-            .filter(|_| self.endpoint == Endpoint::Chat)
             .map(|index| self.body(heading, vec![Choice::new(index, greeting(), None)], None).into())
             .collect()
     }
@@ -120,7 +119,7 @@ impl Reply {
             logprobs: request.logprobs.is_some(),
             stream,
             stream_usage,
-            calls: vec![0; request.sequences()],
+            calls: vec![0; if endpoint == Endpoint::Chat { request.choices } else { 0 }],
         }
     }
 

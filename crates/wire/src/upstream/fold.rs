@@ -86,7 +86,9 @@ fn merge(sum: &mut Value, later: Value, grows: bool) {
         }
         (Value::Array(items), Value::Array(more)) if grows || more.iter().all(|item| item["index"].is_u64()) => {
             for item in more {
-                match items.iter_mut().find(|known| is_same_item(known, &item)) {
+                // Logprobs and token ids have no index, and are too many to search for each one.
+                let index = item["index"].as_u64();
+                match index.and_then(|_| items.iter_mut().find(|known| is_same_item(known, &item))) {
                     Some(known) => merge(known, item, grows),
                     None => items.push(item),
                 }
@@ -98,7 +100,7 @@ fn merge(sum: &mut Value, later: Value, grows: bool) {
 
 fn is_same_item(known: &Value, later: &Value) -> bool {
     let is_same_type = known["type"].is_null() || later["type"].is_null() || known["type"] == later["type"];
-    later["index"].is_u64() && known["index"] == later["index"] && is_same_type
+    known["index"] == later["index"] && is_same_type
 }
 
 fn is_parts(content: &Value) -> bool {
