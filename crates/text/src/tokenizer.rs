@@ -22,7 +22,9 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn parse(json: &str) -> Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_bytes(json)?;
+        // It panics on some damaged files, such as one with a merge that is longer than every token.
+        let parsed = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json));
+        let mut inner = parsed.map_err(|_| "it is damaged")??;
         // Stored settings would silently cut or pad prompts.
         inner.with_truncation(None)?.with_padding(None);
         let added = inner.get_added_tokens_decoder();

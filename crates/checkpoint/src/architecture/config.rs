@@ -8,6 +8,8 @@ use serde_json::{Map, Value};
 const MAX_DIMENSION: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 10;
 const MAX_CONTEXT: usize = 1 << 26;
+/// In all layers together, since each takes memory to describe. Qwen3-235B has 12,032.
+pub const MAX_EXPERTS: usize = 1 << 15;
 
 #[derive(Deserialize)]
 pub struct Config {
@@ -120,6 +122,7 @@ impl Config {
         let heads = self.num_attention_heads;
         let kv_heads = self.kv_heads();
         let keys = &self.decoder;
+        let experts = keys.num_local_experts.unwrap_or(keys.num_experts);
         for (key, value, most) in [
             ("vocab_size", self.vocab_size, MAX_DIMENSION),
             ("hidden_size", self.hidden_size, MAX_DIMENSION),
@@ -130,13 +133,16 @@ impl Config {
             ("head_dim", self.head_dim(), MAX_COUNT),
             ("max_position_embeddings", self.max_position_embeddings, MAX_CONTEXT),
             ("sliding_window", keys.sliding_window.filter(|_| keys.use_sliding_window).unwrap_or(1), MAX_CONTEXT),
-            ("num_experts", keys.num_local_experts.unwrap_or(keys.num_experts).max(1), MAX_COUNT),
+            ("num_experts", experts.max(1), MAX_COUNT),
             ("moe_intermediate_size", keys.moe_intermediate_size, MAX_DIMENSION),
             ("type_vocab_size", self.encoder.type_vocab_size, MAX_COUNT),
         ] {
             if !(1..=most).contains(&value) {
                 return Err(format!("`{key}` is {value}; it must be from 1 to {most}"));
             }
+        }
+        if experts * self.num_hidden_layers > MAX_EXPERTS {
+            return Err(format!("its layers have over {MAX_EXPERTS} experts in all"));
         }
         if !heads.is_multiple_of(kv_heads) {
             return Err(format!("{heads} attention heads cannot share {kv_heads} key-value heads evenly"));

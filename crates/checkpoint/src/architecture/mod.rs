@@ -18,6 +18,7 @@ pub use encodings::Encodings;
 pub use parts::{Linear, Mlp, NameAndShape, Norm, Role};
 pub use rope::Rope;
 
+pub(crate) use config::MAX_EXPERTS;
 pub(crate) use encoder::{MODULES, POOLING, SENTENCE_CONFIG};
 
 use config::Config;

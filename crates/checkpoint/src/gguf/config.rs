@@ -23,6 +23,9 @@ pub const ROPE_FACTORS: [(&str, &[&str]); 3] = [
     ("rope_factors_long.weight", &["long_factor"]),
 ];
 
+/// More than any head has.
+const MAX_ROTATED_PAIRS: usize = 1 << 10;
+
 /// Gemma 3 27B alone scales its scores by another width than its heads', and only its depth gives it away.
 const GEMMA_27B_LAYERS: u64 = 62;
 
@@ -44,6 +47,9 @@ pub fn of(header: &Header) -> Result<Value, String> {
     let layers = count("block_count")?;
     let head_dim = count("attention.key_length").unwrap_or(hidden / heads);
     let rope_scaling = match ROPE_FACTORS.iter().find_map(|(tensor, _)| shape(tensor)) {
+        Some(pairs) if pairs[0] > MAX_ROTATED_PAIRS => {
+            return Err(format!("its header is damaged: no head has {} rope factors", pairs[0]));
+        }
         Some(pairs) => json!({
             "rope_type": "longrope",
             "short_factor": vec![1; pairs[0]],

@@ -67,7 +67,7 @@ impl Gguf {
         let mut config = self.config.clone();
         for (name, keys) in config::ROPE_FACTORS {
             if let Some(Entry { shape, .. }) = self.entries.get(name) {
-                let factors = Value::from(tensors.get(name, shape)?.values(0..shape[0])?);
+                let factors = Value::from(tensors.get(name, &shape[..1])?.values(0..shape[0])?);
                 for &key in keys.iter() {
                     config["rope_scaling"][key] = factors.clone();
                 }

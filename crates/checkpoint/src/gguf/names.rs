@@ -5,15 +5,21 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::header::{Header, TensorInfo};
+use crate::architecture::MAX_EXPERTS;
 use crate::tensors::{Entry, Kind, Quirk};
 
-const MAX_ENTRIES: usize = 1 << 20;
+/// Each expert has a copy of its tensor's name. llama.cpp allows 64 bytes.
+const MAX_NAME_BYTES: usize = 256;
+const MATRICES_PER_EXPERT: usize = 3;
 
 pub fn entries(header: &Header, config: &Value) -> Result<HashMap<String, Entry>, String> {
     let family = config["model_type"].as_str().unwrap_or_default();
     let head_dim = config["head_dim"].as_u64().unwrap_or_default() as usize;
-    let mut entries = HashMap::new();
+    let (mut entries, mut expert_matrices) = (HashMap::new(), 0);
     for TensorInfo { name, shape, ggml_type, offset } in &header.tensors {
+        if name.len() > MAX_NAME_BYTES {
+            return Err(format!("its header is damaged: a tensor's name is over {MAX_NAME_BYTES} bytes long"));
+        }
         let kind = Kind::from_ggml(*ggml_type);
         if kind.as_ref().is_ok_and(|kind| !shape[shape.len() - 1].is_multiple_of(kind.group().0)) {
             return Err(format!("its header is damaged: the rows of {name:?} are not whole blocks"));
@@ -30,7 +36,11 @@ pub fn entries(header: &Header, config: &Value) -> Result<HashMap<String, Entry>
         let in_layer = |ours: &str| format!("model.layers.{layer}.{ours}.{suffix}");
 
         match (part.strip_prefix("ffn_").and_then(|rest| rest.strip_suffix("_exps")), &shape[..]) {
-            (Some(matrix), &[experts, rows, inputs]) if entries.len() + experts < MAX_ENTRIES => {
+            (Some(matrix), &[experts, rows, inputs]) => {
+                expert_matrices += experts;
+                if expert_matrices > MATRICES_PER_EXPERT * MAX_EXPERTS {
+                    return Err(format!("its layers have over {MAX_EXPERTS} experts in all"));
+                }
                 let bytes = entry.kind.as_ref().map_or(0, |kind| kind.bytes(rows * inputs));
                 for expert in 0..experts {
                     let offset = entry.offset.saturating_add((expert * bytes) as u64);

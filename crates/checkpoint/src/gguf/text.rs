@@ -16,6 +16,9 @@ const USER_DEFINED: u64 = 4;
 const TURN_ENDS: [&str; 7] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"];
 
+/// Every way to cut a piece is tried, which takes the square of its length. SentencePiece's own default is 16 letters.
+const MAX_PIECE_BYTES: usize = 256;
+
 const CONTRACTIONS: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 
 pub fn files(metadata: &Value) -> Result<TextFiles, String> {
@@ -30,9 +33,15 @@ pub fn files(metadata: &Value) -> Result<TextFiles, String> {
 
     let pre = own("pre").as_str().unwrap_or("default");
     let (mut tokenizer, usually_has_bos) = match own("model").as_str().unwrap_or_default() {
-        "gpt2" => (byte_level(pre, own("merges"))?, ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre)),
+        "gpt2" => {
+            check_merges(own("merges"), &vocabulary)?;
+            (byte_level(pre, own("merges"))?, ["llama-bpe", "llama3", "llama-v3", "tekken"].contains(&pre))
+        }
         "llama" => {
             let pieces = (0..tokens.len()).filter(|&id| kind(id) == NORMAL);
+            if pieces.clone().any(|id| tokens[id].len() > MAX_PIECE_BYTES) {
+                return Err(format!("its tokenizer is damaged: a piece is over {MAX_PIECE_BYTES} bytes long"));
+            }
             let scores = pieces.map(|id| (tokens[id], (own("scores")[id].as_f64().unwrap_or_default(), id))).collect();
             (sentencepiece(&scores, own("add_space_prefix") != false, named("unknown").map(|id| tokens[id])), true)
         }
@@ -61,6 +70,15 @@ pub fn files(metadata: &Value) -> Result<TextFiles, String> {
     let ends = json!({ "eos_token_id": ends.collect::<Value>() });
     let files = [(TOKENIZER, tokenizer), ("tokenizer_config.json", config), ("generation_config.json", ends)];
     Ok(files.into_iter().map(|(name, json)| (name, json.to_string())).collect())
+}
+
+/// The `tokenizers` crate panics on a merge that is longer than every token.
+fn check_merges(merges: &Value, vocabulary: &Map<String, Value>) -> Result<(), String> {
+    let mut merges = merges.as_array().into_iter().flatten().filter_map(Value::as_str);
+    match merges.position(|merge| !merge.starts_with("#version") && !vocabulary.contains_key(&merge.replace(' ', ""))) {
+        Some(index) => Err(format!("its tokenizer is damaged: merge {index} makes no token")),
+        None => Ok(()),
+    }
 }
 
 /// `pre` names the rule that splits text into words. The file does not hold the rule itself.

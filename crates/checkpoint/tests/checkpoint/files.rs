@@ -54,6 +54,7 @@ fn a_config_that_cannot_run_is_refused_by_name() {
         (json!({ "final_logit_softcapping": 30 }), "`final_logit_softcapping` is 30"),
         (json!({ "model_type": "mistral", "sliding_window": 0 }), "`sliding_window` is 0"),
         (json!({ "model_type": "qwen3_moe", "num_experts": 4 }), "`num_experts_per_tok` is 8"),
+        (json!({ "model_type": "qwen3_moe", "num_experts": 1024, "num_hidden_layers": 1024 }), "experts in all"),
         (json!({ "rope_scaling": { "type": "linear" } }), "needs `factor`"),
         (json!({ "rope_theta": 0 }), "no usable frequencies"),
         (json!({ "hidden_act": "relu" }), "`relu` activation"),

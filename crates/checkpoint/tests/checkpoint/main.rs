@@ -1,4 +1,5 @@
 mod fake_hub;
 mod files;
+mod gguf;
 mod hub;
 mod memory;

@@ -113,6 +113,13 @@ fn sentencepiece_spaces_and_byte_tokens_come_out_as_text() {
 }
 
 #[test]
+fn a_merge_that_is_longer_than_every_token_is_refused() {
+    let tokenizer = json!({ "model": { "type": "BPE", "vocab": { "a": 0, "b": 1 }, "merges": ["a b"] } });
+    let error = crate::load(&[("tokenizer.json", tokenizer)]).err().unwrap();
+    assert!(error.path.ends_with("tokenizer.json"), "{error}");
+}
+
+#[test]
 fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
     let text = crate::read(&aloft_types::Source::Gguf(aloft_testkit::fixture("sentencepiece.gguf"))).unwrap();
     let cases =
