@@ -42,10 +42,9 @@ fn a_prompt_beside_a_trickle_of_urgent_requests_takes_and_costs_little_more_than
         let (alone, _) = beside_trickle(&kinds, &victim, other_model, millis(100_000));
         let (beside, urgent_latency) = beside_trickle(&kinds, &victim, other_model, millis(100));
         let (slowdown, cost) = (ratio(beside.latency(), alone.latency()), ratio(beside.billed, alone.billed));
-        assert!(
-            slowdown < [1.8, 1.5][other_model] && cost < 1.2,
-            "{priority:?}, {other_model}: {slowdown} as long, {cost} the cost"
-        );
+        // The trickle takes 2% of the device on the encoder, and over 10% on the decoder.
+        let (most_slowdown, most_cost) = if other_model == 1 { (1.5, 1.2) } else { (1.8, 1.25) };
+        assert!(slowdown < most_slowdown && cost < most_cost, "{priority:?}, {other_model}: {slowdown}, {cost}");
         assert_eq!(beside.billed_prefill_tokens, 600);
         assert!(urgent_latency < millis([18, 6][other_model]), "{urgent_latency:?}");
     }
