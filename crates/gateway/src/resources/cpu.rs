@@ -48,12 +48,10 @@ impl Cpu<'_> {
         let turn = Arc::clone(if is_long { &self.turns.long } else { &self.turns.short }).acquire_owned().await;
         let hang_up = HangUp::default();
         let _on_drop = HangUpOnDrop(hang_up.clone());
-        let running = threads(self.priority).spawn_blocking(move || {
-            let _turn = turn;
-            job(&hang_up)
-        });
+        // The turn comes back with the result, so that no later job overtakes this one.
+        let running = threads(self.priority, is_long).spawn_blocking(move || (job(&hang_up), turn));
         let failed = |_| ApiError::new(ErrorKind::Internal, "the gateway failed on this request; its log says where");
-        running.await.map_err(failed)?
+        running.await.map_err(failed)?.0
     }
 
     /// For a job on JSON that takes this much memory. A small one runs at once, on the caller's thread.
@@ -85,13 +83,14 @@ impl Drop for HangUpOnDrop {
     }
 }
 
-/// A thread cannot become less nice again, so each priority has its own. The runtimes are used only for those.
-fn threads(priority: Priority) -> &'static Runtime {
+/// On a busy machine a nice thread waits long for its first slice, which would be most of a short job's time.
+/// A thread cannot become less nice again, so each niceness has its own. The runtimes are used only for those.
+fn threads(priority: Priority, is_long: bool) -> &'static Runtime {
     static POOLS: [OnceLock<Runtime>; 3] = [const { OnceLock::new() }; 3];
-    let (pool, niceness) = match priority {
-        Priority::Critical => (&POOLS[0], 0),
-        Priority::Interactive => (&POOLS[1], 10),
-        Priority::Background => (&POOLS[2], 19),
+    let (pool, niceness) = match (priority, is_long) {
+        (Priority::Critical, _) | (Priority::Interactive, false) => (&POOLS[0], 0),
+        (Priority::Interactive, true) | (Priority::Background, false) => (&POOLS[1], 10),
+        (Priority::Background, true) => (&POOLS[2], 19),
     };
     pool.get_or_init(|| {
         let mut builder = Builder::new_current_thread();

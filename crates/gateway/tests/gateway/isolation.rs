@@ -177,7 +177,7 @@ fn an_answer_that_outgrows_the_budget_ends_in_an_error_and_is_billed() {
     let upstream = FakeUpstream::scripted(|exchange| {
         let content = json!({ "content": "w".repeat(MIB) });
         match exchange.is_stream() {
-            true => exchange.stream(&vec![chunk(content, None); 13]),
+            true => exchange.stream(&vec![chunk(content, None); 24]),
             false => exchange.json(200, &completion(json!({ "content": "w".repeat(13 * MIB) }), "stop")),
         }
     });

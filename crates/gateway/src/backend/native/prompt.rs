@@ -10,8 +10,8 @@ use aloft_types::{ApiError, ErrorKind, Format, Input, Prompt, Request, Texts, To
 use super::model::NativeModel;
 use crate::resources::{Cpu, HangUp};
 
-/// It takes about 10 ms to tokenize.
-const LONG_INPUT_BYTES: usize = 32 << 10;
+/// It takes a few milliseconds to tokenize.
+const LONG_INPUT_BYTES: usize = 8 << 10;
 /// What a template adds.
 const BYTES_PER_MESSAGE: usize = 32;
 /// Logprobs in one answer, alternatives included.
