@@ -56,15 +56,16 @@ def test_a_prefix_is_reused_only_within_its_workload(folder, clients):
         assert options or cached[0] == cached[2] == 0
 
 
-def test_every_format_is_enforced_and_what_cannot_be_given_is_refused(clients):
+def test_formats_are_enforced_and_replies_have_openais_shape(clients):
     client = clients[0]
     for any_json in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}):
-        assert chat(client, "Hi", max_tokens=2, response_format=any_json).choices[0].message.content.startswith("{")
+        assert chat(client, "Hi", max_tokens=12, response_format=any_json).choices[0].message.content.startswith("{")
     reply = client.completions.create(model="m", prompt="Hi", max_tokens=2, extra_body={"response_format": AS_JSON})
     assert reply.choices[0].text.startswith("[")
-    for options in ({"logprobs": 2}, {"max_tokens": 0}):
-        with pytest.raises(openai.BadRequestError, match=next(iter(options))):
-            client.completions.create(model="m", prompt="Hi", **options)
+    [choice] = client.completions.create(model="m", prompt="One, two", max_tokens=3, temperature=0, logprobs=2).choices
+    assert "".join(choice.logprobs.tokens) == choice.text and list(map(len, choice.logprobs.top_logprobs)) == [2] * 3
+    with pytest.raises(openai.BadRequestError, match="max_tokens"):
+        client.completions.create(model="m", prompt="Hi", max_tokens=0)
 
 
 def test_no_token_inside_a_character_is_lost(clients):

@@ -149,9 +149,10 @@ def test_a_failure_to_start_shows_the_engines_cause_and_is_tried_again(tmp_path)
 def test_a_swap_is_rolled_back_if_the_new_engine_fails(tmp_path):
     fixed = "kv_cache = '100 MiB'"
     with gateway(tmp_path, model(tmp_path, more=fixed) + LOCAL) as client:
-        write(tmp_path, model(tmp_path, more=fixed).replace(sys.executable, "/no/such/python") + LOCAL)
+        broken = model(tmp_path, more=fixed).replace(str(FAKE), "/no/such/engine.py")
+        write(tmp_path, broken + LOCAL)
         reload = subprocess.run([os.environ["ALOFT_BINARY"], "reload"], cwd=tmp_path, capture_output=True, text=True)
-        assert reload.returncode == 1 and "cannot run `/no/such/python`" in reload.stderr
+        assert reload.returncode == 1 and "did not start" in reload.stderr
         assert chat(client, 2) and len(notes(tmp_path, "starts")) == 1
 
         write(tmp_path, model(tmp_path, engine=", args = ['--new']", more=fixed) + LOCAL)

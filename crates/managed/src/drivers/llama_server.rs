@@ -103,7 +103,6 @@ impl LlamaServer {
         reporter: &mut Reporter,
     ) -> Result<FinishReason, Ending> {
         let mut body = openai::body(request)?;
-        let is_completion = request.path == "/v1/completions";
         let unsupported = |what: &str| Err(Ending::Refused { status: 400, body: format!("llama-server {what}") });
         if body["tools"][0].is_object() && body["tool_choice"] != "none" && self.lacks_tools.load(Relaxed) {
             return unsupported("cannot offer or force tools here, since this model's chat template has none");
@@ -112,12 +111,10 @@ impl LlamaServer {
             return unsupported("takes only GBNF in `grammar`");
         } else if body["echo"] == true {
             return unsupported("cannot `echo` a prompt with its logprobs, or beside a schema");
-        } else if is_completion && !body["logprobs"].is_null() {
-            return unsupported("gives `logprobs` only for chat completions");
         } else if body["max_tokens"] == 0 {
             return unsupported("cannot answer with no tokens; `max_tokens` must be at least 1");
         } else if body["stream"] == true {
-            enforce_format(&mut body, is_completion);
+            enforce_format(&mut body, request.path == openai::COMPLETIONS);
             add_slot(&mut body, lease);
             (body["timings_per_token"], body["seed"]) = (true.into(), seed(job));
             force_named_tool(&mut body);

@@ -5,12 +5,13 @@
 
 use aloft_types::protocol::{Ending, Update};
 use aloft_types::{EngineRequest, FinishReason, TokenId};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::client::{Client, fault};
 use crate::driver::Job;
 use crate::progress::{Counts, Reporter};
 
+pub const COMPLETIONS: &str = "/v1/completions";
 /// What drivers ask an engine to add, or it adds unasked, and a client has no use for.
 const ENGINE_FIELDS: [&str; 4] = ["prompt_token_ids", "prompt_text", "prompt_progress", "timings"];
 
@@ -49,7 +50,7 @@ pub async fn run(
 
     let mut events = client.stream(path, job.id, body).await?;
     let mut replayed = job.sequence.generated.iter();
-    let mut finish = None;
+    let (mut finish, mut text_offset) = (None, 0);
     while let Some(mut chunk) = events.next().await? {
         count(&chunk).into_iter().for_each(|counts| reporter.count(counts));
         finish = finish_reason(&chunk["choices"][0]["finish_reason"])?.or(finish);
@@ -60,6 +61,9 @@ pub async fn run(
             if *had != again {
                 return Err(Ending::BadSequence("the engine did not resume the answer where it was".into()));
             }
+        }
+        if let Some(logprobs) = chunk.pointer_mut("/choices/0/logprobs").filter(|_| path == COMPLETIONS) {
+            reshape_logprobs(logprobs, &mut text_offset);
         }
         if !is_prefill_progress {
             reporter.output(Update::Chunk { json: chunk.to_string().into(), tokens: tokens.collect() });
@@ -81,6 +85,23 @@ pub fn finish_reason(reason: &Value) -> Result<Option<FinishReason>, Ending> {
 pub fn token_ids(list: &Value) -> Vec<TokenId> {
     let ids = list.as_array().into_iter().flatten();
     ids.filter_map(|id| TokenId::try_from(id.as_u64()?).ok()).collect()
+}
+
+/// llama-server gives a text completion's logprobs in the shape of a chat's.
+fn reshape_logprobs(logprobs: &mut Value, text_offset: &mut usize) {
+    let Some(tokens) = logprobs["content"].as_array() else { return };
+    let text = |token: &Value| token["token"].as_str().unwrap_or_default().to_owned();
+    let alternatives = |token: &Value| -> Value {
+        let top = token["top_logprobs"].as_array().into_iter().flatten();
+        top.map(|other| (text(other), other["logprob"].clone())).collect()
+    };
+    let offset = |token: &Value| std::mem::replace(text_offset, *text_offset + text(token).chars().count());
+    *logprobs = json!({
+        "tokens": tokens.iter().map(text).collect::<Value>(),
+        "token_logprobs": tokens.iter().map(|token| token["logprob"].clone()).collect::<Value>(),
+        "top_logprobs": tokens.iter().map(alternatives).collect::<Value>(),
+        "text_offset": tokens.iter().map(offset).collect::<Value>(),
+    });
 }
 
 /// Returns the ids of the chunk's tokens, where it has them.
