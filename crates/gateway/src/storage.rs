@@ -61,7 +61,8 @@ impl Storage {
             return Err(ApiError::invalid("input", message));
         }
         for id in &references {
-            let Some(stored) = self.held_response(workload, id, resources).await? else { continue };
+            // Boxed, since every request would otherwise carry the room for a query.
+            let Some(stored) = Box::pin(self.held_response(workload, id, resources)).await? else { continue };
             let size = least_parsed_bytes(stored.memory.bytes()) + envelope.memory.bytes();
             let job = move || draw_on(&mut envelope, stored, &mut room).map(|()| (envelope, room));
             (envelope, room) = resources.cpu.run_on_json(size, job).await?;
