@@ -119,7 +119,13 @@ impl Storage {
         if self.room.held(workload, &[StoredKind::Files, StoredKind::Results]) > most {
             return Err(over_max_storage(workload, most));
         }
-        self.room.check(workload, bytes.max(GUESSED_ANSWER_BYTES))
+        self.room.check(workload, (2 * bytes).max(GUESSED_ANSWER_BYTES))
+    }
+
+    /// A result that is larger than its line was let in for must be within the workload's share.
+    pub fn take_result_room(&self, workload: &str, bytes: u64) -> Result<(), ApiError> {
+        let claim = if bytes <= GUESSED_ANSWER_BYTES { Claim::Begun } else { Claim::New };
+        self.room.take(workload, StoredKind::Results, bytes, claim)
     }
 
     pub async fn begin_upload(&self, workload: &str) -> Result<FileWriter, ApiError> {

@@ -11,6 +11,8 @@ use crate::values::{address, boolean, bytes, count, fraction, http_url, origins,
 
 /// `request_memory` has room for this many of the largest bodies, so that one workload can always parse one.
 const LEAST_BODIES: u64 = 16;
+/// An upload takes some MiB, however small `max_body` is.
+const LEAST_MEMORY_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Server {
@@ -102,9 +104,12 @@ pub fn server(table: &Table<'_>, base: &Path) -> Result<Server, Problem> {
         _ => Err(Problem::new("must be from 1 KiB to 1 GiB")),
     })?;
     let max_body_bytes = max_body.unwrap_or(default.max_body_bytes);
-    let least_memory = max_body_bytes * LEAST_BODIES;
+    let least_memory = (max_body_bytes * LEAST_BODIES).max(LEAST_MEMORY_BYTES);
     let request_memory = table.get("request_memory", |value| match bytes(value)? {
-        size if size < least_memory => Err(Problem::new(format!("must be at least {LEAST_BODIES} times `max_body`"))),
+        size if size < least_memory => Err(Problem::new(format!(
+            "must be at least {} MiB, and {LEAST_BODIES} times `max_body`",
+            LEAST_MEMORY_BYTES >> 20
+        ))),
         size => Ok(size),
     })?;
     let require_keys = table.get("require_keys", boolean)?.unwrap_or(default.require_keys);

@@ -35,7 +35,7 @@ pub async fn conclude(
             Some(LineResult { is_error, text, .. }) => (is_error, text),
             None => (true, line.abandoned(&new_id(), ending == BatchStatus::Cancelled)),
         };
-        while let Err(refusal) = room.take_for_file(&batch.workload, text.len() as u64 + 1, Claim::Begun).await {
+        while let Err(refusal) = room.take_for_file(&batch.workload, text.len() as u64 + 1, Claim::Copy).await {
             unfinished.progress.lock().set_back(refusal);
             sleep(ROOM_PAUSE).await;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_ledger::{LineResult, StoredKind};
+use aloft_ledger::LineResult;
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::batch::Line;
 use tokio::sync::watch;
@@ -17,7 +17,6 @@ use crate::ids::new_id;
 use crate::metering::{BatchLine, RequestMeter};
 use crate::pipeline::Incoming;
 use crate::resources::Held;
-use crate::storage::Claim;
 
 /// The first pause before a line is tried again, and the longest.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
@@ -60,8 +59,7 @@ impl Task {
             Err(error) => (self.line.refused(id, &error), true),
         };
         *result_bytes = text.len() as u64;
-        let taken = storage.room.take(workload, StoredKind::Results, *result_bytes, Claim::Begun);
-        taken.inspect_err(|error| meter.note_failure(error))?;
+        storage.take_result_room(workload, *result_bytes).inspect_err(|error| meter.note_failure(error))?;
         meter.update(|stats| stats.result = Some(LineResult { line: self.number, is_error, text }));
         let usage = meter.update(|stats| stats.usage).flatten();
         // The runner finds out from the ledger whether this was written.

@@ -21,7 +21,7 @@ use crate::accounts::Caller;
 use crate::cache::CacheControl;
 use crate::metering::RequestMeter;
 use crate::pipeline::{Incoming, Reply};
-use crate::resources::Held;
+use crate::resources::{Held, Hold};
 
 const TAGS_HEADER: &str = "x-aloft-tags";
 
@@ -50,7 +50,7 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
     let reply = app.pipeline.serve(incoming, meter).await?;
     let headers = [("x-aloft-cache", reply.cache.name().to_owned()), ("x-aloft-worker", reply.worker.to_string())];
     if is_stream {
-        return Ok((headers, streamed(reply)).into_response());
+        return Ok((headers, streamed(reply, meter.resources().hold_answer(0))).into_response());
     }
     let body = json_body(reply.whole().await?);
     meter.commit().await?;
@@ -77,12 +77,14 @@ pub fn json_body(json: Held<String>) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(json)).into_response()
 }
 
-fn streamed(mut reply: Reply) -> Response {
+/// `memory` counts the latest frames. The next are asked for only once the socket has taken those.
+fn streamed(mut reply: Reply, memory: Hold) -> Response {
     let opening = reply.opening_frames();
-    let rest = stream::unfold(Some(reply), |reply| async {
+    let rest = stream::unfold((Some(reply), memory), |(reply, mut memory)| async move {
         let mut reply = reply?;
         let (frames, is_over) = reply.frames().await;
-        Some((frames, (!is_over).then_some(reply)))
+        memory.force(frames.iter().map(|frame| frame.data.len()).sum());
+        Some((frames, ((!is_over).then_some(reply), memory)))
     });
     let events = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(|Frame { name, data }| {
         Ok::<_, Infallible>(name.into_iter().fold(sse::Event::default(), sse::Event::event).data(data))

@@ -39,8 +39,10 @@ pub struct Room {
 pub enum Claim {
     /// It must be within the workload's share.
     New,
-    /// For the outcome of work that was let in and is paid for. It may take any room that there is.
+    /// For the outcome of work that was let in and is paid for. It may take any room that is not promised.
     Begun,
+    /// For copying a batch's results into its files, which is what room is promised to.
+    Copy,
 }
 
 #[derive(Default)]
@@ -110,7 +112,8 @@ impl Room {
 
     fn try_take(&self, workload: &str, kind: StoredKind, bytes: u64, claim: Claim) -> Result<(), String> {
         let mut state = self.state.lock();
-        if let Some(cause) = state.shortage(&self.limits, workload, bytes, claim) {
+        let with_copy = if kind == StoredKind::Results { 2 * bytes } else { bytes };
+        if let Some(cause) = state.shortage(&self.limits, workload, with_copy, claim) {
             return Err(cause);
         }
         state.held[kind as usize].add(workload, bytes);
@@ -155,7 +158,7 @@ impl State {
             _ => (under_limit, "within `max_storage` under [ledger]"),
         };
         // Each result is still to be copied into its batch's file.
-        let promised = if claim == Claim::New { self.held[StoredKind::Results as usize].total } else { 0 };
+        let promised = if claim == Claim::Copy { 0 } else { self.held[StoredKind::Results as usize].total };
         let Some(left) = free.checked_sub(promised + bytes) else {
             return Some(format!("there is no room left {place}"));
         };

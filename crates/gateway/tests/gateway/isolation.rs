@@ -192,6 +192,21 @@ fn an_answer_that_outgrows_the_budget_ends_in_an_error_and_is_billed() {
 }
 
 #[test]
+fn the_unread_frames_of_a_cached_answer_count() {
+    let upstream = FakeUpstream::scripted(|exchange| {
+        exchange.stream(&[chunk(json!({ "content": "w".repeat(7 * MIB) }), Some("stop"))]);
+    });
+    let neighbours = Neighbours::start(&upstream, "");
+    let request = chat(json!({ "model": "up", "stream": true }));
+    neighbours.noisy.post(CHAT, &request).chunks();
+    neighbours.await_noisy_bytes(|bytes| bytes == 0);
+    let unread = neighbours.send_unread(&request);
+    neighbours.await_noisy_bytes(|bytes| bytes >= 7 * MIB);
+    drop(unread);
+    neighbours.await_noisy_bytes(|bytes| bytes == 0);
+}
+
+#[test]
 fn a_batch_waits_for_memory_and_refuses_only_a_line_that_could_never_fit() {
     let neighbours = Neighbours::start(&FakeUpstream::start(Behaviour::Answers), "");
     let line = |count| chat(json!({ "model": "up", "ids": zeros(count) }));

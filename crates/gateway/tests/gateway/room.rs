@@ -3,6 +3,7 @@
 use aloft_testkit::eventually;
 use aloft_testkit::http::{Client, Reply, batch_input};
 use aloft_testkit::tiny::merged;
+use aloft_testkit::upstream::{FakeUpstream, completion};
 use serde_json::{Value, json};
 
 use crate::harness::{CHAT, Server, chat};
@@ -89,4 +90,25 @@ fn a_batch_waits_for_room_for_its_output_and_says_so() {
         delete(&server.client, &ballast);
         assert_eq!(server.client.batch_outcome(&path).1.len(), 200);
     }
+}
+
+#[test]
+fn large_results_stay_within_their_share_so_that_a_cancelled_batch_ends() {
+    let upstream = FakeUpstream::scripted(|exchange| {
+        exchange.json(200, &completion(json!({ "content": "w".repeat(MIB / 4) }), "stop"))
+    });
+    let settings = format!(
+        "[models.up]\nupstream = '{}'\n[ledger]\nmax_storage = '5 MiB'\n[workloads.a]\n[workloads.b]",
+        upstream.url
+    );
+    let server = Server::babbling(&settings);
+    let (a, b) = (server.client_of("a"), server.client_of("b"));
+    let path = a.start_batch(CHAT, "24h", &batch_input(CHAT, (0..30).map(|_| chat(json!({ "model": "up" })))));
+    eventually(|| a.get(&path).ok()["waiting_for"].as_str()?.contains("`max_storage`").then_some(()));
+    b.upload(b"small").ok();
+
+    a.post(&format!("{path}/cancel"), &json!({})).ok();
+    let (batch, answers, errors) = a.batch_outcome(&path);
+    assert_eq!((batch["status"].as_str(), answers.len() + errors.len()), (Some("cancelled"), 30));
+    assert!((1..=10).contains(&answers.len()));
 }
