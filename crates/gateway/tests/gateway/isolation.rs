@@ -185,7 +185,7 @@ fn an_answer_that_outgrows_the_budget_ends_in_an_error_and_is_billed() {
     neighbours.noisy.post(CHAT, &chat(json!({ "model": "up" }))).error(413, "request_too_large");
     // A greedy stream is kept whole, for the cache.
     let stream = neighbours.noisy.post(CHAT, &chat(json!({ "model": "up", "stream": true })));
-    assert!(stream.frames().last().unwrap().contains("`request_memory`"));
+    assert!(stream.frames().last().unwrap().contains("of the gateway's memory"));
     neighbours.await_noisy_bytes(|bytes| bytes == 0);
     let report = neighbours.server.admin.get("/admin/cost?by=workload").ok();
     assert!(report["rows"][0]["used_usd"].as_f64().unwrap() > 0.0, "{report}");
