@@ -31,7 +31,7 @@ hourly_usd = 1
 source = "{MODEL}"
 precision = "f32"
 context = {CONTEXT}
-kv_cache = {KV_BYTES}
+kv_cache = "{KV_BYTES} B"
 engine = {{ kind = "vllm", command = {json.dumps(COMMAND)}, args = ["--enforce-eager"] }}
 """
 WORKLOAD, ROUNDS = Workload(concurrency=16, requests=16, input_tokens=16, output_tokens=64), 7

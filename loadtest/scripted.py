@@ -22,7 +22,7 @@ CLOCK_PERIOD_MS = 100_000
 
 
 def pool(workers: int) -> str:
-    return f'[pools.scripted]\nprovider = "manual"\nmax_machines = {workers}\nmemory = {WORKER_MEMORY}\n'
+    return f'[pools.scripted]\nprovider = "manual"\nmax_machines = {workers}\nmemory = "{WORKER_MEMORY} B"\n'
 
 
 def clock_ms() -> float:
