@@ -25,6 +25,8 @@ pub struct Engine {
     generations: Generations,
     /// The next step, which the device has begun. Only a [`Pipeline`] has one.
     launched: Option<Step>,
+    /// It waits while another model has the device. The scheduler counts it as computed, so no other may be planned.
+    suspended: Option<Suspended>,
     may_overlap: bool,
     /// By priority, when it last had tokens in a step.
     last_run: [Option<Instant>; 3],
@@ -42,6 +44,21 @@ struct Step {
     /// When the device could begin it.
     started: Instant,
     preemptions: u64,
+    /// How often it has been taken up again after a suspension.
+    resumptions: u32,
+}
+
+impl Step {
+    fn has(&self, id: SequenceId) -> bool {
+        self.plan.iter().any(|planned| planned.id == id)
+    }
+}
+
+struct Suspended {
+    step: Step,
+    /// The one that it was planned for.
+    turn: Turn,
+    time: Duration,
 }
 
 impl Engine {
@@ -55,6 +72,7 @@ impl Engine {
             sizer: StepSizer::default(),
             generations: Generations::default(),
             launched: None,
+            suspended: None,
             may_overlap: true,
             last_run: [None; 3],
             clock: Box::new(Instant::now),
@@ -90,6 +108,7 @@ impl Engine {
 
     /// Ends the sequences that could outgrow the new KV cache.
     pub fn resize(&mut self, limits: BatchLimits, kv_pages: usize, report: &mut Report) -> Result<(), ModelError> {
+        self.abandon();
         self.model.resize_cache(kv_pages)?;
         self.scheduler.resize(limits, kv_pages);
         let room = self.scheduler.longest_sequence();
@@ -121,6 +140,9 @@ impl Engine {
     }
 
     fn is_ready_for(&self, priority: Priority) -> bool {
+        if let Some(Suspended { turn, .. }) = self.suspended.as_ref().filter(|own| own.turn.priority <= priority) {
+            return turn.priority == priority;
+        }
         self.scheduler.is_ready(priority) || self.launched.as_ref().is_some_and(|step| step.priority == priority)
     }
 
@@ -168,8 +190,10 @@ impl Engine {
 
     /// Does nothing to a sequence that has already ended.
     pub fn end(&mut self, id: SequenceId, ending: Ending, report: &mut Report) {
-        let is_in = |step: &&mut Step| step.plan.iter().any(|planned| planned.id == id);
-        if let Some(step) = self.launched.as_mut().filter(is_in) {
+        if self.suspended.as_ref().is_some_and(|suspended| suspended.step.has(id)) {
+            self.abandon();
+        }
+        if let Some(step) = self.launched.as_mut().filter(|step| step.has(id)) {
             // It is billed for the step that is under way, so it ends with that.
             self.scheduler.remove(id);
             step.output.outcomes.push((id, Outcome::End(ending)));
@@ -187,31 +211,59 @@ impl Engine {
         }
     }
 
-    /// A step of an engine that has its device to itself. It is abandoned as soon as `outranked` says that work has come
+    /// A step of an engine that has its device to itself. It stops as soon as `outranked` says that work has come
     /// which outranks its highest priority.
     pub fn step(&mut self, send: &mut impl FnMut(Report), outranked: &mut impl FnMut(Priority) -> bool) {
         if let Some(&priority) = Priority::ALL.iter().find(|&&priority| self.is_ready_for(priority)) {
-            self.take_turn(&Turn::unshared(priority), send, &mut || outranked(priority));
+            let turn = Turn::unshared(priority);
+            self.make_way_for(&turn);
+            self.take_turn(&turn, send, &mut || outranked(priority));
         }
     }
 
-    /// Sends two reports: who has left the queue, and then what came of the step. `None` if there was nothing to compute.
+    /// Abandons a suspended step that is not to go on in this turn, and returns its own turn and the time that is lost.
+    pub(crate) fn make_way_for(&mut self, turn: &Turn) -> Option<(Turn, StepTime)> {
+        let own = &self.suspended.as_ref()?.turn;
+        // A step that was sized with nothing above it would be too long for a turn that is paid for with credit.
+        if turn.priority == own.priority && turn.highest >= own.highest { None } else { self.abandon() }
+    }
+
+    fn abandon(&mut self) -> Option<(Turn, StepTime)> {
+        let Suspended { step, turn, time } = self.suspended.take()?;
+        let ended = step.started + time;
+        Some((turn, self.complete(step, Ok(Pass::Interrupted), ended, &mut drop)))
+    }
+
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.suspended.is_some()
+    }
+
+    /// Sends two reports: who has left the queue, and then what came of the step. `None` if no step ended.
     pub(crate) fn take_turn(
         &mut self,
         turn: &Turn,
         send: &mut impl FnMut(Report),
-        abandon: &mut dyn FnMut() -> bool,
+        interrupt: &mut dyn FnMut() -> bool,
     ) -> Option<StepTime> {
         if self.is_lost {
             return None;
         } else if let Some(step) = self.launched.take() {
             return Some(self.finish_launched(step, turn, send));
         }
-        let mut step = self.schedule(turn, send)?;
-        Some(match self.execute(&mut step, abandon) {
-            Ok(Pass::Complete) if self.model.pipeline().is_some() => self.finish_launched(step, turn, send),
-            pass => self.complete(step, pass, (self.clock)(), send),
-        })
+        let (mut step, turn) = match self.suspended.take() {
+            Some(Suspended { step, turn, time }) => {
+                (Step { started: (self.clock)() - time, resumptions: step.resumptions + 1, ..step }, turn)
+            }
+            None => (self.schedule(turn, send)?, *turn),
+        };
+        match self.execute(&mut step, interrupt) {
+            Ok(Pass::Suspended) => {
+                self.suspended = Some(Suspended { time: (self.clock)() - step.started, step, turn });
+                None
+            }
+            Ok(Pass::Complete) if self.model.pipeline().is_some() => Some(self.finish_launched(step, &turn, send)),
+            pass => Some(self.complete(step, pass, (self.clock)(), send)),
+        }
     }
 
     fn schedule(&mut self, turn: &Turn, send: &mut impl FnMut(Report)) -> Option<Step> {
@@ -229,6 +281,7 @@ impl Engine {
             output: OutputProcessor::new(priority),
             started,
             preemptions,
+            resumptions: 0,
         })
     }
 
@@ -236,16 +289,21 @@ impl Engine {
     fn execute(&mut self, step: &mut Step, interrupt: &mut dyn FnMut() -> bool) -> Result<Pass, ModelError> {
         let chunks = self.scheduler.chunks(&step.plan);
         let output = &mut step.output;
-        for (planned, chunk) in step.plan.iter().zip(&chunks) {
+        for (planned, chunk) in step.plan.iter().zip(&chunks).filter(|_| step.resumptions == 0) {
             step.work.add(self.work, planned, chunk);
             output.rows.extend(chunk.logit_positions().map(|position| (planned.id, position)));
         }
         if let Some(pipeline) = self.model.pipeline() {
-            pipeline.launch(&chunks, interrupt)
-        } else if self.model.is_encoder() {
-            self.model.forward(&chunks, &mut |row| output.take_vector(row), interrupt)
+            return pipeline.launch(&chunks, interrupt);
+        }
+        let is_encoder = self.model.is_encoder();
+        let mut emit = |row: &[f32]| {
+            if is_encoder { output.take_vector(row) } else { output.take_logits(&mut self.generations, row) }
+        };
+        if step.resumptions > 0 {
+            self.model.resume(&chunks, &mut emit, interrupt)
         } else {
-            self.model.forward(&chunks, &mut |row| output.take_logits(&mut self.generations, row), interrupt)
+            self.model.forward(&chunks, &mut emit, interrupt)
         }
     }
 
@@ -348,7 +406,7 @@ impl Engine {
         let OutputProcessor { mut report, outcomes, .. } = step.output;
         self.apply(&step.plan, pass, outcomes, &mut report);
         send(report);
-        StepTime { priority: step.priority, time, background, slowdown, is_abandoned }
+        StepTime { priority: step.priority, time, background, slowdown, is_abandoned, resumptions: step.resumptions }
     }
 
     /// Nobody pays for repeated work, or for the row of a sequence that had already ended. Both count as idle time.
@@ -412,7 +470,7 @@ impl Engine {
                     }
                 }
             }
-            Ok(Pass::Interrupted) => self.scheduler.undo(plan),
+            Ok(Pass::Interrupted | Pass::Suspended) => self.scheduler.undo(plan),
             Err(error) if self.model.is_lost() => {
                 tracing::error!(%error, "the device is lost");
                 self.is_lost = true;

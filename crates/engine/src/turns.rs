@@ -25,8 +25,13 @@ impl Turns {
         let model = engines.iter().position(|engine| engine.has_launched()).unwrap_or(turn.model);
         let engine = &mut *engines[model];
         engine.allow_overlap(is_alone && turn.priority == turn.highest);
+        if let Some((own, abandoned)) = engine.make_way_for(&turn) {
+            self.0.record(&own, abandoned, true);
+        }
         if let Some(step) = engine.take_turn(&turn, send, &mut || outranked(turn.highest) && !turn.is_protected) {
             self.0.record(&turn, step, outranked(turn.highest));
+        } else if engine.is_suspended() {
+            self.0.note_arrival();
         }
     }
 }

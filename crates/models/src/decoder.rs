@@ -1,5 +1,7 @@
 //! The forward pass of every decoder.
 
+use std::cell::Cell;
+
 use aloft_checkpoint as described;
 use aloft_types::TokenId;
 use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
@@ -22,6 +24,8 @@ struct Stack<B: Backend> {
     embedding_scale: f32,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
+    /// The layer that an interrupted step had come to, with its sum and the norm of that.
+    suspended: Cell<Option<(usize, [Tensor; 2])>>,
 }
 
 /// See [`described::DecoderLayer`].
@@ -49,6 +53,7 @@ impl<B: Backend> Decoder<B> {
             embedding: loader.matrix(&architecture.embedding)?,
             embedding_scale: decoder.embedding_scale,
             final_norm: loader.norm(&decoder.final_norm)?,
+            suspended: Cell::new(None),
         };
         let head = decoder.head.as_ref().map(|head| loader.matrix(head)).transpose()?;
         Ok(Self { backend: loader.backend, stack, head, work: architecture.work() })
@@ -56,6 +61,11 @@ impl<B: Backend> Decoder<B> {
 
     /// The rows that logits are wanted of. `None` if it was interrupted.
     pub fn hidden(&mut self, chunks: &[Chunk<'_>], interrupt: Interrupt<'_>) -> Result<Option<Tensor>> {
+        self.stack.suspended.set(None);
+        self.remaining_layers(chunks, interrupt)
+    }
+
+    fn remaining_layers(&mut self, chunks: &[Chunk<'_>], interrupt: Interrupt<'_>) -> Result<Option<Tensor>> {
         let step = self.backend.prepare(chunks)?;
         let hidden = self.with_layers(chunks, |backend, layers| backend.run(layers, &step, interrupt))?;
         if hidden.is_none() {
@@ -93,12 +103,18 @@ impl<B: Backend> Stack<B> {
         step: &B::Step,
         interrupt: Interrupt<'_>,
     ) -> Result<Option<Tensor>> {
-        let tokens: Vec<TokenId> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
         let norm_before = |index: usize| self.layers.get(index).map_or(&self.final_norm, |layer| &layer.attention_norm);
-        let mut sum = backend.embed_step(&tokens, step, &self.embedding, self.embedding_scale)?;
-        let mut normed = backend.norm(&sum, norm_before(0))?;
-        for (index, layer) in self.layers.iter().enumerate() {
+        let (first, [mut sum, mut normed]) = match self.suspended.take() {
+            Some(suspended) => suspended,
+            None => {
+                let tokens: Vec<TokenId> = chunks.iter().flat_map(|chunk| chunk.tokens).copied().collect();
+                let sum = backend.embed_step(&tokens, step, &self.embedding, self.embedding_scale)?;
+                (0, backend.norm(&sum, norm_before(0)).map(|normed| [sum, normed])?)
+            }
+        };
+        for (index, layer) in self.layers.iter().enumerate().skip(first) {
             if interrupt() {
+                self.suspended.set(Some((index, [sum, normed])));
                 return Ok(None);
             }
             let mut attended = backend.attend(&backend.matmul(&normed, &layer.qkv)?, &layer.attention, step)?;
@@ -163,7 +179,17 @@ impl<B: Backend> Model for Decoder<B> {
         emit: &mut dyn FnMut(&[f32]),
         interrupt: Interrupt<'_>,
     ) -> std::result::Result<Pass, ModelError> {
-        let Some(hidden) = self.hidden(chunks, interrupt)? else { return Ok(Pass::Interrupted) };
+        self.stack.suspended.set(None);
+        self.resume(chunks, emit, interrupt)
+    }
+
+    fn resume(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: Interrupt<'_>,
+    ) -> std::result::Result<Pass, ModelError> {
+        let Some(hidden) = self.remaining_layers(chunks, interrupt)? else { return Ok(Pass::Suspended) };
         self.emit_logits(&hidden, emit)?;
         Ok(Pass::Complete)
     }

@@ -18,6 +18,8 @@ pub struct Encoder<B: Backend> {
     input_norm: Norm<B>,
     layers: Vec<Layer<B>>,
     output: Output<B>,
+    /// The layer that an interrupted step had come to, and its input.
+    suspended: Option<(usize, Tensor)>,
     /// Last, so that a GPU's memory is given back after the weights have been dropped.
     backend: B,
 }
@@ -59,6 +61,7 @@ impl<B: Backend> Encoder<B> {
                 &described::Output::Embedding { pooling, normalize } => Output::Embedding { pooling, normalize },
                 described::Output::Score(mlp) => Output::Score(loader.mlp(mlp)?),
             },
+            suspended: None,
             architecture: architecture.clone(),
             backend: loader.backend,
         })
@@ -70,14 +73,18 @@ impl<B: Backend> Encoder<B> {
         emit: &mut dyn FnMut(&[f32]),
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass> {
-        let mut hidden = self.embed(chunks)?;
+        let (first, mut hidden) = match self.suspended.take() {
+            Some(suspended) => suspended,
+            None => (0, self.embed(chunks)?),
+        };
         let step = self.backend.prepare(chunks)?;
         let scale = self.architecture.attention_scale;
         let how = Attention { layer: 0, reach: Reach::Everywhere, scale, rope: None, head_norms: None };
         let backend = &mut self.backend;
-        for layer in &self.layers {
+        for (index, layer) in self.layers.iter().enumerate().skip(first) {
             if interrupt() {
-                return backend.device().synchronize().map(|()| Pass::Interrupted);
+                self.suspended = Some((index, hidden));
+                return backend.device().synchronize().map(|()| Pass::Suspended);
             }
             let attended = backend.attend(&backend.matmul(&hidden, &layer.qkv)?, &how, &step)?;
             hidden = backend
@@ -148,6 +155,16 @@ fn pool(mut rows: Vec<Vec<f32>>, pooling: Pooling, normalize: bool) -> Vec<f32> 
 
 impl<B: Backend> Model for Encoder<B> {
     fn forward(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> std::result::Result<Pass, ModelError> {
+        self.suspended = None;
+        self.resume(chunks, emit, interrupt)
+    }
+
+    fn resume(
         &mut self,
         chunks: &[Chunk<'_>],
         emit: &mut dyn FnMut(&[f32]),

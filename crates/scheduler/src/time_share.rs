@@ -4,8 +4,9 @@
 //! in deficit round robin: it earns credit while it waits, and spends the credit on turns of its own, or on tokens in
 //! live steps. So it always gets a share of the time, and the credit bounds how much it slows the others.
 //!
-//! A step is abandoned when a higher priority arrives. The steps after it are sized to fit between such arrivals, and
-//! if they are disturbed even so, one is protected.
+//! A step stops when a higher priority arrives. If that is for another model, the step is suspended, and counts as one
+//! when it has ended. Otherwise it is abandoned: the steps after it are sized to fit between such arrivals, and if they
+//! are disturbed even so, one is protected.
 
 use std::time::{Duration, Instant};
 
@@ -44,7 +45,7 @@ pub struct Turn {
     pub priority: Priority,
     /// The highest priority that has work on the device. If that is not `priority`, the turn is paid for with credit.
     pub highest: Priority,
-    /// The step must run to its end. Otherwise it is abandoned for a priority above `highest`.
+    /// The step must run to its end. Otherwise it stops for a priority above `highest`.
     pub is_protected: bool,
     /// The time that the step should fit in.
     pub length: Option<Duration>,
@@ -63,6 +64,8 @@ pub struct StepTime {
     /// How much its sequences let background work slow them.
     pub slowdown: f64,
     pub is_abandoned: bool,
+    /// How often it stopped for a higher priority, and was resumed.
+    pub resumptions: u32,
 }
 
 #[derive(Default)]
@@ -85,6 +88,8 @@ struct Account {
     /// The usual time that its steps have run between such arrivals, and the time since the last.
     gap: Option<f64>,
     undisturbed: f64,
+    /// The latest such arrival lost it no work.
+    was_resumed: bool,
 }
 
 impl Turn {
@@ -142,7 +147,7 @@ impl TimeShare {
             own.credit = (own.credit - time).max(own.credit.min(0.0));
             own.may_spend = false;
         }
-        own.note_step(time, is_disturbed);
+        own.note_step(time, &step, is_disturbed);
 
         if !step.is_abandoned {
             for lower in LOWER_PRIORITIES.into_iter().filter(|&lower| lower > step.priority) {
@@ -156,9 +161,14 @@ impl TimeShare {
             }
         }
         if is_disturbed {
-            self.accounts.iter_mut().for_each(|account| account.may_spend = false);
+            self.note_arrival();
             self.accounts[step.priority as usize].may_spend = turn.is_protected;
         }
+    }
+
+    /// A higher priority has arrived, and no credit may be spent ahead of its first step.
+    pub fn note_arrival(&mut self) {
+        self.accounts.iter_mut().for_each(|account| account.may_spend = false);
     }
 }
 
@@ -185,7 +195,9 @@ impl Account {
     }
 
     fn turn_length(&self, is_paid: bool) -> Option<f64> {
-        match self.gap.map(|gap| gap.max(self.undisturbed) / STEPS_PER_GAP) {
+        // Steps that lose nothing are still kept short, since each arrival waits for a layer to end.
+        let steps_per_gap = if self.was_resumed { 1.0 } else { STEPS_PER_GAP };
+        match self.gap.map(|gap| gap.max(self.undisturbed) / steps_per_gap) {
             Some(between_arrivals) if self.is_protected() => Some(between_arrivals.max(self.credit)),
             between_arrivals if is_paid => Some(between_arrivals.unwrap_or(f64::MAX).min(self.credit)),
             between_arrivals => between_arrivals,
@@ -208,15 +220,15 @@ impl Account {
         self.credit = self.credit.min(self.credit.max(0.0) - time);
     }
 
-    fn note_step(&mut self, time: f64, is_disturbed: bool) {
+    fn note_step(&mut self, time: f64, step: &StepTime, is_disturbed: bool) {
         self.undisturbed += time;
-        if is_disturbed {
-            let latest = std::mem::take(&mut self.undisturbed);
+        let arrivals = step.resumptions + u32::from(is_disturbed);
+        if arrivals > 0 {
+            let latest = std::mem::take(&mut self.undisturbed) / f64::from(arrivals);
             self.gap = Some(self.gap.map_or(latest, |known| known.midpoint(latest)));
-            self.disturbed_steps = self.disturbed_steps.saturating_add(1);
-        } else {
-            self.disturbed_steps = 0;
         }
+        self.was_resumed = !step.is_abandoned && (self.was_resumed || step.resumptions > 0);
+        self.disturbed_steps = if is_disturbed { self.disturbed_steps.saturating_add(1) } else { 0 };
     }
 }
 

@@ -24,13 +24,23 @@ pub trait Model: Send {
     /// Runs one step, and hands each wanted row of logits to `emit`, in the order of `chunks`.
     ///
     /// A chunk may read pages that an earlier chunk of the same step writes.
-    /// Until the first row is out, the model now and then asks `interrupt` whether to give up.
+    /// Until the first row is out, the model now and then asks `interrupt` whether to stop.
     fn forward(
         &mut self,
         chunks: &[Chunk<'_>],
         emit: &mut dyn FnMut(&[f32]),
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass, ModelError>;
+
+    /// Goes on with the latest step, which had these `chunks` and was [suspended](Pass::Suspended).
+    fn resume(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass, ModelError> {
+        self.forward(chunks, emit, interrupt)
+    }
 
     /// The same step in parts, for a model whose device can sample, and works while the host goes on.
     fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
@@ -76,6 +86,8 @@ pub enum Pass {
     Complete,
     /// No logits came out, and the chunks' positions hold nothing of use.
     Interrupted,
+    /// Likewise, but the model keeps the layers that it has computed, until it is given another step.
+    Suspended,
 }
 
 /// The tokens of one sequence that a step computes.

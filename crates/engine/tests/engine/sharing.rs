@@ -43,10 +43,10 @@ fn a_prompt_beside_a_trickle_of_urgent_requests_takes_and_costs_little_more_than
         let (beside, urgent_latency) = beside_trickle(&kinds, &victim, other_model, millis(100));
         let (slowdown, cost) = (ratio(beside.latency(), alone.latency()), ratio(beside.billed, alone.billed));
         // The trickle takes 2% of the device on the encoder, and over 10% on the decoder.
-        let (most_slowdown, most_cost) = if other_model == 1 { (1.5, 1.2) } else { (1.8, 1.25) };
+        let (most_slowdown, most_cost) = if other_model == 1 { (1.1, 1.05) } else { (1.8, 1.25) };
         assert!(slowdown < most_slowdown && cost < most_cost, "{priority:?}, {other_model}: {slowdown}, {cost}");
         assert_eq!(beside.billed_prefill_tokens, 600);
-        assert!(urgent_latency < millis([18, 6][other_model]), "{urgent_latency:?}");
+        assert!(urgent_latency < millis([18, 10][other_model]), "{urgent_latency:?}");
     }
 }
 
@@ -54,9 +54,29 @@ fn a_prompt_beside_a_trickle_of_urgent_requests_takes_and_costs_little_more_than
 fn a_step_that_never_fits_between_urgent_requests_still_ends_and_is_billed_once() {
     let (kinds, text) = ([CpuEncoder, CpuEncoder], request(Background, 250, 0));
     let (alone, _) = beside_trickle(&kinds, &text, 1, millis(100_000));
-    let (beside, _) = beside_trickle(&kinds, &text, 1, millis(10));
-    assert!(beside.latency() < alone.latency() * 2, "{beside:?}");
-    assert_eq!(beside.billed, alone.billed);
+    for other_model in [0, 1] {
+        let (beside, _) = beside_trickle(&kinds, &text, other_model, millis(10));
+        assert!(beside.latency() < alone.latency() * 2, "{beside:?}");
+        assert_eq!(beside.billed, alone.billed);
+    }
+}
+
+#[test]
+fn short_prompts_between_a_batch_and_urgent_requests_to_another_model_are_hardly_delayed() {
+    let slowest_ttft = |is_noisy: bool| {
+        let mut world = roomy(&[CpuDecoder, CpuEncoder]);
+        let prompts: Vec<_> =
+            (1..=60).map(|number| world.send(millis(437) * number, 0, request(Interactive, 64, 16))).collect();
+        for number in (0..400).filter(|_| is_noisy) {
+            world.send(START, 0, request(Background, 30, 64));
+            world.send(millis(100) * number, 1, request(Critical, 4, 0));
+        }
+        world.finish(&prompts);
+        let records = prompts.iter().map(|&index| &world.records[index]);
+        records.map(|record| record.first_output.unwrap() - record.arrived).max().unwrap()
+    };
+    let slowdown = ratio(slowest_ttft(true), slowest_ttft(false));
+    assert!(slowdown < 1.4, "{slowdown}");
 }
 
 /// The first of some live streams on model 0, and the part of the device's time that a flood on `flood_model` is

@@ -58,6 +58,7 @@ struct Simulated {
     /// When each step that has been launched will end.
     launched: VecDeque<Duration>,
     sampled_rows: usize,
+    layers_done: u32,
 }
 
 impl Simulated {
@@ -73,11 +74,22 @@ impl Model for Simulated {
         emit: &mut dyn FnMut(&[f32]),
         interrupt: &mut dyn FnMut() -> bool,
     ) -> Result<Pass, ModelError> {
+        self.layers_done = 0;
+        self.resume(chunks, emit, interrupt)
+    }
+
+    fn resume(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass, ModelError> {
         let layer = self.time_of(chunks) / LAYERS;
-        for _ in 0..LAYERS {
+        while self.layers_done < LAYERS {
             if interrupt() {
-                return Ok(Pass::Interrupted);
+                return Ok(Pass::Suspended);
             }
+            self.layers_done += 1;
             self.clock.advance_to(self.clock.now() + layer);
         }
         chunks.iter().flat_map(Chunk::logit_positions).for_each(|_| emit(&[0.0, 1.0]));
@@ -164,7 +176,8 @@ impl World {
     pub fn new(kinds: &[Kind], limits: BatchLimits, kv_pages: usize) -> Self {
         let (clock, epoch) = (Clock::default(), Instant::now());
         let engine = |&kind: &Kind| {
-            let model = Simulated { kind, clock: clock.clone(), launched: VecDeque::new(), sampled_rows: 0 };
+            let model =
+                Simulated { kind, clock: clock.clone(), launched: VecDeque::new(), sampled_rows: 0, layers_done: 0 };
             let clock = clock.clone();
             let mut engine = Engine::new(Box::new(model), limits, kv_pages).with_clock(move || epoch + clock.now());
             engine.expect_steps_of(kind.step_time(1));

@@ -33,6 +33,15 @@ impl Model for GpuDecoder {
         self.decoder.forward(chunks, emit, interrupt)
     }
 
+    fn resume(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        emit: &mut dyn FnMut(&[f32]),
+        interrupt: Interrupt<'_>,
+    ) -> Result<Pass, ModelError> {
+        self.decoder.resume(chunks, emit, interrupt)
+    }
+
     fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
         self.decoder.backend.operations.trusts(Operation::Sampling).then_some(self)
     }

@@ -1,7 +1,7 @@
 //! Every ISA that this CPU runs, against the plain candle path.
 
 use aloft_testkit::tiny;
-use aloft_types::model::Chunk;
+use aloft_types::model::{Chunk, Pass};
 use aloft_types::{Kernels, Precision, TokenId};
 use candle_core::Device;
 use serde_json::{Value, json};
@@ -87,4 +87,26 @@ fn a_cache_that_is_resized_keeps_the_pages_that_stay() {
         });
         assert_eq!(resized, undisturbed);
     }
+}
+
+#[test]
+fn a_step_that_is_suspended_at_every_layer_gives_the_same_bits_and_is_forgotten_by_the_next() {
+    let (folder, tokens) = (tiny::folder(&json!({}), 3), &sequences()[2]);
+    let mut model = load(&tiny::open(folder.path()).unwrap(), Kernels::Auto, Precision::Q8, 1);
+    let chunk = |tokens| [Chunk { tokens, start: 0, pages: &[2, 0, 1], logits: 1 }];
+    let (mut whole, mut resumed, mut checks) = (Vec::new(), Vec::new(), 0);
+    let mut after_each_layer = || {
+        checks += 1;
+        checks % 2 == 0
+    };
+    assert_eq!(model.forward(&chunk(&tokens[1..]), &mut |_| (), &mut after_each_layer).unwrap(), Pass::Suspended);
+    model.forward(&chunk(tokens), &mut |row| whole = row.to_vec(), &mut || false).unwrap();
+
+    let mut pass = model.forward(&chunk(tokens), &mut |_| (), &mut after_each_layer).unwrap();
+    for _ in 0..10 {
+        if pass == Pass::Suspended {
+            pass = model.resume(&chunk(tokens), &mut |row| resumed = row.to_vec(), &mut after_each_layer).unwrap();
+        }
+    }
+    assert!(pass == Pass::Complete && resumed == whole);
 }
