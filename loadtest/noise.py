@@ -67,6 +67,7 @@ class Noise:
             (self.unread("stalled", "/v1/files", {}, 64, length=NEARLY_4_MIB), 0),
             (self.chain_responses, ROUND_SECONDS),
             (lambda: self.post("trickle", CHAT, chat("none", metadata={"session": uuid.uuid4().hex})), 0.01),
+            (lambda: self.post("stored", CHAT, chat("none", metadata=long_tags())), 0.01),
             (lambda: self.gateway.command("cost", "--by", "tag:session"), ROUND_SECONDS),
         ]
 
@@ -123,6 +124,10 @@ class Noise:
 
 def chat(model: str, **fields: Any) -> dict[str, Any]:
     return {"model": model, "messages": [{"role": "user", "content": "Tell me a story."}]} | fields
+
+
+def long_tags() -> dict[str, str]:
+    return {f"key{number}": uuid.uuid4().hex * 16 for number in range(32)}
 
 
 def repeat(kind: Callable[[], object], pause: float) -> None:

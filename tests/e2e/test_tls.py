@@ -1,6 +1,10 @@
 import http.client
 import os
+import select
+import socket
+import socketserver
 import subprocess
+import threading
 from urllib.parse import urlsplit
 
 import pytest
@@ -62,3 +66,40 @@ def test_only_the_gateways_own_address_may_speak_plain_http(secure_url):
         return connection.getresponse().status
 
     assert [status("127.0.0.1"), status("127.0.0.2")] == [200, 400]
+
+
+class Tunnel(socketserver.BaseRequestHandler):
+    """An HTTP proxy that notes each CONNECT."""
+
+    def handle(self):
+        head = self.request.recv(4096).decode()
+        self.server.heads.append(head.lower())
+        with socket.create_connection(("127.0.0.1", int(head.split()[1].split(":")[1]))) as server:
+            self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            peers = {self.request: server, server: self.request}
+            while data := (source := select.select(list(peers), [], [])[0][0]).recv(65536):
+                peers[source].sendall(data)
+
+
+def test_an_https_upstream_must_be_trusted_and_is_reached_through_the_proxy(tmp_path, secure_url, monkeypatch):
+    front = tmp_path / "front"
+    front.mkdir()
+    (front / "models.toml").write_text(f'[models.chat]\nupstream = "{secure_url}"')
+    for name in ["NO_PROXY", "no_proxy", "HTTPS_PROXY", "https_proxy"]:
+        monkeypatch.delenv(name, raising=False)
+
+    def answer():
+        with serving(front) as base_url:
+            body = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+            return requests.post(f"{base_url}/chat/completions", json=body)
+
+    assert "certificate" in answer().json()["error"]["message"]
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+    assert answer().ok
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        proxy.heads, proxy.daemon_threads = [], True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HTTPS_PROXY", f"http://a:b@127.0.0.1:{proxy.server_address[1]}")
+        assert answer().ok
+        proxy.shutdown()
+    assert "proxy-authorization: basic ytpi" in proxy.heads[0]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use aloft_ledger::{FileWriter, LEAST_FILE_BYTES, Ledger, StoredKind, StoredResponse};
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::responses::Stored;
-use aloft_wire::{Endpoint, Envelope, least_parsed_bytes, parsed_bytes};
+use aloft_wire::{Envelope, least_parsed_bytes, parsed_bytes};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::catalog::CurrentCatalog;
 use crate::ids::new_file_id;
 use crate::resources::{Held, Resources};
+use room::COPIES_OF_RESULT;
 pub use room::{Claim, Room};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -51,9 +52,6 @@ impl Storage {
         workload: &str,
         resources: Resources<'_>,
     ) -> Result<Held<Envelope>, ApiError> {
-        if envelope.endpoint == Endpoint::Responses && !self.catalog.get().await?.registry.responses.store {
-            envelope.value.forgo_storing();
-        }
         let (references, mut room) = (envelope.references(), MAX_DRAWN_BYTES);
         if references.len() > MAX_REFERENCES {
             let message =
@@ -99,12 +97,13 @@ impl Storage {
     }
 
     /// With no room, a response goes unstored and says so. A client that relies on its being stored is refused.
-    pub fn check_response_room(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
-        let is_storing = || self.catalog.now().map_or(true, |catalog| catalog.registry.responses.store);
-        if envelope.is_to_be_stored()
-            && is_storing()
-            && let Err(refusal) = self.room.check(workload, GUESSED_ANSWER_BYTES)
-        {
+    pub fn decide_on_storing(&self, envelope: &mut Envelope, workload: &str) -> Result<(), ApiError> {
+        if !envelope.is_to_be_stored() {
+            return Ok(());
+        }
+        if !self.catalog.now()?.registry.responses.store {
+            envelope.forgo_storing();
+        } else if let Err(refusal) = self.room.check(workload, GUESSED_ANSWER_BYTES) {
             if envelope.relies_on_storing() {
                 return Err(refusal.at("store"));
             }
@@ -119,7 +118,7 @@ impl Storage {
         if self.room.held(workload, &[StoredKind::Files, StoredKind::Results]) > most {
             return Err(over_max_storage(workload, most));
         }
-        self.room.check(workload, (2 * bytes).max(GUESSED_ANSWER_BYTES))
+        self.room.check(workload, (COPIES_OF_RESULT * bytes).max(GUESSED_ANSWER_BYTES))
     }
 
     /// A result that is larger than its line was let in for must be within the workload's share.

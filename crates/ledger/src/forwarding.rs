@@ -39,25 +39,31 @@ impl Ledger {
     /// Brings the database up to date with the journal, whichever process wrote that. Whatever reads requests' rows
     /// begins with this.
     pub async fn catch_up(&self) -> Result<(), Error> {
-        let Some(journal) = self.journal.as_ref().filter(|journal| journal.appended().is_some()) else {
+        if self.journal.as_ref().is_none_or(|journal| journal.appended().is_none()) {
             return self.catch_up_with_other_process().await;
-        };
-        let mut error = journal.error.subscribe();
-        tokio::select! {
-            biased;
-            () = self.caught_up() => Ok(()),
-            Ok(error) = error.wait_for(Option::is_some) => Err(Error::Behind(error.clone().unwrap_or_default())),
-            () = sleep(CATCH_UP_LIMIT) => Err(Error::Behind(format!("that is taking over {CATCH_UP_LIMIT:?}"))),
         }
+        let forwarded = timeout(CATCH_UP_LIMIT, self.forwarded()).await;
+        forwarded.unwrap_or_else(|_| Err(Error::Behind(format!("that is taking over {CATCH_UP_LIMIT:?}"))))
     }
 
     /// Completes when the database has all that this gateway has journaled so far, however long that takes.
     pub async fn caught_up(&self) {
-        let Some(journal) = &self.journal else { return };
-        let (appended, mut applied) = (journal.appended().unwrap_or(0), journal.applied.subscribe());
-        if *applied.borrow() < appended {
-            journal.wanted.notify_one();
-            let _ = applied.wait_for(|&applied| applied >= appended).await;
+        if let Some(journal) = &self.journal {
+            journal.reach(journal.appended().unwrap_or(0)).await;
+        }
+    }
+
+    /// Like [`Self::caught_up`], but for the records up to this call, and it fails while the database does.
+    pub(crate) fn forwarded(&self) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+        let end = self.journal.clone().and_then(|journal| Some((journal.appended()?, journal)));
+        async move {
+            let Some((appended, journal)) = end else { return Ok(()) };
+            let mut error = journal.error.subscribe();
+            tokio::select! {
+                biased;
+                () = journal.reach(appended) => Ok(()),
+                Ok(error) = error.wait_for(Option::is_some) => Err(Error::Behind(error.clone().unwrap_or_default())),
+            }
         }
     }
 

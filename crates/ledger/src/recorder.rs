@@ -102,6 +102,15 @@ impl Recorder {
         self.enqueue(WriteBatch::default())
     }
 
+    /// Completes when the database has all that has been recorded so far, or is found not to be taking rows.
+    pub fn written(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (committed, forwarded) = (self.flush(), self.ledger.forwarded());
+        async move {
+            let _ = committed.await;
+            let _ = forwarded.await;
+        }
+    }
+
     pub fn record_with(&self, legs: Vec<RequestRow>, attachments: Attachments) -> Receipt {
         let first = legs.first().filter(|_| attachments.response.is_some() || attachments.line.is_some());
         let attachments = first.map(|row| (row.id.clone(), attachments)).into_iter().collect();

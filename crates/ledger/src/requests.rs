@@ -3,8 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::folding::Folding;
 use crate::row::{COUNTS, RequestRow, push_counts};
 use crate::sql::{Bind, Session, Sql, sql, statement_rows};
 use crate::sums::Sums;
@@ -49,7 +51,7 @@ impl Ledger {
             let mut db = self.store.writer().await?.begin().await?;
             machines::extend(&mut db, &batch.seen).await?;
             decisions::insert(&mut db, &batch.decisions).await?;
-            if let Some(new) = insert_new(&mut db, &batch.rows, expect_known).await? {
+            if let Some(new) = insert_new(&mut db, &batch.rows, &self.folding, expect_known).await? {
                 let sums = Sums::of(&new, &mut self.folding.lock());
                 sums.add(&mut db).await?;
                 attach(&mut db, &new, &batch.attachments).await?;
@@ -97,20 +99,22 @@ impl Ledger {
 async fn insert_new<'a>(
     db: &mut Session,
     mut rows: &'a [RequestRow],
+    folding: &Mutex<Folding>,
     expect_known: bool,
 ) -> Result<Option<Vec<&'a RequestRow>>, Error> {
     let mut new = Vec::with_capacity(rows.len());
     while !rows.is_empty() {
         let some;
         (some, rows) = rows.split_at(statement_rows(rows.len()));
+        let insertion = insertion(some, &mut folding.lock());
         if expect_known {
-            let returning = insertion(some).and(sql!(" RETURNING id, leg"));
+            let returning = insertion.and(sql!(" RETURNING id, leg"));
             let inserted = db.read(returning, |row| Ok((row.take()?, row.take()?))).await?;
             let mut inserted: HashSet<(String, u64)> = inserted.into_iter().collect();
             new.extend(some.iter().filter(|row| inserted.remove(&(row.id.clone(), row.leg.into()))));
             continue;
         }
-        match db.run(insertion(some)).await? {
+        match db.run(insertion).await? {
             0 => {}
             count if count == some.len() as u64 => new.extend(some),
             _ => return Ok(None),
@@ -119,7 +123,7 @@ async fn insert_new<'a>(
     Ok(Some(new))
 }
 
-fn insertion(rows: &[RequestRow]) -> Sql<'_> {
+fn insertion<'a>(rows: &'a [RequestRow], folding: &mut Folding) -> Sql<'a> {
     let columns = "id, leg, ended_at, machine, key_id, end_user, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags";
     let insert = format!("INSERT INTO requests ({columns}, {}) VALUES", *COUNTS);
     let mut values = Vec::with_capacity(rows.len() * insert.split(',').count());
@@ -137,7 +141,7 @@ fn insertion(rows: &[RequestRow]) -> Sql<'_> {
             row.queued.value(),
             row.first_token.value(),
             row.total.value(),
-            row.tags.as_str().value(),
+            folding.counts(row).fold_row(&row.tags).value(),
         ]);
         push_counts(&mut values, &row.labels, &row.measures);
     }

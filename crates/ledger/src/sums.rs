@@ -7,7 +7,7 @@ use crate::Error;
 use crate::folding::Folding;
 use crate::row::{COUNTS, LABELS, Labels, Measures, RequestRow, push_counts};
 use crate::sql::{Session, Sql, Value, statement_rows, values};
-use crate::time::{MICROS_PER_DAY, start_of_hour};
+use crate::time::start_of_hour;
 
 /// The rows to add to each table.
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl<'a> Sums<'a> {
             let (total, by_key) = groups.entry((hour, &row.labels)).or_default();
             *total += row.measures;
             let splits = by_key.entry(row.key_id.as_deref().unwrap_or_default()).or_default();
-            let kept = folding.counts(hour / MICROS_PER_DAY, &row.labels.workload).fold(&row.tags, row.user.as_deref());
+            let kept = folding.counts(row).fold(&row.tags, row.user.as_deref());
             *splits.by_tags_and_user.entry((kept.tags, kept.user)).or_default() += row.measures;
             for field in kept.fields {
                 *splits.by_field.entry(field).or_default() += row.measures;

@@ -102,11 +102,11 @@ fn query(options: &Options, known: &[&str]) -> Result<report::Query, ApiError> {
 
 /// A chat completion with no API key. It is limited and billed like any other of its workload's.
 async fn playground(
-    app: State<App>,
-    id: Extension<RequestId>,
+    State(app): State<App>,
+    Extension(RequestId(id)): Extension<RequestId>,
     options: Options,
     request: Request,
 ) -> Result<Response, Failure> {
     let workload = app.accounts.workload(options.get("workload").unwrap_or(Workload::DEFAULT))?;
-    inference::handle(Endpoint::Chat, app, id, Extension(Caller { workload, key_id: None }), request).await
+    inference::metered(Endpoint::Chat, &app, id, Caller { workload, key_id: None }, request).await
 }

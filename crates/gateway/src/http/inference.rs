@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::app::{Answer, App};
 use super::failure::Failure;
-use super::layers::RequestId;
+use super::layers::{RequestId, as_workload};
 use crate::accounts::Caller;
 use crate::cache::CacheControl;
 use crate::metering::RequestMeter;
@@ -29,12 +29,21 @@ pub async fn handle(
     endpoint: Endpoint,
     State(app): State<App>,
     Extension(RequestId(id)): Extension<RequestId>,
-    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, Failure> {
+    as_workload(&app, request, |caller, request| metered(endpoint, &app, id, caller, request)).await
+}
+
+pub async fn metered(
+    endpoint: Endpoint,
+    app: &App,
+    id: String,
+    caller: Caller,
     request: Request,
 ) -> Result<Response, Failure> {
     let trace = app.traces.as_ref().map(|traces| traces.begin(request.uri().path(), request.headers()));
     let meter = app.metering.open(id, caller, None, trace);
-    Ok(respond(endpoint, &app, request, &meter).await.inspect_err(|error| meter.note_failure(error))?)
+    Ok(respond(endpoint, app, request, &meter).await.inspect_err(|error| meter.note_failure(error))?)
 }
 
 async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &RequestMeter) -> Result<Response, ApiError> {

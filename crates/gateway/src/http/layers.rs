@@ -1,23 +1,29 @@
 //! What a request passes through before its handler.
 
+use std::convert::Infallible;
 use std::net::IpAddr;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_policy::Allowance;
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::anthropic;
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, Uri, header};
 use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use futures_util::FutureExt;
+use tower::Service;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::app::App;
 use super::body;
 use super::connections::Spare;
 use super::failure::Failure;
-use crate::ids::new_id;
+use crate::accounts::Caller;
+use crate::ids::{REQUEST_ID, new_id};
 
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 
@@ -25,16 +31,22 @@ const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 pub struct RequestId(pub String);
 
 /// Also puts any error on Anthropic's routes into its shape.
-pub async fn request_id(mut request: Request, next: Next) -> Response {
+pub async fn with_request_id(mut request: Request, mut router: Router) -> Result<Response, Infallible> {
     let id = new_id();
     request.extensions_mut().insert(RequestId(id.clone()));
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
-    let mut response = next.run(request).await;
+    let answering = AssertUnwindSafe(router.call(request)).catch_unwind();
+    let mut response = answering.await.unwrap_or_else(|_| Ok(panicked()))?;
     if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
         response.headers_mut().remove(header::CONTENT_LENGTH);
         *response.body_mut() = anthropic::error(&error, &id).to_string().into();
     }
-    (is_anthropic.then(|| [("request-id", id.clone())]), [("x-request-id", id)], response).into_response()
+    Ok((is_anthropic.then(|| [("request-id", id.clone())]), [(REQUEST_ID, id)], response).into_response())
+}
+
+fn panicked() -> Response {
+    Failure::from(ApiError::new(ErrorKind::Internal, "the gateway failed on this request; its log says where"))
+        .into_response()
 }
 
 /// No page may call the admin API or join the fleet, whatever its origin.
@@ -49,8 +61,21 @@ pub fn cors(origins: &Arc<[String]>) -> Option<CorsLayer> {
         .then(|| layer.allow_headers(AllowHeaders::mirror_request()).expose_headers(Any).max_age(PREFLIGHT_LIFE))
 }
 
+/// [`as_workload`] as a layer, which hands the caller on in the request's extensions.
+pub async fn identify(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
+    let serve = |caller, mut request: Request| {
+        request.extensions_mut().insert(caller);
+        next.run(request)
+    };
+    as_workload(&app, request, serve).await
+}
+
 /// Finds the request's workload, and tells it what is left of its limits.
-pub async fn identify(State(app): State<App>, mut request: Request, next: Next) -> Result<Response, Failure> {
+pub async fn as_workload<F: Future<Output: IntoResponse>>(
+    app: &App,
+    request: Request,
+    serve: impl FnOnce(Caller, Request) -> F,
+) -> Result<Response, Failure> {
     let accounts = &app.accounts;
     let is_open = accounts.require_keys() || app.allow_unauthenticated;
     let place = if is_open { Ok(()) } else { check_local(request.headers(), &app.cors_origins) };
@@ -62,9 +87,9 @@ pub async fn identify(State(app): State<App>, mut request: Request, next: Next) 
         Ok(caller) => caller,
         Err(error) => return Err(body::refuse(request, error)),
     };
-    request.extensions_mut().insert(caller.clone());
-    let response = next.run(request).await;
-    let allowances = ["requests", "tokens"].into_iter().zip(caller.workload.allowances());
+    let workload = Arc::clone(&caller.workload);
+    let response = serve(caller, request).await;
+    let allowances = ["requests", "tokens"].into_iter().zip(workload.allowances());
     let headers = allowances
         .flat_map(|(unit, allowance)| allowance.map(|allowance| rate_limit_headers(unit, allowance)))
         .flatten();

@@ -1,20 +1,14 @@
 //! Every route, and the layers in front of each.
 
-use std::any::Any;
 use std::sync::Arc;
 
-use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::Endpoint;
 use axum::Router;
-use axum::middleware::{from_fn, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
-use tower::ServiceBuilder;
-use tower_http::catch_panic::CatchPanicLayer;
 
 use super::app::{App, Parts};
 use super::body::BodyLimit;
-use super::failure::Failure;
 use super::unknown::{unknown_url, wrong_method};
 use super::{admin, batches, files, inference, layers, responses, status, ui, workers};
 
@@ -25,14 +19,15 @@ pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
         allow_unauthenticated: settings.allow_unauthenticated,
         cors_origins: settings.cors_origins.clone().into(),
     };
-    let handler =
-        |endpoint| post(move |app, id, caller, request| inference::handle(endpoint, app, id, caller, request));
+    // These identify their callers themselves, since each layer costs a request about 2% of its CPU.
+    let handler = |endpoint| post(move |app, id, request| inference::handle(endpoint, app, id, request));
     let counter = |endpoint| post(move |app, caller, body| inference::count_tokens(endpoint, app, caller, body));
-    let api = Endpoint::ALL
+    let inference = Endpoint::ALL
         .into_iter()
         .fold(Router::new(), |api, endpoint| api.route(&format!("/v1{}", endpoint.path()), handler(endpoint)))
         // Where Cohere's newer SDK asks.
-        .route("/v2/rerank", handler(Endpoint::Rerank))
+        .route("/v2/rerank", handler(Endpoint::Rerank));
+    let api = Router::new()
         .route("/v1/messages/count_tokens", counter(Endpoint::Messages))
         .route("/v1/responses/input_tokens", counter(Endpoint::Responses))
         .merge(responses::routes())
@@ -40,7 +35,7 @@ pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
         .merge(batches::routes())
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model));
-    Router::new()
+    let routes = inference
         .merge(api.route_layer(from_fn_with_state(app.clone(), layers::identify)))
         .merge(admin::routes().route_layer(from_fn_with_state(app.clone(), layers::admin_only)))
         .merge(workers::routes())
@@ -50,17 +45,9 @@ pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
         .route("/ready", get(status::ready))
         .route("/openapi.json", get(status::openapi))
         .fallback(unknown_url)
-        .method_not_allowed_fallback(wrong_method)
-        .layer(
-            ServiceBuilder::new()
-                .option_layer(layers::cors(&app.cors_origins))
-                .layer(from_fn(layers::request_id))
-                .layer(CatchPanicLayer::custom(panicked)),
-        )
-        .with_state(app)
-}
-
-fn panicked(_: Box<dyn Any + Send>) -> Response {
-    Failure::from(ApiError::new(ErrorKind::Internal, "the gateway failed on this request; its log says where"))
-        .into_response()
+        .method_not_allowed_fallback(wrong_method);
+    match layers::cors(&app.cors_origins) {
+        Some(cors) => routes.layer(cors).with_state(app),
+        None => routes.with_state(app),
+    }
 }

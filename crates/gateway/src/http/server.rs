@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
 use futures_util::future::OptionFuture;
 use hyper::Request;
 use hyper::body::Incoming;
@@ -15,12 +16,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tower::Service;
 
 use super::app::Parts;
 use super::connections::{Place, Places, Spare};
 use super::tls::{Accepted, Tls};
-use super::{routes, standby};
+use super::{layers, routes, standby};
 use crate::tasks::STOP_WAIT;
 
 /// For a request's headers, and so for an idle connection. Longer than the 60 s of most load
@@ -100,7 +100,8 @@ impl Server {
             if let Some(spare) = spare {
                 request.extensions_mut().insert(spare.clone());
             }
-            self.active.get().map_or(&self.standby, |(router, _)| router).clone().call(request)
+            let router = self.active.get().map_or(&self.standby, |(router, _)| router);
+            layers::with_request_id(request.map(Body::new), router.clone())
         });
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).max_buf_size(MAX_HEADER_BYTES).keep_alive(spare.is_none());

@@ -1,12 +1,11 @@
 //! All that a gateway answers while another holds the lease.
 
 use aloft_types::{ApiError, ErrorKind};
-use axum::middleware::from_fn;
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 
-use super::{body, layers, status};
+use super::{body, status};
 use crate::admin::scrape_standby;
 
 pub fn router() -> Router {
@@ -16,5 +15,4 @@ pub fn router() -> Router {
         .route("/health", get(async || Json(json!({ "status": "ok", "role": "standby" }))))
         .route("/metrics", get(async || status::exposition(scrape_standby())))
         .fallback(async move |request| body::refuse(request, refusal()))
-        .layer(from_fn(layers::request_id))
 }

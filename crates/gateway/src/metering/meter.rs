@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aloft_ledger::{Attachments, Labels, LineOutcome, Measures, Receipt, Recorder, RequestRow};
 use aloft_policy::{Estimate, Reservation};
-use aloft_types::{ApiError, ErrorKind, NanoUsd, Priority};
+use aloft_types::{ApiError, ErrorKind, NanoUsd, Priority, Tags};
 use axum::http::HeaderMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -127,8 +127,9 @@ impl RequestMeter {
     }
 
     /// Counts the request against its workload's limits. A batch draws on the budget, but not on the rate limits.
-    pub fn check_limits(&self) -> Result<(), ApiError> {
+    pub async fn check_limits(&self, tags: Option<&Tags>) -> Result<(), ApiError> {
         self.0.metering.check_ledger()?;
+        self.workload().share.ledger.admit(tags, &self.0.metering.recorder).await?;
         if self.is_batch_line() { self.workload().check_budget() } else { self.workload().enter() }
     }
 

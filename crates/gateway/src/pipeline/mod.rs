@@ -37,11 +37,11 @@ impl Pipeline {
     pub async fn serve(&self, incoming: Result<Incoming, ApiError>, meter: &RequestMeter) -> Result<Reply, ApiError> {
         let drawn = incoming.as_ref().ok().and_then(|incoming| self.draw(&incoming.envelope.model));
         meter.update(|stats| stats.model = drawn.clone());
-        meter.check_limits()?;
+        meter.check_limits(incoming.as_ref().ok().map(|incoming| &incoming.tags)).await?;
         let Incoming { mut envelope, tags, cache_control } = incoming?;
         meter.update(|stats| stats.tags = tags);
         let workload = &meter.workload().settings.name;
-        self.storage.check_response_room(&mut envelope.value, workload)?;
+        self.storage.decide_on_storing(&mut envelope.value, workload)?;
         let envelope = Arc::new(self.storage.load_previous(envelope, workload, meter.resources()).await?);
 
         let mut backend = self.catalog.backend_as_drawn(drawn.as_deref(), &envelope.model).await?;
@@ -75,7 +75,7 @@ impl Pipeline {
             Lookup::Found(log) => (CacheState::Hit, log),
             Lookup::Absent { state, log, writer } => {
                 // A task of its own outlives the client that asked, while others still read.
-                tokio::spawn(generate::run(work, writer, meter.clone()));
+                tokio::spawn(Box::pin(generate::run(work, writer, meter.clone())));
                 (state, log)
             }
         };

@@ -104,6 +104,9 @@ impl Reply {
         let event = self.next().await?;
         if self.input.is_some() {
             self.absorb(event.clone())?;
+        } else if self.endpoint == Endpoint::Responses {
+            // Its renderer keeps the text, which its last frames repeat.
+            self.count(&event)?;
         }
         if matches!(event, Event::Done(_)) {
             if self.input.is_some() {
@@ -130,13 +133,16 @@ impl Reply {
         Ok(event)
     }
 
-    /// An answer that has been billed as whole is never refused.
     fn absorb(&mut self, event: Event) -> Result<(), ApiError> {
-        if !matches!(event, Event::Done(_)) {
-            self.memory.grow(event_bytes(&event)).inspect_err(|error| self.meter.note_failure(error))?;
+        self.count(&event).map(|()| self.answer.absorb(event))
+    }
+
+    /// An answer that has been billed as whole is never refused.
+    fn count(&mut self, event: &Event) -> Result<(), ApiError> {
+        if matches!(event, Event::Done(_)) {
+            return Ok(());
         }
-        self.answer.absorb(event);
-        Ok(())
+        self.memory.grow(event_bytes(event)).inspect_err(|error| self.meter.note_failure(error))
     }
 
     /// Renders it whole. If it is to be stored, that is done with its row.
@@ -151,6 +157,7 @@ impl Reply {
             let workload = &self.meter.workload().settings.name;
             let taken = room.take(workload, StoredKind::Responses, stored.bytes() as u64, Claim::Begun);
             taken.inspect_err(|error| self.meter.note_failure(error))?;
+            self.meter.workload().share.ledger.add(stored.bytes());
             self.meter.update(|stats| stats.response = Some(stored));
         }
         Ok(json)

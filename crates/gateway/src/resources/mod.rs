@@ -1,6 +1,7 @@
-//! The gateway's own memory and CPU, shared among workloads so that none can take them from another.
+//! The gateway's own memory, CPU and ledger, shared among workloads so that none can take them from another.
 
 mod cpu;
+mod ledger_window;
 mod memory;
 mod share;
 

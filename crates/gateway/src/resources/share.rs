@@ -7,12 +7,14 @@ use aloft_wire::{least_parsed_bytes, parsed_bytes};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::cpu::{Cpu, Turns};
+use super::ledger_window::LedgerWindow;
 use super::memory::{Account, Held, Hold, MemoryBudget, Purpose};
 
 /// Of the connections that are accepted past `max_connections`.
 const MAX_SPARE_CONNECTIONS: usize = 16;
 
 pub struct Share {
+    pub ledger: LedgerWindow,
     memory: Arc<Account>,
     live_turns: Turns,
     /// Its batches run on the nicest threads, so its live requests must not queue behind them.
@@ -31,6 +33,7 @@ pub struct Resources<'a> {
 impl Share {
     pub fn new(budget: &Arc<MemoryBudget>) -> Self {
         Self {
+            ledger: LedgerWindow::default(),
             memory: Account::new(budget),
             live_turns: Turns::new(),
             batch_turns: Turns::new(),

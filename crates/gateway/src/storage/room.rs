@@ -26,6 +26,8 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// Until the disk is next measured, a byte may be both in the write-ahead log and in the database.
 const COPIES_ON_DISK: u64 = 2;
+/// A batch's result is stored, and later copied into the batch's file.
+pub const COPIES_OF_RESULT: u64 = 2;
 
 pub struct Room {
     ledger: Ledger,
@@ -112,7 +114,7 @@ impl Room {
 
     fn try_take(&self, workload: &str, kind: StoredKind, bytes: u64, claim: Claim) -> Result<(), String> {
         let mut state = self.state.lock();
-        let with_copy = if kind == StoredKind::Results { 2 * bytes } else { bytes };
+        let with_copy = if kind == StoredKind::Results { COPIES_OF_RESULT * bytes } else { bytes };
         if let Some(cause) = state.shortage(&self.limits, workload, with_copy, claim) {
             return Err(cause);
         }

@@ -218,10 +218,21 @@ impl Server {
         self.runtime.block_on(async {
             // Some tests have made the ledger fail.
             let _ = self.ledger.catch_up().await;
-            let mut connection =
-                SqliteConnection::connect(&self.data_dir.path().join("aloft.db").to_string_lossy()).await.unwrap();
-            sqlx::query_scalar(statement).fetch_all(&mut connection).await.unwrap()
+            sqlx::query_scalar(statement).fetch_all(&mut self.connect().await).await.unwrap()
         })
+    }
+
+    /// Nothing can be written to the ledger until this is dropped.
+    pub fn lock_ledger(&self) -> SqliteConnection {
+        self.runtime.block_on(async {
+            let mut connection = self.connect().await;
+            sqlx::query("BEGIN IMMEDIATE").execute(&mut connection).await.unwrap();
+            connection
+        })
+    }
+
+    async fn connect(&self) -> SqliteConnection {
+        SqliteConnection::connect(&self.data_dir.path().join("aloft.db").to_string_lossy()).await.unwrap()
     }
 
     /// A model that reasons, says `script`, and has room for tools.

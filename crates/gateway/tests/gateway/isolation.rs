@@ -96,6 +96,8 @@ fn stalled_bodies_and_uploads_stop_only_their_own_workload() {
         drop(stalled);
         neighbours.await_noisy_bytes(|bytes| bytes == 0);
         neighbours.noisy.post(CHAT, &chat(json!({ "max_tokens": 2 }))).ok();
+        // A client can have its reply a moment before that reply's memory is freed.
+        neighbours.await_noisy_bytes(|bytes| bytes == 0);
     }
 }
 
@@ -221,4 +223,28 @@ fn a_workload_that_takes_every_connection_leaves_room_for_the_others() {
     let _stalled: Vec<_> = (0..400).map(|_| neighbours.begin(CHAT, 10, "{")).collect();
     assert_eq!(status(&mut neighbours.begin(CHAT, 10, "{")), 429);
     neighbours.assert_others_are_served();
+}
+
+#[test]
+fn a_flood_of_long_tags_waits_for_the_ledgers_writer_and_nobody_else_does() {
+    let neighbours = Neighbours::start(&FakeUpstream::start(Behaviour::Answers), "");
+    let (sent, stalled_writer) = (AtomicUsize::new(0), neighbours.server.lock_ledger());
+    std::thread::scope(|scope| {
+        // Each is worth 65 rows, so two windows take 64 of them.
+        scope.spawn(|| {
+            for number in 0..80 {
+                let tags: Value = (0..32).map(|key| (key.to_string(), format!("{number:0500}"))).collect();
+                neighbours
+                    .noisy
+                    .post(CHAT, &chat(json!({ "model": "none", "metadata": tags })))
+                    .error(404, "model_not_found");
+                sent.fetch_add(1, SeqCst);
+            }
+        });
+        eventually(|| (sent.load(SeqCst) >= 64).then_some(()));
+        neighbours.quiet.post(CHAT, &chat(json!({ "max_tokens": 2 }))).ok();
+        assert_eq!(sent.load(SeqCst), 64);
+        drop(stalled_writer);
+    });
+    assert_eq!(neighbours.server.sql("SELECT CAST(COUNT(*) AS TEXT) FROM requests WHERE LENGTH(tags) > 16000"), ["80"]);
 }

@@ -36,7 +36,7 @@ pub struct Journal {
     /// Why the database is not taking records, until it takes some.
     pub error: watch::Sender<Option<String>>,
     /// How many of the bytes ever appended the database has.
-    pub applied: watch::Sender<u64>,
+    applied: watch::Sender<u64>,
     /// It starts from the time, so that no name is used again.
     next_number: AtomicU64,
     state: Mutex<State>,
@@ -104,10 +104,19 @@ impl Journal {
         Ok(())
     }
 
-    /// What [`Self::applied`] will reach once the database has every record so far. `None` once closed.
+    /// How many bytes have ever been appended. `None` once closed.
     pub fn appended(&self) -> Option<u64> {
         let state = self.state.lock();
         state.lock.is_some().then_some(state.appended_bytes)
+    }
+
+    /// Completes when the database has the records up to `appended`, which it is asked to take at once.
+    pub async fn reach(&self, appended: u64) {
+        let mut applied = self.applied.subscribe();
+        if *applied.borrow() < appended {
+            self.wanted.notify_one();
+            let _ = applied.wait_for(|&applied| applied >= appended).await;
+        }
     }
 
     pub fn waiting_requests(&self) -> u64 {

@@ -1,9 +1,12 @@
 //! Between a stream's chunks and a whole reply, so that a cached answer serves either kind of request.
 
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::calls::{Calls, write_arguments_as_text};
 use super::json::{is_empty, objects};
+use super::raw::RawObject;
 
 /// A whole reply is left as it is, but for arguments that are not text.
 pub fn fold(chunks: impl Iterator<Item = Value>) -> Value {
@@ -29,6 +32,30 @@ pub fn fold(chunks: impl Iterator<Item = Value>) -> Value {
         choices.sort_by_key(|choice| choice["index"].as_u64());
     }
     whole
+}
+
+/// Whether [`fold`] is sure to leave this reply as it is, as it does most.
+pub fn is_folded(reply: &RawObject<'_>) -> bool {
+    #[derive(Deserialize)]
+    struct Choice {
+        index: usize,
+        #[serde(default)]
+        message: Message,
+        #[serde(default, deserialize_with = "is_present")]
+        delta: bool,
+    }
+    #[derive(Default, Deserialize)]
+    struct Message {
+        tool_calls: Option<Vec<IgnoredAny>>,
+    }
+    let is_plain = |(position, Choice { index, message, delta })| {
+        index == position && !delta && message.tool_calls.is_none_or(|calls| calls.is_empty())
+    };
+    reply.get::<Vec<Choice>>("choices").is_some_and(|choices| choices.into_iter().enumerate().all(is_plain))
+}
+
+fn is_present<'a, D: Deserializer<'a>>(field: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(field).map(|_| true)
 }
 
 /// Makes a whole reply one chunk, and leaves a chunk as it is.

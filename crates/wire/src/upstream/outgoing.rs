@@ -1,9 +1,12 @@
 //! A request as another server is to get it.
 
+use std::sync::Arc;
+
 use aloft_types::ApiError;
 use serde_json::{Value, json};
 
 use super::json::{parse, remove, text};
+use super::raw::RawObject;
 use super::{as_chat, reply, retrieval, translated};
 use crate::content::Images;
 use crate::{Endpoint, Envelope, Render, anthropic, responses};
@@ -20,7 +23,7 @@ pub(crate) const PROMPT_KEYS: [&str; 5] =
 pub struct Outgoing {
     pub endpoint: Endpoint,
     pub stream: bool,
-    pub body: String,
+    pub body: Arc<str>,
     /// All that affects the answer. `None` if asking again could give another.
     pub identity: Option<String>,
     pub choices: usize,
@@ -82,7 +85,7 @@ impl Envelope {
         Outgoing {
             endpoint: self.endpoint,
             stream: self.stream,
-            body: text(&body),
+            body: text(&body).into(),
             identity,
             choices,
             estimated_input_tokens,
@@ -102,10 +105,10 @@ impl Outgoing {
 
     /// Sets vLLM's and SGLang's `cache_salt` and `priority`, in place of the client's. `salt` is given the client's own.
     pub fn set_salt_and_priority(&mut self, salt: impl FnOnce(Option<&str>) -> String, priority: i64) {
-        self.edit(|body| {
-            body["cache_salt"] = salt(body["cache_salt"].as_str()).into();
-            body["priority"] = priority.into();
-        });
+        let mut body = RawObject::parse(&self.body);
+        body.set("cache_salt", salt(body.get::<String>("cache_salt").as_deref()));
+        body.set("priority", priority);
+        self.body = body.text().into();
     }
 
     /// A chat completion without its settings, for a server that is to count the prompt's tokens.
@@ -117,7 +120,7 @@ impl Outgoing {
     pub(super) fn edit(&mut self, change: impl FnOnce(&mut Value)) {
         let mut body = parse(&self.body);
         change(&mut body);
-        self.body = text(&body);
+        self.body = text(&body).into();
     }
 }
 

@@ -4,8 +4,9 @@ use aloft_types::{Answer, Event, Usage};
 use serde_json::{Value, json};
 
 use super::calls::Calls;
-use super::fold::{fold, unfold};
+use super::fold::{fold, is_folded, unfold};
 use super::json::{parse, remove, text};
+use super::raw::RawObject;
 use crate::openai::usage_fields;
 use crate::{Endpoint, Envelope, Frame, Heading, Render};
 
@@ -23,21 +24,37 @@ impl Reply {
         Self { endpoint, stream, stream_usage, calls: Calls::default(), last: json!({ "choices": [] }) }
     }
 
-    fn write(&self, heading: &Heading, mut body: Value, usage: Option<&Usage>) -> String {
-        body["model"] = heading.model.as_str().into();
-        body["id"] = heading.id.as_str().into();
-        body["object"] = self.endpoint.object(self.stream).into();
-        body["created"] = heading.created.into();
-        if let Some(usage) = usage {
-            body["usage"] = combined_usage(usage, &body["usage"]);
+    fn own_fields(&self, heading: &Heading) -> [(&'static str, Value); 4] {
+        [
+            ("model", heading.model.as_str().into()),
+            ("id", heading.id.as_str().into()),
+            ("object", self.endpoint.object(self.stream).into()),
+            ("created", heading.created.into()),
+        ]
+    }
+
+    fn write(&self, heading: &Heading, mut chunk: Value, usage: Option<&Usage>) -> String {
+        for (key, value) in self.own_fields(heading) {
+            chunk[key] = value;
         }
-        text(&body)
+        if let Some(usage) = usage {
+            chunk["usage"] = combined_usage(usage, &chunk["usage"]);
+        }
+        text(&chunk)
     }
 }
 
 impl Render for Reply {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
-        self.write(heading, fold(answer.passthrough.iter().map(|part| parse(part))), Some(&answer.usage))
+        let only = if let [only] = &answer.passthrough[..] { Some(RawObject::parse(only)) } else { None };
+        let Some(mut reply) = only.filter(is_folded) else {
+            return self.write(heading, fold(answer.passthrough.iter().map(|part| parse(part))), Some(&answer.usage));
+        };
+        for (key, value) in self.own_fields(heading) {
+            reply.set(key, value);
+        }
+        reply.set("usage", combined_usage(&answer.usage, &reply.get("usage").unwrap_or_default()));
+        reply.text()
     }
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {

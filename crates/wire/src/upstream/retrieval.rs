@@ -1,11 +1,16 @@
 //! An upstream's embeddings or ranking, in the form that the client asked for, whichever settings the upstream ignored.
 
+use std::borrow::Cow;
+
 use aloft_types::Answer;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use serde::de::IgnoredAny;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::json::{list, objects, parse, text};
+use super::json::list;
+use super::raw::RawObject;
 use super::reply::combined_usage;
 use crate::retrieval::unit_length;
 use crate::{Endpoint, Envelope, Heading, Render};
@@ -43,24 +48,46 @@ impl Reply {
 
 impl Render for Reply {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
-        let mut reply = answer.passthrough.first().map_or(json!({}), |part| parse(part));
+        let mut reply = RawObject::parse(answer.passthrough.first().map_or("", |part| part));
         match self {
             Self::Embeddings { is_base64: None, .. } => {}
-            Self::Embeddings { is_base64: Some(is_base64), dimensions } => {
-                for embedding in objects(reply.get_mut("data")).filter_map(|item| item.get_mut("embedding")) {
-                    conform(embedding, *is_base64, *dimensions);
-                }
+            &Self::Embeddings { is_base64: Some(is_base64), dimensions } => {
+                let items: Vec<&RawValue> = reply.get("data").unwrap_or_default();
+                let items: Vec<_> = items.into_iter().map(|item| conformed(item, is_base64, dimensions)).collect();
+                reply.set("data", items);
             }
             Self::Ranking { top_n, documents } => {
-                if let Some(results) = reply.get_mut("results").and_then(Value::as_array_mut) {
-                    rank(results, *top_n, documents);
+                if let Some(mut results) = reply.get("results") {
+                    rank(&mut results, *top_n, documents);
+                    reply.set("results", results);
                 }
             }
         }
-        reply["model"] = heading.model.as_str().into();
-        reply["usage"] = combined_usage(&answer.usage, &reply["usage"]);
-        text(&reply)
+        reply.set("model", &heading.model);
+        reply.set("usage", combined_usage(&answer.usage, &reply.get("usage").unwrap_or_default()));
+        reply.text()
     }
+}
+
+/// A reply with any embeddings left out. Parsed all at once, they would take seven times their size.
+pub fn without_vectors(endpoint: Endpoint, json: &str) -> Cow<'_, str> {
+    if endpoint != Endpoint::Embeddings {
+        return json.into();
+    }
+    let mut reply = RawObject::parse(json);
+    if reply.get::<Vec<IgnoredAny>>("data").is_none() {
+        return json.into();
+    }
+    reply.set("data", json!([]));
+    reply.text().into()
+}
+
+fn conformed(item: &RawValue, is_base64: bool, dimensions: Option<usize>) -> Box<RawValue> {
+    let Ok(mut parsed) = serde_json::from_str::<Value>(item.get()) else { return item.to_owned() };
+    if let Some(embedding) = parsed.get_mut("embedding") {
+        conform(embedding, is_base64, dimensions);
+    }
+    to_raw_value(&parsed).expect("a value's keys are strings")
 }
 
 fn conform(embedding: &mut Value, is_base64: bool, dimensions: Option<usize>) {

@@ -7,9 +7,10 @@ use super::json::list;
 use super::outgoing::{BYTES_PER_TOKEN, MAX_TOKENS, Outgoing, text_bytes};
 
 /// OpenAI's place for the count, then DeepSeek's and Moonshot's.
-const CACHED_PATHS: [&str; 3] = ["/prompt_tokens_details/cached_tokens", "/prompt_cache_hit_tokens", "/cached_tokens"];
+const CACHED_PATHS: [&[&str]; 3] =
+    [&["prompt_tokens_details", "cached_tokens"], &["prompt_cache_hit_tokens"], &["cached_tokens"]];
 /// OpenAI's place for the count, then SGLang's.
-const REASONING_PATHS: [&str; 2] = ["/completion_tokens_details/reasoning_tokens", "/reasoning_tokens"];
+const REASONING_PATHS: [&[&str]; 2] = [&["completion_tokens_details", "reasoning_tokens"], &["reasoning_tokens"]];
 
 /// The tokens of one answer, as its parts go by.
 #[derive(Default)]
@@ -32,10 +33,13 @@ impl UsageCounter {
 
     /// What the upstream has not counted is estimated. There is no cost yet.
     pub fn usage(&self, request: &Outgoing) -> Usage {
-        let count = |path: &str| self.counted.pointer(path)?.as_u64().map(|count| count.min(MAX_TOKENS) as usize);
-        let (total, stated_output) = (count("/total_tokens"), count("/completion_tokens"));
+        let count = |path: &[&str]| {
+            let value = path.iter().try_fold(&self.counted, |value, key| value.get(key))?;
+            value.as_u64().map(|count| count.min(MAX_TOKENS) as usize)
+        };
+        let (total, stated_output) = (count(&["total_tokens"]), count(&["completion_tokens"]));
         let rest_of_total = total.map(|total| total.saturating_sub(stated_output.unwrap_or(0)));
-        let prompt_tokens = count("/prompt_tokens").or(rest_of_total).unwrap_or(request.estimated_input_tokens);
+        let prompt_tokens = count(&["prompt_tokens"]).or(rest_of_total).unwrap_or(request.estimated_input_tokens);
         let stated_reasoning = REASONING_PATHS.into_iter().find_map(count).unwrap_or(0);
 
         // Gemini and xAI leave reasoning out of `completion_tokens`, and charge for it all the same.

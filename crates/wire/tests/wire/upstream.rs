@@ -81,7 +81,7 @@ fn a_request_keeps_its_fields_and_is_the_same_question_in_any_order_streamed_or_
     let outgoing = |body: &str| envelope(body).forward("theirs").unwrap().0;
     let plain = outgoing(r#"{"model": "m", "temperature": 0, "mirostat": 2, "metadata": {"team": "a"}}"#);
     let streamed = outgoing(r#"{"mirostat": 2, "stream": true, "temperature": 0, "model": "alias"}"#);
-    assert_eq!(plain.body, r#"{"mirostat":2,"model":"theirs","temperature":0}"#);
+    assert_eq!(&*plain.body, r#"{"mirostat":2,"model":"theirs","temperature":0}"#);
     assert!(
         plain.identity.is_some()
             && plain.identity == streamed.identity

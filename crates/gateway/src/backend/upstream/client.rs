@@ -1,36 +1,51 @@
 //! The HTTP client that reaches an upstream's servers, with their keys, headers and query.
 
 use std::collections::HashMap;
+use std::error::Error;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_registry::{Parameter, ParameterValue};
 use aloft_types::{ApiError, ErrorKind, Span};
 use aloft_wire::Endpoint;
 use aloft_wire::upstream::{self, Amendment, Outgoing};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue, USER_AGENT};
+use hyper::http::uri::InvalidUri;
+use hyper::{Method, Uri};
 use parking_lot::RwLock;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Client, RequestBuilder, Url, redirect};
 use serde_json::Value;
+use url::{Position, Url};
+
+use super::transport::{CONNECT_LIMIT, Transport, transport};
 
 const MAX_REPLY_BYTES: usize = 256 << 20;
 /// For one request. It is enough for one of each kind.
 pub const MAX_AMENDMENTS: usize = 6;
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// Shorter than the 5 s after which vLLM and llama-server close a connection, so that no request meets that close.
-const IDLE_LIMIT: Duration = Duration::from_secs(4);
 /// A shorter value is not hidden in a server's words, where it would match by chance.
 const LEAST_SECRET_BYTES: usize = 8;
+const AGENT: &str = concat!("aloft/", env!("CARGO_PKG_VERSION"));
 const UNREACHABLE: &str = "cannot be reached";
+const BROKE_OFF: &str = "broke off";
+
+pub type Request = hyper::Request<Full<Bytes>>;
+pub type Response = hyper::Response<Incoming>;
 
 pub struct UpstreamClient {
-    http: Client,
-    /// Each has the query.
-    bases: Vec<Url>,
-    /// By server and path.
-    endpoints: HashMap<(usize, &'static str), Url>,
+    transport: Transport,
+    servers: Vec<Server>,
     secrets: Vec<String>,
     /// Those that the servers have been found to need in every request.
     amendments: RwLock<Vec<Amendment>>,
+}
+
+struct Server {
+    /// It has the query.
+    base: Url,
+    /// By path.
+    endpoints: HashMap<&'static str, Uri>,
+    headers: HeaderMap,
 }
 
 impl UpstreamClient {
@@ -47,7 +62,7 @@ impl UpstreamClient {
         }
         let mut made = Vec::new();
         loop {
-            let sent = self.post(server, request.endpoint).body(request.body.clone());
+            let sent = self.post(server, &request);
             let outcome = match self.exchange(sent, limit).await? {
                 (200..300, body) => whole(request.endpoint, &body),
                 (status, body) => Err(upstream::refusal(status, &body)),
@@ -63,29 +78,43 @@ impl UpstreamClient {
 
     /// The ids of its models. `None` if it does not list them.
     pub(super) async fn models(&self, server: usize) -> Option<Vec<String>> {
-        let request = self.http.get(with_path(&self.bases[server], "", "/models"));
+        let server = &self.servers[server];
+        let request = server.request(Method::GET, with_path(&server.base, "", "/models").ok()?, Bytes::new());
         let (200, body) = self.exchange(request, CONNECT_LIMIT).await.ok()? else { return None };
         let listing: Value = serde_json::from_slice(&body).ok()?;
         let models = listing["data"].as_array().or(listing.as_array())?;
         Some(models.iter().filter_map(|model| Some(model["id"].as_str()?.to_owned())).collect())
     }
 
-    pub(super) fn post(&self, server: usize, endpoint: Endpoint) -> RequestBuilder {
-        self.http.post(self.endpoints[&(server, endpoint.path())].clone())
+    pub(super) fn post(&self, server: usize, request: &Outgoing) -> Request {
+        let (server, body) = (&self.servers[server], Arc::<[u8]>::from(Arc::clone(&request.body)));
+        server.request(Method::POST, server.endpoints[request.endpoint.path()].clone(), Bytes::from_owner(body))
     }
 
-    /// For a route that is beside `/v1`, and not under it.
-    pub(super) fn post_at_root(&self, server: usize, path: &str) -> RequestBuilder {
-        self.http.post(with_path(&self.bases[server], "/v1", path))
+    /// Posts to a route that is beside `/v1`, and not under it.
+    pub(super) async fn exchange_at_root(
+        &self,
+        server: usize,
+        path: &str,
+        body: String,
+        limit: Duration,
+    ) -> Result<(u16, Vec<u8>), ApiError> {
+        let server = &self.servers[server];
+        let uri = with_path(&server.base, "/v1", path).map_err(|problem| broken(UNREACHABLE, &problem))?;
+        self.exchange(server.request(Method::POST, uri, body.into()), limit).await
+    }
+
+    pub(super) async fn send(&self, request: Request) -> Result<Response, ApiError> {
+        let response = self.transport.request(request).await;
+        response.map_err(|error| broken(if error.is_connect() { UNREACHABLE } else { BROKE_OFF }, &error))
     }
 
     /// The status and the body.
-    pub(super) async fn exchange(&self, request: RequestBuilder, limit: Duration) -> Result<(u16, Vec<u8>), ApiError> {
+    async fn exchange(&self, request: Request, limit: Duration) -> Result<(u16, Vec<u8>), ApiError> {
         let exchange = async {
-            let mut response = request.send().await.map_err(broken)?;
-            let mut body = Vec::new();
-            while let Some(bytes) = response.chunk().await.map_err(broken)? {
-                body.extend(bytes);
+            let (mut response, mut body) = (self.send(request).await?, Vec::new());
+            while let Some(bytes) = next_bytes(&mut response).await? {
+                body.extend_from_slice(&bytes);
                 check_size(body.len())?;
             }
             Ok((response.status().as_u16(), body))
@@ -117,7 +146,8 @@ impl UpstreamClient {
 
     fn build(settings: &aloft_registry::Upstream) -> Result<Self, String> {
         let mut secrets = Vec::new();
-        let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        let usual = [(CONTENT_TYPE, "application/json"), (ACCEPT, "*/*"), (USER_AGENT, AGENT)];
+        let mut headers = HeaderMap::from_iter(usual.map(|(name, value)| (name, HeaderValue::from_static(value))));
         if let Some(variable) = &settings.api_key_env {
             let key = read_secret(variable, "`api_key_env`", &mut secrets)?;
             headers.insert(AUTHORIZATION, header_value("authorization", &format!("Bearer {key}"))?);
@@ -131,28 +161,44 @@ impl UpstreamClient {
             query.push((&parameter.name, value_of(parameter, "query_env", &mut secrets)?));
         }
 
-        let (mut bases, mut endpoints) = (Vec::new(), HashMap::new());
-        for (server, text) in settings.urls.iter().enumerate() {
-            let mut base = Url::parse(text).map_err(|error| format!("{text}: {error}"))?;
-            if !query.is_empty() {
-                base.query_pairs_mut().extend_pairs(&query);
-            }
-            endpoints
-                .extend(Endpoint::ALL.map(Endpoint::path).map(|path| ((server, path), with_path(&base, "", path))));
-            bases.push(base);
+        let mut servers = Vec::new();
+        for text in &settings.urls {
+            servers.push(Server::new(text, &query, headers.clone()).map_err(|error| format!("{text}: {error}"))?);
         }
         // A server that quotes its URL has the secrets in it escaped.
-        let escaped = bases.first().and_then(Url::query).unwrap_or_default().split('&').zip(&settings.query);
+        let escaped = servers.first().and_then(|server| server.base.query()).unwrap_or_default();
+        let escaped = escaped.split('&').zip(&settings.query);
         let escaped = escaped.filter(|(_, parameter)| matches!(parameter.value, ParameterValue::Variable(_)));
         secrets.extend(escaped.filter_map(|(pair, _)| Some(pair.split_once('=')?.1.to_owned())));
-        Ok(Self {
-            http: http_client(&settings.urls, headers)?,
-            bases,
-            endpoints,
-            secrets,
-            amendments: RwLock::default(),
-        })
+        let uses_tls = servers.iter().any(|server| server.base.scheme() == "https");
+        let transport = transport(uses_tls).map_err(|error| cause(&error))?;
+        Ok(Self { transport, servers, secrets, amendments: RwLock::default() })
     }
+}
+
+impl Server {
+    fn new(url: &str, query: &[(&String, String)], mut headers: HeaderMap) -> Result<Self, Box<dyn Error>> {
+        let mut base = Url::parse(url)?;
+        if !query.is_empty() {
+            base.query_pairs_mut().extend_pairs(query);
+        }
+        headers.entry(HOST).or_insert(base[Position::BeforeHost..Position::AfterPort].try_into()?);
+        let endpoints = Endpoint::ALL.map(Endpoint::path).map(|path| with_path(&base, "", path).map(|uri| (path, uri)));
+        Ok(Self { endpoints: endpoints.into_iter().collect::<Result<_, _>>()?, base, headers })
+    }
+
+    fn request(&self, method: Method, uri: Uri, body: Bytes) -> Request {
+        let mut request = Request::new(body.into());
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, self.headers.clone());
+        request
+    }
+}
+
+/// The next part of a response's body.
+pub async fn next_bytes(response: &mut Response) -> Result<Option<Bytes>, ApiError> {
+    let frame = response.body_mut().frame().await.transpose().map_err(|error| broken(BROKE_OFF, &error))?;
+    // Only trailers are not data, and they come last.
+    Ok(frame.and_then(|frame| frame.into_data().ok()))
 }
 
 /// A reply that came with status 200, and may be an error all the same.
@@ -174,9 +220,8 @@ pub fn silent_for(limit: Duration) -> ApiError {
     ApiError::new(ErrorKind::UpstreamTimeout, format!("sent nothing for {}", Span(limit)))
 }
 
-pub fn broken(error: reqwest::Error) -> ApiError {
-    let what = if error.is_connect() { UNREACHABLE } else { "broke off" };
-    ApiError::new(ErrorKind::UpstreamFailed, format!("{what}: {}", cause(&error.without_url())))
+fn broken(what: &str, error: &(dyn Error + 'static)) -> ApiError {
+    ApiError::new(ErrorKind::UpstreamFailed, format!("{what}: {}", cause(error)))
 }
 
 /// Whether another request would only meet the same silence.
@@ -185,15 +230,15 @@ pub fn is_out_of_reach(error: &ApiError) -> bool {
 }
 
 /// The innermost, which names no URL.
-fn cause(error: &(dyn std::error::Error + 'static)) -> String {
+fn cause(error: &(dyn Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), cause)
 }
 
 /// `base`, less any `suffix` of its path, and then `path`.
-fn with_path(base: &Url, suffix: &str, path: &str) -> Url {
+fn with_path(base: &Url, suffix: &str, path: &str) -> Result<Uri, InvalidUri> {
     let mut url = base.clone();
     url.set_path(&format!("{}{path}", base.path().strip_suffix(suffix).unwrap_or(base.path())));
-    url
+    url.as_str().parse()
 }
 
 fn value_of(Parameter { name, value }: &Parameter, table: &str, secrets: &mut Vec<String>) -> Result<String, String> {
@@ -218,20 +263,4 @@ fn header_value(name: &str, text: &str) -> Result<HeaderValue, String> {
         HeaderValue::try_from(text).map_err(|_| format!("the value of the header `{name}` is not one line of text"))?;
     value.set_sensitive(true);
     Ok(value)
-}
-
-fn http_client(urls: &[String], headers: HeaderMap) -> Result<Client, String> {
-    aloft_link::choose_tls_provider();
-    let builder = Client::builder()
-        .user_agent(concat!("aloft/", env!("CARGO_PKG_VERSION")))
-        .default_headers(headers)
-        // Nothing is sent to an address that the registry does not name.
-        .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_LIMIT)
-        .pool_idle_timeout(IDLE_LIMIT);
-    // Prompts in the clear go through no proxy, and need no certificates to be installed.
-    let is_plain = |url: &String| url.starts_with("http:");
-    let builder = if urls.iter().any(is_plain) { builder.no_proxy() } else { builder };
-    let builder = if urls.iter().all(is_plain) { builder.tls_certs_only([]) } else { builder };
-    builder.build().map_err(|error| cause(&error))
 }

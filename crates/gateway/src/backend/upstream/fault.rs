@@ -6,9 +6,9 @@ use aloft_policy::{FaultSource, since};
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::Endpoint;
 use aloft_wire::upstream::{is_unknown_model, refusal};
+use hyper::header::{HeaderMap, RETRY_AFTER};
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
-use reqwest::header::{HeaderMap, RETRY_AFTER};
 
 use super::model::Upstream;
 use crate::backend::request::{Fault, Retry};

@@ -7,6 +7,7 @@ mod model;
 mod proxy;
 mod queue;
 mod tokenize;
+mod transport;
 mod trial;
 
 pub use client::UpstreamClient;

@@ -7,18 +7,18 @@ use std::time::Duration;
 use aloft_policy::{Estimate, Health};
 use aloft_registry::Price;
 use aloft_types::{ApiError, ErrorKind, Event, NanoUsd, Span};
-use aloft_wire::least_parsed_bytes;
 use aloft_wire::upstream::{self, Amendment, Outgoing, Stream, UsageCounter};
-use reqwest::Response;
-use reqwest::header::CONTENT_TYPE;
+use aloft_wire::{Endpoint, least_parsed_bytes, parsed_bytes};
+use hyper::header::CONTENT_TYPE;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::client::{self, MAX_AMENDMENTS};
+use super::client::{self, MAX_AMENDMENTS, Response, next_bytes};
 use super::fault;
 use super::host::Visit;
 use super::model::Upstream;
 use super::queue::Slot;
 use crate::backend::request::{BackendRequest, Context, Fault, Retry, Settlement, UNCAPPED_ESTIMATE_TOKENS};
+use crate::ids::REQUEST_ID;
 use crate::metering::MachineUsage;
 use crate::resources::Hold;
 use crate::stream::Origin;
@@ -111,7 +111,7 @@ impl BackendRequest for Proxy<'_> {
         };
         self.has_begun = attempt.has_begun;
         let has_timed_out = outcome.as_ref().is_err_and(|fault| fault.error.kind == ErrorKind::UpstreamTimeout);
-        if attempt.was_answered || was_interrupted || has_timed_out || outcome.is_ok() {
+        if attempt.was_answered || was_interrupted || has_timed_out {
             self.settlement = attempt.settle(&self.request, outcome.is_ok());
         }
         outcome.map_err(|fault| self.heed_retry_after(&attempt, fault))
@@ -230,14 +230,11 @@ impl<'a> Proxy<'a> {
     async fn ask(&self, attempt: &mut Attempt<'_>) -> Result<(), Fault> {
         let (upstream, request) = (self.upstream, &self.request);
         let limit = if request.stream { upstream.settings.stream_timeout } else { upstream.settings.timeout };
-        let sent = upstream
-            .client
-            .post(attempt.server, request.endpoint)
-            .header("x-request-id", self.context.meter.request_id())
-            .headers(self.context.meter.trace_headers())
-            .body(request.body.clone());
+        let mut sent = upstream.client.post(attempt.server, request);
+        sent.headers_mut().extend(self.context.meter.request_id().try_into().ok().map(|id| (REQUEST_ID, id)));
+        sent.headers_mut().extend(self.context.meter.trace_headers());
         let deadline = Deadline::after(limit);
-        let mut response = deadline.wait(sent.send()).await?;
+        let mut response = deadline.wait(upstream.client.send(sent)).await?;
         let is_stream =
             response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         if is_stream && response.status().is_success() {
@@ -247,10 +244,10 @@ impl<'a> Proxy<'a> {
         }
         let (resources, mut body) = (self.context.meter.resources(), Vec::new());
         let mut memory = resources.hold_answer(0);
-        while let Some(bytes) = deadline.wait(response.chunk()).await? {
+        while let Some(bytes) = deadline.wait(next_bytes(&mut response)).await? {
             attempt.count(bytes.len())?;
             attempt.buffer(&mut memory, body.len() + bytes.len())?;
-            body.extend(bytes);
+            body.extend_from_slice(&bytes);
         }
         match response.status().as_u16() {
             200..300 => {}
@@ -264,14 +261,11 @@ impl<'a> Proxy<'a> {
             }
         }
         let (endpoint, size) = (request.endpoint, least_parsed_bytes(body.len()));
-        let read = resources.cpu.run_on_json(size, move || {
-            let (reply, mut counter) = (client::whole(endpoint, &body)?, UsageCounter::default());
-            counter.add(&reply);
-            Ok((Arc::from(String::from_utf8_lossy(&body)), counter, upstream::is_cacheable(&reply)))
-        });
+        let read = resources.cpu.run_on_json(size, move || read_whole(endpoint, &body, memory)).await;
+        let is_out_of_room = |error: &ApiError| matches!(error.kind, ErrorKind::BodyTooLarge | ErrorKind::RateLimited);
+        attempt.was_answered = read.as_ref().is_err_and(is_out_of_room);
         let text;
-        (text, attempt.counter, attempt.is_cacheable) = read.await.map_err(fault::in_reply)?;
-        drop(memory);
+        (text, attempt.counter, attempt.is_cacheable) = read.map_err(fault::in_reply)?;
         self.write(attempt, vec![Event::Passthrough(text)]);
         Ok(())
     }
@@ -288,7 +282,7 @@ impl<'a> Proxy<'a> {
         let mut last_chunk_at = Instant::now();
         let (mut memory, mut may_pause_for) = (self.context.meter.resources().hold_answer(0), PAUSE_LIMIT);
         while !stream.is_closed()
-            && let Some(bytes) = deadline.wait(response.chunk()).await?
+            && let Some(bytes) = deadline.wait(next_bytes(&mut response)).await?
         {
             attempt.count(bytes.len())?;
             let outcome = stream.read(&bytes, &mut chunks);
@@ -392,6 +386,17 @@ impl Drop for Attempt<'_> {
     }
 }
 
+/// A reply that is not a stream: its text, its tokens, and whether it may be cached. `memory` counts its parsing.
+fn read_whole(endpoint: Endpoint, body: &[u8], mut memory: Hold) -> Result<(Arc<str>, UsageCounter, bool), ApiError> {
+    let text = Arc::from(str::from_utf8(body).unwrap_or_default());
+    let outline = upstream::without_vectors(endpoint, &text);
+    // A request is parsed and copied, and a reply only parsed.
+    memory.resize(body.len().max(parsed_bytes(outline.as_bytes()) / 2))?;
+    let (reply, mut counter) = (client::whole(endpoint, outline.as_bytes())?, UsageCounter::default());
+    counter.add(&reply);
+    Ok((text, counter, upstream::is_cacheable(&reply)))
+}
+
 #[derive(Clone, Copy)]
 struct Deadline {
     at: Instant,
@@ -403,8 +408,8 @@ impl Deadline {
         Self { at: Instant::now() + limit, limit }
     }
 
-    async fn wait<T>(self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Fault> {
+    async fn wait<T>(self, step: impl Future<Output = Result<T, ApiError>>) -> Result<T, Fault> {
         let outcome = timeout_at(self.at, step).await.map_err(|_| client::silent_for(self.limit));
-        outcome.and_then(|outcome| outcome.map_err(client::broken)).map_err(fault::of_server)
+        outcome.flatten().map_err(fault::of_server)
     }
 }

@@ -45,7 +45,7 @@ impl UpstreamClient {
     }
 
     async fn call(&self, server: usize, path: &str, body: &Value) -> Result<Value, Uncounted> {
-        match self.exchange(self.post_at_root(server, path).body(text(body)), COUNT_LIMIT).await {
+        match self.exchange_at_root(server, path, text(body), COUNT_LIMIT).await {
             Ok((200, reply)) => serde_json::from_slice(&reply).map_err(|_| Uncounted::Never),
             Ok((400, reply)) => Err(Uncounted::Refused(self.redact(refusal(400, &reply)))),
             Ok((300..400 | 401..=405 | 501, _)) => Err(Uncounted::Never),
