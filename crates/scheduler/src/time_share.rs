@@ -5,8 +5,8 @@
 //! live steps. So it always gets a share of the time, and the credit bounds how much it slows the others.
 //!
 //! A step stops when a higher priority arrives. If that is for another model, the step is suspended, and counts as one
-//! when it has ended. Otherwise it is abandoned: the steps after it are sized to fit between such arrivals, and if they
-//! are disturbed even so, one is protected.
+//! when it has ended. Otherwise it is abandoned. Later steps are sized to fit between such arrivals, which then lose
+//! little work and wait for a shorter layer. If steps are abandoned even so, one is protected.
 
 use std::time::{Duration, Instant};
 
@@ -88,8 +88,6 @@ struct Account {
     /// The usual time that its steps have run between such arrivals, and the time since the last.
     gap: Option<f64>,
     undisturbed: f64,
-    /// The latest such arrival lost it no work.
-    was_resumed: bool,
 }
 
 impl Turn {
@@ -195,9 +193,7 @@ impl Account {
     }
 
     fn turn_length(&self, is_paid: bool) -> Option<f64> {
-        // Steps that lose nothing are still kept short, since each arrival waits for a layer to end.
-        let steps_per_gap = if self.was_resumed { 1.0 } else { STEPS_PER_GAP };
-        match self.gap.map(|gap| gap.max(self.undisturbed) / steps_per_gap) {
+        match self.gap.map(|gap| gap.max(self.undisturbed) / STEPS_PER_GAP) {
             Some(between_arrivals) if self.is_protected() => Some(between_arrivals.max(self.credit)),
             between_arrivals if is_paid => Some(between_arrivals.unwrap_or(f64::MAX).min(self.credit)),
             between_arrivals => between_arrivals,
@@ -227,7 +223,6 @@ impl Account {
             let latest = std::mem::take(&mut self.undisturbed) / f64::from(arrivals);
             self.gap = Some(self.gap.map_or(latest, |known| known.midpoint(latest)));
         }
-        self.was_resumed = !step.is_abandoned && (self.was_resumed || step.resumptions > 0);
         self.disturbed_steps = if is_disturbed { self.disturbed_steps.saturating_add(1) } else { 0 };
     }
 }

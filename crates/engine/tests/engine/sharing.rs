@@ -43,10 +43,10 @@ fn a_prompt_beside_a_trickle_of_urgent_requests_takes_and_costs_little_more_than
         let (beside, urgent_latency) = beside_trickle(&kinds, &victim, other_model, millis(100));
         let (slowdown, cost) = (ratio(beside.latency(), alone.latency()), ratio(beside.billed, alone.billed));
         // The trickle takes 2% of the device on the encoder, and over 10% on the decoder.
-        let (most_slowdown, most_cost) = if other_model == 1 { (1.1, 1.05) } else { (1.8, 1.25) };
+        let (most_slowdown, most_cost) = if other_model == 1 { (1.2, 1.15) } else { (1.8, 1.25) };
         assert!(slowdown < most_slowdown && cost < most_cost, "{priority:?}, {other_model}: {slowdown}, {cost}");
         assert_eq!(beside.billed_prefill_tokens, 600);
-        assert!(urgent_latency < millis([18, 10][other_model]), "{urgent_latency:?}");
+        assert!(urgent_latency < millis([18, 6][other_model]), "{urgent_latency:?}");
     }
 }
 
