@@ -12,8 +12,9 @@ use crate::journal::{Journal, MAX_BACKLOG_BYTES, MAX_BYTES};
 use crate::requests::WriteBatch;
 use crate::{Attachments, Error, Ledger, StoredResponse};
 
-/// How long records gather. A larger group costs less CPU for each row.
-const INTERVAL: Duration = Duration::from_millis(100);
+/// How long records gather. A larger group costs less CPU for each row, but holds a core for longer, which shows in
+/// the slowest requests.
+const INTERVAL: Duration = Duration::from_millis(25);
 /// On PostgreSQL, a commit that takes longer goes to the journal instead.
 const COMMIT_LIMIT: Duration = Duration::from_secs(2);
 /// For a reader that waits for the journal's records.
