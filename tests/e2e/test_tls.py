@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-from conftest import CHAT, ask, output, ready_workers, run, running, serving, wait_until
+from conftest import CHAT, LIMIT_SECONDS, ask, output, ready_workers, run, running, serving, wait_until
 
-REGISTRY = CHAT + '[pools.rack]\nprovider = "manual"\n[server]\ntls = { certificate = "cert.pem", key = "key.pem" }'
+TLS = '[server]\ntls = { certificate = "cert.pem", key = "key.pem" }\n'
+MANUAL_POOL = '[pools.rack]\nprovider = "manual"\n'
 
 
 def certify(folder):
@@ -21,8 +22,8 @@ def certify(folder):
 
 
 @pytest.fixture
-def secure_url(tmp_path):
-    (tmp_path / "models.toml").write_text(REGISTRY)
+def secure_url(tmp_path, request):
+    (tmp_path / "models.toml").write_text(CHAT + TLS + getattr(request, "param", MANUAL_POOL))
     certify(tmp_path)
     with serving(tmp_path) as base_url:
         assert base_url.startswith("https://")
@@ -81,6 +82,7 @@ class Tunnel(socketserver.BaseRequestHandler):
                 peers[source].sendall(data)
 
 
+@pytest.mark.parametrize("secure_url", ["[pools.local]"], indirect=True)
 def test_an_https_upstream_must_be_trusted_and_is_reached_through_the_proxy(tmp_path, secure_url, monkeypatch):
     front = tmp_path / "front"
     front.mkdir()
@@ -91,7 +93,7 @@ def test_an_https_upstream_must_be_trusted_and_is_reached_through_the_proxy(tmp_
     def answer():
         with serving(front) as base_url:
             body = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-            return requests.post(f"{base_url}/chat/completions", json=body)
+            return requests.post(f"{base_url}/chat/completions", json=body, timeout=LIMIT_SECONDS)
 
     assert "certificate" in answer().json()["error"]["message"]
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))

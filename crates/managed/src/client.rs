@@ -1,16 +1,20 @@
 //! HTTP to an engine.
 
+use std::error::Error;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
 
 use aloft_types::protocol::Ending;
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{ClientBuilder, Response, redirect};
+use reqwest::{ClientBuilder, RequestBuilder, Response, redirect};
 use serde_json::Value;
+use tokio::time::{Instant, sleep};
 
 use crate::progress::JobId;
 
 const QUERY_LIMIT: Duration = Duration::from_secs(10);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
 /// Of a whole reply, or of one event of a stream. It is well within what the link to the gateway carries.
 const MAX_REPLY_BYTES: usize = 128 << 20;
 const MAX_QUOTED_CHARACTERS: usize = 2_000;
@@ -52,7 +56,7 @@ impl Client {
     pub async fn is_down(&self) -> bool {
         match self.http.get(format!("{}/health", self.origin)).timeout(QUERY_LIMIT).send().await {
             Ok(response) => response.status().is_server_error(),
-            Err(error) => !error.is_timeout(),
+            Err(error) => !error.is_timeout() && !is_backlog_full(&error),
         }
     }
 
@@ -68,7 +72,7 @@ impl Client {
     async fn send(&self, path: &str, job: JobId, body: &Value) -> Result<Response, Ending> {
         let request = self.http.post(format!("{}{path}", self.origin)).header(CONTENT_TYPE, "application/json");
         let request = request.header("x-request-id", format!("aloft-{job}")).body(body.to_string());
-        let response = request.send().await.map_err(broken)?;
+        let response = send_when_accepted(request).await.map_err(broken)?;
         match response.status().as_u16() {
             200 => Ok(response),
             status => Err(failure(status, &String::from_utf8_lossy(&read_whole(response).await?))),
@@ -122,6 +126,23 @@ fn failure(status: u16, body: &str) -> Ending {
     }
 }
 
+/// Waits up to [`QUERY_LIMIT`] for room in the listener's backlog.
+async fn send_when_accepted(request: RequestBuilder) -> reqwest::Result<Response> {
+    let deadline = Instant::now() + QUERY_LIMIT;
+    loop {
+        match request.try_clone().expect("the body is not a stream").send().await {
+            Err(error) if is_backlog_full(&error) && Instant::now() < deadline => sleep(BACKLOG_PAUSE).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// A Unix socket refuses a connection at once when its backlog is full, where TCP would wait.
+fn is_backlog_full(error: &reqwest::Error) -> bool {
+    let mut causes = std::iter::successors(error.source(), |&error| error.source());
+    error.is_connect() && causes.any(|cause| cause.downcast_ref().map(io::Error::kind) == Some(ErrorKind::WouldBlock))
+}
+
 async fn read_whole(mut response: Response) -> Result<Vec<u8>, Ending> {
     let mut body = Vec::new();
     while read_more(&mut response, &mut body).await? {}
@@ -143,6 +164,33 @@ fn broken(error: reqwest::Error) -> Ending {
     fault(format!("its connection broke: {}", cause(&error)))
 }
 
-fn cause(error: &(dyn std::error::Error + 'static)) -> String {
+fn cause(error: &(dyn Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixSocket;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_burst_that_fills_an_engines_backlog_waits_its_turn() {
+        let folder = tempfile::tempdir().unwrap();
+        let (socket, path) = (UnixSocket::new_stream().unwrap(), folder.path().join("engine"));
+        socket.bind(&path).unwrap();
+        let listener = socket.listen(1).unwrap();
+        tokio::spawn(async move {
+            loop {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                while stream.read_u8().await.unwrap() != b'}' {}
+                stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 1\r\n\r\n7").await.unwrap();
+            }
+        });
+        let (client, body) = (Client::over_socket(&path).unwrap(), serde_json::json!({}));
+        let replies = join_all((0..20).map(|job| client.post("/", job, &body))).await;
+        assert_eq!(replies, vec![Ok(7.into()); 20]);
+    }
 }

@@ -193,7 +193,12 @@ async fn read_stream(request: RequestBuilder, mut see: impl FnMut(&Value)) -> Re
 }
 
 async fn send(request: RequestBuilder) -> Result<Response, Failure> {
-    let response = request.send().await.map_err(broken)?;
+    // llama-server closes a connection after a stream without saying so, and the next request may already be on it.
+    let response = match request.try_clone().expect("the body is not a stream").send().await {
+        Err(error) if error.is_request() && !error.is_connect() => request.send().await,
+        outcome => outcome,
+    };
+    let response = response.map_err(broken)?;
     let status = response.status().as_u16();
     if status < 300 {
         return Ok(response);
