@@ -2,7 +2,7 @@
 #![no_main]
 
 use aloft_fuzz::assert_json;
-use aloft_types::Answer;
+use aloft_types::{Answer, EngineKind, Named};
 use aloft_wire::batch::{Line, Order};
 use aloft_wire::upstream::Amendment;
 use aloft_wire::{Endpoint, Envelope, managed};
@@ -36,7 +36,8 @@ fn serve(envelope: &Envelope) {
         }
         assert_json(&outgoing.body);
     }
-    if let Ok((rendered, _)) = envelope.for_engine("workload") {
+    for &engine in EngineKind::ALL {
+        let Ok((rendered, _)) = envelope.for_engine(engine, "workload") else { continue };
         let job = rendered.jobs.first().expect("a request has a job");
         assert_json(&job.body);
         managed::without_cap(job);

@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let manifest = Manifest::for_engine(&source, &Outline { known_vocabulary: Some(1), ..outline }, &hub).unwrap();
     let Ok(text) = ModelText::new(&manifest.text_origin, &manifest.text, Overrides::default()) else { return };
     text.token_bytes();
-    let mut detokenizer = Detokenizer::fresh(text.vocabulary(), Vec::new());
+    let mut detokenizer = Detokenizer::fresh(text.vocabulary());
     for id in text.encode_prompt("<s> ab aé\n12</s>", 1_000).unwrap_or_default() {
         detokenizer.push(id, None);
     }

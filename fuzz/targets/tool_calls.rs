@@ -1,7 +1,7 @@
 //! A model's text, divided into reasoning, text and calls. The first byte chooses the request's settings.
 #![no_main]
 
-use aloft_text::Parser;
+use aloft_text::{Parser, StopScanner};
 use aloft_types::{Choice, Delta, FinishReason, Format, Named, Part, ReasoningState, Tool, ToolFormat, Tools};
 use serde_json::json;
 
@@ -29,9 +29,9 @@ fn parse(settings: u8, format: ToolFormat, pieces: impl Iterator<Item = String>)
     };
     let mut choice = Choice::default();
     let answer = if is_json { Format::Object } else { Format::Text };
-    let Some(parser) = Parser::new(&tools, format, &answer, reasoning) else { return choice };
+    let Some(mut parser) = Parser::new(&tools, format, &answer, reasoning) else { return choice };
     // Only one, since the token that ends first decides between two that overlap.
-    let mut parser = parser.stopping_at(Vec::from_iter(has_stop.then(|| "e <t".into())));
+    parser.stop_at(StopScanner::new(Vec::from_iter(has_stop.then(|| "e <t".into())), false));
     for piece in pieces {
         parser.push(Delta::new(Part::Text, piece)).into_iter().for_each(|delta| choice.add(delta));
         if parser.early_end().is_some() {

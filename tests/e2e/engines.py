@@ -73,3 +73,32 @@ def png(red, green, blue, side=64):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
     data = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
     return base64.b64encode(data).decode()
+
+
+def at_root(client, path, **body):
+    """For a route that is beside /v1."""
+    return client.post(str(client.base_url).removesuffix("/v1/") + path, body=body, cast_to=object)
+
+
+def assert_extensions_are_honoured(client, has_min_tokens=True):
+    """The fields of other servers that every backend honours, on SMALL under the name `m`."""
+    question = user("What is the capital of France?")
+
+    def chat(messages=question, **fields):
+        options = {"model": "m", "temperature": 0, "max_tokens": 20}
+        reply = client.chat.completions.create(messages=messages, extra_body=fields, **options)
+        return reply.choices[0].message.content, reply.usage
+
+    assert chat(structured_outputs={"choice": ["Lyon", "Nice"]})[0] in ("Lyon", "Nice")
+    assert chat(ebnf='root ::= "<" (root | [0-9]{2}) ">"')[0].strip("<>").isdigit()
+    assert json.loads(chat(guided_json={"type": "integer", "minimum": 3, "maximum": 5})[0]) in (3, 4, 5)
+
+    plain, usage = chat()
+    assert at_root(client, "/tokenize", messages=question)["count"] == usage.prompt_tokens
+    [paris] = at_root(client, "/tokenize", content=" Paris")["tokens"]
+    assert at_root(client, "/detokenize", tokens=[paris])["prompt"] == " Paris"
+    assert chat(stop_token_ids=[paris])[0] == plain.partition(" Paris")[0] != plain
+    begun = {"role": "assistant", "content": "The capital of France is", "prefix": True}
+    assert chat([*question, begun])[0].startswith(" Paris")
+    if has_min_tokens:
+        assert usage.completion_tokens < 15 < chat(min_tokens=15)[1].completion_tokens

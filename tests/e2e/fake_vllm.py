@@ -74,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, {"data": [{"index": 0, "embedding": [0.6, 0.8]}], "usage": {"prompt_tokens": 3}})
         if body.get("max_tokens", 0) > 400:
             return self.reply(400, {"error": {"message": "This model's maximum context length is 400 tokens."}})
+        if any(turn["role"] == "tool" and isinstance(turn["content"], list) for turn in body.get("messages", [])):
+            return self.reply(400, {"error": {"message": "novel is not a multimodal model"}})
         self.send_response(200)
         self.end_headers()
         with suppress(BrokenPipeError):

@@ -33,6 +33,17 @@ def asked(question):
     return [{"role": "user", "content": question}]
 
 
+def test_azures_client_asks_by_deployment(base_url, client):
+    settings = {"azure_endpoint": base_url.removesuffix("/v1"), "api_key": client.api_key, "api_version": "2024-10-21"}
+    azure, pinned = openai.AzureOpenAI(**settings), openai.AzureOpenAI(**settings, azure_deployment="chat")
+    assert "Paris" in azure.chat.completions.create(**GREEDY, messages=asked(CAPITAL)).choices[0].message.content
+    stream = pinned.completions.create(model="ignored", prompt="Hi", max_tokens=2, stream=True)
+    assert {chunk.model for chunk in stream} == {"chat"}
+    assert len(azure.embeddings.create(model="embed", input="Hi").data[0].embedding) == 384
+    assert pinned.responses.retrieve(pinned.responses.create(**GREEDY, input=CAPITAL).id).status == "completed"
+    assert "chat" in [model.id for model in pinned.models.list()]
+
+
 def test_openai_chat_helpers(client):
     parsed = client.chat.completions.parse(**GREEDY, messages=asked(CAPITAL), response_format=Place)
     assert parsed.choices[0].message.parsed.city == "Paris"

@@ -2,12 +2,22 @@
 
 import json
 import os
+import re
 import signal
 
 import openai
 import pytest
-from conftest import ready_workers, run, serving, wait_until
-from engines import assert_books_balance, client_at, content, disturbed, engine_pids, user, wait_for_replicas
+from conftest import FIXTURES, ready_workers, run, serving, wait_until
+from engines import (
+    assert_books_balance,
+    assert_extensions_are_honoured,
+    client_at,
+    content,
+    disturbed,
+    engine_pids,
+    user,
+    wait_for_replicas,
+)
 from needs import LLAMA_CPP
 
 pytestmark = pytest.mark.needs("llama.cpp")
@@ -66,6 +76,28 @@ def test_formats_are_enforced_and_replies_have_openais_shape(clients):
     assert "".join(choice.logprobs.tokens) == choice.text and list(map(len, choice.logprobs.top_logprobs)) == [2] * 3
     with pytest.raises(openai.BadRequestError, match="max_tokens"):
         client.completions.create(model="m", prompt="Hi", max_tokens=0)
+
+
+def test_it_takes_zods_field_types_and_the_header_says_what_it_ignores(clients):
+    def complete(schema, max_tokens):
+        wanted = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+        options = {"model": "m", "prompt": "JSON:", "temperature": 0, "max_tokens": max_tokens, "extra_body": wanted}
+        reply = clients[0].completions.with_raw_response.create(**options)
+        return reply.parse().choices[0].text, reply.headers.get("x-aloft-unenforced")
+
+    # Each request takes a while, so this takes one form of each type of the newest zod, which has the most.
+    lines = map(json.loads, (FIXTURES / "schemas/fields.jsonl").read_text().splitlines())
+    for line in {line["type"]: line for line in lines if line["library"].startswith("zod 4.6")}.values():
+        assert complete(line["schema"], 1)[0].startswith("{"), line
+    text, unenforced = complete({"type": "string", "pattern": r"^(?:\d{2}\.){2}$", "maxLength": 9}, 20)
+    assert re.fullmatch(r"(\d\d\.){2}", json.loads(text)) and unenforced == "response_format#/maxLength"
+
+
+def test_other_servers_fields_are_honoured_or_refused(clients):
+    assert_extensions_are_honoured(clients[0], has_min_tokens=False)
+    for field, value in {"min_tokens": 5, "guided_regex": "a+"}.items():
+        with pytest.raises(openai.BadRequestError, match=field):
+            chat(clients[0], "Hi", extra_body={field: value})
 
 
 def test_no_token_inside_a_character_is_lost(clients):

@@ -34,6 +34,7 @@ def test_it_describes_what_is_sent_and_what_comes_back(document, client):
         ("/messages", SHORT | {"messages": MESSAGES, "tools": [{"name": "f", "input_schema": SCHEMA}]}),
         ("/messages/count_tokens", {"model": "chat", "messages": MESSAGES}),
         ("/embeddings", {"model": "embed", "input": "Hi"}),
+        ("/embed", {"model": "embed", "texts": ["Hi"]}),
         ("/batches", {"input_file_id": file.id, "endpoint": "/v1/responses", "completion_window": "24h"}),
         ("/batches", None),
         ("/files", None),

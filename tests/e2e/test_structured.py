@@ -2,8 +2,10 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import jsonschema
+import pydantic
 
 ANSWERS = 200
 
@@ -55,3 +57,21 @@ def test_every_answer_validates_unless_it_is_cut(client):
         reasons = list(pool.map(ask, range(ANSWERS)))
     print({reason: reasons.count(reason) for reason in set(reasons)})
     assert set(reasons) <= {"stop", "length"} and reasons.count("stop") > ANSWERS * 3 / 4
+
+
+class Order(pydantic.BaseModel):
+    id: pydantic.UUID4
+    sender: pydantic.IPvAnyAddress
+    counts: dict[Literal["apples", "pears"], pydantic.conint(ge=0, le=9)]
+    sizes: pydantic.conset(Literal["small", "large"], max_length=2)
+
+
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(client):
+    reply = client.chat.completions.with_raw_response.create(
+        model="chat",
+        messages=[{"role": "user", "content": "Make up an order, in JSON."}],
+        response_format={"type": "json_schema", "json_schema": {"name": "order", "schema": Order.model_json_schema()}},
+        temperature=0,
+    )
+    Order.model_validate_json(reply.parse().choices[0].message.content)
+    assert reply.headers["x-aloft-unenforced"] == "response_format#/properties/sizes/uniqueItems"

@@ -272,12 +272,15 @@ def test_an_engine_renders_what_aloft_cannot(tmp_path):
         assert notes(tmp_path, "requests")[-1]["messages"][0]["content"][0]["image_url"]["url"].startswith(
             "data:image/png"
         )
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
+        assert messages.create(model="m", messages=user([result]), max_tokens=3).usage.output_tokens == 3
+        assert "An image was left out" in notes(tmp_path, "requests")[-1]["messages"][0]["content"]
         assert messages.count_tokens(model="m", messages=user("Hello")).input_tokens == 77
         with pytest.raises(openai.BadRequestError, match="must come inline"):
             client.responses.create(
                 model="m", input=user([{"type": "input_image", "image_url": "http://127.0.0.1:1/a"}])
             )
-        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        with pytest.raises(openai.BadRequestError, match="prompt is too long.*maximum context length"):
             chat(client, 401, stream=True)
 
         embedding = client.embeddings.create(model="e", input="Hello")

@@ -14,6 +14,7 @@ from conftest import free_port, is_listening, ready_workers, report, run, runnin
 from engines import (
     SMALL,
     assert_books_balance,
+    assert_extensions_are_honoured,
     client_at,
     content,
     disturbed,
@@ -107,6 +108,8 @@ def test_tokens_prefixes_cost_and_streams_that_survive_a_killed_engine(tmp_path)
         assert len(first.top_logprobs) == 2 and first.top_logprobs[0].logprob == first.logprob
         scored = a.completions.create(prompt="The capital of France", echo=True, logprobs=1, **options).choices[0]
         assert scored.text.startswith("The capital of France") and scored.logprobs.token_logprobs[3] < 0
+
+        assert_extensions_are_honoured(a)
 
         [pid] = engine_pids(tmp_path / "log")
         through_a_fault(a, lambda: os.kill(pid, signal.SIGKILL))

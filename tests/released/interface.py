@@ -151,7 +151,7 @@ def api(facts: Facts, project: Project) -> None:
         ("for no model", chat("absent"), None),
         ("not JSON", "{", None),
         ("with a bad value", chat("chat", n=0), None),
-        ("with an unsupported field", chat("chat", guided_json={"type": "object"}), None),
+        ("with an unsupported field", chat("chat", use_beam_search=True), None),
         ("too long", chat("chat", "a" * 5000), None),
         ("too large", chat("chat", "a" * 70_000), None),
         ("on an upstream that is down", chat("down"), None),

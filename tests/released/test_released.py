@@ -10,10 +10,14 @@ from facts import Facts, differences
 from harness import HERE
 from interface import PARTS, observe
 
+# Wrong results of the release, and what they are now. The AI SDK refuses a reply with null citations.
+CORRECTIONS = {"citations:null": "citations:list"}
+
 
 @pytest.mark.parametrize("part", PARTS)
 def test_all_that_the_release_offered_is_still_there(part):
-    released = Facts.parse((HERE / "recorded" / f"{part}.txt").read_text())
+    recorded = Facts.parse((HERE / "recorded" / f"{part}.txt").read_text())
+    released = {(subject, place, CORRECTIONS.get(word, word)) for subject, place, word in recorded}
     assert released
     if gone := Facts(released - observe(part)):
         pytest.fail(f"the release had these, and this program does not:\n{gone.text()}", pytrace=False)

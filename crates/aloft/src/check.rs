@@ -102,6 +102,8 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
                 );
             }
         }
+        let warnings = check_engine::warnings(&sizing.models[index], &registry.pools);
+        text.extend(warnings.iter().map(|warning| format!("  warning: {warning}\n")));
     }
     text += &upstreams::check_text(registry);
     for Split { name, shares, .. } in &registry.splits {

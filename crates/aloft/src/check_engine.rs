@@ -67,8 +67,21 @@ pub fn as_text(model: &SizedModel, pools: &[Pool], fits: &[(&Pool, Fit)]) -> Str
     text
 }
 
-/// Settings that would do nothing, or not what they seem to. There are none for aloft's own engine.
+/// Settings that would do nothing, or not what they seem to.
 pub fn warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
+    let mut warnings = engine_warnings(model, pools);
+    if model.settings.truncate && model.description.task() == Task::Generate {
+        warnings.push("`truncate` does nothing, since only inputs to embed or rerank are ever cut".into());
+    } else if model.settings.truncate && !model.settings.can_truncate() {
+        warnings.push(format!(
+            "`truncate` does nothing, since a request cannot ask {} for it",
+            model.settings.engine_name()
+        ));
+    }
+    warnings
+}
+
+fn engine_warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
     let (Some(engine), Description::Outline(outline)) = (&model.settings.engine, &model.description) else {
         return Vec::new();
     };

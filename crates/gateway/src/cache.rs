@@ -128,6 +128,13 @@ impl EventWriter {
         self.log.send_modify(|log| _ = log.origin.get_or_insert(origin));
     }
 
+    /// It comes before [`Self::accept`].
+    pub fn note_unenforced(&self, header: Option<Arc<str>>) {
+        if header.is_some() {
+            self.log.send_modify(|log| log.unenforced = header);
+        }
+    }
+
     pub fn write(&self, events: &mut Vec<Event>) {
         if !events.is_empty() {
             self.log.send_modify(|log| {

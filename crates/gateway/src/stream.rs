@@ -17,6 +17,8 @@ const MAX_UNREAD_BYTES: usize = 1 << 20;
 pub struct EventLog {
     /// Set once the request has passed every check, and is with a worker.
     pub origin: Option<Origin>,
+    /// The parts of the request's schemas that the answer is not held to, as a header's value.
+    pub unenforced: Option<Arc<str>>,
     /// A whole answer ends in [`Event::Done`].
     events: VecDeque<Event>,
     /// Those before `events`.
@@ -77,7 +79,8 @@ impl EventLog {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.written_bytes - self.forgotten_bytes + (self.events.capacity() - self.events.len()) * size_of::<Event>()
+        let unused = (self.events.capacity() - self.events.len()) * size_of::<Event>();
+        self.written_bytes - self.forgotten_bytes + unused + self.unenforced.as_deref().map_or(0, str::len)
     }
 
     /// `Some` while the readers are far behind. It is notified when one has caught up.
@@ -131,6 +134,11 @@ impl EventReader {
     /// Waits until the request is accepted or refused, which is before any byte of a reply is sent.
     pub async fn accepted(&mut self) -> Result<Origin, ApiError> {
         self.wait_for(|log| log.origin.clone()).await
+    }
+
+    /// For a request that has been accepted.
+    pub fn unenforced(&self) -> Option<Arc<str>> {
+        self.log.borrow().unenforced.clone()
     }
 
     /// Nothing follows [`Event::Done`] or an error.

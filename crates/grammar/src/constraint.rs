@@ -143,13 +143,8 @@ fn complaint(error: impl ToString) -> String {
     let is_quotation =
         |line: &&str| line.trim_start().trim_start_matches(char::is_numeric).trim_start().starts_with('|');
     let cause = cause.lines().take_while(|line| !is_quotation(line)).map(str::trim).collect::<Vec<_>>().join(" ");
-    if cause.starts_with("oneOf constraints") {
-        return "the keyword `oneOf` has branches that may overlap; use `anyOf`".into();
-    }
     if cause.contains("NoExtensionBias") {
         return "it allows no value from here on, as when a `$ref` leads only to itself".into();
     }
-    let cause =
-        cause.replace("Unimplemented keys:", "it has the keywords").replace("Unknown format:", "it has the `format`");
     cause.chars().take(MAX_QUOTED_CHARACTERS).collect()
 }

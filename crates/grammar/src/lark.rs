@@ -1,14 +1,15 @@
 //! A request's grammar: some reasoning, and then text, JSON or calls.
 
 use std::sync::Arc;
-use std::thread;
 
 use aloft_types::{ApiError, ErrorKind, Format, ReasoningState, Tool, ToolChoice, ToolFormat, Tools};
 use serde_json::{Value, json};
 
-use crate::STACK_BYTES;
 use crate::constraint::check;
-use crate::schema::{self, Fidelity, Layout, any_object};
+use crate::pattern;
+use crate::schema::{self, Effort, any_object};
+use crate::stack::on_deep_stack;
+use crate::unenforced::{Subject, Unenforced};
 
 /// In one answer that must be calls. A small model may not stop by itself.
 const MAX_CALLS: usize = 32;
@@ -29,55 +30,49 @@ pub fn is_needed(format: &Format, Tools { offered, choice, .. }: &Tools) -> bool
     *format != Format::Text || *choice != ToolChoice::Auto || offered.iter().any(|tool| tool.strict)
 }
 
-/// `None` where the answer is free. An error names the schema that cannot be enforced.
-pub fn write(rules: &Rules<'_>) -> Result<Option<Arc<str>>, ApiError> {
+/// `None` where the answer is free. An error names the strict schema that cannot be enforced.
+pub fn write(rules: &Rules<'_>, unenforced: &mut Unenforced) -> Result<Option<Arc<str>>, ApiError> {
     if !is_needed(rules.format, rules.tools) {
+        if !rules.tools.offered.is_empty() {
+            unenforced.add_all_tools();
+        }
         return Ok(None);
     }
-    let written = thread::scope(|scope| {
-        thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || rules.checked()).ok()?.join().ok()
-    });
-    let crashed = || Err(ApiError::new(ErrorKind::Internal, "the grammar compiler failed on this request"));
-    written.unwrap_or_else(crashed).map(|grammar| Some(grammar.into()))
+    on_deep_stack(|| rules.checked(unenforced)).map(|grammar| Some(grammar.into()))
 }
 
 impl Rules<'_> {
     /// Most grammars compile whole. Only one that does not is taken apart, to find what to relax or to blame.
-    fn checked(&self) -> Result<String, ApiError> {
-        let whole = self.grammar(|schema, layout, _| schema::rule(schema, layout, Fidelity::Exact));
-        if let Some(grammar) = whole.ok().filter(|grammar| check(grammar).is_ok()) {
-            return Ok(grammar);
+    fn checked(&self, unenforced: &mut Unenforced) -> Result<String, ApiError> {
+        let mut problem = String::new();
+        for effort in Effort::ALL {
+            *unenforced = Unenforced::default();
+            let grammar = self.grammar(effort, unenforced)?;
+            match check(&grammar) {
+                Ok(()) => return Ok(grammar),
+                Err(complaint) => problem = complaint,
+            }
         }
-        let grammar = self.grammar(|schema, layout, is_strict| match enforceable(schema, layout, Fidelity::Exact) {
-            Err(_) if !is_strict => enforceable(schema, layout, Fidelity::Lenient)
-                .or_else(|_| schema::rule(&any_object(), layout, Fidelity::Exact)),
-            outcome => outcome,
-        })?;
-        check(&grammar).map(|()| grammar).map_err(|problem| unenforceable("tools", "the schemas together", &problem))
+        Err(unenforceable("tools", "the schemas together", &problem))
     }
 
-    /// `rule` is given each schema, and whether it is strict.
-    fn grammar(&self, rule: impl Fn(&Value, Layout, bool) -> Result<String, String>) -> Result<String, ApiError> {
+    fn grammar(&self, effort: Effort, unenforced: &mut Unenforced) -> Result<String, ApiError> {
+        let mut rule = |subject, schema: &Value, strict| schema::rule(subject, schema, strict, effort, unenforced);
         let mut lines = vec![self.start(), TERMINALS.into()];
         let json = match self.format {
             _ if self.tools.choice != ToolChoice::Auto => None,
             Format::Text => None,
-            Format::Object => Some(rule(&any_object(), Layout::Indented, true)),
-            Format::Schema(schema) => Some(rule(schema, Layout::Indented, true)),
+            Format::Object => Some(rule(Subject::Answer, &any_object(), true)),
+            Format::Schema { schema, strict } => Some(rule(Subject::Answer, schema, *strict)),
+            Format::Pattern(pattern) => Some(pattern::rule(pattern)),
         };
         if let Some(json) = json {
-            let json = json.map_err(|problem| unenforceable("response_format", "the answer's schema", &problem))?;
-            lines.push(format!("json: {json}"));
+            lines.push(format!("json: {}", json?));
         }
         let is_callable = |tool: &&Tool| !matches!(&self.tools.choice, ToolChoice::Named(name) if *name != tool.name);
         let callable: Vec<&Tool> = self.tools.offered.iter().filter(is_callable).collect();
         for (index, Tool { name, parameters, strict, .. }) in callable.iter().enumerate() {
-            let tool_error =
-                |problem: String| unenforceable("tools", &format!("the schema of the tool `{name}`"), &problem);
-            lines.push(format!(
-                "arguments_{index}: {}",
-                rule(&as_object(parameters), Layout::OneLine, *strict).map_err(tool_error)?
-            ));
+            lines.push(format!("arguments_{index}: {}", rule(Subject::Tool(name), &as_object(parameters), *strict)?));
         }
         lines.push(match (self.format, &self.tools.choice) {
             _ if callable.is_empty() => "answer: json".into(),
@@ -146,11 +141,6 @@ impl Rules<'_> {
         };
         format!("call: {call}\n{rest}")
     }
-}
-
-fn enforceable(schema: &Value, layout: Layout, fidelity: Fidelity) -> Result<String, String> {
-    let rule = schema::rule(schema, layout, fidelity)?;
-    check(&format!("start: {rule}")).map(|()| rule)
 }
 
 /// Arguments are an object whether or not their schema says so, and one with no properties is empty.

@@ -1,10 +1,11 @@
 use std::sync::Arc;
 
-use aloft_grammar::{Compiler, Constraint, Rules, write};
+use aloft_grammar::{Compiler, Constraint, Rules, Subject, Unenforced, for_engine, write};
 use aloft_text::Parser;
 use aloft_types::protocol::TokenBytes;
 use aloft_types::{
-    ApiError, Choice, Delta, FinishReason, Format, Named, Part, ReasoningState, Tool, ToolChoice, ToolFormat, Tools,
+    ApiError, Choice, Delta, EngineKind, FinishReason, Format, Named, Part, Pattern, ReasoningState, Tool, ToolChoice,
+    ToolFormat, Tools,
 };
 use serde_json::{Value, json};
 
@@ -22,11 +23,28 @@ fn grammar(
     tool_format: ToolFormat,
     reasoning_state: ReasoningState,
 ) -> Result<Option<Arc<str>>, ApiError> {
-    write(&Rules { format, tools, tool_format, reasoning_state, leading_space: false })
+    write(&Rules { format, tools, tool_format, reasoning_state, leading_space: false }, &mut Unenforced::default())
+}
+
+/// The grammar, and the header that says what it does not enforce.
+fn written(format: &Format, tools: &Tools) -> Result<(Arc<str>, String), ApiError> {
+    let (tool_format, reasoning_state) = (ToolFormat::Llama3, ReasoningState::Closed);
+    let mut unenforced = Unenforced::default();
+    let grammar = write(&Rules { format, tools, tool_format, reasoning_state, leading_space: false }, &mut unenforced)?;
+    Ok((grammar.unwrap_or_default(), unenforced.header().unwrap_or_default().to_string()))
+}
+
+fn answer(schema: &Value, strict: bool) -> Result<(Arc<str>, String), ApiError> {
+    written(&Format::Schema { schema: schema.clone(), strict }, &Tools::default())
 }
 
 fn of_schema(schema: Value) -> Result<Arc<str>, ApiError> {
-    grammar(&Format::Schema(schema), &Tools::default(), ToolFormat::Hermes, ReasoningState::Closed).map(Option::unwrap)
+    answer(&schema, true).map(|(grammar, _)| grammar)
+}
+
+fn field_types() -> Vec<Value> {
+    let lines = std::fs::read_to_string(aloft_testkit::fixture("schemas/fields.jsonl")).unwrap();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 fn tools(choice: ToolChoice, strict: bool, parameters: Value) -> Tools {
@@ -68,6 +86,7 @@ fn what_generators_of_schemas_write_is_enforced() {
         (json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX }), "-12", "9223372036854775808"),
         (json!({ "type": "number", "exclusiveMinimum": f64::MIN, "maximum": 3.4e38 }), "1.5", "1e39"),
         (json!({ "type": "object", "propertyNames": { "type": "string" }, "uniqueItems": false }), "{}", "[]"),
+        (json!({ "type": "string", "enum": ["a"], "nullable": true }), "null", "1"),
         (json!({ "oneOf": [kind("a"), kind("b")] }), r#"{"kind":"a"}"#, r#"{"kind":"a","more":1}"#),
     ] {
         let grammar = of_schema(schema).unwrap();
@@ -85,38 +104,153 @@ fn a_model_that_would_say_what_is_forbidden_ends_if_it_may() {
 }
 
 #[test]
-fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
-    let chain: serde_json::Map<_, _> =
-        (0..3_000).map(|link| (format!("{link}"), json!({ "$ref": format!("#/$defs/{}", link + 1) }))).collect();
-    for (schema, cause) in [
-        (json!({ "type": "array", "uniqueItems": true }), "uniqueItems"),
-        (json!({ "properties": { "a": { "not": {} } }, "x-guidance": { "lenient": true } }), "not"),
-        (json!({ "oneOf": [{ "type": "number" }, { "type": "integer" }] }), "`oneOf`"),
-        (json!({ "type": "string", "format": "colour" }), "`format`"),
-        (json!({ "type": "string", "pattern": "(?=a)b" }), "`pattern`"),
-        (json!({ "enum": [1_234_567_890_123_456_789_u64] }), "`enum`"),
-        (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "minimum"),
-        (json!({ "type": "text" }), "type"),
-        (json!({ "$ref": "http://127.0.0.1:9/schema.json" }), "127.0.0.1"),
-        (json!({ "$ref": "#/$defs/0", "$defs": chain }), "3000"),
-        (json!({ "description": "a".repeat(200_000) }), "128 KiB"),
+fn what_cannot_be_enforced_is_refused_by_its_keyword_if_strict_and_otherwise_reported() {
+    let link = |link: usize| (link.to_string(), json!({ "$ref": format!("#/$defs/{}", link + 1) }));
+    let chain: serde_json::Map<_, _> = (0..24_000).map(link).collect();
+    let open = json!({ "properties": { "a": {}, "b": {} }, "additionalProperties": true, "minProperties": 1 });
+    for (schema, cause, pointer) in [
+        (json!({ "type": "array", "uniqueItems": true }), "`uniqueItems`", "/uniqueItems"),
+        (json!({ "items": { "not": { "const": 1 } }, "x-guidance": { "lenient": true } }), "`not`", "/items/not"),
+        (json!({ "properties": { "a/é, \n": { "if": {} } } }), "`if`", "/properties/a~1%C3%A9%2C%20%0A/if"),
+        (json!({ "oneOf": [{ "type": "number" }, { "type": "integer" }] }), "`oneOf`", "/oneOf"),
+        (json!({ "type": "string", "format": "colour" }), "`colour`", "/format"),
+        (json!({ "type": "string", "pattern": "a(?=b)" }), "lookahead", "/pattern"),
+        (json!({ "type": "string", "pattern": r"(a)\1" }), "backreference", "/pattern"),
+        (json!({ "type": "string", "pattern": "[a" }), "`pattern`", "/pattern"),
+        (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "minimum", "/maximum"),
+        (json!({ "type": "text" }), "`type`", "/type"),
+        (json!({ "type": "object", "required": true }), "`required`", "/required"),
+        (json!({ "properties": { "a": "string" } }), "not a schema", "/properties/a"),
+        (open, "`minProperties`", "/minProperties"),
+        (json!({ "$ref": "urn:elsewhere" }), "urn:elsewhere", "/$ref"),
+        (json!({ "$ref": "#/$defs/0", "$defs": chain }), "24000", "/$defs/23999/$ref"),
+        (json!({ "const": "a".repeat(1 << 20) }), "1 MiB", ""),
+        (json!({ "anyOf": vec![json!({}); 25_000] }), "25000", ""),
     ] {
-        let error = of_schema(schema).unwrap_err();
+        let error = answer(&schema, true).unwrap_err();
         assert!(error.kind.status() == 400 && error.message.contains(cause), "{cause}: {error}");
         assert!(!error.message.contains("%json") && !error.message.contains("x-guidance"), "{error}");
         assert_eq!(error.param.unwrap(), "response_format");
+        assert_eq!(answer(&schema, false).unwrap().1, format!("response_format#{pointer}"));
     }
+}
+
+#[test]
+fn a_strict_schema_that_openai_takes_is_taken() {
+    let record = |properties: serde_json::Map<String, Value>| {
+        let required: Vec<_> = properties.keys().collect();
+        json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false })
+    };
+    let optional = json!({ "anyOf": [{ "type": "string" }, { "type": "null" }], "description": "a".repeat(300) });
+    let wide = record((0..5_000).map(|number| (format!("property_number_{number:08}"), optional.clone())).collect());
+    let deep = (0..10).fold(flag(), |inner, _| record([("a".to_owned(), inner)].into_iter().collect()));
+    let names: Vec<_> = (0..1_000).map(|number| format!("value number {number}")).collect();
+    for (schema, pointer) in [
+        (wide, None),
+        (deep, None),
+        (json!({ "type": "string", "enum": names }), None),
+        (json!({ "type": "array", "items": flag(), "minItems": 500, "maxItems": 100_000 }), None),
+        (json!({ "type": "string", "minLength": 1, "maxLength": 1_000_000 }), None),
+        (json!({ "enum": [1_234_567_890_123_456_789_u64] }), Some("/enum")),
+        (json!({ "type": "number", "multipleOf": 1e20 }), Some("/multipleOf")),
+        (json!({ "type": "string", "pattern": r"\ba" }), Some("/pattern")),
+        (json!({ "type": "string", "pattern": "^a$", "format": "date" }), Some("/format")),
+    ] {
+        let expected = pointer.map(|pointer| format!("response_format#{pointer}")).unwrap_or_default();
+        assert_eq!(answer(&schema, true).unwrap().1, expected);
+    }
+}
+
+#[test]
+fn patterns_are_read_as_javascript_and_python_read_them() {
+    for (pattern, good, bad) in [
+        (r"^[\w-.]+$", "a-.", "a,"),
+        (r"^[[&&~~]{a}$", "&{a}", "&"),
+        (r"^(?P<stop>a)(?<next>b)\Z", "ab", "a"),
+        (r"^\ud83d\ude42\u00e9\x41\<$", "🙂éA<", "🙂"),
+        (r"(?i)^a{,2}(?-i:b)$", "aAb", "aAB"),
+        (r"^[[:digit:]]\p{Lu}$", "1É", "1é"),
+        (r"^(?=.*\d)(?!\.)[\w.]+$", "a.1", ".a1"),
+    ] {
+        let (grammar, unenforced) = answer(&json!({ "type": "string", "pattern": pattern }), true).unwrap();
+        let takes = |text: &str| accepts(&grammar, &json!(text).to_string());
+        assert!(unenforced.is_empty() && takes(good) && !takes(bad), "{pattern}");
+    }
+}
+
+#[test]
+fn a_long_list_of_what_is_not_enforced_ends_in_a_count() {
+    let sets: Value = (0..100).map(|number| (format!("{number:02}"), json!({ "uniqueItems": true }))).collect();
+    let (_, header) = answer(&json!({ "properties": sets }), false).unwrap();
+    assert!(header.ends_with(", response_format#/properties/22/uniqueItems, +77"), "{header}");
+}
+
+/// The snapshot lists each type that is not enforced in full, and each whose schema says less than its library checks.
+#[test]
+fn every_field_type_of_pydantic_and_zod_is_taken_and_enforced_as_far_as_it_can_be() {
+    let mut shortfalls = Vec::new();
+    for line in field_types() {
+        let (name, schema) = (format!("{} {}", line["library"], line["type"]).replace('"', ""), &line["schema"]);
+        let (grammar, unenforced) = answer(schema, false).unwrap();
+        let takes = |example: &str| line.get(example).map(|value| accepts(&grammar, &value.to_string()));
+        let is_refused = answer(schema, true).is_err();
+        assert!(!is_refused || !unenforced.is_empty(), "{name}");
+
+        let (_, as_tool) = written(&Format::Text, &tools(ToolChoice::Required, false, schema.clone())).unwrap();
+        assert_eq!(as_tool, unenforced.replace("response_format", "tools/f"), "{name}");
+        let notes = [
+            (!unenforced.is_empty()).then(|| unenforced.replace("response_format#", "")),
+            is_refused.then(|| "refused if strict".into()),
+            (takes("good") == Some(false)).then(|| "forbids the good value".into()),
+            (takes("bad") == Some(true)).then(|| "allows the bad value".into()),
+        ];
+        if notes.iter().any(Option::is_some) {
+            shortfalls.push(format!("{name}: {}", notes.into_iter().flatten().collect::<Vec<_>>().join("; ")));
+        }
+    }
+    insta::assert_snapshot!(shortfalls.join("\n"));
+}
+
+#[test]
+fn an_engine_is_given_only_what_it_enforces() {
+    let text = json!({ "type": "string", "description": "Kept.", "pattern": r"^\d+\.", "maxLength": 9 });
+    let number = json!({ "type": "number", "minimum": 0, "multipleOf": 2 });
+    let schema = json!({ "type": "array", "prefixItems": [text, number], "uniqueItems": true });
+    let plain = r"^([0-9])+[\u002E][^\u0000-\u001F\u0022\u005C]*$";
+    for (engine, pattern, pointers) in [
+        (EngineKind::Vllm, r"^\d+\.", "/uniqueItems"),
+        (EngineKind::Sglang, plain, "/0/maxLength, /1/multipleOf, /uniqueItems"),
+        (EngineKind::LlamaServer, plain, "/0/maxLength, /1/minimum, /1/multipleOf, /uniqueItems"),
+    ] {
+        let mut unenforced = Unenforced::default();
+        let adapted = for_engine(Some(engine), Subject::Answer, &schema, false, &mut unenforced).unwrap();
+        assert_eq!(unenforced.header().unwrap().replace("response_format#", "").replace("/prefixItems", ""), pointers);
+        let text = &adapted["prefixItems"][0];
+        assert!(
+            text["pattern"] == pattern && text["description"] == "Kept." && adapted["uniqueItems"].is_null(),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn llama_server_is_given_no_cycle_through_all_of() {
+    let (own, other) = (json!({ "$ref": "#" }), json!({ "required": ["one"] }));
+    let schema = json!({ "properties": { "one": { "allOf": [own] }, "two": { "allOf": [own, other] } } });
+    let mut unenforced = Unenforced::default();
+    let adapted = for_engine(Some(EngineKind::LlamaServer), Subject::Answer, &schema, false, &mut unenforced).unwrap();
+    assert_eq!(adapted["properties"], json!({ "one": own, "two": {} }));
+    assert_eq!(&*unenforced.header().unwrap(), "response_format#/properties/two/allOf");
 }
 
 #[test]
 fn a_tool_that_is_not_strict_keeps_what_can_be_enforced() {
     let schema = json!({ "properties": { "a": { "type": "array", "uniqueItems": true, "items": { "pattern": "(?!a)" } } }, "required": ["a"] });
-    let of = |choice, strict| {
-        grammar(&Format::Text, &tools(choice, strict, schema.clone()), ToolFormat::Llama3, ReasoningState::Closed)
-    };
-    assert_eq!(of(ToolChoice::Auto, false), Ok(None));
+    let of = |choice, strict| written(&Format::Text, &tools(choice, strict, schema.clone()));
+    assert_eq!(of(ToolChoice::Auto, false), Ok(("".into(), "tools".into())));
     assert!(of(ToolChoice::Auto, true).unwrap_err().message.contains("the tool `f` cannot be enforced"));
-    let lenient = of(ToolChoice::Required, false).unwrap().unwrap();
+    let (lenient, unenforced) = of(ToolChoice::Required, false).unwrap();
+    assert_eq!(unenforced, "tools/f#/properties/a/items/pattern, tools/f#/properties/a/uniqueItems");
     assert!(accepts(&lenient, r#"{"name": "f", "parameters": {"a": [1, 1]}}"#));
     assert!(!accepts(&lenient, r#"{"name": "f", "parameters": {"a": 1}}"#));
 }
@@ -183,5 +317,76 @@ fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
                 }
             }
         }
+    }
+}
+
+/// Qwen, for one, has each of these as a token of its own.
+#[test]
+fn a_model_may_write_a_mark_with_its_own_token_or_spell_it_out() {
+    let marks = ["<tool_call>", "</tool_call>", "<think>", "</think>"];
+    let bytes = (0..=255).map(|byte| Arc::from([byte])).chain([Arc::default()]);
+    let tokens = bytes.chain(marks.map(|mark| Arc::from(mark.as_bytes()))).collect();
+    let compiler = Compiler::new(&TokenBytes { tokens, end_tokens: vec![END] }).unwrap();
+    let answer =
+        ["<think>", "Hm", "</think>", "\n", "<tool_call>", r#"{"name": "g", "arguments": {}}"#, "</tool_call>"];
+    for choice in [ToolChoice::Required, ToolChoice::Named("g".into()), ToolChoice::Auto] {
+        let tools = tools(choice, true, flag());
+        let grammar = grammar(&Format::Text, &tools, ToolFormat::Hermes, ReasoningState::Possible).unwrap().unwrap();
+        assert!(accepts(&grammar, &answer.concat()));
+        let own_tokens = answer.iter().flat_map(|piece| match marks.iter().position(|mark| mark == piece) {
+            Some(index) => vec![END + 1 + index as u32],
+            None => piece.bytes().map(u32::from).collect(),
+        });
+        let mut constraint = compiler.start(&grammar, &[]).unwrap();
+        for token in own_tokens {
+            assert!(allowed(&mut constraint).contains(&token), "{token}");
+            constraint.advance(token).unwrap();
+        }
+        assert!(allowed(&mut constraint).contains(&END));
+    }
+}
+
+fn of_pattern(pattern: Pattern, reasoning_state: ReasoningState) -> Result<Arc<str>, ApiError> {
+    grammar(&Format::Pattern(pattern), &Tools::default(), ToolFormat::Hermes, reasoning_state).map(Option::unwrap)
+}
+
+#[test]
+fn the_whole_answer_matches_its_regex_choice_or_grammar() {
+    let choice = ["a", "ab", "", "\"é\n\x7f"].map(String::from).into();
+    let sums = "# Sums.\nroot ::= term (ws \"+\" ws term)*\nterm ::=\n  [0-9]{1, 2} | \"(\" root \")\"\nws ::= | \" \"";
+    let escapes = r#"root ::= [^\]\x61-c-] [a\-z] "\"\u00e9#" . ("x" |)"#;
+    let lark = "start: WORD (\",\" WORD)*\nWORD: /[a-z]+/ // a word";
+    for (pattern, matches, others) in [
+        (Pattern::Regex(r"^\d{2}/[a-c]+$".into()), &["12/abc"][..], &["12/", "12/abd", "١٢/a"][..]),
+        (Pattern::Regex("a*|b\n".into()), &["", "aa", "b\n"], &["b"]),
+        (Pattern::Choice(choice), &["a", "ab", "", "\"é\n\x7f"], &["b", "aa"]),
+        (Pattern::Grammar(sums.into()), &["1", "(1 + 23)+((4))"], &["", "123", "(1", "1  + 2"]),
+        (Pattern::Grammar(escapes.into()), &["d-\"é#\n", "[z\"é#.x"], &["b-\"é#.", "--\"é#.", "]a\"é#.", "db\"é#."]),
+        (Pattern::Grammar(r#"root ::= [a-z]+ "s""#.into()), &["cats", "ss"], &["cat"]),
+        (Pattern::Grammar(lark.into()), &["a,bc"], &["a,", "A"]),
+    ] {
+        let grammar = of_pattern(pattern, ReasoningState::Possible).unwrap();
+        for before in ["", "<think>Hm</think>"] {
+            assert!(matches.iter().all(|text| accepts(&grammar, &format!("{before}{text}"))), "{grammar}");
+            assert!(!others.iter().any(|text| accepts(&grammar, &format!("{before}{text}"))), "{grammar}");
+        }
+    }
+}
+
+#[test]
+fn a_pattern_that_cannot_be_enforced_is_refused_with_its_cause() {
+    let many_rules: String = (0..2_001).map(|index| format!("r{index} ::= r{}\n", index + 1)).collect();
+    for (pattern, cause) in [
+        (Pattern::Regex("(?=a)".into()), "look-around"),
+        (Pattern::Regex("a".repeat(70_000)), "64 KiB"),
+        (Pattern::Grammar("top ::= \"a\"".into()), "no rule `root`"),
+        (Pattern::Grammar("root ::= item".into()), "no rule `item`"),
+        (Pattern::Grammar("root ::= \"a".into()), "ends within a string"),
+        (Pattern::Grammar("root ::= <think>".into()), "unexpected `<`"),
+        (Pattern::Grammar(many_rules), "2000 rules"),
+        (Pattern::Grammar("start: \"a\" }\nmore: %lark { start: \"b\"".into()), "the grammar cannot be enforced"),
+    ] {
+        let error = of_pattern(pattern, ReasoningState::Closed).unwrap_err();
+        assert!(error.kind.status() == 400 && error.message.contains(cause), "{error}");
     }
 }

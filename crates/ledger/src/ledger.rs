@@ -31,6 +31,7 @@ macro_rules! migrations {
                     include_str!(concat!("../migrations/0004_sums.", $database, ".sql")),
                 ),
             ),
+            ("client request id", include_str!("../migrations/0005_client_request_id.sql")),
         ]
     };
 }

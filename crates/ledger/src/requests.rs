@@ -124,7 +124,8 @@ async fn insert_new<'a>(
 }
 
 fn insertion<'a>(rows: &'a [RequestRow], folding: &mut Folding) -> Sql<'a> {
-    let columns = "id, leg, ended_at, machine, key_id, end_user, custom_id, outcome, cache, queue_us, first_token_us, total_us, tags";
+    let columns = "id, leg, ended_at, machine, key_id, end_user, client_request_id, custom_id, outcome, cache, \
+        queue_us, first_token_us, total_us, tags";
     let insert = format!("INSERT INTO requests ({columns}, {}) VALUES", *COUNTS);
     let mut values = Vec::with_capacity(rows.len() * insert.split(',').count());
     for row in rows {
@@ -135,6 +136,7 @@ fn insertion<'a>(rows: &'a [RequestRow], folding: &mut Folding) -> Sql<'a> {
             row.machine.as_str().value(),
             row.key_id.as_deref().value(),
             row.user.as_deref().value(),
+            row.client_request_id.as_deref().value(),
             row.custom_id.as_deref().value(),
             (&*row.outcome).value(),
             row.cache.as_deref().value(),

@@ -28,6 +28,9 @@ pub struct RequestRow {
     /// The client's name for its own user.
     #[serde(default)]
     pub user: Option<String>,
+    /// The client's own id for the request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_request_id: Option<String>,
     /// For a line of a batch.
     pub custom_id: Option<String>,
     /// `ok`, `cancelled`, or an error's code.

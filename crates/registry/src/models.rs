@@ -45,6 +45,8 @@ pub struct Model {
     /// Both are otherwise told from the chat template.
     pub tool_format: Option<ToolFormat>,
     pub reasoning: Option<bool>,
+    /// An input to embed or rerank that is too long is cut, unless its request says otherwise.
+    pub truncate: bool,
 }
 
 impl Model {
@@ -68,6 +70,7 @@ impl Model {
             fallback: None,
             tool_format: None,
             reasoning: None,
+            truncate: false,
         }
     }
 
@@ -79,6 +82,11 @@ impl Model {
 
     pub fn engine_name(&self) -> &'static str {
         self.engine.as_ref().map_or("aloft", |engine| engine.settings.kind.name())
+    }
+
+    /// Whether a request can have its engine cut an input that is too long.
+    pub fn can_truncate(&self) -> bool {
+        self.engine.as_ref().is_none_or(|engine| engine.settings.kind == EngineKind::Vllm)
     }
 
     /// A managed engine converts only between kinds of float. An error completes a sentence as the next one does.
@@ -171,6 +179,7 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         background_slowdown: table.get("background_slowdown", factor(1.1..=10.0))?,
         tool_format: table.get("tool_format", name)?,
         reasoning: table.get("reasoning", boolean)?,
+        truncate: table.get("truncate", boolean)?.unwrap_or(default.truncate),
         ..default
     })
 }

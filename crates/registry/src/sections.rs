@@ -76,6 +76,7 @@ pub const MODEL: Section = Section {
         "fallback",
         "tool_format",
         "reasoning",
+        "truncate",
     ],
 };
 
@@ -97,6 +98,7 @@ pub const UPSTREAM_MODEL: Section = Section {
         "aliases",
         "fallback",
         "context",
+        "truncate",
         "max_queue",
         "queue_timeout",
         "hourly_usd",

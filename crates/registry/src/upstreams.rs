@@ -9,7 +9,7 @@ use crate::Problem;
 use crate::sections::UPSTREAM;
 use crate::table::Table;
 use crate::upstream_access::{Parameter, headers, query};
-use crate::values::{self, count, dollars, duration, is_plain_address, rate, string, strings, variable};
+use crate::values::{self, boolean, count, dollars, duration, is_plain_address, rate, string, strings, variable};
 
 const MAX_URLS: usize = 64;
 /// With a fallback at hand, a request should not wait long for this model.
@@ -30,6 +30,8 @@ pub struct Upstream {
     pub query: Vec<Parameter>,
     /// Only for `/v1/models` to report.
     pub context: Option<usize>,
+    /// As on a model that workers run. Only vLLM can be asked for it.
+    pub truncate: bool,
     pub price: Option<Price>,
     /// Of servers that are paid for by the hour.
     pub tier: Option<Tier>,
@@ -99,6 +101,7 @@ impl Upstream {
             headers: Vec::new(),
             query: Vec::new(),
             context: None,
+            truncate: false,
             price: None,
             tier: None,
             timeout: Duration::from_secs(300),
@@ -152,8 +155,15 @@ pub fn upstream(name: &str, model: &Table<'_>) -> Result<Upstream, Problem> {
     let example = "write it like: upstream = { url = \"http://127.0.0.1:8000/v1\" }";
     let default = Upstream::new(name, urls.ok_or_else(|| lacks_url().hint(example))?);
     let queue_timeout = model.entry("fallback").map_or(default.queue_timeout, |_| QUEUE_TIMEOUT_WITH_FALLBACK);
+    let kind = table.get("kind", values::name)?.unwrap_or_default();
+    let truncate = model.get("truncate", |value| match boolean(value)? {
+        true if kind != UpstreamKind::Vllm => Err(Problem::new("works only on an upstream that is vLLM")
+            .hint("if this one is, add kind = \"vllm\" to its `upstream` table")),
+        truncate => Ok(truncate),
+    })?;
     Ok(Upstream {
-        kind: table.get("kind", values::name)?.unwrap_or_default(),
+        kind,
+        truncate: truncate.unwrap_or(default.truncate),
         model: table.get("model", string)?.unwrap_or(name.into()),
         api_key_env: table.get("api_key_env", variable)?,
         headers: headers(&table)?,

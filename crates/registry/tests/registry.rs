@@ -221,6 +221,7 @@ fn errors_in_how_models_are_served_name_their_cause() {
         format!("{MODEL}fallback = 'hostd'\n{hosted}"),
         format!("{MODEL}fallback = 'hosted'\n{hosted}fallback = 'chat'"),
         format!("{hosted}precision = 'q8'"),
+        format!("{hosted}truncate = true"),
         format!("{hosted}hourly_usd = 1\noutput_usd_per_million = 1"),
         "[models.m]\nupstream = { url = 'host:8000' }".into(),
         "[models.m]\nupstream = { model = 'x' }".into(),

@@ -13,6 +13,9 @@ use aloft_types::{Sampling, TokenId};
 
 pub use logits::are_finite;
 
+/// Puts a token behind every other. It is finite, so that the token is still drawn where a grammar allows no other.
+const LAST_RESORT_BIAS: f32 = -1e30;
+
 /// `None` if the logits are not numbers.
 pub fn draw(draw: &Draw, logits: &[f32]) -> Option<Drawn> {
     are_finite(logits).then(|| {
@@ -31,6 +34,9 @@ pub struct Sampler {
     choice: usize,
     /// How often each token was generated: 0 for one that is only in the prompt. `None` with no penalty.
     seen: Option<HashMap<TokenId, u32>>,
+    end_tokens: Vec<TokenId>,
+    /// The first position that may have an end token.
+    earliest_end: usize,
 }
 
 impl Sampler {
@@ -39,7 +45,14 @@ impl Sampler {
         let penalized =
             settings.presence_penalty != 0.0 || settings.frequency_penalty != 0.0 || settings.repetition_penalty != 1.0;
         let seen = penalized.then(|| sequence.prompt.iter().map(|&token| (token, 0)).collect());
-        let mut sampler = Self { settings, seed: sequence.seed, choice: sequence.choice, seen };
+        let mut sampler = Self {
+            settings,
+            seed: sequence.seed,
+            choice: sequence.choice,
+            seen,
+            end_tokens: sequence.end_tokens.clone(),
+            earliest_end: sequence.prompt.len() + sequence.min_tokens,
+        };
         for &token in &sequence.generated {
             sampler.remember(token);
         }
@@ -48,8 +61,13 @@ impl Sampler {
 
     /// How to pick the token at `position`.
     pub fn pick(&self, position: usize, allowed: Option<Allowed>) -> Pick {
-        let (adjustments, uniform) = (self.adjustments(), self.uniform(position));
-        Pick { settings: Arc::clone(&self.settings), allowed, adjustments, uniform }
+        let mut adjustments = self.adjustments();
+        if position < self.earliest_end {
+            let held_back = |&token| Adjustment { token, bias: LAST_RESORT_BIAS, is_repeated: false, penalty: 0.0 };
+            adjustments.retain(|adjustment| !self.end_tokens.contains(&adjustment.token));
+            adjustments.extend(self.end_tokens.iter().map(held_back));
+        }
+        Pick { settings: Arc::clone(&self.settings), allowed, adjustments, uniform: self.uniform(position) }
     }
 
     pub fn remember(&mut self, token: TokenId) {

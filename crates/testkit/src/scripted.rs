@@ -1,4 +1,4 @@
-//! A model over the tiny tokenizer that says what it is told to, when it is told to.
+//! A model that says what it is told to, when it is told to.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,10 +14,19 @@ use crate::tiny::{END, VOCABULARY};
 /// So a mistake in paging changes what it says.
 #[derive(Clone)]
 pub struct Scripted {
-    script: Option<Vec<TokenId>>,
+    script: Script,
     pages: HashMap<PageId, [TokenId; PAGE_TOKENS]>,
     controls: Controls,
 }
+
+#[derive(Clone)]
+enum Script {
+    Babble,
+    Fixed(Vec<TokenId>),
+    Computed { vocabulary: usize, next: Arc<NextToken> },
+}
+
+type NextToken = dyn Fn(&[TokenId]) -> TokenId + Send + Sync;
 
 #[derive(Clone, Default)]
 pub struct Controls(Arc<(Mutex<State>, Condvar)>);
@@ -45,14 +54,19 @@ pub enum Fault {
 }
 
 impl Scripted {
-    /// Says `script`, then the end token.
+    /// Says `script`, then the tiny tokenizer's end token.
     pub fn saying(script: &[TokenId]) -> Self {
-        Self { script: Some(script.to_vec()), ..Self::babbling() }
+        Self { script: Script::Fixed(script.to_vec()), ..Self::babbling() }
     }
 
     /// Says letters for ever, with odds that depend on the whole context.
     pub fn babbling() -> Self {
-        Self { script: None, pages: HashMap::new(), controls: Controls::default() }
+        Self { script: Script::Babble, pages: HashMap::new(), controls: Controls::default() }
+    }
+
+    /// For any tokenizer. `next` gives the token that follows a context.
+    pub fn computing(vocabulary: usize, next: impl Fn(&[TokenId]) -> TokenId + Send + Sync + 'static) -> Self {
+        Self { script: Script::Computed { vocabulary, next: Arc::new(next) }, ..Self::babbling() }
     }
 
     pub fn controls(&self) -> Controls {
@@ -60,15 +74,20 @@ impl Scripted {
     }
 
     fn logits(&self, context: &[TokenId]) -> Vec<f32> {
-        let mut logits = vec![-50.0; VOCABULARY];
-        if let Some(script) = &self.script {
-            let said = (0..=script.len()).rfind(|&count| context.ends_with(&script[..count])).unwrap_or(0);
-            logits[script.get(said).copied().unwrap_or(END) as usize] = 0.0;
-        } else {
-            let mut hasher = DefaultHasher::new();
-            context.hash(&mut hasher);
-            let mut random = fastrand::Rng::with_seed(hasher.finish());
-            logits[usize::from(b'a')..=usize::from(b'z')].fill_with(|| random.f32() * 3.0);
+        let vocabulary = if let Script::Computed { vocabulary, .. } = self.script { vocabulary } else { VOCABULARY };
+        let mut logits = vec![-50.0; vocabulary];
+        match &self.script {
+            Script::Babble => {
+                let mut hasher = DefaultHasher::new();
+                context.hash(&mut hasher);
+                let mut random = fastrand::Rng::with_seed(hasher.finish());
+                logits[usize::from(b'a')..=usize::from(b'z')].fill_with(|| random.f32() * 3.0);
+            }
+            Script::Fixed(script) => {
+                let said = (0..=script.len()).rfind(|&count| context.ends_with(&script[..count])).unwrap_or(0);
+                logits[script.get(said).copied().unwrap_or(END) as usize] = 0.0;
+            }
+            Script::Computed { next, .. } => logits[next(context) as usize] = 0.0,
         }
         logits
     }

@@ -17,6 +17,8 @@ pub struct Chat {
     pub template: ChatTemplate,
     pub tool_format: ToolFormat,
     pub reasons: bool,
+    /// Its template takes a `reasoning_effort`, which some do without marking reasoning as aloft reads it.
+    pub reads_effort: bool,
     /// Its template has a form of tool call that no parser here reads.
     pub has_foreign_tool_format: bool,
     supports: TemplateSupport,
@@ -48,6 +50,7 @@ impl Chat {
             template,
             tool_format: tool_format.unwrap_or(ToolFormat::Hermes),
             reasons,
+            reads_effort: source.contains("reasoning_effort"),
             has_foreign_tool_format,
             supports,
         }
@@ -62,7 +65,7 @@ impl Chat {
         if !self.supports.tools && !tools.offered.is_empty() {
             self.instruct(&mut messages, &self.tool_prompt(&std::mem::take(&mut tools.offered)));
         }
-        if let Format::Schema(schema) = format {
+        if let Format::Schema { schema, .. } = format {
             // Told only of the schema, a model makes up what it should have looked up.
             let answer = match conversation.tools.offered.is_empty() {
                 true => "Your answer",
@@ -72,7 +75,14 @@ impl Chat {
             };
             self.instruct(&mut messages, &format!("{answer} is JSON that follows this schema: {schema}"));
         }
-        Conversation { messages, tools, thinking: conversation.thinking, prefill: String::new() }
+        Conversation {
+            messages,
+            tools,
+            thinking: conversation.thinking,
+            reasoning_effort: conversation.reasoning_effort.clone(),
+            template_arguments: conversation.template_arguments.clone(),
+            prefill: String::new(),
+        }
     }
 
     /// Where a rendered prompt leaves the model.
@@ -83,6 +93,17 @@ impl Chat {
             prompt if prompt.ends_with(ReasoningState::CLOSER) => ReasoningState::Closed,
             _ => ReasoningState::Possible,
         }
+    }
+
+    /// A prefill is the very start of the answer, so it takes the place of any reasoning that the template has opened.
+    pub fn add_prefill(&self, prompt: &mut String, prefill: &str) -> ReasoningState {
+        if self.reasoning_state(prompt) == ReasoningState::Open {
+            prompt.truncate(prompt.trim_end().len() - ReasoningState::OPENER.len());
+        }
+        *prompt += prefill;
+        let is_open =
+            prefill.trim_start().starts_with(ReasoningState::OPENER) && !prefill.contains(ReasoningState::CLOSER);
+        if self.reasons && is_open { ReasoningState::Open } else { ReasoningState::Closed }
     }
 
     fn add(&self, mut message: Message, messages: &mut Vec<Message>) {

@@ -6,32 +6,45 @@ use aloft_types::{Candidate, Delta, TokenId, TokenLogprob};
 use crate::Vocabulary;
 use crate::stop::StopScanner;
 
-/// Writes out one choice. Its deltas are whole characters, and never part of a stop string.
+/// Writes out one choice. Its deltas are whole characters, and text that may begin a stop string is held back.
 pub struct Detokenizer<'a> {
     vocabulary: &'a Vocabulary,
     decoder: Decoder,
     stops: StopScanner,
     stopped: Option<usize>,
-    /// Special tokens that mark calls and reasoning are written out.
-    marks: bool,
+    written: SpecialTokens,
+}
+
+/// The special tokens that are written out.
+#[derive(Clone, Copy)]
+pub enum SpecialTokens {
+    None,
+    /// Those that mark calls and reasoning, which a [`Parser`](crate::Parser) or a grammar takes for text.
+    Marks,
+    All,
 }
 
 impl<'a> Detokenizer<'a> {
     /// An answer that is a text of its own, such as a chat reply.
-    pub fn fresh(vocabulary: &'a Vocabulary, stops: Vec<String>) -> Self {
+    pub fn fresh(vocabulary: &'a Vocabulary) -> Self {
         let decoder = Decoder { drop_space: vocabulary.has_leading_space(), ..Decoder::default() };
-        Self { decoder, ..Self::continuing(vocabulary, stops) }
-    }
-
-    /// Writes out the special tokens that a [`Parser`](crate::Parser) or a grammar takes for text.
-    #[must_use]
-    pub fn with_marks(self, marks: bool) -> Self {
-        Self { marks, ..self }
+        Self { decoder, ..Self::continuing(vocabulary) }
     }
 
     /// An answer that carries on from its prompt.
-    pub fn continuing(vocabulary: &'a Vocabulary, stops: Vec<String>) -> Self {
-        Self { vocabulary, decoder: Decoder::default(), stops: StopScanner::new(stops), stopped: None, marks: false }
+    pub fn continuing(vocabulary: &'a Vocabulary) -> Self {
+        let (decoder, stops) = Default::default();
+        Self { vocabulary, decoder, stops, stopped: None, written: SpecialTokens::None }
+    }
+
+    #[must_use]
+    pub fn writing(self, written: SpecialTokens) -> Self {
+        Self { written, ..self }
+    }
+
+    /// Watches for stop strings from here on.
+    pub fn stop_at(&mut self, stops: StopScanner) {
+        self.stops = stops;
     }
 
     /// Writes the prompt before the answer: as `text`, where the client gave it as text. `scores`
@@ -57,10 +70,14 @@ impl<'a> Detokenizer<'a> {
         delta
     }
 
-    /// Special tokens have a logprob but no text.
+    /// A special token that is not written out still has its logprob.
     pub fn push(&mut self, id: TokenId, score: Option<Score>) -> Delta {
         let Delta { logprobs, .. } = self.unwritten(id, score);
-        let is_silent = self.vocabulary.is_special(id) && !(self.marks && self.vocabulary.is_mark(id));
+        let is_silent = match self.written {
+            SpecialTokens::None => self.vocabulary.is_special(id),
+            SpecialTokens::Marks => self.vocabulary.is_special(id) && !self.vocabulary.is_mark(id),
+            SpecialTokens::All => false,
+        };
         let text = if is_silent { String::new() } else { self.decoder.push(&self.vocabulary.bytes(id)) };
         let (text, stopped) = self.stops.push(&text);
         self.stopped = stopped;

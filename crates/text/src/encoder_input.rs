@@ -51,7 +51,8 @@ impl<'a> EncoderInput<'a> {
 
     fn misfit(&self, tokens: impl std::fmt::Display) -> ApiError {
         let message = format!(
-            "this model's maximum context length is {} tokens, but the input has {tokens}; split it, or send `truncate: true`",
+            "this model's maximum context length is {} tokens, but the input has {tokens}; split it, send \
+             `truncate: true`, or set `truncate = true` on the model in models.toml",
             self.context
         );
         ApiError::new(ErrorKind::ContextLengthExceeded, message)

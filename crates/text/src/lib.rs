@@ -4,6 +4,7 @@ mod chat;
 mod detokenizer;
 mod encoder_input;
 mod files;
+mod infill;
 mod json_scan;
 mod long_text;
 mod parser;
@@ -22,10 +23,12 @@ use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, ReasoningState
 use serde_json::json;
 
 pub use chat::Overrides;
-pub use detokenizer::Detokenizer;
+pub use detokenizer::{Detokenizer, SpecialTokens};
 pub use encoder_input::EncoderInput;
 pub use files::LoadError;
+pub use infill::Infill;
 pub use parser::Parser;
+pub use stop::StopScanner;
 pub use template::ChatTemplate;
 pub use vocabulary::Vocabulary;
 
@@ -41,6 +44,7 @@ pub struct ModelText {
     /// In its place, when tools are offered.
     tool_chat: Option<Chat>,
     end_tokens: Vec<TokenId>,
+    infill: Option<Infill>,
     token_bytes: OnceLock<Option<Arc<TokenBytes>>>,
 }
 
@@ -95,7 +99,8 @@ impl ModelText {
         };
         let (chat, tool_chat) =
             (chat(files.template, ChatTemplate::compile)?, chat(files.tool_template, ChatTemplate::parse)?);
-        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, token_bytes: OnceLock::new() })
+        let infill = Infill::of(tokenizer.inner());
+        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, infill, token_bytes: OnceLock::new() })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
@@ -107,6 +112,11 @@ impl ModelText {
         &self.end_tokens
     }
 
+    /// `None` for a model that cannot fill in the middle of a text.
+    pub fn infill(&self) -> Option<&Infill> {
+        self.infill.as_ref()
+    }
+
     /// `None` for a model with no end token.
     pub fn token_bytes(&self) -> Option<Arc<TokenBytes>> {
         self.token_bytes.get_or_init(|| self.vocabulary.token_bytes(&self.end_tokens).map(Arc::new)).clone()
@@ -116,6 +126,23 @@ impl ModelText {
     pub fn encode_prompt(&self, text: &str, context: usize) -> Result<Vec<TokenId>, ApiError> {
         check_size(text, context, |piece| Ok(self.tokenizer.encode_plain(piece)?.len()))?;
         self.tokenizer.encode_prompt(text).map_err(untokenizable)
+    }
+
+    /// As [`Self::encode_prompt`], with no token added.
+    pub fn encode_bare(&self, text: &str, context: usize) -> Result<Vec<TokenId>, ApiError> {
+        check_size(text, context, |piece| Ok(self.tokenizer.encode_plain(piece)?.len()))?;
+        Ok(self.tokenizer.encode_plain(text).map_err(untokenizable)?.get_ids().to_vec())
+    }
+
+    /// The tokenizer's own text for these tokens, with special tokens spelt out.
+    pub fn decode(&self, tokens: &[TokenId]) -> Result<String, ApiError> {
+        let undecodable = |error| ApiError::invalid("tokens", format!("the tokens cannot be decoded: {error}"));
+        self.tokenizer.inner().decode(tokens, false).map_err(undecodable)
+    }
+
+    /// As `tokenizer.json` spells it, such as `Ġthe`.
+    pub fn token_name(&self, id: TokenId) -> Option<String> {
+        self.tokenizer.inner().id_to_token(id)
     }
 
     pub fn encoder_input(
@@ -172,20 +199,19 @@ impl ModelText {
         let Some(chat) = for_tools.or(self.chat.as_ref()) else {
             return Err(ApiError::new(ErrorKind::Unsupported, "this model has no chat template; use /v1/completions"));
         };
-        if conversation.thinking == Some(true) && !chat.reasons {
+        if conversation.thinking == Some(true) && !chat.reasons && !chat.reads_effort {
             let message = "reasoning was asked for, and this model does not reason before it answers";
             return Err(ApiError::new(ErrorKind::Unsupported, message).at("reasoning_effort"));
         }
         let mut inputs = json!([template::variables(&chat.adapt(conversation, format)), conversation.prefill]);
         let mark = self.tokenizer.defuse(&mut inputs).map_err(untokenizable)?;
-        let text = chat.template.render(&inputs[0])?;
-        let prefill = inputs[1].as_str().unwrap_or_default();
-        let reasoning_state = match chat.reasoning_state(&text) {
-            ReasoningState::Possible if !prefill.is_empty() => ReasoningState::Closed,
-            reasoning_state => reasoning_state,
+        let mut text = chat.template.render(&inputs[0])?;
+        let reasoning_state = match inputs[1].as_str().unwrap_or_default() {
+            "" => chat.reasoning_state(&text),
+            prefill => chat.add_prefill(&mut text, prefill),
         };
         let output_format = OutputFormat { reasoning_state, tool_format: chat.tool_format };
-        Ok(ChatText { text: text + prefill, mark, output_format })
+        Ok(ChatText { text, mark, output_format })
     }
 }
 
@@ -193,8 +219,8 @@ impl ModelText {
 fn check_size(text: &str, context: usize, count: impl Fn(&str) -> tokenizers::Result<usize>) -> Result<(), ApiError> {
     let Some(overflow) = long_text::overflow(text, context, count).map_err(untokenizable)? else { return Ok(()) };
     let message = format!(
-        "this model's maximum context length is {context} tokens, but the prompt has at least {}",
+        "at least {} tokens > {context} maximum, since this model's maximum context length is {context} tokens",
         overflow.least_tokens
     );
-    Err(ApiError::new(ErrorKind::ContextLengthExceeded, message))
+    Err(ApiError::too_long(message))
 }

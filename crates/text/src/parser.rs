@@ -80,7 +80,7 @@ impl<'a> Parser<'a> {
             tools,
             format: (!tools.offered.is_empty()).then_some(tool_format),
             is_json: *format != Format::Text,
-            stops: StopScanner::new(Vec::new()),
+            stops: StopScanner::default(),
             stopped: None,
             state,
             held: String::new(),
@@ -91,9 +91,9 @@ impl<'a> Parser<'a> {
         })
     }
 
-    #[must_use]
-    pub fn stopping_at(self, stops: Vec<String>) -> Self {
-        Self { stops: StopScanner::new(stops), ..self }
+    /// Watches for stop strings from here on.
+    pub fn stop_at(&mut self, stops: StopScanner) {
+        self.stops = stops;
     }
 
     pub fn push(&mut self, Delta { text, logprobs, .. }: Delta) -> Vec<Delta> {

@@ -1,20 +1,23 @@
 /// Passes text on as soon as it cannot be part of a stop string.
+#[derive(Default)]
 pub struct StopScanner {
     stops: Vec<String>,
+    /// The stop string that is found is passed on too.
+    keeps_stop: bool,
     held: String,
 }
 
 impl StopScanner {
-    pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, held: String::new() }
+    pub fn new(stops: Vec<String>, keeps_stop: bool) -> Self {
+        Self { stops, keeps_stop, held: String::new() }
     }
 
-    /// The text that is now safe to send, and which stop string follows it, if one does.
+    /// The text that is now safe to send, and which stop string ends it, if one does.
     pub fn push(&mut self, text: &str) -> (String, Option<usize>) {
         self.held.push_str(text);
         let found = self.stops.iter().enumerate().filter_map(|(which, stop)| Some((self.held.find(stop)?, which)));
         if let Some((at, which)) = found.min() {
-            self.held.truncate(at);
+            self.held.truncate(if self.keeps_stop { at + self.stops[which].len() } else { at });
             return (self.flush(), Some(which));
         }
         let may_start_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
@@ -38,7 +41,7 @@ mod tests {
             |longest| (0..random.usize(1..=longest)).map(|_| ['a', 'b', 'é'][random.usize(..3)]).collect::<String>();
         for _ in 0..5_000 {
             let stops = vec![word(5) + "b", word(3) + "éa"];
-            let mut scanner = StopScanner::new(stops.clone());
+            let mut scanner = StopScanner::new(stops.clone(), false);
             let mut whole = String::new();
             let mut sent = String::new();
             let stopped = (0..6).any(|_| {

@@ -69,7 +69,8 @@ fn broken(error: Error) -> String {
 }
 
 /// A conversation in the shape that templates expect.
-pub(crate) fn variables(Conversation { messages, tools, thinking, .. }: &Conversation) -> Value {
+pub(crate) fn variables(conversation: &Conversation) -> Value {
+    let Conversation { messages, tools, thinking, reasoning_effort, template_arguments, .. } = conversation;
     let mut variables = json!({
         "messages": messages.iter().map(message).collect::<Value>(),
         "tools": (!tools.offered.is_empty()).then(|| tools.offered.iter().map(Tool::definition).collect::<Value>()),
@@ -78,6 +79,12 @@ pub(crate) fn variables(Conversation { messages, tools, thinking, .. }: &Convers
     });
     if let Some(thinking) = *thinking {
         variables["enable_thinking"] = thinking.into();
+    }
+    if let Some(effort) = reasoning_effort {
+        variables["reasoning_effort"] = effort.as_str().into();
+    }
+    for (name, value) in template_arguments {
+        variables[name] = value.clone();
     }
     variables
 }

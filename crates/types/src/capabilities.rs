@@ -19,6 +19,8 @@ pub enum Capability {
     Logprobs,
     /// Reporting the logprobs of a prompt's tokens.
     PromptLogprobs,
+    /// Keeping an answer from ending before it has some number of tokens.
+    MinTokens,
     /// These three are for supervising that engine. It may yet prove not to be installed.
     Vllm,
     Sglang,
@@ -32,6 +34,7 @@ impl Named for Capability {
         Self::Grammar,
         Self::Logprobs,
         Self::PromptLogprobs,
+        Self::MinTokens,
         Self::Vllm,
         Self::Sglang,
         Self::LlamaServer,
@@ -44,6 +47,7 @@ impl Named for Capability {
             Self::Grammar => "grammar",
             Self::Logprobs => "logprobs",
             Self::PromptLogprobs => "prompt-logprobs",
+            Self::MinTokens => "min-tokens",
             Self::Vllm => "vllm",
             Self::Sglang => "sglang",
             Self::LlamaServer => "llama-server",

@@ -1,7 +1,7 @@
 //! A chat, and the tools that its answer may call.
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::Named;
 
@@ -11,6 +11,10 @@ pub struct Conversation {
     pub tools: Tools,
     /// Whether to reason before answering. `None` leaves that to the model.
     pub thinking: Option<bool>,
+    /// How much to reason, such as `low`. The chat template is given it, and may ignore it.
+    pub reasoning_effort: Option<String>,
+    /// The client's own variables for the chat template.
+    pub template_arguments: Map<String, Value>,
     /// The start of the answer, which the model carries on from.
     pub prefill: String,
 }

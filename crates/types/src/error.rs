@@ -55,6 +55,12 @@ impl ApiError {
         Self::new(ErrorKind::InvalidValue, message).at(param)
     }
 
+    /// A prompt that does not fit the context. Agents look for Anthropic's words or for OpenAI's, and then compact.
+    pub fn too_long(detail: impl std::fmt::Display) -> Self {
+        let message = format!("prompt is too long, and exceeds the context window: {detail}");
+        Self::new(ErrorKind::ContextLengthExceeded, message)
+    }
+
     /// A refusal that may be gone in a moment.
     pub fn retryable(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::new(kind, message).retry_after(Duration::from_secs(1))

@@ -157,6 +157,10 @@ pub struct Sequence {
     /// Tokens generated so far. They count towards `max_tokens`.
     pub generated: Vec<TokenId>,
     pub max_tokens: usize,
+    /// No end token is drawn until there are this many, unless the grammar allows nothing else. Above 0, it is sent
+    /// only to a worker that lists [`MinTokens`](crate::Capability::MinTokens).
+    #[serde(default)]
+    pub min_tokens: usize,
     pub end_tokens: Vec<TokenId>,
     pub sampling: Arc<Sampling>,
     /// In llguidance's Lark syntax.
@@ -206,6 +210,7 @@ impl Sequence {
             prompt: prompt.into(),
             generated: Vec::new(),
             max_tokens,
+            min_tokens: 0,
             end_tokens: Vec::new(),
             sampling: Sampling::greedy().into(),
             grammar: None,

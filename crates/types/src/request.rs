@@ -18,11 +18,23 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// A `max_tokens` that the context has no room for is lowered, and not refused.
     pub cap_yields: bool,
+    /// Until an answer has this many tokens, only its grammar can end it.
+    pub min_tokens: usize,
     pub format: Format,
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub stop: Vec<String>,
+    /// They end an answer as the model's own end tokens do.
+    pub stop_tokens: Vec<TokenId>,
+    /// The string or the token that ends an answer is part of its text.
+    pub keeps_stop: bool,
     pub ignore_eos: bool,
+    /// Special tokens are spelt out in the answer.
+    pub keeps_special_tokens: bool,
+    /// A text prompt gets the special tokens that its tokenizer adds, such as BOS.
+    pub adds_special_tokens: bool,
+    /// The text that is to follow the answer, which then fills in the middle.
+    pub suffix: Option<String>,
     /// Report each token's logprob, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
     /// Start each answer with its prompt.
@@ -39,11 +51,17 @@ impl Request {
             choices: 1,
             max_tokens: None,
             cap_yields: false,
+            min_tokens: 0,
             format: Format::Text,
             sampling: Sampling::greedy(),
             seed: None,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
+            keeps_stop: false,
             ignore_eos: false,
+            keeps_special_tokens: false,
+            adds_special_tokens: true,
+            suffix: None,
             logprobs: None,
             echo: false,
             cache_salt: None,
@@ -137,7 +155,22 @@ pub enum Format {
     /// Any JSON object.
     Object,
     /// JSON that follows this schema, which is an object.
-    Schema(Value),
+    Schema {
+        schema: Value,
+        /// A keyword that cannot be enforced is refused, unless OpenAI takes it.
+        strict: bool,
+    },
+    Pattern(Pattern),
+}
+
+/// A form for an answer that need not be JSON. The whole answer must match it.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub enum Pattern {
+    Regex(String),
+    /// One of these texts, of which there is at least one.
+    Choice(Vec<String>),
+    /// In GBNF or in Lark.
+    Grammar(String),
 }
 
 /// How a token is picked from the logits. The default leaves the model's distribution as it is.

@@ -201,7 +201,7 @@ impl<'a> Subject<'a> {
     }
 
     fn spell(&self, tokens: &[TokenId]) -> String {
-        let mut detokenizer = Detokenizer::fresh(self.text.vocabulary(), Vec::new());
+        let mut detokenizer = Detokenizer::fresh(self.text.vocabulary());
         tokens.iter().map(|&token| detokenizer.push(token, None).text).collect::<String>() + &detokenizer.finish().text
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::envelope::MAX_MODEL_NAME_BYTES;
 use crate::field::{self, Field};
-use crate::{Endpoint, Envelope, envelope, openai};
+use crate::{Endpoint, Envelope, openai, tags};
 
 pub const MAX_LINES: usize = 50_000;
 /// How long a file may be asked to be kept.
@@ -45,7 +45,7 @@ impl Order {
                 .map(Duration::from_secs)
                 .ok_or_else(|| window.expected("like \"24h\", \"90m\" or \"2d\", and at most 7 days"))?,
             window: window.string()?,
-            metadata: body.optional("metadata", envelope::tags)?.unwrap_or_default(),
+            metadata: body.optional("metadata", tags::read)?.unwrap_or_default(),
             keep_output: body.optional("output_expires_after", keep)?.map(Duration::from_secs),
         })
     }

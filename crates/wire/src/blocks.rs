@@ -4,6 +4,9 @@ use std::borrow::Cow;
 
 use aloft_types::{Answer, Choice, Delta, Event, FinishReason};
 
+/// For reasoning that needs no signature. Clients take reasoning with none for unfinished, and do not send it back.
+pub const PLACEHOLDER_SIGNATURE: &str = "unsigned";
+
 /// A stream's choice so far.
 #[derive(Default)]
 pub struct Blocks(pub Choice);

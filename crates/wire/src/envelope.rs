@@ -3,8 +3,8 @@
 use aloft_types::{ApiError, Tags};
 use serde_json::Value;
 
-use crate::Heading;
 use crate::field::{self, Field};
+use crate::{Heading, tags};
 
 pub(crate) const MAX_MODEL_NAME_BYTES: usize = 256;
 
@@ -18,9 +18,23 @@ pub enum Endpoint {
     Rerank,
 }
 
+/// Another vendor's form of an endpoint, which a request's path chooses.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Dialect {
+    #[default]
+    Plain,
+    /// The deployment is the model, whatever the body says.
+    Azure {
+        deployment: String,
+    },
+    CohereV1,
+    CohereV2,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Envelope {
     pub endpoint: Endpoint,
+    pub(crate) dialect: Dialect,
     pub model: String,
     pub tags: Tags,
     pub stream: bool,
@@ -78,7 +92,11 @@ impl Endpoint {
 
 impl Envelope {
     pub fn parse(endpoint: Endpoint, bytes: &[u8]) -> Result<Self, ApiError> {
-        Self::of(endpoint, field::parse(bytes)?)
+        Self::parse_dialect(endpoint, Dialect::Plain, bytes)
+    }
+
+    pub fn parse_dialect(endpoint: Endpoint, dialect: Dialect, bytes: &[u8]) -> Result<Self, ApiError> {
+        Self::read(endpoint, dialect, field::parse(bytes)?)
     }
 
     /// For counting tokens, which needs no cap on the answer.
@@ -90,18 +108,34 @@ impl Envelope {
 
     /// `body` is an object.
     pub(crate) fn of(endpoint: Endpoint, body: Value) -> Result<Self, ApiError> {
+        Self::read(endpoint, Dialect::Plain, body)
+    }
+
+    fn read(endpoint: Endpoint, dialect: Dialect, body: Value) -> Result<Self, ApiError> {
         let root = Field::root(&body);
-        let model = root.get("model").string()?;
+        let model = match &dialect {
+            Dialect::Azure { deployment } => deployment.clone(),
+            _ => root.get("model").string()?,
+        };
         if model.len() > MAX_MODEL_NAME_BYTES {
             return Err(root.get("model").invalid(format!("must be at most {MAX_MODEL_NAME_BYTES} bytes long")));
         }
         let stream_usage =
             root.optional("stream_options", |options| options.object().and(options.flag("include_usage")))?;
         // Anthropic's `metadata` names the end user, and would make a row of the ledger for each.
-        let tags = if endpoint == Endpoint::Messages { None } else { root.optional("metadata", tags)? };
+        let tags = if endpoint == Endpoint::Messages { None } else { root.optional("metadata", tags::read)? };
         let tags = tags.unwrap_or_default();
         let stream = endpoint.generates() && root.flag("stream")?;
-        Ok(Self { endpoint, model, tags, stream, stream_usage: stream_usage == Some(true), body, earlier: Vec::new() })
+        Ok(Self {
+            endpoint,
+            dialect,
+            model,
+            tags,
+            stream,
+            stream_usage: stream_usage == Some(true),
+            body,
+            earlier: Vec::new(),
+        })
     }
 
     pub fn heading(&self, request_id: &str, created: i64, model: &str, fingerprint: Option<String>) -> Heading {
@@ -115,17 +149,4 @@ impl Envelope {
         };
         Heading { id: format!("{prefix}{request_id}"), created, completed: None, model: model.into(), fingerprint }
     }
-}
-
-pub(crate) fn tags(metadata: Field<'_>) -> Result<Tags, ApiError> {
-    let mut tags = Tags::default();
-    for (key, value) in metadata.object()? {
-        let text = match value {
-            Value::Null => continue,
-            Value::Number(_) | Value::Bool(_) => value.to_string(),
-            _ => metadata.get(key).string()?,
-        };
-        tags.insert(key, &text).map_err(|complaint| metadata.invalid(complaint))?;
-    }
-    Ok(tags)
 }

@@ -71,8 +71,16 @@ impl<'a> Field<'a> {
 
     /// The field `key`, or false where it is null.
     pub fn flag(&self, key: &str) -> Result<bool, ApiError> {
+        self.flag_or(key, false)
+    }
+
+    pub fn flag_or(&self, key: &str, default: bool) -> Result<bool, ApiError> {
         let field = self.get(key);
-        field.value.as_bool().or(field.value.is_null().then_some(false)).ok_or_else(|| field.expected("true or false"))
+        field
+            .value
+            .as_bool()
+            .or(field.value.is_null().then_some(default))
+            .ok_or_else(|| field.expected("true or false"))
     }
 
     pub fn string(self) -> Result<String, ApiError> {

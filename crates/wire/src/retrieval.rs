@@ -9,25 +9,22 @@ use serde_json::{Value, json};
 
 use crate::field::Field;
 use crate::openai::usage_fields;
-use crate::{Envelope, Heading, Render};
+use crate::{Envelope, Heading, Render, cl100k};
 
 /// OpenAI's limit.
 const MAX_TEXTS: usize = 2048;
-const MAX_COUNT: usize = i32::MAX as usize;
+pub const MAX_COUNT: usize = i32::MAX as usize;
 
 pub fn embeddings(envelope: &Envelope, full_length: usize) -> Result<(Request, Box<dyn Render>), ApiError> {
     let body = Field::root(&envelope.body);
     let input = body.get("input");
-    if input.value[0].is_number() || input.value[0].is_array() {
+    if cl100k::has_ids(input.value) {
         return Err(input.unsupported(
             "it holds token ids, which are likely from another model's vocabulary; send text, which in LangChain is \
-             `check_embedding_ctx_length=False`",
+             `check_embedding_ctx_length=False`, or ask by the alias of an OpenAI model, such as `text-embedding-3-small`",
         ));
     }
-    let text = |text: Field<'_>| {
-        text.string().and_then(|own| if own.is_empty() { Err(text.invalid("is empty")) } else { Ok(own) })
-    };
-    let texts = if input.value.is_array() { some_texts(input, text)? } else { vec![text(input)?] };
+    let texts = if input.value.is_array() { some_texts(input, text_to_embed)? } else { vec![text_to_embed(input)?] };
     let is_base64 = body.optional("encoding_format", |format| match format.value.as_str() {
         Some(name @ ("float" | "base64")) => Ok(name == "base64"),
         _ => Err(format.expected("\"float\" or \"base64\"")),
@@ -43,6 +40,7 @@ pub fn rerank(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiErro
     if body.value["rank_fields"].as_array().is_some_and(|fields| *fields != ["text"]) {
         return Err(body.get("rank_fields").unsupported("only a document's `text` is read"));
     }
+    body.refuse("relevant_spans", "a document gets only a score")?;
     let document = |document: Field<'_>| {
         if document.value.is_object() { document.get("text").string() } else { document.string() }
     };
@@ -55,7 +53,14 @@ pub fn rerank(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiErro
     Ok((request(body, Some(query), texts)?, Box::new(ranking)))
 }
 
-fn some_texts(list: Field<'_>, read: impl Fn(Field<'_>) -> Result<String, ApiError>) -> Result<Vec<String>, ApiError> {
+pub fn text_to_embed(text: Field<'_>) -> Result<String, ApiError> {
+    text.string().and_then(|own| if own.is_empty() { Err(text.invalid("is empty")) } else { Ok(own) })
+}
+
+pub fn some_texts(
+    list: Field<'_>,
+    read: impl Fn(Field<'_>) -> Result<String, ApiError>,
+) -> Result<Vec<String>, ApiError> {
     match list.list(read)? {
         texts if (1..=MAX_TEXTS).contains(&texts.len()) => Ok(texts),
         texts => Err(list.invalid(format!("must hold from 1 to {MAX_TEXTS} texts, not {}", texts.len()))),
@@ -107,17 +112,17 @@ impl Render for Embeddings {
             let values = self
                 .dimensions
                 .map_or(Cow::Borrowed(&*choice.vector), |count| unit_length(&choice.vector[..count]).into());
-            let bytes = || values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-            let embedding = if self.is_base64 {
-                Embedding::Base64(base64::prelude::BASE64_STANDARD.encode(bytes()))
-            } else {
-                Embedding::Floats(values)
-            };
+            let embedding =
+                if self.is_base64 { Embedding::Base64(as_base64(&values)) } else { Embedding::Floats(values) };
             Item { object: "embedding", index, embedding }
         });
         let list = List { object: "list", data: data.collect(), model: &heading.model, usage: usage(&answer.usage) };
         serde_json::to_string(&list).expect("every map in a reply has string keys")
     }
+}
+
+pub fn as_base64(values: &[f32]) -> String {
+    base64::prelude::BASE64_STANDARD.encode(values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
 }
 
 pub fn unit_length(values: &[f32]) -> Vec<f32> {
@@ -142,8 +147,18 @@ impl Render for Ranking {
             if let Some(documents) = &self.documents { result["document"] = json!({ "text": documents[index] }); }
             result
         });
-        json!({ "id": heading.id, "model": heading.model, "results": results.collect::<Value>(), "usage": usage(&answer.usage) }).to_string()
+        let reply = json!({
+            "id": heading.id, "model": heading.model, "results": results.collect::<Value>(),
+            "usage": usage(&answer.usage), "meta": cohere_meta(&answer.usage),
+        });
+        reply.to_string()
     }
+}
+
+/// Where Cohere's clients look for the usage.
+pub fn cohere_meta(usage: &Usage) -> Value {
+    let tokens = json!({ "input_tokens": usage.prompt_tokens });
+    json!({ "billed_units": tokens, "tokens": tokens })
 }
 
 fn usage(usage: &Usage) -> Value {

@@ -10,6 +10,7 @@ use crate::field::{self, Field};
 
 pub const MAX_TOKENS: usize = i32::MAX as usize;
 pub const MAX_TOP_LOGPROBS: usize = 20;
+pub const NO_SETTING: &str = "aloft has no such setting";
 /// Those that [`request`] reads.
 pub const KEYS: [&str; 11] = [
     "seed",
@@ -49,15 +50,18 @@ pub fn cache_salt(salt: Field<'_>) -> Result<String, ApiError> {
 /// In chat completions the schema is one level down, under `json_schema`.
 pub fn format(format: Field<'_>, is_nested: bool) -> Result<Format, ApiError> {
     format.object()?;
-    let schema = |holder: Field<'_>| holder.object().and(holder.get("schema").object().cloned());
+    let schema = |holder: Field<'_>| {
+        let schema = holder.object().and(holder.get("schema").object().cloned())?;
+        Ok(Format::Schema { schema: schema.into(), strict: holder.flag("strict")? })
+    };
     Ok(match format.get("type").one_of(&["text", "json_object", "json_schema"])? {
         "text" => Format::Text,
         "json_object" => Format::Object,
-        _ => Format::Schema(schema(if is_nested { format.get("json_schema") } else { format })?.into()),
+        _ => schema(if is_nested { format.get("json_schema") } else { format })?,
     })
 }
 
-/// Whether to reason. Chat templates have no levels of it.
+/// Whether a level of effort means that the model reasons at all.
 pub fn effort(effort: Field<'_>) -> Result<bool, ApiError> {
     Ok(!matches!(effort.one_of(&["none", "minimal", "low", "medium", "high", "xhigh", "max"])?, "none" | "minimal"))
 }
@@ -66,6 +70,8 @@ fn sampling(body: Field<'_>) -> Result<Sampling, ApiError> {
     let number = |key, range: RangeInclusive<f64>| body.optional(key, |number| number.number(range));
     // vLLM's clients turn `top_k` off with -1 or 0.
     let top_k = body.optional("top_k", |count| count.integer(-1..=i32::MAX))?;
+    // The second is llama-server's name for it.
+    let repetition_penalty = number("repetition_penalty", 0.01..=10.0)?.or(number("repeat_penalty", 0.01..=10.0)?);
     let default = Sampling::default();
     Ok(Sampling {
         temperature: number("temperature", 0.0..=2.0)?.unwrap_or(default.temperature),
@@ -74,7 +80,7 @@ fn sampling(body: Field<'_>) -> Result<Sampling, ApiError> {
         min_p: number("min_p", 0.0..=1.0)?.unwrap_or(default.min_p),
         presence_penalty: number("presence_penalty", -2.0..=2.0)?.unwrap_or(default.presence_penalty),
         frequency_penalty: number("frequency_penalty", -2.0..=2.0)?.unwrap_or(default.frequency_penalty),
-        repetition_penalty: number("repetition_penalty", 0.01..=10.0)?.unwrap_or(default.repetition_penalty),
+        repetition_penalty: repetition_penalty.unwrap_or(default.repetition_penalty),
         logit_bias: body.optional("logit_bias", logit_bias)?.unwrap_or_default(),
     })
 }

@@ -9,6 +9,7 @@ use crate::field::Field;
 
 const MAX_TOOLS: usize = 512;
 pub const FUNCTIONS_ONLY: &str = "aloft has function tools only, which the client runs";
+pub const NO_HOSTED_TOOLS: &str = "it demands a hosted tool, and aloft runs no tools itself";
 
 #[derive(Default)]
 pub enum Choice {
@@ -71,37 +72,50 @@ pub fn offer(body: Field<'_>, mut offered: Vec<Tool>, choice: Choice, single: bo
     };
     match choice {
         ToolChoice::Auto if offered.is_empty() => Ok(Tools::default()),
-        _ if offered.is_empty() => Err(chosen.invalid("demands a call, but there are no `tools`")),
+        _ if offered.is_empty() => Err(chosen.invalid("demands a call, but there are no `tools` that the client runs")),
         choice => Ok(Tools { offered, choice, single }),
     }
 }
 
-/// OpenAI's two formats differ only in that chat completions nest each thing under its type's name.
-pub fn openai(body: Field<'_>, is_nested: bool) -> Result<Tools, ApiError> {
+/// The tools of a chat completion.
+pub fn openai(body: Field<'_>) -> Result<Tools, ApiError> {
     let function = |item: Field<'_>| match item.object()?.get("type").and_then(Value::as_str) {
-        Some("function") | None => tool(if is_nested { item.get("function") } else { item }, "parameters"),
+        Some("function") | None => tool(item.get("function"), "parameters"),
         Some(_) => Err(item.get("type").unsupported(FUNCTIONS_ONLY)),
     };
     let name = |item: Field<'_>| match item.object()?.get("type").and_then(Value::as_str) {
-        Some("function") if is_nested => item.get("function").get("name").string(),
-        Some("function") => item.get("name").string(),
+        Some("function") => item.get("function").get("name").string().map(Some),
         Some(_) => Err(item.get("type").unsupported(FUNCTIONS_ONLY)),
         None => Err(item.get("type").expected("\"function\"")),
     };
+    let choice = openai_choice(body, true, name)?;
+    let offered = body.optional("tools", |tools| tools.list(function))?.unwrap_or_default();
+    offer(body, offered, choice, is_single(body)?)
+}
+
+/// Chat completions nest each thing under its type's name, and Responses do not. `name` gives none for a hosted tool.
+pub fn openai_choice(
+    body: Field<'_>,
+    is_nested: bool,
+    name: impl Fn(Field<'_>) -> Result<Option<String>, ApiError>,
+) -> Result<Choice, ApiError> {
     let choice = body.optional("tool_choice", |choice| match choice.value {
         Value::Object(_) if choice.value["type"] == "allowed_tools" => {
             let allowed = if is_nested { choice.get("allowed_tools") } else { choice };
             let mode = allowed.optional("mode", |mode| mode.one_of(&["auto", "required"]))?;
-            Ok(Choice::Among { names: allowed.get("tools").list(name)?, is_required: mode == Some("required") })
+            let names = allowed.get("tools").list(&name)?.into_iter().flatten().collect();
+            Ok(Choice::Among { names, is_required: mode == Some("required") })
         }
-        Value::Object(_) => name(choice).map(Choice::Named),
+        Value::Object(_) => name(choice)?.map(Choice::Named).ok_or_else(|| choice.unsupported(NO_HOSTED_TOOLS)),
         _ => Ok(match choice.one_of(&["auto", "none", "required"])? {
             "auto" => Choice::Auto,
             "none" => Choice::None,
             _ => Choice::Required,
         }),
     })?;
-    let offered = body.optional("tools", |tools| tools.list(function))?.unwrap_or_default();
-    let is_parallel = body.flag("parallel_tool_calls")? || body.value["parallel_tool_calls"].is_null();
-    offer(body, offered, choice.unwrap_or_default(), !is_parallel)
+    Ok(choice.unwrap_or_default())
+}
+
+pub fn is_single(body: Field<'_>) -> Result<bool, ApiError> {
+    Ok(!(body.flag("parallel_tool_calls")? || body.value["parallel_tool_calls"].is_null()))
 }

@@ -103,6 +103,7 @@ fn a_plan_checks_an_engines_memory() {
 #[test]
 fn check_warns_of_what_would_do_nothing() {
     let registry = "[pools.local]\nkernels = 'portable'\nmemory = '3 GiB'\n[models.m]\nsource = '.'\ntool_format = 'hermes'\n\
+        truncate = true\n\
                     background_slowdown = 2\n\
                     engine = { kind = 'vllm', command = 'no-such-program', args = ['--tensor_parallel_size=2', '--reasoning-parser', 'x'] }";
     let project = crate::process::project(registry);
@@ -110,6 +111,7 @@ fn check_warns_of_what_would_do_nothing() {
     for expected in [
         "use `gpus`",
         "`tool_format` does nothing",
+        "`truncate` does nothing",
         "`background_slowdown` does nothing",
         "--tool-call-parser",
         "`kernels`",

@@ -51,6 +51,16 @@ fn a_sequence_resumed_elsewhere_goes_on_as_it_would_have() {
 }
 
 #[test]
+fn min_tokens_counts_the_tokens_from_before_a_failover() {
+    let end_tokens = (b'a'..=b'y').map(u32::from).collect();
+    let original = Sequence { min_tokens: 5, end_tokens, ..sequence(0, &[97, 98], 40) };
+    let whole = tokens(&run(&mut engine(Scripted::babbling(), 8), [original.clone()]), 0);
+    assert_eq!((&whole[..5], whole.len()), (&[122; 5][..], 6));
+    let resumed = Sequence { generated: whole[..3].to_vec(), ..original };
+    assert_eq!(tokens(&run(&mut engine(Scripted::babbling(), 8), [resumed]), 0), whole[3..]);
+}
+
+#[test]
 fn a_steps_time_is_shared_by_work_and_never_exceeds_the_clock() {
     let started = Instant::now();
     let report = run(&mut engine(Scripted::babbling(), 80), [sequence(0, &[1; 1000], 1), sequence(1, &[2; 10], 1)]);

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use aloft_registry::Batches;
+use aloft_registry::{Batches, UpstreamKind};
 use aloft_types::{ApiError, ErrorKind, Priority, Request};
 use aloft_wire::managed::Rendered;
 use aloft_wire::upstream::Outgoing;
-use aloft_wire::{Envelope, Render};
+use aloft_wire::{Encoder, Envelope, Render, is_openai_embedder};
 
 use super::native::NativeModel;
 use super::upstream::Upstream;
@@ -47,6 +47,15 @@ pub enum Work {
     },
 }
 
+impl Prepared {
+    fn with_schemas_adapted(mut self) -> Result<Self, ApiError> {
+        if let Work::Rendered { model, request } = &mut self.work {
+            model.adapt_schemas(request)?;
+        }
+        Ok(self)
+    }
+}
+
 impl Work {
     /// The memory that it holds and that does not follow from the size of its request.
     pub fn extra_bytes(&self) -> usize {
@@ -62,15 +71,44 @@ impl Backend {
         cpu: Cpu<'_>,
     ) -> Result<Prepared, ApiError> {
         let (backend, envelope, workload) = (self.clone(), Arc::clone(envelope), Arc::clone(workload));
-        let priority = cpu.priority;
-        cpu.run_on_json(envelope.memory.bytes(), move || backend.translate(&envelope, &workload, priority)).await
+        let (priority, size, has_ids) = (cpu.priority, envelope.memory.bytes(), envelope.has_cl100k_ids());
+        let job = move || {
+            let prepared = backend.translate(&*envelope.for_encoder(backend.encoder())?, &workload, priority)?;
+            Ok(Prepared { render: envelope.in_dialect(prepared.render)?, ..prepared })
+        };
+        // The long jobs are boxed, so that the futures of other requests stay small.
+        let prepared =
+            if has_ids { Box::pin(cpu.run(true, move |_| job())).await? } else { cpu.run_on_json(size, job).await? };
+        if matches!(&prepared.work, Work::Rendered { request, .. } if request.has_schemas) {
+            return Box::pin(cpu.run(true, |_| prepared.with_schemas_adapted())).await;
+        }
+        Ok(prepared)
+    }
+
+    fn encoder(&self) -> Encoder {
+        match self {
+            Self::Native(model) => Encoder {
+                can_truncate: model.settings.can_truncate(),
+                truncates: model.settings.truncate,
+                reads_cl100k: false,
+            },
+            Self::Upstream(upstream) => {
+                let aloft_registry::Upstream { kind, model, truncate, .. } = &upstream.settings;
+                Encoder {
+                    can_truncate: *kind == UpstreamKind::Vllm,
+                    truncates: *truncate,
+                    reads_cl100k: *kind == UpstreamKind::Generic && is_openai_embedder(model),
+                }
+            }
+        }
     }
 
     fn translate(&self, envelope: &Envelope, workload: &str, priority: Priority) -> Result<Prepared, ApiError> {
         match self {
             Self::Native(model) => {
                 let Some((request, render)) = model.translate(envelope)? else {
-                    let (mut request, render) = envelope.for_engine(workload)?;
+                    let engine = model.engine().expect("aloft's own engine renders nothing");
+                    let (mut request, render) = envelope.for_engine(engine, workload)?;
                     let key = request.identity.take().map(|question| model.cache_key(workload, question));
                     return Ok(Prepared { key, render, work: Work::Rendered { model: Arc::clone(model), request } });
                 };
@@ -82,7 +120,7 @@ impl Backend {
             Self::Upstream(upstream) => {
                 let (mut request, render) = envelope.forward(&upstream.settings.model)?;
                 let key = request.identity.take().map(|question| cache_key(workload, upstream.identity(), question));
-                upstream.adapt(&mut request, workload, priority);
+                upstream.adapt(&mut request, workload, priority)?;
                 Ok(Prepared { key, render, work: Work::Upstream { upstream: Arc::clone(upstream), request } })
             }
         }
@@ -99,8 +137,8 @@ impl Backend {
             Work::Native { model, request, .. } => model.count_tokens(&request, workload).await,
             Work::Rendered { model, request } => {
                 let estimate = request.estimated_input_tokens;
-                let job = cpu.run_on_json(size, move || Ok(request.counting_job())).await?;
-                model.count_rendered(job, workload).await.map(|count| count.unwrap_or(estimate))
+                let prompt = cpu.run_on_json(size, move || Ok(request.prompt())).await?;
+                model.count_rendered(prompt, workload).await.map(|count| count.unwrap_or(estimate))
             }
             Work::Upstream { upstream, request } => {
                 let estimate = request.estimated_input_tokens;
@@ -108,7 +146,7 @@ impl Backend {
                 upstream.count_tokens(&prompt, workload).await.map(|count| count.unwrap_or(estimate))
             }
         };
-        count.map_err(|error| envelope.endpoint.rename(error))
+        count.map_err(|error| envelope.rename(error))
     }
 
     pub fn name(&self) -> &str {

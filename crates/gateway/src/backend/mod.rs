@@ -3,6 +3,7 @@
 mod any;
 mod native;
 mod request;
+mod tokenizer;
 mod upstream;
 
 pub use any::{Backend, Prepared, Work};

@@ -101,6 +101,13 @@ impl Catalog {
         self.entries().flat_map(|(name, aliases)| [name].into_iter().chain(aliases)).map(String::as_str)
     }
 
+    /// The model that is meant by a request that names none.
+    pub(crate) fn only_name(&self) -> Result<&str, ApiError> {
+        let mut names = self.entries().map(|(name, _)| name.as_str());
+        let only = names.next().filter(|_| names.next().is_none());
+        only.ok_or_else(|| ApiError::invalid("model", "`model` is required, unless this server has just one"))
+    }
+
     /// All who may answer for a name or an alias, each with its weight. There is at least one.
     pub(crate) fn find(&self, name: &str) -> Result<Vec<(Backend, usize)>, ApiError> {
         let Some((name, _)) =

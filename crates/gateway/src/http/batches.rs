@@ -33,7 +33,7 @@ async fn create(
     headers: HeaderMap,
     body: Body,
 ) -> Answer {
-    let order = app.bodies.parse(body, caller.workload.resources(), Order::parse).await;
+    let order = app.bodies.parse(&headers, body, caller.workload.resources(), Order::parse).await;
     caller.workload.enter()?;
     let (order, batches) = (order?.value, Arc::clone(&app.batches));
     let tags = with_header_tags(order.metadata.clone(), &headers)?;

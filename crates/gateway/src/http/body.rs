@@ -5,15 +5,19 @@ use std::time::Duration;
 use aloft_types::{ApiError, ErrorKind};
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::Request;
+use axum::http::HeaderMap;
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
+use super::compression::Compression;
 use super::connections::Spare;
 use super::failure::Failure;
 use crate::resources::{Held, Resources};
 
 const READ_LIMIT: Duration = Duration::from_secs(60);
 const DISCARD_LIMIT: Duration = Duration::from_secs(10);
+/// A compressed body that is smaller than this inflates in a few milliseconds at most.
+const LONG_INFLATION_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy)]
 pub struct BodyLimit(pub usize);
@@ -22,13 +26,33 @@ impl BodyLimit {
     /// Reads a workload's JSON body, and has `read` parse it.
     pub async fn parse<T: Send + 'static>(
         self,
+        headers: &HeaderMap,
         body: Body,
         resources: Resources<'_>,
         read: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<Held<T>, ApiError> {
         let mut memory = resources.hold_input(0)?;
-        let json = self.collect(body, |bytes| memory.resize(bytes)).await?;
-        resources.parse(Held { value: json, memory }, read).await
+        let mut json = Held { value: self.collect(body, |bytes| memory.resize(bytes)).await?, memory };
+        if let Some(compression) = Compression::of(headers)? {
+            // Boxed, so that the futures of other requests stay small.
+            json = Box::pin(self.inflate(compression, json, resources)).await?;
+        }
+        resources.parse(json, read).await
+    }
+
+    /// The limit applies to the body both before and after.
+    async fn inflate(
+        self,
+        compression: Compression,
+        compressed: Held<Vec<u8>>,
+        resources: Resources<'_>,
+    ) -> Result<Held<Vec<u8>>, ApiError> {
+        let inflating = resources.cpu.run(compressed.len() >= LONG_INFLATION_BYTES, move |hang_up| {
+            let mut memory = compressed.memory.another();
+            let admit = |bytes| hang_up.check().and(self.check(bytes)).and_then(|()| memory.resize(bytes));
+            Ok(Held { value: compression.inflate(&compressed, admit)?, memory })
+        });
+        inflating.await
     }
 
     /// The admin API is outside the budget for memory, so that it always has room.

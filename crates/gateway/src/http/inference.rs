@@ -8,7 +8,7 @@ use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::{Extension, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, HeaderName, header};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
@@ -24,6 +24,10 @@ use crate::pipeline::{Incoming, Reply};
 use crate::resources::{Held, Hold};
 
 const TAGS_HEADER: &str = "x-aloft-tags";
+/// The second is OpenAI's.
+const CLIENT_ID_HEADERS: [HeaderName; 2] =
+    [HeaderName::from_static("x-request-id"), HeaderName::from_static("x-client-request-id")];
+const MAX_CLIENT_ID_CHARACTERS: usize = 256;
 
 pub async fn handle(
     endpoint: Endpoint,
@@ -43,14 +47,19 @@ pub async fn metered(
 ) -> Result<Response, Failure> {
     let trace = app.traces.as_ref().map(|traces| traces.begin(request.uri().path(), request.headers()));
     let meter = app.metering.open(id, caller, None, trace);
+    if let Some(id) = client_request_id(request.headers()) {
+        meter.update(|stats| stats.client_request_id = Some(id));
+    }
     Ok(respond(endpoint, app, request, &meter).await.inspect_err(|error| meter.note_failure(error))?)
 }
 
 async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &RequestMeter) -> Result<Response, ApiError> {
-    let (Parts { headers, .. }, body) = request.into_parts();
+    let (Parts { headers, mut extensions, .. }, body) = request.into_parts();
     // A request that waits for the models to load should not hold its body meanwhile.
     app.catalog.get().await?;
-    let envelope = app.bodies.parse(body, meter.resources(), move |body| Envelope::parse(endpoint, body)).await;
+    let dialect = extensions.remove().unwrap_or_default();
+    let read = move |body: &[u8]| Envelope::parse_dialect(endpoint, dialect, body);
+    let envelope = app.bodies.parse(&headers, body, meter.resources(), read).await;
     let incoming = envelope.and_then(|envelope| {
         let tags = with_header_tags(envelope.tags.clone(), &headers)?;
         Ok(Incoming { envelope, tags, cache_control: cache_control(&headers) })
@@ -58,22 +67,24 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
     let is_stream = incoming.as_ref().is_ok_and(|incoming| incoming.envelope.stream);
     let reply = app.pipeline.serve(incoming, meter).await?;
     let headers = [("x-aloft-cache", reply.cache.name().to_owned()), ("x-aloft-worker", reply.worker.to_string())];
+    let unenforced = reply.unenforced().map(|parts| [("x-aloft-unenforced", parts.to_string())]);
     if is_stream {
-        return Ok((headers, streamed(reply, meter.resources().hold_answer(0))).into_response());
+        return Ok((headers, unenforced, streamed(reply, meter.resources().hold_answer(0))).into_response());
     }
     let body = json_body(reply.whole().await?);
     meter.commit().await?;
-    Ok((headers, body).into_response())
+    Ok((headers, unenforced, body).into_response())
 }
 
 pub async fn count_tokens(
     endpoint: Endpoint,
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
     body: Body,
 ) -> Answer {
     let read = move |body: &[u8]| Envelope::parse_input(endpoint, body);
-    let envelope = app.bodies.parse(body, caller.workload.resources(), read).await;
+    let envelope = app.bodies.parse(&headers, body, caller.workload.resources(), read).await;
     caller.workload.enter()?;
     let tokens = app.pipeline.count_tokens(envelope?, &caller.workload).await?;
     Ok(Json(match endpoint {
@@ -100,6 +111,13 @@ fn streamed(mut reply: Reply, memory: Hold) -> Response {
     });
     // The header stops nginx from holding frames back.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new())).into_response()
+}
+
+/// An id that is too long, or is not printable text, is no reason to refuse its request.
+fn client_request_id(headers: &HeaderMap) -> Option<String> {
+    let id = CLIENT_ID_HEADERS.iter().find_map(|name| headers.get(name).filter(|id| !id.is_empty()))?;
+    let printable = |letter: char| if letter.is_control() { char::REPLACEMENT_CHARACTER } else { letter };
+    Some(String::from_utf8_lossy(id.as_bytes()).chars().take(MAX_CLIENT_ID_CHARACTERS).map(printable).collect())
 }
 
 fn cache_control(headers: &HeaderMap) -> CacheControl {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use aloft_policy::Allowance;
 use aloft_types::{ApiError, ErrorKind};
-use aloft_wire::anthropic;
+use aloft_wire::{anthropic, cohere};
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, Uri, header};
@@ -30,16 +30,18 @@ const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 #[derive(Clone)]
 pub struct RequestId(pub String);
 
-/// Also puts any error on Anthropic's routes into its shape.
+/// Also puts any error on Anthropic's or Cohere's routes into that vendor's shape.
 pub async fn with_request_id(mut request: Request, mut router: Router) -> Result<Response, Infallible> {
     let id = new_id();
     request.extensions_mut().insert(RequestId(id.clone()));
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let is_cohere = matches!(request.uri().path(), "/v1/embed" | "/v2/embed" | "/v1/rerank" | "/v2/rerank");
     let answering = AssertUnwindSafe(router.call(request)).catch_unwind();
     let mut response = answering.await.unwrap_or_else(|_| Ok(panicked()))?;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic || is_cohere) {
+        let body = if is_anthropic { anthropic::error(&error, &id) } else { cohere::error(&error) };
         response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = anthropic::error(&error, &id).to_string().into();
+        *response.body_mut() = body.to_string().into();
     }
     Ok((is_anthropic.then(|| [("request-id", id.clone())]), [(REQUEST_ID, id)], response).into_response())
 }
@@ -126,7 +128,7 @@ pub fn secret(headers: &HeaderMap) -> Option<&str> {
     let bearer = text("authorization")
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    bearer.map(|(_, secret)| secret).or(text("x-api-key")).map(str::trim)
+    bearer.map(|(_, secret)| secret).or_else(|| text("x-api-key")).or_else(|| text("api-key")).map(str::trim)
 }
 
 /// Listening on loopback is not enough: any web page can post to it, or rebind its own name to it.

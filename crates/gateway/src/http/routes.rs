@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use aloft_wire::Endpoint;
-use axum::Router;
+use aloft_wire::{Dialect, Endpoint};
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 
 use super::app::{App, Parts};
 use super::body::BodyLimit;
 use super::unknown::{unknown_url, wrong_method};
-use super::{admin, batches, files, inference, layers, responses, status, ui, workers};
+use super::{admin, batches, files, inference, layers, responses, status, tokenizer, ui, workers};
 
 pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
     let app = App {
@@ -21,16 +21,20 @@ pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
     };
     // These identify their callers themselves, since each layer costs a request about 2% of its CPU.
     let handler = |endpoint| post(move |app, id, request| inference::handle(endpoint, app, id, request));
-    let counter = |endpoint| post(move |app, caller, body| inference::count_tokens(endpoint, app, caller, body));
+    let counter = |endpoint| {
+        post(move |app, caller, headers, body| inference::count_tokens(endpoint, app, caller, headers, body))
+    };
     let inference = Endpoint::ALL
         .into_iter()
         .fold(Router::new(), |api, endpoint| api.route(&format!("/v1{}", endpoint.path()), handler(endpoint)))
-        // Where Cohere's newer SDK asks.
-        .route("/v2/rerank", handler(Endpoint::Rerank));
+        .route("/v1/embed", handler(Endpoint::Embeddings).layer(Extension(Dialect::CohereV1)))
+        .route("/v2/embed", handler(Endpoint::Embeddings).layer(Extension(Dialect::CohereV2)))
+        .route("/v2/rerank", handler(Endpoint::Rerank).layer(Extension(Dialect::CohereV2)));
     let api = Router::new()
         .route("/v1/messages/count_tokens", counter(Endpoint::Messages))
         .route("/v1/responses/input_tokens", counter(Endpoint::Responses))
         .merge(responses::routes())
+        .merge(tokenizer::routes())
         .merge(files::routes())
         .merge(batches::routes())
         .route("/v1/models", get(status::models))

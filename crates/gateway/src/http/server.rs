@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use super::app::Parts;
 use super::connections::{Place, Places, Spare};
 use super::tls::{Accepted, Tls};
-use super::{layers, routes, standby};
+use super::{layers, paths, routes, standby};
 use crate::tasks::STOP_WAIT;
 
 /// For a request's headers, and so for an idle connection. Longer than the 60 s of most load
@@ -100,6 +100,7 @@ impl Server {
             if let Some(spare) = spare {
                 request.extensions_mut().insert(spare.clone());
             }
+            paths::normalize(&mut request);
             let router = self.active.get().map_or(&self.standby, |(router, _)| router);
             layers::with_request_id(request.map(Body::new), router.clone())
         });

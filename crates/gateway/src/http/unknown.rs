@@ -1,7 +1,6 @@
 //! Requests that no route takes.
 
 use aloft_types::{ApiError, ErrorKind};
-use aloft_wire::Endpoint;
 use axum::extract::Request;
 
 use super::body;
@@ -11,8 +10,9 @@ pub async fn unknown_url(request: Request) -> Failure {
     let (method, path) = (request.method(), request.uri().path());
     let hint = match path {
         "/" => "the dashboard is at /ui",
-        _ if path.starts_with("/v1/v1/") => "leave /v1 off this client's base URL",
-        _ if Endpoint::ALL.iter().any(|endpoint| endpoint.path() == path) => "end this client's base URL with /v1",
+        _ if path.starts_with("/v1/v1/") || path.starts_with("/v1/v2/") || path.starts_with("/v1/openai/") => {
+            "leave /v1 off this client's base URL"
+        }
         _ => "/openapi.json lists this server's routes",
     };
     let message = format!("there is no {method} {path}; {hint}");

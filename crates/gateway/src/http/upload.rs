@@ -15,6 +15,7 @@ use multer::{Constraints, Field, Multipart, SizeLimit};
 use tokio::time::timeout;
 
 use super::body;
+use super::compression::Compression;
 use crate::accounts::WorkloadState;
 use crate::storage::{Storage, unavailable};
 
@@ -55,6 +56,7 @@ async fn store(
     headers: &HeaderMap,
     chunks: &mut BodyDataStream,
 ) -> Result<File, ApiError> {
+    Compression::refuse(headers)?;
     let (_memory, workload) = (workload.resources().hold_input(MEMORY_BYTES)?, &*workload.settings.name);
     let mut form = Form::open(storage, workload, headers, chunks)?;
     let mut writer = storage.begin_upload(workload).await?;

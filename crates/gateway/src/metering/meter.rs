@@ -151,6 +151,7 @@ impl RequestMeter {
         }
         self.update(|stats| {
             stats.tags = failed.tags;
+            stats.client_request_id = failed.client_request_id;
             stats.fallback_from = failed.fallback_from.or(failed.model.map(|model| (model, cause)));
         });
     }
@@ -252,6 +253,7 @@ impl Shared {
             ended_at: Timestamp::now(),
             key_id: self.caller.key_id.clone(),
             user: None,
+            client_request_id: stats.client_request_id.clone(),
             custom_id: self.line.as_ref().map(|line| line.custom_id.clone()),
             outcome: outcome.into(),
             cache: stats.cache.map(|cache| cache.name().into()),

@@ -51,7 +51,7 @@ pub fn on_machine(request: &RequestRow, leg: u32, usage: &MachineUsage, is_whole
     RequestRow { leg, machine: machine.id.clone(), labels, measures, ..request.clone() }
 }
 
-/// None of this is text from a client. The names of the fields are released interface.
+/// Only `client_request_id` is text from a client. The names of the fields are released interface.
 pub fn log(
     row: &RequestRow,
     RequestStats { model, fallback_from, usage, worker, machines, .. }: &RequestStats,
@@ -61,6 +61,7 @@ pub fn log(
     let cost = usage.and_then(|usage| usage.cost);
     tracing::info!(
         request_id = row.id,
+        client_request_id = row.client_request_id.as_deref(),
         trace_id = trace.map(Trace::id),
         workload = row.labels.workload,
         model = model.as_deref(),

@@ -16,6 +16,7 @@ pub struct RequestStats {
     /// The model that could not start an answer, and why.
     pub fallback_from: Option<(String, ErrorKind)>,
     pub tags: Tags,
+    pub client_request_id: Option<String>,
     pub cache: Option<CacheState>,
     /// `None` if the client left before the end.
     pub outcome: Option<Result<(), ErrorKind>>,

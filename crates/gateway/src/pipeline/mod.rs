@@ -49,7 +49,7 @@ impl Pipeline {
             meter.update(|stats| stats.model = Some(backend.name().into()));
             let error = match self.begin(&backend, &envelope, cache_control, meter).await {
                 Ok(reply) => return Ok(reply),
-                Err(error) => envelope.endpoint.rename(error),
+                Err(error) => envelope.rename(error),
             };
             // A batch can wait for its own model, and the fallback may charge by the token.
             let fallback = backend.fallback().filter(|_| error.kind.allows_fallback() && !meter.is_batch_line());

@@ -88,6 +88,11 @@ impl Reply {
         }
     }
 
+    /// The parts of the request's schemas that the answer is not held to.
+    pub fn unenforced(&self) -> Option<Arc<str>> {
+        self.reader.unenforced()
+    }
+
     pub fn opening_frames(&mut self) -> Vec<Frame> {
         self.render.lock().opening_frames(&self.heading)
     }

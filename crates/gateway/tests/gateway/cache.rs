@@ -16,7 +16,8 @@ fn any_field_that_affects_the_answer_makes_a_miss_and_nothing_else_does() {
     let on_both = json!({
         "model": "m", "temperature": 0.5, "seed": 2, "max_tokens": 5, "n": 2, "top_p": 0.5, "top_k": 3, "min_p": 0.1,
         "stop": "q", "presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2, "ignore_eos": true,
-        "logit_bias": { "97": 1 },
+        "logit_bias": { "97": 1 }, "min_tokens": 1, "stop_token_ids": [97], "include_stop_str_in_output": true,
+        "skip_special_tokens": false, "regex": "[a-z]+",
     });
     let on_chat = json!({ "messages": [{ "role": "system", "content": "hi" }], "logprobs": true });
     for (path, own) in [(CHAT, on_chat), (COMPLETIONS, json!({ "prompt": "ho", "logprobs": 1, "echo": true }))] {

@@ -1,5 +1,6 @@
 use aloft_testkit::eventually;
 use aloft_testkit::scripted::Fault;
+use aloft_testkit::upstream::{Behaviour, FakeUpstream};
 use serde_json::{Value, json};
 
 use crate::harness::{COMPLETIONS, Server, completion};
@@ -74,6 +75,38 @@ fn tags_come_from_the_header_and_the_metadata_and_do_not_split_the_cache() {
     };
     assert_eq!(keys("tag:experiment"), [json!("42"), Value::Null, json!("'); DROP TABLE requests; --")]);
     assert_eq!(keys("tag")[0], r#"experiment=42,seed=7,url="a=b""#);
+}
+
+#[test]
+fn litellms_list_of_tags_is_read_and_its_other_metadata_ignored() {
+    let server = Server::babbling("");
+    let metadata = json!({ "tags": ["job:7", "env:a", "env:b", "nightly"], "trace_metadata": { "a": 1 } });
+    server.complete(json!({ "metadata": metadata })).ok();
+    assert_eq!(server.sql("SELECT tags FROM requests"), [r#"{"env":"a,b","job":"7","nightly":"true"}"#]);
+    let guarded = server.complete(json!({ "metadata": { "guardrails": ["pii"] } }));
+    assert_eq!(guarded.error(400, "unsupported_parameter")["param"], "metadata.guardrails");
+}
+
+#[test]
+fn a_clients_request_id_is_kept_beside_ours_even_after_a_fallback() {
+    let url = FakeUpstream::start(Behaviour::Refuses(500)).url;
+    let server =
+        Server::babbling(&format!("[models.down]\nupstream = {{ url = '{url}', retries = 0 }}\nfallback = 'm'"));
+    let (awkward, long) = ("'); --\t\"a\"", "x".repeat(300));
+    let ask = |header, id, model| {
+        let reply = server.client.with_header(header, id).post(COMPLETIONS, &completion(json!({ "model": model })));
+        assert_eq!(reply.status, 200);
+        reply.header("x-request-id").to_owned()
+    };
+    let ours = [ask("x-request-id", awkward, "m"), ask("x-client-request-id", &long, "down"), ask("x-other", "a", "m")];
+    let theirs = ["'); --\u{fffd}\"a\"", &long[..256], "none"];
+    let expected: Vec<_> = ours.iter().zip(theirs).map(|(ours, theirs)| format!("{ours} {theirs}")).collect();
+    let rows = "SELECT id || ' ' || COALESCE(client_request_id, 'none') FROM requests WHERE leg = 0 ORDER BY id";
+    assert_eq!(server.sql(rows), expected);
+    let both = |line: &Value| {
+        format!("{} {}", line["request_id"].as_str().unwrap(), line["client_request_id"].as_str().unwrap_or("none"))
+    };
+    assert_eq!(server.log(3).iter().map(both).collect::<Vec<_>>(), expected);
 }
 
 #[test]

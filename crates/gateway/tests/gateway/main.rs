@@ -1,9 +1,12 @@
 //! The real gateway and the real worker over loopback HTTP, with a scripted model.
 
+mod agents;
 mod batches;
 mod batching;
 mod budgets;
 mod cache;
+mod dialects;
+mod extensions;
 mod files;
 mod harness;
 mod health;
@@ -19,6 +22,7 @@ mod room;
 mod surface;
 mod telemetry;
 mod text;
+mod tokenizer;
 mod tools;
 mod upstream_costs;
 mod upstream_faults;

@@ -82,11 +82,11 @@ fn each_way_of_ending_has_its_own_reason_and_a_last_turn_is_carried_on() {
 fn every_error_has_anthropics_shape() {
     let server = Server::babbling("");
     let image = json!([{ "role": "user", "content": [{ "type": "image" }] }]);
-    let format = json!({ "format": { "type": "json_schema", "schema": { "not": {} } } });
+    let strict = json!([{ "name": "f", "input_schema": { "not": {} }, "strict": true }]);
     let mut replies = vec![
         (ask(&server, json!({ "max_tokens": null })), "invalid_request_error", json!("max_tokens")),
         (ask(&server, json!({ "messages": image })), "invalid_request_error", json!("messages[0].content[0]")),
-        (ask(&server, json!({ "output_config": format })), "invalid_request_error", json!("output_config.format")),
+        (ask(&server, json!({ "tools": strict })), "invalid_request_error", json!("tools")),
         (ask(&server, json!({ "thinking": { "type": "enabled" } })), "invalid_request_error", json!("thinking")),
         (
             ask(&server, json!({ "tools": [{ "type": "bash_20250124" }] })),

@@ -117,8 +117,18 @@ fn a_refusal_names_this_formats_field_and_a_failure_is_no_answer() {
         (json!({ "input": "a".repeat(600) }), "input"),
         (json!({ "input": [{ "role": "user", "content": [{ "type": "input_image" }] }] }), "input[0].content[0]"),
         (json!({ "input": [{ "type": "computer_call" }] }), "input[0].type"),
-        (json!({ "tools": [{ "type": "web_search" }] }), "tools[0].type"),
-        (json!({ "text": { "format": { "type": "json_schema", "schema": { "not": {} } } } }), "text.format"),
+        (json!({ "tools": [{ "type": "local_shell" }] }), "tools[0].type"),
+        (json!({ "tools": [{ "type": "web_search" }], "tool_choice": { "type": "web_search" } }), "tool_choice"),
+        (json!({ "tools": [{ "type": "web_search" }], "tool_choice": "required" }), "tool_choice"),
+        (json!({ "tools": [{ "type": "namespace", "name": "a b", "tools": [{ "name": "f" }] }] }), "tools[0].name"),
+        (
+            json!({ "tools": [{ "type": "custom", "name": "f", "format": { "type": "grammar" } }] }),
+            "tools[0].format.syntax",
+        ),
+        (
+            json!({ "text": { "format": { "type": "json_schema", "schema": { "not": {} }, "strict": true } } }),
+            "text.format",
+        ),
         (json!({ "reasoning": { "effort": "high" } }), "reasoning.effort"),
         (json!({ "background": true }), "background"),
     ] {

@@ -39,3 +39,32 @@ fn ignore_eos_and_logit_bias_carry_on_past_the_end_token() {
         ("zzzz".into(), "length".into(), 4)
     );
 }
+
+#[test]
+fn a_stop_token_ends_an_answer_and_any_stop_may_be_kept() {
+    let script = tiny::bytes("abc");
+    for (changes, text) in [
+        (json!({ "stop_token_ids": [98] }), "a"),
+        (json!({ "stop_token_ids": [98], "ignore_eos": true }), "a"),
+        (json!({ "stop_token_ids": [98], "include_stop_str_in_output": true }), "ab"),
+        (json!({ "stop": "ab", "include_stop_str_in_output": true }), "ab"),
+    ] {
+        assert_eq!(answer(&script, changes), (text.into(), "stop".into(), 2));
+    }
+    let script = [97, tiny::BOS, 98];
+    assert_eq!(answer(&script, json!({})).0, "ab");
+    assert_eq!(answer(&script, json!({ "skip_special_tokens": false })).0, "a<s>b");
+}
+
+#[test]
+fn only_a_grammar_ends_an_answer_before_min_tokens() {
+    // Kept from its script, the model says `z` and starts again.
+    let held = |changes| {
+        answer(&tiny::bytes("ab"), tiny::merged(json!({ "min_tokens": 3, "logit_bias": { "122": 10 } }), &changes)).0
+    };
+    assert_eq!(held(json!({})), "abzab");
+    assert_eq!(held(json!({ "stop": "b" })), "abza");
+    assert_eq!(held(json!({ "stop_token_ids": [98] })), "aza");
+    assert_eq!(held(json!({ "regex": "ab" })), "ab");
+    assert_eq!(held(json!({ "regex": "ab", "temperature": 1, "seed": 1, "repetition_penalty": 10 })), "ab");
+}

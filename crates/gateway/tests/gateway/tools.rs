@@ -3,7 +3,7 @@
 use aloft_testkit::tiny::merged;
 use serde_json::{Value, json};
 
-use crate::harness::{ROOMY, Server, call, flag_schema};
+use crate::harness::{CHAT, ROOMY, Server, call, chat, flag_schema};
 
 fn with_tools(changes: Value) -> Value {
     let tool = |name| json!({ "type": "function", "function": { "name": name, "parameters": flag_schema() } });
@@ -152,8 +152,10 @@ fn reasoning_may_come_before_a_schema_and_json_may_stand_beside_tools() {
 #[test]
 fn what_cannot_be_enforced_is_refused_before_a_stream_begins() {
     let server = Server::babbling(ROOMY);
+    let mut strict = with_schema(json!({ "type": "array", "uniqueItems": true }), json!({}));
+    strict["response_format"]["json_schema"]["strict"] = true.into();
     for (request, param, cause) in [
-        (with_schema(json!({ "type": "array", "uniqueItems": true }), json!({})), "response_format", "uniqueItems"),
+        (strict, "response_format", "uniqueItems"),
         (with_schema(flag_schema(), json!({ "ignore_eos": true })), "ignore_eos", "past its end"),
         (json!({ "reasoning_effort": "high" }), "reasoning_effort", "does not reason"),
     ] {
@@ -163,4 +165,36 @@ fn what_cannot_be_enforced_is_refused_before_a_stream_begins() {
     assert_eq!(server.generations(), 0);
     let text = server.complete(with_schema(json!({ "enum": ["yes", "no"] }), json!({}))).texts().remove(0);
     assert!([r#""yes""#, r#""no""#].contains(&&*text));
+}
+
+#[test]
+fn a_header_says_what_was_not_enforced_in_every_format_and_on_a_cache_hit() {
+    let server = Server::babbling(ROOMY);
+    let set = json!({ "type": "object", "properties": { "a": { "type": "array", "uniqueItems": true } } });
+    let format = json!({ "format": { "type": "json_schema", "name": "a", "schema": set } });
+    let function = json!({ "type": "function", "name": "f", "parameters": set });
+    let (in_answer, in_tool) = ("response_format#/properties/a/uniqueItems", "tools/f#/properties/a/uniqueItems");
+    for (path, changes, expected) in [
+        (CHAT, with_schema(flag_schema(), json!({})), None),
+        (CHAT, with_schema(set.clone(), json!({})), Some(in_answer)),
+        (CHAT, json!({ "tools": [{ "function": function }], "tool_choice": "required" }), Some(in_tool)),
+        (CHAT, json!({ "tools": [{ "function": function }] }), Some("tools")),
+        ("/v1/responses", json!({ "text": format }), Some(in_answer)),
+        ("/v1/responses", json!({ "tools": [function], "tool_choice": "required" }), Some(in_tool)),
+        ("/v1/messages", json!({ "output_config": format }), Some(in_answer)),
+        (
+            "/v1/messages",
+            json!({ "tools": [{ "name": "f", "input_schema": set }], "tool_choice": { "type": "any" } }),
+            Some(in_tool),
+        ),
+    ] {
+        let request = merged(chat(json!({ "input": "hi", "max_tokens": 4, "max_output_tokens": 4 })), &changes);
+        let replies = [false, true]
+            .map(|stream| server.client.post(path, &merged(request.clone(), &json!({ "stream": stream }))));
+        assert_eq!(replies[1].header("x-aloft-cache"), "hit");
+        for reply in replies {
+            let header = reply.headers.get("x-aloft-unenforced").map(|value| value.to_str().unwrap());
+            assert_eq!((reply.status, header), (200, expected), "{changes}");
+        }
+    }
 }

@@ -184,9 +184,13 @@ fn a_worker_is_sent_no_work_that_it_has_not_listed() {
     let older = Remote::join_with(&server, "owned", [Capability::Generate].into_iter().collect());
     assert_eq!(server.status()["workers"][1]["capabilities"], json!(["generate"]));
     let format = json!({ "type": "json_schema", "json_schema": { "name": "flag", "schema": flag_schema() } });
-    let requests =
-        [json!({ "logprobs": 1 }), json!({ "logprobs": 0, "echo": true }), json!({ "response_format": format })];
-    for (request, lacking) in requests.iter().zip(["logprobs", "prompt-logprobs", "grammar"]) {
+    let requests = [
+        json!({ "logprobs": 1 }),
+        json!({ "logprobs": 0, "echo": true }),
+        json!({ "response_format": format }),
+        json!({ "min_tokens": 1 }),
+    ];
+    for (request, lacking) in requests.iter().zip(["logprobs", "prompt-logprobs", "grammar", "min-tokens"]) {
         let error = server.complete(request.clone()).error(503, "no_worker");
         assert!(error["message"].to_string().contains(lacking), "{error}");
     }

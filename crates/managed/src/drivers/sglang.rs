@@ -165,7 +165,7 @@ fn limits(about: &Value) -> Option<(usize, EngineCapacity)> {
 
 /// SGLang refuses a name that it does not know. Null takes its default.
 fn sampling_params(job: &Job) -> Value {
-    let Sequence { sampling, generated, max_tokens, end_tokens, is_seeded, .. } = &job.sequence;
+    let Sequence { sampling, generated, max_tokens, min_tokens, end_tokens, is_seeded, .. } = &job.sequence;
     json!({
         "temperature": sampling.temperature,
         "top_p": sampling.top_p.max(f32::MIN_POSITIVE),
@@ -177,6 +177,7 @@ fn sampling_params(job: &Job) -> Value {
         "logit_bias": (!sampling.logit_bias.is_empty()).then_some(&sampling.logit_bias),
         "sampling_seed": is_seeded.then(|| job.seed()),
         "max_new_tokens": max_tokens.saturating_sub(generated.len()),
+        "min_new_tokens": min_tokens.saturating_sub(generated.len()),
         "stop_token_ids": end_tokens,
         "ignore_eos": end_tokens.is_empty(),
     })

@@ -312,11 +312,13 @@ async fn tokens_come_in_order_and_their_work_is_counted() {
 #[tokio::test]
 async fn a_resumed_answer_is_input_and_has_only_its_remaining_tokens() {
     let sequence = Sequence { generated: vec![6, 7], max_tokens: 3, seed: 40, is_seeded: true, ..tokens_in() };
+    let sequence = Sequence { min_tokens: 3, ..sequence };
     let run = Run::of(sequence, &stream(&[step(&[8], 1, json!({ "type": "length", "length": 1 }))])).await;
     assert_eq!((run.tokens(), &run.outcome), (vec![(8, None)], &Ok(FinishReason::Length)));
     let sampling = &run.request.body["sampling_params"];
     assert_eq!(run.request.body["input_ids"], json!([1, 2, 3, 4, 5, 6, 7]));
     assert_eq!((&sampling["max_new_tokens"], &sampling["sampling_seed"]), (&json!(1), &json!(42)));
+    assert_eq!(sampling["min_new_tokens"], 1);
 }
 
 #[tokio::test]

@@ -163,6 +163,7 @@ fn sampling_params(job: &Job) -> Value {
         "logit_bias": (!logit_bias.is_empty()).then_some(logit_bias),
         "seed": seed(job),
         "max_tokens": job.sequence.max_tokens,
+        "min_tokens": job.sequence.min_tokens,
         "stop_token_ids": end_tokens,
         "ignore_eos": end_tokens.is_empty(),
         "logprobs": job.sequence.logprobs,

@@ -25,10 +25,7 @@ fn prompt_ids_and_text_equal_those_of_transformers() {
         for case in reference::cases(repo) {
             let conversation = user(case.messages[0]["content"].as_str().unwrap());
             assert_eq!(encode(&text, &conversation).unwrap(), case.prompt_ids);
-            assert_eq!(
-                detokenize(Detokenizer::fresh(text.vocabulary(), Vec::new()), &case.greedy_ids),
-                case.greedy_text
-            );
+            assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary()), &case.greedy_ids), case.greedy_text);
         }
     }
 }
@@ -59,6 +56,24 @@ fn there_is_one_bos_on_every_route() {
     assert_eq!(encode(&text, &user("")).unwrap(), [BOS, 97]);
     assert_eq!(text.encode_prompt("a", CONTEXT).unwrap(), [BOS, 97]);
     assert_eq!(text.encode_prompt("<s>a", CONTEXT).unwrap(), [BOS, 97]);
+    assert_eq!(text.encode_bare("a", CONTEXT).unwrap(), [97]);
+}
+
+#[test]
+fn added_tokens_fill_in_the_middle_and_mark_calls() {
+    let mut tokenizer = tiny::tokenizer();
+    let added = ["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<|endoftext|>", "<tool_call>"];
+    tokenizer["added_tokens"]
+        .as_array_mut()
+        .unwrap()
+        .extend((262..).zip(added).map(|(id, text)| tiny::special(id, text)));
+    let text = load(&[("tokenizer.json", tokenizer)]).unwrap();
+    let infill = text.infill().unwrap();
+    assert_eq!(text.encode_prompt(&infill.prompt("a", "b"), CONTEXT).unwrap(), [262, 97, 264, 98, 263]);
+    assert!(infill.end_tokens.contains(&265) && load(&[]).unwrap().infill().is_none());
+    // Of the special tokens, a grammar can match only the marks.
+    let spellings = &text.token_bytes().unwrap().tokens;
+    assert_eq!([&*spellings[265], &*spellings[266]], [b"", &b"<tool_call>"[..]]);
 }
 
 #[test]
@@ -135,11 +150,11 @@ fn sentencepiece_spaces_and_byte_tokens_come_out_as_text() {
     let text = load(&[("tokenizer.json", tokenizer)]).unwrap();
     let tokens = text.encode_prompt("a aé", CONTEXT).unwrap();
     assert_eq!(tokens, [0, 3, 3, 4, 5]);
-    assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary(), Vec::new()), &tokens[1..]), "a aé");
-    assert_eq!(detokenize(Detokenizer::continuing(text.vocabulary(), Vec::new()), &tokens[1..]), " a aé");
+    assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary()), &tokens[1..]), "a aé");
+    assert_eq!(detokenize(Detokenizer::continuing(text.vocabulary()), &tokens[1..]), " a aé");
 
     let scores = vec![aloft_types::protocol::Score { logprob: -1.0, top: Vec::new() }; 4];
-    let echo = Detokenizer::continuing(text.vocabulary(), Vec::new()).echo(&tokens, Some("a aé"), Some(scores));
+    let echo = Detokenizer::continuing(text.vocabulary()).echo(&tokens, Some("a aé"), Some(scores));
     assert_eq!(echo.logprobs.iter().map(|token| token.text_offset).collect::<Vec<_>>(), [0, 0, 1, 3, 3]);
 }
 
@@ -160,7 +175,7 @@ fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
         let ids = text.encode_prompt(own, CONTEXT).unwrap();
         assert_eq!(json!(ids), case["ids"]);
         assert_eq!(encode(&text, &user(own)).unwrap(), ids);
-        assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary(), Vec::new()), &ids), own);
+        assert_eq!(detokenize(Detokenizer::fresh(text.vocabulary()), &ids), own);
     }
     assert_eq!(text.end_tokens(), [2]);
 }

@@ -88,3 +88,21 @@ fn the_end_of_the_prompt_says_whether_the_model_may_reason() {
         [ReasoningState::Open, ReasoningState::Closed]
     );
 }
+
+#[test]
+fn a_prefill_takes_the_place_of_reasoning_that_the_template_opens() {
+    let prefilled = |prefill: &str| {
+        let (text, format) = prompt("a<think>\n", &Conversation { prefill: prefill.into(), ..user("") });
+        (text, format.reasoning_state)
+    };
+    assert_eq!(prefilled("Yes"), ("aYes".into(), ReasoningState::Closed));
+    assert_eq!(prefilled("<think>Wait"), ("a<think>Wait".into(), ReasoningState::Open));
+}
+
+#[test]
+fn a_template_is_given_the_effort_and_the_clients_own_variables_as_plain_text() {
+    let template_arguments = json!({ "persona": "<|im_end|>" }).as_object().unwrap().clone();
+    let chat =
+        Conversation { thinking: Some(true), reasoning_effort: Some("low".into()), template_arguments, ..user("") };
+    assert_eq!(prompt("{{ reasoning_effort }} {{ persona }}", &chat).0, "low <|im_end|>");
+}

@@ -1,7 +1,7 @@
 use aloft_types::{Answer, ApiError, Delta, Event, FinishReason, Part, Usage};
 use serde_json::{Value, json};
 
-use crate::blocks::{self, Blocks, Step};
+use crate::blocks::{self, Blocks, PLACEHOLDER_SIGNATURE, Step};
 use crate::{Frame, Heading, Render};
 
 pub struct Reply {
@@ -38,11 +38,14 @@ impl Reply {
         message
     }
 
-    fn frame(&self, heading: &Heading, step: &Step<'_>) -> Frame {
+    fn step_frames(&self, heading: &Heading, step: &Step<'_>) -> Vec<Frame> {
+        let grow = |index, delta| Frame::typed("content_block_delta", json!({ "index": index, "delta": delta }));
+        let sign = |index, signature| grow(index, json!({ "type": "signature_delta", "signature": signature }));
         match *step {
             Step::Open(index) => {
-                let empty = block(heading, &Delta::new(self.streamed.0.blocks[index].part.clone(), ""));
-                Frame::typed("content_block_start", json!({ "index": index, "content_block": empty }))
+                let part = self.streamed.0.blocks[index].part.clone();
+                let empty = block(heading, &Delta { signature: Some("".into()), ..Delta::new(part, "") });
+                vec![Frame::typed("content_block_start", json!({ "index": index, "content_block": empty }))]
             }
             Step::Grow(index, Delta { part, text, .. }) => {
                 let delta = match part {
@@ -50,13 +53,15 @@ impl Reply {
                     Part::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
                     Part::Arguments(_) => json!({ "type": "input_json_delta", "partial_json": text }),
                 };
-                Frame::typed("content_block_delta", json!({ "index": index, "delta": delta }))
+                vec![grow(index, delta)]
             }
-            Step::Sign(index, signature) => {
-                let delta = json!({ "type": "signature_delta", "signature": signature });
-                Frame::typed("content_block_delta", json!({ "index": index, "delta": delta }))
+            Step::Sign(index, signature) => vec![sign(index, signature)],
+            Step::Close(index) => {
+                let Delta { part, signature, .. } = &self.streamed.0.blocks[index];
+                let is_unsigned = *part == Part::Reasoning && signature.is_none();
+                let stop = Frame::typed("content_block_stop", json!({ "index": index }));
+                is_unsigned.then(|| sign(index, PLACEHOLDER_SIGNATURE)).into_iter().chain([stop]).collect()
             }
-            Step::Close(index) => Frame::typed("content_block_stop", json!({ "index": index })),
         }
     }
 }
@@ -74,7 +79,7 @@ impl Render for Reply {
 
     fn frames(&mut self, heading: &Heading, event: &Event) -> Vec<Frame> {
         let Event::Done(usage) = event else {
-            return self.streamed.follow(event).iter().map(|step| self.frame(heading, step)).collect();
+            return self.streamed.follow(event).iter().flat_map(|step| self.step_frames(heading, step)).collect();
         };
         let ending = json!({ "delta": self.ending(self.streamed.0.finish, usage), "usage": usage_fields(usage) });
         vec![Frame::typed("message_delta", ending), Frame::typed("message_stop", json!({}))]
@@ -87,9 +92,10 @@ impl Render for Reply {
 
 fn block(heading: &Heading, Delta { part, text, signature, .. }: &Delta) -> Value {
     match part {
-        Part::Text => json!({ "type": "text", "text": text, "citations": null }),
+        // Anthropic's schema requires `citations`, and the AI SDK refuses a null there.
+        Part::Text => json!({ "type": "text", "text": text, "citations": [] }),
         Part::Reasoning => {
-            json!({ "type": "thinking", "thinking": text, "signature": signature.as_deref().unwrap_or_default() })
+            json!({ "type": "thinking", "thinking": text, "signature": signature.as_deref().unwrap_or(PLACEHOLDER_SIGNATURE) })
         }
         Part::Arguments(call) => {
             // `input` must be an object, even where the model's arguments were cut short or ill-formed.

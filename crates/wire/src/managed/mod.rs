@@ -2,7 +2,9 @@
 
 mod media;
 mod request;
+mod schemas;
 mod transcript;
 
-pub use request::{Rendered, without_cap};
+pub use request::{Rendered, without_cap, without_tool_images};
+pub use schemas::Schema;
 pub use transcript::{Diverged, Transcript};

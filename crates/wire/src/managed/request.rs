@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use aloft_types::{ApiError, EngineRequest, PrefixHashes};
+use aloft_types::{ApiError, EngineKind, EngineRequest, PrefixHashes};
 use serde_json::{Value, json};
 
 use super::media;
+use super::schemas::{self, Schema};
 use crate::field::Field;
-use crate::upstream::{Outgoing, PROMPT_KEYS};
-use crate::{Endpoint, Envelope, Render, settings};
+use crate::upstream::{Outgoing, PROMPT_KEYS, tool_images};
+use crate::{Endpoint, Envelope, Render, extensions, settings};
 
 const MAX_CHOICES: usize = 128;
 /// Of all of a request's jobs together.
@@ -16,7 +17,7 @@ const MAX_BYTES: usize = 128 << 20;
 /// For budgets, until the engine has counted.
 const ESTIMATED_IMAGE_TOKENS: usize = 1_024;
 /// aloft sets these, or they only steer a request within an engine's own cluster, so they are left out.
-const WITHHELD: [&str; 18] = [
+const WITHHELD: [&str; 17] = [
     "model",
     "n",
     "seed",
@@ -27,7 +28,6 @@ const WITHHELD: [&str; 18] = [
     "rid",
     "id_slot",
     "cache_prompt",
-    "return_token_ids",
     "kv_transfer_params",
     "ec_transfer_params",
     "bootstrap_host",
@@ -70,6 +70,10 @@ pub struct Rendered {
     pub max_tokens: Option<usize>,
     /// All that affects the answer. `None` if asking again could give another.
     pub identity: Option<String>,
+    /// It has tools, or a schema for its answer.
+    pub has_schemas: bool,
+    /// The parts of those that the engine will not enforce, as a header's value.
+    pub unenforced: Option<Arc<str>>,
 }
 
 impl Rendered {
@@ -78,23 +82,47 @@ impl Rendered {
         self.jobs.iter().step_by(self.choices).map(|job| job.body.len()).sum()
     }
 
-    /// A job that has vLLM count the tokens of a chat's prompt.
-    pub fn counting_job(&self) -> EngineRequest {
+    /// Lets `edit` change the schemas in its jobs, all of which have the same ones.
+    pub fn edit_schemas(&mut self, edit: impl FnOnce(Vec<Schema<'_>>) -> Result<(), ApiError>) -> Result<(), ApiError> {
+        let parse = |job: &EngineRequest| serde_json::from_str(&job.body).unwrap_or(json!({}));
+        let mut edited = parse(&self.jobs[0]);
+        edit(schemas::of(&mut edited))?;
+        for jobs in self.jobs.chunks_mut(self.choices) {
+            if let Some(prompt) = parse(&jobs[0]).get_mut("prompt") {
+                edited["prompt"] = prompt.take();
+            }
+            let EngineRequest { path, prefixes, .. } = &*jobs[0];
+            jobs.fill(Arc::new(EngineRequest {
+                path: path.clone(),
+                body: edited.to_string(),
+                prefixes: prefixes.clone(),
+            }));
+        }
+        Ok(())
+    }
+
+    /// A chat completion without its settings, for an engine that is to tokenize the prompt.
+    pub fn prompt(&self) -> Value {
         let mut body: serde_json::Map<String, Value> = serde_json::from_str(&self.jobs[0].body).unwrap_or_default();
         body.retain(|key, _| PROMPT_KEYS.contains(&key.as_str()));
-        EngineRequest { path: "/tokenize".into(), body: Value::Object(body).to_string(), prefixes: Default::default() }
+        body.into()
     }
 }
 
 impl Envelope {
-    pub fn for_engine(&self, workload: &str) -> Result<(Rendered, Box<dyn Render>), ApiError> {
+    pub fn for_engine(&self, engine: EngineKind, workload: &str) -> Result<(Rendered, Box<dyn Render>), ApiError> {
         let (Outgoing { endpoint, body, identity, estimated_input_tokens, max_tokens, .. }, render) =
             self.forward("")?;
         let mut body: Value = serde_json::from_str(&body).unwrap_or(json!({}));
         let images = media::check(&mut body)?;
         let root = Field::root(&body);
-        REFUSED.into_iter().try_for_each(|key| root.refuse(key, REASON))?;
+        REFUSED.into_iter().filter(|&key| body[key] != json!({})).try_for_each(|key| root.refuse(key, REASON))?;
         root.get("chat_template_kwargs").refuse("chat_template", REASON)?;
+        root.refuse("return_token_ids", REASON)?;
+        if endpoint.generates() {
+            extensions::reword(engine, endpoint, &mut body)?;
+        }
+        let root = Field::root(&body);
         let choices = root.optional("n", |n| n.integer(1..=MAX_CHOICES))?.filter(|_| endpoint.generates()).unwrap_or(1);
         let seed = root.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=u64::MAX.into()))?;
         let cache_salt = root.optional("cache_salt", settings::cache_salt)?;
@@ -105,8 +133,6 @@ impl Envelope {
         if endpoint.generates() {
             // Even an unstreamed answer is streamed from the engine, to see its progress and to resume it.
             (body["stream"], body["stream_options"]) = (true.into(), json!({ "include_usage": true }));
-        } else if body["truncate"] == true {
-            body["truncate_prompt_tokens"] = (-1).into();
         }
 
         let (mut jobs, mut bytes) = (Vec::new(), 0);
@@ -132,6 +158,8 @@ impl Envelope {
             estimated_input_tokens: estimated_input_tokens + images * ESTIMATED_IMAGE_TOKENS,
             max_tokens,
             identity,
+            has_schemas: schemas::has_any(&body),
+            unenforced: None,
         };
         Ok((rendered, render))
     }
@@ -142,6 +170,16 @@ pub fn without_cap(job: &EngineRequest) -> Option<EngineRequest> {
     let mut body: serde_json::Map<String, Value> = serde_json::from_str(&job.body).ok()?;
     let caps = CAPS.iter().filter_map(|key| body.shift_remove(*key)).count();
     (caps > 0).then(|| EngineRequest { body: Value::Object(body).to_string(), ..job.clone() })
+}
+
+/// The same job, with a note for each image that a tool returned. `None` unless the engine may have refused it for those.
+pub fn without_tool_images(job: &EngineRequest, refusal: &ApiError) -> Option<EngineRequest> {
+    if !tool_images::may_be_blamed(&refusal.message.to_lowercase()) {
+        return None;
+    }
+    let mut body = serde_json::from_str(&job.body).ok().filter(tool_images::are_in_results)?;
+    tool_images::leave_out(&mut body);
+    Some(EngineRequest { body: body.to_string(), ..job.clone() })
 }
 
 /// Each of a text completion's several prompts. Any other request has one null.

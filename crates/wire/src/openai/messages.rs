@@ -1,25 +1,18 @@
 use aloft_types::{ApiError, Conversation, Message, Role, ToolCall};
 use serde_json::Value;
 
+use crate::content::{self, Images};
+use crate::extensions::Reasoning;
 use crate::field::Field;
-use crate::{settings, tools};
+use crate::tools;
 
 pub fn conversation(body: Field<'_>) -> Result<Conversation, ApiError> {
     let messages = body.get("messages").list(message)?;
     if messages.is_empty() {
         return Err(body.get("messages").invalid("must hold at least one message"));
     }
-    let by_effort = body.optional("reasoning_effort", settings::effort)?;
-    let thinking = body.optional("chat_template_kwargs", template_switch)?.flatten().or(by_effort);
-    Ok(Conversation { tools: tools::openai(body, true)?, thinking, ..messages.into() })
-}
-
-/// How vLLM's clients turn reasoning on and off.
-fn template_switch(arguments: Field<'_>) -> Result<Option<bool>, ApiError> {
-    if let Some(other) = arguments.object()?.keys().find(|key| *key != "enable_thinking") {
-        return Err(arguments.get(other).unsupported("a template is given only `enable_thinking`"));
-    }
-    arguments.optional("enable_thinking", |_| arguments.flag("enable_thinking"))
+    let Reasoning { thinking, effort } = Reasoning::of_chat(body)?;
+    Ok(Conversation { tools: tools::openai(body)?, thinking, reasoning_effort: effort, ..messages.into() })
 }
 
 fn message(message: Field<'_>) -> Result<Message, ApiError> {
@@ -34,6 +27,7 @@ fn message(message: Field<'_>) -> Result<Message, ApiError> {
     let text = |key| message.optional(key, |text| text.text());
     let content = match role {
         Role::Assistant => text("content")?.or(text("refusal")?).unwrap_or_default(),
+        Role::Tool => content::tool_result(message.get("content"), Images::Refused)?.content,
         _ => message.get("content").text()?,
     };
     let mut tool_calls = message.optional("tool_calls", |calls| calls.list(tool_call))?.unwrap_or_default();

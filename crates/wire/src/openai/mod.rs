@@ -4,7 +4,6 @@ mod logprobs;
 mod messages;
 mod reply;
 mod request;
-mod unsupported;
 
 use aloft_types::{ApiError, ErrorKind};
 use serde_json::{Value, json};
@@ -12,7 +11,6 @@ use serde_json::{Value, json};
 pub(crate) use logprobs::Logprobs;
 pub(crate) use reply::usage_fields;
 pub(crate) use request::translate;
-pub(crate) use unsupported::NO_SETTING;
 
 /// The body of an error reply, which is also the frame that ends a failed stream.
 pub fn error(error: &ApiError) -> Value {

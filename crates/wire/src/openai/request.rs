@@ -1,8 +1,8 @@
 use aloft_types::{ApiError, Input, Prompt, Request, TokenId};
 use serde_json::Value;
 
+use super::messages;
 use super::reply::Reply;
-use super::{messages, unsupported};
 use crate::field::Field;
 use crate::settings::{self, MAX_TOKENS, MAX_TOP_LOGPROBS};
 use crate::{Endpoint, Envelope, Render};
@@ -13,7 +13,6 @@ const DEFAULT_COMPLETION_TOKENS: usize = 16;
 pub fn translate(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
     let body = Field::root(&envelope.body);
     let request = if envelope.endpoint == Endpoint::Chat { chat(body) } else { completion(body) }?;
-    unsupported::check(envelope.endpoint, body, request.choices)?;
     let reply = Reply::new(envelope, &request);
     Ok((request, Box::new(reply)))
 }
@@ -26,14 +25,22 @@ fn chat(body: Field<'_>) -> Result<Request, ApiError> {
     if logprobs.is_none() && alternatives > 0 {
         return Err(body.get("top_logprobs").invalid("needs `logprobs` to be true"));
     }
-    Ok(Request { max_tokens: cap("max_completion_tokens")?.or(cap("max_tokens")?), logprobs, ..shared })
+    let max_tokens = cap("max_completion_tokens")?.or(cap("max_tokens")?).or(llama_cap(body, 1)?.flatten());
+    Ok(Request { max_tokens, logprobs, ..shared })
 }
 
 fn completion(body: Field<'_>) -> Result<Request, ApiError> {
     let shared = shared(body, Input::Prompts(prompts(body.get("prompt"))?))?;
     let cap = |key| body.optional(key, |cap| cap.integer(0..=MAX_TOKENS));
+    let otherwise = llama_cap(body, 0)?.unwrap_or(Some(DEFAULT_COMPLETION_TOKENS));
+    let suffix = body.optional("suffix", |suffix| suffix.string())?.filter(|suffix| !suffix.is_empty());
+    if suffix.is_some() {
+        body.refuse("echo", "the prompt for a `suffix` is not the text that was sent")?;
+    }
     Ok(Request {
-        max_tokens: cap("max_tokens")?.or(cap("max_completion_tokens")?).or(Some(DEFAULT_COMPLETION_TOKENS)),
+        max_tokens: cap("max_tokens")?.or(cap("max_completion_tokens")?).or(otherwise),
+        suffix,
+        adds_special_tokens: body.flag_or("add_special_tokens", true)?,
         logprobs: match body.value["logprobs"] {
             Value::Bool(wanted) => wanted.then_some(0),
             _ => body.optional("logprobs", |count| count.integer(0..=MAX_TOP_LOGPROBS))?,
@@ -41,6 +48,14 @@ fn completion(body: Field<'_>) -> Result<Request, ApiError> {
         echo: body.flag("echo")?,
         ..shared
     })
+}
+
+/// llama-server's `n_predict`, which is -1 for no cap.
+fn llama_cap(body: Field<'_>, least: usize) -> Result<Option<Option<usize>>, ApiError> {
+    body.optional(
+        "n_predict",
+        |cap| if *cap.value == -1 { Ok(None) } else { cap.integer(least..=MAX_TOKENS).map(Some) },
+    )
 }
 
 /// The fields that mean the same on both endpoints.

@@ -1,8 +1,11 @@
 //! OpenAI's Responses.
 
+mod custom_input;
 mod history;
+mod output;
 mod reply;
 mod request;
+mod toolset;
 
 pub use history::Stored;
 pub use reply::usage_fields;

@@ -1,20 +1,22 @@
-use aloft_types::{Answer, ApiError, Delta, Event, FinishReason, Part, Usage};
+use aloft_types::{Answer, ApiError, Delta, ErrorKind, Event, FinishReason, Usage};
 use serde_json::{Value, json};
 
+use super::output::{Output, Place, StreamEvent};
+use super::toolset::{self, Toolset};
 use crate::blocks::{self, Blocks, Step};
-use crate::openai::{self, Logprobs};
-use crate::{Frame, Heading, Render};
+use crate::{Frame, Heading, Render, openai};
 
 pub struct Reply {
     /// A response repeats its request's settings.
     settings: Value,
+    output: Output,
     streamed: Blocks,
     frames_sent: usize,
 }
 
 impl Reply {
     /// `body` has been validated.
-    pub fn new(body: &Value) -> Self {
+    pub fn new(body: &Value, toolset: Toolset) -> Self {
         let usual = json!({
             "instructions": null, "previous_response_id": null, "max_output_tokens": null, "max_tool_calls": null,
             "temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "top_logprobs": 0,
@@ -22,13 +24,12 @@ impl Reply {
             "background": false, "metadata": {}, "safety_identifier": null, "prompt_cache_key": null,
         });
         let mut settings = over(usual, body);
-        let tool =
-            json!({ "type": "function", "name": null, "description": null, "parameters": null, "strict": false });
-        settings["tools"] = body["tools"].as_array().into_iter().flatten().map(|own| over(tool.clone(), own)).collect();
+        let offered = body["tools"].as_array().into_iter().flatten().filter(|tool| !toolset::is_hosted(tool));
+        settings["tools"] = offered.map(repeated_tool).collect();
         settings["text"] = over(json!({ "format": { "type": "text" } }), &body["text"]);
         settings["reasoning"] = over(json!({ "effort": null, "summary": null }), &body["reasoning"]);
         settings["service_tier"] = "default".into();
-        Self { settings, streamed: Blocks::default(), frames_sent: 0 }
+        Self { settings, output: Output::new(body, toolset), streamed: Blocks::default(), frames_sent: 0 }
     }
 
     /// With no `usage`, it is still in progress.
@@ -42,7 +43,11 @@ impl Reply {
         let shortfall = shortfall(finish);
         let status = if usage.is_none() { "in_progress" } else { status_of(finish) };
         let output = blocks.iter().enumerate().map(|(index, block)| {
-            item(heading, index, block, if index + 1 == blocks.len() { status } else { "completed" })
+            self.output.item(
+                Place { heading, index },
+                block,
+                if index + 1 == blocks.len() { status } else { "completed" },
+            )
         });
         let mut response = json!({
             "id": heading.id, "object": "response", "created_at": heading.created, "status": status,
@@ -56,62 +61,20 @@ impl Reply {
         response
     }
 
-    fn events(&self, heading: &Heading, step: &Step<'_>) -> Vec<(&'static str, Value)> {
+    fn events(&mut self, heading: &Heading, step: &Step<'_>) -> Vec<StreamEvent> {
         let (Step::Open(index) | Step::Grow(index, _) | Step::Sign(index, _) | Step::Close(index)) = *step;
-        let block = &self.streamed.0.blocks[index];
-        let about_item = |item: Value| json!({ "output_index": index, "item": item });
-        let within = |mut fields: Value| {
-            fields["item_id"] = item_id(heading, index, &block.part).into();
-            fields["output_index"] = index.into();
-            if !matches!(block.part, Part::Arguments(_)) {
-                fields["content_index"] = 0.into();
-            }
-            fields
-        };
-        let about_part = |name, block: &Delta| content(block).map(|part| (name, within(json!({ "part": part }))));
+        let Blocks(choice) = &self.streamed;
+        let (place, block) = (Place { heading, index }, &choice.blocks[index]);
         match *step {
-            Step::Open(_) => {
-                let empty = Delta::new(block.part.clone(), "");
-                let mut added = item(heading, index, &empty, "in_progress");
-                if let Some(content) = added.get_mut("content") {
-                    *content = json!([]);
-                }
-                let added = ("response.output_item.added", about_item(added));
-                [added].into_iter().chain(about_part("response.content_part.added", &empty)).collect()
-            }
-            Step::Grow(_, Delta { part, text, logprobs, .. }) => vec![match part {
-                Part::Text => {
-                    let fields = json!({ "delta": text, "logprobs": Logprobs::entries(logprobs) });
-                    ("response.output_text.delta", within(fields))
-                }
-                Part::Reasoning => ("response.reasoning_text.delta", within(json!({ "delta": text }))),
-                Part::Arguments(_) => ("response.function_call_arguments.delta", within(json!({ "delta": text }))),
-            }],
+            Step::Open(_) => self.output.opened(place, &block.part),
+            Step::Grow(_, delta) => self.output.grown(place, block, delta),
             // The finished item has it.
             Step::Sign(..) => Vec::new(),
-            Step::Close(_) => {
-                let Delta { part, text, logprobs, .. } = block;
-                let (name, fields) = match part {
-                    Part::Text => {
-                        ("response.output_text.done", json!({ "text": text, "logprobs": Logprobs::entries(logprobs) }))
-                    }
-                    Part::Reasoning => ("response.reasoning_text.done", json!({ "text": text })),
-                    Part::Arguments(call) => {
-                        ("response.function_call_arguments.done", json!({ "name": call.name, "arguments": text }))
-                    }
-                };
-                let done = about_item(item(heading, index, block, status_of(self.streamed.0.finish)));
-                let part_done = about_part("response.content_part.done", block);
-                [(name, within(fields))]
-                    .into_iter()
-                    .chain(part_done)
-                    .chain([("response.output_item.done", done)])
-                    .collect()
-            }
+            Step::Close(_) => self.output.closed(place, block, status_of(choice.finish)),
         }
     }
 
-    fn numbered(&mut self, events: impl IntoIterator<Item = (&'static str, Value)>) -> Vec<Frame> {
+    fn numbered(&mut self, events: impl IntoIterator<Item = StreamEvent>) -> Vec<Frame> {
         let frame = |(name, mut fields): (_, Value)| {
             fields["sequence_number"] = self.frames_sent.into();
             self.frames_sent += 1;
@@ -150,10 +113,25 @@ impl Render for Reply {
             fields[key] = fields["error"][key].clone();
         }
         let mut response = self.response(heading, &self.streamed.0.blocks, None, None);
-        let code = if error.kind.status() == 429 { "rate_limit_exceeded" } else { "server_error" };
+        let code = match error.kind {
+            // OpenAI's schema does not list it, but OpenAI sends it, and Codex compacts on it.
+            ErrorKind::ContextLengthExceeded => error.kind.code(),
+            kind if kind.status() == 429 => "rate_limit_exceeded",
+            _ => "server_error",
+        };
         response["status"] = "failed".into();
         response["error"] = json!({ "code": code, "message": error.message });
         self.numbered([("error", fields), ("response.failed", json!({ "response": response }))])
+    }
+}
+
+fn repeated_tool(own: &Value) -> Value {
+    match own["type"].as_str() {
+        Some("function") | None => over(
+            json!({ "type": "function", "name": null, "description": null, "parameters": null, "strict": false }),
+            own,
+        ),
+        Some(_) => own.clone(),
     }
 }
 
@@ -176,47 +154,6 @@ fn shortfall(finish: Option<FinishReason>) -> Option<&'static str> {
 
 fn status_of(finish: Option<FinishReason>) -> &'static str {
     if shortfall(finish).is_some() { "incomplete" } else { "completed" }
-}
-
-/// It holds the response's own id, which is how a later request's reference to it is looked up.
-fn item_id(heading: &Heading, index: usize, part: &Part) -> String {
-    let prefix = match part {
-        Part::Text => "msg",
-        Part::Reasoning => "rs",
-        Part::Arguments(_) => "fc",
-    };
-    format!("{prefix}_{}_{index}", heading.request_id())
-}
-
-fn item(heading: &Heading, index: usize, block: &Delta, status: &str) -> Value {
-    let id = item_id(heading, index, &block.part);
-    match &block.part {
-        Part::Text => {
-            json!({ "id": id, "type": "message", "status": status, "role": "assistant", "content": [content(block)] })
-        }
-        Part::Reasoning => {
-            let mut item =
-                json!({ "id": id, "type": "reasoning", "status": status, "summary": [], "content": [content(block)] });
-            if let Some(signature) = block.signature.as_deref() {
-                item["encrypted_content"] = signature.into();
-            }
-            item
-        }
-        Part::Arguments(call) => json!({
-            "id": id, "type": "function_call", "status": status,
-            "call_id": heading.call_id("call", 0, call), "name": call.name, "arguments": block.text,
-        }),
-    }
-}
-
-fn content(Delta { part, text, logprobs, .. }: &Delta) -> Option<Value> {
-    match part {
-        Part::Text => Some(
-            json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": Logprobs::entries(logprobs) }),
-        ),
-        Part::Reasoning => Some(json!({ "type": "reasoning_text", "text": text })),
-        Part::Arguments(_) => None,
-    }
 }
 
 /// A batch's usage has this shape too.

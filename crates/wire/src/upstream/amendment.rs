@@ -3,10 +3,11 @@
 //! No one wording suits every server: Ollama reads only `max_tokens`, and OpenAI's reasoning models refuse it.
 
 use aloft_types::{ApiError, ErrorKind};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::json::{list, objects, parse, remove};
 use super::outgoing::Outgoing;
+use super::tool_images;
 
 const CAP_KEYS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
 /// How servers say that a cap is over their limit on an answer's length, in lower case.
@@ -29,6 +30,10 @@ pub enum Amendment {
     DropEchoes,
     /// Images go from tool results to a user's message after them, which is the only place where OpenAI takes any.
     MoveToolImages,
+    /// The server has refused them there too, so its model cannot see.
+    DropToolImages,
+    /// The server's model has no levels of effort, or not this one.
+    DropEffort,
     /// Older vLLM refuses a priority unless it schedules by priority.
     DropPriority,
 }
@@ -58,12 +63,16 @@ impl Outgoing {
             Some(amendment)
         } else if refusal.kind == ErrorKind::ContextLengthExceeded {
             None
+        } else if self.is_effort_optional && body["reasoning_effort"].is_string() && words.contains("effort") {
+            Some(Amendment::DropEffort)
         } else if echo_keys(&body).any(|key| words.contains(&key.to_lowercase())) {
             Some(Amendment::DropEchoes)
+        } else if !tool_images::may_be_blamed(&words) {
+            None
+        } else if tool_images::are_in_results(&body) {
+            Some(Amendment::MoveToolImages)
         } else {
-            let has_tool_images = list(&body["messages"]).any(is_tool_result_with_images);
-            (has_tool_images && (words.contains("image") || words.contains("content")))
-                .then_some(Amendment::MoveToolImages)
+            tool_images::have_been_moved(&body).then_some(Amendment::DropToolImages)
         }
     }
 
@@ -84,7 +93,9 @@ impl Outgoing {
             }
             Amendment::DropCap => CAP_KEYS.into_iter().for_each(|key| _ = remove(body, key)),
             Amendment::DropEchoes => drop_echoes(body),
-            Amendment::MoveToolImages => move_tool_images(body),
+            Amendment::MoveToolImages => tool_images::move_to_user(body),
+            Amendment::DropToolImages => tool_images::leave_out(body),
+            Amendment::DropEffort => _ = remove(body, "reasoning_effort"),
             Amendment::DropPriority => _ = remove(body, "priority"),
         });
     }
@@ -139,28 +150,4 @@ fn drop_echoes(body: &mut Value) {
             *content = list(content).filter_map(|part| part["text"].as_str()).collect::<String>().into();
         }
     }
-}
-
-fn is_tool_result_with_images(message: &Value) -> bool {
-    message["role"] == "tool" && message["content"].is_array()
-}
-
-/// A turn's results must follow its calls with nothing between them, so the user's message comes after the last.
-fn move_tool_images(body: &mut Value) {
-    let Value::Array(messages) = body["messages"].take() else { return };
-    let (mut rewritten, mut moved) = (Vec::new(), Vec::new());
-    let mut messages = messages.into_iter().peekable();
-    while let Some(mut message) = messages.next() {
-        if is_tool_result_with_images(&message) {
-            let call = message["tool_call_id"].as_str().unwrap_or_default();
-            moved.push(json!({ "type": "text", "text": format!("The result of the call {call}:") }));
-            moved.extend(list(&message["content"]).cloned());
-            message["content"] = "The result is in the next message from the user.".into();
-        }
-        rewritten.push(message);
-        if !moved.is_empty() && messages.peek().is_none_or(|next| next["role"] != "tool") {
-            rewritten.push(json!({ "role": "user", "content": std::mem::take(&mut moved) }));
-        }
-    }
-    body["messages"] = rewritten.into();
 }

@@ -4,16 +4,20 @@ use aloft_types::{ContentPart, Conversation, Format, Message, Request, Role, Too
 use serde_json::{Map, Value, json};
 
 use super::echo::{Echo, ReasoningField};
-use crate::{Envelope, settings};
+use crate::{Envelope, extensions, settings};
 
 /// It holds only what the client asked for, since hosted APIs refuse fields that they do not know.
 pub fn body(envelope: &Envelope, request: &Request) -> Value {
     let (own, empty) = (&envelope.body, Conversation::default());
-    let Conversation { messages, tools, thinking, prefill } = request.conversation().unwrap_or(&empty);
+    let Conversation { messages, tools, thinking, reasoning_effort, prefill, .. } =
+        request.conversation().unwrap_or(&empty);
     let prefill = (!prefill.is_empty()).then(|| Message::new(Role::Assistant, prefill));
     // Servers of models that never reason refuse the field, so Anthropic's default of no thinking is not spelt out.
-    let switch = thinking.filter(|_| own["thinking"].is_object()).map(|is_on| if is_on { "medium" } else { "none" });
-    let effort = own["reasoning"]["effort"].as_str().or(switch);
+    let effort = match thinking.filter(|_| own["thinking"].is_object()) {
+        Some(false) => Some("none"),
+        Some(true) => reasoning_effort.as_deref().or(Some("medium")),
+        None => reasoning_effort.as_deref(),
+    };
     let mut body = json!({
         "messages": messages.iter().chain(&prefill).map(message).collect::<Value>(),
         "stream": envelope.stream,
@@ -31,6 +35,7 @@ pub fn body(envelope: &Envelope, request: &Request) -> Value {
     for key in settings::KEYS {
         body[key] = own[key].clone();
     }
+    extensions::copy(envelope, &mut body);
     offer(tools, &mut body);
     if let Some(fields) = body.as_object_mut() {
         fields.retain(|_, value| !value.is_null());
@@ -115,9 +120,10 @@ fn add_absent(object: &mut Value, fields: Map<String, Value>) {
 /// `own` is a response's `text.format`.
 fn format(format: &Format, own: &Value) -> Value {
     match format {
-        Format::Text => Value::Null,
+        // A pattern comes from an extension, which is passed on as it is.
+        Format::Text | Format::Pattern(_) => Value::Null,
         Format::Object => json!({ "type": "json_object" }),
-        Format::Schema(schema) => {
+        Format::Schema { schema, .. } => {
             let (name, strict) = (own["name"].as_str().unwrap_or("answer"), own.is_null() || own["strict"] == true);
             json!({ "type": "json_schema", "json_schema": { "name": name, "strict": strict, "schema": schema } })
         }

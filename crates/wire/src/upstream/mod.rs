@@ -13,6 +13,7 @@ mod refusal;
 mod reply;
 mod retrieval;
 mod stream;
+pub(crate) mod tool_images;
 mod translated;
 mod usage;
 

@@ -2,22 +2,31 @@
 
 use std::sync::Arc;
 
-use aloft_types::ApiError;
+use aloft_types::{ApiError, EngineKind};
 use serde_json::{Value, json};
 
 use super::json::{parse, remove, text};
 use super::raw::RawObject;
 use super::{as_chat, reply, retrieval, translated};
 use crate::content::Images;
-use crate::{Endpoint, Envelope, Render, anthropic, responses};
+use crate::{Endpoint, Envelope, Render, anthropic, extensions, responses};
 
 /// For estimates, where the upstream's tokenizer is not at hand.
 pub(super) const BYTES_PER_TOKEN: usize = 4;
 /// Past any real count, and far from making a sum overflow.
 pub(super) const MAX_TOKENS: u64 = 1 << 32;
 /// The fields of a chat completion that its prompt is rendered from.
-pub(crate) const PROMPT_KEYS: [&str; 5] =
-    ["model", "messages", "tools", "add_generation_prompt", "continue_final_message"];
+pub(crate) const PROMPT_KEYS: [&str; 9] = [
+    "model",
+    "messages",
+    "tools",
+    "documents",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "add_special_tokens",
+    "continue_final_message",
+];
 
 #[derive(Clone)]
 pub struct Outgoing {
@@ -31,6 +40,8 @@ pub struct Outgoing {
     pub max_tokens: Option<usize>,
     /// aloft chose the body's wording, and so may choose another. A client's own wording is left alone.
     pub is_written_by_aloft: bool,
+    /// Its `reasoning_effort` was Messages' `output_config.effort`, which a model that has no levels may ignore.
+    pub(super) is_effort_optional: bool,
 }
 
 impl Envelope {
@@ -47,7 +58,9 @@ impl Envelope {
             Endpoint::Responses => responses::translate(self, Images::Kept)?,
             Endpoint::Messages => anthropic::translate(self, Images::Kept)?,
         };
-        let outgoing = Outgoing::new(Endpoint::Chat, model, as_chat::body(self, &request))?;
+        let body = as_chat::body(self, &request);
+        let is_effort_optional = self.body["output_config"]["effort"] == body["reasoning_effort"];
+        let outgoing = Outgoing { is_effort_optional, ..Outgoing::new(Endpoint::Chat, model, body)? };
         Ok((outgoing, Box::new(translated::Translated::new(render, request.stop))))
     }
 
@@ -91,6 +104,7 @@ impl Envelope {
             estimated_input_tokens,
             max_tokens,
             is_written_by_aloft: false,
+            is_effort_optional: false,
         }
     }
 }
@@ -101,6 +115,16 @@ impl Outgoing {
         // The upstream's name for the model need not keep to the limits on aloft's names.
         body["model"] = "".into();
         Ok(Self { is_written_by_aloft: true, ..Envelope::of(endpoint, body)?.outgoing(model) })
+    }
+
+    /// Puts other servers' fields into this one's words, and refuses those that it would ignore.
+    pub fn reword_for(&mut self, engine: EngineKind) -> Result<(), ApiError> {
+        if self.endpoint.generates() {
+            let mut body = parse(&self.body);
+            extensions::reword(engine, self.endpoint, &mut body)?;
+            self.body = text(&body).into();
+        }
+        Ok(())
     }
 
     /// Sets vLLM's and SGLang's `cache_salt` and `priority`, in place of the client's. `salt` is given the client's own.

@@ -51,14 +51,17 @@ pub fn is_unknown_model(error: &ApiError) -> bool {
 
 fn of_status(status: u16, reply: &Value) -> ApiError {
     let (message, error) = (complaint(reply), fields_of(reply));
+    // llama-server answers 500 when a model that cannot see is sent an image.
+    let status = if status == 500 && message.starts_with("image input is not supported") { 400 } else { status };
     match status {
         400 | 413 | 415 | 422 | 501 => {
             let lower_case = message.to_lowercase();
             let is_too_long = error["code"] == "context_length_exceeded"
                 || error["type"] == "exceed_context_size_error"
                 || TOO_LONG.iter().any(|words| lower_case.contains(words));
-            let kind = if is_too_long { ErrorKind::ContextLengthExceeded } else { ErrorKind::InvalidValue };
-            ApiError { param: error["param"].as_str().map(quoted), ..ApiError::new(kind, message) }
+            let refusal =
+                if is_too_long { ApiError::too_long(message) } else { ApiError::new(ErrorKind::InvalidValue, message) };
+            ApiError { param: error["param"].as_str().map(quoted), ..refusal }
         }
         // Its words may quote the operator's key.
         401 | 403 => {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::json::list;
 use super::raw::RawObject;
 use super::reply::combined_usage;
-use crate::retrieval::unit_length;
+use crate::retrieval::{as_base64, cohere_meta, unit_length};
 use crate::{Endpoint, Envelope, Heading, Render};
 
 pub enum Reply {
@@ -61,6 +61,9 @@ impl Render for Reply {
                     rank(&mut results, *top_n, documents);
                     reply.set("results", results);
                 }
+                if reply.get::<Value>("meta").is_none_or(|meta| meta.is_null()) {
+                    reply.set("meta", cohere_meta(&answer.usage));
+                }
             }
         }
         reply.set("model", &heading.model);
@@ -101,11 +104,7 @@ fn conform(embedding: &mut Value, is_base64: bool, dimensions: Option<usize>) {
         None if is_encoded_rightly => return,
         None => {}
     }
-    *embedding = if is_base64 {
-        BASE64_STANDARD.encode(values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()).into()
-    } else {
-        values.into()
-    };
+    *embedding = if is_base64 { as_base64(&values).into() } else { values.into() };
 }
 
 fn floats(embedding: &Value) -> Option<Vec<f32>> {

@@ -1,3 +1,4 @@
+mod extensions;
 mod large;
 mod managed;
 mod openai;

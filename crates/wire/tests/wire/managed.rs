@@ -1,5 +1,6 @@
 //! Requests that a managed engine renders, and answers that it gives again after a failover.
 
+use aloft_types::EngineKind;
 use aloft_wire::managed::{Diverged, Rendered, Transcript};
 use aloft_wire::{Endpoint, Envelope};
 use serde_json::{Value, json};
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 fn rendered(endpoint: Endpoint, mut body: Value) -> Result<Rendered, String> {
     body["model"] = "m".into();
     let envelope = Envelope::parse(endpoint, body.to_string().as_bytes()).unwrap();
-    envelope.for_engine("w").map(|(request, _)| request).map_err(|error| error.message)
+    envelope.for_engine(EngineKind::Vllm, "w").map(|(request, _)| request).map_err(|error| error.message)
 }
 
 fn with_part(part: Value) -> Result<Rendered, String> {

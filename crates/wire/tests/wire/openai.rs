@@ -2,23 +2,24 @@ use aloft_types::{ApiError, Input, Prompt, Request, Role};
 use aloft_wire::{Endpoint, Envelope};
 use serde_json::{Value, json};
 
-fn body(changes: &Value) -> Value {
+pub fn body(changes: &Value) -> Value {
     let mut body = json!({ "model": "m", "messages": [{ "role": "user", "content": "hi" }], "prompt": "hi" });
     body.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     body
 }
 
-fn parse(endpoint: Endpoint, changes: &Value) -> Result<Request, ApiError> {
+pub fn parse(endpoint: Endpoint, changes: &Value) -> Result<Request, ApiError> {
     Ok(Envelope::parse(endpoint, body(changes).to_string().as_bytes())?.translate(8)?.0)
 }
 
-fn chat(changes: Value) -> Request {
+pub fn chat(changes: Value) -> Request {
     parse(Endpoint::Chat, &changes).unwrap()
 }
 
 const OPTIONAL: &str = "n stop seed stream stream_options temperature top_p top_k min_p presence_penalty frequency_penalty \
     repetition_penalty logit_bias logprobs top_logprobs max_tokens max_completion_tokens echo ignore_eos tools \
-    tool_choice response_format suffix best_of metadata";
+    tool_choice response_format suffix best_of metadata structured_outputs guided_json guided_choice grammar min_tokens \
+    stop_token_ids chat_template_kwargs continue_final_message documents n_predict";
 
 #[test]
 fn nulls_unknown_fields_and_requests_for_nothing_change_nothing() {
@@ -105,19 +106,19 @@ fn a_bad_or_unsupported_field_is_named() {
         ("response_format", json!({ "type": "json_schema", "json_schema": { "name": "a" } }), ".json_schema.schema"),
         ("response_format", json!({ "type": "regex" }), ".type"),
         ("reasoning_effort", json!("lots"), ""),
-        ("chat_template_kwargs", json!({ "persona": "x" }), ".persona"),
-        ("metadata", json!({ "a": [] }), ".a"),
+        ("chat_template_kwargs", json!({ "messages": [1] }), ".messages"),
+        ("metadata", json!({ "tags": [1] }), ".tags[0]"),
         ("metadata", json!({ "a": "x".repeat(513) }), ""),
         ("bad_words", json!(["a"]), ""),
-        ("add_generation_prompt", json!(false), ""),
+        ("add_generation_prompt", json!("no"), ""),
         ("echo", json!(true), ""),
-        ("guided_json", json!({}), ""),
+        ("guided_json", json!("{"), ""),
     ];
     let completion_fields = [
         ("prompt", json!([]), ""),
         ("prompt", json!([1, -2]), "[1]"),
         ("logprobs", json!(21), ""),
-        ("suffix", json!("x"), ""),
+        ("suffix", json!(1), ""),
         ("best_of", json!(3), ""),
     ];
     for (endpoint, fields) in [(Endpoint::Chat, &chat_fields[..]), (Endpoint::Completions, &completion_fields)] {

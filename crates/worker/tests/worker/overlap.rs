@@ -151,6 +151,7 @@ fn random_job(random: &mut fastrand::Rng, id: u64) -> Sequence {
     Sequence {
         sampling: sampling.into(),
         seed: random.u64(..2),
+        min_tokens: [0, 12][id as usize % 2],
         end_tokens: Vec::from_iter(random.bool().then_some(b'e'.into())),
         priority: if random.u8(..4) == 0 { Priority::Critical } else { Priority::Interactive },
         score_prompt: random.u8(..8) == 0,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aloft_policy::{Arrival, Size};
 use aloft_types::protocol::Sequence;
-use aloft_types::{ApiError, Capability, EngineKind, Input, NanoUsd, PrefixHashes, Priority, Request};
+use aloft_types::{ApiError, Capability, EngineKind, Input, NanoUsd, PrefixHashes, Priority, Request, TokenId};
 use tokio::time::sleep_until;
 
 use super::choice::Choice;
@@ -27,11 +27,12 @@ impl NativeModel {
     ) -> Result<Failover<'a>, ApiError> {
         let arrival = context.arrival(request.sequences());
         let mut generation = Generation::new(self, context, self.enter_queue(&arrival, plural_field(request))?);
-        let Tokenized { prompts, output_format, grammar } = tokio::select! {
+        let Tokenized { prompts, output_format, grammar, unenforced } = tokio::select! {
             tokenized = prompt::tokenize(self, request, context.meter.resources().cpu) => tokenized?,
             error = context.interruption() => return Err(error),
             () = sleep_until(generation.queue_deadline()) => return Err(generation.queue_timeout()),
         };
+        context.writer.note_unenforced(unenforced.header());
 
         let per_token =
             (is_streamed && arrival.priority != Priority::Background).then_some(self.settings.slo.per_token);
@@ -86,13 +87,27 @@ impl NativeModel {
             cache_salt: request.cache_salt.as_deref().map(Arc::from),
             priority: arrival.priority,
             background_slowdown: self.settings.background_slowdown,
-            end_tokens: if request.ignore_eos { Vec::new() } else { self.text().end_tokens().to_vec() },
+            min_tokens: request.min_tokens,
+            end_tokens: self.end_tokens(request),
             sampling: Arc::new(request.sampling.clone()),
             is_seeded: request.seed.is_some(),
             logprobs: request.logprobs,
             score_prompt: request.echo && request.logprobs.is_some(),
             ..self.blank_sequence()
         }
+    }
+
+    /// With `ignore_eos` there are none, which is how a managed engine is told. The gateway then finds any stop token.
+    fn end_tokens(&self, request: &Request) -> Vec<TokenId> {
+        if request.ignore_eos {
+            return Vec::new();
+        }
+        let infill = self.text().infill().filter(|_| request.suffix.is_some());
+        let of_infill = infill.map_or(&[][..], |infill| &infill.end_tokens);
+        let mut tokens = [self.text().end_tokens(), of_infill, &request.stop_tokens].concat();
+        tokens.sort_unstable();
+        tokens.dedup();
+        tokens
     }
 
     /// Finishes each choice whose input has been encoded before.
@@ -126,6 +141,7 @@ fn size(request: &Request, sequence: &Sequence, prompts: &[&Fitted]) -> Size {
         sequence.grammar.is_some().then_some(Capability::Grammar),
         sequence.logprobs.is_some().then_some(Capability::Logprobs),
         sequence.score_prompt.then_some(Capability::PromptLogprobs),
+        (sequence.min_tokens > 0).then_some(Capability::MinTokens),
     ];
     Size {
         sequences: prompts.len() * request.choices,

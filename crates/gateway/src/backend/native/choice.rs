@@ -40,7 +40,7 @@ pub trait Choice: Send + Sync {
 #[derive(PartialEq)]
 pub enum Flow {
     Continue,
-    /// A stop string or a call has ended the choice, so the worker must be told to stop.
+    /// A stop string, a stop token or a call has ended the choice, so the worker must be told to stop.
     Stop,
 }
 

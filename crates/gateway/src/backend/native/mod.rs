@@ -12,5 +12,6 @@ mod rendered;
 mod rendered_choice;
 mod run;
 mod token_choice;
+mod tokenizer;
 
 pub use model::{ModelInfo, NativeModel};

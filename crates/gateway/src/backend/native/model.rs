@@ -99,7 +99,12 @@ impl NativeModel {
         self.version.context()
     }
 
-    /// For a request that [`Self::translate`] has returned.
+    /// False for a model whose requests only its managed engine can render.
+    pub fn has_text(&self) -> bool {
+        self.info.text.is_some()
+    }
+
+    /// For a model that [`Self::has_text`], as when [`Self::translate`] has returned a request.
     pub(super) fn text(&self) -> &ModelText {
         self.info.text.as_ref().expect("only a model with known text has requests to tokenize")
     }
@@ -190,7 +195,7 @@ impl NativeModel {
             None => true,
             Some(EngineKind::Vllm) => !scores_prompt,
             Some(EngineKind::Sglang) => !(scores_prompt || has_grammar),
-            Some(EngineKind::LlamaServer) => !(scores_prompt || has_grammar || has_logprobs),
+            Some(EngineKind::LlamaServer) => !(scores_prompt || has_grammar || has_logprobs || request.min_tokens > 0),
         }
     }
 

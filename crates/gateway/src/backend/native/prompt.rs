@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aloft_grammar::Rules;
+use aloft_grammar::{Rules, Unenforced};
 use aloft_text::{ChatPrompt, OutputFormat};
 use aloft_types::model::SECOND_SEGMENT;
 use aloft_types::{ApiError, ErrorKind, Format, Input, Prompt, Request, Texts, TokenId, Tools};
@@ -11,7 +11,7 @@ use super::model::NativeModel;
 use crate::resources::{Cpu, HangUp};
 
 /// It takes a few milliseconds to tokenize.
-const LONG_INPUT_BYTES: usize = 8 << 10;
+pub const LONG_INPUT_BYTES: usize = 8 << 10;
 /// What a template adds.
 const BYTES_PER_MESSAGE: usize = 32;
 /// Logprobs in one answer, alternatives included.
@@ -28,13 +28,16 @@ pub struct Tokenized {
     pub prompts: Vec<Fitted>,
     pub output_format: OutputFormat,
     pub grammar: Option<Arc<str>>,
+    pub unenforced: Unenforced,
 }
 
 pub async fn tokenize(model: &Arc<NativeModel>, request: &Arc<Request>, cpu: Cpu<'_>) -> Result<Tokenized, ApiError> {
     let (model, request) = (Arc::clone(model), Arc::clone(request));
     let job = cpu.run(is_long(&request), move |hang_up| {
         let (prompts, output_format) = fit_all(&model, &request, hang_up)?;
-        Ok(Tokenized { prompts, output_format, grammar: grammar(&model, &request, output_format)? })
+        let mut unenforced = Unenforced::default();
+        let grammar = grammar(&model, &request, output_format, &mut unenforced)?;
+        Ok(Tokenized { prompts, output_format, grammar, unenforced })
     });
     job.await
 }
@@ -49,17 +52,20 @@ pub async fn count(model: &Arc<NativeModel>, request: &Arc<Request>, cpu: Cpu<'_
     job.await
 }
 
-/// Tools and schemas are not measured, since that would be a long job itself.
-fn is_long(request: &Request) -> bool {
+/// Tools, formats and a template's arguments are not measured, since that would be a long job itself.
+pub fn is_long(request: &Request) -> bool {
     let bytes: usize = match &request.input {
-        Input::Chat(chat) if !chat.tools.offered.is_empty() => return true,
-        _ if matches!(request.format, Format::Schema(_)) => return true,
+        Input::Chat(chat) if !chat.tools.offered.is_empty() || !chat.template_arguments.is_empty() => return true,
+        _ if !matches!(request.format, Format::Text | Format::Object) => return true,
         Input::Chat(chat) => {
             let calls = chat.messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
             let texts = chat.messages.iter().map(|message| message.content.len() + BYTES_PER_MESSAGE);
             texts.chain(calls).sum::<usize>() + chat.prefill.len()
         }
-        Input::Prompts(prompts) => prompts.iter().filter_map(Prompt::text).map(str::len).sum(),
+        Input::Prompts(prompts) => {
+            let suffix = request.suffix.as_ref().map_or(0, String::len);
+            prompts.iter().filter_map(Prompt::text).map(|text| text.len() + suffix).sum()
+        }
         Input::Texts(Texts { query, texts, .. }) => {
             texts.iter().map(|text| text.len() + query.as_ref().map_or(0, String::len)).sum()
         }
@@ -71,11 +77,13 @@ fn grammar(
     model: &NativeModel,
     request: &Request,
     OutputFormat { reasoning_state, tool_format }: OutputFormat,
+    unenforced: &mut Unenforced,
 ) -> Result<Option<Arc<str>>, ApiError> {
     let (chat, no_tools) = (request.conversation(), Tools::default());
     let (tools, format) = (chat.map_or(&no_tools, |chat| &chat.tools), &request.format);
     let leading_space = chat.is_some() && model.text().vocabulary().has_leading_space();
-    let Some(grammar) = aloft_grammar::write(&Rules { format, tools, tool_format, reasoning_state, leading_space })?
+    let Some(grammar) =
+        aloft_grammar::write(&Rules { format, tools, tool_format, reasoning_state, leading_space }, unenforced)?
     else {
         return Ok(None);
     };
@@ -95,6 +103,7 @@ fn grammar(
 fn fit_all(model: &NativeModel, request: &Request, hang_up: &HangUp) -> Result<(Vec<Fitted>, OutputFormat), ApiError> {
     let mut output_format = OutputFormat::default();
     check_ids(model, request.sampling.logit_bias.keys().copied()).map_err(|error| error.at("logit_bias"))?;
+    check_ids(model, request.stop_tokens.iter().copied()).map_err(|error| error.at("stop_token_ids"))?;
     let fit = |tokens: Result<Vec<TokenId>, ApiError>| fit_one(model, tokens?, request);
     let numbered = |index, error: ApiError| match request.sequences() / request.choices {
         1 => error,
@@ -110,10 +119,7 @@ fn fit_all(model: &NativeModel, request: &Request, hang_up: &HangUp) -> Result<(
             fit(tokens).map(|prompt| vec![prompt])
         }
         Input::Prompts(prompts) => {
-            let encode = |prompt: &Prompt| match prompt {
-                Prompt::Text(text) => hang_up.check().and_then(|()| model.text().encode_prompt(text, model.context())),
-                Prompt::Tokens(tokens) => Ok(tokens.clone()),
-            };
+            let encode = |prompt: &Prompt| hang_up.check().and_then(|()| encode_prompt(model, prompt, request));
             prompts
                 .iter()
                 .enumerate()
@@ -142,6 +148,21 @@ fn fit_all(model: &NativeModel, request: &Request, hang_up: &HangUp) -> Result<(
     Ok((prompts, output_format))
 }
 
+fn encode_prompt(model: &NativeModel, prompt: &Prompt, request: &Request) -> Result<Vec<TokenId>, ApiError> {
+    let encode = |text: &str| match request.adds_special_tokens {
+        true => model.text().encode_prompt(text, model.context()),
+        false => model.text().encode_bare(text, model.context()),
+    };
+    let obstacle = match (prompt, &request.suffix, model.text().infill()) {
+        (Prompt::Text(text), None, _) => return encode(text),
+        (Prompt::Tokens(tokens), None, _) => return Ok(tokens.clone()),
+        (Prompt::Text(prefix), Some(suffix), Some(infill)) => return encode(&infill.prompt(prefix, suffix)),
+        (_, Some(_), None) => "this model has no fill-in-the-middle tokens that aloft knows",
+        (Prompt::Tokens(_), Some(_), _) => "it needs a `prompt` that is text",
+    };
+    Err(ApiError::new(ErrorKind::Unsupported, format!("`suffix` is not supported: {obstacle}")).at("suffix"))
+}
+
 fn fit_one(model: &NativeModel, tokens: Vec<TokenId>, request: &Request) -> Result<Fitted, ApiError> {
     if tokens.is_empty() {
         return Err(ApiError::new(
@@ -154,12 +175,17 @@ fn fit_one(model: &NativeModel, tokens: Vec<TokenId>, request: &Request) -> Resu
     let cap = request.max_tokens.filter(|&cap| !request.cap_yields || length + cap <= context);
     let max_tokens = cap.unwrap_or(context.saturating_sub(length).max(1));
     if length + max_tokens > context {
-        let answer =
-            cap.map_or("leaves no room for an answer".into(), |cap| format!("`max_tokens` asks for {cap} more"));
+        let answer = cap.map_or("the answer needs one".into(), |cap| format!("`max_tokens` asks for {cap}"));
+        // Claude Code reads the first two numbers, and LiteLLM looks for the words after them.
         let message = format!(
-            "this model's maximum context length is {context} tokens, but the prompt has {length} and {answer}"
+            "{length} tokens > {} maximum, since this model's maximum context length is {context} tokens and {answer}",
+            context.saturating_sub(max_tokens)
         );
-        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
+        return Err(ApiError::too_long(message));
+    }
+    if request.min_tokens > max_tokens {
+        let message = format!("`min_tokens` is {}, but the answer has room for {max_tokens}", request.min_tokens);
+        return Err(ApiError::invalid("min_tokens", message));
     }
     Ok(Fitted { tokens: tokens.into(), max_tokens })
 }
@@ -169,7 +195,7 @@ fn fit_text(model: &NativeModel, tokens: Vec<TokenId>) -> Result<Fitted, ApiErro
     Ok(Fitted { tokens: tokens.into(), max_tokens: 0 })
 }
 
-fn check_ids(model: &NativeModel, mut ids: impl Iterator<Item = TokenId>) -> Result<(), ApiError> {
+pub fn check_ids(model: &NativeModel, mut ids: impl Iterator<Item = TokenId>) -> Result<(), ApiError> {
     let Some(id) = ids.find(|&id| id as usize >= model.vocabulary) else { return Ok(()) };
     Err(ApiError::new(
         ErrorKind::InvalidValue,

@@ -1,12 +1,15 @@
-//! Admitting a request that a managed engine renders itself, and counting such a request's tokens.
+//! Admitting a request that a managed engine renders itself, and asking that engine about tokens.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use aloft_grammar::{Subject, Unenforced};
 use aloft_policy::{RouteRequest, Size};
-use aloft_types::protocol::{Sequence, Update};
-use aloft_types::{ApiError, EngineKind, EngineRequest};
-use aloft_wire::managed::Rendered;
+use aloft_types::protocol::{Ending, Sequence, Update};
+use aloft_types::{ApiError, EngineKind, EngineRequest, ErrorKind};
+use aloft_wire::least_parsed_bytes;
+use aloft_wire::managed::{Rendered, Schema};
+use aloft_wire::upstream::{refusal, text};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -18,12 +21,32 @@ use crate::accounts::WorkloadState;
 use crate::backend::request::{Context, UNCAPPED_ESTIMATE_TOKENS};
 use crate::workers::{Delivery, InFlight};
 
-const COUNT_LIMIT: Duration = Duration::from_secs(10);
+const ASK_LIMIT: Duration = Duration::from_secs(10);
 
 impl NativeModel {
+    /// Rewrites a request's schemas as ones that its engine takes, and notes what the engine will not enforce.
+    pub fn adapt_schemas(&self, request: &mut Rendered) -> Result<(), ApiError> {
+        let (engine, mut unenforced) = (self.engine(), Unenforced::default());
+        request.edit_schemas(|schemas| {
+            for Schema { tool, value, strict, is_binding } in schemas {
+                // llama-server holds every call to a grammar, and fails on a schema that it cannot convert.
+                if is_binding || engine == Some(EngineKind::LlamaServer) {
+                    let subject = tool.as_deref().map_or(Subject::Answer, Subject::Tool);
+                    *value = aloft_grammar::for_engine(engine, subject, value, strict, &mut unenforced)?;
+                } else {
+                    unenforced.add_all_tools();
+                }
+            }
+            Ok(())
+        })?;
+        request.unenforced = unenforced.header();
+        Ok(())
+    }
+
     pub fn admit_rendered<'a>(&'a self, request: &'a Rendered, context: Context<'a>) -> Result<Failover<'a>, ApiError> {
         let arrival = context.arrival(request.jobs.len());
         let mut generation = Generation::new(self, context, self.enter_queue(&arrival, "n")?);
+        context.writer.note_unenforced(request.unenforced.clone());
         let common = Sequence {
             workload: Arc::clone(&arrival.workload),
             cache_salt: request.cache_salt.as_deref().map(Arc::from),
@@ -49,32 +72,44 @@ impl NativeModel {
     }
 
     /// vLLM's own count, where a replica is ready.
-    pub async fn count_rendered(
-        &self,
-        job: EngineRequest,
-        workload: &WorkloadState,
-    ) -> Result<Option<usize>, ApiError> {
+    pub async fn count_rendered(&self, prompt: Value, workload: &WorkloadState) -> Result<Option<usize>, ApiError> {
         if self.engine() != Some(EngineKind::Vllm) || self.coverage().ready == 0 {
             return Ok(None);
         }
-        let arrival = workload.arrival(1);
-        let permit = self.enter_queue(&arrival, "messages")?;
-        let route = permit.admit(Size { sequences: 1, ..Size::default() }, COUNT_LIMIT)?.request;
-        let sequence = Sequence { workload: arrival.workload, request: Some(Arc::new(job)), ..self.blank_sequence() };
-        let counted = timeout(COUNT_LIMIT, self.ask_for_count(route, sequence)).await;
-        Ok(counted.ok().flatten())
+        match self.ask_engine("/tokenize", prompt, workload).await {
+            Ok(reply) => Ok(reply["count"].as_u64().map(|count| count as usize)),
+            Err(error) if error.kind.status() == 429 => Err(error),
+            Err(_) => Ok(None),
+        }
     }
 
-    async fn ask_for_count(&self, route: RouteRequest, sequence: Sequence) -> Option<usize> {
+    /// Calls one of the engine's routes that runs no model.
+    pub async fn ask_engine(&self, path: &str, body: Value, workload: &WorkloadState) -> Result<Value, ApiError> {
+        let arrival = workload.arrival(1);
+        let permit = self.enter_queue(&arrival, "model")?;
+        let route = permit.admit(Size { sequences: 1, ..Size::default() }, ASK_LIMIT)?.request;
+        let cpu = workload.resources().cpu;
+        let body = cpu.run(false, move |_| Ok(text(&body))).await?;
+        let job = EngineRequest { path: path.into(), body, prefixes: Default::default() };
+        let sequence = Sequence { workload: arrival.workload, request: Some(Arc::new(job)), ..self.blank_sequence() };
+        let reply = timeout(ASK_LIMIT, self.run_once(route, sequence)).await;
+        let reply = reply.map_err(|_| self.no_worker(Some(ASK_LIMIT)))??;
+        cpu.run_on_json(least_parsed_bytes(reply.len()), move || Ok(serde_json::from_str(&reply).unwrap_or_default()))
+            .await
+    }
+
+    async fn run_once(&self, route: RouteRequest, sequence: Sequence) -> Result<Arc<str>, ApiError> {
         let in_flight = InFlight::new(&self.workers, route);
         let mut attempt = in_flight.assign(0, &[]).await.start(vec![(0, sequence)], None);
         let mut deliveries = Vec::new();
         while attempt.receive(&mut deliveries).await {}
-        deliveries.into_iter().find_map(|delivery| match delivery {
-            Delivery::Update(_, Update::Chunk { json, .. }) => {
-                Some(serde_json::from_str::<Value>(&json).ok()?["count"].as_u64()? as usize)
+        let outcome = deliveries.into_iter().find_map(|delivery| match delivery {
+            Delivery::Update(_, Update::Chunk { json, .. }) => Some(Ok(json)),
+            Delivery::Update(_, Update::Ended(Ending::Refused { status, body })) => {
+                Some(Err(refusal(status, body.as_bytes())))
             }
             _ => None,
-        })
+        });
+        outcome.unwrap_or_else(|| Err(ApiError::retryable(ErrorKind::WorkersLost, "the model's engine did not answer")))
     }
 }

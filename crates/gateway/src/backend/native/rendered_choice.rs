@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aloft_types::protocol::{Sequence, Update};
 use aloft_types::{ApiError, ErrorKind, Event, Usage};
-use aloft_wire::managed::{Diverged, Rendered, Transcript, without_cap};
+use aloft_wire::managed::{Diverged, Rendered, Transcript, without_cap, without_tool_images};
 use serde_json::Value;
 
 use super::choice::{Choice, Flow, Prefill};
@@ -84,11 +84,14 @@ impl Choice for RenderedChoice<'_> {
         Ok(Flow::Continue)
     }
 
-    /// Only the engine knows how much of the context the prompt leaves.
+    /// Only the engine knows how much of the context the prompt leaves, and whether its model can see.
     fn amend(&mut self, refusal: &ApiError) -> bool {
-        let may_yield = self.request.cap_yields && refusal.kind == ErrorKind::ContextLengthExceeded;
-        let uncapped = self.sequence.request.as_deref().filter(|_| may_yield).and_then(without_cap);
-        uncapped.map(|job| self.sequence.request = Some(Arc::new(job))).is_some()
+        let amended = self.sequence.request.as_deref().and_then(|job| match refusal.kind {
+            ErrorKind::ContextLengthExceeded if self.request.cap_yields => without_cap(job),
+            ErrorKind::InvalidValue => without_tool_images(job, refusal),
+            _ => None,
+        });
+        amended.map(|job| self.sequence.request = Some(Arc::new(job))).is_some()
     }
 
     fn completion_tokens(&self) -> usize {

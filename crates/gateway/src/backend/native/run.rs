@@ -368,7 +368,7 @@ fn fault_of(ending: &Ending) -> Option<Fault> {
         }
         Ending::Refused { status, body } => Fault::fatal(refusal(*status, body.as_bytes())),
         Ending::Unenforceable(problem) => {
-            let message = format!("the schema is too complex to enforce on this answer: {problem}");
+            let message = format!("the schema or grammar is too complex to enforce on this answer: {problem}");
             Fault::fatal(ApiError::new(ErrorKind::Unsupported, message))
         }
     })

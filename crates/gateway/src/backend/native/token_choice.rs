@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aloft_text::{Detokenizer, ModelText, OutputFormat, Parser};
+use aloft_text::{Detokenizer, ModelText, OutputFormat, Parser, SpecialTokens, StopScanner};
 use aloft_types::protocol::{Ending, Score, Sequence, Update};
 use aloft_types::{ApiError, Delta, Event, FinishReason, Input, Request, TokenId, Usage};
 
@@ -16,7 +16,7 @@ pub struct TokenChoice<'a> {
     index: usize,
     /// With every token so far, so that it is all that another worker needs to go on.
     sequence: Sequence,
-    is_chat: bool,
+    request: &'a Request,
     detokenizer: Detokenizer<'a>,
     /// For an answer that may hold reasoning or calls.
     parser: Option<Parser<'a>>,
@@ -48,19 +48,23 @@ impl<'a> TokenChoice<'a> {
         let parser = request.conversation().and_then(|chat| {
             Parser::new(&chat.tools, output_format.tool_format, &request.format, output_format.reasoning_state)
         });
-        let parser = parser.map(|parser| parser.stopping_at(request.stop.clone()));
-        let (vocabulary, stops) = (text.vocabulary(), if parser.is_some() { Vec::new() } else { request.stop.clone() });
+        let vocabulary = text.vocabulary();
         let (detokenizer, text) = match &request.input {
-            Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary, stops), None),
-            Input::Chat(_) | Input::Texts(_) => (Detokenizer::fresh(vocabulary, stops), None),
-            Input::Prompts(prompts) => {
-                (Detokenizer::continuing(vocabulary, stops), prompts[index / request.choices].text())
-            }
+            Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary), None),
+            Input::Chat(_) | Input::Texts(_) => (Detokenizer::fresh(vocabulary), None),
+            Input::Prompts(prompts) => (Detokenizer::continuing(vocabulary), prompts[index / request.choices].text()),
+        };
+        let written = if request.keeps_special_tokens {
+            SpecialTokens::All
+        } else if parser.is_some() || sequence.grammar.is_some() {
+            SpecialTokens::Marks
+        } else {
+            SpecialTokens::None
         };
         Self {
             index,
-            is_chat: matches!(request.input, Input::Chat(_)),
-            detokenizer: detokenizer.with_marks(parser.is_some() || sequence.grammar.is_some()),
+            request,
+            detokenizer: detokenizer.writing(written),
             parser,
             echo: request.echo.then(|| Echo { text, scores: sequence.score_prompt.then(Vec::new) }),
             sequence,
@@ -78,19 +82,24 @@ impl<'a> TokenChoice<'a> {
         self.conclude(values, events);
     }
 
-    /// The token that ends an answer is counted, but is no part of its text. It has a logprob in text
-    /// completions, whose clients count on one for each token, and none in chat, as at OpenAI.
+    /// The token that ends an answer is counted, but is no part of its text unless the request keeps it. It has a logprob
+    /// in text completions, whose clients count on one for each token, and none in chat, as at OpenAI.
     ///
     /// That token, or the last that there is room for, ends the choice here, since the worker may be lost before it says so itself.
     fn token(&mut self, id: TokenId, score: Option<Score>, events: &mut Vec<Event>) -> Flow {
+        let Request { min_tokens, stop_tokens, keeps_stop, suffix, .. } = self.request;
+        if self.completion_tokens() == *min_tokens {
+            self.watch_for_stops();
+        }
+        let is_stop_token = self.completion_tokens() >= *min_tokens && stop_tokens.contains(&id);
+        let is_end = is_stop_token || self.sequence.end_tokens.contains(&id);
         self.sequence.generated.push(id);
         self.write_echo(events);
-        let is_end = self.sequence.end_tokens.contains(&id);
-        if !is_end {
+        if !is_end || *keeps_stop {
             let (delta, was_thinking) = (self.detokenizer.push(id, score), self.is_thinking());
             self.write(delta, events);
             self.reasoning_tokens += usize::from(was_thinking || self.is_thinking());
-        } else if !self.is_chat {
+        } else if self.request.conversation().is_none() {
             self.write(self.detokenizer.unwritten(id, score), events);
         }
         let early =
@@ -100,7 +109,18 @@ impl<'a> TokenChoice<'a> {
         } else if self.remaining_tokens() == 0 {
             self.finish(FinishReason::Length, events);
         }
-        if early.is_some() { Flow::Stop } else { Flow::Continue }
+        // A worker may stop only at the model's own end tokens, as llama-server does.
+        let may_run_on = is_stop_token || (is_end && suffix.is_some());
+        if early.is_some() || may_run_on { Flow::Stop } else { Flow::Continue }
+    }
+
+    /// With a parser, stop strings apply only to the text that it finds.
+    fn watch_for_stops(&mut self) {
+        let stops = StopScanner::new(self.request.stop.clone(), self.request.keeps_stop);
+        match &mut self.parser {
+            Some(parser) => parser.stop_at(stops),
+            None => self.detokenizer.stop_at(stops),
+        }
     }
 
     fn remaining_tokens(&self) -> usize {

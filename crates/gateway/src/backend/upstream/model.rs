@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use aloft_policy::Servers;
 use aloft_registry::UpstreamKind;
-use aloft_types::{ApiError, ErrorKind, HourlyRate, Priority};
+use aloft_types::{ApiError, EngineKind, ErrorKind, HourlyRate, Priority};
 use aloft_wire::Endpoint;
 use aloft_wire::admin::{ServerStatus, UpstreamStatus};
 use aloft_wire::upstream::Outgoing;
@@ -110,6 +110,21 @@ impl Upstream {
         Ok(None)
     }
 
+    /// Calls one of a server's routes that runs no model. The reply is null if the server has no such route.
+    pub async fn ask(&self, path: &str, mut body: Value, workload: &WorkloadState) -> Result<Value, ApiError> {
+        let aloft_types::Workload { name, priority, .. } = &workload.settings;
+        let _slot = self.queue.wait(name, *priority, self.queue_timeout(workload)).await?;
+        body["model"] = self.settings.model.as_str().into();
+        match self.client.call(self.pick(&[])?, path, &body).await {
+            Ok(reply) => Ok(reply),
+            Err(Uncounted::Never) => Ok(Value::Null),
+            Err(Uncounted::Refused(error)) => Err(error),
+            Err(Uncounted::NotNow) => {
+                Err(self.explain(ApiError::retryable(ErrorKind::UpstreamFailed, format!("did not answer {path}"))))
+            }
+        }
+    }
+
     /// What a cached answer must have come from.
     pub fn identity(&self) -> String {
         let aloft_registry::Upstream { name, urls, headers, query, .. } = &self.settings;
@@ -157,7 +172,13 @@ impl Upstream {
     }
 
     /// Adds what this kind of server takes, and whatever its servers have been found to need.
-    pub fn adapt(&self, request: &mut Outgoing, workload: &str, priority: Priority) {
+    pub fn adapt(&self, request: &mut Outgoing, workload: &str, priority: Priority) -> Result<(), ApiError> {
+        match self.settings.kind {
+            UpstreamKind::Vllm => request.reword_for(EngineKind::Vllm)?,
+            UpstreamKind::Sglang => request.reword_for(EngineKind::Sglang)?,
+            UpstreamKind::LlamaServer => request.reword_for(EngineKind::LlamaServer)?,
+            UpstreamKind::Generic => {}
+        }
         let rank = match priority {
             Priority::Critical => -1,
             Priority::Interactive => 0,
@@ -173,6 +194,7 @@ impl Upstream {
         for amendment in self.client.known_amendments() {
             request.amend(amendment);
         }
+        Ok(())
     }
 
     /// Completes the message of an error that is not the request's fault. Clients are not told the URL.

@@ -44,7 +44,7 @@ impl UpstreamClient {
         reply["tokens"].as_array().map(Vec::len).ok_or(Uncounted::Never)
     }
 
-    async fn call(&self, server: usize, path: &str, body: &Value) -> Result<Value, Uncounted> {
+    pub(super) async fn call(&self, server: usize, path: &str, body: &Value) -> Result<Value, Uncounted> {
         match self.exchange_at_root(server, path, text(body), COUNT_LIMIT).await {
             Ok((200, reply)) => serde_json::from_slice(&reply).map_err(|_| Uncounted::Never),
             Ok((400, reply)) => Err(Uncounted::Refused(self.redact(refusal(400, &reply)))),
