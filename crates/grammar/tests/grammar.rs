@@ -179,6 +179,14 @@ fn patterns_are_read_as_javascript_and_python_read_them() {
 }
 
 #[test]
+fn an_object_may_have_thousands_of_optional_properties() {
+    let properties: Value = (0..4_500).map(|number| (format!("p{number}"), json!({ "type": "integer" }))).collect();
+    let (grammar, unenforced) = answer(&json!({ "type": "object", "properties": properties }), false).unwrap();
+    assert_eq!(unenforced, "response_format#/properties");
+    assert!(accepts(&grammar, r#"{"p3":1,"p479":2,"p4499":3}"#) && !accepts(&grammar, r#"{"p3":"a"}"#));
+}
+
+#[test]
 fn a_long_list_of_what_is_not_enforced_ends_in_a_count() {
     let sets: Value = (0..100).map(|number| (format!("{number:02}"), json!({ "uniqueItems": true }))).collect();
     let (_, header) = answer(&json!({ "properties": sets }), false).unwrap();

@@ -124,7 +124,8 @@ impl Envelope {
             root.optional("stream_options", |options| options.object().and(options.flag("include_usage")))?;
         // Anthropic's `metadata` names the end user, and would make a row of the ledger for each.
         let tags = if endpoint == Endpoint::Messages { None } else { root.optional("metadata", tags::read)? };
-        let tags = tags.unwrap_or_default();
+        let mut tags = tags.unwrap_or_default();
+        tags::add_other_labels(root, &mut tags)?;
         let stream = endpoint.generates() && root.flag("stream")?;
         Ok(Self {
             endpoint,
@@ -136,6 +137,12 @@ impl Envelope {
             body,
             earlier: Vec::new(),
         })
+    }
+
+    /// The directives of `Cache-Control` that LiteLLM's `cache` field turns on.
+    pub fn cache_directives(&self) -> impl Iterator<Item = &str> {
+        let directives = self.body["cache"].as_object().into_iter().flatten();
+        directives.filter(|(_, is_on)| **is_on == true).map(|(name, _)| name.as_str())
     }
 
     pub fn heading(&self, request_id: &str, created: i64, model: &str, fingerprint: Option<String>) -> Heading {

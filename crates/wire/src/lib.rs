@@ -31,3 +31,4 @@ pub use encoder::Encoder;
 pub use envelope::{Dialect, Endpoint, Envelope};
 pub use render::{Frame, Heading, Render};
 pub use size::{least_parsed_bytes, parsed_bytes};
+pub use tags::add_labels;

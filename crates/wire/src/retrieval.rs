@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::field::Field;
 use crate::openai::usage_fields;
-use crate::{Envelope, Heading, Render, cl100k};
+use crate::{Envelope, Heading, Render, cl100k, extensions};
 
 /// OpenAI's limit.
 const MAX_TEXTS: usize = 2048;
@@ -17,6 +17,7 @@ pub const MAX_COUNT: usize = i32::MAX as usize;
 
 pub fn embeddings(envelope: &Envelope, full_length: usize) -> Result<(Request, Box<dyn Render>), ApiError> {
     let body = Field::root(&envelope.body);
+    extensions::check(None, envelope.endpoint, body)?;
     let input = body.get("input");
     if cl100k::has_ids(input.value) {
         return Err(input.unsupported(
@@ -31,11 +32,13 @@ pub fn embeddings(envelope: &Envelope, full_length: usize) -> Result<(Request, B
     })?;
     let dimensions =
         body.optional("dimensions", |count| count.integer(1..=full_length))?.filter(|&count| count < full_length);
+    let dimensions = dimensions.or((body.flag("normalize")? || body.flag("use_activation")?).then_some(full_length));
     Ok((request(body, None, texts)?, Box::new(Embeddings { is_base64: is_base64 == Some(true), dimensions })))
 }
 
 pub fn rerank(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
     let body = Field::root(&envelope.body);
+    extensions::check(None, envelope.endpoint, body)?;
     let query = body.get("query").string()?;
     if body.value["rank_fields"].as_array().is_some_and(|fields| *fields != ["text"]) {
         return Err(body.get("rank_fields").unsupported("only a document's `text` is read"));
@@ -47,7 +50,9 @@ pub fn rerank(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiErro
     let texts = some_texts(body.get("documents"), document)?;
     let ranking = Ranking {
         most: body.optional("top_n", |count| count.integer(1..=MAX_COUNT))?.unwrap_or(MAX_COUNT),
-        is_raw: body.flag("raw_scores")?,
+        is_raw: body.flag("raw_scores")?
+            || !body.flag_or("use_activation", true)?
+            || !body.flag_or("activation", true)?,
         documents: body.flag("return_documents")?.then(|| texts.clone()),
     };
     Ok((request(body, Some(query), texts)?, Box::new(ranking)))
@@ -80,7 +85,7 @@ fn request(body: Field<'_>, query: Option<String>, texts: Vec<String>) -> Result
 
 struct Embeddings {
     is_base64: bool,
-    /// Fewer than the model gives.
+    /// With it, a vector is cut to this many numbers, and then normalized.
     dimensions: Option<usize>,
 }
 

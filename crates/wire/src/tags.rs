@@ -1,4 +1,4 @@
-//! Cost tags from a request's `metadata`.
+//! Cost tags from a request's `metadata`, and from LiteLLM's labels.
 
 use std::collections::BTreeMap;
 
@@ -10,22 +10,32 @@ use crate::field::Field;
 /// LiteLLM's clients also put lists and objects here. All but two of those are for its loggers, and are ignored.
 pub fn read(metadata: Field<'_>) -> Result<Tags, ApiError> {
     let mut tags = Tags::default();
-    let mut insert = |key: &str, value: &str| tags.insert(key, value).map_err(|complaint| metadata.invalid(complaint));
     for (key, value) in metadata.object()? {
-        match (key.as_str(), value) {
-            (_, Value::String(text)) => insert(key, text)?,
-            (_, Value::Number(_) | Value::Bool(_)) => insert(key, &value.to_string())?,
-            ("tags", Value::Array(_)) => {
-                let labels = metadata.get(key).list(|label| label.string())?;
-                for (key, values) in by_key(&labels) {
-                    insert(key, &values.join(","))?;
-                }
-            }
-            ("guardrails", _) => metadata.refuse(key, "aloft has no guardrails")?,
-            _ => {}
-        }
+        let inserted = match (key.as_str(), value) {
+            (_, Value::String(text)) => tags.insert(key, text),
+            (_, Value::Number(_) | Value::Bool(_)) => tags.insert(key, &value.to_string()),
+            ("tags", Value::Array(_)) => add_labels(&mut tags, &metadata.get(key).list(|label| label.string())?),
+            ("guardrails", _) => Ok(metadata.refuse(key, "aloft has no guardrails")?),
+            _ => Ok(()),
+        };
+        inserted.map_err(|complaint| metadata.invalid(complaint))?;
     }
     Ok(tags)
+}
+
+/// LiteLLM also takes labels in two places outside `metadata`. Other programs have other uses for those names.
+pub fn add_other_labels(body: Field<'_>, tags: &mut Tags) -> Result<(), ApiError> {
+    let litellm = body.get("litellm_metadata");
+    for field in [body.get("tags"), litellm.get("tags")].into_iter().filter(|field| field.value.is_array()) {
+        let labels = field.list(|label| label.string()).unwrap_or_default();
+        add_labels(tags, &labels).map_err(|complaint| field.invalid(complaint))?;
+    }
+    Ok(())
+}
+
+/// An error completes a sentence about where the labels came from.
+pub fn add_labels(tags: &mut Tags, labels: &[String]) -> Result<(), String> {
+    by_key(labels).into_iter().try_for_each(|(key, values)| tags.insert(key, &values.join(",")))
 }
 
 /// LiteLLM's labels are `key:value` by convention, or a bare word.

@@ -24,6 +24,7 @@ use crate::pipeline::{Incoming, Reply};
 use crate::resources::{Held, Hold};
 
 const TAGS_HEADER: &str = "x-aloft-tags";
+const LABELS_HEADER: &str = "x-litellm-tags";
 /// The second is OpenAI's.
 const CLIENT_ID_HEADERS: [HeaderName; 2] =
     [HeaderName::from_static("x-request-id"), HeaderName::from_static("x-client-request-id")];
@@ -62,7 +63,7 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
     let envelope = app.bodies.parse(&headers, body, meter.resources(), read).await;
     let incoming = envelope.and_then(|envelope| {
         let tags = with_header_tags(envelope.tags.clone(), &headers)?;
-        Ok(Incoming { envelope, tags, cache_control: cache_control(&headers) })
+        Ok(Incoming { cache_control: cache_control(&headers, &envelope), envelope, tags })
     });
     let is_stream = incoming.as_ref().is_ok_and(|incoming| incoming.envelope.stream);
     let reply = app.pipeline.serve(incoming, meter).await?;
@@ -120,10 +121,13 @@ fn client_request_id(headers: &HeaderMap) -> Option<String> {
     Some(String::from_utf8_lossy(id.as_bytes()).chars().take(MAX_CLIENT_ID_CHARACTERS).map(printable).collect())
 }
 
-fn cache_control(headers: &HeaderMap) -> CacheControl {
+fn cache_control(headers: &HeaderMap, envelope: &Envelope) -> CacheControl {
     let values = headers.get_all(header::CACHE_CONTROL).iter().filter_map(|value| value.to_str().ok());
     let directives =
-        values.flat_map(|value| value.split(',')).map(|directive| match &*directive.trim().to_lowercase() {
+        values.flat_map(|value| value.split(',')).chain(envelope.cache_directives()).map(|directive| match &*directive
+            .trim()
+            .to_lowercase()
+        {
             "no-store" => CacheControl::Avoid,
             "no-cache" | "max-age=0" => CacheControl::Refresh,
             _ => CacheControl::Use,
@@ -134,6 +138,12 @@ fn cache_control(headers: &HeaderMap) -> CacheControl {
 /// Reads `key=value,key=value`. A tag here replaces one of the same key from the body.
 pub fn with_header_tags(mut tags: Tags, headers: &HeaderMap) -> Result<Tags, ApiError> {
     let invalid = |complaint: &str| ApiError::invalid(TAGS_HEADER, format!("the {TAGS_HEADER} header {complaint}"));
+    for value in headers.get_all(LABELS_HEADER) {
+        let labels: Vec<String> =
+            String::from_utf8_lossy(value.as_bytes()).split(',').map(|label| label.trim().into()).collect();
+        let invalid = |complaint| ApiError::invalid(LABELS_HEADER, format!("the {LABELS_HEADER} header {complaint}"));
+        aloft_wire::add_labels(&mut tags, &labels).map_err(invalid)?;
+    }
     for value in headers.get_all(TAGS_HEADER) {
         let text = str::from_utf8(value.as_bytes()).map_err(|_| invalid("must be UTF-8"))?;
         for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {

@@ -1,5 +1,7 @@
 //! Rewriting a schema, part by part, in the keywords that can be enforced.
 
+use std::collections::HashSet;
+
 use aloft_types::EngineKind;
 use serde_json::{Value, json};
 
@@ -30,6 +32,8 @@ const UNSUPPORTED: [&str; 13] = [
 /// They rule nothing out, and some would mislead a compiler.
 const IDLE: [&str; 7] =
     ["$schema", "$dynamicAnchor", "$recursiveAnchor", "then", "else", "discriminator", "x-guidance"];
+/// Any of a run of optional properties may come next, and llguidance fails where it has about 500 such choices.
+const MAX_OPTIONAL_RUN: usize = 480;
 const MAX_POINTER_CHARACTERS: usize = 256;
 
 pub struct Adapted {
@@ -100,6 +104,9 @@ impl Adapter<'_> {
         if let Some(Value::Array(branches)) = part.get_mut("anyOf").filter(|_| is_movable("anyOf")) {
             branches.retain(|branch| *branch != false);
         }
+        if self.engine.is_none() && is_movable("properties") {
+            shorten_optional_runs(part, omissions);
+        }
         let unsupported = UNSUPPORTED.into_iter().filter(|keyword| part.shift_remove(*keyword).is_some());
         omissions.extend(unsupported.map(|keyword| Omission::refused(keyword, "is beyond what a grammar can follow")));
         if self.relaxes {
@@ -131,6 +138,22 @@ fn drop_idle_keywords(part: &mut Part) {
         "unevaluatedItems" | "unevaluatedProperties" => *value != true,
         key => !IDLE.contains(&key),
     });
+}
+
+/// The properties that are left out become additional ones, which may be anything.
+fn shorten_optional_runs(part: &mut Part, omissions: &mut Vec<Omission>) {
+    let required = part.get("required").and_then(Value::as_array).into_iter().flatten();
+    let required: HashSet<String> = required.filter_map(|name| Some(name.as_str()?.into())).collect();
+    let Some(Value::Object(properties)) = part.get_mut("properties") else { return };
+    let (count, mut run) = (properties.len(), 0);
+    properties.retain(|name, _| {
+        run = if required.contains(name) { 0 } else { run + 1 };
+        run <= MAX_OPTIONAL_RUN
+    });
+    if properties.len() < count {
+        part.insert("additionalProperties".into(), true.into());
+        omissions.push(Omission::tolerated("properties"));
+    }
 }
 
 /// OpenAPI's `nullable`, which OpenAI's helper for zod 3 writes.

@@ -30,6 +30,11 @@ pub fn read(body: Field<'_>, mut format: Format) -> Result<Format, ApiError> {
     if has_bare_schema(body.value) {
         format = schema(body.get("response_format").get("schema"))?;
     }
+    for choices in [body.get("guided_choice"), body.get("structured_outputs").get("choice")] {
+        if choices.value.as_array().is_some_and(Vec::is_empty) {
+            return Err(choices.invalid("must hold at least one choice"));
+        }
+    }
     for key in keys_in(body.value) {
         format = add(format, key, body.get(key))?;
     }
@@ -59,9 +64,13 @@ fn add(known: Format, key: &str, field: Field<'_>) -> Result<Format, ApiError> {
 }
 
 fn add_nested(mut format: Format, outputs: Field<'_>) -> Result<Format, ApiError> {
-    outputs.object()?;
+    let mut given = outputs.object()?.keys().filter(|key| !outputs.get(key).is_blank());
+    let has_form = given.clone().any(|key| NESTED_KEYS.contains(&key.as_str()));
     for key in ["structural_tag", "whitespace_pattern", "disable_any_whitespace"] {
         outputs.refuse(key, NO_SETTING)?;
+    }
+    if let Some(other) = given.next().filter(|_| !has_form) {
+        return Err(outputs.get(other).invalid(format!("is none of {}", NESTED_KEYS.join(", "))));
     }
     for key in NESTED_KEYS.into_iter().filter(|key| !outputs.get(key).is_blank()) {
         format = add(format, key, outputs.get(key))?;

@@ -18,9 +18,12 @@ const SYNONYMS: [(&str, EngineKind, &str); 5] = [
     ("include_stop_str_in_output", Sglang, "no_stop_trim"),
 ];
 
-/// `body` is a chat or a text completion. The client's own fields stay, for any version of the engine that reads them.
+/// `body` is not a Responses or a Messages request. The client's own fields stay, for any version of the engine that reads them.
 pub fn reword(engine: EngineKind, endpoint: Endpoint, body: &mut Value) -> Result<(), ApiError> {
     support::check(Some(engine), endpoint, Field::root(body))?;
+    if !endpoint.generates() {
+        return Ok(());
+    }
     for (key, _, own) in SYNONYMS.into_iter().filter(|&(_, speaker, _)| speaker == engine) {
         let value = body[key].clone();
         fill(body, own, value);

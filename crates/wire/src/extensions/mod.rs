@@ -13,6 +13,7 @@ use serde_json::Value;
 
 pub use dialect::reword;
 pub use reasoning::Reasoning;
+pub use support::check;
 
 use crate::field::Field;
 use crate::settings::{self, MAX_TOKENS};

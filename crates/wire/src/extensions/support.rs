@@ -34,9 +34,9 @@ const fn refused(keys: &'static [&'static str], engines: &'static [EngineKind], 
     Row { keys, is_idle: is_blank, engines, refusal: Some(reason) }
 }
 
-const ON_EVERY_ROUTE: &[Row] = &[
+const IN_GENERATION: &[Row] = &[
     honoured(&["min_tokens", "stop_token_ids", "include_stop_str_in_output", "no_stop_trim"], &[Vllm, Sglang]),
-    honoured(&["skip_special_tokens"], &[Vllm, Sglang]).unless(|skips, _| *skips == true),
+    honoured(&["skip_special_tokens"], &[Vllm, Sglang]).unless(is_on),
     // OpenAI's
     refused(&["functions"], &[], OLD_TOOLS),
     refused(&["function_call"], &[], OLD_TOOLS).unless(|choice, _| choice == "none" || choice == "auto"),
@@ -63,7 +63,7 @@ const ON_EVERY_ROUTE: &[Row] = &[
     refused(&["lora_path", "session_params", "custom_logit_processor", "watermark"], &[Sglang], NO_SETTING),
     refused(&["return_hidden_states", "return_routed_experts"], &[Sglang], NO_SETTING),
     refused(&["return_prompt_token_ids"], &[Sglang], NO_IDS),
-    refused(&["separate_reasoning"], &[Sglang], NO_SETTING).unless(|separates, _| *separates == true),
+    refused(&["separate_reasoning"], &[Sglang], NO_SETTING).unless(is_on),
     // llama-server's
     refused(
         &["mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier", "samplers"],
@@ -90,6 +90,7 @@ const ON_EVERY_ROUTE: &[Row] = &[
 
 const IN_CHATS: &[Row] = &[
     honoured(&["documents"], &[Vllm]),
+    honoured(&["include_reasoning"], &[Vllm]).unless(is_on),
     honoured(&["add_generation_prompt"], &[Vllm, LlamaServer])
         .unless(|adds, body| *adds == true || body["continue_final_message"] == true),
     refused(&["echo", "add_special_tokens"], &[Vllm], OWN_PROMPT),
@@ -99,8 +100,25 @@ const IN_CHATS: &[Row] = &[
 const IN_COMPLETIONS: &[Row] = &[
     // vLLM itself refuses it for all but a few models.
     honoured(&["suffix"], &[Vllm]),
-    honoured(&["add_special_tokens"], &[Vllm]).unless(|adds, _| *adds == true),
+    honoured(&["add_special_tokens"], &[Vllm]).unless(is_on),
     refused(&["tools", "continue_final_message"], &[], "use /v1/chat/completions"),
+];
+
+const IN_ENCODING: &[Row] = &[
+    refused(&["add_special_tokens"], &[Vllm], "a model is given the tokens that it was trained with").unless(is_on),
+    refused(&["truncation_side"], &[Vllm], "only the end of an input can be cut").unless(|side, _| side == "right"),
+    refused(&["chat_template", "chat_template_kwargs", "instruction"], &[Vllm], "write it into the text"),
+];
+
+const IN_EMBEDDINGS: &[Row] = &[
+    refused(&["normalize", "use_activation"], &[Vllm], "a model that normalizes cannot be kept from it").unless(is_on),
+    refused(&["embed_dtype"], &[Vllm], NO_SETTING).unless(|dtype, _| dtype == "float32"),
+    refused(&["endianness"], &[Vllm], NO_SETTING).unless(|order, _| order == "native" || order == "little"),
+];
+
+const IN_RERANKS: &[Row] = &[
+    honoured(&["use_activation", "activation"], &[Vllm]).unless(is_on),
+    refused(&["max_tokens_per_query"], &[Vllm], "use `truncate_prompt_tokens`"),
 ];
 
 impl Row {
@@ -111,8 +129,13 @@ impl Row {
 
 /// Refuses what `engine` would ignore, or with `None` what aloft cannot do.
 pub fn check(engine: Option<EngineKind>, endpoint: Endpoint, body: Field<'_>) -> Result<(), ApiError> {
-    let own_rows = if endpoint == Endpoint::Completions { IN_COMPLETIONS } else { IN_CHATS };
-    for Row { keys, is_idle, engines, refusal } in ON_EVERY_ROUTE.iter().chain(own_rows) {
+    let rows = match endpoint {
+        Endpoint::Chat | Endpoint::Responses | Endpoint::Messages => [IN_GENERATION, IN_CHATS],
+        Endpoint::Completions => [IN_GENERATION, IN_COMPLETIONS],
+        Endpoint::Embeddings => [IN_ENCODING, IN_EMBEDDINGS],
+        Endpoint::Rerank => [IN_ENCODING, IN_RERANKS],
+    };
+    for Row { keys, is_idle, engines, refusal } in rows.into_iter().flatten() {
         let mut fields = keys.iter().map(|key| body.get(key));
         let Some(field) = fields.find(|field| !field.value.is_null() && !is_idle(field.value, body.value)) else {
             continue;
@@ -130,7 +153,7 @@ pub fn check(engine: Option<EngineKind>, endpoint: Endpoint, body: Field<'_>) ->
 
 /// Those that a conversation may have.
 pub fn keys() -> impl Iterator<Item = &'static str> {
-    ON_EVERY_ROUTE.iter().chain(IN_CHATS).flat_map(|row| row.keys).copied()
+    IN_GENERATION.iter().chain(IN_CHATS).flat_map(|row| row.keys).copied()
 }
 
 fn is_blank(value: &Value, body: &Value) -> bool {
@@ -140,6 +163,10 @@ fn is_blank(value: &Value, body: &Value) -> bool {
 /// For a field that an empty object turns on.
 fn is_off(value: &Value, _: &Value) -> bool {
     Field::root(value).is_blank()
+}
+
+fn is_on(value: &Value, _: &Value) -> bool {
+    *value == true
 }
 
 fn is_negative(value: &Value, _: &Value) -> bool {

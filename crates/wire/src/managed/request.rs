@@ -116,12 +116,11 @@ impl Envelope {
         let mut body: Value = serde_json::from_str(&body).unwrap_or(json!({}));
         let images = media::check(&mut body)?;
         let root = Field::root(&body);
-        REFUSED.into_iter().filter(|&key| body[key] != json!({})).try_for_each(|key| root.refuse(key, REASON))?;
+        let is_default = |key: &str| body[key] == json!({}) || (key == "n_cmpl" && body[key] == 1);
+        REFUSED.into_iter().filter(|key| !is_default(key)).try_for_each(|key| root.refuse(key, REASON))?;
         root.get("chat_template_kwargs").refuse("chat_template", REASON)?;
         root.refuse("return_token_ids", REASON)?;
-        if endpoint.generates() {
-            extensions::reword(engine, endpoint, &mut body)?;
-        }
+        extensions::reword(engine, endpoint, &mut body)?;
         let root = Field::root(&body);
         let choices = root.optional("n", |n| n.integer(1..=MAX_CHOICES))?.filter(|_| endpoint.generates()).unwrap_or(1);
         let seed = root.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=u64::MAX.into()))?;

@@ -10,6 +10,7 @@ pub struct Reply {
     logprobs: bool,
     stream: bool,
     stream_usage: bool,
+    shows_reasoning: bool,
     /// For each choice of a chat, how many of its calls the stream has announced.
     calls: Vec<usize>,
 }
@@ -59,7 +60,7 @@ impl Render for Reply {
     fn whole(&self, heading: &Heading, answer: &Answer) -> String {
         let choices = answer.choices.iter().enumerate().map(|(index, choice)| {
             let content = match self.endpoint {
-                Endpoint::Chat => Content::Message(message(heading, index, &choice.blocks)),
+                Endpoint::Chat => Content::Message(message(heading, index, &choice.blocks, self.shows_reasoning)),
                 _ => Content::Text(choice.blocks.first().map_or("", |block| &block.text)),
             };
             Choice { logprobs: self.logprobs(&choice.blocks), ..Choice::new(index, content, choice.finish) }
@@ -119,6 +120,7 @@ impl Reply {
             logprobs: request.logprobs.is_some(),
             stream,
             stream_usage,
+            shows_reasoning: envelope.body["include_reasoning"] != false,
             calls: vec![0; if endpoint == Endpoint::Chat { request.choices } else { 0 }],
         }
     }
@@ -134,7 +136,9 @@ impl Reply {
     fn change<'a>(&mut self, heading: &Heading, choice: usize, Delta { part, text, .. }: &'a Delta) -> Change<'a> {
         let call = match part {
             Part::Text => return Change { content: Some(text), ..Change::default() },
-            Part::Reasoning => return Change { reasoning_content: Some(text), ..Change::default() },
+            Part::Reasoning => {
+                return Change { reasoning_content: self.shows_reasoning.then_some(text), ..Change::default() };
+            }
             Part::Arguments(call) => call,
         };
         let fields = if std::mem::replace(&mut self.calls[choice], call.index + 1) > call.index {
@@ -156,7 +160,7 @@ impl Reply {
     }
 }
 
-fn message(heading: &Heading, choice: usize, blocks: &[Delta]) -> Value {
+fn message(heading: &Heading, choice: usize, blocks: &[Delta], shows_reasoning: bool) -> Value {
     let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
     for Delta { part, text, .. } in blocks {
         match part {
@@ -172,7 +176,7 @@ fn message(heading: &Heading, choice: usize, blocks: &[Delta]) -> Value {
     }
     let content = Some(content).filter(|content| !content.is_empty() || calls.is_empty());
     let mut message = json!({ "role": "assistant", "content": content, "refusal": null, "annotations": [] });
-    if !reasoning.is_empty() {
+    if shows_reasoning && !reasoning.is_empty() {
         message["reasoning_content"] = reasoning.into();
     }
     if !calls.is_empty() {

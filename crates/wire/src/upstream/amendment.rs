@@ -1,4 +1,4 @@
-//! Rewording a request that a server refused for something that aloft put in it.
+//! Rewording a request that a server refused for something that aloft put in it, or for an image that a tool returned.
 //!
 //! No one wording suits every server: Ollama reads only `max_tokens`, and OpenAI's reasoning models refuse it.
 
@@ -55,10 +55,10 @@ impl Outgoing {
         if words.contains("priority scheduling") && !parse(&self.body)["priority"].is_null() {
             return Some(Amendment::DropPriority);
         }
-        if !self.is_written_by_aloft {
-            return None;
-        }
         let body = parse(&self.body);
+        if !self.is_written_by_aloft {
+            return image_amendment(&body, &words).filter(|_| refusal.kind == ErrorKind::InvalidValue);
+        }
         if let Some(amendment) = cap_amendment(&body, refusal.kind, &words) {
             Some(amendment)
         } else if refusal.kind == ErrorKind::ContextLengthExceeded {
@@ -67,17 +67,13 @@ impl Outgoing {
             Some(Amendment::DropEffort)
         } else if echo_keys(&body).any(|key| words.contains(&key.to_lowercase())) {
             Some(Amendment::DropEchoes)
-        } else if !tool_images::may_be_blamed(&words) {
-            None
-        } else if tool_images::are_in_results(&body) {
-            Some(Amendment::MoveToolImages)
         } else {
-            tool_images::have_been_moved(&body).then_some(Amendment::DropToolImages)
+            image_amendment(&body, &words)
         }
     }
 
     pub fn amend(&mut self, amendment: Amendment) {
-        if !self.is_written_by_aloft && amendment != Amendment::DropPriority {
+        if !self.is_written_by_aloft && amendment == Amendment::RenameCap {
             return;
         }
         self.edit(|body| match amendment {
@@ -98,6 +94,16 @@ impl Outgoing {
             Amendment::DropEffort => _ = remove(body, "reasoning_effort"),
             Amendment::DropPriority => _ = remove(body, "priority"),
         });
+    }
+}
+
+fn image_amendment(body: &Value, words: &str) -> Option<Amendment> {
+    if !tool_images::may_be_blamed(words) {
+        None
+    } else if tool_images::are_in_results(body) {
+        Some(Amendment::MoveToolImages)
+    } else {
+        tool_images::have_been_moved(body).then_some(Amendment::DropToolImages)
     }
 }
 

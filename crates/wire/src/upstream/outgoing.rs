@@ -119,11 +119,9 @@ impl Outgoing {
 
     /// Puts other servers' fields into this one's words, and refuses those that it would ignore.
     pub fn reword_for(&mut self, engine: EngineKind) -> Result<(), ApiError> {
-        if self.endpoint.generates() {
-            let mut body = parse(&self.body);
-            extensions::reword(engine, self.endpoint, &mut body)?;
-            self.body = text(&body).into();
-        }
+        let mut body = parse(&self.body);
+        extensions::reword(engine, self.endpoint, &mut body)?;
+        self.body = text(&body).into();
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The fields that vLLM, SGLang, llama-server and LiteLLM add to OpenAI's.
 
 use aloft_types::EngineKind::{self, LlamaServer, Sglang, Vllm};
-use aloft_types::{ApiError, Format, Pattern};
+use aloft_types::{Answer, ApiError, Choice, Delta, Format, Part, Pattern};
 use aloft_wire::{Endpoint, Envelope};
 use serde_json::{Value, json};
 
@@ -160,4 +160,79 @@ fn what_an_engine_would_ignore_is_refused_by_name() {
         let error = job(engine, Endpoint::Completions, &json!({ key: value })).unwrap_err();
         assert_eq!((error.kind.code(), error.param.as_deref()), ("unsupported_parameter", Some(key)));
     }
+}
+
+#[test]
+fn a_constraint_that_is_empty_or_misspelt_is_refused() {
+    for (changes, param) in [
+        (json!({ "guided_choice": [] }), "guided_choice"),
+        (json!({ "structured_outputs": { "choice": [] } }), "structured_outputs.choice"),
+        (json!({ "structured_outputs": { "choices": ["a"] } }), "structured_outputs.choices"),
+    ] {
+        let envelope = Envelope::parse(Endpoint::Chat, body(&changes).to_string().as_bytes()).unwrap();
+        assert_eq!(envelope.translate(0).err().unwrap().param.as_deref(), Some(param));
+    }
+}
+
+/// The reply of aloft's own engine, or the field that is refused.
+fn reply(endpoint: Endpoint, changes: Value, choice: Choice) -> Result<Value, String> {
+    let mut request = body(&changes);
+    (request["input"], request["query"]) = ("a".into(), "a".into());
+    let envelope = Envelope::parse(endpoint, request.to_string().as_bytes()).unwrap();
+    let (_, render) = envelope.translate(2).map_err(|error| error.param.unwrap())?;
+    let answer = Answer { choices: vec![choice], ..Answer::default() };
+    Ok(serde_json::from_str(&render.whole(&envelope.heading("1", 0, "m", None), &answer)).unwrap())
+}
+
+#[test]
+fn vllms_fields_for_encoders_are_honoured_or_refused() {
+    let vector = || Choice { vector: [3.0, 4.0].into(), ..Choice::default() };
+    let embed =
+        |changes| reply(Endpoint::Embeddings, changes, vector()).map(|reply| reply["data"][0]["embedding"].clone());
+    assert_eq!(embed(json!({ "add_special_tokens": true, "truncation_side": "right" })), Ok(json!([3.0, 4.0])));
+    assert_eq!(embed(json!({ "normalize": true })), Ok(json!([0.6, 0.8])));
+    for (key, value) in
+        [("normalize", json!(false)), ("add_special_tokens", json!(false)), ("truncation_side", json!("left"))]
+    {
+        assert_eq!(embed(json!({ key: value })), Err(key.into()));
+    }
+    let raw = reply(Endpoint::Rerank, json!({ "documents": ["b"], "use_activation": false }), vector()).unwrap();
+    assert_eq!(raw["results"][0]["relevance_score"], 3.0);
+    let left = json!({ "input": "a", "truncation_side": "left" });
+    assert!(job(Vllm, Endpoint::Embeddings, &left).is_ok() && job(LlamaServer, Endpoint::Embeddings, &left).is_err());
+}
+
+#[test]
+fn reasoning_is_left_out_of_a_reply_on_request() {
+    let choice = || Choice {
+        blocks: vec![Delta::new(Part::Reasoning, "Hm"), Delta::new(Part::Text, "Hi")],
+        ..Choice::default()
+    };
+    for (shows, expected) in [(true, json!("Hm")), (false, Value::Null)] {
+        let reply = reply(Endpoint::Chat, json!({ "include_reasoning": shows }), choice()).unwrap();
+        assert_eq!(reply["choices"][0]["message"]["reasoning_content"], expected);
+    }
+}
+
+#[test]
+fn litellms_labels_and_cache_directives_are_read() {
+    let read = |changes: Value| Envelope::parse(Endpoint::Chat, body(&changes).to_string().as_bytes()).unwrap();
+    let own = read(json!({ "metadata": { "job": "7", "nightly": true } }));
+    assert_eq!(read(json!({ "tags": ["job:7"], "litellm_metadata": { "tags": ["nightly"] } })).tags, own.tags);
+    assert_eq!(read(json!({ "tags": [{ "of": "another program" }] })).tags, read(json!({})).tags);
+    let fresh = read(json!({ "cache": { "no-cache": true, "no-store": false, "ttl": 60 } }));
+    assert_eq!(fresh.cache_directives().collect::<Vec<_>>(), ["no-cache"]);
+}
+
+#[test]
+fn an_image_in_a_chats_tool_result_becomes_a_note_for_an_upstream_that_cannot_see() {
+    let image = json!([{ "type": "image_url", "image_url": { "url": "data:," } }]);
+    let messages = prefilled(json!({ "role": "tool", "tool_call_id": "c", "content": image }));
+    let envelope =
+        Envelope::parse(Endpoint::Chat, body(&json!({ "messages": messages })).to_string().as_bytes()).unwrap();
+    let (mut request, _) = envelope.forward("m").unwrap();
+    while let Some(amendment) = request.amendment_for(&ApiError::invalid("messages", "m is not a multimodal model")) {
+        request.amend(amendment);
+    }
+    assert!(request.body.contains("An image was left out") && !request.body.contains("image_url"), "{}", request.body);
 }

@@ -174,7 +174,13 @@ fn fit_one(model: &NativeModel, tokens: Vec<TokenId>, request: &Request) -> Resu
     let (context, length) = (model.context(), tokens.len());
     let cap = request.max_tokens.filter(|&cap| !request.cap_yields || length + cap <= context);
     let max_tokens = cap.unwrap_or(context.saturating_sub(length).max(1));
-    if length + max_tokens > context {
+    if let Some(cap) = cap.filter(|&cap| cap >= context && length < context) {
+        // No shorter prompt would help, so this lacks the words that make an agent compact.
+        let message = format!(
+            "`max_tokens` asks for {cap} tokens, but this model's maximum context length is {context} tokens, and the prompt has {length}"
+        );
+        return Err(ApiError::new(ErrorKind::ContextLengthExceeded, message));
+    } else if length + max_tokens > context {
         let answer = cap.map_or("the answer needs one".into(), |cap| format!("`max_tokens` asks for {cap}"));
         // Claude Code reads the first two numbers, and LiteLLM looks for the words after them.
         let message = format!(
