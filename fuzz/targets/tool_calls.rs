@@ -2,7 +2,7 @@
 #![no_main]
 
 use aloft_text::{Parser, StopScanner};
-use aloft_types::{Choice, Delta, FinishReason, Format, Named, Part, ReasoningState, Tool, ToolFormat, Tools};
+use aloft_types::{Choice, Delta, FinishReason, Format, Named, OutputFormat, Part, ReasoningState, Tool, ToolFormat, Tools};
 use serde_json::json;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -19,7 +19,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 fn parse(settings: u8, format: ToolFormat, pieces: impl Iterator<Item = String>) -> Choice {
     let [is_open, is_closed, is_json, single, strict, has_stop, is_cut_short, has_no_tools] =
         std::array::from_fn(|bit| settings >> bit & 1 == 1);
-    let tool = |name: &str| Tool { name: name.into(), description: String::new(), parameters: json!({}), strict };
+    let parameters = json!({ "properties": { "a": { "type": "string" }, "n": { "type": ["array", "integer"] } } });
+    let tool =
+        |name: &str| Tool { name: name.into(), description: String::new(), parameters: parameters.clone(), strict };
     let offered = if has_no_tools { Vec::new() } else { vec![tool("f"), tool("g")] };
     let tools = Tools { offered, single, ..Tools::default() };
     let reasoning = match (is_open, is_closed) {
@@ -29,7 +31,7 @@ fn parse(settings: u8, format: ToolFormat, pieces: impl Iterator<Item = String>)
     };
     let mut choice = Choice::default();
     let answer = if is_json { Format::Object } else { Format::Text };
-    let Some(mut parser) = Parser::new(&tools, format, &answer, reasoning) else { return choice };
+    let Some(mut parser) = Parser::new(&tools, &answer, OutputFormat::new(format, reasoning)) else { return choice };
     // Only one, since the token that ends first decides between two that overlap.
     parser.stop_at(StopScanner::new(Vec::from_iter(has_stop.then(|| "e <t".into())), false));
     for piece in pieces {

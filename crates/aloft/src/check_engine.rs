@@ -70,6 +70,10 @@ pub fn as_text(model: &SizedModel, pools: &[Pool], fits: &[(&Pool, Fit)]) -> Str
 /// Settings that would do nothing, or not what they seem to.
 pub fn warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
     let mut warnings = engine_warnings(model, pools);
+    let has_sampling = model.settings.generation_config || model.settings.sampling.iter().next().is_some();
+    if has_sampling && model.description.task() != Task::Generate {
+        warnings.push("`sampling` and `generation_config` do nothing, since this model writes no text".into());
+    }
     if model.settings.truncate && model.description.task() == Task::Generate {
         warnings.push("`truncate` does nothing, since only inputs to embed or rerank are ever cut".into());
     } else if model.settings.truncate && !model.settings.can_truncate() {

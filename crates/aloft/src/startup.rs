@@ -9,7 +9,7 @@ use aloft_gateway::{Catalog, Gateway, ModelInfo, ResolvedRegistry};
 use aloft_ledger::{Deployment, Leadership, Ledger};
 use aloft_models::supports;
 use aloft_registry::{Model, Registry};
-use aloft_text::{ModelText, Overrides};
+use aloft_text::ModelText;
 use aloft_types::protocol::Message;
 use aloft_types::{Pool, Provider, Task};
 use aloft_worker::Worker;
@@ -152,8 +152,7 @@ pub fn read_own(model: &Model, hub: &Hub) -> Result<(Manifest, ModelText)> {
 }
 
 fn read_text(model: &Model, manifest: &Manifest) -> Result<ModelText> {
-    let overrides = Overrides { tool_format: model.tool_format, reasoning: model.reasoning };
-    ModelText::new(&manifest.text_origin, &manifest.text, overrides).with_context(about(model))
+    ModelText::new(&manifest.text_origin, &manifest.text, ModelInfo::overrides(model)).with_context(about(model))
 }
 
 /// With `fetch`, the weights that this machine may need are downloaded now, and not while requests wait.
@@ -206,8 +205,8 @@ fn once_for_each_source<T: Clone>(models: &[Model], read: impl Fn(usize, &Model)
     let mut results: Vec<T> = Vec::new();
     for (index, model) in models.iter().enumerate() {
         let is_alike = |other: &Model| {
-            (&other.source, other.tool_format, other.reasoning) == (&model.source, model.tool_format, model.reasoning)
-                && other.engine == model.engine
+            (&other.source, &other.engine) == (&model.source, &model.engine)
+                && ModelInfo::overrides(other) == ModelInfo::overrides(model)
         };
         results.push(match models[..index].iter().position(is_alike) {
             Some(earlier) => results[earlier].clone(),

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use aloft_types::{ApiError, ErrorKind, Format, ReasoningState, Tool, ToolChoice, ToolFormat, Tools};
+use aloft_types::form::{CallForm, CallShape, Headers, Layout, NamedCall};
+use aloft_types::{ApiError, ErrorKind, Format, Named, OutputFormat, ReasoningState, Tool, ToolChoice, Tools};
 use serde_json::{Value, json};
 
 use crate::constraint::check;
+use crate::definitions::{Definitions, sequence};
+use crate::gbnf::lark_literal as quoted;
 use crate::pattern;
-use crate::schema::{self, Effort, any_object};
+use crate::schema::{self, Effort, Gaps, any_object};
 use crate::stack::on_deep_stack;
 use crate::unenforced::{Subject, Unenforced};
 
@@ -19,8 +22,7 @@ SPACE: /[ \n]{1,4}/";
 pub struct Rules<'a> {
     pub format: &'a Format,
     pub tools: &'a Tools,
-    pub tool_format: ToolFormat,
-    pub reasoning_state: ReasoningState,
+    pub output_format: OutputFormat,
     /// The first token may carry a space that is no part of the text.
     pub leading_space: bool,
 }
@@ -57,90 +59,123 @@ impl Rules<'_> {
     }
 
     fn grammar(&self, effort: Effort, unenforced: &mut Unenforced) -> Result<String, ApiError> {
-        let mut rule = |subject, schema: &Value, strict| schema::rule(subject, schema, strict, effort, unenforced);
-        let mut lines = vec![self.start(), TERMINALS.into()];
+        let mut json_rule = |schema: &Value, strict| {
+            let schema = schema::enforced(Subject::Answer, schema, strict, effort, unenforced)?;
+            Ok(schema::json_rule(Subject::Answer, schema))
+        };
         let json = match self.format {
             _ if self.tools.choice != ToolChoice::Auto => None,
             Format::Text => None,
-            Format::Object => Some(rule(Subject::Answer, &any_object(), true)),
-            Format::Schema { schema, strict } => Some(rule(Subject::Answer, schema, *strict)),
+            Format::Object => Some(json_rule(&any_object(), true)),
+            Format::Schema { schema, strict } => Some(json_rule(schema, *strict)),
             Format::Pattern(pattern) => Some(pattern::rule(pattern)),
         };
+        let mut definitions = Definitions::default();
         if let Some(json) = json {
-            lines.push(format!("json: {}", json?));
+            definitions.define("json", &json?);
         }
+
         let is_callable = |tool: &&Tool| !matches!(&self.tools.choice, ToolChoice::Named(name) if *name != tool.name);
-        let callable: Vec<&Tool> = self.tools.offered.iter().filter(is_callable).collect();
-        for (index, Tool { name, parameters, strict, .. }) in callable.iter().enumerate() {
-            lines.push(format!("arguments_{index}: {}", rule(Subject::Tool(name), &as_object(parameters), *strict)?));
+        let mut callable = Vec::new();
+        for tool in self.tools.offered.iter().filter(is_callable) {
+            callable.push((&*tool.name, self.arguments(tool, effort, &mut definitions, unenforced)?));
         }
-        lines.push(match (self.format, &self.tools.choice) {
-            _ if callable.is_empty() => "answer: json".into(),
-            (Format::Text, ToolChoice::Auto) => self.prose_or_calls(),
-            (_, ToolChoice::Auto) => "answer: json | calls".into(),
-            _ => "answer: calls".into(),
-        });
-        lines.extend((!callable.is_empty()).then(|| self.calls(&callable)));
-        Ok(lines.join("\n"))
+        let header = self.form().headers.as_ref().map(|headers| quoted(headers.answer)).unwrap_or_default();
+        let answer = match (self.format, &self.tools.choice) {
+            _ if callable.is_empty() => format!("{header} json"),
+            (Format::Text, ToolChoice::Auto) => self.prose_or_calls(&mut definitions),
+            (_, ToolChoice::Auto) => format!("{header} json | calls"),
+            _ => "calls".into(),
+        };
+        if !callable.is_empty() {
+            self.define_calls(&callable, &mut definitions);
+        }
+        Ok(format!("{}\nanswer: {answer}\n{TERMINALS}\n{}", self.start(), definitions.into_text()))
+    }
+
+    fn form(&self) -> &'static CallForm {
+        self.output_format.tool_format.form()
     }
 
     fn start(&self) -> String {
+        let OutputFormat { reasoning, reasoning_state, .. } = self.output_format;
         let lead = if self.leading_space { r#"" "?"# } else { "" };
-        let opener = quoted(ReasoningState::OPENER);
-        let closer = quoted(ReasoningState::CLOSER);
-        let reasoning_rule = format!("thought[lazy]: ANY {closer}");
-        match self.reasoning_state {
-            ReasoningState::Closed => format!("start: {lead} answer"),
+        let start = match reasoning_state {
+            ReasoningState::Closed => format!("{lead} answer"),
             ReasoningState::Possible => {
-                format!(
-                    "start: {lead} (opener thought SPACE?)? answer\nopener[lazy]: {lead} {opener}\n{reasoning_rule}"
-                )
+                format!("{lead} (opener message)? answer\nopener[lazy]: {lead} {}", quoted(reasoning.opener))
             }
-            ReasoningState::Open => format!("start: thought SPACE? answer\n{reasoning_rule}"),
-        }
+            ReasoningState::Open => "message answer".into(),
+        };
+        let next = self.form().headers.as_ref().map_or("SPACE?".into(), |headers| quoted(headers.start));
+        format!("start: {start}\nmessage: thought {next}\nthought[lazy]: ANY {}", quoted(reasoning.closer))
     }
 
     /// Text is free until it opens a call.
-    fn prose_or_calls(&self) -> String {
-        let opener = quoted(self.tool_format.opener());
-        match self.tool_format {
-            ToolFormat::Hermes => format!("answer: (prose opened)* ANY?\nprose[lazy]: ANY {opener}"),
-            ToolFormat::Mistral => format!("answer: prose opened | ANY?\nprose[lazy]: ANY {opener}"),
-            ToolFormat::Llama3 => format!(
-                "answer: SPACE? call | prose opened | WORDS?\nprose[lazy]: (WORDS | /\\s*/) {opener}\nWORDS: /\\s*[^{{\\s](?s:.*)/"
-            ),
+    fn prose_or_calls(&self, definitions: &mut Definitions) -> String {
+        let CallForm { opener, is_bare, layouts, headers, .. } = self.form();
+        let opener = quoted(opener);
+        if let Some(Headers { answer, preamble, .. }) = headers {
+            // Text that ended its message could go on to a call.
+            let text = definitions.without(self.output_format.reasoning.closer);
+            format!("({} message)? (calls | {} {text}?)", quoted(preamble), quoted(answer))
+        } else if let Some(first) = layouts[0].first_mark().filter(|_| *is_bare) {
+            definitions.define("WORDS", &format!(r"/\s*[^{}\s](?s:.*)/", regex_syntax::escape(first)));
+            definitions.define("prose[lazy]", &format!(r"(WORDS | /\s*/) {opener}"));
+            "SPACE? opened | prose opened | WORDS?".into()
+        } else {
+            definitions.define("prose[lazy]", &format!("ANY {opener}"));
+            let is_closed = layouts.iter().all(|layout| !layout.closer.is_empty());
+            if is_closed { "(prose opened)* ANY?" } else { "prose opened | ANY?" }.into()
         }
     }
 
-    /// Defines `calls`, and `opened` for what follows an opener.
-    fn calls(&self, callable: &[&Tool]) -> String {
-        let format = self.tool_format;
-        let either = |form: &dyn Fn(usize, &str) -> String| {
-            callable.iter().enumerate().map(|(index, tool)| form(index, &tool.name)).collect::<Vec<_>>().join(" | ")
-        };
-        let call = either(&|index, name| format!(r#"{} arguments_{index} "}}""#, quoted(&format.head(name))));
-        let is_single = self.tools.single || matches!(self.tools.choice, ToolChoice::Named(_));
-        let more = |next: &str| if is_single { String::new() } else { format!("({next}){{0,{}}}", MAX_CALLS - 1) };
-        let opener = quoted(format.opener());
-        let rest = match format {
-            ToolFormat::Hermes => format!(
-                "calls: {opener} opened {} SPACE?\nopened: SPACE? call SPACE? {}",
-                more(&format!("SPACE? {opener} opened")),
-                quoted(ToolFormat::HERMES_CLOSER)
-            ),
-            // Its templates take one call in a turn.
-            ToolFormat::Llama3 => format!("calls: {opener}? call\nopened: call"),
-            ToolFormat::Mistral => format!(
-                "calls: {opener} opened\nopened: SPACE? \"[\" call {} \"]\" | named {}\nnamed: {}",
-                more(r#""," SPACE? call"#),
-                more(&format!("{opener} named")),
-                either(&|index, name| {
-                    format!("{} arguments_{index}", quoted(&format!("{name}{}", ToolFormat::MISTRAL_ARGUMENTS)))
-                }),
-            ),
-        };
-        format!("call: {call}\n{rest}")
+    /// The name of the rule for a tool's arguments.
+    fn arguments(
+        &self,
+        tool: &Tool,
+        effort: Effort,
+        definitions: &mut Definitions,
+        unenforced: &mut Unenforced,
+    ) -> Result<String, ApiError> {
+        let subject = Subject::Tool(&tool.name);
+        let schema = schema::enforced(subject, &as_object(&tool.parameters), tool.strict, effort, unenforced)?;
+        let Some(pairs) = self.form().pairs() else { return Ok(definitions.rule(schema::json_rule(subject, schema))) };
+        let (rule, Gaps { values, keywords }) = schema::pairs_rule(tool, &schema, pairs, definitions);
+        if let Some(pointer) = keywords.first().filter(|_| tool.strict) {
+            let form = self.output_format.tool_format.name();
+            return Err(
+                subject.refusal(&format!("#{pointer} cannot be followed in this model's form of call, `{form}`"))
+            );
+        }
+        keywords.iter().chain(&values).for_each(|pointer| unenforced.add(subject, pointer));
+        Ok(definitions.rule(rule))
     }
+
+    /// Defines `calls`, and `opened` for what follows an opener. Each tool comes with the rule for its arguments.
+    fn define_calls(&self, callable: &[(&str, String)], definitions: &mut Definitions) {
+        let CallForm { opener, is_bare, layouts, .. } = self.form();
+        let is_single = self.tools.single || matches!(self.tools.choice, ToolChoice::Named(_));
+        let mut opened = Vec::new();
+        for Layout { before, call, between, closer } in *layouts {
+            let call = definitions.rule(any_call(call, callable));
+            let more = between.filter(|_| !is_single);
+            let more = more.map(|between| format!("({} {call}){{0,{}}}", sequence(between), MAX_CALLS - 1));
+            opened.push(format!("{} {call} {} {}", sequence(before), more.unwrap_or_default(), sequence(closer)));
+        }
+        definitions.define("opened", &opened.join(" | "));
+        definitions.define("calls", &format!("{}{} opened", quoted(opener), if *is_bare { "?" } else { "" }));
+    }
+}
+
+fn any_call(shape: &CallShape, callable: &[(&str, String)]) -> String {
+    let call = |(name, arguments): &(&str, String)| match shape {
+        CallShape::Object(key) => format!(r#"{} {arguments} "}}""#, quoted(&CallShape::object_head(name, key))),
+        CallShape::Named(NamedCall { before_name, after_name, end, .. }) => {
+            format!("{} {} {} {arguments} {}", sequence(before_name), quoted(name), sequence(after_name), sequence(end))
+        }
+    };
+    callable.iter().map(call).collect::<Vec<_>>().join(" | ")
 }
 
 /// Arguments are an object whether or not their schema says so, and one with no properties is empty.
@@ -151,10 +186,6 @@ fn as_object(parameters: &Value) -> Value {
         schema["additionalProperties"] = false.into();
     }
     schema
-}
-
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
 }
 
 fn unenforceable(param: &str, what: &str, problem: &str) -> ApiError {

@@ -5,6 +5,7 @@
 //! tokens so far, so an answer can be resumed anywhere.
 
 mod constraint;
+mod definitions;
 mod fair_queue;
 mod gbnf;
 mod lark;

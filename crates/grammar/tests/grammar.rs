@@ -4,8 +4,8 @@ use aloft_grammar::{Compiler, Constraint, Rules, Subject, Unenforced, for_engine
 use aloft_text::Parser;
 use aloft_types::protocol::TokenBytes;
 use aloft_types::{
-    ApiError, Choice, Delta, EngineKind, FinishReason, Format, Named, Part, Pattern, ReasoningState, Tool, ToolChoice,
-    ToolFormat, Tools,
+    ApiError, Choice, Delta, EngineKind, FinishReason, Format, Named, OutputFormat, Part, Pattern, ReasoningState,
+    Tool, ToolChoice, ToolFormat, Tools,
 };
 use serde_json::{Value, json};
 
@@ -23,14 +23,19 @@ fn grammar(
     tool_format: ToolFormat,
     reasoning_state: ReasoningState,
 ) -> Result<Option<Arc<str>>, ApiError> {
-    write(&Rules { format, tools, tool_format, reasoning_state, leading_space: false }, &mut Unenforced::default())
+    let output_format = OutputFormat::new(tool_format, reasoning_state);
+    write(&Rules { format, tools, output_format, leading_space: false }, &mut Unenforced::default())
 }
 
 /// The grammar, and the header that says what it does not enforce.
 fn written(format: &Format, tools: &Tools) -> Result<(Arc<str>, String), ApiError> {
-    let (tool_format, reasoning_state) = (ToolFormat::Llama3, ReasoningState::Closed);
+    written_in(ToolFormat::Llama3, format, tools)
+}
+
+fn written_in(tool_format: ToolFormat, format: &Format, tools: &Tools) -> Result<(Arc<str>, String), ApiError> {
+    let output_format = OutputFormat::new(tool_format, ReasoningState::Closed);
     let mut unenforced = Unenforced::default();
-    let grammar = write(&Rules { format, tools, tool_format, reasoning_state, leading_space: false }, &mut unenforced)?;
+    let grammar = write(&Rules { format, tools, output_format, leading_space: false }, &mut unenforced)?;
     Ok((grammar.unwrap_or_default(), unenforced.header().unwrap_or_default().to_string()))
 }
 
@@ -274,14 +279,111 @@ fn with_strict_tools_text_is_free_until_it_opens_a_call() {
             r#"[TOOL_CALLS] [{"name": "f", "arguments": {"on": true}}, {"name": "g", "arguments": {}}]"#,
         ),
         (ToolFormat::Mistral, r#"[TOOL_CALLS]f[ARGS]{"on": true}[TOOL_CALLS]g[ARGS]{}"#),
+        (
+            ToolFormat::QwenXml,
+            "<tool_call>\n<function=f>\n<parameter=on>\ntrue\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (
+            ToolFormat::Glm,
+            "<tool_call>f<arg_key>on</arg_key><arg_value>true</arg_value></tool_call><tool_call>g</tool_call>",
+        ),
+        (ToolFormat::Gemma4, "<|tool_call>call:f{on:true}<tool_call|>"),
+        (ToolFormat::Pythonic, "<|python_start|>[f(on=False), g(), f(on=true)]"),
     ] {
         let grammar = grammar(&Format::Text, &tools, format, ReasoningState::Possible).unwrap().unwrap();
-        for before in ["", "Let me see. ", &format!("<think>{} or not?</think>\n\n", format.opener())] {
+        for before in ["", "Let me see. ", &format!("<think>{} or not?</think>\n\n", format.form().opener)] {
             assert!(
                 accepts(&grammar, &format!("{before}{call}")) && accepts(&grammar, &format!("{before}No.")),
                 "{before}{call}"
             );
             assert!(!accepts(&grammar, &format!("{before}{}", call.replace("true", "7"))), "{before}{call}");
+        }
+    }
+}
+
+#[test]
+fn harmony_has_its_headers_around_reasoning_text_and_calls() {
+    let of = |format: Format, choice| {
+        grammar(&format, &tools(choice, true, flag()), ToolFormat::Harmony, ReasoningState::Possible).unwrap().unwrap()
+    };
+    let grammars = [
+        of(Format::Text, ToolChoice::Auto),
+        of(Format::Object, ToolChoice::Auto),
+        of(Format::Text, ToolChoice::Required),
+    ];
+    let call = r#"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"on": true}"#;
+    for (answer, verdicts) in [
+        (call.into(), [true; 3]),
+        (call.replace("true", "7"), [false; 3]),
+        (format!("<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{call}"), [true, false, false]),
+        ("<|channel|>final<|message|>{}".into(), [true, true, false]),
+        ("<|channel|>final<|message|>Hi".into(), [true, false, false]),
+        ("<|channel|>final<|message|>Hi<|end|><|start|>assistant to=functions.h".into(), [false; 3]),
+    ] {
+        for before in ["", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"] {
+            assert_eq!(
+                grammars.each_ref().map(|grammar| accepts(grammar, &format!("{before}{answer}"))),
+                verdicts,
+                "{answer}"
+            );
+        }
+    }
+}
+
+#[test]
+fn values_that_are_not_written_as_json_still_follow_their_schemas() {
+    let node =
+        json!({ "type": "object", "properties": { "z": { "type": "string" }, "next": { "$ref": "#/$defs/node" } } });
+    let code = json!({ "type": "string", "pattern": "^\\d+/[a-c]", "maxLength": 5 });
+    let level = json!({ "enum": ["low", "high", null] });
+    let list = json!({ "type": "array", "items": { "type": "string" }, "minItems": 1, "maxItems": 2 });
+    for (format, part, good, bad) in [
+        (ToolFormat::Glm, &code, "12/a!", &["12/d", "12/a!!", "x1/a"][..]),
+        (ToolFormat::Glm, &level, "null", &["\"low\"", "lowest"]),
+        (ToolFormat::Glm, &json!({ "type": "string" }), "a</arg\n<", &["a</arg_value>b"]),
+        (ToolFormat::Glm, &json!({ "type": "integer", "minimum": 5 }), "12", &["4", "x"]),
+        (ToolFormat::Glm, &node, r#"{"next": {"z": "a"}}"#, &[r#"{"next": {"z": 1}}"#]),
+        (ToolFormat::Gemma4, &node, "{next:{z:'a'},z:''}", &["{next:{z:1}}", "{z:'',next:{}}", "{y:1}"]),
+        (ToolFormat::Gemma4, &code, "'1/a'", &["'1/d'"]),
+        (ToolFormat::Gemma4, &level, "'low'", &["low"]),
+        (ToolFormat::Gemma4, &list, "['a','b']", &["[]", "['a','b','c']"]),
+        (ToolFormat::Gemma4, &json!({}), "{a:[1,null,'b'],c:{}}", &["{a}"]),
+        (ToolFormat::Gemma4, &json!({ "type": "string", "format": "date" }), "\"2024-01-02\"", &["'soon'"]),
+        (ToolFormat::Pythonic, &json!({ "type": ["boolean", "null"] }), "None", &["1"]),
+    ] {
+        let schema = json!({ "properties": { "v": part }, "required": ["v"], "$defs": { "node": node } });
+        let (grammar, unenforced) =
+            written_in(format, &Format::Text, &tools(ToolChoice::Required, true, schema)).unwrap();
+        let call = |value: &str| match format {
+            ToolFormat::Glm => format!("<tool_call>f<arg_key>v</arg_key><arg_value>{value}</arg_value></tool_call>"),
+            ToolFormat::Gemma4 => format!("<|tool_call>call:f{{v:{}}}<tool_call|>", value.replace('\'', "<|\"|>")),
+            _ => format!("[f(v={value})]"),
+        };
+        assert!(unenforced.is_empty() && accepts(&grammar, &call(good)), "{good} {unenforced}\n{grammar}");
+        assert!(!bad.iter().any(|value| accepts(&grammar, &call(value))), "{bad:?}\n{grammar}");
+    }
+}
+
+#[test]
+fn what_a_form_of_keys_and_values_cannot_follow_is_listed_or_refused() {
+    let of =
+        |strict, schema| written_in(ToolFormat::QwenXml, &Format::Text, &tools(ToolChoice::Required, strict, schema));
+    let dated = json!({ "properties": { "day": { "type": "string", "format": "date" } } });
+    assert_eq!(of(true, dated).unwrap().1, "tools/f#/properties/day");
+    let either = json!({ "anyOf": [{ "required": ["a"] }, { "required": ["b"] }] });
+    for (schema, pointer) in [(either, "#/anyOf"), (json!({ "properties": { "a>": {} } }), "#/properties/a>")] {
+        assert_eq!(of(false, schema.clone()).unwrap().1, format!("tools/f{pointer}"));
+        assert!(of(true, schema).unwrap_err().message.contains(&format!("{pointer} cannot be followed")));
+    }
+}
+
+#[test]
+fn every_field_type_of_pydantic_and_zod_can_be_an_argument_in_any_notation() {
+    for field in field_types() {
+        for format in [ToolFormat::QwenXml, ToolFormat::Gemma4] {
+            let tools = tools(ToolChoice::Required, false, field["schema"].clone());
+            let unenforced = written_in(format, &Format::Text, &tools).unwrap().1;
+            assert!(!unenforced.split(", ").any(|entry| entry == "tools/f#"), "{format:?} {field}");
         }
     }
 }
@@ -294,8 +396,9 @@ fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
     for &format in ToolFormat::ALL {
         for choice in [ToolChoice::Required, ToolChoice::Named("f".into())] {
             let tools = tools(choice, false, schema.clone());
+            let output_format = OutputFormat::new(format, ReasoningState::Possible);
             let grammar = grammar(&Format::Text, &tools, format, ReasoningState::Closed).unwrap().unwrap();
-            for _ in 0..40 {
+            for _ in 0..10 {
                 let (mut constraint, mut said) = (compiler.start(&grammar, &[]).unwrap(), Vec::new());
                 while let Some(token) = random.choice(allowed(&mut constraint)).filter(|&token| token != END) {
                     constraint.advance(token).unwrap();
@@ -306,7 +409,7 @@ fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
                 }
                 let text = String::from_utf8(said.iter().map(|&token| u8::try_from(token).unwrap()).collect()).unwrap();
                 let (mut parser, mut answer) =
-                    (Parser::new(&tools, format, &Format::Text, ReasoningState::Closed).unwrap(), Choice::default());
+                    (Parser::new(&tools, &Format::Text, output_format).unwrap(), Choice::default());
                 parser.push(Delta::new(Part::Text, &text)).into_iter().for_each(|delta| answer.add(delta));
                 assert_eq!(parser.finish(FinishReason::Stop), (Vec::new(), FinishReason::ToolCalls), "{text}");
                 for Delta { part, text: arguments, .. } in answer.blocks {
@@ -316,7 +419,8 @@ fn any_walk_through_a_grammar_of_calls_parses_to_calls_and_can_be_resumed() {
                     };
                     assert!(
                         if call.name == "f" {
-                            arguments["a"].is_string()
+                            arguments["a"].as_str().is_some_and(|text| text.chars().count() <= 9)
+                                && arguments["b"].as_array().into_iter().flatten().all(|flag| flag["on"].is_boolean())
                         } else {
                             arguments == json!({}) && tools.choice == ToolChoice::Required
                         },

@@ -1,21 +1,26 @@
 //! A `[models.NAME]` that workers run.
 
-use std::path::Path;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aloft_types::{
-    BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, Slo, Source, ToolFormat,
+    BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, SamplingDefaults, Slo, Source,
+    ToolFormat,
 };
 
 use crate::Problem;
 use crate::engines::{Engine, engine, in_pool};
 use crate::pools::MAX_MACHINES;
+use crate::sampling::sampling;
 use crate::sections::SLO;
-use crate::source::{at_revision, parse_source};
+use crate::source::{at_revision, parse_source, resolve_path};
 use crate::table::{Entry, Table};
 use crate::values::{boolean, bytes, count, duration, factor, name, not_one_of, string, strings};
 
 const MAX_BATCH_TOKENS: usize = 65_536;
+const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
 /// With a fallback at hand, a request should not wait long for this model.
 const QUEUE_TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
 
@@ -45,8 +50,21 @@ pub struct Model {
     /// Both are otherwise told from the chat template.
     pub tool_format: Option<ToolFormat>,
     pub reasoning: Option<bool>,
+    /// In place of all the checkpoint's own.
+    pub chat_template: Option<TemplateFile>,
+    /// For the fields that a request leaves out.
+    pub sampling: SamplingDefaults,
+    /// The model's `generation_config.json` has the defaults that `sampling` lacks.
+    pub generation_config: bool,
     /// An input to embed or rerank that is too long is cut, unless its request says otherwise.
     pub truncate: bool,
+}
+
+/// It is read with the registry, so that a reload sees a change to it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct TemplateFile {
+    pub path: PathBuf,
+    pub source: String,
 }
 
 impl Model {
@@ -70,6 +88,9 @@ impl Model {
             fallback: None,
             tool_format: None,
             reasoning: None,
+            chat_template: None,
+            sampling: SamplingDefaults::default(),
+            generation_config: false,
             truncate: false,
         }
     }
@@ -164,6 +185,19 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
     })?;
     let kv_precision = table
         .get("kv_precision", |value| Model::check_kv_precision(precision.unwrap_or(default.precision), name(value)?))?;
+    let chat_template = table.get("chat_template", |value| match kind {
+        // The engine renders some requests itself, on a machine that may not have the file.
+        Some(kind) => Err(Problem::new(format!("cannot be used with {}", kind.name()))
+            .hint("give the engine its own flag for a chat template, in `engine.args`")),
+        None => template_file(resolve_path(&string(value)?, base)),
+    })?;
+    let generation_config = table.get("generation_config", |value| match boolean(value)? {
+        true if default.source.default_precision() == Precision::Stored => {
+            Err(Problem::new("cannot be true for a GGUF file, which has no generation_config.json")
+                .hint("give the values in `sampling`"))
+        }
+        is_read => Ok(is_read),
+    })?;
     Ok(Model {
         precision: precision.unwrap_or(default.precision),
         kv_precision: kv_precision.unwrap_or_default(),
@@ -179,9 +213,23 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         background_slowdown: table.get("background_slowdown", factor(1.1..=10.0))?,
         tool_format: table.get("tool_format", name)?,
         reasoning: table.get("reasoning", boolean)?,
+        chat_template,
+        sampling: sampling(table)?,
+        generation_config: generation_config.unwrap_or(default.generation_config),
         truncate: table.get("truncate", boolean)?.unwrap_or(default.truncate),
         ..default
     })
+}
+
+fn template_file(path: PathBuf) -> Result<TemplateFile, Problem> {
+    let mut source = String::new();
+    let problem = match File::open(&path).and_then(|file| file.take(MAX_TEMPLATE_BYTES + 1).read_to_string(&mut source))
+    {
+        Ok(bytes) if bytes as u64 > MAX_TEMPLATE_BYTES => format!("is larger than {} MiB", MAX_TEMPLATE_BYTES >> 20),
+        Ok(_) => return Ok(TemplateFile { source: source.trim_start_matches('\u{feff}').into(), path }),
+        Err(error) => format!("cannot be read: {error}"),
+    };
+    Err(Problem::new(format!("names the file {}, which {problem}", path.display())))
 }
 
 /// Reads each `[pools.NAME.models]`, and marks the pools where a managed engine may run.

@@ -1,5 +1,7 @@
 //! The keys that each table of the file may have, and what to say of any other.
 
+use aloft_types::SamplingDefaults;
+
 use crate::Problem;
 use crate::source::is_plain_path;
 use crate::table::{Entry, Table, suggest};
@@ -76,6 +78,9 @@ pub const MODEL: Section = Section {
         "fallback",
         "tool_format",
         "reasoning",
+        "chat_template",
+        "sampling",
+        "generation_config",
         "truncate",
     ],
 };
@@ -89,6 +94,8 @@ pub const POOL_MODEL: Section = Section { header: "[pools.NAME.models.NAME]", ke
 
 pub const SLO: Section = Section { header: "[models.NAME.slo]", keys: &["first_token", "per_token"] };
 
+pub const SAMPLING: Section = Section { header: "[models.NAME.sampling]", keys: &SamplingDefaults::KEYS };
+
 pub const SPLIT: Section = Section { header: "a name that has a `split`", keys: &["split", "aliases"] };
 
 pub const UPSTREAM_MODEL: Section = Section {
@@ -98,6 +105,7 @@ pub const UPSTREAM_MODEL: Section = Section {
         "aliases",
         "fallback",
         "context",
+        "sampling",
         "truncate",
         "max_queue",
         "queue_timeout",
@@ -251,6 +259,7 @@ impl Section {
             NOTIFICATIONS,
             MODEL,
             SLO,
+            SAMPLING,
             POOL,
             COMMAND,
             FLEET,

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use aloft_types::{HourlyRate, Named, Tier, TokenPrices};
+use aloft_types::{HourlyRate, Named, SamplingDefaults, Tier, TokenPrices};
 use toml::de::DeValue;
 
 use crate::Problem;
+use crate::sampling::sampling;
 use crate::sections::UPSTREAM;
 use crate::table::Table;
 use crate::upstream_access::{Parameter, headers, query};
@@ -32,6 +33,8 @@ pub struct Upstream {
     pub context: Option<usize>,
     /// As on a model that workers run. Only vLLM can be asked for it.
     pub truncate: bool,
+    /// For the fields that a request leaves out.
+    pub sampling: SamplingDefaults,
     pub price: Option<Price>,
     /// Of servers that are paid for by the hour.
     pub tier: Option<Tier>,
@@ -102,6 +105,7 @@ impl Upstream {
             query: Vec::new(),
             context: None,
             truncate: false,
+            sampling: SamplingDefaults::default(),
             price: None,
             tier: None,
             timeout: Duration::from_secs(300),
@@ -169,6 +173,7 @@ pub fn upstream(name: &str, model: &Table<'_>) -> Result<Upstream, Problem> {
         headers: headers(&table)?,
         query: query(&table)?,
         context: model.get("context", count(2..=1 << 26))?,
+        sampling: sampling(model)?,
         price: price(model)?,
         tier: model.get("tier", values::name)?,
         timeout: table.get("timeout", duration)?.unwrap_or(default.timeout),

@@ -109,8 +109,12 @@ pub fn variable(value: &DeValue<'_>) -> Result<String, Problem> {
     }
 }
 
+pub fn number(value: &DeValue<'_>) -> Option<f64> {
+    spelling(value).parse().ok()
+}
+
 pub fn fraction(value: &DeValue<'_>) -> Result<f64, Problem> {
-    let share = spelling(value).parse().ok().filter(|share| (0.0..=1.0).contains(share));
+    let share = number(value).filter(|share| (0.0..=1.0).contains(share));
     share.ok_or_else(|| Problem::new("must be a number from 0 to 1").but_was(value))
 }
 
@@ -210,7 +214,7 @@ fn spelling(value: &DeValue<'_>) -> String {
 }
 
 impl Problem {
-    fn but_was(mut self, value: &DeValue<'_>) -> Self {
+    pub(crate) fn but_was(mut self, value: &DeValue<'_>) -> Self {
         self.message += &format!(", not {}", describe(value));
         self
     }

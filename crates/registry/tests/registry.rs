@@ -238,6 +238,14 @@ fn errors_in_how_models_are_served_name_their_cause() {
         format!("{MODEL}[models.both]\nsplit = {{ chat = 0 }}"),
         format!("{MODEL}[pools.p]\nprovider = 'process'\nmax_machines = 0"),
         format!("{MODEL}[pools.p]\nprovider = 'process'\nhourly_usd = 2\n[fleet]\nmax_hourly_usd = 1"),
+        format!("{MODEL}sampling = 'model'"),
+        format!("{MODEL}sampling = {{ temprature = 1 }}"),
+        format!("{MODEL}sampling = {{ top_p = 95 }}"),
+        format!("{hosted}sampling = {{ top_k = 0.5 }}"),
+        format!("{hosted}generation_config = true"),
+        "[models.m]\nsource = 'org/repo/file.gguf'\ngeneration_config = true".into(),
+        format!("{MODEL}chat_template = 'absent.jinja'"),
+        format!("{MODEL}engine = 'vllm'\nchat_template = 'absent.jinja'"),
     ];
     insta::assert_snapshot!(errors.map(|text| parse(&text).unwrap_err().to_string()).join("\n\n"));
 }

@@ -1,26 +1,28 @@
 //! Everything between a client's text and a model's tokens.
 
+mod call_text;
 mod chat;
 mod detokenizer;
 mod encoder_input;
 mod files;
 mod infill;
-mod json_scan;
 mod long_text;
 mod parser;
+mod probe;
 mod stop;
 mod template;
 mod tojson;
 mod tokenizer;
+mod variables;
 mod vocabulary;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use aloft_types::protocol::TokenBytes;
-use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, ReasoningState, TokenId, ToolFormat};
-use serde_json::json;
+use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, OutputFormat, SamplingDefaults, TokenId};
+use serde_json::{Value, json};
 
 pub use chat::Overrides;
 pub use detokenizer::{Detokenizer, SpecialTokens};
@@ -44,6 +46,7 @@ pub struct ModelText {
     /// In its place, when tools are offered.
     tool_chat: Option<Chat>,
     end_tokens: Vec<TokenId>,
+    sampling: SamplingDefaults,
     infill: Option<Infill>,
     token_bytes: OnceLock<Option<Arc<TokenBytes>>>,
 }
@@ -61,55 +64,65 @@ struct ChatText {
     output_format: OutputFormat,
 }
 
-/// How the answer to a prompt will be written.
-#[derive(Debug, Clone, Copy)]
-pub struct OutputFormat {
-    pub reasoning_state: ReasoningState,
-    pub tool_format: ToolFormat,
-}
-
-/// That of a prompt which is no chat.
-impl Default for OutputFormat {
-    fn default() -> Self {
-        Self { reasoning_state: ReasoningState::Closed, tool_format: ToolFormat::Hermes }
-    }
-}
-
 impl ModelText {
     /// `files` holds each file's contents by its name. Errors name `origin`.
-    pub fn new(origin: &Path, files: &BTreeMap<&'static str, String>, overrides: Overrides) -> Result<Self, LoadError> {
+    pub fn new(
+        origin: &Path,
+        files: &BTreeMap<&'static str, String>,
+        overrides: Overrides<'_>,
+    ) -> Result<Self, LoadError> {
         const TOKENIZER: &str = "tokenizer.json";
         let sources = Sources { origin, files };
         let files = TextFiles::read(&sources)?;
         let tokenizer = Tokenizer::parse(sources.text(TOKENIZER).unwrap_or_default())
             .map_err(|error| sources.error(TOKENIZER, error))?;
-        let vocabulary = Vocabulary::of(tokenizer.inner()).map_err(|error| sources.error(TOKENIZER, error))?;
+        let mut vocabulary = Vocabulary::of(tokenizer.inner()).map_err(|error| sources.error(TOKENIZER, error))?;
+        let id_of = |token: &str| tokenizer.inner().token_to_id(token);
 
-        let named_end = files.special_tokens.get("eos_token").and_then(|token| tokenizer.inner().token_to_id(token));
-        let mut end_tokens: Vec<TokenId> = files.end_tokens.into_iter().chain(named_end).collect();
+        let (template, tool_template) = match overrides.chat_template {
+            Some((path, source)) => (Some((path.into(), source.into())), None),
+            None => (files.template, files.tool_template),
+        };
+        // A template for tools may well break on a conversation that has none, so it is not tried on one.
+        let chat = |file: Option<(PathBuf, String)>, compile: fn(&str, _) -> Result<ChatTemplate, String>| {
+            let Some((path, source)) = file else { return Ok(None) };
+            let template =
+                compile(&source, files.special_tokens.clone()).map_err(|problem| LoadError { path, problem })?;
+            Ok(Some(Chat::new(template, &source, overrides, |token| id_of(token).is_some())))
+        };
+        let (chat, tool_chat) = (chat(template, ChatTemplate::compile)?, chat(tool_template, ChatTemplate::parse)?);
+
+        let mut end_tokens = files.end_tokens;
+        end_tokens.extend(files.special_tokens.get("eos_token").and_then(|token| id_of(token)));
+        let mut marks = Vec::new();
+        for Chat { tool_format, reasoning, .. } in chat.iter().chain(&tool_chat) {
+            let form = tool_format.form();
+            marks.extend(form.marks().into_iter().chain([reasoning.opener, reasoning.closer]));
+            end_tokens.extend(form.end_tokens.iter().filter_map(|token| id_of(token)));
+            // Harmony's `<|end|>` ends only one message of an answer, though it ends the turns of other models.
+            end_tokens.retain(|&id| form.headers.is_none() || Some(id) != id_of(reasoning.closer));
+        }
         end_tokens.sort_unstable();
         end_tokens.dedup();
+        vocabulary.set_marks(&marks);
 
-        // A template for tools may well break on a conversation that has none, so it is not tried on one.
-        let chat = |file: Option<(&str, String)>, compile: fn(&str, _) -> Result<ChatTemplate, String>| {
-            let Some((name, source)) = file else { return Ok(None) };
-            let template =
-                compile(&source, files.special_tokens.clone()).map_err(|error| sources.error(name, error))?;
-            Ok(Some(Chat::new(template, &source, overrides)))
-        };
-        let (chat, tool_chat) =
-            (chat(files.template, ChatTemplate::compile)?, chat(files.tool_template, ChatTemplate::parse)?);
-        let infill = Infill::of(tokenizer.inner());
-        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, infill, token_bytes: OnceLock::new() })
+        let sampling = overrides.generation_config.then(|| files::sampling_defaults(&sources)).transpose()?;
+        let (sampling, infill) = (sampling.unwrap_or_default(), Infill::of(tokenizer.inner()));
+        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, sampling, infill, token_bytes: OnceLock::new() })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.vocabulary
     }
 
-    /// Every token that any of the model's files says ends an answer.
+    /// Every token that any of the model's files, or its form of call, says ends an answer.
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.end_tokens
+    }
+
+    /// Empty unless [`Overrides::generation_config`] asked for them.
+    pub fn sampling_defaults(&self) -> &SamplingDefaults {
+        &self.sampling
     }
 
     /// `None` for a model that cannot fill in the middle of a text.
@@ -203,14 +216,13 @@ impl ModelText {
             let message = "reasoning was asked for, and this model does not reason before it answers";
             return Err(ApiError::new(ErrorKind::Unsupported, message).at("reasoning_effort"));
         }
-        let mut inputs = json!([template::variables(&chat.adapt(conversation, format)), conversation.prefill]);
+        let schema = if let Format::Schema { schema, .. } = format { schema } else { &Value::Null };
+        let mut inputs = Value::Array(vec![chat.variables(conversation), schema.clone(), json!(conversation.prefill)]);
         let mark = self.tokenizer.defuse(&mut inputs).map_err(untokenizable)?;
-        let mut text = chat.template.render(&inputs[0])?;
-        let reasoning_state = match inputs[1].as_str().unwrap_or_default() {
-            "" => chat.reasoning_state(&text),
-            prefill => chat.add_prefill(&mut text, prefill),
-        };
-        let output_format = OutputFormat { reasoning_state, tool_format: chat.tool_format };
+        let mut variables = inputs[0].take();
+        chat.complete(&mut variables, &inputs[1]);
+        let mut text = chat.template.render(&variables)?;
+        let output_format = chat.begin_answer(&mut text, inputs[2].as_str().unwrap_or_default());
         Ok(ChatText { text, mark, output_format })
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use aloft_types::{ApiError, Conversation, Message, Role, Tool, ToolCall};
+use aloft_types::{ApiError, Conversation, Message, Role};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::tojson::tojson;
+use crate::variables::{Shape, variables};
 
 const NAME: &str = "chat_template";
 /// Instructions for one rendering: ample for any conversation, and an end to a runaway loop.
@@ -28,7 +29,7 @@ impl ChatTemplate {
     pub fn compile(source: &str, special_tokens: BTreeMap<String, String>) -> Result<Self, String> {
         let template = Self::parse(source, special_tokens)?;
         let greeting = Conversation::from(vec![Message::new(Role::User, "Hello")]);
-        match template.try_render(&variables(&greeting)) {
+        match template.try_render(&variables(&greeting, Shape::default())) {
             Err(error) if raised(&error).is_none() => Err(broken(error)),
             _ => Ok(template),
         }
@@ -40,6 +41,7 @@ impl ChatTemplate {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.set_fuel(Some(FUEL));
+        add_python_tests(&mut environment);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
@@ -68,47 +70,16 @@ fn broken(error: Error) -> String {
     format!("the chat template is broken: {error}")
 }
 
-/// A conversation in the shape that templates expect.
-pub(crate) fn variables(conversation: &Conversation) -> Value {
-    let Conversation { messages, tools, thinking, reasoning_effort, template_arguments, .. } = conversation;
-    let mut variables = json!({
-        "messages": messages.iter().map(message).collect::<Value>(),
-        "tools": (!tools.offered.is_empty()).then(|| tools.offered.iter().map(Tool::definition).collect::<Value>()),
-        "documents": null,
-        "add_generation_prompt": true,
+/// Jinja2's tests of a value's kind are Python's, and minijinja's differ.
+fn add_python_tests(environment: &mut Environment<'_>) {
+    use minijinja::value::{Value, ValueKind};
+
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+            || (value.kind() == ValueKind::Iterable && value.len().is_some())
     });
-    if let Some(thinking) = *thinking {
-        variables["enable_thinking"] = thinking.into();
-    }
-    if let Some(effort) = reasoning_effort {
-        variables["reasoning_effort"] = effort.as_str().into();
-    }
-    for (name, value) in template_arguments {
-        variables[name] = value.clone();
-    }
-    variables
-}
-
-/// Templates test whether a key is there, so empty ones are left out.
-fn message(message: &Message) -> Value {
-    let mut fields = json!({ "role": message.role, "content": message.content });
-    let Message { name, tool_call_id, reasoning, .. } = message;
-    for (key, value) in [("name", name), ("tool_call_id", tool_call_id), ("reasoning_content", reasoning)] {
-        if let Some(value) = value {
-            fields[key] = json!(value);
-        }
-    }
-    if !message.tool_calls.is_empty() {
-        fields["tool_calls"] = message.tool_calls.iter().map(tool_call).collect();
-    }
-    fields
-}
-
-/// Templates take arguments as an object. Any that do not parse stay as the text that they are.
-fn tool_call(ToolCall { id, name, arguments }: &ToolCall) -> Value {
-    let unparsed = || if arguments.trim().is_empty() { json!({}) } else { json!(arguments) };
-    let arguments: Value = serde_json::from_str(arguments).unwrap_or_else(|_| unparsed());
-    json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
+    environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
 }
 
 /// `{% generation %}` marks the assistant's text for training. It becomes a block that does nothing,

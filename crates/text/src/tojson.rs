@@ -26,6 +26,13 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(if ascii { escape_non_ascii(&text) } else { text })
 }
 
+/// With no options.
+pub fn dumps(value: &Value) -> String {
+    let mut text = String::new();
+    Style { indent: None, comma: ", ".into(), colon: ": ".into() }.write(value, 0, &mut text);
+    text
+}
+
 struct Style {
     indent: Option<usize>,
     comma: String,

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use aloft_types::TokenId;
 use aloft_types::protocol::TokenBytes;
-use aloft_types::{Named, ReasoningState, TokenId, ToolFormat};
 use serde_json::Value;
 
 pub struct Vocabulary {
@@ -16,6 +16,7 @@ pub struct Vocabulary {
 struct Token {
     bytes: Arc<[u8]>,
     special: bool,
+    is_mark: bool,
 }
 
 impl Vocabulary {
@@ -32,8 +33,10 @@ impl Vocabulary {
         let added = tokenizer.get_added_tokens_decoder();
         let count = added.keys().map(|id| id + 1).fold(tokenizer.get_vocab_size(false) as TokenId, TokenId::max);
         let token = |id| match (added.get(&id), tokenizer.id_to_token(id)) {
-            (Some(added), _) => Token { bytes: added.content.as_bytes().into(), special: added.special },
-            (None, Some(piece)) => Token { bytes: piece_bytes(&piece, alphabet.as_ref()).into(), special: false },
+            (Some(added), _) => {
+                Token { bytes: added.content.as_bytes().into(), special: added.special, is_mark: false }
+            }
+            (None, Some(piece)) => Token { bytes: piece_bytes(&piece, alphabet.as_ref()).into(), ..Token::default() },
             (None, None) => Token::default(),
         };
         let tokens: Vec<Token> = (0..count).map(token).collect();
@@ -49,15 +52,15 @@ impl Vocabulary {
         self.tokens.get(id as usize).is_some_and(|token| token.special)
     }
 
-    /// Whether it opens or closes a tool call or reasoning.
+    /// Notes the special tokens that are part of these texts, which are those of the model's calls and reasoning.
+    pub(crate) fn set_marks(&mut self, marks: &[&str]) {
+        for token in self.tokens.iter_mut().filter(|token| token.special) {
+            token.is_mark = str::from_utf8(&token.bytes).is_ok_and(|text| marks.iter().any(|mark| mark.contains(text)));
+        }
+    }
+
     pub(crate) fn is_mark(&self, id: TokenId) -> bool {
-        let openers = ToolFormat::ALL.iter().map(|format| format.opener());
-        let others = [ToolFormat::HERMES_CLOSER, ToolFormat::MISTRAL_ARGUMENTS, ToolFormat::MISTRAL_ID];
-        let bytes = self.bytes(id);
-        openers
-            .chain(others)
-            .chain([ReasoningState::OPENER, ReasoningState::CLOSER])
-            .any(|mark| *mark.as_bytes() == *bytes)
+        self.tokens.get(id as usize).is_some_and(|token| token.is_mark)
     }
 
     /// `None` if no end token is in the vocabulary, so that a grammar could never end an answer.

@@ -3,8 +3,6 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::Named;
-
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -163,8 +161,11 @@ impl Tool {
 
     /// Such a name needs no escaping in JSON, in a grammar or in any model's form of a call.
     pub fn is_name(text: &str) -> bool {
-        (1..=Self::MAX_NAME_BYTES).contains(&text.len())
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte))
+        (1..=Self::MAX_NAME_BYTES).contains(&text.len()) && text.chars().all(Self::is_name_letter)
+    }
+
+    pub fn is_name_letter(letter: char) -> bool {
+        letter.is_ascii_alphanumeric() || "_-.:/".contains(letter)
     }
 
     /// As chat completions and templates have it.
@@ -172,62 +173,4 @@ impl Tool {
         let function = json!({ "name": self.name, "description": self.description, "parameters": self.parameters });
         json!({ "type": "function", "function": function })
     }
-}
-
-/// How a model writes a tool call.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ToolFormat {
-    /// `<tool_call>{"name": …, "arguments": …}</tool_call>`, which is Qwen's too.
-    Hermes,
-    /// `{"name": …, "parameters": …}` as the whole answer, or after `<|python_tag|>`.
-    Llama3,
-    /// `[TOOL_CALLS][{"name": …, "arguments": …}]`, or `[TOOL_CALLS]name[ARGS]{…}`.
-    Mistral,
-}
-
-impl Named for ToolFormat {
-    const ALL: &[Self] = &[Self::Hermes, Self::Llama3, Self::Mistral];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Hermes => "hermes",
-            Self::Llama3 => "llama3",
-            Self::Mistral => "mistral",
-        }
-    }
-}
-
-impl ToolFormat {
-    pub const HERMES_CLOSER: &str = "</tool_call>";
-    pub const MISTRAL_ARGUMENTS: &str = "[ARGS]";
-    pub const MISTRAL_ID: &str = "[CALL_ID]";
-
-    pub fn opener(self) -> &'static str {
-        match self {
-            Self::Hermes => "<tool_call>",
-            Self::Llama3 => "<|python_tag|>",
-            Self::Mistral => "[TOOL_CALLS]",
-        }
-    }
-
-    /// A call's JSON object, up to where its arguments begin.
-    pub fn head(self, name: &str) -> String {
-        let key = if self == Self::Llama3 { "parameters" } else { "arguments" };
-        format!(r#"{{"name": {}, "{key}": "#, Value::from(name))
-    }
-}
-
-/// Where a prompt leaves the model, as to reasoning.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum ReasoningState {
-    #[default]
-    Closed,
-    Possible,
-    /// The template has opened it.
-    Open,
-}
-
-impl ReasoningState {
-    pub const OPENER: &str = "<think>";
-    pub const CLOSER: &str = "</think>";
 }

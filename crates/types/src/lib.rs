@@ -8,6 +8,8 @@ pub mod draw;
 mod engine;
 mod error;
 mod event;
+pub mod form;
+mod json_types;
 pub mod memory;
 pub mod model;
 mod money;
@@ -18,29 +20,33 @@ mod prefixes;
 pub mod protocol;
 mod provider;
 mod request;
+mod sampling_defaults;
 mod settings;
 mod speed;
 mod stats;
+mod tool_format;
 mod workload;
 
 pub use capabilities::{Capabilities, Capability};
-pub use conversation::{
-    ContentPart, Conversation, Message, ReasoningState, Role, Tool, ToolCall, ToolChoice, ToolFormat, Tools,
-};
+pub use conversation::{ContentPart, Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools};
 pub use device::{Device, GpuReading};
 pub use engine::{EngineCapacity, EngineKind, EngineLaunch, EngineReport, EngineRequest, EngineSettings};
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
+pub use form::ReasoningState;
+pub use json_types::JsonTypes;
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
 pub use off_peak::{OffPeak, Window};
 pub use pool::{Hardware, Pool, Tier, WhenIdle};
 pub use prefixes::{PrefixHashes, RecentPrefixes};
 pub use provider::{Ec2, Pods, Programs, Provider};
 pub use request::{Cut, Format, Input, Pattern, Prompt, Request, Sampling, Texts};
+pub use sampling_defaults::SamplingDefaults;
 pub use settings::{
     BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span, Task,
 };
 pub use stats::{Activity, Limit, WorkerStats};
+pub use tool_format::{OutputFormat, ToolFormat};
 pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.

@@ -1,11 +1,13 @@
 //! The fields that mean the same in every format that generates text.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use aloft_types::{ApiError, Format, Input, Request, Sampling, TokenId};
+use aloft_types::{ApiError, Format, Input, Request, Sampling, SamplingDefaults, TokenId};
 use serde_json::Value;
 
+use crate::Envelope;
 use crate::field::{self, Field};
 
 pub const MAX_TOKENS: usize = i32::MAX as usize;
@@ -28,6 +30,20 @@ pub const KEYS: [&str; 11] = [
 const MAX_SALT_BYTES: usize = 1 << 10;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
+
+impl Envelope {
+    /// As if the client had sent a model's defaults in the fields that it left out, so they hold on every backend.
+    pub fn with_sampling(&self, defaults: &SamplingDefaults) -> Cow<'_, Self> {
+        let mut whole = Cow::Borrowed(self);
+        let is_given = |key: &str| {
+            !self.body[key].is_null() || (key == "repetition_penalty" && !self.body["repeat_penalty"].is_null())
+        };
+        for (key, value) in defaults.iter().filter(|(key, _)| self.endpoint.generates() && !is_given(key)) {
+            whole.to_mut().body[key] = value.clone();
+        }
+        whole
+    }
+}
 
 pub fn request(body: Field<'_>, input: Input) -> Result<Request, ApiError> {
     let seed = body.optional("seed", |seed| seed.integer(i128::from(i64::MIN)..=i128::from(u64::MAX)))?;

@@ -64,7 +64,12 @@ pub fn files(metadata: &Value) -> Result<TextFiles, String> {
     }
 
     let spelling = |name: &str| named(name).map(|id| tokens[id]);
-    let config = json!({ "chat_template": metadata["tokenizer.chat_template"], "bos_token": spelling("bos"), "eos_token": spelling("eos") });
+    let templates = [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")];
+    let template = match templates.map(|(name, key)| (name, &metadata[key])) {
+        [(_, only), (_, Value::Null)] => only.clone(),
+        both => both.map(|(name, template)| json!({ "name": name, "template": template })).into(),
+    };
+    let config = json!({ "chat_template": template, "bos_token": spelling("bos"), "eos_token": spelling("eos") });
     let turn_ends = (0..tokens.len()).filter(|&id| kind(id) != NORMAL && TURN_ENDS.contains(&tokens[id]));
     let ends = ["eos", "eot", "eom"].into_iter().filter_map(named).chain(turn_ends);
     let ends = json!({ "eos_token_id": ends.collect::<Value>() });

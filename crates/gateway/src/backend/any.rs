@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_registry::{Batches, UpstreamKind};
-use aloft_types::{ApiError, ErrorKind, Priority, Request};
+use aloft_types::{ApiError, ErrorKind, Priority, Request, SamplingDefaults};
 use aloft_wire::managed::Rendered;
 use aloft_wire::upstream::Outgoing;
 use aloft_wire::{Encoder, Envelope, Render, is_openai_embedder};
@@ -73,7 +73,8 @@ impl Backend {
         let (backend, envelope, workload) = (self.clone(), Arc::clone(envelope), Arc::clone(workload));
         let (priority, size, has_ids) = (cpu.priority, envelope.memory.bytes(), envelope.has_cl100k_ids());
         let job = move || {
-            let prepared = backend.translate(&*envelope.for_encoder(backend.encoder())?, &workload, priority)?;
+            let plain = envelope.for_encoder(backend.encoder())?;
+            let prepared = backend.translate(&plain.with_sampling(backend.sampling()), &workload, priority)?;
             Ok(Prepared { render: envelope.in_dialect(prepared.render)?, ..prepared })
         };
         // The long jobs are boxed, so that the futures of other requests stay small.
@@ -83,6 +84,13 @@ impl Backend {
             return Box::pin(cpu.run(true, |_| prepared.with_schemas_adapted())).await;
         }
         Ok(prepared)
+    }
+
+    fn sampling(&self) -> &SamplingDefaults {
+        match self {
+            Self::Native(model) => &model.sampling,
+            Self::Upstream(upstream) => &upstream.settings.sampling,
+        }
     }
 
     fn encoder(&self) -> Encoder {

@@ -13,7 +13,7 @@ use aloft_testkit::http::{Client, Reply};
 use aloft_testkit::scripted::{Controls, Scripted};
 use aloft_testkit::webhook::Webhook;
 use aloft_testkit::{eventually, tiny};
-use aloft_text::{ModelText, Overrides};
+use aloft_text::ModelText;
 use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Command, Hello, Message, Sequence};
 use aloft_types::{Capabilities, Kernels, Pool, Source};
@@ -143,6 +143,7 @@ impl Server {
     /// The first call starts the fleet, and later ones swap. Models with one `seed` have the same files.
     pub fn load(&self, model: Scripted, seed: u64) {
         let folder = tiny::folder(&json!({ "max_position_embeddings": 4096 }), seed);
+        tiny::write_json(folder.path(), "generation_config.json", &json!({ "temperature": 0.5, "top_k": 20 }));
         let source = Source::Folder(folder.path().into());
         let manifest = || Manifest::of(&source, &Hub::from_env()).unwrap();
         let architectures =
@@ -150,8 +151,7 @@ impl Server {
         let sizing = Sizing::new(&self.registry, architectures).unwrap();
         let describe = |settings: &aloft_registry::Model| {
             let manifest = manifest();
-            let overrides = Overrides { tool_format: settings.tool_format, reasoning: settings.reasoning };
-            let text = ModelText::new(&manifest.text_origin, &manifest.text, overrides).unwrap();
+            let text = ModelText::new(&manifest.text_origin, &manifest.text, ModelInfo::overrides(settings)).unwrap();
             Arc::new(ModelInfo { text: Some(text), manifest })
         };
         let models = self.registry.models.iter().map(describe).collect();

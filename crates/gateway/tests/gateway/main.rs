@@ -19,6 +19,7 @@ mod priorities;
 mod remote;
 mod responses;
 mod room;
+mod sampling;
 mod surface;
 mod telemetry;
 mod text;

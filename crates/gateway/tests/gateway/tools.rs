@@ -88,7 +88,7 @@ fn a_stop_string_applies_to_the_text_and_not_to_reasoning_or_calls() {
 
 #[test]
 fn a_model_that_only_babbles_is_held_to_the_call_that_is_demanded() {
-    for format in ["hermes", "llama3", "mistral"] {
+    for format in ["hermes", "llama3", "mistral", "qwen-xml", "deepseek-v3.2", "gemma4", "pythonic"] {
         let server = Server::babbling(&format!("{ROOMY}tool_format = '{format}'"));
         let named = json!({ "type": "function", "function": { "name": "g" } });
         let among = json!({ "type": "allowed_tools", "allowed_tools": { "mode": "required", "tools": [named] } });
@@ -197,4 +197,29 @@ fn a_header_says_what_was_not_enforced_in_every_format_and_on_a_cache_hit() {
             assert_eq!((reply.status, header), (200, expected), "{changes}");
         }
     }
+}
+
+#[test]
+fn harmony_is_parsed_with_or_without_tools() {
+    let thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>";
+    let answering = Server::saying(&format!("{thought}final<|message|>Hi"), "tool_format = 'harmony'");
+    let message = choice(&answering, json!({}))["message"].take();
+    assert_eq!([&message["reasoning_content"], &message["content"]], ["Hm", "Hi"]);
+    let script = format!(r#"{thought}commentary to=functions.f <|constrain|>json<|message|>{{"on": true}}"#);
+    let answer =
+        choice(&Server::saying(&script, "tool_format = 'harmony'"), with_tools(json!({ "tool_choice": "required" })));
+    assert!(
+        answer["finish_reason"] == "tool_calls"
+            && is_flag(&answer["message"]["tool_calls"][0]["function"]["arguments"])
+    );
+}
+
+#[test]
+fn an_operators_chat_template_writes_the_prompt() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("chat.jinja");
+    std::fs::write(&path, "Q: {{ messages[0].content }}").unwrap();
+    let server = Server::babbling(&format!("chat_template = {path:?}"));
+    server.chat(json!({ "max_tokens": 1 })).ok();
+    assert_eq!(server.prompt(), "Q: hi");
 }

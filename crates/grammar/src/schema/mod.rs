@@ -6,12 +6,15 @@ mod engines;
 mod formats;
 mod keys;
 mod omission;
+mod pairs;
 mod parts;
 mod pattern;
 mod plain_pattern;
 mod relax;
 mod rule;
+mod spellings;
 mod strings;
 mod unions;
 
-pub use rule::{Effort, any_object, for_engine, rule};
+pub use pairs::{Gaps, rule as pairs_rule};
+pub use rule::{Effort, any_object, enforced, for_engine, json_rule};

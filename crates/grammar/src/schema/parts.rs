@@ -46,12 +46,18 @@ pub fn children(part: &mut Part) -> Vec<(String, &mut Value)> {
     found
 }
 
-fn escaped(name: &str) -> String {
+pub fn escaped(name: &str) -> String {
     name.replace('~', "~0").replace('/', "~1")
 }
 
 pub fn has_any(part: &Part, keys: &[&str]) -> bool {
     keys.iter().any(|key| part.contains_key(*key))
+}
+
+/// Whether no other keyword constrains a part.
+pub fn has_only(part: &Value, keywords: &[&str]) -> bool {
+    let is_inert = |key: &str| ["$defs", "definitions", "$id", "$anchor"].contains(&key);
+    part.as_object().into_iter().flat_map(Map::keys).all(|key| keywords.contains(&key.as_str()) || is_inert(key))
 }
 
 pub fn may_be(part: &Part, kind: &str) -> bool {

@@ -29,13 +29,14 @@ impl Effort {
     pub const ALL: [Self; 3] = [Self::Trusting, Self::Checking, Self::GivingUp];
 }
 
-pub fn rule(
+/// As much of a schema as aloft's grammar is to enforce.
+pub fn enforced(
     subject: Subject<'_>,
     schema: &Value,
     strict: bool,
     effort: Effort,
     unenforced: &mut Unenforced,
-) -> Result<String, ApiError> {
+) -> Result<Value, ApiError> {
     let (mut is_composite, mut has_one_of) = (false, false);
     each_part(&mut schema.clone(), |part, _| is_composite |= part.as_object().is_some_and(is_made_of_several));
     let mut schema = essentials(&settle(None, subject, schema, strict, effort, unenforced)?);
@@ -44,12 +45,16 @@ pub fn rule(
     if !(is_composite || has_one_of && compile(&schema).is_err()) {
         each_part(&mut schema, |part, _| part.as_object_mut().into_iter().for_each(close));
     }
+    Ok(schema)
+}
+
+pub fn json_rule(subject: Subject<'_>, mut schema: Value) -> String {
     let whitespace = match subject {
         Subject::Answer => INDENTED,
         Subject::Tool(_) => ONE_LINE,
     };
     schema["x-guidance"] = json!({ "whitespace_pattern": whitespace });
-    Ok(format!("%json {schema}"))
+    format!("%json {schema}")
 }
 
 /// A schema for a managed engine that writes its own grammar. It keeps its descriptions.

@@ -1,3 +1,4 @@
+mod forms;
 mod parser;
 mod templates;
 mod tokens;
@@ -13,16 +14,25 @@ const CONTEXT: usize = 8192;
 
 /// The tiny model's text, with some of its files replaced. A string is written as it is.
 fn load(files: &[(&str, Value)]) -> Result<ModelText, LoadError> {
+    load_with(files, Overrides::default())
+}
+
+fn load_with(files: &[(&str, Value)], overrides: Overrides<'_>) -> Result<ModelText, LoadError> {
     let folder = tiny::folder(&json!({}), 0);
+    std::fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
     for (name, content) in files {
         std::fs::write(folder.path().join(name), content.as_str().map_or(content.to_string(), str::to_owned)).unwrap();
     }
-    read(&Source::Folder(folder.path().into()))
+    read_with(&Source::Folder(folder.path().into()), overrides)
 }
 
 fn read(source: &Source) -> Result<ModelText, LoadError> {
+    read_with(source, Overrides::default())
+}
+
+fn read_with(source: &Source, overrides: Overrides<'_>) -> Result<ModelText, LoadError> {
     let manifest = Manifest::of(source, &Hub::from_env()).unwrap();
-    ModelText::new(&manifest.text_origin, &manifest.text, Overrides::default())
+    ModelText::new(&manifest.text_origin, &manifest.text, overrides)
 }
 
 fn user(content: &str) -> Conversation {

@@ -1,26 +1,42 @@
 use aloft_text::Parser;
 use aloft_types::ToolFormat::{Hermes, Llama3, Mistral};
-use aloft_types::{Choice, Delta, FinishReason, Format, Named, Part, ReasoningState, Tool, ToolFormat, Tools};
+use aloft_types::{
+    Choice, Delta, FinishReason, Format, Named, OutputFormat, Part, ReasoningState, Tool, ToolFormat, Tools,
+};
 use serde_json::json;
 
-struct Setting {
-    format: ToolFormat,
-    reasoning_state: ReasoningState,
-    answer: Format,
-    single: bool,
+pub struct Setting {
+    pub output_format: OutputFormat,
+    pub answer: Format,
+    pub single: bool,
 }
 
-fn usual(format: ToolFormat) -> Setting {
-    Setting { format, reasoning_state: ReasoningState::Possible, answer: Format::Text, single: false }
+pub fn usual(format: ToolFormat) -> Setting {
+    in_state(format, ReasoningState::Possible)
+}
+
+fn in_state(format: ToolFormat, reasoning_state: ReasoningState) -> Setting {
+    Setting { output_format: OutputFormat::new(format, reasoning_state), answer: Format::Text, single: false }
 }
 
 /// Each block as `kind:text`, where a call's kind is its name.
-fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -> Vec<String> {
-    let tool =
-        |name: &str| Tool { name: name.into(), description: String::new(), parameters: json!({}), strict: false };
+pub fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let properties = json!({
+        "s": { "type": "string" },
+        "n": { "type": "integer" },
+        "maybe": { "anyOf": [{ "$ref": "#/properties/s" }, { "type": "null" }] },
+        "list": { "type": "array" },
+    });
+    let parameters = json!({ "properties": properties });
+    let tool = |name: &str| Tool {
+        name: name.into(),
+        description: String::new(),
+        parameters: parameters.clone(),
+        strict: false,
+    };
     let tools = Tools { offered: vec![tool("f"), tool("g")], single: setting.single, ..Tools::default() };
     let (mut parser, mut choice) =
-        (Parser::new(&tools, setting.format, &setting.answer, setting.reasoning_state).unwrap(), Choice::default());
+        (Parser::new(&tools, &setting.answer, setting.output_format).unwrap(), Choice::default());
     pieces.into_iter().flat_map(|piece| parser.push(Delta::new(Part::Text, piece))).for_each(|delta| choice.add(delta));
     parser.finish(FinishReason::Stop).0.into_iter().for_each(|delta| choice.add(delta));
     let block = |Delta { part, text, .. }: &Delta| match part {
@@ -31,12 +47,12 @@ fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -> Ve
     choice.blocks.iter().map(block).collect()
 }
 
-fn letters(text: &str) -> impl Iterator<Item = &str> {
+pub fn letters(text: &str) -> impl Iterator<Item = &str> {
     text.split_inclusive(|_| true)
 }
 
 #[track_caller]
-fn check(setting: &Setting, text: &str, blocks: &[&str]) {
+pub fn check(setting: &Setting, text: &str, blocks: &[&str]) {
     assert_eq!(parse(setting, [text]), blocks);
     assert_eq!(parse(setting, letters(text)), blocks);
 }
@@ -92,15 +108,11 @@ fn reasoning_is_only_at_the_start() {
     check(&usual(Hermes), "<think>\n\n</think>\n\nHi", &["text:Hi"]);
     check(&usual(Hermes), "<think>Cut sho", &["think:Cut sho"]);
     check(
-        &Setting { reasoning_state: ReasoningState::Open, ..usual(Llama3) },
+        &in_state(Llama3, ReasoningState::Open),
         r#"Hm</think>{"name": "g", "parameters": {}}"#,
         &["think:Hm", "g:{}"],
     );
-    check(
-        &Setting { reasoning_state: ReasoningState::Closed, ..usual(Hermes) },
-        "<think>a</think>",
-        &["text:<think>a</think>"],
-    );
+    check(&in_state(Hermes, ReasoningState::Closed), "<think>a</think>", &["text:<think>a</think>"]);
 }
 
 #[test]

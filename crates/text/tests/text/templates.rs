@@ -1,9 +1,9 @@
 use aloft_testkit::{fixture, read_json, tiny};
-use aloft_text::ChatTemplate;
+use aloft_text::{ChatTemplate, Overrides};
 use aloft_types::{ErrorKind, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
-use crate::{encode, load, user};
+use crate::{encode, load, load_with, user};
 
 #[test]
 fn templates_render_byte_for_byte_as_in_transformers() {
@@ -40,6 +40,9 @@ fn the_template_is_found_wherever_it_is_kept() {
     for file in [("chat_template.jinja", json!("\u{feff}yes\n")), ("tokenizer_config.json", named)] {
         assert_eq!(encode(&load(&[file]).unwrap(), &user("hi")).unwrap(), tiny::bytes("yes"));
     }
+    let for_processor =
+        [("tokenizer_config.json", json!({})), ("chat_template.json", json!({ "chat_template": "yes" }))];
+    assert_eq!(encode(&load(&for_processor).unwrap(), &user("hi")).unwrap(), tiny::bytes("yes"));
     let base_model = load(&[("tokenizer_config.json", json!({}))]).unwrap();
     assert!(encode(&base_model, &user("hi")).unwrap_err().message.contains("no chat template"));
 }
@@ -55,4 +58,30 @@ fn earlier_tool_calls_reach_the_template_as_objects() {
         conversation.messages.push(Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") });
         assert_eq!(encode(&text, &conversation).unwrap(), tiny::bytes(rendered));
     }
+}
+
+#[test]
+fn an_operators_template_replaces_the_models_own() {
+    let broken = [("chat_template.jinja", json!("{%")), ("additional_chat_templates/tool_use.jinja", json!("{%"))];
+    let with = |source| {
+        load_with(&broken, Overrides { chat_template: Some(("own.jinja".as_ref(), source)), ..Overrides::default() })
+    };
+    assert_eq!(encode(&with("yes").unwrap(), &user("hi")).unwrap(), tiny::bytes("yes"));
+    assert!(with("{{").err().unwrap().to_string().starts_with("own.jinja: the chat template is broken"));
+}
+
+#[test]
+fn sampling_defaults_are_read_only_when_they_are_asked_for() {
+    let read = |config: Option<Value>, generation_config| {
+        let files = Vec::from_iter(config.map(|config| ("generation_config.json", config)));
+        let text = load_with(&files, Overrides { generation_config, ..Overrides::default() })
+            .map_err(|error| error.problem)?;
+        Ok::<Value, String>(text.sampling_defaults().iter().map(|(key, value)| (key, value.clone())).collect())
+    };
+    let (usual, too_hot) = (json!({ "temperature": 0.6, "top_k": 20 }), json!({ "temperature": 9 }));
+    assert_eq!(read(Some(usual.clone()), true), Ok(usual));
+    assert_eq!(read(Some(json!({ "do_sample": false, "temperature": 0.6 })), true), Ok(json!({ "temperature": 0.0 })));
+    assert_eq!(read(Some(too_hot.clone()), false), Ok(json!({})));
+    assert_eq!(read(Some(too_hot), true).unwrap_err(), "`temperature` must be a number from 0 to 2, not 9");
+    assert!(read(None, true).unwrap_err().contains("missing"));
 }

@@ -1,5 +1,6 @@
-use aloft_text::OutputFormat;
-use aloft_types::{Conversation, Format, Message, ReasoningState, Role, Tool, ToolCall, ToolFormat, Tools};
+use aloft_types::{
+    Conversation, Format, Message, OutputFormat, ReasoningState, Role, Tool, ToolCall, ToolFormat, Tools,
+};
 use serde_json::{Value, json};
 
 use crate::{CONTEXT, load, user};
@@ -45,8 +46,10 @@ fn a_template_that_knows_no_tools_gets_the_default_prompt() {
     let no_system =
         format!("{{% if messages[0].role == 'system' %}}{{{{ raise_exception('no') }}}}{{% endif %}}{TURNS}");
     assert_eq!(prompt(&no_system, &round_trip()).0, format!("[user]{instruction}\n\nhi{rest}"));
-    let other_form = format!("{{# <tool_call><function=f> #}}{WITH_CALLS}");
-    assert_eq!(prompt(&other_form, &round_trip()).0, prompt(TURNS, &round_trip()).0);
+    let other_notation = format!("{{# <tool_call> #}}{}", WITH_CALLS.replace("| tojson", "| items | list"));
+    for other_form in [WITH_CALLS, &other_notation] {
+        assert_eq!(prompt(other_form, &round_trip()).0, prompt(TURNS, &round_trip()).0);
+    }
 }
 
 #[test]
@@ -72,6 +75,9 @@ fn a_template_that_knows_tools_is_given_them_in_the_shape_that_it_takes() {
     let config =
         json!({ "chat_template": named.map(|(name, template)| json!({ "name": name, "template": template })) });
     assert!(prompt_in(("tokenizer_config.json", config), &round_trip()).0.starts_with("f[user]"));
+    let own_file = ("additional_chat_templates/tool_use.jinja", json!(format!("{{# <tool_call> #}}{WITH_CALLS}")));
+    assert!(prompt_in(own_file.clone(), &round_trip()).0.starts_with("f[user]"));
+    assert!(prompt_in(own_file, &user("hi")).0.contains("user:hi"));
 }
 
 #[test]

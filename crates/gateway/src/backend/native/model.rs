@@ -7,10 +7,12 @@ use aloft_checkpoint::Manifest;
 use aloft_fleet::{Description, Host, SizedModel, Version};
 use aloft_policy::{Admitted, Arrival, Coverage, Permit, Queue, Size};
 use aloft_registry::Model;
-use aloft_text::ModelText;
+use aloft_text::{ModelText, Overrides};
 use aloft_types::model::Speed;
 use aloft_types::protocol::Sequence;
-use aloft_types::{ApiError, DeviceTime, EngineKind, ErrorKind, HourlyRate, Named, Request, Task, Tools, Usage};
+use aloft_types::{
+    ApiError, DeviceTime, EngineKind, ErrorKind, HourlyRate, Named, Request, SamplingDefaults, Task, Tools, Usage,
+};
 use aloft_wire::{Endpoint, Envelope, Render};
 use parking_lot::Mutex;
 
@@ -31,6 +33,18 @@ pub struct ModelInfo {
     pub text: Option<ModelText>,
 }
 
+impl ModelInfo {
+    /// The settings that its text depends on, beside its files.
+    pub fn overrides(model: &Model) -> Overrides<'_> {
+        Overrides {
+            tool_format: model.tool_format,
+            reasoning: model.reasoning,
+            chat_template: model.chat_template.as_ref().map(|file| (&*file.path, &*file.source)),
+            generation_config: model.generation_config,
+        }
+    }
+}
+
 pub struct NativeModel {
     /// With its `context`.
     pub settings: Model,
@@ -38,6 +52,8 @@ pub struct NativeModel {
     task: Task,
     info: Arc<ModelInfo>,
     pub vocabulary: usize,
+    /// The operator's, and then the model's own.
+    pub sampling: SamplingDefaults,
     /// The highest of its pools'. `None` if none has a price.
     pub rate: Option<HourlyRate>,
     pub workers: Arc<Workers>,
@@ -71,6 +87,9 @@ impl NativeModel {
         let guess = Duration::from_secs_f64(multiply_adds.max(1) as f64 / GUESSED_MULTIPLY_ADDS_PER_SECOND);
         // An engine's flags can change its answers.
         let engine = settings.engine.as_ref().map(|engine| format!(" {engine:?}")).unwrap_or_default();
+        let template = settings.chat_template.as_ref().map(|file| format!(" {}", blake3::hash(file.source.as_bytes())));
+        let own_sampling = info.text.as_ref().map(ModelText::sampling_defaults);
+        let sampling = own_sampling.map_or_else(|| settings.sampling.clone(), |own| settings.sampling.or(own));
         let guessed_speed = Speed { per_input_token: guess, per_output_token: guess };
         let queue = Queue::new(&settings.name, version.slot, settings.max_queue, needs.is_encoder, guessed_speed);
         Self {
@@ -78,10 +97,14 @@ impl NativeModel {
             version,
             task: description.task(),
             vocabulary,
+            sampling,
             rate,
             workers: Arc::clone(workers),
             guessed_speed,
-            identity: info.manifest.identity.clone() + if is_stretched { " stretched" } else { "" } + &engine,
+            identity: info.manifest.identity.clone()
+                + if is_stretched { " stretched" } else { "" }
+                + &engine
+                + &template.unwrap_or_default(),
             info,
             queue: Mutex::new(queue),
         }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use aloft_grammar::{Rules, Unenforced};
-use aloft_text::{ChatPrompt, OutputFormat};
+use aloft_text::ChatPrompt;
 use aloft_types::model::SECOND_SEGMENT;
-use aloft_types::{ApiError, ErrorKind, Format, Input, Prompt, Request, Texts, TokenId, Tools};
+use aloft_types::{ApiError, ErrorKind, Format, Input, OutputFormat, Prompt, Request, Texts, TokenId, Tools};
 
 use super::model::NativeModel;
 use crate::resources::{Cpu, HangUp};
@@ -76,14 +76,13 @@ pub fn is_long(request: &Request) -> bool {
 fn grammar(
     model: &NativeModel,
     request: &Request,
-    OutputFormat { reasoning_state, tool_format }: OutputFormat,
+    output_format: OutputFormat,
     unenforced: &mut Unenforced,
 ) -> Result<Option<Arc<str>>, ApiError> {
     let (chat, no_tools) = (request.conversation(), Tools::default());
     let (tools, format) = (chat.map_or(&no_tools, |chat| &chat.tools), &request.format);
     let leading_space = chat.is_some() && model.text().vocabulary().has_leading_space();
-    let Some(grammar) =
-        aloft_grammar::write(&Rules { format, tools, tool_format, reasoning_state, leading_space }, unenforced)?
+    let Some(grammar) = aloft_grammar::write(&Rules { format, tools, output_format, leading_space }, unenforced)?
     else {
         return Ok(None);
     };

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use aloft_text::{Detokenizer, ModelText, OutputFormat, Parser, SpecialTokens, StopScanner};
+use aloft_text::{Detokenizer, ModelText, Parser, SpecialTokens, StopScanner};
 use aloft_types::protocol::{Ending, Score, Sequence, Update};
-use aloft_types::{ApiError, Delta, Event, FinishReason, Input, Request, TokenId, Usage};
+use aloft_types::{ApiError, Delta, Event, FinishReason, Input, OutputFormat, Request, TokenId, Usage};
 
 use super::choice::{Choice, Flow, Prefill};
 
@@ -45,9 +45,7 @@ impl<'a> TokenChoice<'a> {
         index: usize,
         sequence: Sequence,
     ) -> Self {
-        let parser = request.conversation().and_then(|chat| {
-            Parser::new(&chat.tools, output_format.tool_format, &request.format, output_format.reasoning_state)
-        });
+        let parser = request.conversation().and_then(|chat| Parser::new(&chat.tools, &request.format, output_format));
         let vocabulary = text.vocabulary();
         let (detokenizer, text) = match &request.input {
             Input::Chat(chat) if !chat.prefill.is_empty() => (Detokenizer::continuing(vocabulary), None),
