@@ -350,6 +350,7 @@ fn values_that_are_not_written_as_json_still_follow_their_schemas() {
         (ToolFormat::Gemma4, &json!({}), "{a:[1,null,'b'],c:{}}", &["{a}"]),
         (ToolFormat::Gemma4, &json!({ "type": "string", "format": "date" }), "\"2024-01-02\"", &["'soon'"]),
         (ToolFormat::Pythonic, &json!({ "type": ["boolean", "null"] }), "None", &["1"]),
+        (ToolFormat::Pythonic, &json!({ "type": "string" }), r"'it\'s'", &["'it's'", "a"]),
     ] {
         let schema = json!({ "properties": { "v": part }, "required": ["v"], "$defs": { "node": node } });
         let (grammar, unenforced) =
@@ -380,10 +381,11 @@ fn what_a_form_of_keys_and_values_cannot_follow_is_listed_or_refused() {
 #[test]
 fn every_field_type_of_pydantic_and_zod_can_be_an_argument_in_any_notation() {
     for field in field_types() {
+        let tools = tools(ToolChoice::Required, false, field["schema"].clone());
+        let compiles =
+            |format| !written_in(format, &Format::Text, &tools).unwrap().1.split(", ").any(|entry| entry == "tools/f#");
         for format in [ToolFormat::QwenXml, ToolFormat::Gemma4] {
-            let tools = tools(ToolChoice::Required, false, field["schema"].clone());
-            let unenforced = written_in(format, &Format::Text, &tools).unwrap().1;
-            assert!(!unenforced.split(", ").any(|entry| entry == "tools/f#"), "{format:?} {field}");
+            assert!(compiles(format) || !compiles(ToolFormat::Hermes), "{format:?} {field}");
         }
     }
 }

@@ -64,12 +64,13 @@ impl Chat {
 
         let is_mentioned = |form: &ReasoningForm| source.contains(form.opener) || source.contains(form.closer);
         let own = has_headers.then_some(ReasoningForm::HARMONY).or(ReasoningForm::TAGS.into_iter().find(is_mentioned));
-        let by_token = ReasoningForm::TAGS.into_iter().find(|form| is_token(form.closer));
+        let reasons = has_headers || overrides.reasoning.unwrap_or(own.is_some());
+        let by_token = ReasoningForm::TAGS.into_iter().find(|form| reasons && is_token(form.closer));
         Self {
             template,
             tool_format,
             reasoning: own.or(by_token).unwrap_or(ReasoningForm::THINK),
-            reasons: has_headers || overrides.reasoning.unwrap_or(own.is_some()),
+            reasons,
             reads_effort: source.contains("reasoning_effort"),
             has_foreign_tool_format,
             supports,

@@ -25,6 +25,9 @@ const MAX_GRAMMAR_BYTES: usize = 16 << 20;
 /// A key that the schema does not list.
 const OTHER_KEY: &str = r"/[A-Za-z0-9_.\-]{1,64}/";
 
+const PYTHON_LITERALS: [(&str, &str); 3] =
+    [("boolean", r#""True" | "False""#), ("null", r#""None""#), ("string", r#"/'([^'\\\n]|\\[\\'"nrt])*'/"#)];
+
 /// What the rules do not enforce, as JSON pointers.
 #[derive(Default)]
 pub struct Gaps {
@@ -226,7 +229,7 @@ impl Writer<'_> {
         Some(format!(r#""[" ({item} {more}){} "]""#, if least == 0 { "?" } else { "" }))
     }
 
-    /// Templates write booleans and null as Python does, so models do too.
+    /// Templates write simple values as Python does, so models do too.
     fn json_or_python(&mut self, part: &Value, pointer: &str) -> String {
         let branches = part["anyOf"].as_array().filter(|_| has_only(part, &["anyOf"]));
         let branches = branches.map_or(std::slice::from_ref(part), Vec::as_slice);
@@ -234,9 +237,9 @@ impl Writer<'_> {
             let plain = branches.iter().filter(|branch| has_only(branch, &["type"]));
             plain.filter_map(Value::as_object).any(|branch| may_be(branch, kind))
         };
-        let words = [("boolean", r#" | "True" | "False""#), ("null", r#" | "None""#)];
-        let words: String = words.into_iter().filter(|(kind, _)| allows(kind)).map(|(_, words)| words).collect();
-        format!("({}{words})", self.json(part, pointer))
+        let literals = PYTHON_LITERALS.into_iter().filter(|(kind, _)| allows(kind));
+        let literals: String = literals.map(|(_, literal)| format!(" | {literal}")).collect();
+        format!("({}{literals})", self.json(part, pointer))
     }
 
     fn json(&mut self, part: &Value, pointer: &str) -> String {

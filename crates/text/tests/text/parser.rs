@@ -1,3 +1,5 @@
+use std::sync::LazyLock;
+
 use aloft_text::Parser;
 use aloft_types::ToolFormat::{Hermes, Llama3, Mistral};
 use aloft_types::{
@@ -19,8 +21,8 @@ fn in_state(format: ToolFormat, reasoning_state: ReasoningState) -> Setting {
     Setting { output_format: OutputFormat::new(format, reasoning_state), answer: Format::Text, single: false }
 }
 
-/// Each block as `kind:text`, where a call's kind is its name.
-pub fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+/// With any number of calls, and with a single one.
+static TOOLS: LazyLock<[Tools; 2]> = LazyLock::new(|| {
     let properties = json!({
         "s": { "type": "string" },
         "n": { "type": "integer" },
@@ -34,9 +36,14 @@ pub fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -
         parameters: parameters.clone(),
         strict: false,
     };
-    let tools = Tools { offered: vec![tool("f"), tool("g")], single: setting.single, ..Tools::default() };
+    [false, true].map(|single| Tools { offered: vec![tool("f"), tool("g")], single, ..Tools::default() })
+});
+
+/// Each block as `kind:text`, where a call's kind is its name.
+pub fn parse<'a>(setting: &Setting, pieces: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let tools = &TOOLS[usize::from(setting.single)];
     let (mut parser, mut choice) =
-        (Parser::new(&tools, &setting.answer, setting.output_format).unwrap(), Choice::default());
+        (Parser::new(tools, &setting.answer, setting.output_format).unwrap(), Choice::default());
     pieces.into_iter().flat_map(|piece| parser.push(Delta::new(Part::Text, piece))).for_each(|delta| choice.add(delta));
     parser.finish(FinishReason::Stop).0.into_iter().for_each(|delta| choice.add(delta));
     let block = |Delta { part, text, .. }: &Delta| match part {
