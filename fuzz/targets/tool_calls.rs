@@ -2,7 +2,9 @@
 #![no_main]
 
 use aloft_text::{Parser, StopScanner};
-use aloft_types::{Choice, Delta, FinishReason, Format, Named, OutputFormat, Part, ReasoningState, Tool, ToolFormat, Tools};
+use aloft_types::{
+    Choice, Delta, FinishReason, Format, Named, OutputFormat, Part, ReasoningState, Tool, ToolFormat, Tools,
+};
 use serde_json::json;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
