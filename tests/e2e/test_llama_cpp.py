@@ -95,6 +95,32 @@ def test_a_quantized_file_scores_as_in_llama_cpp(f16, tmp_path, kind):
     assert between < 0.1
 
 
+def test_a_split_file_is_served_from_its_first_part(f16, tmp_path):
+    command = [LLAMA_CPP / "llama-gguf-split", "--split-max-tensors", "100", f16, tmp_path / "m"]
+    subprocess.run(command, check=True, capture_output=True)
+    (tmp_path / "models.toml").write_text('[models.chat]\nsource = "m-00001-of-00003.gguf"\ncontext = 1024')
+    with serving(tmp_path) as base_url:
+        reply = openai.OpenAI(base_url=base_url, api_key="unused").chat.completions.create(model="chat", **QUESTION)
+        assert reply.choices[0].message.content == CASES[0]["greedy_text"]
+
+
+# aloft's tests read these files, so this shows that they are laid out as real ones are. gpt-oss is left out, since
+# llama.cpp rounds the ends of YaRN's ramp, and its config says not to.
+TINY_FILES = [file for file in sorted(FIXTURES.glob("models/*/model.gguf")) if "gpt_oss" not in file.parent.name]
+
+
+@pytest.mark.parametrize("file", TINY_FILES, ids=lambda file: file.parent.name)
+def test_llama_cpp_reads_each_tiny_file_as_transformers_reads_its_folder(file):
+    expected = json.loads(file.with_name("expected.json").read_text())
+    logits = expected["logits"][-1]
+    total = math.log(sum(map(math.exp, logits)))
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--ctx-size", "256"]
+    with llama_server(file, *exact, "--chat-template", "chatml", "--no-warmup") as url:
+        body = {"prompt": expected["tokens"], "n_predict": 1, "n_probs": len(logits), "temperature": 0}
+        shown = fetch(f"{url}/completion", body)["completion_probabilities"][0]["top_logprobs"]
+    assert max(abs(token["logprob"] - logits[token["id"]] + total) for token in shown) < 0.1
+
+
 @pytest.fixture(scope="module")
 def upstream(f16, tmp_path_factory):
     folder = tmp_path_factory.mktemp("upstream")

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::check_engine::{self, Fit};
 use crate::machine::kernels;
 use crate::serve::check_exposure;
-use crate::{Config, block_on, output, startup, upstreams};
+use crate::{Config, block_on, check_model, output, startup, upstreams};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -71,8 +71,11 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
     let mut text = format!("{} is valid.\n\n", config.display());
     text.extend(registry.pools.iter().map(pool_text));
     for (index, Model { name, source, precision, engine, .. }) in registry.models.iter().enumerate() {
+        let warnings = check_model::warnings(&sizing.models[index], &registry.pools);
+        let warnings: String = warnings.iter().map(|warning| format!("  warning: {warning}\n")).collect();
         if engine.is_some() {
-            text += &check_engine::as_text(&sizing.models[index], &registry.pools, &fits(registry, sizing, index));
+            text += &check_engine::as_text(&sizing.models[index], &fits(registry, sizing, index));
+            text += &warnings;
             continue;
         }
         text +=
@@ -102,8 +105,7 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
                 );
             }
         }
-        let warnings = check_engine::warnings(&sizing.models[index], &registry.pools);
-        text.extend(warnings.iter().map(|warning| format!("  warning: {warning}\n")));
+        text += &warnings;
     }
     text += &upstreams::check_text(registry);
     for Split { name, shares, .. } in &registry.splits {
@@ -145,7 +147,7 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
             "source": model.source.to_string(),
             "precision": model.precision.name(),
             "engine": model.engine_name(),
-            "warnings": check_engine::warnings(&sizing.models[index], &registry.pools),
+            "warnings": check_model::warnings(&sizing.models[index], &registry.pools),
             "min_replicas": model.replication.min,
             "slo": { "first_token_seconds": model.slo.first_token.as_secs_f64(), "per_token_seconds": model.slo.per_token.as_secs_f64() },
             "pools": fits(registry, sizing, index).into_iter().map(fit_json).collect::<Value>(),

@@ -41,7 +41,7 @@ const OWN_FLAGS: [(&[&str], &str); 9] = [
 /// `None` where the pool's memory is not known until a worker joins.
 pub type Fit = Option<Result<Allotment, DoesNotFit>>;
 
-pub fn as_text(model: &SizedModel, pools: &[Pool], fits: &[(&Pool, Fit)]) -> String {
+pub fn as_text(model: &SizedModel, fits: &[(&Pool, Fit)]) -> String {
     let Model { name, source, .. } = &model.settings;
     let at_most = if model.settings.context.is_some() { "" } else { "at most " };
     let mut text =
@@ -63,29 +63,10 @@ pub fn as_text(model: &SizedModel, pools: &[Pool], fits: &[(&Pool, Fit)]) -> Str
             None => format!("  may fit {}: set the pool's `memory` to know before a worker joins\n", pool.name),
         };
     }
-    text.extend(warnings(model, pools).iter().map(|warning| format!("  warning: {warning}\n")));
     text
 }
 
-/// Settings that would do nothing, or not what they seem to.
 pub fn warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
-    let mut warnings = engine_warnings(model, pools);
-    let has_sampling = model.settings.generation_config || model.settings.sampling.iter().next().is_some();
-    if has_sampling && model.description.task() != Task::Generate {
-        warnings.push("`sampling` and `generation_config` do nothing, since this model writes no text".into());
-    }
-    if model.settings.truncate && model.description.task() == Task::Generate {
-        warnings.push("`truncate` does nothing, since only inputs to embed or rerank are ever cut".into());
-    } else if model.settings.truncate && !model.settings.can_truncate() {
-        warnings.push(format!(
-            "`truncate` does nothing, since a request cannot ask {} for it",
-            model.settings.engine_name()
-        ));
-    }
-    warnings
-}
-
-fn engine_warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
     let (Some(engine), Description::Outline(outline)) = (&model.settings.engine, &model.description) else {
         return Vec::new();
     };

@@ -6,6 +6,7 @@ mod budget;
 mod capacity;
 mod check;
 mod check_engine;
+mod check_model;
 mod cluster;
 mod config;
 mod cost;

@@ -20,9 +20,7 @@ impl Checkpoint {
     pub fn open(source: &Source, hub: &Hub) -> Result<Self, Error> {
         let place = Place::of(source, hub)?;
         let (architecture, tensors) = place.load()?;
-        for (name, shape) in architecture.tensors() {
-            tensors.get(&name, &shape)?;
-        }
+        architecture.check_against(&tensors)?;
         Ok(Self { folder: place.folder(), architecture, tensors })
     }
 
@@ -31,7 +29,7 @@ impl Checkpoint {
         Ok(Place::of(source, hub)?.fetch_gguf()?.map_or_else(|| source.clone(), Source::Gguf))
     }
 
-    /// Reads a model's config, or a GGUF file's header, and nothing more.
+    /// Reads a model's config, or a GGUF file's header. It downloads no weights.
     pub fn describe(source: &Source, hub: &Hub) -> Result<Architecture, Error> {
         Place::of(source, hub)?.architecture()
     }

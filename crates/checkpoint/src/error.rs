@@ -3,7 +3,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-#[derive(Debug, thiserror::Error)]
+const ENGINE_HINT: &str =
+    "\n  help: set `engine = \"vllm\"` for this model, or `engine = \"llama-server\"` for a GGUF file";
+
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: String },
@@ -22,4 +25,14 @@ pub fn unreadable(path: &Path, error: &io::Error) -> Error {
         io::ErrorKind::NotFound => Error::file(path, "this file is missing"),
         _ => Error::file(path, error),
     }
+}
+
+/// `problem` is a sentence about the model.
+pub fn needs_engine(problem: &str) -> String {
+    format!("{problem}, which aloft's own engine does not support{ENGINE_HINT}")
+}
+
+pub fn unsupported<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let known = known.collect::<Vec<_>>().join(", ");
+    format!("the `{name}` architecture is not supported; aloft runs {known}{ENGINE_HINT}")
 }

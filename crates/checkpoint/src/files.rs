@@ -18,10 +18,13 @@ pub const OPTIONAL_TEXT_FILES: [&str; 6] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    LAST_TEXT_FILE,
 ];
+
+/// Every version of aloft asks the hub for this one after the others.
+pub const LAST_TEXT_FILE: &str = "chat_template.jinja";
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;

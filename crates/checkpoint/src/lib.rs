@@ -6,6 +6,7 @@ mod engine_memory;
 mod error;
 mod estimate;
 mod files;
+mod fit;
 mod gguf;
 mod hub;
 mod manifest;
@@ -13,12 +14,13 @@ mod memory;
 mod mirror;
 mod outline;
 mod place;
+mod sentence;
 mod tensors;
 
 pub use aloft_types::Task;
 pub use architecture::{
-    Architecture, Body, Decoder, DecoderLayer, Encoder, EncoderLayer, Encodings, Experts, FeedForward, Linear, Mlp,
-    NameAndShape, Norm, Output, Pooling, Role, Rope,
+    Architecture, Attention, Body, Branches, Decoder, Encoder, Encodings, Experts, FeedForward, KvHeads, Layer,
+    LayerInputs, Linear, Mlp, NameAndShape, Norm, Pooling, Readout, Role, Rope, Scoring, SigmoidRouting, Stack, Stage,
 };
 pub use checkpoint::Checkpoint;
 pub use engine_memory::EngineDemand;

@@ -6,7 +6,7 @@ use aloft_types::model::{LOGIT_ROWS, PAGE_TOKENS};
 use aloft_types::{BatchLimits, BatchSettings, KvPrecision, Named, Precision};
 use bytesize::{ByteSize, GIB};
 
-use crate::{Architecture, Body, DecoderLayer, Encodings, Task};
+use crate::{Architecture, Encodings, KvHeads, Task};
 
 /// A model with no `context` setting gives up context to fit, but keeps at least this much.
 const LEAST_CONTEXT: usize = 1024;
@@ -36,24 +36,28 @@ impl Footprint {
         kv_precision: KvPrecision,
         batch: BatchLimits,
     ) -> Self {
-        let Architecture { hidden, vocabulary, kv_heads, head_dim, .. } = *architecture;
-        let (qkv, mlp, logits) = match &architecture.body {
-            Body::Decoder(decoder) => {
-                let widest = decoder.layers.iter().map(DecoderLayer::mlp_width).max().unwrap_or_default();
-                (decoder.layers[0].qkv.rows(), widest, 2 * LOGIT_ROWS * vocabulary)
-            }
-            Body::Encoder(encoder) => (encoder.layers[0].qkv.rows(), encoder.layers[0].mlp.up.rows(), 0),
-        };
+        let Architecture { hidden, vocabulary, query_heads, stack, .. } = architecture;
+        let layers = || stack.layers.iter();
+        let qkv = layers()
+            .map(|layer| layer.attention.kv_heads)
+            .map(|heads| (query_heads + 2 * heads.count) * heads.dim)
+            .max();
+        let mlp = layers().map(|layer| layer.feed_forward.width()).max();
+        let layer_inputs = stack.layer_inputs.as_ref().map_or(0, |inputs| 3 * inputs.table.inputs);
+        let per_token = 4 * hidden + 2 * qkv.unwrap_or_default() + 2 * mlp.unwrap_or_default() + layer_inputs;
+        let logits = if architecture.task() == Task::Generate { 2 * LOGIT_ROWS * vocabulary } else { 0 };
         // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache. They pad each head, and
         // give it a scale.
-        let slots = (architecture.kv_layers() * kv_heads) | 1;
         let kv_bits = kv_precision.bits(precision);
-        let head_bytes = head_dim.next_multiple_of(BLOCK / 2) * kv_bits / 8 + size_of::<f32>();
+        let page_bytes = |(heads, layers): (KvHeads, usize)| {
+            let head_bytes = heads.dim.next_multiple_of(BLOCK / 2) * kv_bits / 8 + size_of::<f32>();
+            (((layers * heads.count) | 1) * 2 * head_bytes * PAGE_TOKENS) as u64
+        };
         Self {
             weights: Encodings::new(architecture, precision).bytes(&architecture.linears())
                 + architecture.vector_bytes(),
-            scratch: (4 * (batch.tokens * (4 * hidden + 2 * qkv + 2 * mlp) + logits)) as u64,
-            kv_page: (slots * 2 * head_bytes * PAGE_TOKENS) as u64,
+            scratch: (4 * (batch.tokens * per_token + logits)) as u64,
+            kv_page: stack.caches().into_iter().map(page_bytes).sum(),
             kv_bits,
         }
     }

@@ -3,10 +3,10 @@
 use aloft_types::{Source, Task};
 use serde_json::Value;
 
-use crate::architecture::MODULES;
 use crate::files::{CONFIG, read_json};
 use crate::gguf::Header;
 use crate::place::Place;
+use crate::sentence::MODULES;
 use crate::{Error, Hub};
 
 /// For a config that does not say. The engine then reports the real figures.

@@ -6,17 +6,14 @@ use aloft_types::Source;
 use serde_json::Value;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::architecture::{MODULES, POOLING, SENTENCE_CONFIG};
 use crate::error::unreadable;
 use crate::files::{CONFIG, OPTIONAL_TEXT_FILES, TOKENIZER, read_json};
-use crate::gguf::{Gguf, Header};
+use crate::gguf::{Gguf, Header, Part};
 use crate::hub::Snapshot;
-use crate::tensors::{self, Tensors, safetensors};
-use crate::{Architecture, Body, Error, Hub, Output, Task, TextFiles};
+use crate::sentence::{self, MODULES, Saved};
+use crate::tensors::{self, Files, Index, LAYOUTS, Tensors, read_folder, weight_files};
+use crate::{Architecture, Error, Hub, TextFiles};
 
-/// Each layout of weights that engines read: its index, and its one file where it has no index.
-const WEIGHT_FILES: [(&str, &str); 2] =
-    [(safetensors::INDEX, safetensors::WEIGHTS), ("pytorch_model.bin.index.json", "pytorch_model.bin")];
 /// Of a folder that a managed engine is to read.
 const MAX_FILES: usize = 4_096;
 const MAX_DEPTH: usize = 4;
@@ -51,27 +48,39 @@ impl Place {
         self.folder.clone()
     }
 
+    /// Weights that are here already say how each matrix is stored, and whether the output matrix is tied.
     pub fn architecture(&self) -> Result<Architecture, Error> {
         if let Some(name) = &self.gguf {
             return self.header(name)?.architecture();
         }
-        let config = self.require(CONFIG)?;
-        let mut architecture =
-            Architecture::from_config(read_json(&config)?).map_err(|problem| Error::file(&config, problem))?;
-        if architecture.task() == Task::Embed
-            && let Body::Encoder(encoder) = &mut architecture.body
-            && let Some(modules) = self.optional(MODULES)?
-        {
-            let (listed, pooling): (Value, Value) = (read_json(&modules)?, read_json(&self.require(POOLING)?)?);
-            encoder.output =
-                Output::from_modules(&listed, &pooling).map_err(|problem| Error::file(&modules, problem))?;
-            // It has positions for longer texts than it was trained on, and embeds those badly.
-            let settings: Option<Value> = self.optional(SENTENCE_CONFIG)?.map(|path| read_json(&path)).transpose()?;
-            if let Some(trained @ 2..) = settings.and_then(|settings| settings["max_seq_length"].as_u64()) {
-                architecture.max_context = architecture.max_context.min(trained as usize);
-            }
-        }
+        let (mut architecture, saved) = self.configured()?;
+        // Whatever is wrong with them is reported when they are loaded.
+        _ = self.tensors(&mut architecture, &saved);
         Ok(architecture)
+    }
+
+    fn configured(&self) -> Result<(Architecture, Saved), Error> {
+        let path = self.require(CONFIG)?;
+        let (config, modules) = (read_json(&path)?, self.optional(MODULES)?);
+        let mut architecture =
+            Architecture::read(&config, modules.is_some()).map_err(|problem| Error::file(&path, problem))?;
+        let saved = modules.map(|modules| sentence::apply(&mut architecture, &modules, &|name| self.optional(name)));
+        Ok((architecture, saved.transpose()?.unwrap_or_default()))
+    }
+
+    fn tensors(&self, architecture: &mut Architecture, saved: &Saved) -> Result<Tensors, Error> {
+        let mut files = Files::new();
+        let mut entries = read_folder(&self.folder, &mut files)?;
+        for module in &saved.weight_folders {
+            let own = read_folder(&self.folder.join(module), &mut files)?;
+            entries.extend(own.into_iter().map(|(name, entry)| (format!("{module}.{name}"), entry)));
+        }
+        let tensors = Tensors::new(&weight_files(&self.folder), files, entries, &architecture.storage)?;
+        architecture.note_own_head(&tensors)?;
+        if architecture.storage.scheme.is_some() {
+            architecture.note_encodings(&tensors)?;
+        }
+        Ok(tensors)
     }
 
     /// With the file or folder that errors in them are to name.
@@ -80,7 +89,8 @@ impl Place {
             return Ok((self.folder.join(name), self.header(name)?.text_files()?));
         }
         let mut paths = vec![(CONFIG, self.require(CONFIG)?), (TOKENIZER, self.require(TOKENIZER)?)];
-        for name in OPTIONAL_TEXT_FILES {
+        let of_encoder = self.optional(MODULES)?.into_iter().flat_map(|_| sentence::TEXT_FILES);
+        for name in of_encoder.chain(OPTIONAL_TEXT_FILES) {
             paths.extend(self.optional(name)?.map(|path| (name, path)));
         }
         let read = |(name, path): (_, PathBuf)| {
@@ -95,28 +105,32 @@ impl Place {
             if !self.folder.join(name).exists() {
                 self.architecture()?;
             }
-            return Gguf::open(&self.require(name)?)?.load();
+            self.fetch_gguf()?;
+            return self.header(name)?.load();
         }
-        let architecture = self.architecture()?;
+        let (mut architecture, saved) = self.configured()?;
         if let Some(snapshot) = &self.snapshot {
             // The weights come last, so where they are whole, everything else is.
             self.text_files()?;
-            snapshot.fetch_weights()?;
+            saved.weight_folders.iter().try_for_each(|module| snapshot.fetch_weights(&format!("{module}/")))?;
+            snapshot.fetch_weights("")?;
         }
-        Ok((architecture, safetensors::open(&self.folder)?))
+        let tensors = self.tensors(&mut architecture, &saved)?;
+        Ok((architecture, tensors))
     }
 
     /// Those that a worker needs, within the folder.
     pub fn needed_files(&self) -> Result<Vec<String>, Error> {
         if let Some(name) = &self.gguf {
-            return Ok(vec![name.clone()]);
+            return Ok(gguf_parts(name));
         }
-        let described = [CONFIG, safetensors::INDEX, MODULES, POOLING, SENTENCE_CONFIG]
-            .into_iter()
-            .filter(|name| self.folder.join(name).exists());
+        let (mut architecture, saved) = self.configured()?;
+        let tensors = self.tensors(&mut architecture, &saved)?;
+        let described =
+            [CONFIG, LAYOUTS[0].0, LAYOUTS[1].0, MODULES].into_iter().filter(|name| self.folder.join(name).exists());
         let shards =
-            self.load()?.1.files.into_iter().filter_map(|(path, _)| Some(path.file_name()?.to_str()?.to_owned()));
-        Ok(described.map(String::from).chain(shards).collect())
+            tensors.paths().filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_str()?.to_owned()));
+        Ok(described.map(String::from).chain(saved.files).chain(shards).collect())
     }
 
     /// Every file that a managed engine might read, within the folder.
@@ -159,12 +173,7 @@ impl Place {
     /// With the size of all the file's parts. `None` for a folder.
     pub fn gguf_header(&self) -> Result<Option<(Header, u64)>, Error> {
         let Some(name) = &self.gguf else { return Ok(None) };
-        let path = self.folder.join(name);
-        let header = match self.snapshot.as_ref().filter(|_| !path.exists()) {
-            Some(snapshot) => Header::read(snapshot.peek(name)?.0),
-            None => Header::read(tensors::open(&path)?.0),
-        };
-        let header = header.map_err(|problem| Error::file(&path, problem))?;
+        let header = self.part(name)?.header;
         let mut bytes = 0;
         for part in gguf_parts(name) {
             bytes += self.size(&part)?.ok_or_else(|| Error::file(&self.folder.join(&part), "this part is missing"))?;
@@ -174,9 +183,9 @@ impl Place {
 
     /// Zero for a layout that aloft does not know, which an engine may yet read.
     pub fn weights_bytes(&self) -> Result<u64, Error> {
-        for (index, whole) in WEIGHT_FILES {
+        for (index, whole) in LAYOUTS {
             if let Some(index) = self.optional(index)? {
-                let index = safetensors::Index::read(&index)?;
+                let index = Index::read(&index)?;
                 return index.shards().into_iter().map(|shard| Ok(self.size(shard)?.unwrap_or(0))).sum();
             } else if let Some(bytes) = self.size(whole)? {
                 return Ok(bytes);
@@ -204,13 +213,18 @@ impl Place {
         }
     }
 
-    /// Of a file that is not here yet, only the header is fetched.
     fn header(&self, name: &str) -> Result<Gguf, Error> {
+        Gguf::new(gguf_parts(name).iter().map(|part| self.part(part)).collect::<Result<_, _>>()?)
+    }
+
+    /// Of a file that is not here yet, only the header is fetched.
+    fn part(&self, name: &str) -> Result<Part, Error> {
         let path = self.folder.join(name);
-        match self.snapshot.as_ref().filter(|_| !path.exists()) {
-            Some(snapshot) => snapshot.peek(name).and_then(|(start, size)| Gguf::read(Path::new(name), start, size)),
-            None => Gguf::open(&path),
-        }
+        let (path, header, size) = match self.snapshot.as_ref().filter(|_| !path.exists()) {
+            Some(snapshot) => snapshot.peek(name).map(|(start, size)| (name.into(), Header::read(start), size))?,
+            None => tensors::open(&path).map(|(file, size)| (path, Header::read(file), size))?,
+        };
+        Ok(Part { header: header.map_err(|problem| Error::file(&path, problem))?, path, size })
     }
 
     pub fn require(&self, name: &str) -> Result<PathBuf, Error> {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use aloft_kernels::{AttentionPlan, Cpu, Heads, Isa, KvCache, MatrixSource, Peak, Rows, Weights};
 use aloft_types::Named;
-use aloft_types::arithmetic::{Activation, Attending, Encoding, Reach};
+use aloft_types::arithmetic::{Activation, Attending, Encoding, Reach, Scoring};
 use aloft_types::model::{Chunk, PAGE_TOKENS};
 use candle_core::{Device, Tensor};
 use divan::Bencher;
@@ -128,7 +128,8 @@ fn attention(bencher: Bencher<'_, '_>, (sequences, tokens, length, shared): (usi
     };
     let run = |cache: &mut KvCache, (plan, qkv): &(AttentionPlan, Tensor), reach| {
         for layer in 0..LAYERS {
-            CPU.attention(qkv, cache, Attending { layer, reach, scale: 0.125, rotations: &[] }, plan).unwrap();
+            let how = Attending { layer, stores: true, reach, scoring: &Scoring::scaled(0.125), rotations: &[] };
+            CPU.attention(qkv, cache, how, plan).unwrap();
         }
     };
     // Pages that were never written would all be one page of zeros.

@@ -9,6 +9,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod elementwise;
 pub mod gpu;
 mod matmul;
 mod memory;

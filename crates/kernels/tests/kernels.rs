@@ -4,7 +4,7 @@ use std::io::Write;
 use std::ops::Range;
 
 use aloft_kernels::{AttentionPlan, Cpu, Heads, Isa, KvCache, MatrixSource, Rows, Weights};
-use aloft_types::arithmetic::{Attending, Encoding, Levels, Reach};
+use aloft_types::arithmetic::{Attending, Encoding, Levels, Reach, Scoring};
 use aloft_types::model::Chunk;
 use aloft_types::{Kernels, Named};
 use candle_core::{Device, Tensor};
@@ -132,8 +132,8 @@ fn a_files_own_levels_are_held_and_multiplied_exactly() {
 fn last_rows(cpu: &Cpu, cache: &mut KvCache, reach: Reach, sequences: &[(Vec<u32>, Tensor)]) -> Vec<Vec<f32>> {
     let (tokens, length) = ([0; 1_000], |qkv: &Tensor| qkv.dim(0).unwrap() - 1);
     let mut step = |chunks: &[Chunk], qkv: Tensor| {
-        let (plan, how) =
-            (AttentionPlan::new(cache, chunks).unwrap(), Attending { layer: 0, reach, scale: 0.2, rotations: &[] });
+        let plan = AttentionPlan::new(cache, chunks).unwrap();
+        let how = Attending { layer: 0, stores: true, reach, scoring: &Scoring::scaled(0.2), rotations: &[] };
         cpu.attention(&qkv, cache, how, &plan).unwrap().to_vec2().unwrap()
     };
     let (mut chunks, mut rows) = (Vec::new(), Vec::new());

@@ -1,8 +1,11 @@
 use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear, Tensors};
+use aloft_kernels::Heads;
 use aloft_types::TokenId;
-use aloft_types::arithmetic::{Encoding, Reach};
+use aloft_types::arithmetic::{Clamp, Encoding, Reach, Scoring};
 use aloft_types::model::Chunk;
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::reference;
 
 /// The operations that a model is made of. A backend owns its KV cache.
 ///
@@ -37,27 +40,46 @@ pub trait Backend: Send + Sized {
     /// Norms and rotates queries and keys, stores keys and values, and attends.
     fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &Self::Step) -> Result<Tensor>;
 
-    /// `sum`, plus what each row's chosen experts make of its `input`. It may reuse the memory of `sum`.
-    fn add_experts(&self, sum: Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor>;
+    /// `sum`, plus what each row's experts make of its `input`. The router reads `routed`. It may reuse the memory of `sum`.
+    fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor>;
 
     /// `sum + matmul(input)`. It may reuse the memory of `sum`.
     fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &Self::Matrix) -> Result<Tensor> {
         sum + self.matmul(input, matrix)?
     }
 
-    /// Likewise, with the product's `own` norm if it has one. It returns the sum, and the `next` norm of that.
-    fn add_and_norm(
+    /// Likewise, with the product's `own` norm if it has one.
+    fn add_normed(
         &self,
         sum: Tensor,
         (input, matrix): (&Tensor, &Self::Matrix),
         own: Option<&Norm<Self>>,
+    ) -> Result<Tensor> {
+        match own {
+            Some(own) => sum + self.norm(&self.matmul(input, matrix)?, own)?.to_dtype(DType::F32)?,
+            None => self.add_matmul(sum, input, matrix),
+        }
+    }
+
+    /// Likewise. It returns the sum, and the `next` norm of that, which has no bias.
+    fn add_and_norm(
+        &self,
+        sum: Tensor,
+        product: (&Tensor, &Self::Matrix),
+        own: Option<&Norm<Self>>,
         next: &Norm<Self>,
     ) -> Result<[Tensor; 2]> {
-        let sum = match own {
-            Some(own) => sum + self.norm(&self.matmul(input, matrix)?, own)?,
-            None => self.add_matmul(sum, input, matrix),
-        }?;
+        let sum = self.add_normed(sum, product, own)?;
         self.norm(&sum, next).map(|normed| [sum, normed])
+    }
+
+    fn soft_cap(&self, input: &Tensor, cap: f32) -> Result<Tensor> {
+        reference::soft_cap(input, cap)
+    }
+
+    /// The first half of each row gates the second.
+    fn clamped_gate(&self, input: &Tensor, clamp: Clamp) -> Result<Tensor> {
+        reference::clamped_gate(input, clamp)
     }
 
     /// `tokens` are the step's own.
@@ -77,10 +99,15 @@ pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
 
 /// How one layer attends.
 pub struct Attention<B: Backend> {
-    /// Its place in the KV cache.
+    /// Which of the model's KV caches, and its place in that.
+    pub cache: usize,
     pub layer: usize,
+    /// Otherwise an earlier layer has stored this step's keys and values there, and its own are not read.
+    pub stores: bool,
+    pub heads: Heads,
     pub reach: Reach,
-    pub scale: f32,
+    pub scoring: Scoring,
+    pub has_gpu_kernel: bool,
     /// Which of the model's ropes.
     pub rope: Option<usize>,
     /// For each head of the queries, and of the keys.
@@ -92,6 +119,8 @@ pub struct Loader<'a, B> {
     pub backend: B,
     pub checkpoint: &'a Checkpoint,
     pub encodings: Encodings,
+    /// The longest sequence.
+    pub context: usize,
 }
 
 /// By root mean square, or with a `bias` a layer norm.

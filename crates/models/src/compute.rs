@@ -85,12 +85,15 @@ impl Compute {
         match &self.device {
             ComputeDevice::Reference => Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))),
             ComputeDevice::Cpu(cpu) => {
-                assemble(Tuned::new(Arc::clone(cpu), &checkpoint.architecture, memory)?, checkpoint, precision)
+                assemble(Tuned::new(Arc::clone(cpu), &checkpoint.architecture, memory)?, checkpoint, precision, memory)
             }
             ComputeDevice::Metal(device) => load_plain(checkpoint, device.clone(), memory),
-            ComputeDevice::Cuda { gpu_info, .. } if precision == Precision::F32 => {
-                assemble(Plain::on_gpu(cuda::open(gpu_info)?, &checkpoint.architecture, memory)?, checkpoint, precision)
-            }
+            ComputeDevice::Cuda { gpu_info, .. } if precision == Precision::F32 => assemble(
+                Plain::on_gpu(cuda::open(gpu_info)?, &checkpoint.architecture, memory)?,
+                checkpoint,
+                precision,
+                memory,
+            ),
             ComputeDevice::Cuda { gpu_info, cpu, avoided } => {
                 load_on_gpu(cuda::open(gpu_info)?, cpu, avoided, checkpoint, precision, memory)
             }
@@ -100,7 +103,7 @@ impl Compute {
 
 /// The model in f32 on plain candle operations, which run on any device.
 pub fn load_plain(checkpoint: &Checkpoint, device: Device, memory: &Allotment) -> Result<Box<dyn Model>, Error> {
-    assemble(Plain::new(device, &checkpoint.architecture, memory)?, checkpoint, Precision::F32)
+    assemble(Plain::new(device, &checkpoint.architecture, memory)?, checkpoint, Precision::F32, memory)
 }
 
 /// The model on our GPU kernels, but for the `avoided` operations.
@@ -112,9 +115,14 @@ pub fn load_on_gpu(
     precision: Precision,
     memory: &Allotment,
 ) -> Result<Box<dyn Model>, Error> {
+    if !checkpoint.architecture.has_gpu_kernels() {
+        return Err(Error::NoGpuKernels(checkpoint.architecture.family));
+    }
     let backend = OnGpu::new(Operations::new(&gpu, cpu, avoided), &checkpoint.architecture, memory)?;
-    let Body::Decoder(decoder) = &checkpoint.architecture.body else { return assemble(backend, checkpoint, precision) };
-    let decoder = Decoder::load(Loader::new(backend, checkpoint, precision), decoder)?;
+    let Body::Decoder(decoder) = &checkpoint.architecture.body else {
+        return assemble(backend, checkpoint, precision, memory);
+    };
+    let decoder = Decoder::load(Loader::new(backend, checkpoint, precision, memory.context), decoder)?;
     Ok(Box::new(GpuDecoder::new(decoder, memory)))
 }
 
@@ -122,8 +130,9 @@ fn assemble<B: Backend + 'static>(
     backend: B,
     checkpoint: &Checkpoint,
     precision: Precision,
+    memory: &Allotment,
 ) -> Result<Box<dyn Model>, Error> {
-    let loader = Loader::new(backend, checkpoint, precision);
+    let loader = Loader::new(backend, checkpoint, precision, memory.context);
     Ok(match &checkpoint.architecture.body {
         Body::Decoder(decoder) => Box::new(Decoder::load(loader, decoder)?),
         Body::Encoder(encoder) => Box::new(Encoder::load(loader, encoder)?),

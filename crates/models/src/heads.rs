@@ -1,15 +1,17 @@
-//! What comes before attention, for the backends that do it in separate passes.
+//! How a layer attends, and what comes before that for the backends that do it in separate passes.
 
-use aloft_checkpoint::{Architecture, Rope};
+use aloft_checkpoint::{self as described, Architecture, KvHeads, Rope};
 use aloft_kernels::Heads;
-use aloft_types::arithmetic::Attending;
+use aloft_types::arithmetic::{Attending, FARTHEST_BIAS, Scoring};
 use aloft_types::model::Chunk;
 use candle_core::{Result, Tensor};
 
-use crate::backend::{Attention, Backend};
+use crate::backend::{Attention, Backend, Loader};
 
-pub fn heads_of(architecture: &Architecture) -> Heads {
-    Heads { query: architecture.query_heads, kv: architecture.kv_heads, dim: architecture.head_dim }
+/// For each of a model's KV caches, its heads and its layers.
+pub fn caches_of(architecture: &Architecture) -> Vec<(Heads, usize)> {
+    let heads = |KvHeads { count, dim }| Heads { query: architecture.query_heads, kv: count, dim };
+    architecture.stack.caches().into_iter().map(|(kv_heads, layers)| (heads(kv_heads), layers)).collect()
 }
 
 /// The queries, the keys and the values, each as `[row, head, dimension]`.
@@ -30,14 +32,57 @@ impl Rotations {
 }
 
 impl<B: Backend> Attention<B> {
-    pub fn norm_heads(&self, backend: &B, qkv: &Tensor, heads: Heads) -> Result<Tensor> {
+    pub fn load(loader: &Loader<'_, B>, attention: &described::Attention) -> Result<Self> {
+        let (architecture, KvHeads { count, dim }) = (&loader.checkpoint.architecture, attention.kv_heads);
+        let described::Scoring { scale, growth, cap, sinks, bucket_biases } = &attention.scoring;
+        let cache = architecture.stack.caches().iter().position(|(heads, _)| *heads == attention.kv_heads);
+        Ok(Self {
+            cache: cache.expect("every layer's heads have a cache"),
+            layer: attention.slot,
+            stores: attention.stores,
+            heads: Heads { query: architecture.query_heads, kv: count, dim },
+            reach: attention.reach,
+            scoring: Scoring {
+                scale: *scale,
+                growth: *growth,
+                cap: *cap,
+                sinks: loader.values(sinks.as_ref())?,
+                offset_biases: offset_biases(&loader.values(bucket_biases.as_ref())?, architecture.query_heads),
+            },
+            has_gpu_kernel: attention.has_gpu_kernel(loader.context),
+            rope: attention.rope,
+            head_norms: match &attention.norms {
+                [Some(queries), Some(keys), _] if attention.has_head_norms() => {
+                    Some(loader.norm_pair([queries, keys])?)
+                }
+                _ => None,
+            },
+        })
+    }
+
+    pub fn norm_heads(&self, backend: &B, qkv: &Tensor) -> Result<Tensor> {
         let Some([query_norm, key_norm]) = &self.head_norms else { return Ok(qkv.clone()) };
-        let [queries, keys, values] = split(qkv, heads)?;
+        let [queries, keys, values] = split(qkv, self.heads)?;
         Tensor::cat(&[backend.norm(&queries, query_norm)?, backend.norm(&keys, key_norm)?, values], 1)?.flatten_from(1)
     }
 
-    pub fn attending<'a>(&self, rotations: &'a Rotations) -> Attending<'a> {
+    pub fn attending<'a>(&'a self, rotations: &'a Rotations) -> Attending<'a> {
         let rotations = self.rope.map_or(&[][..], |rope| &rotations.0[rope]);
-        Attending { layer: self.layer, reach: self.reach, scale: self.scale, rotations }
+        Attending { layer: self.layer, stores: self.stores, reach: self.reach, scoring: &self.scoring, rotations }
     }
+}
+
+/// `buckets` has a row for each of T5's buckets: half for keys up to the query's own, and half for those after it. In each
+/// half, near distances have a bucket each, and far ones share by their logarithm.
+fn offset_biases(buckets: &[f32], heads: usize) -> Vec<[f32; 2 * FARTHEST_BIAS + 1]> {
+    let half = buckets.len() / heads / 2;
+    let near = half / 2;
+    let bucket = |offset: usize| {
+        let distance = offset.abs_diff(FARTHEST_BIAS);
+        let share = (distance as f64 / near as f64).log2() / (FARTHEST_BIAS as f64 / near as f64).log2();
+        let within = if distance < near { distance } else { (near + (share * near as f64) as usize).min(half - 1) };
+        within + if offset > FARTHEST_BIAS { half } else { 0 }
+    };
+    let of_head = |head: usize| std::array::from_fn(|offset| buckets[bucket(offset) * heads + head]);
+    (0..if buckets.is_empty() { 0 } else { heads }).map(of_head).collect()
 }

@@ -1,4 +1,4 @@
-//! A forward pass for decoders and one for encoders, over three backends: our CPU kernels, our GPU kernels, and
+//! One forward pass for every model, over three backends: our CPU kernels, our GPU kernels, and
 //! plain candle operations as the reference for both.
 
 mod backend;
@@ -8,10 +8,13 @@ mod encoder;
 mod experts;
 pub mod gpu;
 mod heads;
+mod layer;
 mod parts;
 mod plain;
 mod processor;
+mod readout;
 mod reference;
+mod stack;
 mod stored;
 mod tuned;
 
@@ -35,6 +38,10 @@ pub enum Error {
     MissingDevice { wanted: Device, reason: String },
     #[error("the `{}` kernels run only at `precision = \"f32\"`", .0.name())]
     NeedsF32(Kernels),
+    #[error(
+        "aloft's GPU kernels cannot run `{0}`\n  help: set `engine = \"vllm\"`, or `precision = \"f32\"` for the slow plain path"
+    )]
+    NoGpuKernels(&'static str),
     #[error("a GPU holds its KV cache in 16 bits\n  help: leave out `kv_precision`")]
     NoQuantizedCache,
     #[error(

@@ -11,16 +11,15 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
-use crate::heads::{Rotations, heads_of, split};
+use crate::heads::{Rotations, caches_of, split};
 use crate::reference;
 use crate::stored::read_all;
 
 pub struct Plain {
     device: Device,
-    heads: Heads,
     ropes: Vec<Rope>,
-    /// Each layer's keys and values, as `[slot, kv head, dimension]`.
-    cache: Vec<[Tensor; 2]>,
+    /// In each, every layer's keys and values, as `[slot, kv head, dimension]`.
+    caches: Vec<Vec<[Tensor; 2]>>,
     /// On a GPU, the stream that `device` is. No other model may have it meanwhile.
     _gpu: Option<Gpu>,
 }
@@ -48,10 +47,12 @@ struct PlainSequence {
 
 impl Plain {
     pub fn new(device: Device, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
-        let heads = heads_of(architecture);
-        let empty = || Tensor::zeros((memory.kv_pages * PAGE_TOKENS, heads.kv, heads.dim), DType::F32, &device);
-        let cache = (0..architecture.kv_layers()).map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()?;
-        Ok(Self { device, heads, ropes: architecture.ropes(memory.context), cache, _gpu: None })
+        let cache = |(heads, layers): (Heads, usize)| {
+            let empty = || Tensor::zeros((memory.kv_pages * PAGE_TOKENS, heads.kv, heads.dim), DType::F32, &device);
+            (0..layers).map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()
+        };
+        let caches = caches_of(architecture).into_iter().map(cache).collect::<Result<_>>()?;
+        Ok(Self { device, ropes: architecture.ropes(memory.context), caches, _gpu: None })
     }
 
     pub fn on_gpu(gpu: Gpu, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
@@ -86,7 +87,7 @@ impl Backend for Plain {
     }
 
     fn resize_cache(&mut self, kv_pages: usize) -> Result<()> {
-        for cached in self.cache.iter_mut().flatten() {
+        for cached in self.caches.iter_mut().flatten().flatten() {
             let kept = cached.dim(0)?.min(kv_pages * PAGE_TOKENS);
             *cached = cached.narrow(0, 0, kept)?.copy()?.pad_with_zeros(0, 0, kv_pages * PAGE_TOKENS - kept)?;
         }
@@ -118,25 +119,26 @@ impl Backend for Plain {
         reference::finish(input.matmul(&matrix.weight.t()?)?, matrix.bias.as_ref(), matrix.activation, matrix.gated)
     }
 
-    fn add_experts(&self, sum: Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor> {
-        experts.add_to(self, sum, input)
+    fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor> {
+        experts.add_to(self, sum, routed, input)
     }
 
     fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &PlainStep) -> Result<Tensor> {
-        let [queries, keys, values] = split(&how.norm_heads(self, qkv, self.heads)?, self.heads)?;
+        let [queries, keys, values] = split(&how.norm_heads(self, qkv)?, how.heads)?;
         let rotate = |heads| reference::rotate(heads, how.attending(&step.rotations).rotations);
         let (queries, keys) = (rotate(queries)?, rotate(keys)?);
 
-        for (cached, new) in self.cache[how.layer].iter().zip([keys, values]) {
+        let cache = &self.caches[how.cache][how.layer];
+        for (cached, new) in cache.iter().zip([keys, values]).filter(|_| how.stores) {
             for (row, &slot) in step.slots.iter().enumerate() {
                 cached.slice_set(&new.narrow(0, row, 1)?, 0, slot as usize)?;
             }
         }
         let (mut outputs, mut first_row) = (Vec::new(), 0);
         for PlainSequence { slots, positions } in &step.sequences {
-            let [keys, values] = self.cache[how.layer].each_ref().map(|cached| cached.index_select(slots, 0));
+            let [keys, values] = cache.each_ref().map(|cached| cached.index_select(slots, 0));
             let queries = queries.narrow(0, first_row, positions.len())?;
-            outputs.push(reference::attend([&queries, &keys?, &values?], positions.clone(), how.reach, how.scale)?);
+            outputs.push(reference::attend([&queries, &keys?, &values?], positions.clone(), how.reach, &how.scoring)?);
             first_row += positions.len();
         }
         Tensor::cat(&outputs, 0)

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use aloft_types::arithmetic::{Activation, Reach};
+use aloft_types::arithmetic::{Activation, Clamp, Reach, Scoring};
 use candle_core::{D, Result, Tensor};
 
 /// Adds the bias, and then activates. With `gated`, the first half of a row is activated, and multiplies the second.
@@ -18,6 +18,16 @@ pub fn finish(product: Tensor, bias: Option<&Tensor>, activation: Option<Activat
         [gate, gated] => activate(gate)? * gated,
         _ => activate(&output),
     }
+}
+
+pub fn soft_cap(input: &Tensor, cap: f32) -> Result<Tensor> {
+    (input / f64::from(cap))?.tanh()? * f64::from(cap)
+}
+
+pub fn clamped_gate(input: &Tensor, Clamp { alpha, limit }: Clamp) -> Result<Tensor> {
+    let halves = input.chunk(2, D::Minus1)?;
+    let (gate, up) = (halves[0].minimum(limit)?, halves[1].clamp(-limit, limit)?);
+    ((gate * f64::from(alpha))?.silu()? / f64::from(alpha))? * (up + 1.0)?
 }
 
 /// By root mean square, or with a `bias` a layer norm.
@@ -48,7 +58,7 @@ pub fn attend(
     [queries, keys, values]: [&Tensor; 3],
     positions: Range<usize>,
     reach: Reach,
-    scale: f32,
+    scoring: &Scoring,
 ) -> Result<Tensor> {
     let device = queries.device();
     let heads = queries.dim(1)?;
@@ -60,9 +70,23 @@ pub fn attend(
     let mask_row = |own: usize| {
         (0..length).map(move |other| if reach.of(own, length).contains(&other) { 0.0 } else { f32::NEG_INFINITY })
     };
-    let mask = Tensor::from_iter(positions.flat_map(mask_row), device)?.reshape(((), length))?;
+    let mask = Tensor::from_iter(positions.clone().flat_map(mask_row), device)?.reshape(((), length))?;
+    let scales = Tensor::from_iter(positions.clone().map(|own| scoring.scale_at(own)), device)?.unsqueeze(1)?;
 
-    let scores = (by_head(queries)?.matmul(&spread(keys)?.t()?)? * f64::from(scale))?;
-    let weights = candle_nn::ops::softmax_last_dim(&scores.broadcast_add(&mask)?)?;
+    let mut scores = by_head(queries)?.matmul(&spread(keys)?.t()?)?.broadcast_mul(&scales)?;
+    if let Some(cap) = scoring.cap {
+        scores = soft_cap(&scores, cap)?;
+    }
+    if !scoring.offset_biases.is_empty() {
+        let of_head =
+            |head| positions.clone().flat_map(move |own| (0..length).map(move |key| scoring.bias(head, own, key)));
+        scores = (&scores + Tensor::from_iter((0..heads).flat_map(of_head), device)?.reshape(scores.shape())?)?;
+    }
+    scores = scores.broadcast_add(&mask)?;
+    if !scoring.sinks.is_empty() {
+        let sinks = Tensor::from_slice(&scoring.sinks, (heads, 1, 1), device)?.repeat((1, positions.len(), 1))?;
+        scores = Tensor::cat(&[scores, sinks], 2)?.contiguous()?;
+    }
+    let weights = candle_nn::ops::softmax_last_dim(&scores)?.narrow(2, 0, length)?.contiguous()?;
     weights.matmul(&spread(values)?)?.transpose(0, 1)?.flatten_from(1)
 }

@@ -3,33 +3,33 @@
 use std::sync::Arc;
 
 use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Rope, Tensors};
-use aloft_kernels::{AttentionPlan, Cpu, Heads, KvCache, Matrix, Weights};
-use aloft_types::arithmetic::Encoding;
+use aloft_kernels::{AttentionPlan, Cpu, KvCache, Matrix, Weights};
+use aloft_types::arithmetic::{Clamp, Encoding};
 use aloft_types::model::Chunk;
 use candle_core::{Device, Result, Tensor, bail};
 
 use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
-use crate::heads::{Rotations, heads_of};
+use crate::heads::{Rotations, caches_of};
 use crate::stored::with_source;
 
 pub struct Tuned {
     cpu: Arc<Cpu>,
     weights: Weights,
-    heads: Heads,
     ropes: Vec<Rope>,
-    cache: KvCache,
+    caches: Vec<KvCache>,
 }
 
 impl Tuned {
     pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
-        let heads = heads_of(architecture);
-        let cache = KvCache::reserve(memory.footprint.kv_bits, architecture.kv_layers(), heads, memory.kv_pages)?;
-        if cache.bytes() as u64 != memory.kv_bytes() {
-            bail!("the KV cache takes {} bytes, but {} were counted for it", cache.bytes(), memory.kv_bytes());
+        let reserve = |(heads, layers)| KvCache::reserve(memory.footprint.kv_bits, layers, heads, memory.kv_pages);
+        let caches = caches_of(architecture).into_iter().map(reserve).collect::<Result<Vec<_>>>()?;
+        let bytes: usize = caches.iter().map(KvCache::bytes).sum();
+        if bytes as u64 != memory.kv_bytes() {
+            bail!("the KV cache takes {bytes} bytes, but {} were counted for it", memory.kv_bytes());
         }
         let weights = Weights::reserve(memory.footprint.weights as usize)?;
-        Ok(Self { cpu, weights, heads, ropes: architecture.ropes(memory.context), cache })
+        Ok(Self { cpu, weights, ropes: architecture.ropes(memory.context), caches })
     }
 }
 
@@ -56,11 +56,12 @@ impl Backend for Tuned {
     }
 
     fn resize_cache(&mut self, kv_pages: usize) -> Result<()> {
-        self.cache.resize(kv_pages)
+        self.caches.iter_mut().try_for_each(|cache| cache.resize(kv_pages))
     }
 
     fn prepare(&self, chunks: &[Chunk<'_>]) -> Result<Self::Step> {
-        Ok((AttentionPlan::new(&self.cache, chunks)?, Rotations::new(&self.ropes, chunks)))
+        // A plan depends only on the pages, which all the caches have alike.
+        Ok((AttentionPlan::new(&self.caches[0], chunks)?, Rotations::new(&self.ropes, chunks)))
     }
 
     fn embed(&self, rows: &[u32], table: &Matrix) -> Result<Tensor> {
@@ -79,12 +80,20 @@ impl Backend for Tuned {
         self.cpu.add_matmul(&sum, input, &self.weights, matrix).map(|()| sum)
     }
 
-    fn add_experts(&self, sum: Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor> {
-        experts.add_to(self, sum, input)
+    fn soft_cap(&self, input: &Tensor, cap: f32) -> Result<Tensor> {
+        self.cpu.soft_cap(input, cap)
+    }
+
+    fn clamped_gate(&self, input: &Tensor, clamp: Clamp) -> Result<Tensor> {
+        self.cpu.clamped_gate(input, clamp)
+    }
+
+    fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor> {
+        experts.add_to(self, sum, routed, input)
     }
 
     fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, (plan, rotations): &Self::Step) -> Result<Tensor> {
-        let qkv = how.norm_heads(self, qkv, self.heads)?;
-        self.cpu.attention(&qkv, &mut self.cache, how.attending(rotations), plan)
+        let qkv = how.norm_heads(self, qkv)?;
+        self.cpu.attention(&qkv, &mut self.caches[how.cache], how.attending(rotations), plan)
     }
 }

@@ -43,7 +43,7 @@ const CRATE_EDGES: &[(&str, &str)] = &[
 /// Who may depend on a crate, or on any crate whose name continues it, as `candle-nn` continues `candle`.
 const RESTRICTED: &[(&str, Users)] = &[
     ("tokio", Users::AllBut("types policy scheduler engine")),
-    ("candle", Users::Only("kernels models emulator")),
+    ("candle", Users::Only("checkpoint kernels models emulator")),
     ("axum", Users::Only("gateway")),
     ("kube", Users::Only("providers")),
     ("k8s", Users::Only("providers")),

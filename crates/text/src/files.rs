@@ -110,7 +110,7 @@ impl Sources<'_> {
     }
 
     /// Null for a file that the model lacks.
-    fn json(&self, name: &str) -> Result<Value, LoadError> {
+    pub fn json(&self, name: &str) -> Result<Value, LoadError> {
         self.text(name).map_or(Ok(Value::Null), serde_json::from_str).map_err(|error| self.error(name, error))
     }
 }

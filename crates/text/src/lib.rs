@@ -4,6 +4,7 @@ mod call_text;
 mod chat;
 mod detokenizer;
 mod encoder_input;
+mod encoder_style;
 mod files;
 mod infill;
 mod long_text;
@@ -21,7 +22,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use aloft_types::protocol::TokenBytes;
-use aloft_types::{ApiError, Conversation, Cut, ErrorKind, Format, OutputFormat, SamplingDefaults, TokenId};
+use aloft_types::{
+    ApiError, Conversation, Cut, ErrorKind, Format, OutputFormat, PromptChoice, SamplingDefaults, TokenId,
+};
 use serde_json::{Value, json};
 
 pub use chat::Overrides;
@@ -35,6 +38,7 @@ pub use template::ChatTemplate;
 pub use vocabulary::Vocabulary;
 
 use chat::Chat;
+use encoder_style::EncoderStyle;
 use files::{Sources, TextFiles};
 use tokenizer::{Tokenizer, untokenizable};
 
@@ -48,6 +52,7 @@ pub struct ModelText {
     end_tokens: Vec<TokenId>,
     sampling: SamplingDefaults,
     infill: Option<Infill>,
+    encoder_style: EncoderStyle,
     token_bytes: OnceLock<Option<Arc<TokenBytes>>>,
 }
 
@@ -79,7 +84,9 @@ impl ModelText {
         let mut vocabulary = Vocabulary::of(tokenizer.inner()).map_err(|error| sources.error(TOKENIZER, error))?;
         let id_of = |token: &str| tokenizer.inner().token_to_id(token);
 
+        let encoder_style = EncoderStyle::read(&sources, &files)?;
         let (template, tool_template) = match overrides.chat_template {
+            _ if encoder_style.template.is_some() => (None, None),
             Some((path, source)) => (Some((path.into(), source.into())), None),
             None => (files.template, files.tool_template),
         };
@@ -108,7 +115,17 @@ impl ModelText {
 
         let sampling = overrides.generation_config.then(|| files::sampling_defaults(&sources)).transpose()?;
         let (sampling, infill) = (sampling.unwrap_or_default(), Infill::of(tokenizer.inner()));
-        Ok(Self { tokenizer, vocabulary, chat, tool_chat, end_tokens, sampling, infill, token_bytes: OnceLock::new() })
+        Ok(Self {
+            tokenizer,
+            vocabulary,
+            chat,
+            tool_chat,
+            end_tokens,
+            sampling,
+            infill,
+            encoder_style,
+            token_bytes: OnceLock::new(),
+        })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
@@ -158,13 +175,14 @@ impl ModelText {
         self.tokenizer.inner().id_to_token(id)
     }
 
-    pub fn encoder_input(
-        &self,
-        query: Option<&str>,
+    pub fn encoder_input<'a>(
+        &'a self,
+        query: Option<&'a str>,
+        prompt: Option<&PromptChoice>,
         cut: Option<Cut>,
         context: usize,
-    ) -> Result<EncoderInput<'_>, ApiError> {
-        EncoderInput::new(&self.tokenizer, query, cut, context)
+    ) -> Result<EncoderInput<'a>, ApiError> {
+        EncoderInput::new((&self.tokenizer, &self.encoder_style), query, prompt, cut, context)
     }
 
     /// Whether the model was trained on a form of tool call that aloft replaces with its own.

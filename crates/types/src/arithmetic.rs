@@ -56,6 +56,8 @@ pub enum Reach {
     Causal,
     /// This many, ending with its own.
     Window(usize),
+    /// This many on either side of its own.
+    Around(usize),
     /// Its whole sequence.
     Everywhere,
 }
@@ -67,8 +69,51 @@ impl Reach {
         match self {
             Self::Causal => 0..position + 1,
             Self::Window(size) => (position + 1).saturating_sub(size)..position + 1,
+            Self::Around(size) => position.saturating_sub(size)..length.min(position + size + 1),
             Self::Everywhere => 0..length,
         }
+    }
+}
+
+/// How the product of a query and a key becomes a score, and what the scores share their softmax with.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Scoring {
+    pub scale: f32,
+    pub growth: Option<Growth>,
+    /// Scores approach this, along a `tanh`.
+    pub cap: Option<f32>,
+    /// Each head's score for a position that has no value. It may be empty.
+    pub sinks: Vec<f32>,
+    /// For each head, what is added for a key at each offset from its query, up to [`FARTHEST_BIAS`] either way. It may be empty.
+    pub offset_biases: Vec<[f32; 2 * FARTHEST_BIAS + 1]>,
+}
+
+/// Farther keys have the bias of this distance.
+pub const FARTHEST_BIAS: usize = 128;
+
+/// Llama 4's attention temperature: the scale grows with the logarithm of the intervals before a query.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Growth {
+    pub rate: f32,
+    pub interval: usize,
+}
+
+impl Scoring {
+    pub fn scaled(scale: f32) -> Self {
+        Self { scale, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn scale_at(&self, position: usize) -> f32 {
+        let Some(Growth { rate, interval }) = self.growth else { return self.scale };
+        // In f64, so that the rounding to f32 hides the differences between C libraries.
+        self.scale * (1.0 + rate * ((position / interval) as f64).ln_1p() as f32)
+    }
+
+    #[inline(always)]
+    pub fn bias(&self, head: usize, query: usize, key: usize) -> f32 {
+        let offset = (key + FARTHEST_BIAS).saturating_sub(query).min(2 * FARTHEST_BIAS);
+        self.offset_biases.get(head).map_or(0.0, |biases| biases[offset])
     }
 }
 
@@ -77,9 +122,10 @@ impl Reach {
 pub struct Attending<'a> {
     /// Its place in the KV cache.
     pub layer: usize,
+    /// Otherwise an earlier layer has stored this step's keys and values there.
+    pub stores: bool,
     pub reach: Reach,
-    /// Of the products of queries and keys.
-    pub scale: f32,
+    pub scoring: &'a Scoring,
     /// For each row, the cosines and then the sines that turn a head's first dimensions. It may be empty.
     pub rotations: &'a [f32],
 }
@@ -90,4 +136,11 @@ pub enum Activation {
     Gelu,
     /// GELU by its approximation with `tanh`.
     GeluTanh,
+}
+
+/// gpt-oss's gating: `(up + 1) * gate * sigmoid(alpha * gate)`, with `gate` at most `limit`, and `up` within it either way.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Clamp {
+    pub alpha: f32,
+    pub limit: f32,
 }

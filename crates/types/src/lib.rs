@@ -40,7 +40,7 @@ pub use off_peak::{OffPeak, Window};
 pub use pool::{Hardware, Pool, Tier, WhenIdle};
 pub use prefixes::{PrefixHashes, RecentPrefixes};
 pub use provider::{Ec2, Pods, Programs, Provider};
-pub use request::{Cut, Format, Input, Pattern, Prompt, Request, Sampling, Texts};
+pub use request::{Cut, Format, Input, Pattern, Prompt, PromptChoice, Request, Sampling, Texts};
 pub use sampling_defaults::SamplingDefaults;
 pub use settings::{
     BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span, Task,

@@ -102,6 +102,17 @@ pub struct Texts {
     pub texts: Vec<String>,
     /// The client would have a long input cut, to this or to the context, and not refused.
     pub cut: Option<Cut>,
+    /// Which of the model's own prompts goes before each text. Without one, its default does.
+    pub prompt: Option<PromptChoice>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub enum PromptChoice {
+    /// One that the model must have.
+    Named(String),
+    /// The model's prompt for such texts, if it has one.
+    Query,
+    Document,
 }
 
 /// The most tokens to keep.

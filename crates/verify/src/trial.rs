@@ -54,10 +54,10 @@ impl<'a> Subject<'a> {
         let prompt = |(case, document): (&Case, Option<String>)| {
             let tokens = match document {
                 Some(document) => {
-                    text.encoder_input(Some(&case.text()), cut, context).and_then(|input| input.encode(&document))
+                    text.encoder_input(Some(&case.text()), None, cut, context).and_then(|input| input.encode(&document))
                 }
                 _ if answer_tokens == 0 => {
-                    text.encoder_input(None, cut, context).and_then(|input| input.encode(&case.text()))
+                    text.encoder_input(None, None, cut, context).and_then(|input| input.encode(&case.text()))
                 }
                 _ if text.can_chat() => text
                     .encode_chat(&Conversation::from(case.messages.clone()), &Format::Text, context)

@@ -1,6 +1,6 @@
 //! Cohere's errors, and its `embed`, which is asked of a backend as OpenAI's embeddings.
 
-use aloft_types::{Answer, ApiError};
+use aloft_types::{Answer, ApiError, PromptChoice};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
@@ -25,6 +25,14 @@ pub(crate) fn as_embeddings(body: Field<'_>) -> Result<Value, ApiError> {
         }
     }
     Ok(plain)
+}
+
+pub(crate) fn prompt(body: Field<'_>) -> Option<PromptChoice> {
+    match body.value["input_type"].as_str()? {
+        "search_query" => Some(PromptChoice::Query),
+        "search_document" => Some(PromptChoice::Document),
+        _ => None,
+    }
 }
 
 pub(crate) fn truncates(body: Field<'_>) -> Result<bool, ApiError> {

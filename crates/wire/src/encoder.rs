@@ -37,6 +37,7 @@ impl Envelope {
         let mut truncates = self.body["truncate"].as_bool().unwrap_or(encoder.truncates || self.is_cohere());
         if self.is_cohere_embed() {
             plain.to_mut().body = cohere::as_embeddings(body)?;
+            plain.to_mut().prompt = cohere::prompt(body);
             truncates = cohere::truncates(body)?;
         } else if self.has_cl100k_ids() && !encoder.reads_cl100k {
             plain.to_mut().body["input"] = cl100k::decode(body.get("input"))?.into();

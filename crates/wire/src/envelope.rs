@@ -1,6 +1,6 @@
 //! The little that must be read of a body before it is known who will answer it.
 
-use aloft_types::{ApiError, Tags};
+use aloft_types::{ApiError, PromptChoice, Tags};
 use serde_json::Value;
 
 use crate::field::{self, Field};
@@ -43,6 +43,8 @@ pub struct Envelope {
     pub(crate) body: Value,
     /// The items of the response that this one follows.
     pub(crate) earlier: Vec<Value>,
+    /// What Cohere's `input_type` asks for. Other servers have no field for it, so it is no part of the body.
+    pub(crate) prompt: Option<PromptChoice>,
 }
 
 impl Endpoint {
@@ -136,6 +138,7 @@ impl Envelope {
             stream_usage: stream_usage == Some(true),
             body,
             earlier: Vec::new(),
+            prompt: None,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use aloft_types::{Answer, ApiError, Cut, Input, Request, Texts, Usage};
+use aloft_types::{Answer, ApiError, Cut, Input, PromptChoice, Request, Texts, Usage};
 use base64::Engine;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -33,7 +33,7 @@ pub fn embeddings(envelope: &Envelope, full_length: usize) -> Result<(Request, B
     let dimensions =
         body.optional("dimensions", |count| count.integer(1..=full_length))?.filter(|&count| count < full_length);
     let dimensions = dimensions.or((body.flag("normalize")? || body.flag("use_activation")?).then_some(full_length));
-    Ok((request(body, None, texts)?, Box::new(Embeddings { is_base64: is_base64 == Some(true), dimensions })))
+    Ok((request(envelope, None, texts)?, Box::new(Embeddings { is_base64: is_base64 == Some(true), dimensions })))
 }
 
 pub fn rerank(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiError> {
@@ -55,7 +55,7 @@ pub fn rerank(envelope: &Envelope) -> Result<(Request, Box<dyn Render>), ApiErro
             || !body.flag_or("activation", true)?,
         documents: body.flag("return_documents")?.then(|| texts.clone()),
     };
-    Ok((request(body, Some(query), texts)?, Box::new(ranking)))
+    Ok((request(envelope, Some(query), texts)?, Box::new(ranking)))
 }
 
 pub fn text_to_embed(text: Field<'_>) -> Result<String, ApiError> {
@@ -72,7 +72,10 @@ pub fn some_texts(
     }
 }
 
-fn request(body: Field<'_>, query: Option<String>, texts: Vec<String>) -> Result<Request, ApiError> {
+fn request(envelope: &Envelope, query: Option<String>, texts: Vec<String>) -> Result<Request, ApiError> {
+    let body = Field::root(&envelope.body);
+    let named = body.optional("prompt_name", |name| name.string())?.map(PromptChoice::Named);
+    let prompt = named.or_else(|| envelope.prompt.clone());
     // To vLLM, -1 is the model's own limit.
     let limit =
         |key| body.optional(key, |count| if *count.value == -1 { Ok(MAX_COUNT) } else { count.integer(4..=MAX_COUNT) });
@@ -80,7 +83,7 @@ fn request(body: Field<'_>, query: Option<String>, texts: Vec<String>) -> Result
     let document = limit("max_tokens_per_doc")?;
     let cut = (body.flag("truncate")? || input.or(document).is_some())
         .then(|| Cut { input: input.unwrap_or(MAX_COUNT), document: document.unwrap_or(MAX_COUNT) });
-    Ok(Request { max_tokens: Some(0), ..Request::new(Input::Texts(Texts { query, texts, cut })) })
+    Ok(Request { max_tokens: Some(0), ..Request::new(Input::Texts(Texts { query, texts, cut, prompt })) })
 }
 
 struct Embeddings {

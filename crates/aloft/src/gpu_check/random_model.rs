@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use aloft_checkpoint::{Architecture, Body, Checkpoint, Hub, NameAndShape};
+use aloft_checkpoint::{Architecture, Checkpoint, Hub, NameAndShape};
 use aloft_types::Source;
 use anyhow::{Context, Result, ensure};
 use half::bf16;
@@ -85,9 +85,7 @@ impl RandomModel {
     /// With only its first `layers`.
     pub fn open(&self, layers: usize) -> Result<Checkpoint> {
         let mut checkpoint = Checkpoint::open(&Source::Folder(self.folder.clone()), &Hub::from_env())?;
-        if let Body::Decoder(decoder) = &mut checkpoint.architecture.body {
-            decoder.layers.truncate(layers);
-        }
+        checkpoint.architecture.stack.layers.truncate(layers);
         Ok(checkpoint)
     }
 

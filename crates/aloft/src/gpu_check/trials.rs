@@ -95,17 +95,18 @@ impl SpeedTest {
         let footprint = memory.footprint;
         let tokens = positions.len();
         let work = architecture.work();
-        let layers = architecture.kv_layers();
+        let layers = architecture.stack.layers.len();
         let seconds = time.as_secs_f64();
         // Of the embedding, a step reads only its own rows.
         let read_share = (work.per_token + work.per_logit_row) as f64 / architecture.parameters() as f64;
         let steps = (count * tokens).div_ceil(memory.batch.tokens);
-        let kv_per_token = layers * architecture.kv_heads * architecture.head_dim * 2 * footprint.kv_bits / 8;
+        let attention = &architecture.stack.layers[0].attention;
+        let kv_per_token = layers * attention.kv_heads.count * attention.kv_heads.dim * 2 * footprint.kv_bits / 8;
         let bytes =
             footprint.weights as f64 * read_share * steps as f64 + (kv_per_token * count * positions.end) as f64;
 
         // The last layer stops after attention, but for the rows that give logits.
-        let qkv = architecture.hidden * (architecture.query_heads + 2 * architecture.kv_heads) * architecture.head_dim;
+        let qkv = architecture.hidden * attention.qkv.rows();
         let skipped = work.per_token / layers as u64 - qkv as u64;
         let chunk = Chunk { tokens: &vec![0; tokens], start: positions.start, pages: &[], logits: 1 };
         let flops = 2 * (work.of(&chunk) - skipped * (tokens as u64 - 1)) * count as u64;

@@ -1,4 +1,4 @@
-use aloft_testkit::signal;
+use aloft_testkit::{signal, tiny};
 use serde_json::{Value, json};
 
 use crate::process::{POOL, Serving, aloft, project};
@@ -55,13 +55,31 @@ fn check_reports_the_fit_or_the_fault() {
 }
 
 #[test]
+fn check_warns_of_unknown_keys_and_of_what_a_gpu_runs_slowly_or_not_at_all() {
+    for (fixture, expected) in [
+        ("qwen2", "`my_key`"),
+        ("gpt_oss-gguf", "its attention and routing of experts will take the plain path"),
+        ("gemma4_text-gguf", "it will not load in the pool `gpus`"),
+    ] {
+        let project = project("[pools.gpus]\nprovider = 'manual'\ndevice = 'cuda:0'\n[models.m]\nsource = '.'");
+        let [config, weights] = ["config.json", "model.safetensors"];
+        let own = aloft_testkit::fixture("models").join(fixture);
+        let changed = tiny::merged(aloft_testkit::read_json(&own.join(config)), &json!({ "my_key": 1 }));
+        tiny::write_json(project.path(), config, &changed);
+        std::fs::copy(own.join(weights), project.path().join(weights)).unwrap();
+        let warnings = crate::process::json_of(project.path(), &["check"])["models"][0]["warnings"].to_string();
+        assert!(warnings.contains(expected), "{warnings}");
+    }
+}
+
+#[test]
 fn size_gives_each_precision_and_the_nearest_settings_that_fit() {
-    let llama_8b = aloft_testkit::tiny::config(&json!({
+    let llama_8b = tiny::config(&json!({
         "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
         "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
     }));
     let folder = tempfile::tempdir().unwrap();
-    aloft_testkit::tiny::write_json(folder.path(), "config.json", &llama_8b);
+    tiny::write_json(folder.path(), "config.json", &llama_8b);
     let size =
         |arguments: &str| transcript_in(folder.path(), &format!("size . {arguments}").split(' ').collect::<Vec<_>>());
     let options = [

@@ -4,15 +4,21 @@ use aloft_types::arithmetic::Activation;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::error::needs_engine;
+
 /// Far above any real model's dimensions, and low enough that no size computed from them overflows.
 const MAX_DIMENSION: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 10;
 const MAX_CONTEXT: usize = 1 << 26;
 /// In all layers together, since each takes memory to describe. Qwen3-235B has 12,032.
-pub const MAX_EXPERTS: usize = 1 << 15;
+const MAX_EXPERTS: usize = 1 << 15;
 
-#[derive(Deserialize)]
+/// A key that its family does not read has its type's default.
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Config {
+    pub architectures: Vec<String>,
+    pub id2label: Map<String, Value>,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -22,22 +28,25 @@ pub struct Config {
     head_dim: Option<usize>,
     pub max_position_embeddings: usize,
     hidden_act: String,
-    hidden_activation: Option<String>,
-    #[serde(flatten)]
-    pub decoder: DecoderKeys,
-    #[serde(flatten)]
-    pub encoder: EncoderKeys,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct DecoderKeys {
-    pub rms_norm_eps: f32,
+    pub norm_eps: f32,
     pub attention_bias: bool,
     pub mlp_bias: bool,
     pub tie_word_embeddings: bool,
-    pub query_pre_attn_scalar: Option<f32>,
+    pub is_causal: bool,
+    pub use_bidirectional_attention: Value,
+    pub use_qk_norm: bool,
 
+    pub query_pre_attn_scalar: Option<f32>,
+    pub attention_multiplier: Option<f32>,
+    pub embedding_multiplier: Option<f32>,
+    pub residual_multiplier: Option<f32>,
+    pub logits_scaling: Option<f32>,
+    pub attn_logit_softcapping: Option<f32>,
+    pub final_logit_softcapping: Option<f32>,
+    pub swiglu_alpha: Option<f32>,
+    pub swiglu_limit: Option<f32>,
+
+    pub position_embedding_type: String,
     pub rope_theta: Option<f64>,
     pub rope_local_base_freq: Option<f64>,
     pub rope_scaling: Value,
@@ -49,120 +58,169 @@ pub struct DecoderKeys {
 
     pub sliding_window: Option<usize>,
     pub layer_types: Vec<String>,
-    pub use_sliding_window: bool,
+    pub use_sliding_window: Option<bool>,
     pub max_window_layers: usize,
     pub sliding_window_pattern: usize,
 
     pub num_experts: usize,
-    pub num_local_experts: Option<usize>,
     pub num_experts_per_tok: usize,
-    pub moe_intermediate_size: usize,
+    pub moe_intermediate_size: Option<usize>,
     pub decoder_sparse_step: usize,
     pub mlp_only_layers: Vec<usize>,
+    pub first_k_dense_replace: usize,
     pub norm_topk_prob: bool,
+    pub n_shared_experts: usize,
+    pub n_group: Option<usize>,
+    pub topk_group: usize,
+    pub routed_scaling_factor: Option<f32>,
+    pub enable_moe_block: bool,
+    pub num_nextn_predict_layers: usize,
+
+    global_head_dim: Option<usize>,
+    num_global_key_value_heads: Option<usize>,
+    per_layer_config: Option<Map<String, Value>>,
+    pub attention_k_eq_v: bool,
+    pub num_kv_shared_layers: usize,
+    pub use_double_wide_mlp: bool,
+    pub hidden_size_per_layer_input: usize,
+    pub vocab_size_per_layer_input: usize,
+
+    pub type_vocab_size: usize,
+    pub pad_token_id: usize,
+    pub norm_bias: bool,
+    pub classifier_pooling: String,
+    pub classifier_bias: bool,
+    pub classifier_activation: String,
+}
+
+/// The heads of one layer's keys and values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct KvHeads {
+    pub count: usize,
+    pub dim: usize,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct EncoderKeys {
-    pub layer_norm_eps: f32,
-    pub type_vocab_size: usize,
-    pub pad_token_id: usize,
-    pub architectures: Vec<String>,
-    pub id2label: Map<String, Value>,
+#[serde(deny_unknown_fields)]
+struct LayerOverrides {
+    head_dim: Option<usize>,
+    num_key_value_heads: Option<usize>,
 }
 
 impl Config {
-    /// `defaults` is JSON: what transformers gives this family's absent keys.
-    pub fn read(mut config: Value, defaults: &str) -> Result<Self, String> {
-        if config.get("quantization_config").is_some_and(|settings| !settings.is_null()) {
-            return Err("its weights are already quantized; use the original model, or a GGUF file".into());
-        }
-        let mut keys: Map<String, Value> = serde_json::from_str(COMMON_DEFAULTS).expect("the defaults are JSON");
-        keys.extend(serde_json::from_str::<Map<_, _>>(defaults).expect("the defaults are JSON"));
-        // A model that also sees images keeps its text model's config within its own.
-        if let Some(text) = config.get_mut("text_config") {
-            config = text.take();
-        }
-        for (key, value) in config.as_object().into_iter().flatten() {
-            // To these, null means "none" and not "the default".
-            if value.is_null() && ["sliding_window", "num_key_value_heads", "head_dim"].contains(&key.as_str()) {
-                keys.remove(key);
-            } else if !value.is_null() {
-                keys.insert(key.clone(), value.clone());
-            }
-        }
-        for (key, usual) in only_values() {
-            if let Some(value) = keys.get(key).filter(|&value| *value != usual) {
-                return Err(format!("`{key}` is {value}, which is not supported"));
-            }
-        }
+    pub fn new(keys: Map<String, Value>) -> Result<Self, String> {
         let config: Self = serde_path_to_error::deserialize(Value::Object(keys)).map_err(|error| error.to_string())?;
         config.check().map(|()| config)
     }
 
-    pub fn kv_heads(&self) -> usize {
-        self.num_key_value_heads.unwrap_or(self.num_attention_heads)
-    }
-
-    pub fn head_dim(&self) -> usize {
-        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads.max(1))
-    }
-
-    pub fn activation(&self) -> Result<Activation, String> {
-        match self.hidden_activation.as_ref().unwrap_or(&self.hidden_act).as_str() {
-            "silu" | "swish" => Ok(Activation::Silu),
-            "gelu" => Ok(Activation::Gelu),
-            "gelu_new" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
-            other => Err(format!("the `{other}` activation is not supported; aloft knows silu and gelu")),
+    /// Those of most layers.
+    pub fn kv_heads(&self) -> KvHeads {
+        KvHeads {
+            count: self.num_key_value_heads.unwrap_or(self.num_attention_heads),
+            dim: self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads.max(1)),
         }
     }
 
+    /// Gemma 4's layers that see everything have wider heads.
+    pub fn kv_heads_of(&self, layer: usize, slides: bool) -> Result<KvHeads, String> {
+        let overrides = match &self.per_layer_config {
+            Some(layers) => match layers.iter().find(|(index, _)| index.parse() == Ok(layer)) {
+                Some((_, own)) => {
+                    LayerOverrides::deserialize(own).map_err(|error| format!("per_layer_config: {error}"))?
+                }
+                None => LayerOverrides::default(),
+            },
+            None if slides => LayerOverrides::default(),
+            None => LayerOverrides {
+                head_dim: self.global_head_dim,
+                num_key_value_heads: self.num_global_key_value_heads.filter(|_| self.attention_k_eq_v),
+            },
+        };
+        let usual = self.kv_heads();
+        let count = overrides.num_key_value_heads.unwrap_or(usual.count);
+        let heads = KvHeads { count, dim: overrides.head_dim.unwrap_or(usual.dim) };
+        self.check_heads(heads).map(|()| heads)
+    }
+
+    /// Whether a layer has the sliding window, if `layer_types` says.
+    pub fn slides(&self, layer: usize) -> Result<Option<bool>, String> {
+        match self.layer_types.get(layer).map(String::as_str) {
+            None => Ok(None),
+            Some("sliding_attention") => Ok(Some(true)),
+            Some("full_attention" | "attention") => Ok(Some(false)),
+            Some(other) => Err(needs_engine(&format!("its `layer_types` has `{other:.64}` layers"))),
+        }
+    }
+
+    pub fn activation(&self) -> Result<Activation, String> {
+        activation(&self.hidden_act)
+    }
+
+    pub fn expert_width(&self) -> usize {
+        self.moe_intermediate_size.unwrap_or(self.intermediate_size)
+    }
+
+    /// The class that it was saved from ends in this.
+    pub fn is_class(&self, ending: &str) -> bool {
+        self.architectures.iter().any(|name| name.ends_with(ending))
+    }
+
     fn check(&self) -> Result<(), String> {
-        let heads = self.num_attention_heads;
-        let kv_heads = self.kv_heads();
-        let keys = &self.decoder;
-        let experts = keys.num_local_experts.unwrap_or(keys.num_experts);
+        let window = self.sliding_window.filter(|_| self.use_sliding_window != Some(false));
         for (key, value, most) in [
             ("vocab_size", self.vocab_size, MAX_DIMENSION),
             ("hidden_size", self.hidden_size, MAX_DIMENSION),
             ("intermediate_size", self.intermediate_size, MAX_DIMENSION),
             ("num_hidden_layers", self.num_hidden_layers, MAX_COUNT),
-            ("num_attention_heads", heads, MAX_COUNT),
-            ("num_key_value_heads", kv_heads, MAX_COUNT),
-            ("head_dim", self.head_dim(), MAX_COUNT),
+            ("num_attention_heads", self.num_attention_heads, MAX_COUNT),
             ("max_position_embeddings", self.max_position_embeddings, MAX_CONTEXT),
-            ("sliding_window", keys.sliding_window.filter(|_| keys.use_sliding_window).unwrap_or(1), MAX_CONTEXT),
-            ("num_experts", experts.max(1), MAX_COUNT),
-            ("moe_intermediate_size", keys.moe_intermediate_size, MAX_DIMENSION),
-            ("type_vocab_size", self.encoder.type_vocab_size, MAX_COUNT),
+            ("sliding_window", window.unwrap_or(1), MAX_CONTEXT),
+            ("num_experts", self.num_experts.max(1), MAX_COUNT),
+            ("n_shared_experts", self.n_shared_experts.max(1), MAX_COUNT),
+            ("moe_intermediate_size", self.expert_width(), MAX_DIMENSION),
+            ("num_nextn_predict_layers", self.num_nextn_predict_layers.max(1), MAX_COUNT),
+            ("hidden_size_per_layer_input", self.hidden_size_per_layer_input.max(1), MAX_COUNT),
+            ("vocab_size_per_layer_input", self.vocab_size_per_layer_input.max(1), MAX_DIMENSION),
+            ("type_vocab_size", self.type_vocab_size.max(1), MAX_COUNT),
         ] {
-            if !(1..=most).contains(&value) {
-                return Err(format!("`{key}` is {value}; it must be from 1 to {most}"));
+            check_range(key, value, most)?;
+        }
+        for (key, value) in [
+            ("query_pre_attn_scalar", self.query_pre_attn_scalar),
+            ("residual_multiplier", self.residual_multiplier),
+            ("logits_scaling", self.logits_scaling),
+            ("attn_logit_softcapping", self.attn_logit_softcapping),
+            ("final_logit_softcapping", self.final_logit_softcapping),
+        ] {
+            if let Some(value) = value.filter(|value| !(value.is_normal() && *value > 0.0)) {
+                return Err(format!("`{key}` is {value}; it must be above 0"));
             }
         }
-        if experts * self.num_hidden_layers > MAX_EXPERTS {
+        if self.num_experts * self.num_hidden_layers > MAX_EXPERTS {
             return Err(format!("its layers have over {MAX_EXPERTS} experts in all"));
         }
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(format!("{heads} attention heads cannot share {kv_heads} key-value heads evenly"));
+        self.check_heads(self.kv_heads())
+    }
+
+    fn check_heads(&self, KvHeads { count, dim }: KvHeads) -> Result<(), String> {
+        check_range("num_key_value_heads", count, MAX_COUNT)?;
+        check_range("head_dim", dim, MAX_COUNT)?;
+        match self.num_attention_heads {
+            heads if heads.is_multiple_of(count) => Ok(()),
+            heads => Err(format!("{heads} attention heads cannot share {count} key-value heads evenly")),
         }
-        Ok(())
     }
 }
 
-const COMMON_DEFAULTS: &str = r#"{
-    "hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "use_sliding_window": true,
-    "moe_intermediate_size": 768, "type_vocab_size": 2
-}"#;
+pub fn activation(name: &str) -> Result<Activation, String> {
+    match name {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" => Ok(Activation::Gelu),
+        "gelu_new" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+        other => Err(needs_engine(&format!("it has the `{other:.64}` activation"))),
+    }
+}
 
-/// Keys that would change the answer, each with the one value that is run.
-fn only_values() -> [(&'static str, Value); 5] {
-    [
-        ("attn_logit_softcapping", Value::Null),
-        ("final_logit_softcapping", Value::Null),
-        ("use_bidirectional_attention", false.into()),
-        ("position_embedding_type", "absolute".into()),
-        ("is_decoder", false.into()),
-    ]
+fn check_range(key: &str, value: usize, most: usize) -> Result<(), String> {
+    if (1..=most).contains(&value) { Ok(()) } else { Err(format!("`{key}` is {value}; it must be from 1 to {most}")) }
 }

@@ -1,218 +1,244 @@
-//! A decoder's blocks, laid out from its config and its family.
+//! The layers of a family of decoders, laid out from its config.
 
-use aloft_types::arithmetic::{Activation, Reach};
+use aloft_types::arithmetic::{Activation, Clamp, Reach};
 
-use super::config::Config;
-use super::families::Family;
+use super::config::{Config, KvHeads};
+use super::families::{Family, Mixture, QkvNorms};
+use super::feed_forward::{Branches, Experts, FeedForward, SigmoidRouting};
+use super::stack::{Attention, Layer, LayerInputs, Scoring, Stack};
 use super::{Linear, Mlp, Norm, Role, Rope};
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Decoder {
-    pub embedding_scale: f32,
-    pub ropes: Vec<Rope>,
-    pub layers: Vec<DecoderLayer>,
-    pub final_norm: Norm,
-    /// `None` when the embedding serves as the output matrix too.
-    pub head: Option<Linear>,
-}
+pub const EMBEDDING: &str = "model.embed_tokens";
+pub const HEAD: &str = "lm_head";
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct DecoderLayer {
-    pub attention_norm: Norm,
-    pub qkv: Linear,
-    /// For each head of the queries, and of the keys.
-    pub head_norms: Option<[Norm; 2]>,
-    /// Which of the model's ropes. `None` for a layer that is told no positions.
-    pub rope: Option<usize>,
-    pub reach: Reach,
-    pub attention_output: Linear,
-    pub mlp_norm: Norm,
-    pub feed_forward: FeedForward,
-    /// For what attention and the MLP give, before it joins the sum.
-    pub output_norms: Option<[Norm; 2]>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum FeedForward {
-    Dense(Mlp),
-    Sparse(Experts),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Experts {
-    pub router: Linear,
-    pub mlps: Vec<Mlp>,
-    /// How many of them each token goes through.
-    pub active: usize,
-    /// The chosen ones' weights are scaled to add up to 1.
-    pub renormalize: bool,
-}
-
-impl Decoder {
-    pub(super) fn linears(&self) -> Vec<&Linear> {
-        let mut linears = Vec::from_iter(&self.head);
-        for layer in &self.layers {
-            linears.extend([&layer.qkv, &layer.attention_output]);
-            linears.extend(layer.mlps().iter().flat_map(Mlp::linears));
-            if let FeedForward::Sparse(experts) = &layer.feed_forward {
-                linears.push(&experts.router);
-            }
-        }
-        linears
-    }
-
-    /// Those that a GGUF file may have quantized.
-    pub(crate) fn linears_mut(&mut self) -> Vec<&mut Linear> {
-        let mut linears = Vec::from_iter(&mut self.head);
-        for layer in &mut self.layers {
-            let mlps = match &mut layer.feed_forward {
-                FeedForward::Dense(mlp) => std::slice::from_mut(mlp),
-                FeedForward::Sparse(experts) => &mut experts.mlps,
-            };
-            linears.extend([&mut layer.qkv, &mut layer.attention_output]);
-            linears.extend(mlps.iter_mut().flat_map(|mlp| [&mut mlp.up, &mut mlp.down]));
-        }
-        linears
-    }
-
-    pub(super) fn norms(&self) -> Vec<&Norm> {
-        let mut norms = vec![&self.final_norm];
-        for layer in &self.layers {
-            norms.extend([&layer.attention_norm, &layer.mlp_norm]);
-            norms.extend(layer.head_norms.iter().chain(&layer.output_norms).flatten());
-        }
-        norms
-    }
-}
-
-impl DecoderLayer {
-    pub fn mlps(&self) -> &[Mlp] {
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => std::slice::from_ref(mlp),
-            FeedForward::Sparse(experts) => &experts.mlps,
-        }
-    }
-
-    /// The numbers that one token has at the widest point of its MLP, or of all its experts together.
-    pub(crate) fn mlp_width(&self) -> usize {
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.up.rows(),
-            FeedForward::Sparse(Experts { mlps, active, .. }) => active * mlps[0].up.rows().max(mlps[0].down.rows()),
-        }
-    }
-
-    /// Multiply-adds for one token.
-    pub(super) fn work(&self) -> u64 {
-        let active = if let FeedForward::Sparse(experts) = &self.feed_forward { experts.active } else { 1 };
-        let mlps = self.mlps()[..active].iter().flat_map(Mlp::linears);
-        mlps.chain([&self.qkv, &self.attention_output]).map(Linear::size).sum()
-    }
-}
-
-/// The embedding, and the decoder that follows it.
-pub fn describe(config: &Config, family: &Family) -> Result<(Linear, Decoder), String> {
-    let (keys, hidden) = (&config.decoder, config.hidden_size);
-    let table = |name, role| Linear::table(name, config.vocab_size, hidden, role);
-    let draft = Draft { config, family, activation: config.activation()?, ropes: Rope::all(config)? };
-    let decoder = Decoder {
-        embedding_scale: if family.sandwich_norms { (hidden as f32).sqrt() } else { 1.0 },
-        layers: (0..config.num_hidden_layers).map(|index| draft.layer(index)).collect::<Result<_, _>>()?,
-        final_norm: draft.norm("model.norm".into(), hidden),
-        head: (!keys.tie_word_embeddings).then(|| table("lm_head", Role::Logits)),
-        ropes: draft.ropes,
+/// A stack that `generates` keeps every layer's keys and values. Any other needs them for one layer at a time.
+pub fn describe(config: &Config, family: &Family, generates: bool) -> Result<Stack, String> {
+    let residual_scale = config.residual_multiplier.unwrap_or(1.0);
+    let mut draft = Draft {
+        config,
+        family,
+        activation: config.activation()?,
+        // Granite scales all that joins the sum. Dividing the sum by that leaves only the embedding to scale, and epsilon.
+        sum_epsilon: config.norm_eps / residual_scale.powi(2),
+        keeps_every_layer: generates || config.num_kv_shared_layers > 0,
+        ropes: Vec::new(),
+        stored: Vec::new(),
     };
-    let embedding = table("model.embed_tokens", if keys.tie_word_embeddings { Role::Logits } else { Role::Ordinary });
-    Ok((embedding, decoder))
+    let usual_scale = if family.scales_embedding { (config.hidden_size as f32).sqrt() } else { 1.0 };
+    let logit_scale = config.logits_scaling.filter(|_| generates).map_or(1.0, f32::recip);
+    Ok(Stack {
+        embedding_scale: config.embedding_multiplier.unwrap_or(usual_scale) / residual_scale,
+        input_norm: None,
+        is_post_norm: false,
+        layer_inputs: draft.layer_inputs()?,
+        layers: (0..config.num_hidden_layers).map(|index| draft.layer(index)).collect::<Result<_, _>>()?,
+        final_norm: Norm { scale: logit_scale, ..draft.sum_norm("model.norm".into()) },
+        ropes: draft.ropes,
+    })
+}
+
+/// The beginnings of the names of tensors that a checkpoint may have, and transformers does not read.
+pub fn unread_tensors(config: &Config) -> Vec<String> {
+    let layers = config.num_hidden_layers;
+    let predictors = (layers..layers + config.num_nextn_predict_layers).map(|index| format!("model.layers.{index}."));
+    let sharing = layers.saturating_sub(config.num_kv_shared_layers)..layers;
+    predictors
+        .chain(sharing.flat_map(|index| ["k_", "v_"].map(|part| format!("model.layers.{index}.self_attn.{part}"))))
+        .collect()
+}
+
+pub fn is_bidirectional(config: &Config) -> bool {
+    !config.is_causal || config.use_bidirectional_attention == true || config.use_bidirectional_attention == "all"
 }
 
 struct Draft<'a> {
     config: &'a Config,
     family: &'a Family,
     activation: Activation,
+    sum_epsilon: f32,
+    keeps_every_layer: bool,
     ropes: Vec<Rope>,
+    /// For each layer so far that stores keys and values: whether it slides, its heads, and its slot.
+    stored: Vec<(bool, KvHeads, usize)>,
 }
 
 impl Draft<'_> {
-    fn layer(&self, index: usize) -> Result<DecoderLayer, String> {
-        let Self { config, family, .. } = self;
-        let keys = &config.decoder;
-        let hidden = config.hidden_size;
-        let head_dim = config.head_dim();
+    fn layer(&mut self, index: usize) -> Result<Layer, String> {
+        let Self { config, family, .. } = *self;
         let name = |suffix: &str| format!("model.layers.{index}.{suffix}");
-        let norm = |suffix: &str| self.norm(name(suffix), hidden);
-        let queries = config.num_attention_heads * head_dim;
-        let kv = config.kv_heads() * head_dim;
-        let qkv: &[_] =
-            if family.fused { &[("qkv", queries + 2 * kv)] } else { &[("q", queries), ("k", kv), ("v", kv)] };
-        let qkv = qkv.iter().map(|&(part, rows)| (name(&format!("self_attn.{part}_proj")), rows));
-
-        let slides =
-            keys.layer_types.get(index).map_or((family.slides)(keys, index), |kind| kind == "sliding_attention");
-        let window = keys.sliding_window.filter(|_| slides && keys.use_sliding_window);
-        Ok(DecoderLayer {
-            attention_norm: norm("input_layernorm"),
-            qkv: Linear::new(qkv, hidden, keys.attention_bias || family.qkv_bias).in_role(Role::Attention),
-            head_norms: family
-                .head_norms
-                .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|suffix| self.norm(name(suffix), head_dim))),
-            rope: (family.rotates)(keys, index).then_some(if slides { self.ropes.len() - 1 } else { 0 }),
-            reach: window.map_or(Reach::Causal, Reach::Window),
-            attention_output: Linear::new(
-                [(name("self_attn.o_proj"), hidden)],
-                queries,
-                keys.attention_bias && !family.qkv_bias,
-            ),
-            mlp_norm: norm(if family.sandwich_norms {
-                "pre_feedforward_layernorm"
-            } else {
-                "post_attention_layernorm"
-            }),
-            feed_forward: if (family.has_experts)(keys, index) {
-                FeedForward::Sparse(self.experts(&name("mlp"))?)
-            } else {
-                FeedForward::Dense(self.mlp(&name("mlp"), config.intermediate_size))
-            },
-            output_norms: family
-                .sandwich_norms
-                .then(|| ["post_attention_layernorm", "post_feedforward_layernorm"].map(norm)),
+        let attention = self.attention(index, &name("self_attn"))?;
+        let norm = |suffix: &str| self.sum_norm(name(suffix));
+        let [attention_norm, mlp_norm] = family.norms.inputs.map_or([None, None], |names| names.map(norm).map(Some));
+        let wide = config.intermediate_size * if config.use_double_wide_mlp && !attention.stores { 2 } else { 1 };
+        let mlp = self.mlp(&name("mlp"), wide);
+        let feed_forward = if !(family.has_experts)(config, index) {
+            FeedForward::Dense(mlp)
+        } else if family.mixture == Mixture::Gemma {
+            FeedForward::Branches(Box::new(Branches {
+                mlp,
+                experts: self.experts(&name("mlp"))?,
+                router_norm: Norm { scale: (config.hidden_size as f32).sqrt().recip(), ..norm("mlp.gate_norm") },
+                experts_norm: norm("pre_feedforward_layernorm_2"),
+                output_norms: ["post_feedforward_layernorm_1", "post_feedforward_layernorm_2"].map(norm),
+            }))
+        } else {
+            let shared_width = config.n_shared_experts * config.expert_width();
+            let shared = (shared_width > 0).then(|| self.mlp(&name("mlp.shared_experts"), shared_width));
+            FeedForward::Sparse { experts: Box::new(self.experts(&name("mlp"))?), shared }
+        };
+        let (hidden, own_width) = (config.hidden_size, config.hidden_size_per_layer_input);
+        let own_input = (own_width > 0).then(|| {
+            let gate = Linear::table(&name("per_layer_input_gate"), own_width, hidden, Role::Ordinary);
+            let down = Linear::table(&name("per_layer_projection"), hidden, own_width, Role::MlpOutput);
+            let mlp = Mlp { up: Linear { activation: Some(self.activation), ..gate }, clamp: None, down };
+            (mlp, norm("post_per_layer_input_norm"))
+        });
+        Ok(Layer {
+            attention_norm,
+            attention,
+            mlp_norm,
+            feed_forward,
+            output_norms: family.norms.outputs.map(|names| names.map(norm)),
+            own_input,
+            scale: family.scales_layers.then(|| (name("layer_scalar"), vec![1])),
         })
     }
 
-    fn norm(&self, name: String, width: usize) -> Norm {
-        Norm {
-            name,
-            width,
-            epsilon: self.config.decoder.rms_norm_eps,
-            bias: false,
-            offset: self.family.sandwich_norms.into(),
+    fn attention(&mut self, index: usize, name: &str) -> Result<Attention, String> {
+        let Self { config, family, .. } = *self;
+        let slides = config.slides(index)?.unwrap_or((family.slides)(config, index));
+        let kv_heads = config.kv_heads_of(index, slides)?;
+        let stores = index + config.num_kv_shared_layers < config.num_hidden_layers;
+        let slot = self.slot(slides, kv_heads, stores)?;
+        let rope = Rope::of(config, slides && family.has_local_rope, kv_heads.dim)?;
+
+        let (queries, kv) = (config.num_attention_heads * kv_heads.dim, kv_heads.count * kv_heads.dim);
+        let parts: &[_] = match stores {
+            false => &[("q", queries)],
+            true if family.fused_qkv => &[("qkv", queries + 2 * kv)],
+            true if config.attention_k_eq_v && !slides => &[("q", queries), ("k", kv), ("k", kv)],
+            true => &[("q", queries), ("k", kv), ("v", kv)],
+        };
+        let parts = parts.iter().map(|&(part, rows)| (format!("{name}.{part}_proj"), rows));
+        let norm = |part: &str, width| Some(self.norm(format!("{name}.{part}_norm"), width));
+        let norms = match (family.qkv_norms)(config) {
+            QkvNorms::None => [None, None, None],
+            QkvNorms::AllHeadsTogether => [norm("q", queries), norm("k", kv), None],
+            _ if !stores => [norm("q", kv_heads.dim), None, None],
+            QkvNorms::EachHead => [norm("q", kv_heads.dim), norm("k", kv_heads.dim), None],
+            QkvNorms::EachHeadAndValues => {
+                let unweighted = norm("v", kv_heads.dim).map(|norm| Norm { name: None, ..norm });
+                [norm("q", kv_heads.dim), norm("k", kv_heads.dim), unweighted]
+            }
+        };
+        let usual_scale = config.query_pre_attn_scalar.unwrap_or(kv_heads.dim as f32).sqrt().recip();
+        let [qkv_bias, output_bias] = (family.biases)(config);
+        Ok(Attention {
+            qkv: Linear::new(parts, config.hidden_size, qkv_bias).in_role(Role::Attention),
+            kv_heads,
+            slot,
+            stores,
+            norms,
+            reach: self.reach(slides),
+            scoring: Scoring {
+                scale: config.attention_multiplier.unwrap_or(usual_scale),
+                growth: rope.growth,
+                cap: config.attn_logit_softcapping,
+                sinks: family.has_sinks.then(|| (format!("{name}.sinks"), vec![config.num_attention_heads])),
+                bucket_biases: None,
+            },
+            output: Linear::new([(format!("{name}.o_proj"), config.hidden_size)], queries, output_bias),
+            rope: (family.rotates)(config, index).then(|| rope.place_in(&mut self.ropes)),
+        })
+    }
+
+    /// A layer that stores nothing shares the slot of the last one like it that does.
+    fn slot(&mut self, slides: bool, heads: KvHeads, stores: bool) -> Result<usize, String> {
+        if !stores {
+            let shared = self.stored.iter().rfind(|earlier| (earlier.0, earlier.1) == (slides, heads));
+            let problem = "`num_kv_shared_layers` leaves a layer with none to take its keys and values from";
+            return shared.map(|&(.., slot)| slot).ok_or_else(|| problem.into());
+        }
+        let slot = self.stored.iter().filter(|earlier| self.keeps_every_layer && earlier.1 == heads).count();
+        self.stored.push((slides, heads, slot));
+        Ok(slot)
+    }
+
+    fn reach(&self, slides: bool) -> Reach {
+        let window = self.config.sliding_window.filter(|_| slides && self.config.use_sliding_window != Some(false));
+        match (window, is_bidirectional(self.config)) {
+            (None, false) => Reach::Causal,
+            (Some(window), false) => Reach::Window(window),
+            (None, true) => Reach::Everywhere,
+            (Some(window), true) if self.config.is_causal || self.family.has_local_rope => Reach::Around(window / 2),
+            (Some(window), true) => Reach::Around(window),
         }
     }
 
+    fn layer_inputs(&self) -> Result<Option<LayerInputs>, String> {
+        let config = self.config;
+        let (width, rows) = (config.hidden_size_per_layer_input, config.vocab_size_per_layer_input);
+        if width == 0 {
+            return Ok(None);
+        } else if rows < config.vocab_size {
+            return Err(format!("`vocab_size_per_layer_input` is {rows}, which is less than `vocab_size`"));
+        }
+        let all = config.num_hidden_layers * width;
+        Ok(Some(LayerInputs {
+            table: Linear::table("model.embed_tokens_per_layer", rows, all, Role::Ordinary),
+            projection: Linear::table("model.per_layer_model_projection", all, config.hidden_size, Role::Ordinary),
+            norm: self.norm("model.per_layer_projection_norm".into(), width),
+        }))
+    }
+
+    fn norm(&self, name: String, width: usize) -> Norm {
+        Norm { offset: self.family.norm_offset, ..Norm::rms(name, width, self.config.norm_eps) }
+    }
+
+    fn sum_norm(&self, name: String) -> Norm {
+        Norm { epsilon: self.sum_epsilon, ..self.norm(name, self.config.hidden_size) }
+    }
+
     fn mlp(&self, name: &str, wide: usize) -> Mlp {
-        let hidden = self.config.hidden_size;
-        let bias = self.config.decoder.mlp_bias;
-        let up: &[_] = if self.family.fused { &[("gate_up", 2 * wide)] } else { &[("gate", wide), ("up", wide)] };
-        let up = Linear::new(up.iter().map(|&(part, rows)| (format!("{name}.{part}_proj"), rows)), hidden, bias);
+        let Config { hidden_size, mlp_bias, swiglu_alpha, swiglu_limit, .. } = *self.config;
+        let up = Linear::new(["gate", "up"].map(|part| (format!("{name}.{part}_proj"), wide)), hidden_size, mlp_bias);
+        let clamp = swiglu_alpha.zip(swiglu_limit).map(|(alpha, limit)| Clamp { alpha, limit });
         Mlp {
-            up: Linear { activation: Some(self.activation), gated: true, ..up },
-            down: Linear::new([(format!("{name}.down_proj"), hidden)], wide, bias).in_role(Role::MlpOutput),
+            up: if clamp.is_some() { up } else { Linear { activation: Some(self.activation), gated: true, ..up } },
+            clamp,
+            down: Linear::new([(format!("{name}.down_proj"), hidden_size)], wide, mlp_bias).in_role(Role::MlpOutput),
         }
     }
 
     fn experts(&self, name: &str) -> Result<Experts, String> {
-        let keys = &self.config.decoder;
-        let count = keys.num_local_experts.unwrap_or(keys.num_experts);
-        let active = keys.num_experts_per_tok;
-        if !(1..=count).contains(&active) {
-            return Err(format!("`num_experts_per_tok` is {active}, and there are {count} experts"));
+        let Self { config, family, .. } = *self;
+        let (count, active) = (config.num_experts, config.num_experts_per_tok);
+        let (groups, kept_groups) = config.n_group.map_or((1, 1), |groups| (groups, config.topk_group));
+        if !count.is_multiple_of(groups) || !(1..=groups).contains(&kept_groups) {
+            return Err(format!(
+                "`n_group` and `topk_group` cannot keep {kept_groups} of {groups} groups of {count} experts"
+            ));
+        } else if !(1..=count / groups * kept_groups).contains(&active) {
+            return Err(format!(
+                "`num_experts_per_tok` is {active}, and there are {} experts",
+                count / groups * kept_groups
+            ));
         }
+        let router = Linear::table(&format!("{name}.gate"), count, config.hidden_size, Role::Exact);
         Ok(Experts {
-            router: Linear::table(&format!("{name}.gate"), count, self.config.hidden_size, Role::Exact),
+            router: Linear { bias: family.mixture == Mixture::GptOss, ..router },
             mlps: (0..count)
-                .map(|expert| self.mlp(&format!("{name}.experts.{expert}"), keys.moe_intermediate_size))
+                .map(|expert| self.mlp(&format!("{name}.experts.{expert}"), config.expert_width()))
                 .collect(),
             active,
-            renormalize: keys.norm_topk_prob,
+            renormalize: config.norm_topk_prob,
+            sigmoid: (family.mixture == Mixture::Sigmoid).then(|| SigmoidRouting {
+                biases: (format!("{name}.gate.e_score_correction_bias"), vec![count]),
+                groups,
+                kept_groups,
+                scale: config.routed_scaling_factor.unwrap_or(1.0),
+            }),
+            scales: (family.mixture == Mixture::Gemma).then(|| (format!("{name}.per_expert_scale"), vec![count])),
         })
     }
 }

@@ -19,12 +19,14 @@ const WIDENINGS: [(Role, Encoding); 5] = [
 
 pub struct Encodings {
     precision: Precision,
+    is_prequantized: bool,
     widened: Vec<(Role, Encoding)>,
 }
 
 impl Encodings {
     pub fn new(architecture: &Architecture, precision: Precision) -> Self {
-        let mut encodings = Self { precision, widened: Vec::new() };
+        let mut encodings =
+            Self { precision, is_prequantized: architecture.storage.scheme.is_some(), widened: Vec::new() };
         if precision == Precision::Q4 {
             let room = Q4_BITS / 8.0 * architecture.parameters() as f64 - architecture.vector_bytes() as f64;
             let linears = architecture.linears();
@@ -38,7 +40,14 @@ impl Encodings {
         encodings
     }
 
+    /// A matrix that safetensors hold in fewer bits stays so, since more would add nothing.
     pub fn of(&self, linear: &Linear) -> Encoding {
+        let wanted = self.wanted(linear);
+        let may_keep = self.is_prequantized && wanted.block_bytes() <= Encoding::Q8.block_bytes();
+        if may_keep && linear.stored.block_bytes() <= wanted.block_bytes() { linear.stored } else { wanted }
+    }
+
+    fn wanted(&self, linear: &Linear) -> Encoding {
         match (self.precision, linear.role) {
             (_, Role::Exact) | (Precision::F32, _) => Encoding::F32,
             (Precision::Bf16, _) => Encoding::Bf16,

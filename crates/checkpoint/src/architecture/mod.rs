@@ -5,24 +5,30 @@ mod decoder;
 mod encoder;
 mod encodings;
 mod families;
+mod feed_forward;
+mod keys;
 mod parts;
+mod read;
+mod readout;
 mod rope;
+mod stack;
+
+use std::collections::HashSet;
 
 use aloft_types::model::Work;
 use aloft_types::{BatchLimits, Task};
-use serde_json::Value;
 
-pub use decoder::{Decoder, DecoderLayer, Experts, FeedForward};
-pub use encoder::{Encoder, EncoderLayer, Output, Pooling};
+pub use config::KvHeads;
 pub use encodings::Encodings;
+pub use feed_forward::{Branches, Experts, FeedForward, SigmoidRouting};
 pub use parts::{Linear, Mlp, NameAndShape, Norm, Role};
+pub use readout::{Pooling, Readout, Stage};
 pub use rope::Rope;
+pub use stack::{Attention, Layer, LayerInputs, Scoring, Stack};
 
-pub(crate) use config::MAX_EXPERTS;
-pub(crate) use encoder::{MODULES, POOLING, SENTENCE_CONFIG};
+pub(crate) use decoder::{EMBEDDING, HEAD};
 
-use config::Config;
-use families::FAMILIES;
+use crate::tensors::Storage;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Architecture {
@@ -31,77 +37,89 @@ pub struct Architecture {
     pub vocabulary: usize,
     pub hidden: usize,
     pub query_heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
     pub max_context: usize,
-    pub attention_scale: f32,
     pub embedding: Linear,
+    pub stack: Stack,
     pub body: Body,
+    /// Keys of its config that aloft does not know.
+    pub ignored_keys: Vec<String>,
+    pub(crate) storage: Storage,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Body {
-    Decoder(Box<Decoder>),
+    Decoder(Decoder),
     Encoder(Box<Encoder>),
 }
 
+#[derive(Debug, Clone, PartialEq)]
+pub struct Decoder {
+    /// `None` when the embedding serves as the output matrix too.
+    pub head: Option<Linear>,
+    /// Logits approach this, along a `tanh`.
+    pub logit_cap: Option<f32>,
+}
+
+/// A model that reads each text whole, and makes an embedding or a score of it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Encoder {
+    pub positions: Option<Linear>,
+    /// The row of `positions` for a text's first token.
+    pub first_position: usize,
+    pub segments: Option<Linear>,
+    pub readout: Readout,
+}
+
 impl Architecture {
-    pub fn from_config(config: Value) -> Result<Self, String> {
-        let model_type = config["model_type"].as_str().ok_or("it names no `model_type`")?;
-        if let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) {
-            let config = Config::read(config, family.defaults)?;
-            let (embedding, decoder) = decoder::describe(&config, family)?;
-            Ok(Self::new(&config, family.model_type, embedding, Body::Decoder(Box::new(decoder))))
-        } else if let Some(family) = encoder::FAMILIES.into_iter().find(|&family| family == model_type) {
-            let config = Config::read(config, encoder::DEFAULTS)?;
-            let (embedding, encoder) = encoder::describe(&config, family)?;
-            let max_context = config.max_position_embeddings - encoder.first_position;
-            Ok(Self { max_context, ..Self::new(&config, family, embedding, Body::Encoder(Box::new(encoder))) })
-        } else {
-            Err(unsupported(model_type, FAMILIES.iter().map(|family| family.model_type).chain(encoder::FAMILIES)))
-        }
-    }
-
-    fn new(config: &Config, family: &'static str, embedding: Linear, body: Body) -> Self {
-        Self {
-            family,
-            vocabulary: config.vocab_size,
-            hidden: config.hidden_size,
-            query_heads: config.num_attention_heads,
-            kv_heads: config.kv_heads(),
-            head_dim: config.head_dim(),
-            max_context: config.max_position_embeddings,
-            attention_scale: config.decoder.query_pre_attn_scalar.unwrap_or(config.head_dim() as f32).sqrt().recip(),
-            embedding,
-            body,
-        }
-    }
-
     pub fn task(&self) -> Task {
         match &self.body {
             Body::Decoder(_) => Task::Generate,
-            Body::Encoder(encoder) if matches!(encoder.output, Output::Embedding { .. }) => Task::Embed,
-            Body::Encoder(_) => Task::Rerank,
+            Body::Encoder(encoder) if encoder.readout.is_score => Task::Rerank,
+            Body::Encoder(_) => Task::Embed,
         }
     }
 
+    pub fn embedding_width(&self) -> usize {
+        if let Body::Encoder(encoder) = &self.body { encoder.readout.width(self.hidden) } else { self.hidden }
+    }
+
     pub fn linears(&self) -> Vec<&Linear> {
-        let mut linears = match &self.body {
-            Body::Decoder(decoder) => decoder.linears(),
-            Body::Encoder(encoder) => encoder.linears(),
-        };
+        let mut linears = self.stack.linears();
+        match &self.body {
+            Body::Decoder(decoder) => linears.extend(&decoder.head),
+            Body::Encoder(own) => {
+                linears.extend(own.positions.iter().chain(&own.segments).chain(own.readout.linears()))
+            }
+        }
         linears.push(&self.embedding);
         linears
     }
 
-    /// Every tensor that the model needs.
+    /// Those that a file may have quantized.
+    pub(crate) fn linears_mut(&mut self) -> Vec<&mut Linear> {
+        let head = if let Body::Decoder(decoder) = &mut self.body { decoder.head.as_mut() } else { None };
+        self.stack.linears_mut().into_iter().chain(head).chain([&mut self.embedding]).collect()
+    }
+
+    /// Gives a decoder an output matrix of its own.
+    pub(crate) fn untie(&mut self) {
+        if let Body::Decoder(decoder) = &mut self.body {
+            decoder.head = Some(Linear::table(HEAD, self.vocabulary, self.hidden, Role::Logits));
+            self.embedding.role = Role::Ordinary;
+        }
+    }
+
+    /// Every tensor that the model needs, once each.
     pub fn tensors(&self) -> Vec<NameAndShape> {
-        let norms = match &self.body {
-            Body::Decoder(decoder) => decoder.norms(),
-            Body::Encoder(encoder) => encoder.norms(),
-        };
-        let matrices = self.linears().into_iter().flat_map(|linear| linear.weights().chain(linear.biases()));
-        matrices.chain(norms.into_iter().flat_map(|norm| [norm.weight()].into_iter().chain(norm.bias()))).collect()
+        let mut tensors: Vec<_> =
+            self.linears().into_iter().flat_map(|linear| linear.weights().chain(linear.biases())).collect();
+        tensors.extend(self.stack.vectors());
+        if let Body::Encoder(encoder) = &self.body {
+            tensors.extend(encoder.readout.vectors());
+        }
+        let mut seen = HashSet::new();
+        tensors.retain(|(name, _)| seen.insert(name.clone()));
+        tensors
     }
 
     pub fn parameters(&self) -> u64 {
@@ -113,14 +131,6 @@ impl Architecture {
         self.tensors().iter().filter(|(_, shape)| shape.len() == 1).map(|(_, shape)| 4 * shape[0] as u64).sum()
     }
 
-    /// An encoder's keys and values are needed for one layer at a time.
-    pub fn kv_layers(&self) -> usize {
-        match &self.body {
-            Body::Decoder(decoder) => decoder.layers.len(),
-            Body::Encoder(_) => 1,
-        }
-    }
-
     /// An encoder's step must hold its longest input.
     pub fn batch(&self, asked: BatchLimits, context: usize) -> BatchLimits {
         match self.body {
@@ -129,35 +139,38 @@ impl Architecture {
         }
     }
 
-    /// For sequences of up to `context`. An encoder has none.
+    /// For sequences of up to `context`.
     pub fn ropes(&self, context: usize) -> Vec<Rope> {
-        match &self.body {
-            Body::Decoder(decoder) => decoder.ropes.iter().map(|rope| rope.for_context(context)).collect(),
-            Body::Encoder(_) => Vec::new(),
-        }
+        self.stack.ropes.iter().map(|rope| rope.for_context(context)).collect()
     }
 
     /// Whether a `context` this long changes the answers to short prompts too.
     pub fn is_stretched(&self, context: usize) -> bool {
-        matches!(&self.body, Body::Decoder(decoder) if decoder.ropes.iter().any(|rope| rope.is_stretched(context)))
+        self.stack.ropes.iter().any(|rope| rope.is_stretched(context))
+    }
+
+    /// Whether a GPU can run it at a precision other than f32. Its kernels keep one KV cache, which each layer writes.
+    pub fn has_gpu_kernels(&self) -> bool {
+        let is_plain = |layer: &Layer| layer.attention.stores && layer.scale.is_none();
+        self.stack.caches().len() == 1 && self.stack.layers.iter().all(is_plain)
+    }
+
+    /// The parts that a GPU runs on plain operations, for sequences of up to `context`.
+    pub fn slow_on_gpu(&self, context: usize) -> Vec<&'static str> {
+        let layers = || self.stack.layers.iter();
+        let attention = layers().any(|layer| !layer.attention.has_gpu_kernel(context));
+        let experts =
+            layers().filter_map(|layer| layer.feed_forward.experts()).any(|experts| !experts.has_gpu_kernels());
+        [attention.then_some("attention"), experts.then_some("routing of experts")].into_iter().flatten().collect()
     }
 
     pub fn work(&self) -> Work {
-        let (layers, per_token, per_logit_row) = match &self.body {
-            Body::Decoder(decoder) => {
-                (decoder.layers.len(), decoder.layers.iter().map(DecoderLayer::work).sum(), self.embedding.size())
-            }
-            Body::Encoder(encoder) => {
-                (encoder.layers.len(), encoder.layers.iter().flat_map(EncoderLayer::linears).map(Linear::size).sum(), 0)
-            }
-        };
-        Work { per_token, per_attended_position: (2 * layers * self.query_heads * self.head_dim) as u64, per_logit_row }
+        let Stack { layers, layer_inputs, .. } = &self.stack;
+        let projection = layer_inputs.as_ref().map_or(0, |inputs| inputs.projection.size());
+        Work {
+            per_token: layers.iter().map(Layer::work).sum::<u64>() + projection,
+            per_attended_position: layers.iter().map(|layer| 2 * layer.attention.output.inputs as u64).sum(),
+            per_logit_row: if self.task() == Task::Generate { self.embedding.size() } else { 0 },
+        }
     }
-}
-
-pub(crate) fn unsupported<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    format!(
-        "the `{name}` architecture is not supported; aloft runs {}\n  help: set `engine = \"vllm\"` for this model, or `engine = \"llama-server\"` for a GGUF file",
-        known.collect::<Vec<_>>().join(", ")
-    )
 }

@@ -1,6 +1,6 @@
 //! The pieces that every architecture is made of.
 
-use aloft_types::arithmetic::{Activation, BLOCK, Encoding};
+use aloft_types::arithmetic::{Activation, BLOCK, Clamp, Encoding};
 
 pub type NameAndShape = (String, Vec<usize>);
 
@@ -15,7 +15,7 @@ pub struct Linear {
     /// Only the first half of the rows is activated, and it multiplies the second.
     pub gated: bool,
     pub role: Role,
-    /// What holds it as a GGUF file has it.
+    /// What holds it as its file has it.
     pub stored: Encoding,
 }
 
@@ -31,26 +31,30 @@ pub enum Role {
     Exact,
 }
 
-/// By root mean square, or with a `bias` a layer norm.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Norm {
-    /// Less `.weight`.
-    pub name: String,
+    /// Less `.weight`. `None` for one whose weights are all 1.
+    pub name: Option<String>,
     pub width: usize,
     pub epsilon: f32,
+    /// It is a layer norm, and not one by root mean square.
+    pub is_centred: bool,
     pub bias: bool,
-    /// Added to each stored weight.
+    /// A weight is `scale * (stored + offset)`.
     pub offset: f32,
+    pub scale: f32,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Mlp {
     pub up: Linear,
+    /// Takes the place of an activation and a gate in `up`.
+    pub clamp: Option<Clamp>,
     pub down: Linear,
 }
 
 impl Linear {
-    pub(super) fn new(parts: impl IntoIterator<Item = (String, usize)>, inputs: usize, bias: bool) -> Self {
+    pub(crate) fn new(parts: impl IntoIterator<Item = (String, usize)>, inputs: usize, bias: bool) -> Self {
         let parts = parts.into_iter().collect();
         Self { parts, inputs, bias, activation: None, gated: false, role: Role::Ordinary, stored: Encoding::F32 }
     }
@@ -59,7 +63,7 @@ impl Linear {
         Self::new([(name.into(), rows)], inputs, false).in_role(role)
     }
 
-    pub(super) fn in_role(self, role: Role) -> Self {
+    pub(crate) fn in_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
 
@@ -86,17 +90,33 @@ impl Linear {
 }
 
 impl Norm {
-    pub fn weight(&self) -> NameAndShape {
-        (format!("{}.weight", self.name), vec![self.width])
+    pub(super) fn rms(name: String, width: usize, epsilon: f32) -> Self {
+        Self { name: Some(name), width, epsilon, is_centred: false, bias: false, offset: 0.0, scale: 1.0 }
+    }
+
+    pub fn weight(&self) -> Option<NameAndShape> {
+        self.tensor("weight")
     }
 
     pub fn bias(&self) -> Option<NameAndShape> {
-        self.bias.then(|| (format!("{}.bias", self.name), vec![self.width]))
+        self.tensor("bias").filter(|_| self.bias)
+    }
+
+    pub(super) fn tensors(&self) -> impl Iterator<Item = NameAndShape> {
+        self.weight().into_iter().chain(self.bias())
+    }
+
+    fn tensor(&self, suffix: &str) -> Option<NameAndShape> {
+        self.name.as_ref().map(|name| (format!("{name}.{suffix}"), vec![self.width]))
     }
 }
 
 impl Mlp {
     pub(super) fn linears(&self) -> [&Linear; 2] {
         [&self.up, &self.down]
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.up.size() + self.down.size()
     }
 }

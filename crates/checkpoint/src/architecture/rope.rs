@@ -2,10 +2,12 @@
 
 use std::f64::consts::TAU;
 
+use aloft_types::arithmetic::Growth;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::config::Config;
+use crate::error::needs_engine;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
@@ -13,6 +15,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// YaRN lengthens queries and keys as it turns them.
     pub magnitude: f32,
+    /// Configs have it among the rope's settings, though attention applies it.
+    pub(super) growth: Option<Growth>,
     /// LongRoPE has other frequencies for contexts past this one.
     stretched: Option<(usize, Vec<f32>)>,
 }
@@ -37,38 +41,48 @@ struct RopeConfig {
     partial_rotary_factor: Option<f64>,
     short_factor: Option<Vec<f64>>,
     long_factor: Option<Vec<f64>>,
+    llama_4_scaling_beta: Option<f32>,
 }
 
 impl Rope {
     pub fn from_frequencies(frequencies: Vec<f32>, magnitude: f32) -> Self {
-        Self { frequencies, magnitude, stretched: None }
+        Self { frequencies, magnitude, growth: None, stretched: None }
     }
 
-    /// That of the layers that see everything, and then that of the sliding ones if they have their own.
-    pub(super) fn all(model: &Config) -> Result<Vec<Self>, String> {
-        let keys = &model.decoder;
-        let settings = if keys.rope_scaling.is_null() { &keys.rope_parameters } else { &keys.rope_scaling };
-        let full = Self::new(settings.get("full_attention").unwrap_or(settings), keys.rope_theta, model);
-        let sliding =
-            keys.rope_local_base_freq.map(|theta| Self::new(&settings["sliding_attention"], Some(theta), model));
-        [full].into_iter().chain(sliding).collect()
+    /// One that `is_local` has the settings that some families keep for their sliding layers.
+    pub(super) fn of(model: &Config, is_local: bool, head_dim: usize) -> Result<Self, String> {
+        let settings = if model.rope_scaling.is_null() { &model.rope_parameters } else { &model.rope_scaling };
+        if is_local {
+            Self::new(&settings["sliding_attention"], model.rope_local_base_freq.or(model.rope_theta), model, head_dim)
+        } else {
+            Self::new(settings.get("full_attention").unwrap_or(settings), model.rope_theta, model, head_dim)
+        }
     }
 
-    fn new(settings: &Value, top_level_theta: Option<f64>, model: &Config) -> Result<Self, String> {
+    /// Its index among `ropes`, which gain it if they lack it.
+    pub(super) fn place_in(self, ropes: &mut Vec<Self>) -> usize {
+        ropes.iter().position(|known| *known == self).unwrap_or_else(|| {
+            ropes.push(self);
+            ropes.len() - 1
+        })
+    }
+
+    fn new(settings: &Value, top_level_theta: Option<f64>, model: &Config, whole_head: usize) -> Result<Self, String> {
         let config =
             Option::<RopeConfig>::deserialize(settings).map_err(|error| format!("its rope settings: {error}"))?;
         let config = config.unwrap_or_default();
-        let keys = &model.decoder;
         let max_context = model.max_position_embeddings;
-        let share = config.partial_rotary_factor.or(keys.partial_rotary_factor).unwrap_or(1.0);
-        let head_dim = (model.head_dim() as f64 * share.min(1.0) + 1e-9) as usize;
+        let share = config.partial_rotary_factor.or(model.partial_rotary_factor).unwrap_or(1.0);
+        let kind = config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default");
+        let rotated = (whole_head as f64 * share.min(1.0) + 1e-9) as usize;
+        // A proportional rope spans the whole head, and leaves its slowest pairs still.
+        let head_dim = if kind == "proportional" { whole_head } else { rotated };
         if !head_dim.is_multiple_of(2) {
             return Err(format!("{head_dim} dimensions of a head are to be rotated, and that takes an even number"));
         }
         let theta = config.rope_theta.or(top_level_theta).unwrap_or(10_000.0);
-        let trained_context = keys.original_max_position_embeddings.or(config.original_max_position_embeddings);
+        let trained_context = model.original_max_position_embeddings.or(config.original_max_position_embeddings);
         let trained_context = trained_context.unwrap_or(max_context as f64);
-        let kind = config.rope_type.as_deref().or(config.older_type.as_deref()).unwrap_or("default");
         let required = |key: &str, value: Option<f64>| value.ok_or(format!("`{kind}` rope scaling needs `{key}`"));
         let unscaled = |pair: usize| theta.powf(-2.0 * pair as f64 / head_dim as f64);
 
@@ -77,8 +91,10 @@ impl Rope {
             let frequency = |pair| unscaled(pair) * (1.0 + slowed_share(pair).clamp(0.0, 1.0) * (factor.recip() - 1.0));
             Self::from_frequencies((0..head_dim / 2).map(|pair| frequency(pair) as f32).collect(), magnitude as f32)
         };
-        let rope = match kind {
-            "default" => blend(1.0, 1.0, &|_| 0.0),
+        let mut rope = match kind {
+            // A dynamic rope changes only past `max_position_embeddings`, which no context does.
+            "default" | "mrope" | "dynamic" => blend(1.0, 1.0, &|_| 0.0),
+            "proportional" => blend(config.factor.unwrap_or(1.0), 1.0, &|_| 1.0),
             "linear" => blend(required("factor", config.factor)?, 1.0, &|_| 1.0),
             "llama3" => {
                 let low = required("low_freq_factor", config.low_freq_factor)?;
@@ -103,16 +119,16 @@ impl Rope {
                     frequencies: slowed("short_factor", &config.short_factor)?,
                     magnitude: config.attention_factor.unwrap_or((1.0 + factor.ln() / trained_context.ln()).sqrt())
                         as f32,
+                    growth: None,
                     stretched: Some((trained_context as usize, slowed("long_factor", &config.long_factor)?)),
                 }
             }
-            _ => {
-                return Err(format!(
-                    "`{kind}` rope scaling is not supported; aloft knows linear, llama3, yarn and longrope"
-                ));
-            }
+            _ => return Err(needs_engine(&format!("it has `{kind:.64}` rope scaling"))),
         };
         let usable = rope.frequencies.iter().chain([&rope.magnitude]).all(|value| value.is_finite() && *value > 0.0);
+        rope.frequencies[rotated / 2..].fill(0.0);
+        rope.growth =
+            config.llama_4_scaling_beta.map(|rate| Growth { rate, interval: trained_context.max(1.0) as usize });
         if usable { Ok(rope) } else { Err("its rope settings give no usable frequencies".into()) }
     }
 
@@ -120,7 +136,7 @@ impl Rope {
         self.stretched.as_ref().is_some_and(|(trained, _)| context > *trained)
     }
 
-    /// transformers changes frequencies once a sequence grows long, which would spoil its cached keys. So,
+    /// transformers changes frequencies once a sequence grows long, which would spoil its cached model. So,
     /// as in vLLM and llama.cpp, the model's `context` chooses them.
     pub(super) fn for_context(&self, context: usize) -> Self {
         let stretched = self.stretched.clone().filter(|_| self.is_stretched(context));

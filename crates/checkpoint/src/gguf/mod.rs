@@ -2,100 +2,104 @@
 
 mod config;
 mod header;
+mod metadata;
 mod names;
 mod text;
 
-use std::collections::HashMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use aloft_types::arithmetic::Encoding;
 use serde_json::Value;
 
-use crate::tensors::{self, Entry, Kind, Tensors, truncated};
-use crate::{Architecture, Body, Error, TextFiles};
+use crate::tensors::{self, Entry, Files, Storage, Tensors, truncated};
+use crate::{Architecture, Error, TextFiles};
+use config::Translation;
 pub use header::Header;
 
+/// One file of a model, which may be split over several.
+pub struct Part {
+    pub path: PathBuf,
+    pub header: Header,
+    pub size: u64,
+}
+
 pub struct Gguf {
-    path: PathBuf,
+    /// Of its parts.
+    paths: Vec<PathBuf>,
     metadata: Value,
-    config: Value,
+    translation: Translation,
     /// By the names that transformers gives them.
-    entries: HashMap<String, Entry>,
+    entries: Vec<(String, Entry)>,
 }
 
 impl Gguf {
-    /// Reads only the header. `size` is the whole file's.
-    pub fn read(path: &Path, file: impl Read, size: u64) -> Result<Self, Error> {
-        let fail = |problem: String| Error::file(path, problem);
-        let header = Header::read(file).map_err(fail)?;
-        if header.metadata["split.count"].as_u64() > Some(1) {
-            return Err(fail("it is one part of a split GGUF; join the parts with `llama-gguf-split --merge`".into()));
+    /// The first part has the metadata.
+    pub fn new(parts: Vec<Part>) -> Result<Self, Error> {
+        let (paths, sizes): (Vec<_>, Vec<_>) = parts.iter().map(|part| (part.path.clone(), part.size)).unzip();
+        let mut headers: Vec<Header> = parts.into_iter().map(|part| part.header).collect();
+        let fail = |problem: String| Error::file(&paths[0], problem);
+        if let Some(count) = headers[0].metadata["split.count"].as_u64().filter(|&count| count > headers.len() as u64) {
+            return Err(fail(format!(
+                "it is one part of a split GGUF; name the first, which ends in -00001-of-{count:05}.gguf"
+            )));
         }
-        let config = config::of(&header).map_err(fail)?;
-        let entries = names::entries(&header, &config).map_err(fail)?;
-        let end = |entry: &Entry| {
-            Some(entry.offset.saturating_add(entry.kind.as_ref().ok()?.bytes(entry.shape.iter().product()) as u64))
-        };
-        match entries.values().filter_map(end).max() {
-            Some(needed) if needed > size => Err(fail(truncated(size, needed))),
-            _ => Ok(Self { path: path.to_owned(), metadata: header.metadata, config, entries }),
+        let translation = config::of(&headers).map_err(fail)?;
+        let entries =
+            names::entries(&headers, translation.config["model_type"].as_str().unwrap_or_default()).map_err(fail)?;
+        let end = |entry: &Entry| entry.offset.saturating_add(entry.bytes as u64);
+        let beyond = entries.iter().map(|(_, entry)| entry).filter(|entry| end(entry) > sizes[entry.file]);
+        if let Some(last) = beyond.max_by_key(|entry| end(entry)) {
+            return Err(Error::file(&paths[last.file], truncated(sizes[last.file], end(last))));
         }
-    }
-
-    pub fn open(path: &Path) -> Result<Self, Error> {
-        let (file, size) = tensors::open(path)?;
-        Self::read(path, file, size)
+        Ok(Self { metadata: headers.swap_remove(0).metadata, paths, translation, entries })
     }
 
     /// Its rope is not yet scaled, since the factors for that are among the tensors.
     pub fn architecture(&self) -> Result<Architecture, Error> {
-        self.describe(self.config.clone())
+        Ok(self.describe(&self.translation.config, Files::new())?.0)
     }
 
     pub fn unquantized_architecture(&self) -> Option<Architecture> {
-        Architecture::from_config(self.config.clone()).ok()
+        Architecture::from_config(self.translation.config.clone()).ok()
     }
 
     pub fn text_files(&self) -> Result<TextFiles, Error> {
-        text::files(&self.metadata).map_err(|problem| Error::file(&self.path, problem))
+        text::files(&self.metadata).map_err(|problem| Error::file(self.path(), problem))
     }
 
     pub fn load(self) -> Result<(Architecture, Tensors), Error> {
-        let files = vec![(self.path.clone(), tensors::open(&self.path)?.0)];
-        let tensors = Tensors { origin: self.path.clone(), files, entries: self.entries.clone() };
-        let mut config = self.config.clone();
+        let files =
+            self.paths.iter().map(|path| Ok((path.clone(), tensors::open(path)?.0))).collect::<Result<_, Error>>()?;
+        let mut config = self.translation.config.clone();
+        let (_, tensors) = self.describe(&config, files)?;
         for (name, keys) in config::ROPE_FACTORS {
-            if let Some(Entry { shape, .. }) = self.entries.get(name) {
+            if let Some(shape) = tensors.shape(name) {
                 let factors = Value::from(tensors.get(name, &shape[..1])?.values(0..shape[0])?);
-                for &key in keys.iter() {
+                for &key in keys {
                     config["rope_scaling"][key] = factors.clone();
                 }
             }
         }
-        Ok((self.describe(config)?, tensors))
+        Ok((self.describe(&config, Files::new())?.0, tensors))
     }
 
-    fn describe(&self, config: Value) -> Result<Architecture, Error> {
-        let mut architecture = Architecture::from_config(config).map_err(|problem| Error::file(&self.path, problem))?;
-        let Body::Decoder(decoder) = &mut architecture.body else { return Ok(architecture) };
-        for linear in decoder.linears_mut().into_iter().chain([&mut architecture.embedding]) {
-            let kind = |(name, _): (String, _)| match self.entries.get(&name).map(|entry| &entry.kind) {
-                Some(Ok(kind)) => Ok(*kind),
-                Some(Err(kind)) => Err(format!("`{name}` is stored as {kind}, which aloft does not read")),
-                None => Err(format!("it has no tensor for `{name}`")),
-            };
-            let kinds: Result<Vec<Kind>, _> = linear.weights().map(kind).collect();
-            linear.stored = shared_encoding(&kinds.map_err(|problem| Error::file(&self.path, problem))?);
-        }
-        Ok(architecture)
+    fn describe(&self, config: &Value, files: Files) -> Result<(Architecture, Tensors), Error> {
+        let Translation { pairs_rows, adds_one_to_norms, ignored_keys, .. } = &self.translation;
+        let mut architecture =
+            Architecture::read(config, false).map_err(|problem| Error::file(self.path(), problem))?;
+        let head = architecture.stack.layers[0].attention.kv_heads.dim;
+        let storage = Storage {
+            paired_rows: architecture.storage.paired_rows.or(pairs_rows.then_some((head, head / 2 * 2))),
+            hidden: architecture.hidden,
+            adds_one_to_norms: *adds_one_to_norms,
+            ..Storage::default()
+        };
+        let tensors = Tensors::new(self.path(), files, self.entries.clone(), &storage)?;
+        architecture.note_encodings(&tensors)?;
+        architecture.ignored_keys = ignored_keys.clone();
+        Ok((architecture, tensors))
     }
-}
 
-/// Matrices that are multiplied as one may be stored in different ways. Eight bits hold any that are quantized.
-fn shared_encoding(kinds: &[Kind]) -> Encoding {
-    let widest =
-        kinds.iter().map(|kind| kind.encoding()).max_by_key(|encoding| encoding.block_bytes()).unwrap_or(Encoding::F32);
-    let holds_all = kinds.iter().all(|kind| kind.encoding() == widest || kind.has_levels_of(widest));
-    if holds_all || widest.block_bytes() > Encoding::Q8.block_bytes() { widest } else { Encoding::Q8 }
+    fn path(&self) -> &Path {
+        &self.paths[0]
+    }
 }

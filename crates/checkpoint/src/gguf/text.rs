@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
+use crate::error::needs_engine;
 use crate::files::{TOKENIZER, TextFiles};
 
 /// Values of `tokenizer.ggml.token_type`.
@@ -13,11 +14,16 @@ const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 
 /// A file names one end token, and its chat template may end turns with another.
-const TURN_ENDS: [&str; 7] =
-    ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"];
+#[rustfmt::skip]
+const TURN_ENDS: [&str; 11] = [
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<turn|>",
+    "<|tool_response>", "<|return|>", "<|call|>",
+];
 
 /// Every way to cut a piece is tried, which takes the square of its length. SentencePiece's own default is 16 letters.
 const MAX_PIECE_BYTES: usize = 256;
+
+const PHI3_UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 const CONTRACTIONS: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 
@@ -45,13 +51,18 @@ pub fn files(metadata: &Value) -> Result<TextFiles, String> {
             let scores = pieces.map(|id| (tokens[id], (own("scores")[id].as_f64().unwrap_or_default(), id))).collect();
             (sentencepiece(&scores, own("add_space_prefix") != false, named("unknown").map(|id| tokens[id])), true)
         }
-        other => return Err(format!("its `{other}` tokenizer is not supported; aloft reads gpt2 and llama")),
+        "gemma4" => (whole_text_merges(own("merges"), &vocabulary)?, true),
+        other => return Err(needs_engine(&format!("it has a `{other:.64}` tokenizer"))),
     };
     tokenizer["model"]["vocab"] = vocabulary.into();
+    // The file does not say which tokens swallow the white space after them, so llama.cpp goes by the model's name.
+    let name = metadata["general.name"].as_str().unwrap_or_default().to_lowercase();
+    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
     let added = (0..tokens.len()).filter(|&id| [UNKNOWN, CONTROL, USER_DEFINED].contains(&kind(id))).map(|id| {
         json!({
             "id": id, "content": tokens[id], "special": kind(id) != USER_DEFINED,
-            "normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
+            "normalized": false, "single_word": false, "lstrip": false,
+            "rstrip": is_phi3 && !PHI3_UNSTRIPPED.contains(&tokens[id]),
         })
     });
     tokenizer["added_tokens"] = added.collect();
@@ -101,19 +112,31 @@ fn byte_level(pre: &str, merges: &Value) -> Result<Value, String> {
         format!("{lead}{upper}*{lower}+{suffix}|{lead}{upper}+{lower}*{suffix}")
     };
     let (steps, whole_words_first) = match pre {
-        "default" | "gpt-2" | "phi-2" => (json!([bytes(true)]), false),
-        "smollm" | "starcoder" => (json!([{ "type": "Digits", "individual_digits": true }, bytes(true)]), false),
-        "llama-bpe" | "llama3" | "llama-v3" | "smaug-bpe" | "dbrx" => (split(&words, r"\p{N}{1,3}", r"\r\n"), true),
+        "default" | "gpt-2" | "phi-2" | "olmo" => (json!([bytes(true)]), false),
+        "smollm" | "starcoder" | "refact" => {
+            (json!([{ "type": "Digits", "individual_digits": true }, bytes(true)]), false)
+        }
+        "llama-bpe" | "llama3" | "llama-v3" | "smaug-bpe" | "dbrx" | "glm4" | "chatglm-bpe" => {
+            (split(&words, r"\p{N}{1,3}", r"\r\n"), true)
+        }
         "qwen2" | "deepseek-r1-qwen" => (split(&words, r"\p{N}", r"\r\n"), false),
         "tekken" => (split(&cased_words(""), r"\p{N}", r"\r\n/"), true),
         "gpt-4o" => (split(&cased_words(&format!("{CONTRACTIONS}?")), r"\p{N}{1,3}", r"\r\n/"), false),
-        _ => return Err(format!("its tokenizer splits words by the `{pre}` rule, which aloft does not know")),
+        _ => return Err(needs_engine(&format!("its tokenizer splits words by the `{pre:.64}` rule"))),
     };
     Ok(json!({
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
         "decoder": bytes(true),
         "model": { "type": "BPE", "merges": merges.as_array().unwrap_or(&Vec::new()), "ignore_merges": whole_words_first },
     }))
+}
+
+/// Gemma 4 has SentencePiece's pieces, with their merges listed.
+fn whole_text_merges(merges: &Value, vocabulary: &Map<String, Value>) -> Result<Value, String> {
+    check_merges(merges, vocabulary)?;
+    let mut tokenizer = sentencepiece(&HashMap::new(), false, None);
+    tokenizer["model"]["merges"] = merges.as_array().cloned().unwrap_or_default().into();
+    Ok(tokenizer)
 }
 
 /// SentencePiece joins the two neighbours that make the piece with the best score. So every way to cut a

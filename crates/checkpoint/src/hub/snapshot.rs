@@ -7,8 +7,8 @@ use std::{fs, io};
 use super::remote::{self, Remote, RemoteError, RemoteFile};
 use super::{Hub, download};
 use crate::Error;
-use crate::files::CONFIG;
-use crate::tensors::safetensors::{INDEX, Index, WEIGHTS};
+use crate::files::{CONFIG, LAST_TEXT_FILE};
+use crate::tensors::{Index, LAYOUTS, weight_files};
 
 const FOLDER_HINT: &str = "check the spelling, or start a folder's path with ./";
 
@@ -60,12 +60,17 @@ impl Snapshot {
         self.root.join("snapshots").join(&self.commit)
     }
 
-    /// Fetches a file that the model may not have.
+    /// Fetches a small file that the model may not have.
     pub fn try_fetch(&self, name: &str) -> Result<(), Error> {
-        let has_weights = [WEIGHTS, INDEX].iter().any(|name| self.folder().join(name).exists());
+        // A gateway keeps no weights, and an earlier version of it asked for fewer files.
+        let has_text = self.folder().join(LAST_TEXT_FILE).exists() || self.absence(LAST_TEXT_FILE).exists();
+        self.fetch_or_use_cache(name, has_text || weight_files(&self.folder()).exists())
+    }
+
+    fn fetch_or_use_cache(&self, name: &str, is_usable: bool) -> Result<(), Error> {
         match self.fetch_optional(name) {
             // Other clients fetch a model without noting which files the hub lacks.
-            Err(error) if has_weights => {
+            Err(error) if is_usable => {
                 tracing::warn!(repo = self.repo, file = name, %error, "using the cached files, which may not be all");
                 Ok(())
             }
@@ -73,14 +78,25 @@ impl Snapshot {
         }
     }
 
-    pub fn fetch_weights(&self) -> Result<(), Error> {
-        self.try_fetch(INDEX)?;
-        let index = self.folder().join(INDEX);
-        if index.exists() {
-            Index::read(&index)?.shards().into_iter().try_for_each(|shard| self.require(shard).map(drop))
-        } else {
-            self.require(WEIGHTS).map(drop)
+    /// `folder` is empty, or ends in a slash.
+    pub fn fetch_weights(&self, folder: &str) -> Result<(), Error> {
+        let has_weights = weight_files(&self.folder().join(folder)).exists();
+        for (index, whole) in LAYOUTS {
+            let (index, whole) = (format!("{folder}{index}"), format!("{folder}{whole}"));
+            self.fetch_or_use_cache(&index, has_weights)?;
+            if self.folder().join(&index).exists() {
+                let index = Index::read(&self.folder().join(index))?;
+                return index
+                    .shards()
+                    .into_iter()
+                    .try_for_each(|shard| self.require(&format!("{folder}{shard}")).map(drop));
+            }
+            self.fetch_or_use_cache(&whole, has_weights)?;
+            if self.folder().join(whole).exists() {
+                return Ok(());
+            }
         }
+        self.require(&format!("{folder}{}", LAYOUTS[0].1)).map(drop)
     }
 
     pub fn require(&self, name: &str) -> Result<PathBuf, Error> {
@@ -108,9 +124,13 @@ impl Snapshot {
         self.error(format!("the hub has no {name} for this model at commit {}", self.commit))
     }
 
+    fn absence(&self, name: &str) -> PathBuf {
+        self.root.join(".no_exist").join(&self.commit).join(name)
+    }
+
     /// Notes a file that the repository lacks, so that the next start need not ask.
     fn fetch_optional(&self, name: &str) -> Result<(), RemoteError> {
-        let absence = self.root.join(".no_exist").join(&self.commit).join(name);
+        let absence = self.absence(name);
         if absence.exists() || self.fetch(name)?.is_some() {
             return Ok(());
         }

@@ -8,6 +8,9 @@ use half::{bf16, f16};
 /// What the four bits of the IQ4 kinds stand for.
 const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
+/// Twice what the four bits of an FP4 number stand for.
+pub const DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     F32,
@@ -25,6 +28,7 @@ pub enum Kind {
     Q6K,
     Iq4Nl,
     Iq4Xs,
+    Mxfp4,
 }
 
 impl Kind {
@@ -45,6 +49,7 @@ impl Kind {
             20 => Self::Iq4Nl,
             23 => Self::Iq4Xs,
             30 => Self::Bf16,
+            39 => Self::Mxfp4,
             16..=19 | 21 | 22 | 29 => return Err("an IQ1, IQ2 or IQ3 type".into()),
             _ => return Err(format!("GGML type {id}")),
         })
@@ -56,6 +61,7 @@ impl Kind {
             Self::F32 => (1, 4),
             Self::F16 | Self::Bf16 => (1, 2),
             Self::Q4_0 | Self::Iq4Nl => (32, 18),
+            Self::Mxfp4 => (32, 17),
             Self::Q4_1 => (32, 20),
             Self::Q5_0 => (32, 22),
             Self::Q5_1 => (32, 24),
@@ -80,7 +86,7 @@ impl Kind {
             Self::F16 => Encoding::F16,
             Self::Bf16 => Encoding::Bf16,
             Self::Q4_0 | Self::Q4_1 | Self::Q4K => Encoding::Q4,
-            Self::Q5_0 | Self::Q5_1 | Self::Q5K | Self::Q2K => Encoding::Q5,
+            Self::Q5_0 | Self::Q5_1 | Self::Q5K | Self::Q2K | Self::Mxfp4 => Encoding::Q5,
             Self::Q3K => Encoding::Q4Halves,
             Self::Q6K => Encoding::Q6Halves,
             Self::Q8_0 | Self::Iq4Nl | Self::Iq4Xs => Encoding::Q8,
@@ -90,7 +96,7 @@ impl Kind {
     pub fn has_levels_of(self, encoding: Encoding) -> bool {
         match (self, encoding) {
             (Self::F32 | Self::F16 | Self::Bf16 | Self::Q2K, _) => false,
-            (Self::Q4_0 | Self::Q5_0, Encoding::Q8) => true,
+            (Self::Q4_0 | Self::Q5_0 | Self::Mxfp4, Encoding::Q8) => true,
             _ => self.encoding() == encoding || (self.encoding(), encoding) == (Encoding::Q4, Encoding::Q5),
         }
     }
@@ -139,6 +145,7 @@ impl Kind {
             Self::Q5_1 => whole(half(0), half(2), from_fn(|at| nibble(8, at) + fifth(4, at))),
             Self::Q8_0 => whole(half(0), 0.0, from_fn(|at| group[2 + at] as i8)),
             Self::Iq4Nl => whole(half(0), 0.0, from_fn(|at| IQ4_LEVELS[nibble(2, at) as usize])),
+            Self::Mxfp4 => whole(half_of_e8m0(group[0]), 0.0, from_fn(|at| DOUBLED_FP4[nibble(1, at) as usize])),
             Self::Iq4Xs => {
                 let scale = bits(4 + index / 2, index % 2 * 4, 15) + (bits(2 + index / 4, index % 4 * 2, 3) << 4) - 32;
                 whole(half(0) * f32::from(scale), 0.0, from_fn(|at| IQ4_LEVELS[nibble(8 + 16 * index, at) as usize]))
@@ -182,6 +189,11 @@ impl Kind {
     }
 }
 
+/// Half of a scale that is stored as its exponent alone.
+pub fn half_of_e8m0(exponent: u8) -> f32 {
+    f64::from_bits((u64::from(exponent) + 1023 - 128) << 52) as f32
+}
+
 #[cfg(test)]
 mod tests {
     use aloft_testkit::{fixture, read_json};
@@ -192,7 +204,7 @@ mod tests {
     #[test]
     fn every_quantized_kind_decodes_as_ggml_decodes_it() {
         let blocks = read_json::<Value>(&fixture("ggml.json"))["blocks"].take();
-        assert_eq!(blocks.as_array().unwrap().len(), 12);
+        assert_eq!(blocks.as_array().unwrap().len(), 13);
         for block in blocks.as_array().unwrap() {
             let kind = Kind::from_ggml(block["type"].as_u64().unwrap() as u32).unwrap();
             let (bytes, expected): (Vec<u8>, Vec<f32>) =

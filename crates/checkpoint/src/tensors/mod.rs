@@ -2,133 +2,125 @@
 //!
 //! Files are read in pieces, not mapped, so that the stored weights never count as resident memory.
 
+mod entry;
+mod folder;
 mod kind;
-pub(crate) mod safetensors;
+mod names;
+mod pickle;
+mod quantized;
+mod reader;
+mod safetensors;
+mod scheme;
+mod views;
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use aloft_types::arithmetic::{Encoding, Levels};
+use aloft_types::arithmetic::Encoding;
 
+pub(crate) use entry::{Entry, Files, open, truncated};
+pub(crate) use folder::{Index, LAYOUTS, read_folder, weight_files};
 pub(crate) use kind::Kind;
+pub use reader::StoredTensor;
+pub(crate) use scheme::{Method, Scheme};
+pub(crate) use views::Storage;
 
-use crate::error::{Error, unreadable};
+use crate::error::{Error, needs_engine};
+use views::View;
+
+/// Two tensors are compared this many rows at a time.
+const COMPARED_ROWS: usize = 256;
 
 pub struct Tensors {
     /// The file that says which tensors there are.
-    pub(crate) origin: PathBuf,
-    pub(crate) files: Vec<(PathBuf, File)>,
-    pub(crate) entries: HashMap<String, Entry>,
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Entry {
-    pub file: usize,
-    pub offset: u64,
-    pub shape: Vec<usize>,
-    /// The name of one that cannot be read.
-    pub kind: Result<Kind, String>,
-    pub quirk: Option<Quirk>,
-}
-
-/// How a GGUF file's tensor differs from the one that it was made from.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Quirk {
-    /// The two halves of each head, of this many rows, are dealt alternately.
-    Interleaved(usize),
-    PlusOne,
-}
-
-pub struct StoredTensor<'a> {
-    file: &'a (PathBuf, File),
-    entry: &'a Entry,
-    kind: Kind,
+    origin: PathBuf,
+    /// There are none where only a header has been read.
+    files: Files,
+    views: HashMap<String, View>,
 }
 
 impl Tensors {
+    /// `entries` have the names that some version of transformers gives them.
+    pub(crate) fn new(
+        origin: &Path,
+        files: Files,
+        entries: Vec<(String, Entry)>,
+        storage: &Storage,
+    ) -> Result<Self, Error> {
+        let views = views::of(entries, storage).map_err(|problem| Error::file(origin, problem))?;
+        Ok(Self { origin: origin.into(), files, views })
+    }
+
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, Error> {
-        let entry =
-            self.entries.get(name).ok_or_else(|| Error::file(&self.origin, format!("it has no tensor `{name}`")))?;
-        let file = &self.files[entry.file];
-        let problem = match &entry.kind {
-            _ if entry.shape != shape => {
-                format!("`{name}` has shape {:?}, but the model's config calls for {shape:?}", entry.shape)
-            }
-            Err(kind) => format!("`{name}` is stored as {kind}, which aloft does not read"),
-            Ok(kind) => return Ok(StoredTensor { file, entry, kind: *kind }),
-        };
-        Err(Error::file(&file.0, problem))
-    }
-}
-
-impl StoredTensor<'_> {
-    pub fn rows(&self) -> usize {
-        self.entry.shape[0]
+        let view = self.view(name, shape)?;
+        Ok(StoredTensor::new(&self.files, view))
     }
 
-    /// Whether its levels go into `encoding` as they are.
-    pub fn has_levels_of(&self, encoding: Encoding) -> bool {
-        self.kind.has_levels_of(encoding)
+    /// The smallest that holds a matrix as its file has it.
+    pub(crate) fn encoding(&self, parts: impl Iterator<Item = (String, Vec<usize>)>) -> Result<Encoding, Error> {
+        let views = parts.map(|(name, shape)| self.view(&name, &shape)).collect::<Result<Vec<_>, _>>()?;
+        let encodings = views.iter().map(|view| view.encoding());
+        let widest = encodings.max_by_key(|encoding| encoding.block_bytes()).unwrap_or(Encoding::F32);
+        // Matrices that are multiplied as one may be stored in different ways. Eight bits hold any that are quantized.
+        let holds_all = views.iter().all(|view| view.encoding() == widest || view.has_levels_of(widest));
+        Ok(if holds_all || widest.block_bytes() > Encoding::Q8.block_bytes() { widest } else { Encoding::Q8 })
     }
 
-    /// Whether [`Self::bits`] are its numbers in `encoding`, which has 16 bits.
-    pub fn has_bits_of(&self, encoding: Encoding) -> bool {
-        matches!(self.kind, Kind::Bf16 | Kind::F16)
-            && self.kind.encoding() == encoding
-            && !matches!(self.entry.quirk, Some(Quirk::PlusOne))
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.views.get(name).map(|view| &view.shape[..])
     }
 
-    pub fn bits(&self, rows: Range<usize>) -> Result<Vec<u16>, Error> {
-        Ok(self.bytes(rows)?.as_chunks().0.iter().map(|&stored| u16::from_le_bytes(stored)).collect())
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| &**path)
     }
 
-    pub fn levels(&self, rows: Range<usize>) -> Result<Vec<Levels>, Error> {
-        Ok(self.kind.levels(&self.bytes(rows)?))
-    }
-
-    pub fn values(&self, rows: Range<usize>) -> Result<Vec<f32>, Error> {
-        let mut values = self.kind.values(&self.bytes(rows)?);
-        if let Some(Quirk::PlusOne) = self.entry.quirk {
-            for value in values.iter_mut() {
-                *value -= 1.0;
+    pub(crate) fn are_equal(&self, names: [&str; 2], shape: &[usize]) -> Result<bool, Error> {
+        let (one, other) = (self.get(names[0], shape)?, self.get(names[1], shape)?);
+        for first in (0..shape[0]).step_by(COMPARED_ROWS) {
+            let rows = first..shape[0].min(first + COMPARED_ROWS);
+            if one.values(rows.clone())? != other.values(rows)? {
+                return Ok(false);
             }
         }
-        Ok(values)
+        Ok(true)
     }
 
-    fn bytes(&self, rows: Range<usize>) -> Result<Vec<u8>, Error> {
-        assert!(rows.end <= self.rows());
-        let row_bytes = self.kind.bytes(self.entry.shape[1..].iter().product());
-        let (path, file) = self.file;
-        let read = |row: usize, into: &mut [u8]| {
-            file.read_exact_at(into, self.entry.offset + (row * row_bytes) as u64)
-                .map_err(|error| Error::file(path, error))
+    /// A tensor that is not `known` would have changed the model's answers, unless it is one that text never goes through.
+    pub(crate) fn refuse_unknown(&self, known: &HashSet<&str>, unread: &[String]) -> Result<(), Error> {
+        let is_unknown = |name: &&String| {
+            !(known.contains(name.as_str())
+                || names::is_skipped(name)
+                || unread.iter().any(|start| name.starts_with(start)))
         };
-        let mut bytes = vec![0; rows.len() * row_bytes];
-        if let Some(Quirk::Interleaved(head)) = self.entry.quirk {
-            let stored = |row: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
-            rows.zip(bytes.chunks_mut(row_bytes)).try_for_each(|(row, into)| read(stored(row), into))?;
-        } else {
-            read(rows.start, &mut bytes)?;
+        let mut unknown: Vec<_> = self.views.keys().filter(is_unknown).collect();
+        unknown.sort();
+        for name in unknown {
+            let view = &self.views[name];
+            // GPTQ's tools give a bias of zeros to a matrix that has none.
+            let is_idle = name.ends_with(".bias")
+                && view.shape.len() == 1
+                && self.get(name, &view.shape)?.values(0..view.shape[0])?.iter().all(|&value| value == 0.0);
+            if !is_idle {
+                return Err(self.error(view, needs_engine(&format!("it has the tensor `{:.256}`", view.entry().name))));
+            }
         }
-        Ok(bytes)
+        Ok(())
     }
-}
 
-/// The file and its size.
-pub(crate) fn open(path: &Path) -> Result<(File, u64), Error> {
-    let file = File::open(path).map_err(|error| unreadable(path, &error))?;
-    let mut start = [0; 8];
-    if file.read_exact_at(&mut start, 0).is_ok() && &start == b"version " {
-        return Err(Error::file(path, "it is a Git LFS pointer, not weights; run `git lfs pull`"));
+    fn view(&self, name: &str, shape: &[usize]) -> Result<&View, Error> {
+        let view =
+            self.views.get(name).ok_or_else(|| Error::file(&self.origin, format!("it has no tensor `{name}`")))?;
+        let problem = match view.unreadable_kind() {
+            Some(kind) => format!("`{name}` is stored as {kind}, which aloft does not read"),
+            None if view.shape != shape => {
+                format!("`{name}` has shape {:?}, but the model's config calls for {shape:?}", view.shape)
+            }
+            None => return Ok(view),
+        };
+        Err(self.error(view, problem))
     }
-    let size = file.metadata().map_err(|error| Error::file(path, error))?.len();
-    Ok((file, size))
-}
 
-pub(crate) fn truncated(size: u64, needed: u64) -> String {
-    format!("it is truncated: it has {size} bytes and needs {needed}")
+    fn error(&self, view: &View, problem: String) -> Error {
+        Error::file(self.files.get(view.entry().file).map_or(&self.origin, |(path, _)| path), problem)
+    }
 }

@@ -1,79 +1,34 @@
-//! safetensors files, whole or sharded.
+//! The header of a safetensors file.
 
-use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
-use serde::Deserialize;
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Entry, Kind, Tensors, truncated};
-use crate::Error;
-use crate::files::read_json;
+use super::entry::{Entry, truncated};
+use super::kind::Kind;
 
-pub const WEIGHTS: &str = "model.safetensors";
-pub const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-#[derive(Deserialize)]
-pub struct Index {
-    weight_map: HashMap<String, String>,
-}
-
-impl Index {
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        let index: Self = read_json(path)?;
-        match index.weight_map.values().find(|&name| Path::new(name).file_name() != Some(name.as_ref())) {
-            Some(name) => Err(Error::file(path, format!("the shard {name:?} is not a file beside the index"))),
-            None => Ok(index),
-        }
-    }
-
-    pub fn shards(&self) -> BTreeSet<&str> {
-        self.weight_map.values().map(String::as_str).collect()
-    }
-}
-
-/// Where there is an index, only what it names is read.
-pub fn open(folder: &Path) -> Result<Tensors, Error> {
-    let index = folder.join(INDEX).exists().then(|| Index::read(&folder.join(INDEX))).transpose()?;
-    let origin = folder.join(if index.is_some() { INDEX } else { WEIGHTS });
-    let mut tensors = Tensors { origin, files: Vec::new(), entries: HashMap::new() };
-    for shard in index.as_ref().map_or(BTreeSet::from([WEIGHTS]), Index::shards) {
-        let path = folder.join(shard);
-        let (file, size) = super::open(&path)?;
-        let (header, data_start) = read_header(&file, size).map_err(|problem| Error::file(&path, problem))?;
-        let is_named = |name: &String| {
-            index.as_ref().is_none_or(|index| index.weight_map.get(name).is_some_and(|own| own == shard))
-        };
-        for (name, info) in header.tensors().into_iter().filter(|(name, _)| is_named(name)) {
-            let kind = match info.dtype {
-                Dtype::F32 => Ok(Kind::F32),
-                Dtype::F16 => Ok(Kind::F16),
-                Dtype::BF16 => Ok(Kind::Bf16),
-                other => Err(format!("{other:?}")),
-            };
-            let file = tensors.files.len();
-            let offset = data_start + info.data_offsets.0 as u64;
-            tensors
-                .entries
-                .insert(plain_name(&name), Entry { file, offset, shape: info.shape.clone(), kind, quirk: None });
-        }
-        tensors.files.push((path, file));
-    }
-    Ok(tensors)
-}
-
-/// A model that was saved within a larger one has a prefix, and old ones have other names for a norm's parts.
-fn plain_name(name: &str) -> String {
-    let name =
-        ["bert.", "roberta.", "language_model."].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
-    name.replace("model.language_model.", "model.")
-        .replace("Norm.gamma", "Norm.weight")
-        .replace("Norm.beta", "Norm.bias")
+/// `number` is the file's among those of its model.
+pub fn entries(file: &File, size: u64, number: usize) -> Result<Vec<Entry>, String> {
+    let (header, data_start) = read_header(file, size)?;
+    let entry = |(name, info): (String, &TensorInfo)| Entry {
+        name: name.into(),
+        file: number,
+        offset: data_start + info.data_offsets.0 as u64,
+        bytes: info.data_offsets.1 - info.data_offsets.0,
+        shape: if info.shape.is_empty() { vec![1] } else { info.shape.clone() },
+        kind: match info.dtype {
+            Dtype::F32 => Ok(Kind::F32),
+            Dtype::F16 => Ok(Kind::F16),
+            Dtype::BF16 => Ok(Kind::Bf16),
+            other => Err(format!("{other:?}")),
+        },
+    };
+    Ok(header.tensors().into_iter().map(entry).collect())
 }
 
 fn read_header(file: &File, size: u64) -> Result<(Metadata, u64), String> {

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use aloft_checkpoint::{Body, Checkpoint, Hub, Manifest, Output, Pooling};
+use aloft_checkpoint::{Body, Checkpoint, Hub, Manifest, Pooling, Stage};
 use aloft_testkit::{fixture, tiny};
 use aloft_types::Source;
 use serde_json::{Map, json};
@@ -48,17 +48,16 @@ fn a_config_that_cannot_run_is_refused_by_name() {
     let folder = tiny::folder(&tied, 0);
     for (changes, complaint) in [
         (json!({ "model_type": "gpt2" }), "`gpt2` architecture is not supported"),
-        (json!({ "model_type": "mixtral" }), "set `engine = \"vllm\"`"),
-        (json!({ "rope_scaling": { "rope_type": "dynamic" } }), "`dynamic` rope scaling is not supported"),
+        (json!({ "model_type": "deepseek_v3" }), "set `engine = \"vllm\"`"),
+        (json!({ "rope_scaling": { "rope_type": "spiral" } }), "it has `spiral` rope scaling"),
         (json!({ "rope_scaling": { "rope_type": "longrope" } }), "needs 8 numbers in `short_factor`"),
-        (json!({ "final_logit_softcapping": 30 }), "`final_logit_softcapping` is 30"),
         (json!({ "model_type": "mistral", "sliding_window": 0 }), "`sliding_window` is 0"),
         (json!({ "model_type": "qwen3_moe", "num_experts": 4 }), "`num_experts_per_tok` is 8"),
         (json!({ "model_type": "qwen3_moe", "num_experts": 1024, "num_hidden_layers": 1024 }), "experts in all"),
         (json!({ "rope_scaling": { "type": "linear" } }), "needs `factor`"),
         (json!({ "rope_theta": 0 }), "no usable frequencies"),
         (json!({ "hidden_act": "relu" }), "`relu` activation"),
-        (json!({ "quantization_config": {} }), "already quantized"),
+        (json!({ "quantization_config": { "quant_method": "bitsandbytes" } }), "bitsandbytes"),
         (json!({ "num_attention_heads": 0 }), "`num_attention_heads` is 0"),
         (json!({ "num_attention_heads": 4, "num_key_value_heads": 3 }), "cannot share"),
         (json!({ "hidden_size": "wide" }), "hidden_size: invalid type"),
@@ -93,15 +92,12 @@ fn an_encoder_is_pooled_as_its_files_say() {
         else {
             panic!()
         };
-        Ok::<_, String>(encoder.output)
+        Ok::<_, String>((encoder.readout.pooling, encoder.readout.stages))
     };
     let flags = json!({ "pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false, "include_prompt": true });
-    assert_eq!(output("Normalize", flags.clone()), Ok(Output::Embedding { pooling: Pooling::First, normalize: true }));
-    assert_eq!(
-        output("Pooling", json!({ "pooling_mode": "max" })),
-        Ok(Output::Embedding { pooling: Pooling::Max, normalize: false })
-    );
-    assert!(output("Dense", flags).unwrap_err().contains("`Dense` module"));
+    assert_eq!(output("Normalize", flags.clone()), Ok((Pooling::First, vec![Stage::Normalize])));
+    assert_eq!(output("Transformer", json!({ "pooling_mode": "max" })), Ok((Pooling::Max, vec![])));
+    assert!(output("LSTM", flags).unwrap_err().contains("`LSTM` module"));
     assert!(output("Normalize", json!({ "pooling_mode": ["mean", "max"] })).unwrap_err().contains("must choose one"));
 
     output("Normalize", json!({ "pooling_mode": "max" })).unwrap();
@@ -131,7 +127,7 @@ fn a_damaged_gguf_is_refused_by_name_and_never_panics() {
         (b"<html>Not found</html>".to_vec(), "not a GGUF file"),
         (b"version https://git-lfs".to_vec(), "git lfs pull"),
         (replaced("qwen3moe", "deepseek"), "`deepseek` architecture is not supported"),
-        (replaced("attn_k.weight", "attn_x.weight"), "no tensor for `model.layers.0.self_attn.k_proj.weight`"),
+        (replaced("attn_k.weight", "attn_x.weight"), "no tensor `model.layers.0.self_attn.k_proj.weight`"),
     ] {
         assert!(open(&bytes).unwrap().to_string().contains(complaint), "{}", open(&bytes).unwrap());
     }

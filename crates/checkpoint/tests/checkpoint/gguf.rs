@@ -15,8 +15,8 @@ fn refusal(model: &str, edits: &[Edit]) -> String {
         let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
         bytes.splice(at..at + old.len(), new.iter().copied());
     }
-    // A longer header moves the tensors.
-    bytes.extend([0; 64]);
+    // A longer header moves the tensors, and some edits make one larger.
+    bytes.resize(1 << 20, 0);
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("m.gguf");
     fs::write(&path, bytes).unwrap();
@@ -41,7 +41,7 @@ fn tensor(name: &str, sizes: &[u64]) -> Vec<u8> {
 fn a_header_cannot_stand_for_far_more_than_its_size() {
     let (experts, factors) = ("blk.0.ffn_down_exps.weight", "rope_freqs.weight");
     for (model, edit, complaint) in [
-        ("qwen3_moe", (tensor(experts, &[8, 32, 5]), tensor(experts, &[1, 1, 327_680])), "experts in all"),
+        ("qwen3_moe", (tensor(experts, &[8, 32, 5]), tensor(experts, &[1, 1, 327_680])), "tensors in all"),
         ("qwen3_moe", renamed(experts, &experts.replace('0', &"0".repeat(4_000))), "a tensor's name is over"),
         ("llama", (tensor(factors, &[4]), tensor(factors, &[1 << 20])), "no head has 1048576 rope factors"),
         ("llama", renamed("<unk>", &"a".repeat(200_000)), "a piece is over"),

@@ -62,6 +62,17 @@ fn a_fetched_model_is_in_the_standard_layout_and_needs_no_network() {
 }
 
 #[test]
+fn a_gateway_starts_offline_from_what_an_earlier_version_cached_without_weights() {
+    let (setup, source) = (Setup::new(), Source::hub("org/tiny"));
+    let identity = Manifest::of(&source, &setup.hub).unwrap().identity;
+    for name in ["modules.json", "chat_template.json"] {
+        fs::remove_file(setup.hub.cache.join("models--org--tiny/.no_exist").join(COMMIT).join(name)).unwrap();
+    }
+    assert_eq!(Manifest::of(&source, &Hub { offline: true, ..setup.hub.clone() }).unwrap().identity, identity);
+    assert!(setup.open_offline().err().unwrap().contains("HF_HUB_OFFLINE"));
+}
+
+#[test]
 fn an_interrupted_download_is_no_model_and_resumes_where_it_stopped() {
     for ignore_ranges in [false, true] {
         let setup = Setup::new();

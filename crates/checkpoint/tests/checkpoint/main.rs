@@ -3,3 +3,4 @@ mod files;
 mod gguf;
 mod hub;
 mod memory;
+mod surprises;

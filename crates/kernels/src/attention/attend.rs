@@ -6,6 +6,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use aloft_types::arithmetic::Scoring;
 use aloft_types::model::{PAGE_TOKENS, PageId};
 use bytemuck::{Zeroable, zeroed_vec};
 
@@ -13,6 +14,7 @@ use super::cache::Half;
 use super::head::Head;
 use super::number::Number;
 use super::plan::Run;
+use crate::elementwise::soft_cap;
 use crate::memory::Divided;
 use crate::simd::{CACHE_LINE, Kernel, LANES, Lanes, MAX_TILE_ROWS, MAX_TILE_WIDTH, Simd, prefetch, with_const_rows};
 
@@ -32,6 +34,8 @@ pub struct Attend<'a, N> {
 struct Query<'a, N: Number> {
     /// In the output.
     offset: usize,
+    head: usize,
+    position: usize,
     visible: Range<usize>,
     vector: &'a [[N::Operand; LANES]],
     /// From a product with `vector` to a score.
@@ -92,6 +96,7 @@ impl<N: Number> Kernel for Attend<'_, N> {
             steps: [0.0; LANES],
             decays: [0.0; LANES],
         };
+        let is_adjusted = how.scoring.cap.is_some() || !how.scoring.offset_biases.is_empty();
         for index in first..end.div_ceil(SPAN_PAGES) {
             let mut rest = &mut queries[..];
             // Sequences with a common prefix share tiles for as long as it lasts.
@@ -109,6 +114,9 @@ impl<N: Number> Kernel for Attend<'_, N> {
                     with_const_rows!(tile.len(), ROWS => {
                         let tile = &mut tile.as_chunks_mut::<ROWS>().0[0];
                         span.score(simd, tile, &mut scratch, values);
+                        if is_adjusted {
+                            span.adjust(simd, tile, &mut scratch, how.scoring);
+                        }
                         span.weigh(simd, tile, &mut scratch);
                         span.sum_values(simd, tile, &scratch, keys);
                     });
@@ -141,13 +149,19 @@ impl<N: Number> Attend<'_, N> {
                 (values, sums) = sums.split_at_mut(squares);
                 self.head.rotate(row, head, rotated.as_flattened_mut());
                 let step = N::Operand::count_steps(simd, &rotated, N::Operand::magnitude(simd, &rotated), vector);
+                // A sink is a position that has been seen already, and whose value is zero.
+                let sink = how.scoring.sinks.get(head);
+                let mut weights = [0.0; LANES];
+                weights[0] = f32::from(sink.is_some());
                 queries.push(Query {
                     offset: (row * heads.query + head) * heads.dim,
+                    head,
+                    position,
                     visible: how.reach.of(position, length),
                     vector,
-                    scale: step * how.scale,
-                    highest: f32::MIN,
-                    weights: [0.0; LANES],
+                    scale: step * how.scoring.scale_at(position),
+                    highest: sink.copied().unwrap_or(f32::MIN),
+                    weights,
                     values,
                 });
             }
@@ -221,6 +235,23 @@ impl<N: Number> Span<'_, N> {
                     let scale = simd.mul(steps, simd.splat(tile[row].scale));
                     let scores = simd.mul(N::to_floats(simd, sums[across][row]), scale);
                     scratch.scores[row][first + across] = simd.to_lanes(scores);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn adjust<S: Simd>(&self, simd: S, tile: &[Query<'_, N>], scratch: &mut Scratch<N>, scoring: &Scoring) {
+        for (query, scores) in tile.iter().zip(&mut scratch.scores) {
+            let scores = &mut scores[..self.pages];
+            if let Some(cap) = scoring.cap {
+                for scores in &mut *scores {
+                    *scores = simd.to_lanes(soft_cap(simd, simd.load(scores), cap));
+                }
+            }
+            if !scoring.offset_biases.is_empty() {
+                for (key, score) in (self.start..).zip(scores.as_flattened_mut()) {
+                    *score += scoring.bias(query.head, query.position, key);
                 }
             }
         }

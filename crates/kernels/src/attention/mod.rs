@@ -84,7 +84,7 @@ impl Attention<'_> {
         };
 
         let slots = Divided::new(cache);
-        cpu.pool.for_each(geometry.heads.kv * tasks, |index| {
+        cpu.pool.for_each(if how.stores { geometry.heads.kv * tasks } else { 0 }, |index| {
             let (head, runs) = task(index);
             for run in runs {
                 let start = geometry.slot(plan.own_page(run), how.layer, head.kv_head);

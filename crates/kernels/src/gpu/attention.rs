@@ -103,6 +103,7 @@ impl Gpu {
             Reach::Causal => usize::MAX,
             Reach::Window(size) => size.max(1),
             Reach::Everywhere => 0,
+            Reach::Around(_) => bail!("no kernel has a window on both sides"),
         };
 
         let (output, caches) = (self.empty(rows, query * dim, self.half())?, plan.cache_addresses(cache, layer)?);

@@ -25,7 +25,8 @@ impl GroupedExperts {
         let Operations { gpu, cpu, .. } = operations;
         let first = &experts.mlps[0];
         let encodings_of = |mlp: &described::Mlp| [encodings.of(&mlp.up), encodings.of(&mlp.down)];
-        let has_kernels = Mixture::has_kernels(experts.mlps.len(), [first.up.inputs, first.down.inputs])
+        let has_kernels = experts.has_gpu_kernels()
+            && Mixture::has_kernels(experts.mlps.len(), [first.up.inputs, first.down.inputs])
             && experts.mlps.iter().all(|mlp| encodings_of(mlp) == encodings_of(first))
             && Operation::OF_EXPERTS.iter().all(|&operation| operations.trusts(operation));
         let Some(activation) = first.up.activation.filter(|_| has_kernels && first.up.gated) else {
@@ -58,9 +59,9 @@ impl GroupedExperts {
         Ok(Some(Self { router, mixture: mixture.into() }))
     }
 
-    pub fn add_to(&self, gpu: &Gpu, sum: Tensor, input: &Tensor) -> Result<Tensor> {
+    pub fn add_to(&self, gpu: &Gpu, sum: Tensor, routed: &Tensor, input: &Tensor) -> Result<Tensor> {
         let input = input.to_dtype(gpu.half())?;
-        let scores = gpu.multiply(&input, &self.router)?;
+        let scores = gpu.multiply(&routed.to_dtype(gpu.half())?, &self.router)?;
         gpu.add_experts(&sum, &input, &scores, &self.mixture)?;
         Ok(sum)
     }

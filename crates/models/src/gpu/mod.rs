@@ -21,12 +21,12 @@ pub(crate) use pipeline::GpuDecoder;
 
 use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm};
 use crate::experts::HostRouted;
-use crate::heads::heads_of;
+use crate::heads::caches_of;
 use crate::reference;
 use crate::stored::with_source;
 use experts::GroupedExperts;
 use graphs::Graphs;
-use operations::{GpuRope, Weights};
+use operations::{GpuRope, Weights, plain_attention};
 
 pub(crate) struct OnGpu {
     cache: Cache,
@@ -34,6 +34,8 @@ pub(crate) struct OnGpu {
     vocabulary: usize,
     /// Some mixture of experts takes the plain path.
     routes_on_host: bool,
+    /// Some part of a layer runs on candle's operations, which copy from the host, and so cannot be recorded.
+    has_plain_parts: bool,
     graphs: Graphs,
     /// The draws that have been queued and not yet collected. The next step's pending tokens come from them.
     samples: Option<Samples>,
@@ -56,12 +58,10 @@ pub(crate) enum GpuExperts {
 
 impl OnGpu {
     pub fn new(mut operations: Operations, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
-        let cache = Cache::new(&operations.gpu, architecture.kv_layers(), heads_of(architecture), memory.kv_pages)?;
+        let (heads, layers) = caches_of(architecture)[0];
+        let cache = Cache::new(&operations.gpu, layers, heads, memory.kv_pages)?;
         if !cache.has_kernel() {
-            tracing::warn!(
-                head_dim = architecture.head_dim,
-                "no GPU kernel takes such heads, so attention will be slow"
-            );
+            tracing::warn!(head_dim = heads.dim, "no GPU kernel takes such heads, so attention will be slow");
             operations.avoided.push(Operation::Attention);
         }
         let ropes = architecture.ropes(memory.context).into_iter();
@@ -70,6 +70,7 @@ impl OnGpu {
             cache,
             vocabulary: architecture.vocabulary,
             routes_on_host: false,
+            has_plain_parts: architecture.stack.layers.iter().any(|layer| has_plain_parts(layer, memory.context)),
             graphs: Graphs::default(),
             samples: None,
             operations,
@@ -78,7 +79,10 @@ impl OnGpu {
 
     /// With rows that only fill out a batch, which leave the KV cache alone.
     fn record_graphs(&mut self, layers: Layers<'_, Self>, memory: &Allotment) {
-        if self.routes_on_host || !self.operations.avoided.iter().all(|avoided| avoided.is_outside_graphs()) {
+        if self.routes_on_host
+            || self.has_plain_parts
+            || !self.operations.avoided.iter().all(|avoided| avoided.is_outside_graphs())
+        {
             return;
         }
         let gpu = self.operations.gpu.clone();
@@ -121,7 +125,7 @@ impl Backend for OnGpu {
     }
 
     fn load_experts(loader: &mut Loader<'_, Self>, experts: &described::Experts) -> Result<GpuExperts> {
-        let Loader { backend, checkpoint, encodings } = &*loader;
+        let Loader { backend, checkpoint, encodings, .. } = &*loader;
         if let Some(grouped) = GroupedExperts::load(&backend.operations, experts, encodings, &checkpoint.tensors)? {
             return Ok(GpuExperts::Grouped(grouped));
         }
@@ -168,13 +172,17 @@ impl Backend for OnGpu {
             (how.head_norms.as_ref().map(|norms| norms.each_ref().map(Norm::rms)), (&self.cache, how.layer));
         let queries =
             self.operations.rotate_and_store(qkv, norms, how.rope.map(|rope| &self.ropes[rope]), layer, plan)?;
-        self.operations.attend(&queries, how.reach, how.scale, layer, plan)
+        if how.has_gpu_kernel {
+            self.operations.attend(&queries, how.reach, how.scoring.scale, layer, plan)
+        } else {
+            plain_attention(&queries, how.reach, &how.scoring, layer, plan)
+        }
     }
 
-    fn add_experts(&self, sum: Tensor, input: &Tensor, experts: &GpuExperts) -> Result<Tensor> {
+    fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &GpuExperts) -> Result<Tensor> {
         match experts {
-            GpuExperts::Grouped(experts) => experts.add_to(&self.operations.gpu, sum, input),
-            GpuExperts::HostRouted(experts) => experts.add_to(self, sum, input),
+            GpuExperts::Grouped(experts) => experts.add_to(&self.operations.gpu, sum, routed, input),
+            GpuExperts::HostRouted(experts) => experts.add_to(self, sum, routed, input),
         }
     }
 
@@ -204,6 +212,12 @@ impl Backend for OnGpu {
         };
         hidden.map(|hidden| hidden.narrow(0, 0, real_rows)).transpose()
     }
+}
+
+fn has_plain_parts(layer: &described::Layer, context: usize) -> bool {
+    let attention = &layer.attention;
+    let has_separate_norms = attention.norms[0].is_some() && !attention.has_head_norms();
+    has_separate_norms || layer.mlp_norm.is_none() || !attention.has_gpu_kernel(context)
 }
 
 impl Norm<OnGpu> {

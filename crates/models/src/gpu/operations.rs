@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aloft_checkpoint::Rope;
 use aloft_kernels::gpu::{Cache, Gpu, Ids, Matrix, Plan, RmsNorm, Rotation};
 use aloft_kernels::{Cpu, MatrixSource};
-use aloft_types::arithmetic::{Activation, BLOCK, Encoding, Reach};
+use aloft_types::arithmetic::{Activation, BLOCK, Encoding, Reach, Scoring};
 use aloft_types::model::PageId;
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
@@ -182,19 +182,29 @@ impl Operations {
         if self.trusts(Operation::Attention) {
             return self.gpu.attend(queries, reach, scale, layer, plan);
         }
-        let queries = queries.to_dtype(DType::F32)?.reshape((plan.rows(), (), layer.0.heads().dim))?;
-        let mut outputs = Vec::new();
-        for (first_row, positions, pages) in sequences(plan) {
-            let [keys, values] = pages::read(layer, pages)?.map(|whole| whole.narrow(0, 0, positions.end));
-            let (keys, values) = (keys?, values?);
-            for start in positions.clone().step_by(PLAIN_QUERIES) {
-                let own = start..positions.end.min(start + PLAIN_QUERIES);
-                let queries = queries.narrow(0, first_row + start - positions.start, own.len())?;
-                outputs.push(reference::attend([&queries, &keys, &values], own, reach, scale)?);
-            }
-        }
-        Tensor::cat(&outputs, 0)
+        plain_attention(queries, reach, &Scoring::scaled(scale), layer, plan)
     }
+}
+
+pub fn plain_attention(
+    queries: &Tensor,
+    reach: Reach,
+    scoring: &Scoring,
+    layer: (&Cache, usize),
+    plan: &Plan,
+) -> Result<Tensor> {
+    let queries = queries.to_dtype(DType::F32)?.reshape((plan.rows(), (), layer.0.heads().dim))?;
+    let mut outputs = Vec::new();
+    for (first_row, positions, pages) in sequences(plan) {
+        let [keys, values] = pages::read(layer, pages)?.map(|whole| whole.narrow(0, 0, positions.end));
+        let (keys, values) = (keys?, values?);
+        for start in positions.clone().step_by(PLAIN_QUERIES) {
+            let own = start..positions.end.min(start + PLAIN_QUERIES);
+            let queries = queries.narrow(0, first_row + start - positions.start, own.len())?;
+            outputs.push(reference::attend([&queries, &keys, &values], own, reach, scoring)?);
+        }
+    }
+    Tensor::cat(&outputs, 0)
 }
 
 fn plain_norm(input: &Tensor, norm: Option<RmsNorm<'_>>) -> Result<Tensor> {

@@ -6,7 +6,7 @@ use aloft_types::model::{Chunk, Model, ModelError, Pass, Pipeline, Work};
 use candle_core::Tensor;
 
 use super::{OnGpu, Operation};
-use crate::backend::{Backend, Interrupt};
+use crate::backend::Interrupt;
 use crate::decoder::Decoder;
 
 pub struct GpuDecoder {
@@ -68,7 +68,7 @@ impl Pipeline for GpuDecoder {
     fn sample(&mut self, draws: &[Draw]) -> Result<(), ModelError> {
         let hidden = self.hidden.take().ok_or("no step was launched")?;
         let backend = &self.decoder.backend;
-        let logits = |first, count| backend.matmul(&hidden.narrow(0, first, count)?, self.decoder.head());
+        let logits = |first, count| self.decoder.logits(&hidden.narrow(0, first, count)?);
         self.decoder.backend.samples = Some(backend.operations.gpu.sample(draws, backend.vocabulary, &logits)?);
         Ok(())
     }

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use aloft_checkpoint::{Checkpoint, Hub};
+use aloft_checkpoint::{Checkpoint, Encodings, Hub, Role};
 use aloft_testkit::{fixture, read_json, tiny};
+use aloft_types::arithmetic::{Encoding, Levels};
 use aloft_types::model::{Chunk, SECOND_SEGMENT};
 use aloft_types::{Kernels, Precision, Source, TokenId};
 use serde_json::{Value, from_value};
@@ -12,7 +13,11 @@ use crate::{all_logits, isas, load, relative_error};
 
 /// Each folder whose expectations have `key`.
 pub fn fixtures(key: &str) -> Vec<(PathBuf, Value)> {
-    let folders = std::fs::read_dir(fixture("models")).unwrap().map(|entry| entry.unwrap().path());
+    fixtures_in("models", key)
+}
+
+fn fixtures_in(parent: &str, key: &str) -> Vec<(PathBuf, Value)> {
+    let folders = std::fs::read_dir(fixture(parent)).unwrap().map(|entry| entry.unwrap().path());
     let all = folders.map(|folder| (read_json::<Value>(&folder.join("expected.json")), folder));
     all.filter(|(expected, _)| !expected[key].is_null()).map(|(expected, folder)| (folder, expected)).collect()
 }
@@ -42,7 +47,7 @@ fn assert_logits(
 
 #[test]
 fn each_decoder_gives_the_logits_of_transformers_from_a_new_or_an_old_config() {
-    assert_eq!(fixtures("logits").len(), 13);
+    assert_eq!(fixtures("logits").len(), 28);
     for (folder, expected) in fixtures("logits") {
         let checkpoint = tiny::open(&folder).unwrap();
         for kernels in isas().into_iter().chain([Kernels::Reference]) {
@@ -59,11 +64,46 @@ fn each_decoder_gives_the_logits_of_transformers_from_a_new_or_an_old_config() {
 fn each_decoder_gives_them_from_a_gguf_file_too() {
     let with_gguf: Vec<_> =
         fixtures("logits").into_iter().filter(|(folder, _)| folder.join("model.gguf").exists()).collect();
-    assert_eq!(with_gguf.len(), 7);
+    assert_eq!(with_gguf.len(), 19);
     for (folder, expected) in with_gguf {
         let checkpoint = Checkpoint::open(&Source::Gguf(folder.join("model.gguf")), &Hub::from_env()).unwrap();
         assert_logits(&checkpoint, Kernels::Auto, Precision::F32, &expected, 1e-4, &folder);
         assert_logits(&checkpoint, Kernels::Auto, Precision::Stored, &expected, 1e-2, &folder);
+    }
+}
+
+#[test]
+fn each_format_gives_the_logits_that_its_own_tools_do() {
+    assert_eq!(fixtures_in("formats", "logits").len(), 13);
+    for (folder, expected) in fixtures_in("formats", "logits") {
+        let checkpoint = tiny::open(&folder).unwrap();
+        assert_logits(&checkpoint, Kernels::Auto, Precision::F32, &expected, 1e-4, &folder);
+        assert_logits(&checkpoint, Kernels::Auto, Precision::Q8, &expected, 0.1, &folder);
+    }
+}
+
+#[test]
+fn a_quantized_checkpoint_keeps_its_integers_in_as_few_bits_as_hold_them() {
+    for (name, encoding) in [
+        ("gptq", Encoding::Q4),
+        ("awq", Encoding::Q4),
+        ("compressed-int4", Encoding::Q4),
+        ("compressed-int4-asymmetric", Encoding::Q4),
+        ("mxfp4", Encoding::Q5),
+        ("compressed-nvfp4", Encoding::Q6Halves),
+        ("gptq-int8", Encoding::Q8),
+        ("compressed-int8", Encoding::Q8),
+    ] {
+        let Checkpoint { architecture, tensors, .. } = tiny::open(&fixture("formats").join(name)).unwrap();
+        let down = architecture.linears().into_iter().find(|linear| linear.role == Role::MlpOutput).unwrap();
+        assert_eq!(Encodings::new(&architecture, Precision::Q8).of(down), encoding, "{name}");
+        let (tensor, shape) = down.weights().next().unwrap();
+        let (stored, rows) = (tensors.get(&tensor, &shape).unwrap(), 0..shape[0]);
+        let values: Vec<f32> = stored.levels(rows.clone()).unwrap().iter().flat_map(Levels::values).collect();
+        assert!(
+            stored.has_levels_of(encoding) && relative_error(&values, &stored.values(rows).unwrap()) < 1e-6,
+            "{name}"
+        );
     }
 }
 
@@ -83,7 +123,7 @@ fn each_decoder_gives_the_same_bits_in_any_batch() {
 
 #[test]
 fn each_encoder_gives_the_vectors_of_transformers_alone_or_in_a_batch() {
-    assert_eq!(fixtures("cases").len(), 3);
+    assert_eq!(fixtures("cases").len(), 10);
     for (folder, expected) in fixtures("cases") {
         let cases = expected["cases"].as_array().unwrap();
         let list = |value: &Value| from_value::<Vec<u32>>(value.clone()).unwrap();
@@ -95,7 +135,7 @@ fn each_encoder_gives_the_vectors_of_transformers_alone_or_in_a_batch() {
                 .collect()
         };
         let texts: Vec<Vec<TokenId>> = cases.iter().map(marked).collect();
-        let pages: [&[u32]; 3] = [&[5], &[1], &[4, 0, 2]];
+        let pages: [&[u32]; 3] = [&[5], &[1], &[4, 0, 2, 3, 6, 7, 8, 9, 10, 11]];
         let chunks: Vec<_> =
             texts.iter().zip(pages).map(|(tokens, pages)| Chunk { tokens, start: 0, pages, logits: 1 }).collect();
         for kernels in isas().into_iter().chain([Kernels::Reference]) {

@@ -1,3 +1,4 @@
+mod encoders;
 mod forms;
 mod parser;
 mod templates;

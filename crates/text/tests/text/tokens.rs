@@ -101,8 +101,8 @@ fn text_that_cannot_fit_is_refused_before_it_is_tokenized() {
     let (text, commas) = (load(&[]).unwrap(), ",".repeat(4 << 20));
     let errors = [
         text.encode_prompt(&commas, 99).unwrap_err(),
-        text.encoder_input(None, None, 99).unwrap().encode(&commas).unwrap_err(),
-        text.encoder_input(Some(&commas), None, 99).err().unwrap(),
+        text.encoder_input(None, None, None, 99).unwrap().encode(&commas).unwrap_err(),
+        text.encoder_input(Some(&commas), None, None, 99).err().unwrap(),
     ];
     for error in errors {
         assert_eq!(error.kind, ErrorKind::ContextLengthExceeded);
@@ -129,7 +129,7 @@ fn a_long_text_is_cut_to_the_tokens_that_tokenizing_all_of_it_would_give() {
         let long: String = (0..random.usize(50..400)).map(|_| words[random.usize(..words.len())]).collect();
         // With so large a context, nothing is left untokenized.
         let [bounded, whole] =
-            [64, 1 << 20].map(|context| text.encoder_input(None, Some(Cut::at(64)), context).unwrap());
+            [64, 1 << 20].map(|context| text.encoder_input(None, None, Some(Cut::at(64)), context).unwrap());
         assert_eq!(bounded.encode(&long).unwrap(), whole.encode(&long).unwrap());
     }
 }
@@ -185,7 +185,7 @@ fn a_ggufs_scored_pieces_tokenize_as_sentencepiece_does() {
 fn a_pairs_document_is_the_second_segment_and_only_the_longer_text_is_cut() {
     let text = crate::read(&aloft_types::Source::hub(reference::RERANKER)).unwrap();
     let segments = |query: &str, document: &str, cut| {
-        let tokens = text.encoder_input(Some(query), Some(cut), 512).unwrap().encode(document).unwrap();
+        let tokens = text.encoder_input(Some(query), None, Some(cut), 512).unwrap().encode(document).unwrap();
         [0, aloft_types::model::SECOND_SEGMENT]
             .map(|mark| tokens.iter().filter(|&token| token & (1 << 31) == mark).count())
     };

@@ -105,6 +105,7 @@ const IN_COMPLETIONS: &[Row] = &[
 ];
 
 const IN_ENCODING: &[Row] = &[
+    honoured(&["prompt_name"], &[]),
     refused(&["add_special_tokens"], &[Vllm], "a model is given the tokens that it was trained with").unless(is_on),
     refused(&["truncation_side"], &[Vllm], "only the end of an input can be cut").unless(|side, _| side == "right"),
     refused(&["chat_template", "chat_template_kwargs", "instruction"], &[Vllm], "write it into the text"),

@@ -136,7 +136,7 @@ impl NativeModel {
     pub fn translate(&self, envelope: &Envelope) -> Result<Option<Translated>, ApiError> {
         self.check_endpoint(envelope.endpoint)?;
         match &self.version.model.description {
-            Description::Architecture(architecture) => envelope.translate(architecture.hidden).map(Some),
+            Description::Architecture(architecture) => envelope.translate(architecture.embedding_width()).map(Some),
             Description::Outline(_) if self.info.text.is_none() => Ok(None),
             Description::Outline(_) => {
                 Ok(Some(envelope.translate(0)?).filter(|(request, _)| self.takes_tokens(request)))

@@ -125,9 +125,9 @@ fn fit_all(model: &NativeModel, request: &Request, hang_up: &HangUp) -> Result<(
                 .map(|(index, prompt)| fit(encode(prompt)).map_err(|error| numbered(index, error)))
                 .collect()
         }
-        Input::Texts(Texts { query, texts, cut }) => {
-            let input = model.text().encoder_input(query.as_deref(), *cut, model.context());
-            let input = input.map_err(|error| error.at("query"))?;
+        Input::Texts(Texts { query, texts, cut, prompt }) => {
+            let input = model.text().encoder_input(query.as_deref(), prompt.as_ref(), *cut, model.context());
+            let input = input.map_err(|error| if error.param.is_some() { error } else { error.at("query") })?;
             let fit = |text: &str| hang_up.check().and_then(|()| fit_text(model, input.encode(text)?));
             texts.iter().enumerate().map(|(index, text)| fit(text).map_err(|error| numbered(index, error))).collect()
         }

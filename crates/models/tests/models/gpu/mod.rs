@@ -44,7 +44,8 @@ fn error_from_cpu(model: &mut dyn Model, checkpoint: &Checkpoint, precision: Pre
     let actual = all_logits(model, &sequences, 1).concat();
     let mut errors = Vec::from_iter(actual.iter().zip(&expected).map(|(own, cpus)| relative_error(own, cpus).abs()));
     errors.sort_by(|a, b| b.total_cmp(a));
-    errors[if checkpoint.architecture.family.ends_with("moe") { errors.len() / 10 } else { 0 }]
+    let is_mixture = checkpoint.architecture.stack.layers.iter().any(|layer| layer.feed_forward.experts().is_some());
+    errors[if is_mixture { errors.len() / 10 } else { 0 }]
 }
 
 fn run(engine: &mut Engine, sequences: impl IntoIterator<Item = Sequence>) -> Report {

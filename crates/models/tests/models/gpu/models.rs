@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use aloft_emulator::{Emulator, sanitized};
 use aloft_engine::Engine;
 use aloft_kernels::gpu::{Launch, Variant};
@@ -14,11 +16,17 @@ use super::{cpu, emulated, error_from_cpu, run, sequences};
 use crate::families::fixtures;
 use crate::{KV_PAGES, all_logits, load, relative_error};
 
+/// Those that the GPU kernels run.
+fn decoders() -> impl Iterator<Item = PathBuf> {
+    let folders = fixtures("logits").into_iter().map(|(folder, _)| folder);
+    folders.filter(|folder| tiny::open(folder).unwrap().architecture.has_gpu_kernels())
+}
+
 #[test]
 #[ignore = "runs in the GPU emulator"]
 fn each_decoder_gives_the_logits_of_the_cpu() {
     sanitized(|| {
-        for (folder, _) in fixtures("logits") {
+        for folder in decoders() {
             // f16 has three more bits, and holds the weights almost as they are.
             for (half, cpus, most) in [(DType::F16, Precision::F32, 0.015), (DType::BF16, Precision::Bf16, 0.1)] {
                 let checkpoint = tiny::open(&folder).unwrap();
@@ -35,7 +43,7 @@ fn each_decoder_gives_the_logits_of_the_cpu() {
 #[ignore = "runs in the GPU emulator"]
 fn quantized_weights_lose_no_more_than_they_do_on_the_cpu() {
     sanitized(|| {
-        for (folder, _) in fixtures("logits") {
+        for folder in decoders() {
             let checkpoint = tiny::open(&folder).unwrap();
             let sequences = sequences(&[40, 3, 18], checkpoint.architecture.vocabulary);
             let logits = |mut model: Box<dyn Model>| all_logits(&mut *model, &sequences, 1).concat().concat();
@@ -202,12 +210,13 @@ fn the_plain_path_of_each_operation_fits_among_the_other_kernels() {
             let precision =
                 if avoided.contains(&Operation::QuantizedWeights) { Precision::Q8 } else { Precision::Bf16 };
             let checkpoint = tiny::open(folder.path()).unwrap();
-            let error = error_from_cpu(
-                &mut *emulated(&Emulator::new(DType::BF16), avoided, &checkpoint, precision),
-                &checkpoint,
-                precision,
-            );
-            assert!(error < 0.04, "{avoided:?}: {error}");
+            let error = |avoided| {
+                let mut model = emulated(&Emulator::new(DType::BF16), avoided, &checkpoint, precision);
+                error_from_cpu(&mut *model, &checkpoint, precision)
+            };
+            // At q8 the CPU rounds its inputs too, so even the kernels are some way from it.
+            let most = if precision == Precision::Q8 { 1.5 * error(&[]) } else { 0.04 };
+            assert!(error(avoided) < most && most < 0.1, "{avoided:?}: {} beside {most}", error(avoided));
         }
     });
 }
