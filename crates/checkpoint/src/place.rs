@@ -68,14 +68,20 @@ impl Place {
         Ok((architecture, saved.transpose()?.unwrap_or_default()))
     }
 
-    fn tensors(&self, architecture: &mut Architecture, saved: &Saved) -> Result<Tensors, Error> {
+    /// It reads only their headers.
+    fn open_tensors(&self, architecture: &Architecture, saved: &Saved) -> Result<Tensors, Error> {
         let mut files = Files::new();
         let mut entries = read_folder(&self.folder, &mut files)?;
         for module in &saved.weight_folders {
             let own = read_folder(&self.folder.join(module), &mut files)?;
             entries.extend(own.into_iter().map(|(name, entry)| (format!("{module}.{name}"), entry)));
         }
-        let tensors = Tensors::new(&weight_files(&self.folder), files, entries, &architecture.storage)?;
+        Tensors::new(&weight_files(&self.folder), files, entries, &architecture.storage)
+    }
+
+    /// Also notes what they add to the config, which may take a reading of the whole output matrix.
+    fn tensors(&self, architecture: &mut Architecture, saved: &Saved) -> Result<Tensors, Error> {
+        let tensors = self.open_tensors(architecture, saved)?;
         architecture.note_own_head(&tensors)?;
         if architecture.storage.scheme.is_some() {
             architecture.note_encodings(&tensors)?;
@@ -124,8 +130,8 @@ impl Place {
         if let Some(name) = &self.gguf {
             return Ok(gguf_parts(name));
         }
-        let (mut architecture, saved) = self.configured()?;
-        let tensors = self.tensors(&mut architecture, &saved)?;
+        let (architecture, saved) = self.configured()?;
+        let tensors = self.open_tensors(&architecture, &saved)?;
         let described =
             [CONFIG, LAYOUTS[0].0, LAYOUTS[1].0, MODULES].into_iter().filter(|name| self.folder.join(name).exists());
         let shards =

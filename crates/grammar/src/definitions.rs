@@ -6,9 +6,6 @@ use aloft_types::form::Marks;
 
 use crate::gbnf::lark_literal;
 
-/// Matches no text at all.
-pub const EMPTY: &str = r#""""#;
-
 #[derive(Default)]
 pub struct Definitions {
     /// By what they stand for, so that nothing is defined twice.

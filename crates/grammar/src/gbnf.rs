@@ -11,7 +11,8 @@ use serde_json::Value;
 
 const MAX_RULES: usize = 2_000;
 const DEFINES: &str = "::=";
-const EMPTY: &str = r#""""#;
+/// Matches no text at all.
+pub const EMPTY: &str = r#""""#;
 
 enum Symbol {
     Name(String),

@@ -103,7 +103,7 @@ impl Parts<'_> {
 
     /// All of a text, or a start of it that is sure to fill the context.
     fn needed<'t>(&self, text: &'t str) -> Result<&'t str, ApiError> {
-        let count = |piece: &str| Ok(self.tokenizer.encode_plain(piece)?.len());
+        let count = |piece: &str| self.tokenizer.count_plain(piece);
         match long_text::overflow(text, self.context, count).map_err(untokenizable)? {
             None => Ok(text),
             Some(overflow) if self.cut.is_some() => Ok(overflow.start),

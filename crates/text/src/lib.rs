@@ -154,13 +154,13 @@ impl ModelText {
 
     /// A raw prompt. It may spell out special tokens, and gets those that the tokenizer adds.
     pub fn encode_prompt(&self, text: &str, context: usize) -> Result<Vec<TokenId>, ApiError> {
-        check_size(text, context, |piece| Ok(self.tokenizer.encode_plain(piece)?.len()))?;
+        check_size(text, context, |piece| self.tokenizer.count_plain(piece))?;
         self.tokenizer.encode_prompt(text).map_err(untokenizable)
     }
 
     /// As [`Self::encode_prompt`], with no token added.
     pub fn encode_bare(&self, text: &str, context: usize) -> Result<Vec<TokenId>, ApiError> {
-        check_size(text, context, |piece| Ok(self.tokenizer.encode_plain(piece)?.len()))?;
+        check_size(text, context, |piece| self.tokenizer.count_plain(piece))?;
         Ok(self.tokenizer.encode_plain(text).map_err(untokenizable)?.get_ids().to_vec())
     }
 

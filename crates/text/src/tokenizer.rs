@@ -51,6 +51,10 @@ impl Tokenizer {
         self.inner.encode_fast(text, false)
     }
 
+    pub fn count_plain(&self, text: &str) -> Result<usize> {
+        Ok(self.encode_plain(text)?.len())
+    }
+
     /// Adds an encoder's special tokens. Where the two are too long, the longer loses its end.
     pub fn join(&self, first: Encoding, second: Option<Encoding>, cut: Cut) -> Result<Vec<TokenId>> {
         let second = second.map(|document| shortened(document, cut.document));

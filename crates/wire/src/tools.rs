@@ -117,5 +117,5 @@ pub fn openai_choice(
 }
 
 pub fn is_single(body: Field<'_>) -> Result<bool, ApiError> {
-    Ok(!(body.flag("parallel_tool_calls")? || body.value["parallel_tool_calls"].is_null()))
+    Ok(!body.flag_or("parallel_tool_calls", true)?)
 }

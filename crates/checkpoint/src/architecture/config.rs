@@ -152,6 +152,11 @@ impl Config {
         }
     }
 
+    /// That of the layers that slide, unless the config turns it off.
+    pub fn window(&self) -> Option<usize> {
+        self.sliding_window.filter(|_| self.use_sliding_window != Some(false))
+    }
+
     pub fn activation(&self) -> Result<Activation, String> {
         activation(&self.hidden_act)
     }
@@ -166,7 +171,6 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), String> {
-        let window = self.sliding_window.filter(|_| self.use_sliding_window != Some(false));
         for (key, value, most) in [
             ("vocab_size", self.vocab_size, MAX_DIMENSION),
             ("hidden_size", self.hidden_size, MAX_DIMENSION),
@@ -174,7 +178,7 @@ impl Config {
             ("num_hidden_layers", self.num_hidden_layers, MAX_COUNT),
             ("num_attention_heads", self.num_attention_heads, MAX_COUNT),
             ("max_position_embeddings", self.max_position_embeddings, MAX_CONTEXT),
-            ("sliding_window", window.unwrap_or(1), MAX_CONTEXT),
+            ("sliding_window", self.window().unwrap_or(1), MAX_CONTEXT),
             ("num_experts", self.num_experts.max(1), MAX_COUNT),
             ("n_shared_experts", self.n_shared_experts.max(1), MAX_COUNT),
             ("moe_intermediate_size", self.expert_width(), MAX_DIMENSION),

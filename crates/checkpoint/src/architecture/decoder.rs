@@ -165,7 +165,7 @@ impl Draft<'_> {
     }
 
     fn reach(&self, slides: bool) -> Reach {
-        let window = self.config.sliding_window.filter(|_| slides && self.config.use_sliding_window != Some(false));
+        let window = self.config.window().filter(|_| slides);
         match (window, is_bidirectional(self.config)) {
             (None, false) => Reach::Causal,
             (Some(window), false) => Reach::Window(window),

@@ -99,10 +99,9 @@ pub fn of(headers: &[Header]) -> Result<Translation, String> {
         config["query_pre_attn_scalar"] = json!(if is_27b { hidden / heads } else { head_dim });
     }
     for part in [experts(&keys)?, own_keys(&keys, &config)?] {
-        config
-            .as_object_mut()
-            .into_iter()
-            .for_each(|config| config.extend(part.as_object().cloned().unwrap_or_default()));
+        for (key, value) in part.as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
     }
     Ok(Translation {
         config,

@@ -6,11 +6,11 @@ use aloft_types::form::{Marks, Pairs, Values};
 use aloft_types::{JsonTypes, Tool};
 use serde_json::{Value, json};
 
-use super::parts::{escaped, has_only, literals, may_be, resolve};
+use super::parts::{escaped, has_only, literals, may_be, required_keys, resolve};
 use super::rule::json_rule;
 use super::spellings::{MAX_BOUND, Spellings};
-use crate::definitions::{Definitions, EMPTY, sequence};
-use crate::gbnf::lark_literal;
+use crate::definitions::{Definitions, sequence};
+use crate::gbnf::{EMPTY, lark_literal};
 use crate::unenforced::Subject;
 
 /// Those of an object that its keys and values, taken one at a time, can follow.
@@ -257,10 +257,6 @@ impl Writer<'_> {
         }
         self.definitions.rule(json_rule(Subject::Tool(&self.tool.name), schema))
     }
-}
-
-fn required_keys(part: &Value) -> impl Iterator<Item = &str> {
-    part["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
 /// An object's properties, and then the required keys that are not among them.

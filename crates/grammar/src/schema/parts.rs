@@ -68,6 +68,10 @@ pub fn may_be(part: &Part, kind: &str) -> bool {
     }
 }
 
+pub fn required_keys(part: &Value) -> impl Iterator<Item = &str> {
+    part["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
 /// Makes a part also demand what `other` does.
 pub fn add_to_all_of(part: &mut Part, other: Value) {
     if let Value::Array(all) = part.entry("allOf").or_insert(Value::Array(Vec::new())) {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::parts::{Part, add_to_all_of, literals, resolve};
+use super::parts::{Part, add_to_all_of, literals, required_keys, resolve};
 
 /// How many of the first branch's required properties are tried as the tag.
 const MAX_TAGS_TRIED: usize = 64;
@@ -17,12 +17,12 @@ pub fn is_tagged(root: &Value, branches: &[Value]) -> bool {
     let is_tag = |name: &str| {
         let mut seen = HashSet::new();
         branches.iter().all(|branch| {
-            let is_required = branch["type"] == "object" && required(branch).any(|own| own == name);
+            let is_required = branch["type"] == "object" && required_keys(branch).any(|own| own == name);
             let tags = resolve(root, &branch["properties"][name]).and_then(literals).filter(|_| is_required);
             tags.is_some_and(|tags| tags.iter().all(|tag| seen.insert(tag)))
         })
     };
-    required(branches[0]).take(MAX_TAGS_TRIED).any(is_tag)
+    required_keys(branches[0]).take(MAX_TAGS_TRIED).any(is_tag)
 }
 
 pub fn as_any_of(part: &mut Part) {
@@ -32,8 +32,4 @@ pub fn as_any_of(part: &mut Part) {
     } else {
         part.insert("anyOf".into(), branches);
     }
-}
-
-fn required(schema: &Value) -> impl Iterator<Item = &str> {
-    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
