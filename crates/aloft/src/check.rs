@@ -6,7 +6,6 @@ use aloft_checkpoint::Hub;
 use aloft_fleet::Sizing;
 use aloft_registry::{Model, Registry, Split};
 use aloft_types::memory::DeviceSize;
-use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{BatchLimits, Device, HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -90,7 +89,7 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
                 Some(Ok(memory)) => {
                     let [weights, scratch, kv] =
                         [memory.footprint.weights, memory.footprint.scratch, memory.kv_bytes()].map(ByteSize);
-                    let tokens = memory.kv_pages * PAGE_TOKENS;
+                    let tokens = memory.kv_tokens();
                     format!(
                         "  fits {pool}: weights {weights}, scratch {scratch}, KV cache up to {kv} for {tokens} tokens; steps of up to {} tokens and {} sequences{if_gpu}\n",
                         memory.batch.tokens, memory.batch.sequences
@@ -176,7 +175,7 @@ fn fit_json((pool, fit): (&Pool, Fit)) -> Value {
             "weights_bytes": memory.footprint.weights,
             "scratch_bytes": memory.footprint.scratch,
             "kv_cache_bytes": memory.kv_bytes(),
-            "kv_cache_tokens": memory.kv_pages * PAGE_TOKENS,
+            "kv_cache_tokens": memory.kv_tokens(),
             "batch_tokens": memory.batch.tokens,
             "batch_sequences": memory.batch.sequences,
         }),

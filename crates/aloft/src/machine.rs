@@ -8,7 +8,7 @@ use aloft_managed::{BusyClock, Gpu, Host};
 use aloft_models::gpu::Operation;
 use aloft_models::{ARITHMETIC_VERSION, AVOID_VARIABLE, Compute, Processor};
 use aloft_registry::parse_name;
-use aloft_types::model::{Model, PAGE_TOKENS};
+use aloft_types::model::Model;
 use aloft_types::protocol::{Files, Hello, Replica};
 use aloft_types::{Capabilities, Device, Hardware, Kernels, Named, Pool, Provider, Source};
 use aloft_worker::{Loader, Worker};
@@ -131,7 +131,7 @@ fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result
         kernels = compute.kernels().name(),
         weights = %ByteSize(footprint.weights),
         context,
-        kv_cache_tokens = kv_pages * PAGE_TOKENS,
+        kv_cache_tokens = footprint.kv_layout.tokens_held(*kv_pages, *context),
         batch_tokens = batch.tokens,
         batch_sequences = batch.sequences,
         "loaded",

@@ -81,7 +81,8 @@ pub fn plan(
     for (name, profile) in &mut scenario.profiles {
         let too_small = |held| format!("its KV cache holds {held} tokens, and the longest request has {longest}");
         let fits = fit(profile, longest).and_then(|()| {
-            profile.kv_tokens.filter(|&held| held < longest).map_or(Ok(()), |held| Err(too_small(held)))
+            let held = profile.longest_sequence();
+            if held < longest { Err(too_small(held)) } else { Ok(()) }
         });
         if let Err(problem) = fits {
             left_out.insert(name.clone(), problem);

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use aloft_scheduler::PrefillBudget;
-use aloft_types::model::Speed;
+use aloft_types::model::{KvLayout, Speed};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,9 @@ pub struct Profile {
     pub paced_step_ms: Option<f64>,
     /// `None` where it was never seen to run out.
     pub kv_tokens: Option<usize>,
+    /// How sequences use those. Only a plan, which reads the model, knows it.
+    #[serde(skip)]
+    pub kv_layout: KvLayout,
     /// For a plan's check that the model fits: a GPU's name, or a size.
     pub gpu: Option<String>,
     #[serde(default, deserialize_with = "fields::some_bytes", skip_serializing)]
@@ -79,6 +82,10 @@ impl Profile {
 
     pub fn kv_tokens(&self) -> usize {
         self.kv_tokens.unwrap_or(1 << 32)
+    }
+
+    pub fn longest_sequence(&self) -> usize {
+        self.kv_layout.longest_sequence(self.kv_tokens())
     }
 
     /// One token for each of `sequences`, which have `positions` between them.

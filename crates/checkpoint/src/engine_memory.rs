@@ -1,7 +1,7 @@
 //! Counting a managed engine's memory before it starts. The engine then measures what is left for its KV cache.
 
 use aloft_types::memory::{BatchNeeds, EngineNeeds, MemoryNeeds};
-use aloft_types::model::PAGE_TOKENS;
+use aloft_types::model::{KvLayout, PAGE_TOKENS};
 use aloft_types::{BatchLimits, BatchSettings, EngineKind, KvPrecision, Named, Precision, Task};
 use bytesize::{ByteSize, GIB, MIB};
 
@@ -53,6 +53,7 @@ impl EngineDemand<'_> {
         Ok(MemoryNeeds {
             weights_bytes: self.weights_bytes().div_ceil(gpus),
             kv_page_bytes,
+            kv_layout: KvLayout::default(),
             least_pages,
             context_pages: least_pages,
             least_batch: BatchNeeds {

@@ -59,21 +59,16 @@ impl Estimate {
 impl Load {
     pub fn estimate(&self, architecture: &Architecture) -> Estimate {
         let batch = architecture.batch(self.batch, self.context);
-        let Footprint { weights, scratch, kv_page, .. } =
+        let Footprint { weights, scratch, kv_page, kv_layout, .. } =
             Footprint::of(architecture, self.precision, self.kv_precision, batch);
         // An encoder keeps nothing between steps.
-        let tokens = if architecture.task() == Task::Generate {
-            self.concurrency * self.context.next_multiple_of(PAGE_TOKENS)
+        let kv_pages = if architecture.task() == Task::Generate {
+            kv_layout.kv_pages_for(self.concurrency, self.context)
         } else {
-            batch.tokens
+            batch.tokens.div_ceil(PAGE_TOKENS)
         };
         let process = PROCESS_BYTES + BYTES_PER_VOCABULARY_TOKEN * architecture.vocabulary as u64;
-        Estimate {
-            weights,
-            scratch,
-            process,
-            kv_cache: kv_page.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64).min(u64::MAX / 2),
-        }
+        Estimate { weights, scratch, process, kv_cache: kv_page.saturating_mul(kv_pages as u64).min(u64::MAX / 2) }
     }
 
     /// Loads that fit, each giving up as little as it can of one thing. Where none does, of several.

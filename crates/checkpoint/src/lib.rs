@@ -19,8 +19,9 @@ mod tensors;
 
 pub use aloft_types::Task;
 pub use architecture::{
-    Architecture, Attention, Body, Branches, Decoder, Encoder, Encodings, Experts, FeedForward, KvHeads, Layer,
-    LayerInputs, Linear, Mlp, NameAndShape, Norm, Pooling, Readout, Role, Rope, Scoring, SigmoidRouting, Stack, Stage,
+    Architecture, Attention, Body, Branches, Decoder, Encoder, Encodings, Experts, FeedForward, KvHeads, KvPlace,
+    Layer, LayerInputs, Linear, LinearAttention, Mixer, Mlp, NameAndShape, Norm, Paging, Pooling, Readout, Role, Rope,
+    Scoring, SigmoidRouting, Stack, Stage,
 };
 pub use checkpoint::Checkpoint;
 pub use engine_memory::EngineDemand;

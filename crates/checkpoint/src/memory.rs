@@ -1,12 +1,11 @@
 //! Counting memory before anything loads. The loader reserves exactly what is counted here.
 
-use aloft_types::arithmetic::BLOCK;
 use aloft_types::memory::{BatchNeeds, MemoryNeeds, MemoryShare};
-use aloft_types::model::{LOGIT_ROWS, PAGE_TOKENS};
+use aloft_types::model::{KvLayout, LOGIT_ROWS, PAGE_TOKENS};
 use aloft_types::{BatchLimits, BatchSettings, KvPrecision, Named, Precision};
 use bytesize::{ByteSize, GIB};
 
-use crate::{Architecture, Encodings, KvHeads, Task};
+use crate::{Architecture, Encodings, Paging, Task};
 
 /// A model with no `context` setting gives up context to fit, but keeps at least this much.
 const LEAST_CONTEXT: usize = 1024;
@@ -24,9 +23,11 @@ pub struct Footprint {
     pub weights: u64,
     /// Activations and logits of the largest step.
     pub scratch: u64,
+    /// One page of each table.
     pub kv_page: u64,
-    /// Of each number in that page.
+    /// Of each number in a page.
     pub kv_bits: usize,
+    pub kv_layout: KvLayout,
 }
 
 impl Footprint {
@@ -36,30 +37,28 @@ impl Footprint {
         kv_precision: KvPrecision,
         batch: BatchLimits,
     ) -> Self {
-        let Architecture { hidden, vocabulary, query_heads, stack, .. } = architecture;
+        let Architecture { hidden, vocabulary, stack, .. } = architecture;
         let layers = || stack.layers.iter();
-        let qkv = layers()
-            .map(|layer| layer.attention.kv_heads)
-            .map(|heads| (query_heads + 2 * heads.count) * heads.dim)
-            .max();
+        let qkv = layers().map(|layer| layer.mixer.width()).max();
         let mlp = layers().map(|layer| layer.feed_forward.width()).max();
         let layer_inputs = stack.layer_inputs.as_ref().map_or(0, |inputs| 3 * inputs.table.inputs);
         let per_token = 4 * hidden + 2 * qkv.unwrap_or_default() + 2 * mlp.unwrap_or_default() + layer_inputs;
         let logits = if architecture.task() == Task::Generate { 2 * LOGIT_ROWS * vocabulary } else { 0 };
-        // The kernels keep an odd number of slots in a page, to spread them over the CPU's cache. They pad each head, and
-        // give it a scale.
-        let kv_bits = kv_precision.bits(precision);
-        let page_bytes = |(heads, layers): (KvHeads, usize)| {
-            let head_bytes = heads.dim.next_multiple_of(BLOCK / 2) * kv_bits / 8 + size_of::<f32>();
-            (((layers * heads.count) | 1) * 2 * head_bytes * PAGE_TOKENS) as u64
-        };
+        let (kv_bits, paging) = (kv_precision.bits(precision), Paging::of(architecture));
+        let kv_layout = paging.layout(kv_bits);
         Self {
             weights: Encodings::new(architecture, precision).bytes(&architecture.linears())
                 + architecture.vector_bytes(),
             scratch: (4 * (batch.tokens * per_token + logits)) as u64,
-            kv_page: stack.caches().into_iter().map(page_bytes).sum(),
+            kv_page: (kv_layout.tables() * paging.page_bytes(kv_bits)) as u64,
             kv_bits,
+            kv_layout,
         }
+    }
+
+    /// The longest sequence that a KV cache of this size holds.
+    pub fn longest_sequence(&self, kv_pages: usize) -> usize {
+        self.kv_layout.longest_sequence(kv_pages * PAGE_TOKENS)
     }
 }
 
@@ -95,6 +94,7 @@ impl Allotment {
             scratch: scratch_bytes,
             kv_page: needs.kv_page_bytes,
             kv_bits: 16,
+            kv_layout: needs.kv_layout,
         };
         let kv_pages = needs.context_pages;
         Self { footprint, batch: limits, kv_pages, context: context.min(kv_pages * PAGE_TOKENS) }
@@ -102,6 +102,11 @@ impl Allotment {
 
     pub fn kv_bytes(&self) -> u64 {
         self.kv_pages as u64 * self.footprint.kv_page
+    }
+
+    /// What the KV cache holds, in sequences of the whole context.
+    pub fn kv_tokens(&self) -> usize {
+        self.footprint.kv_layout.tokens_held(self.kv_pages, self.context)
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -118,9 +123,9 @@ pub struct DoesNotFit {
 
 impl Demand<'_> {
     /// An encoder's sequences hold their pages for one step.
-    fn full_batch_pages(&self, batch: BatchLimits, context: usize) -> usize {
+    fn full_batch_pages(&self, batch: BatchLimits, layout: KvLayout, context: usize) -> usize {
         match self.architecture.task() {
-            Task::Generate => batch.sequences * context.div_ceil(PAGE_TOKENS),
+            Task::Generate => batch.sequences * layout.kv_pages_for(1, context),
             Task::Embed | Task::Rerank => 2 * (batch.tokens.div_ceil(PAGE_TOKENS) + batch.sequences),
         }
     }
@@ -135,11 +140,15 @@ impl Demand<'_> {
     /// What the model needs of any device. It is an error if its settings contradict each other.
     pub fn needs(&self) -> Result<MemoryNeeds, DoesNotFit> {
         let least = self.least()?;
+        let kv_layout = least.footprint.kv_layout;
         let context = self.context.unwrap_or(self.architecture.max_context);
         let batch_needs = |defaults: BatchLimits| {
             let (limits, footprint) = self.batch_with(defaults);
-            let most_pages =
-                if self.kv_bytes.is_some() { least.kv_pages } else { self.full_batch_pages(limits, context) };
+            let most_pages = if self.kv_bytes.is_some() {
+                least.kv_pages
+            } else {
+                self.full_batch_pages(limits, kv_layout, context)
+            };
             BatchNeeds { limits, scratch_bytes: footprint.scratch, most_pages }
         };
         // At f32 a GPU runs the plain path, whose attention needs small steps.
@@ -147,8 +156,9 @@ impl Demand<'_> {
         Ok(MemoryNeeds {
             weights_bytes: least.footprint.weights,
             kv_page_bytes: least.footprint.kv_page,
+            kv_layout,
             least_pages: least.kv_pages,
-            context_pages: if self.kv_bytes.is_some() { least.kv_pages } else { context.div_ceil(PAGE_TOKENS) },
+            context_pages: if self.kv_bytes.is_some() { least.kv_pages } else { kv_layout.kv_pages_for(1, context) },
             least_batch: batch_needs(BatchLimits::default()),
             gpu_batches: gpu_batches.map(|(defaults, device_bytes)| (batch_needs(defaults), device_bytes)).collect(),
             is_encoder: self.architecture.task() != Task::Generate,
@@ -158,12 +168,9 @@ impl Demand<'_> {
 
     /// What to load the model with, once it has been given `share`.
     pub fn allotment(&self, MemoryShare { batch, kv_pages }: MemoryShare) -> Allotment {
-        Allotment {
-            footprint: Footprint::of(self.architecture, self.precision, self.kv_precision, batch.limits),
-            batch: batch.limits,
-            kv_pages,
-            context: self.context.unwrap_or(self.architecture.max_context).min(kv_pages * PAGE_TOKENS),
-        }
+        let footprint = Footprint::of(self.architecture, self.precision, self.kv_precision, batch.limits);
+        let context = self.context.unwrap_or(self.architecture.max_context).min(footprint.longest_sequence(kv_pages));
+        Allotment { footprint, batch: batch.limits, kv_pages, context }
     }
 
     fn least(&self) -> Result<Allotment, DoesNotFit> {
@@ -177,12 +184,12 @@ impl Demand<'_> {
         }
         let kv_pages = match self.kv_bytes {
             Some(bytes) => (bytes / footprint.kv_page) as usize,
-            None => self.context.unwrap_or(longest.min(LEAST_CONTEXT)).div_ceil(PAGE_TOKENS),
+            None => footprint.kv_layout.kv_pages_for(1, self.context.unwrap_or(longest.min(LEAST_CONTEXT))),
         };
-        let held = kv_pages * PAGE_TOKENS;
+        let held = footprint.longest_sequence(kv_pages);
         let needed = self.context.unwrap_or(1);
         if held < needed {
-            let bytes = rounded_up(needed.div_ceil(PAGE_TOKENS) as u64 * footprint.kv_page);
+            let bytes = rounded_up(footprint.kv_layout.kv_pages_for(1, needed) as u64 * footprint.kv_page);
             let shorter = if held > 0 { format!(", or `context = {held}`") } else { String::new() };
             return Err(DoesNotFit {
                 problem: format!(
@@ -207,7 +214,7 @@ pub fn check_fit(demands: &[Demand<'_>], budget: u64) -> Result<(), DoesNotFit> 
     for (demand, allotment) in demands.iter().zip(least) {
         let (name, Footprint { weights, scratch, kv_page, .. }) = (demand.name, allotment.footprint);
         let [weights, scratch, kv] = [weights, scratch, allotment.kv_bytes()].map(ByteSize);
-        let tokens = allotment.kv_pages * PAGE_TOKENS;
+        let tokens = allotment.kv_tokens();
         problem += &format!("\n  `{name}`: weights {weights}, scratch {scratch}, KV cache {kv} for {tokens} tokens");
 
         let others = needed - allotment.total_bytes();
@@ -217,9 +224,9 @@ pub fn check_fit(demands: &[Demand<'_>], budget: u64) -> Result<(), DoesNotFit> 
         let highest = Precision::CONVERSIONS.into_iter().rfind(fits);
         remedies.extend(highest.map(|precision| format!("`precision = \"{}\"` for `{name}`", precision.name())));
         let pages = budget.saturating_sub(needed - allotment.kv_bytes()) / kv_page;
-        if pages > 0 {
+        let context = allotment.footprint.longest_sequence(pages as usize).min(demand.architecture.max_context);
+        if context > 0 {
             let no_fixed_size = if demand.kv_bytes.is_some() { " and no `kv_cache`" } else { "" };
-            let context = (pages as usize * PAGE_TOKENS).min(demand.architecture.max_context);
             remedies.push(format!("`context = {context}`{no_fixed_size} for `{name}`"));
         }
     }

@@ -61,10 +61,14 @@ struct Suspended {
     time: Duration,
 }
 
+pub fn scheduler_for(model: &dyn Model, limits: BatchLimits, kv_pages: usize) -> Scheduler {
+    let scheduler = Scheduler::new(limits, model.kv_layout(), kv_pages);
+    if model.is_encoder() { scheduler.indivisible() } else { scheduler }
+}
+
 impl Engine {
     pub fn new(model: Box<dyn Model>, limits: BatchLimits, kv_pages: usize) -> Self {
-        let scheduler = Scheduler::new(limits, kv_pages);
-        let scheduler = if model.is_encoder() { scheduler.indivisible() } else { scheduler };
+        let scheduler = scheduler_for(&*model, limits, kv_pages);
         Self {
             work: model.work(),
             model,

@@ -1,6 +1,7 @@
 //! Runs one model: each step schedules a batch, executes it, and applies the results. There is no network here.
 
 mod engine;
+mod forced;
 mod generation;
 mod mask_wait;
 mod output;
@@ -9,5 +10,6 @@ mod speed;
 mod turns;
 
 pub use engine::Engine;
+pub use forced::{Forced, run_forced};
 pub use speed::measure_speed;
 pub use turns::Turns;

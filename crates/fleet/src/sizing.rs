@@ -8,7 +8,6 @@ use aloft_policy::memory::{Resident, share};
 use aloft_registry::Registry;
 use aloft_types::Pool;
 use aloft_types::memory::{DeviceSize, MemoryNeeds, MemoryShare};
-use aloft_types::model::PAGE_TOKENS;
 use bytesize::ByteSize;
 
 use crate::sized_model::{Description, SizedModel, in_pool};
@@ -127,7 +126,7 @@ impl Sizing {
     fn contexts(&self, pools: &[Pool]) -> Vec<usize> {
         let longest = |model: &SizedModel| {
             let asked = model.settings.context.unwrap_or(model.description.max_context());
-            asked.min(model.needs.context_pages * PAGE_TOKENS)
+            asked.min(model.needs.longest_sequence(model.needs.context_pages))
         };
         let mut contexts: Vec<usize> = self.models.iter().map(longest).collect();
         for (pool, memory_bytes) in of_known_memory(pools) {
@@ -138,7 +137,7 @@ impl Sizing {
                 let shares = share_idle(residents.iter().map(|&other| &**self.models[other].needs_in(pool)), device);
                 let affected = if self.models[index].is_pinned() { residents.len() } else { 1 };
                 for (&model, share) in residents.iter().zip(shares).take(affected) {
-                    contexts[model] = contexts[model].min(share.kv_pages * PAGE_TOKENS);
+                    contexts[model] = contexts[model].min(self.models[model].needs.longest_sequence(share.kv_pages));
                 }
             }
         }

@@ -110,7 +110,7 @@ fn bf16(bencher: Bencher<'_, '_>, rows: usize) {
 #[divan::bench(args = [(1, 1, 4_096, 0), (16, 1, 256, 0), (16, 1, 1_056, 1_024), (1, 256, 1_024, 0)], sample_count = 10)]
 fn attention(bencher: Bencher<'_, '_>, (sequences, tokens, length, shared): (usize, usize, usize, usize)) {
     let (own, common) = ((length - shared) / PAGE_TOKENS, shared / PAGE_TOKENS);
-    let mut cache = KvCache::reserve(16, LAYERS, HEADS, common + sequences * own).unwrap();
+    let mut cache = KvCache::reserve(16, &[(HEADS, LAYERS)], common + sequences * own).unwrap();
     let table = |sequence: usize| {
         (0..common).chain(common + sequence * own..common + (sequence + 1) * own).map(|page| page as u32).collect()
     };
@@ -118,7 +118,7 @@ fn attention(bencher: Bencher<'_, '_>, (sequences, tokens, length, shared): (usi
     let step = |cache: &KvCache, tables: &[Vec<u32>], tokens: usize| {
         let chunks: Vec<_> = tables
             .iter()
-            .map(|pages| Chunk { tokens: &ids[..tokens], start: length - tokens, pages, logits: 0 })
+            .map(|pages| Chunk { tokens: &ids[..tokens], start: length - tokens, pages, logits: 0, ..Chunk::default() })
             .collect();
         let shape = (tables.len() * tokens, (HEADS.query + 2 * HEADS.kv) * HEADS.dim);
         (
@@ -129,7 +129,7 @@ fn attention(bencher: Bencher<'_, '_>, (sequences, tokens, length, shared): (usi
     let run = |cache: &mut KvCache, (plan, qkv): &(AttentionPlan, Tensor), reach| {
         for layer in 0..LAYERS {
             let how = Attending { layer, stores: true, reach, scoring: &Scoring::scaled(0.125), rotations: &[] };
-            CPU.attention(qkv, cache, how, plan).unwrap();
+            CPU.attention(qkv, HEADS, cache, how, plan).unwrap();
         }
     };
     // Pages that were never written would all be one page of zeros.

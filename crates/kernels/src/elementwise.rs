@@ -12,6 +12,10 @@ impl Cpu {
         input.apply_op1_no_bwd(&Elementwise { cpu: self, function: Function::SoftCap(cap) })
     }
 
+    pub fn sigmoid(&self, input: &Tensor) -> Result<Tensor> {
+        input.apply_op1_no_bwd(&Elementwise { cpu: self, function: Function::Sigmoid })
+    }
+
     /// The first half of each row gates the second.
     pub fn clamped_gate(&self, input: &Tensor, clamp: Clamp) -> Result<Tensor> {
         input.apply_op1_no_bwd(&Elementwise { cpu: self, function: Function::ClampedGate(clamp) })
@@ -27,6 +31,7 @@ pub fn soft_cap<S: Simd>(simd: S, x: S::Floats, cap: f32) -> S::Floats {
 
 #[derive(Clone, Copy)]
 enum Function {
+    Sigmoid,
     SoftCap(f32),
     ClampedGate(Clamp),
 }
@@ -44,7 +49,7 @@ impl CustomOp1 for Elementwise<'_> {
     fn cpu_fwd(&self, input: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let Self { cpu, function } = *self;
         let (rows, inputs) = layout.shape().dims2()?;
-        let outputs = if matches!(function, Function::SoftCap(_)) { inputs } else { inputs / 2 };
+        let outputs = if matches!(function, Function::ClampedGate(_)) { inputs / 2 } else { inputs };
         let (input, mut output) = (rows_of(input, layout, inputs)?, vec![0.0; rows * outputs]);
         cpu.pool.for_each_chunk(&mut output, outputs, |row, output| {
             cpu.isa.run(Row { function, input: &input[row * inputs..][..inputs], output });
@@ -66,6 +71,10 @@ impl Kernel for Row<'_> {
         for (start, output) in (0..).step_by(LANES).zip(self.output.chunks_mut(LANES)) {
             let first = simd.load(&padded(&self.input[start..width]));
             let result = match self.function {
+                Function::Sigmoid => {
+                    let one = simd.splat(1.0);
+                    simd.div(one, simd.add(one, simd.exp(simd.sub(simd.splat(0.0), first))))
+                }
                 Function::SoftCap(cap) => soft_cap(simd, first, cap),
                 Function::ClampedGate(Clamp { alpha, limit }) => {
                     let up = simd.max(simd.load(&padded(&self.input[width + start..])), simd.splat(-limit));
@@ -80,7 +89,7 @@ impl Kernel for Row<'_> {
 }
 
 #[inline(always)]
-fn padded(values: &[f32]) -> Lanes {
+pub fn padded(values: &[f32]) -> Lanes {
     match values.first_chunk() {
         Some(whole) => *whole,
         None => std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0)),

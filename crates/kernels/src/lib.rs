@@ -9,6 +9,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod delta;
 mod elementwise;
 pub mod gpu;
 mod matmul;
@@ -21,6 +22,7 @@ mod simd;
 use candle_core::{CpuStorage, Layout, Result, bail};
 
 pub use attention::{AttentionPlan, Heads, KvCache};
+pub use delta::{StatePlan, StateSequence};
 pub use matmul::{Matrix, MatrixSource, Rows, Weights};
 pub use peak::Peak;
 pub use simd::Isa;

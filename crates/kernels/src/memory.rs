@@ -48,6 +48,12 @@ impl<'a, T> Divided<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// For a prefetch.
+    #[inline(always)]
+    pub fn address(&self, offset: usize) -> *const u8 {
+        self.start.wrapping_add(offset).cast()
+    }
+
     /// # Safety
     ///
     /// No other part that overlaps this one may be alive.

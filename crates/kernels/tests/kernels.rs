@@ -129,20 +129,25 @@ fn a_files_own_levels_are_held_and_multiplied_exactly() {
 
 /// Each sequence is its pages and its rows of queries, keys and values. All but its last row are read first, one sequence
 /// at a time, and then the last rows of all together. Returns what those attend to.
-fn last_rows(cpu: &Cpu, cache: &mut KvCache, reach: Reach, sequences: &[(Vec<u32>, Tensor)]) -> Vec<Vec<f32>> {
+fn last_rows(
+    cpu: &Cpu,
+    (heads, cache): (Heads, &mut KvCache),
+    reach: Reach,
+    sequences: &[(Vec<u32>, Tensor)],
+) -> Vec<Vec<f32>> {
     let (tokens, length) = ([0; 1_000], |qkv: &Tensor| qkv.dim(0).unwrap() - 1);
     let mut step = |chunks: &[Chunk], qkv: Tensor| {
         let plan = AttentionPlan::new(cache, chunks).unwrap();
         let how = Attending { layer: 0, stores: true, reach, scoring: &Scoring::scaled(0.2), rotations: &[] };
-        cpu.attention(&qkv, cache, how, &plan).unwrap().to_vec2().unwrap()
+        cpu.attention(&qkv, heads, cache, how, &plan).unwrap().to_vec2().unwrap()
     };
     let (mut chunks, mut rows) = (Vec::new(), Vec::new());
     for (pages, qkv) in sequences {
         step(
-            &[Chunk { tokens: &tokens[..length(qkv)], start: 0, pages, logits: 0 }],
+            &[Chunk { tokens: &tokens[..length(qkv)], start: 0, pages, logits: 0, ..Chunk::default() }],
             qkv.narrow(0, 0, length(qkv)).unwrap(),
         );
-        chunks.push(Chunk { tokens: &[0], start: length(qkv), pages, logits: 0 });
+        chunks.push(Chunk { tokens: &[0], start: length(qkv), pages, logits: 0, ..Chunk::default() });
         rows.push(qkv.narrow(0, length(qkv), 1).unwrap());
     }
     step(&chunks, Tensor::cat(&rows, 0).unwrap())
@@ -186,12 +191,13 @@ fn a_cache_of_any_width_attends_as_plain_arithmetic_does() {
         let expected: Vec<f32> = expected.flatten_all().unwrap().to_vec1().unwrap();
         for isa in Isa::available() {
             for (bits, most) in [(32, 1e-5), (16, 1e-3), (8, 3e-3)] {
-                let mut cache = KvCache::reserve(bits, 1, Heads { query: 3, kv: 1, dim }, 19).unwrap();
+                let heads = Heads { query: 3, kv: 1, dim };
+                let mut cache = KvCache::reserve(bits, &[(heads, 1)], 19).unwrap();
                 let (cpu, pages) = (Cpu::new(isa, 2).unwrap(), Vec::from_iter((0..19).rev()));
                 // What a broken sequence leaves in a page does no harm.
                 let broken = Tensor::full(f32::NAN, (304, 5 * dim), &Device::Cpu).unwrap();
-                last_rows(&cpu, &mut cache, reach, &[(pages.clone(), broken)]);
-                let actual = last_rows(&cpu, &mut cache, reach, &[(pages, qkv.clone())]).concat();
+                last_rows(&cpu, (heads, &mut cache), reach, &[(pages.clone(), broken)]);
+                let actual = last_rows(&cpu, (heads, &mut cache), reach, &[(pages, qkv.clone())]).concat();
                 assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < most), "{isa:?} {dim} {bits}");
             }
         }
@@ -218,17 +224,18 @@ fn sequences_that_share_pages_get_the_bits_that_they_get_alone() {
         for (bits, reach) in
             [(8, Reach::Causal), (16, Reach::Causal), (16, Reach::Window(100)), (32, Reach::Window(200))]
         {
-            let (cpu, mut cache) = (Cpu::new(isa, 2).unwrap(), KvCache::reserve(bits, 1, heads, 80).unwrap());
-            let alone: Vec<_> = sequences.chunks(1).flat_map(|one| last_rows(&cpu, &mut cache, reach, one)).collect();
-            assert_eq!(last_rows(&cpu, &mut cache, reach, &sequences), alone, "{isa:?} {bits} {reach:?}");
+            let (cpu, mut cache) = (Cpu::new(isa, 2).unwrap(), KvCache::reserve(bits, &[(heads, 1)], 80).unwrap());
+            let alone: Vec<_> =
+                sequences.chunks(1).flat_map(|one| last_rows(&cpu, (heads, &mut cache), reach, one)).collect();
+            assert_eq!(last_rows(&cpu, (heads, &mut cache), reach, &sequences), alone, "{isa:?} {bits} {reach:?}");
         }
     }
 }
 
 #[test]
 fn a_plan_that_would_race_or_overrun_is_refused() {
-    let cache = KvCache::reserve(16, 1, Heads { query: 1, kv: 1, dim: 2 }, 4).unwrap();
-    let chunk = |start, pages| Chunk { tokens: &[0], start, pages, logits: 0 };
+    let cache = KvCache::reserve(16, &[(Heads { query: 1, kv: 1, dim: 2 }, 1)], 4).unwrap();
+    let chunk = |start, pages| Chunk { tokens: &[0], start, pages, logits: 0, ..Chunk::default() };
     let refusal = |chunks: &[Chunk]| AttentionPlan::new(&cache, chunks).err().map(|e| e.to_string());
     assert_eq!(refusal(&[chunk(16, &[0, 1]), chunk(16, &[0, 2])]), None);
     assert!(refusal(&[chunk(0, &[1]), chunk(16, &[0, 1])]).unwrap().contains("same KV page"));

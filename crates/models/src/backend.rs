@@ -1,8 +1,8 @@
-use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear, Tensors};
+use aloft_checkpoint::{self as described, Checkpoint, Encodings, KvPlace, Linear, Paging, Tensors};
 use aloft_kernels::Heads;
 use aloft_types::TokenId;
-use aloft_types::arithmetic::{Clamp, Encoding, Reach, Scoring};
-use aloft_types::model::Chunk;
+use aloft_types::arithmetic::{Clamp, DeltaRule, Encoding, Reach, Scoring};
+use aloft_types::model::{Chunk, KvLayout};
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::reference;
@@ -26,6 +26,8 @@ pub trait Backend: Send + Sized {
 
     fn vector(&self, values: Vec<f32>) -> Result<Self::Vector>;
 
+    fn kv_layout(&self) -> KvLayout;
+
     fn resize_cache(&mut self, kv_pages: usize) -> Result<()>;
 
     fn prepare(&self, chunks: &[Chunk<'_>]) -> Result<Self::Step>;
@@ -39,6 +41,9 @@ pub trait Backend: Send + Sized {
 
     /// Norms and rotates queries and keys, stores keys and values, and attends.
     fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &Self::Step) -> Result<Tensor>;
+
+    /// Linear attention, from each row's queries, keys, values and gates, and from its rates.
+    fn delta_rule(&mut self, inputs: [&Tensor; 2], rule: &DeltaRule, step: &Self::Step) -> Result<Tensor>;
 
     /// `sum`, plus what each row's experts make of its `input`. The router reads `routed`. It may reuse the memory of `sum`.
     fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor>;
@@ -77,6 +82,11 @@ pub trait Backend: Send + Sized {
         reference::soft_cap(input, cap)
     }
 
+    /// `values` times the sigmoid of `gates`, which may have one number for a whole row.
+    fn gate(&self, values: &Tensor, gates: &Tensor) -> Result<Tensor> {
+        values.to_dtype(DType::F32)?.broadcast_mul(&candle_nn::ops::sigmoid(gates)?)
+    }
+
     /// The first half of each row gates the second.
     fn clamped_gate(&self, input: &Tensor, clamp: Clamp) -> Result<Tensor> {
         reference::clamped_gate(input, clamp)
@@ -99,9 +109,7 @@ pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
 
 /// How one layer attends.
 pub struct Attention<B: Backend> {
-    /// Which of the model's KV caches, and its place in that.
-    pub cache: usize,
-    pub layer: usize,
+    pub place: KvPlace,
     /// Otherwise an earlier layer has stored this step's keys and values there, and its own are not read.
     pub stores: bool,
     pub heads: Heads,
@@ -119,6 +127,7 @@ pub struct Loader<'a, B> {
     pub backend: B,
     pub checkpoint: &'a Checkpoint,
     pub encodings: Encodings,
+    pub paging: Paging,
     /// The longest sequence.
     pub context: usize,
 }

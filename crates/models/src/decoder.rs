@@ -2,7 +2,7 @@
 
 use aloft_checkpoint as described;
 use aloft_types::TokenId;
-use aloft_types::model::{Chunk, LOGIT_ROWS, Model, ModelError, Pass, Work};
+use aloft_types::model::{Chunk, KvLayout, LOGIT_ROWS, Model, ModelError, Pass, Work};
 use candle_core::{Result, Tensor};
 
 use crate::backend::{Backend, Interrupt, Layers, Loader, is_lost};
@@ -98,6 +98,10 @@ impl<B: Backend> Model for Decoder<B> {
 
     fn is_lost(&self) -> bool {
         is_lost(self.backend.device())
+    }
+
+    fn kv_layout(&self) -> KvLayout {
+        self.backend.kv_layout()
     }
 
     fn work(&self) -> Work {

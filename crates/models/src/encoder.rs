@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::{self as described, Linear};
 use aloft_types::TokenId;
-use aloft_types::model::{Chunk, Model, ModelError, Pass, SECOND_SEGMENT, Work};
+use aloft_types::model::{Chunk, KvLayout, Model, ModelError, Pass, SECOND_SEGMENT, Work};
 use candle_core::{Result, Tensor};
 
 use crate::backend::{Backend, Interrupt, Loader, is_lost};
@@ -107,6 +107,10 @@ impl<B: Backend> Model for Encoder<B> {
 
     fn is_lost(&self) -> bool {
         is_lost(self.backend.device())
+    }
+
+    fn kv_layout(&self) -> KvLayout {
+        self.backend.kv_layout()
     }
 
     fn work(&self) -> Work {

@@ -1,17 +1,30 @@
 //! How a layer attends, and what comes before that for the backends that do it in separate passes.
 
-use aloft_checkpoint::{self as described, Architecture, KvHeads, Rope};
+use aloft_checkpoint::{self as described, Architecture, KvHeads, Paging, Rope};
 use aloft_kernels::Heads;
 use aloft_types::arithmetic::{Attending, FARTHEST_BIAS, Scoring};
-use aloft_types::model::Chunk;
+use aloft_types::model::{Chunk, KvLayout};
 use candle_core::{Result, Tensor};
 
 use crate::backend::{Attention, Backend, Loader};
 
-/// For each of a model's KV caches, its heads and its layers.
-pub fn caches_of(architecture: &Architecture) -> Vec<(Heads, usize)> {
+/// Each thing that a page of a model's KV cache may hold: such heads, for so many layers.
+pub fn page_contents(architecture: &Architecture) -> Vec<(Heads, usize)> {
     let heads = |KvHeads { count, dim }| Heads { query: architecture.query_heads, kv: count, dim };
-    architecture.stack.caches().into_iter().map(|(kv_heads, layers)| (heads(kv_heads), layers)).collect()
+    Paging::of(architecture).contents().map(|(kv_heads, layers)| (heads(kv_heads), layers)).collect()
+}
+
+/// What `plan` makes of a step for each table, as if the model had only that one.
+pub fn for_each_table<T>(
+    layout: &KvLayout,
+    chunks: &[Chunk<'_>],
+    plan: impl Fn(&[Chunk<'_>]) -> Result<T>,
+) -> Result<Vec<T>> {
+    let of_table = |table: usize| {
+        let pages = Vec::from_iter(chunks.iter().map(|chunk| chunk.table(layout, table)));
+        plan(&Vec::from_iter(chunks.iter().zip(&pages).map(|(chunk, pages)| Chunk { pages, ..*chunk })))
+    };
+    (0..layout.tables()).map(of_table).collect()
 }
 
 /// The queries, the keys and the values, each as `[row, head, dimension]`.
@@ -35,10 +48,8 @@ impl<B: Backend> Attention<B> {
     pub fn load(loader: &Loader<'_, B>, attention: &described::Attention) -> Result<Self> {
         let (architecture, KvHeads { count, dim }) = (&loader.checkpoint.architecture, attention.kv_heads);
         let described::Scoring { scale, growth, cap, sinks, bucket_biases } = &attention.scoring;
-        let cache = architecture.stack.caches().iter().position(|(heads, _)| *heads == attention.kv_heads);
         Ok(Self {
-            cache: cache.expect("every layer's heads have a cache"),
-            layer: attention.slot,
+            place: loader.paging.place(attention),
             stores: attention.stores,
             heads: Heads { query: architecture.query_heads, kv: count, dim },
             reach: attention.reach,
@@ -68,7 +79,7 @@ impl<B: Backend> Attention<B> {
 
     pub fn attending<'a>(&'a self, rotations: &'a Rotations) -> Attending<'a> {
         let rotations = self.rope.map_or(&[][..], |rope| &rotations.0[rope]);
-        Attending { layer: self.layer, stores: self.stores, reach: self.reach, scoring: &self.scoring, rotations }
+        Attending { layer: self.place.layer, stores: self.stores, reach: self.reach, scoring: &self.scoring, rotations }
     }
 }
 

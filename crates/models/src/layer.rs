@@ -1,9 +1,10 @@
 //! One layer: attention, and then an MLP or experts.
 
 use aloft_checkpoint as described;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use crate::backend::{Attention, Backend, Loader, Norm};
+use crate::backend::{Backend, Loader, Norm};
+use crate::mixer::Mixer;
 use crate::parts::Mlp;
 
 /// What passes from one layer to the next.
@@ -17,11 +18,7 @@ pub struct Rows {
 /// See [`described::Layer`].
 pub struct Layer<B: Backend> {
     pub attention_norm: Option<Norm<B>>,
-    qkv: B::Matrix,
-    /// Those that attention does not apply itself, each with its width.
-    qkv_norms: [Option<(Norm<B>, usize)>; 3],
-    attention: Attention<B>,
-    attention_output: B::Matrix,
+    pub mixer: Mixer<B>,
     mlp_norm: Option<Norm<B>>,
     feed_forward: FeedForward<B>,
     output_norms: Option<[Norm<B>; 2]>,
@@ -32,7 +29,7 @@ pub struct Layer<B: Backend> {
 
 enum FeedForward<B: Backend> {
     Dense(Mlp<B>),
-    Sparse { experts: B::Experts, shared: Option<Mlp<B>> },
+    Sparse { experts: B::Experts, shared: Option<Mlp<B>>, shared_gate: Option<B::Matrix> },
     Branches(Box<Branches<B>>),
 }
 
@@ -47,17 +44,9 @@ struct Branches<B: Backend> {
 
 impl<B: Backend> Layer<B> {
     pub fn load(loader: &mut Loader<'_, B>, layer: &described::Layer) -> Result<Self> {
-        let attention = &layer.attention;
-        let separate_norm = |which: usize| {
-            let norm = attention.norms[which].as_ref().filter(|_| !attention.has_head_norms());
-            norm.map(|norm| loader.norm(norm).map(|loaded| (loaded, norm.width))).transpose()
-        };
         Ok(Self {
             attention_norm: loader.optional_norm(layer.attention_norm.as_ref())?,
-            qkv_norms: [separate_norm(0)?, separate_norm(1)?, separate_norm(2)?],
-            qkv: loader.matrix(&attention.qkv)?,
-            attention: Attention::load(loader, attention)?,
-            attention_output: loader.matrix(&attention.output)?,
+            mixer: Mixer::load(loader, &layer.mixer)?,
             mlp_norm: loader.optional_norm(layer.mlp_norm.as_ref())?,
             feed_forward: FeedForward::load(loader, &layer.feed_forward)?,
             output_norms: layer.output_norms.as_ref().map(|norms| loader.norm_pair(norms.each_ref())).transpose()?,
@@ -70,31 +59,6 @@ impl<B: Backend> Layer<B> {
         })
     }
 
-    pub fn attend(&self, backend: &mut B, input: &Tensor, step: &B::Step) -> Result<Tensor> {
-        let mut qkv = backend.matmul(input, &self.qkv)?;
-        let heads = self.attention.heads;
-        let widths = [heads.query, heads.kv, heads.kv].map(|count| count * heads.dim);
-        if !self.attention.stores {
-            qkv = qkv.pad_with_zeros(1, 0, widths[1] + widths[2])?;
-        }
-        if self.qkv_norms.iter().any(Option::is_some) {
-            let (mut parts, mut start) = (Vec::new(), 0);
-            for (width, norm) in widths.into_iter().zip(&self.qkv_norms) {
-                let part = qkv.narrow(1, start, width)?;
-                parts.push(match norm {
-                    Some((norm, own_width)) => {
-                        let normed = backend.norm(&part.contiguous()?.reshape(((), *own_width))?, norm)?;
-                        normed.to_dtype(DType::F32)?.reshape(part.shape())?
-                    }
-                    None => part,
-                });
-                start += width;
-            }
-            qkv = Tensor::cat(&parts, 1)?.contiguous()?;
-        }
-        backend.attend(&qkv, &self.attention, step)
-    }
-
     /// All that follows attention. It returns the sum, and what the block with the `next` norm reads of that.
     pub fn finish(
         &self,
@@ -104,7 +68,7 @@ impl<B: Backend> Layer<B> {
         own_input: Option<Tensor>,
         next: Option<&Norm<B>>,
     ) -> Result<[Tensor; 2]> {
-        let product = (attended, &self.attention_output);
+        let product = (attended, &self.mixer.output);
         let [sum, input] = self.add(backend, sum, product, self.output_norm(0), self.mlp_norm.as_ref())?;
         if self.own_input.is_none() && self.scale.is_none() {
             return self.feed_forward(backend, sum, &input, next);
@@ -118,17 +82,18 @@ impl<B: Backend> Layer<B> {
     }
 
     fn feed_forward(&self, backend: &B, sum: Tensor, input: &Tensor, next: Option<&Norm<B>>) -> Result<[Tensor; 2]> {
-        let add_mlp = |sum, mlp: &Mlp<B>| {
-            self.add(backend, sum, (&mlp.widen(backend, input)?, &mlp.down), self.output_norm(1), next)
-        };
+        let add_mlp =
+            |sum, wide: Tensor, mlp: &Mlp<B>| self.add(backend, sum, (&wide, &mlp.down), self.output_norm(1), next);
         match &self.feed_forward {
-            FeedForward::Dense(mlp) => add_mlp(sum, mlp),
-            FeedForward::Sparse { experts, shared } => {
+            FeedForward::Dense(mlp) => add_mlp(sum, mlp.widen(backend, input)?, mlp),
+            FeedForward::Sparse { experts, shared, shared_gate } => {
                 let sum = backend.add_experts(sum, input, input, experts)?;
-                match shared {
-                    Some(mlp) => add_mlp(sum, mlp),
-                    None => self.with_norm(backend, sum, next),
+                let Some(mlp) = shared else { return self.with_norm(backend, sum, next) };
+                let mut wide = mlp.widen(backend, input)?;
+                if let Some(gate) = shared_gate {
+                    wide = backend.gate(&wide, &backend.matmul(input, gate)?)?;
                 }
+                add_mlp(sum, wide, mlp)
             }
             FeedForward::Branches(branches) => {
                 let both = branches.run(backend, &sum, input)?;
@@ -167,9 +132,10 @@ impl<B: Backend> FeedForward<B> {
     fn load(loader: &mut Loader<'_, B>, feed_forward: &described::FeedForward) -> Result<Self> {
         Ok(match feed_forward {
             described::FeedForward::Dense(mlp) => Self::Dense(loader.mlp(mlp)?),
-            described::FeedForward::Sparse { experts, shared } => Self::Sparse {
+            described::FeedForward::Sparse { experts, shared, shared_gate } => Self::Sparse {
                 experts: B::load_experts(loader, experts)?,
                 shared: shared.as_ref().map(|mlp| loader.mlp(mlp)).transpose()?,
+                shared_gate: shared_gate.as_ref().map(|gate| loader.matrix(gate)).transpose()?,
             },
             described::FeedForward::Branches(branches) => Self::Branches(Box::new(Branches {
                 mlp: loader.mlp(&branches.mlp)?,

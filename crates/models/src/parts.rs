@@ -1,6 +1,6 @@
 //! How the pieces that decoders and encoders share are loaded.
 
-use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear, NameAndShape};
+use aloft_checkpoint::{self as described, Checkpoint, Encodings, Linear, NameAndShape, Paging};
 use aloft_types::Precision;
 use aloft_types::arithmetic::Clamp;
 use candle_core::{Result, Tensor};
@@ -28,7 +28,14 @@ impl<B: Backend> Mlp<B> {
 
 impl<'a, B: Backend> Loader<'a, B> {
     pub fn new(backend: B, checkpoint: &'a Checkpoint, precision: Precision, context: usize) -> Self {
-        Self { backend, checkpoint, encodings: Encodings::new(&checkpoint.architecture, precision), context }
+        let architecture = &checkpoint.architecture;
+        Self {
+            backend,
+            checkpoint,
+            encodings: Encodings::new(architecture, precision),
+            paging: Paging::of(architecture),
+            context,
+        }
     }
 
     pub fn matrix(&mut self, linear: &Linear) -> Result<B::Matrix> {

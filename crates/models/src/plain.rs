@@ -3,23 +3,25 @@
 use std::ops::Range;
 
 use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Rope, Tensors};
-use aloft_kernels::Heads;
 use aloft_kernels::gpu::Gpu;
-use aloft_types::arithmetic::{Activation, Encoding};
-use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, Pass, Work};
+use aloft_kernels::{Heads, StatePlan};
+use aloft_types::arithmetic::{Activation, DeltaRule, Encoding};
+use aloft_types::model::{Chunk, KvLayout, Model, ModelError, PAGE_TOKENS, Pass, States, Work};
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
-use crate::heads::{Rotations, caches_of, split};
-use crate::reference;
+use crate::heads::{Rotations, for_each_table, page_contents, split};
 use crate::stored::read_all;
+use crate::{plain_delta, reference};
 
 pub struct Plain {
     device: Device,
     ropes: Vec<Rope>,
-    /// In each, every layer's keys and values, as `[slot, kv head, dimension]`.
-    caches: Vec<Vec<[Tensor; 2]>>,
+    layout: KvLayout,
+    /// Keys and values by turns, each as `[page, position, number]`. A page's layers take the pairs in turn, and lie side
+    /// by side where there are more of them. One tensor for all could be too large for candle's 32-bit indexes.
+    cache: Vec<Tensor>,
     /// On a GPU, the stream that `device` is. No other model may have it meanwhile.
     _gpu: Option<Gpu>,
 }
@@ -32,10 +34,15 @@ pub struct PlainMatrix {
 }
 
 pub struct PlainStep {
+    tables: Vec<PlainTable>,
+    states: StatePlan,
+    rotations: Rotations,
+}
+
+struct PlainTable {
     /// The cache slot of each row.
     slots: Vec<u32>,
     sequences: Vec<PlainSequence>,
-    rotations: Rotations,
 }
 
 struct PlainSequence {
@@ -47,17 +54,31 @@ struct PlainSequence {
 
 impl Plain {
     pub fn new(device: Device, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
-        let cache = |(heads, layers): (Heads, usize)| {
-            let empty = || Tensor::zeros((memory.kv_pages * PAGE_TOKENS, heads.kv, heads.dim), DType::F32, &device);
-            (0..layers).map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()
-        };
-        let caches = caches_of(architecture).into_iter().map(cache).collect::<Result<_>>()?;
-        Ok(Self { device, ropes: architecture.ropes(memory.context), caches, _gpu: None })
+        let (layout, contents) = (memory.footprint.kv_layout, page_contents(architecture));
+        let divides_all = |pairs: &usize| contents.iter().all(|(_, layers)| layers.is_multiple_of(*pairs));
+        let pairs = (1..=contents[0].1).rfind(divides_all).unwrap_or(1);
+        let width = contents.iter().map(|(heads, layers)| layers / pairs * heads.kv * heads.dim).max().unwrap_or(0);
+        let empty = |_| Tensor::zeros((memory.kv_pages * layout.tables(), PAGE_TOKENS, width), DType::F32, &device);
+        let cache = (0..2 * pairs).map(empty).collect::<Result<_>>()?;
+        Ok(Self { device, ropes: architecture.ropes(memory.context), layout, cache, _gpu: None })
     }
 
     pub fn on_gpu(gpu: Gpu, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
         let plain = Self::new(gpu.device().clone(), architecture, memory)?;
         Ok(Self { _gpu: Some(gpu), ..plain })
+    }
+
+    fn plan_table(&self, chunks: &[Chunk<'_>]) -> Result<PlainTable> {
+        let (mut slots, mut sequences) = (Vec::new(), Vec::new());
+        for chunk in chunks {
+            let slot = |position: usize| {
+                chunk.pages[position / PAGE_TOKENS] * PAGE_TOKENS as u32 + (position % PAGE_TOKENS) as u32
+            };
+            slots.extend(chunk.positions().map(slot));
+            let all_slots = Tensor::from_iter((0..chunk.end()).map(slot), &self.device)?;
+            sequences.push(PlainSequence { slots: all_slots, positions: chunk.positions() });
+        }
+        Ok(PlainTable { slots, sequences })
     }
 }
 
@@ -86,25 +107,25 @@ impl Backend for Plain {
         Tensor::new(values, &self.device)
     }
 
+    fn kv_layout(&self) -> KvLayout {
+        self.layout
+    }
+
     fn resize_cache(&mut self, kv_pages: usize) -> Result<()> {
-        for cached in self.caches.iter_mut().flatten().flatten() {
-            let kept = cached.dim(0)?.min(kv_pages * PAGE_TOKENS);
-            *cached = cached.narrow(0, 0, kept)?.copy()?.pad_with_zeros(0, 0, kv_pages * PAGE_TOKENS - kept)?;
+        let pages = kv_pages * self.layout.tables();
+        for cached in &mut self.cache {
+            let kept = cached.dim(0)?.min(pages);
+            *cached = cached.narrow(0, 0, kept)?.copy()?.pad_with_zeros(0, 0, pages - kept)?;
         }
         Ok(())
     }
 
     fn prepare(&self, chunks: &[Chunk<'_>]) -> Result<PlainStep> {
-        let (mut slots, mut sequences) = (Vec::new(), Vec::new());
-        for chunk in chunks {
-            let slot = |position: usize| {
-                chunk.pages[position / PAGE_TOKENS] * PAGE_TOKENS as u32 + (position % PAGE_TOKENS) as u32
-            };
-            slots.extend(chunk.positions().map(slot));
-            let all_slots = Tensor::from_iter((0..chunk.end()).map(slot), &self.device)?;
-            sequences.push(PlainSequence { slots: all_slots, positions: chunk.positions() });
-        }
-        Ok(PlainStep { slots, sequences, rotations: Rotations::new(&self.ropes, chunks) })
+        Ok(PlainStep {
+            tables: for_each_table(&self.layout, chunks, |chunks| self.plan_table(chunks))?,
+            states: StatePlan::new(chunks)?,
+            rotations: Rotations::new(&self.ropes, chunks),
+        })
     }
 
     fn embed(&self, rows: &[u32], table: &PlainMatrix) -> Result<Tensor> {
@@ -128,20 +149,33 @@ impl Backend for Plain {
         let rotate = |heads| reference::rotate(heads, how.attending(&step.rotations).rotations);
         let (queries, keys) = (rotate(queries)?, rotate(keys)?);
 
-        let cache = &self.caches[how.cache][how.layer];
+        let (Heads { kv, dim, .. }, table, pairs) =
+            (how.heads, &step.tables[how.place.table], self.cache.as_chunks::<2>().0);
+        let (cache, column) = (&pairs[how.place.layer % pairs.len()], how.place.layer / pairs.len() * kv * dim);
         for (cached, new) in cache.iter().zip([keys, values]).filter(|_| how.stores) {
-            for (row, &slot) in step.slots.iter().enumerate() {
-                cached.slice_set(&new.narrow(0, row, 1)?, 0, slot as usize)?;
+            for (row, &slot) in table.slots.iter().enumerate() {
+                cached.flatten_all()?.slice_set(
+                    &new.get(row)?.flatten_all()?,
+                    0,
+                    slot as usize * cached.dim(2)? + column,
+                )?;
             }
         }
         let (mut outputs, mut first_row) = (Vec::new(), 0);
-        for PlainSequence { slots, positions } in &step.sequences {
-            let [keys, values] = cache.each_ref().map(|cached| cached.index_select(slots, 0));
+        for PlainSequence { slots, positions } in &table.sequences {
+            let read = |cached: &Tensor| {
+                cached.flatten_to(1)?.index_select(slots, 0)?.narrow(1, column, kv * dim)?.reshape(((), kv, dim))
+            };
+            let [keys, values] = cache.each_ref().map(read);
             let queries = queries.narrow(0, first_row, positions.len())?;
             outputs.push(reference::attend([&queries, &keys?, &values?], positions.clone(), how.reach, &how.scoring)?);
             first_row += positions.len();
         }
         Tensor::cat(&outputs, 0)
+    }
+
+    fn delta_rule(&mut self, inputs: [&Tensor; 2], rule: &DeltaRule, step: &PlainStep) -> Result<Tensor> {
+        plain_delta::delta_rule(inputs, &self.cache, rule, &step.states)
     }
 }
 
@@ -163,7 +197,9 @@ impl Model for Unbatched {
             }
             for (start, tokens) in chunk.positions().zip(chunk.tokens.chunks(1)) {
                 let logits = usize::from(chunk.logit_positions().contains(&start));
-                self.0.forward(&[Chunk { tokens, start, pages: chunk.pages, logits }], emit, &mut || false)?;
+                let before = if start == chunk.start { chunk.states.before } else { chunk.states.after };
+                let states = States { before, ..chunk.states };
+                self.0.forward(&[Chunk { tokens, start, logits, states, ..*chunk }], emit, &mut || false)?;
             }
         }
         Ok(Pass::Complete)
@@ -171,6 +207,10 @@ impl Model for Unbatched {
 
     fn resize_cache(&mut self, kv_pages: usize) -> std::result::Result<(), ModelError> {
         self.0.resize_cache(kv_pages)
+    }
+
+    fn kv_layout(&self) -> KvLayout {
+        self.0.kv_layout()
     }
 
     fn work(&self) -> Work {

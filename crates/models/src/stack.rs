@@ -69,7 +69,7 @@ impl<B: Backend> Stack<B> {
                 self.suspended.set(Some((index, rows)));
                 return Ok(None);
             }
-            let mut attended = layer.attend(backend, &rows.normed, step.prepared)?;
+            let mut attended = layer.mixer.mix(backend, &rows.normed, step.prepared)?;
             // Once the last keys and values are stored, only the rows that give logits matter.
             let is_last = index == self.layers.len() - 1;
             if is_last && step.drops_rows && step.chunks.iter().any(|chunk| chunk.logits < chunk.tokens.len()) {

@@ -3,33 +3,41 @@
 use std::sync::Arc;
 
 use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Rope, Tensors};
-use aloft_kernels::{AttentionPlan, Cpu, KvCache, Matrix, Weights};
-use aloft_types::arithmetic::{Clamp, Encoding};
-use aloft_types::model::Chunk;
+use aloft_kernels::{AttentionPlan, Cpu, KvCache, Matrix, StatePlan, Weights};
+use aloft_types::arithmetic::{Clamp, DeltaRule, Encoding};
+use aloft_types::model::{Chunk, KvLayout};
 use candle_core::{Device, Result, Tensor, bail};
 
 use crate::backend::{Attention, Backend, Loader, Norm};
 use crate::experts::HostRouted;
-use crate::heads::{Rotations, caches_of};
+use crate::heads::{Rotations, for_each_table, page_contents};
 use crate::stored::with_source;
 
 pub struct Tuned {
     cpu: Arc<Cpu>,
     weights: Weights,
     ropes: Vec<Rope>,
-    caches: Vec<KvCache>,
+    layout: KvLayout,
+    cache: KvCache,
+}
+
+pub struct TunedStep {
+    tables: Vec<AttentionPlan>,
+    states: StatePlan,
+    rotations: Rotations,
 }
 
 impl Tuned {
     pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
-        let reserve = |(heads, layers)| KvCache::reserve(memory.footprint.kv_bits, layers, heads, memory.kv_pages);
-        let caches = caches_of(architecture).into_iter().map(reserve).collect::<Result<Vec<_>>>()?;
-        let bytes: usize = caches.iter().map(KvCache::bytes).sum();
+        let layout = memory.footprint.kv_layout;
+        let pages = memory.kv_pages * layout.tables();
+        let cache = KvCache::reserve(memory.footprint.kv_bits, &page_contents(architecture), pages)?;
+        let bytes = cache.bytes();
         if bytes as u64 != memory.kv_bytes() {
             bail!("the KV cache takes {bytes} bytes, but {} were counted for it", memory.kv_bytes());
         }
         let weights = Weights::reserve(memory.footprint.weights as usize)?;
-        Ok(Self { cpu, weights, ropes: architecture.ropes(memory.context), caches })
+        Ok(Self { cpu, weights, ropes: architecture.ropes(memory.context), layout, cache })
     }
 }
 
@@ -37,7 +45,7 @@ impl Backend for Tuned {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Experts = HostRouted<Self>;
-    type Step = (AttentionPlan, Rotations);
+    type Step = TunedStep;
 
     fn device(&self) -> &Device {
         &Device::Cpu
@@ -55,13 +63,20 @@ impl Backend for Tuned {
         Ok(values)
     }
 
-    fn resize_cache(&mut self, kv_pages: usize) -> Result<()> {
-        self.caches.iter_mut().try_for_each(|cache| cache.resize(kv_pages))
+    fn kv_layout(&self) -> KvLayout {
+        self.layout
     }
 
-    fn prepare(&self, chunks: &[Chunk<'_>]) -> Result<Self::Step> {
-        // A plan depends only on the pages, which all the caches have alike.
-        Ok((AttentionPlan::new(&self.caches[0], chunks)?, Rotations::new(&self.ropes, chunks)))
+    fn resize_cache(&mut self, kv_pages: usize) -> Result<()> {
+        self.cache.resize(kv_pages * self.layout.tables())
+    }
+
+    fn prepare(&self, chunks: &[Chunk<'_>]) -> Result<TunedStep> {
+        Ok(TunedStep {
+            tables: for_each_table(&self.layout, chunks, |chunks| AttentionPlan::new(&self.cache, chunks))?,
+            states: StatePlan::new(chunks)?,
+            rotations: Rotations::new(&self.ropes, chunks),
+        })
     }
 
     fn embed(&self, rows: &[u32], table: &Matrix) -> Result<Tensor> {
@@ -92,8 +107,16 @@ impl Backend for Tuned {
         experts.add_to(self, sum, routed, input)
     }
 
-    fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, (plan, rotations): &Self::Step) -> Result<Tensor> {
-        let qkv = how.norm_heads(self, qkv)?;
-        self.cpu.attention(&qkv, &mut self.caches[how.cache], how.attending(rotations), plan)
+    fn gate(&self, values: &Tensor, gates: &Tensor) -> Result<Tensor> {
+        values.broadcast_mul(&self.cpu.sigmoid(gates)?)
+    }
+
+    fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &TunedStep) -> Result<Tensor> {
+        let (qkv, plan) = (how.norm_heads(self, qkv)?, &step.tables[how.place.table]);
+        self.cpu.attention(&qkv, how.heads, &mut self.cache, how.attending(&step.rotations), plan)
+    }
+
+    fn delta_rule(&mut self, inputs: [&Tensor; 2], rule: &DeltaRule, step: &TunedStep) -> Result<Tensor> {
+        self.cpu.delta_rule(inputs, &mut self.cache, rule, &step.states)
     }
 }

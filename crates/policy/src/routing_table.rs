@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use aloft_types::model::KvLayout;
 use aloft_types::model::Speed;
 use aloft_types::{BatchLimits, Capabilities};
 
@@ -72,9 +73,16 @@ pub(crate) struct ReplicaRoute {
     pub step_time: StepTime,
     /// Its copies of the model: one for each device, or for each group of them.
     pub instances: usize,
+    pub kv_layout: KvLayout,
     /// These two are for each instance.
     pub kv_tokens: usize,
     pub max_batch_sequences: usize,
+}
+
+impl ReplicaRoute {
+    pub fn longest_sequence(&self) -> usize {
+        self.kv_layout.longest_sequence(self.kv_tokens)
+    }
 }
 
 /// How one model stands.

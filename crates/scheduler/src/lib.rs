@@ -6,6 +6,7 @@
 //!
 //! [`TimeShare`] says which of a device's models steps next, and for how long. [`StepSizer`] makes a [`Budget`] of that.
 
+mod claim;
 mod lane;
 mod pages;
 mod preemption;
@@ -14,7 +15,7 @@ mod sequence;
 mod step_sizer;
 mod time_share;
 
-use aloft_types::model::{Chunk, PAGE_TOKENS, PENDING};
+use aloft_types::model::{Chunk, KvLayout, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{BatchLimits, Limit, Named, Priority, TokenId};
 
@@ -29,6 +30,7 @@ use sequence::{Repeat, Sequence};
 
 pub struct Scheduler {
     limits: BatchLimits,
+    layout: KvLayout,
     pages: Pages,
     lanes: Lanes,
     running: Vec<Sequence>,
@@ -44,6 +46,7 @@ pub struct Scheduler {
 pub struct Load {
     pub running: usize,
     pub waiting: usize,
+    /// Of its `kv_pages`.
     pub pages_held: usize,
     /// Since the scheduler was made.
     pub preemptions: u64,
@@ -62,11 +65,12 @@ struct Step {
 }
 
 impl Scheduler {
-    pub fn new(limits: BatchLimits, kv_pages: usize) -> Self {
+    pub fn new(limits: BatchLimits, layout: KvLayout, kv_pages: usize) -> Self {
         assert!((1..=limits.tokens).contains(&limits.sequences));
         Self {
             limits,
-            pages: Pages::new(kv_pages),
+            layout,
+            pages: Pages::new(kv_pages * layout.tables()),
             lanes: Lanes::default(),
             running: Vec::new(),
             arrivals: 0,
@@ -91,16 +95,17 @@ impl Scheduler {
         self.limits = limits;
         self.is_stalled = [false; 3];
         self.shed_sequences();
-        let is_cut = |sequence: &Sequence| sequence.pages.iter().any(|&page| page as usize >= kv_pages);
+        let capacity = kv_pages * self.layout.tables();
+        let is_cut = |sequence: &Sequence| sequence.claim.pages().any(|page| page as usize >= capacity);
         while let Some(index) = self.running.iter().position(is_cut) {
             self.preempt(index, Repeat::Free);
         }
-        self.pages.resize(kv_pages);
+        self.pages.resize(capacity);
     }
 
     /// The most tokens that one sequence may ever be planned with.
     pub fn longest_sequence(&self) -> usize {
-        let held = self.pages.capacity() * PAGE_TOKENS;
+        let held = self.layout.longest_sequence(self.pages.capacity() / self.layout.tables() * PAGE_TOKENS);
         if self.indivisible { held.min(self.limits.tokens) } else { held }
     }
 
@@ -109,7 +114,8 @@ impl Scheduler {
         self.arrivals += 1;
         self.is_stalled = [false; 3];
         let lane = self.lanes.join(&arrival.workload, arrival.priority);
-        self.lanes[lane].waiting.push_back(Sequence::new(arrival, lane, self.arrivals, !self.indivisible));
+        let sequence = Sequence::new(arrival, lane, self.arrivals, self.layout, !self.indivisible);
+        self.lanes[lane].waiting.push_back(sequence);
     }
 
     /// Gives a sequence the token that its last logits led to.
@@ -118,8 +124,13 @@ impl Scheduler {
     }
 
     /// In place of [`Self::push`], where no token could be drawn. A later step asks for the same logits again.
+    /// It must come before the next plan.
     pub fn repeat_last_position(&mut self, id: SequenceId) {
-        self.change(id, |sequence, _| sequence.repeat_last_position());
+        let mut is_intact = true;
+        self.change(id, |sequence, _| is_intact = sequence.repeat_last_position());
+        if let Some(index) = self.position(id).filter(|_| !is_intact) {
+            self.preempt(index, Repeat::Free);
+        }
     }
 
     /// A paused sequence keeps its place in the batch, but is in no plan.
@@ -175,12 +186,7 @@ impl Scheduler {
 
     /// The model's input for the plan that was just made.
     pub fn chunks(&self, plan: &[Planned]) -> Vec<Chunk<'_>> {
-        let chunk = |planned: &Planned| {
-            let Sequence { tokens, pages, .. } = &self.running[self.position(planned.id)?];
-            let Planned { ref positions, logits, .. } = *planned;
-            Some(Chunk { tokens: &tokens[positions.clone()], start: positions.start, pages, logits })
-        };
-        plan.iter().filter_map(chunk).collect()
+        plan.iter().filter_map(|planned| Some(self.running[self.position(planned.id)?].chunk(planned))).collect()
     }
 
     /// Takes back the plan that was just made, for a step that was stopped part-way.
@@ -230,7 +236,7 @@ impl Scheduler {
         Load {
             running: self.running.len(),
             waiting: self.lanes.iter().map(|lane| lane.waiting.len()).sum(),
-            pages_held: self.pages.capacity() - self.pages.available(),
+            pages_held: (self.pages.capacity() - self.pages.available()).div_ceil(self.layout.tables()),
             preemptions: self.preemptions,
             shortage: self.shortage,
         }
@@ -283,7 +289,7 @@ impl Scheduler {
                         return;
                     }
                     self.advance(index, tokens, step);
-                    if tokens < uncomputed {
+                    if self.running[index].uncomputed() > 0 {
                         return;
                     }
                 }

@@ -21,6 +21,9 @@ impl Prefix {
     }
 }
 
+/// A prefix, and which of its pages: that of one table, or a part of its state.
+pub type Name = (Prefix, usize);
+
 /// A page is *held* by sequences, *idle* with a prefix that may be wanted again, or *blank*.
 pub struct Pages {
     capacity: usize,
@@ -29,14 +32,14 @@ pub struct Pages {
     blank: Vec<PageId>,
     /// By when they were released, so the first is the one to evict.
     idle: BTreeMap<u64, PageId>,
-    by_prefix: HashMap<Prefix, PageId>,
+    by_name: HashMap<Name, PageId>,
     releases: u64,
 }
 
 #[derive(Default)]
 struct Page {
     holders: usize,
-    prefix: Option<Prefix>,
+    name: Option<Name>,
     released_at: u64,
 }
 
@@ -47,7 +50,7 @@ impl Pages {
             pages: Vec::new(),
             blank: Vec::new(),
             idle: BTreeMap::new(),
-            by_prefix: HashMap::new(),
+            by_name: HashMap::new(),
             releases: 0,
         }
     }
@@ -72,19 +75,22 @@ impl Pages {
         self.capacity - self.pages.len() + self.blank.len() + self.idle.len()
     }
 
-    /// A page for the caller alone to write.
-    pub fn allocate(&mut self) -> Option<PageId> {
-        let id = self.blank.pop().or_else(|| self.grow()).or_else(|| self.evict())?;
-        self.pages[id as usize].holders = 1;
-        Some(id)
+    /// Pages for the caller alone to write. It takes none unless there are enough.
+    pub fn allocate_all(&mut self, count: usize) -> Option<Vec<PageId>> {
+        (count <= self.available()).then(|| std::iter::from_fn(|| self.allocate()).take(count).collect())
     }
 
-    pub fn find(&self, prefix: &Prefix) -> Option<PageId> {
-        self.by_prefix.get(prefix).copied()
+    pub fn find(&self, name: &Name) -> Option<PageId> {
+        self.by_name.get(name).copied()
     }
 
     pub fn is_held(&self, id: PageId) -> bool {
         self.pages[id as usize].holders > 0
+    }
+
+    /// Whether its holder may write to it.
+    pub fn is_private(&self, id: PageId) -> bool {
+        matches!(self.pages[id as usize], Page { holders: 1, name: None, .. })
     }
 
     /// Takes a page from [`Self::find`], to read.
@@ -96,23 +102,23 @@ impl Pages {
         page.holders += 1;
     }
 
-    /// Offers a full page to later sequences, unless another page already has its prefix.
-    pub fn publish(&mut self, id: PageId, prefix: Prefix) {
-        if *self.by_prefix.entry(prefix).or_insert(id) == id {
-            self.pages[id as usize].prefix = Some(prefix);
+    /// Offers a full page to later sequences, unless another page already has its name.
+    pub fn publish(&mut self, id: PageId, name: Name) {
+        if *self.by_name.entry(name).or_insert(id) == id {
+            self.pages[id as usize].name = Some(name);
         }
     }
 
     pub fn unpublish(&mut self, id: PageId) {
-        if let Some(prefix) = self.pages[id as usize].prefix.take() {
-            self.by_prefix.remove(&prefix);
+        if let Some(name) = self.pages[id as usize].name.take() {
+            self.by_name.remove(&name);
         }
     }
 
     pub fn release(&mut self, id: PageId) {
         let page = &mut self.pages[id as usize];
         page.holders -= 1;
-        match (page.holders, page.prefix) {
+        match (page.holders, page.name) {
             (0, None) => self.blank.push(id),
             (0, Some(_)) => {
                 self.releases += 1;
@@ -121,6 +127,21 @@ impl Pages {
             }
             _ => {}
         }
+    }
+
+    /// Makes an idle page blank, so that it is used before any other is evicted.
+    pub fn discard(&mut self, name: &Name) {
+        if let Some(id) = self.find(name).filter(|&id| !self.is_held(id)) {
+            self.idle.remove(&self.pages[id as usize].released_at);
+            self.unpublish(id);
+            self.blank.push(id);
+        }
+    }
+
+    fn allocate(&mut self) -> Option<PageId> {
+        let id = self.blank.pop().or_else(|| self.grow()).or_else(|| self.evict())?;
+        self.pages[id as usize].holders = 1;
+        Some(id)
     }
 
     fn grow(&mut self) -> Option<PageId> {

@@ -17,6 +17,7 @@ struct LaneUsage {
 impl Scheduler {
     /// Finds a page for each running sequence that has outgrown its last.
     pub(crate) fn make_room(&mut self) {
+        self.running.iter_mut().for_each(|sequence| sequence.trim(&mut self.pages));
         while !self.running.iter_mut().all(|sequence| sequence.try_grow(&mut self.pages)) {
             let victim = self.first_to_give_way(&self.lane_usage(), |_| true);
             let victim = victim.expect("a sequence that failed to grow is running");
@@ -76,7 +77,7 @@ impl Scheduler {
         let has_surplus = |sequence: &Sequence| {
             let (theirs, ours) = (lane_usage[sequence.lane], lane_usage[lane]);
             if batch_has_room {
-                theirs.pages - sequence.pages.len() >= ours.pages + newcomer.missing_pages()
+                theirs.pages - sequence.claim.count() >= ours.pages + newcomer.needed_pages()
             } else {
                 theirs.sequences > ours.sequences + 1
             }
@@ -101,7 +102,7 @@ impl Scheduler {
         let mut lane_usage = vec![LaneUsage::default(); self.lanes.iter().len()];
         for sequence in &self.running {
             lane_usage[sequence.lane].sequences += 1;
-            lane_usage[sequence.lane].pages += sequence.pages.len();
+            lane_usage[sequence.lane].pages += sequence.claim.count();
         }
         lane_usage
     }

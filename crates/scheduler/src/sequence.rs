@@ -1,13 +1,17 @@
-//! One sequence's tokens, and its claim on the KV cache.
+//! One sequence's tokens, and how far they are computed.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use aloft_types::model::{PAGE_TOKENS, PENDING, PageId};
+use aloft_types::model::{Chunk, KvLayout, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{Priority, TokenId};
 
+use crate::claim::{Cached, Claim};
 use crate::pages::{Pages, Prefix};
+
+/// A chat template may end a prompt with a few tokens that the next turn's prompt lacks.
+const TEMPLATE_TAIL: usize = 8;
 
 /// A sequence as it is handed to the scheduler.
 pub struct Arrival {
@@ -53,15 +57,22 @@ pub struct Sequence {
     pub tokens: Vec<TokenId>,
     /// Positions that are in the KV cache, or will be when the planned step has run.
     computed: usize,
+    /// Of the latest chunk.
+    chunk_start: usize,
     /// Positions that are not to be billed again.
     paid: usize,
     /// The first position whose logits are still wanted. No page from there on can be reused.
     logits_from: usize,
-    pub pages: Vec<PageId>,
+    pub claim: Claim,
     /// `None` if its pages are not to be shared.
     root: Option<Prefix>,
     /// One for each full page of `tokens`.
     prefixes: Vec<Prefix>,
+    /// In pages: where the next turn of its conversation will part from it, and where it parted from cached prompts.
+    prompt_end: usize,
+    branch: usize,
+    /// The snapshot at its last full page, which the next such replaces.
+    latest_snapshot: Option<Prefix>,
 }
 
 impl Sequence {
@@ -69,6 +80,7 @@ impl Sequence {
         Arrival { id, cache_scope, priority, tokens, logits_from, .. }: Arrival,
         lane: usize,
         arrival: u64,
+        layout: KvLayout,
         shares: bool,
     ) -> Self {
         let mut sequence = Self {
@@ -78,11 +90,15 @@ impl Sequence {
             arrival,
             newly_admitted: false,
             is_paused: false,
+            prompt_end: tokens.len().saturating_sub(TEMPLATE_TAIL) / PAGE_TOKENS,
+            branch: 0,
+            latest_snapshot: None,
             tokens,
             computed: 0,
+            chunk_start: 0,
             paid: 0,
             logits_from,
-            pages: Vec::new(),
+            claim: Claim::new(layout),
             root: shares.then(|| Prefix::root(&cache_scope)),
             prefixes: Vec::new(),
         };
@@ -118,74 +134,109 @@ impl Sequence {
         self.paid = self.paid.max(self.computed);
     }
 
-    /// For a sequence whose last position has just given its logits.
-    pub fn repeat_last_position(&mut self) {
+    /// For a sequence whose latest chunk has just given its last logits. False if all of it must be computed again: a
+    /// state can only go back to the chunk's start, and others may already share the pages after that.
+    pub fn repeat_last_position(&mut self) -> bool {
         self.mark_paid();
         self.logits_from = self.tokens.len() - 1;
-        self.computed = self.computed.min(self.logits_from);
+        if self.computed > self.logits_from {
+            self.computed = self.logits_from;
+            self.claim.swap_states();
+            return self.claim.layout().state_pages == 0 || self.chunk_start == self.computed;
+        }
+        true
     }
 
-    pub fn missing_pages(&self) -> usize {
-        self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len()
+    /// Of all its tables and states together, when it has the most.
+    pub fn needed_pages(&self) -> usize {
+        self.claim.layout().pages_for(self.tokens.len())
     }
 
-    /// Takes a page for every token, reusing what it can, if that leaves `headroom` pages available.
+    /// Takes the pages that it needs, reusing what it can, if that leaves `headroom` pages of each table available.
     pub fn try_claim(&mut self, pages: &mut Pages, headroom: usize) -> bool {
-        let reusable = self.prefixes.iter().take(self.logits_from / PAGE_TOKENS);
-        let found: Vec<PageId> = reusable.map_while(|prefix| pages.find(prefix)).collect();
-        let already_held = found.iter().filter(|&&page| pages.is_held(page)).count();
-        if self.missing_pages() - already_held + headroom > pages.available() {
+        let reusable = &self.prefixes[..self.prefixes.len().min(self.logits_from / PAGE_TOKENS)];
+        let Cached { known, usable } = self.claim.look_up(reusable, pages);
+        let needed = self.needed_pages() + headroom * self.claim.layout().tables();
+        if !self.claim.try_share(&reusable[..usable], needed, pages) {
             return false;
         }
-        for &page in &found {
-            pages.share(page);
-        }
-        self.computed = found.len() * PAGE_TOKENS;
-        self.pages = found;
+        (self.computed, self.branch) = (usable * PAGE_TOKENS, known);
         self.newly_admitted = true;
         self.try_grow(pages)
     }
 
-    /// Takes pages for the tokens that have none. False when the cache runs out.
+    /// Once a later step is planned, the latest chunk can no longer be taken back.
+    pub fn trim(&mut self, pages: &mut Pages) {
+        self.claim.trim(self.computed, pages);
+    }
+
+    /// Takes the pages that its next chunk needs. False when the cache runs out.
     pub fn try_grow(&mut self, pages: &mut Pages) -> bool {
-        let missing = self.missing_pages();
-        self.pages.extend(std::iter::from_fn(|| pages.allocate()).take(missing));
-        self.missing_pages() == 0
+        self.claim.try_grow(self.computed..self.tokens.len(), pages)
     }
 
     /// Counts up to `most` more positions as computed. Pages that this fills are published at once, so
     /// requests that arrive together share their prefix within the very step that computes it.
     pub fn advance(&mut self, most: usize, pages: &mut Pages) -> Planned {
-        let positions = self.computed..self.computed + most.min(self.uncomputed());
+        let positions = self.computed..self.claim.extend_window(self.computed + most.min(self.uncomputed()), pages);
         self.publish(&positions, pages);
+        if self.claim.layout().state_pages > 0 {
+            self.claim.swap_states();
+            self.save_states(&positions, pages);
+        }
         let logits = positions.end.saturating_sub(self.logits_from);
-        self.computed = positions.end;
+        (self.chunk_start, self.computed) = (positions.start, positions.end);
         self.logits_from += logits;
         let repeated = self.paid.min(positions.end).saturating_sub(positions.start);
         Planned { id: self.id, priority: self.priority, positions, logits, repeated }
     }
 
+    /// The model's input for what [`Self::advance`] last gave.
+    pub fn chunk(&self, Planned { positions, logits, .. }: &Planned) -> Chunk<'_> {
+        Chunk {
+            tokens: &self.tokens[positions.clone()],
+            start: positions.start,
+            pages: self.claim.tables(),
+            logits: *logits,
+            states: self.claim.states(),
+        }
+    }
+
     /// Takes back [`Self::advance`].
     pub fn retreat(&mut self, planned: &Planned, pages: &mut Pages) {
-        for page in filled_pages(&planned.positions) {
-            pages.unpublish(self.pages[page]);
-        }
+        self.claim.unpublish(filled_pages(&planned.positions), pages);
+        self.claim.swap_states();
         self.computed = planned.positions.start;
         self.logits_from -= planned.logits;
     }
 
-    /// The last page goes first: a prefix's end is of no use without its start.
     pub fn release(&mut self, pages: &mut Pages) {
-        for page in self.pages.drain(..).rev() {
-            pages.release(page);
-        }
+        self.claim.release(pages);
         self.computed = 0;
     }
 
     fn publish(&self, positions: &Range<usize>, pages: &mut Pages) {
-        let named = filled_pages(positions).take_while(|&page| page < self.prefixes.len());
-        for page in named {
-            pages.publish(self.pages[page], self.prefixes[page]);
+        for index in filled_pages(positions).take_while(|&index| index < self.prefixes.len()) {
+            self.claim.publish(index, self.prefixes[index], pages);
+        }
+    }
+
+    /// A state takes as much memory as hundreds of positions' keys and values. So one is saved where a later prompt is
+    /// likely to part from this one, and otherwise no more often than doubles the memory.
+    fn save_states(&mut self, positions: &Range<usize>, pages: &mut Pages) {
+        let layout = *self.claim.layout();
+        let interval = layout.state_pages.div_ceil(layout.tables());
+        for index in filled_pages(positions).take_while(|&index| index < self.prefixes.len()) {
+            let (length, prefix) = (index + 1, self.prefixes[index]);
+            let is_lasting = [self.prompt_end, self.branch].contains(&length) || length.is_multiple_of(interval);
+            if is_lasting {
+                self.claim.save_state(length * PAGE_TOKENS, prefix, pages);
+            } else if length == self.prefixes.len() {
+                if let Some(replaced) = self.latest_snapshot.take() {
+                    self.claim.discard_state(replaced, pages);
+                }
+                self.latest_snapshot = self.claim.save_state(length * PAGE_TOKENS, prefix, pages).then_some(prefix);
+            }
         }
     }
 

@@ -130,6 +130,76 @@ pub struct Attending<'a> {
     pub rotations: &'a [f32],
 }
 
+/// A state is made of vectors of this many numbers, and each head is padded to whole vectors.
+pub const STATE_LANES: usize = 16;
+
+/// The heads of a linear-attention layer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DeltaHeads {
+    /// As many as there are heads of queries. It divides `values`.
+    pub keys: usize,
+    pub values: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Of the convolution over each number's latest positions.
+    pub taps: usize,
+    /// Value heads take the key heads in turn, as in GGUF. Otherwise neighbours share one.
+    pub is_tiled: bool,
+}
+
+impl DeltaHeads {
+    /// The numbers in a token's queries, keys and values.
+    pub fn channels(&self) -> usize {
+        2 * self.keys * self.key_dim + self.values * self.value_dim
+    }
+
+    pub fn key_head_of(&self, value_head: usize) -> usize {
+        if self.is_tiled { value_head % self.keys } else { value_head / (self.values / self.keys) }
+    }
+
+    /// The vectors that a token's queries, keys and values fill.
+    pub fn channel_vectors(&self) -> usize {
+        2 * self.keys * self.key_dim.div_ceil(STATE_LANES) + self.values * self.value_dim.div_ceil(STATE_LANES)
+    }
+
+    /// A state is the convolution's latest inputs, and a matrix for each value head.
+    pub fn state_vectors(&self) -> usize {
+        (self.taps - 1) * self.channel_vectors() + self.values * self.value_dim.div_ceil(STATE_LANES) * self.key_dim
+    }
+}
+
+/// One layer of linear attention, by the gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
+///
+/// Queries, keys and values go through a causal convolution and SiLU, and the first two are scaled to unit length. At each
+/// token a head's matrix `S` decays, and then takes `S += k (v - Sᵀk)ᵀ * strength`. The output `Sᵀq` is normed, and gated.
+#[derive(Debug, Clone, PartialEq)]
+pub struct DeltaRule {
+    pub heads: DeltaHeads,
+    /// Its place among the layers that keep a state.
+    pub slot: usize,
+    /// For each tap from the oldest on, a weight for each channel.
+    pub convolution: Vec<f32>,
+    /// A head decays by `exp(-exp(log_decay) * softplus(time step + bias))`.
+    pub log_decays: Vec<f32>,
+    pub step_biases: Vec<f32>,
+    pub norm_weight: Vec<f32>,
+    pub norm_epsilon: f32,
+}
+
+impl DeltaRule {
+    /// Added to the squared length of a query or a key.
+    pub const LENGTH_EPSILON: f32 = 1e-6;
+
+    /// A head's writing strength and its decay, from one token's `rates`.
+    pub fn strength_and_decay(&self, rates: &[f32], head: usize) -> [f32; 2] {
+        // In f64, so that the rounding to f32 hides the differences between C libraries.
+        let step = f64::from(rates[self.heads.values + head] + self.step_biases[head]);
+        let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
+        let strength = (1.0 + f64::from(-rates[head]).exp()).recip();
+        [strength as f32, (-f64::from(self.log_decays[head]).exp() * softplus).exp() as f32]
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {
     Silu,

@@ -2,7 +2,7 @@
 
 use crate::capabilities::Capability;
 use crate::engine::EngineKind;
-use crate::model::PAGE_TOKENS;
+use crate::model::{KvLayout, PAGE_TOKENS};
 use crate::settings::BatchLimits;
 
 /// One of a machine's devices. They are all alike.
@@ -16,7 +16,9 @@ pub struct DeviceSize {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MemoryNeeds {
     pub weights_bytes: u64,
+    /// Of one page for each of its tables.
     pub kv_page_bytes: u64,
+    pub kv_layout: KvLayout,
     /// The smallest KV cache that the model is ever left with.
     pub least_pages: usize,
     /// The KV cache that holds one sequence of the model's whole context.
@@ -64,6 +66,7 @@ impl MemoryNeeds {
         Self {
             weights_bytes: bytes,
             kv_page_bytes: 0,
+            kv_layout: KvLayout::default(),
             least_pages: pages,
             context_pages: pages,
             least_batch: BatchNeeds { limits, scratch_bytes: 0, most_pages: pages },
@@ -114,7 +117,7 @@ impl MemoryNeeds {
 
     /// The least that runs a sequence of `tokens`.
     pub fn least_share(&self, tokens: usize) -> MemoryShare {
-        let kv_pages = tokens.div_ceil(PAGE_TOKENS).min(self.context_pages).max(self.least_pages);
+        let kv_pages = self.kv_layout.kv_pages_for(1, tokens).min(self.context_pages).max(self.least_pages);
         MemoryShare { batch: self.least_batch, kv_pages }
     }
 
@@ -132,7 +135,12 @@ impl MemoryNeeds {
         self.weights_bytes + share.batch.scratch_bytes + share.kv_pages as u64 * self.kv_page_bytes
     }
 
-    /// The tokens that running and waiting sequences may hold together.
+    /// The longest sequence that a KV cache of this size holds.
+    pub fn longest_sequence(&self, kv_pages: usize) -> usize {
+        self.kv_layout.longest_sequence(kv_pages * PAGE_TOKENS)
+    }
+
+    /// The tokens that running and waiting sequences may hold together. See [`KvLayout::kv_tokens_for`].
     pub fn kv_tokens(&self, share: MemoryShare) -> usize {
         if self.is_encoder { usize::MAX } else { share.kv_pages * PAGE_TOKENS }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-pub use crate::page::{PAGE_TOKENS, PageId};
+pub use crate::page::{KvLayout, LEAST_WINDOW_CHUNK, NO_PAGE, PAGE_TOKENS, PageId};
 pub use crate::speed::Speed;
 
 use crate::TokenId;
@@ -52,6 +52,10 @@ pub trait Model: Send {
 
     fn work(&self) -> Work;
 
+    fn kv_layout(&self) -> KvLayout {
+        KvLayout::default()
+    }
+
     /// Whether its device can do nothing more. A GPU is like that after some faults, until its process ends.
     fn is_lost(&self) -> bool {
         false
@@ -91,15 +95,35 @@ pub enum Pass {
 }
 
 /// The tokens of one sequence that a step computes.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Chunk<'a> {
     pub tokens: &'a [TokenId],
     /// The position of `tokens[0]`. Every earlier position is in the KV cache.
     pub start: usize,
-    /// The sequence's KV pages, in position order, at least to the end of this chunk.
+    /// The sequence's KV pages, in position order, at least to the end of this chunk. A model with several
+    /// [tables](KvLayout) has one page of each in turn.
     pub pages: &'a [PageId],
     /// Logits are wanted for this many of the last tokens.
     pub logits: usize,
+    pub states: States<'a>,
+}
+
+/// The pages that hold the states of linear-attention layers. Other models have none.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct States<'a> {
+    /// It is not read for a chunk that starts its sequence.
+    pub before: &'a [PageId],
+    /// It may be the same as `before`.
+    pub after: &'a [PageId],
+    pub snapshots: &'a [Snapshot],
+}
+
+/// A copy of a state, for later sequences to start from.
+#[derive(Debug, Clone)]
+pub struct Snapshot {
+    /// The number of tokens that the state has seen.
+    pub position: usize,
+    pub pages: Vec<PageId>,
 }
 
 impl Chunk<'_> {
@@ -113,6 +137,14 @@ impl Chunk<'_> {
 
     pub fn logit_positions(&self) -> Range<usize> {
         self.end() - self.logits..self.end()
+    }
+
+    /// One table's pages, as far as the chunk's end. Kernels read a little before a window and give it no weight, so the
+    /// window's first page stands in for those that are gone.
+    pub fn table(&self, layout: &KvLayout, table: usize) -> Vec<PageId> {
+        let first = if table < layout.full_tables { 0 } else { layout.first_in_window(self.start) };
+        let page = |index: usize| self.pages.get(index.max(first) * layout.tables() + table).copied();
+        (0..self.end().div_ceil(PAGE_TOKENS)).map_while(page).collect()
     }
 }
 

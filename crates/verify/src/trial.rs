@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use aloft_engine::Engine;
+use aloft_engine::{Engine, Forced, run_forced};
 use aloft_text::{Detokenizer, ModelText};
-use aloft_types::model::{Chunk, Model, ModelError, PAGE_TOKENS, PageId};
+use aloft_types::model::{Model, ModelError};
 use aloft_types::protocol::{Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, Conversation, Cut, Format, TokenId};
 
@@ -91,7 +91,7 @@ impl<'a> Subject<'a> {
         let (mut traces, is_encoder) = (Vec::new(), model.is_encoder());
         let mut trace =
             |row: &[f32]| traces.push(if is_encoder { Trace::Vector(row.into()) } else { Trace::of_logits(row) });
-        lead(&mut *model, batch, &self.prompts, &answers, &mut trace)?;
+        lead(&mut *model, (batch, kv_pages), &self.prompts, &answers, &mut trace)?;
         let texts = answers.iter().map(|answer| self.spell(answer)).collect();
         let reference = Reference { prompts: self.prompts.clone(), answers, texts, traces };
         let outcome = self.outcome(&reference, &reference.answers, time, None);
@@ -148,7 +148,7 @@ impl<'a> Subject<'a> {
                     agreement.add(trace, row);
                 }
             };
-            lead(&mut *model, batch, &self.prompts, &reference.answers, &mut compare)?;
+            lead(&mut *model, (batch, kv_pages), &self.prompts, &reference.answers, &mut compare)?;
         }
         Ok(self.outcome(reference, &answers, time, is_comparable.then_some(agreement)))
     }
@@ -209,19 +209,15 @@ impl<'a> Subject<'a> {
 /// Hands `emit` the row that predicts each token of each answer, or an encoder's one row for each prompt.
 fn lead(
     model: &mut dyn Model,
-    batch: BatchLimits,
+    room: (BatchLimits, usize),
     prompts: &[Vec<TokenId>],
     answers: &[Vec<TokenId>],
     emit: &mut dyn FnMut(&[f32]),
 ) -> Result<(), ModelError> {
     for (prompt, answer) in prompts.iter().zip(answers) {
         let all = [prompt, &answer[..answer.len().saturating_sub(1)]].concat();
-        let pages: Vec<PageId> = (0..all.len().div_ceil(PAGE_TOKENS) as PageId).collect();
-        for (index, tokens) in all.chunks(batch.tokens).enumerate() {
-            let start = index * batch.tokens;
-            let logits = (start + tokens.len()).saturating_sub(prompt.len() - 1).min(tokens.len());
-            model.forward(&[Chunk { tokens, start, pages: &pages, logits }], emit, &mut || false)?;
-        }
+        let sequence = Forced { prompt: &all, logits_from: prompt.len() - 1, decoded: &[] };
+        run_forced(model, room, &[sequence], emit, &|| ())?;
     }
     Ok(())
 }

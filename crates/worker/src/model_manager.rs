@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 use std::thread;
 
 use aloft_types::WorkerStats;
-use aloft_types::model::{Model, ModelError, PAGE_TOKENS, Speed};
+use aloft_types::model::{Model, ModelError, Speed};
 use aloft_types::protocol::{Ending, Message, Replica, Report};
 
 use crate::input::{Input, Loader, MessageSink, send};
@@ -121,8 +121,8 @@ impl LoadedModel {
     fn new(replica: &Replica, mut model: Box<dyn Model>, watchdog: &Watchdog) -> Result<Self, String> {
         // Its share of the memory may have changed while it loaded.
         model.resize_cache(replica.kv_pages).map_err(|error| format!("its KV cache cannot be reserved: {error}"))?;
-        let longest_prompt = replica.context.min(replica.batch.tokens).min(replica.kv_pages * PAGE_TOKENS);
-        let speed = measure_speed(&mut *model, longest_prompt, &|| watchdog.note_progress())
+        let longest_prompt = replica.context.min(replica.batch.tokens);
+        let speed = measure_speed(&mut *model, replica.kv_pages, longest_prompt, &|| watchdog.note_progress())
             .map_err(|error| format!("its first step failed: {error}"))?;
         let mut engine = Engine::new(model, replica.batch, replica.kv_pages);
         engine.expect_steps_of(speed.per_output_token);

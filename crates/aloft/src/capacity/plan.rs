@@ -5,7 +5,7 @@ use std::time::Duration;
 use aloft_capacity::plan::{Comparison, Holding, Mix, Plan, plan};
 use aloft_capacity::tables::{dollars, figure, percent};
 use aloft_capacity::{ModelFiles, Profile};
-use aloft_checkpoint::{EngineDemand, GPUS, Hub, Load, usable_gpu_bytes};
+use aloft_checkpoint::{EngineDemand, Footprint, GPUS, Hub, Load, usable_gpu_bytes};
 use aloft_fleet::{Description, engine_demand};
 use aloft_ledger::report::Query;
 use aloft_registry::{Engine, Model};
@@ -85,18 +85,18 @@ fn fit(model: &Model, description: &Description, profile: &mut Profile, longest:
         let trained = description.max_context();
         return Err(format!("the longest request has {longest} tokens, and the model was trained for {trained}"));
     }
-    let (total_bytes, kv_bytes) = match (description, &model.engine) {
+    let (total_bytes, kv_bytes, kv_layout) = match (description, &model.engine) {
         (Description::Architecture(architecture), _) => {
             let batch = BatchLimits { tokens: profile.batch_tokens, sequences: profile.batch_sequences };
             let (precision, kv_precision) = (model.precision, KvPrecision::Auto);
             let one = Load { precision, kv_precision, context: longest, concurrency: 1, batch }.estimate(architecture);
-            (one.total(), one.kv_cache)
+            (one.total(), one.kv_cache, Footprint::of(architecture, precision, kv_precision, batch).kv_layout)
         }
         (Description::Outline(outline), Some(engine)) => {
             let demand = engine_demand(model, outline, &engine.settings);
             let needs = EngineDemand { context: Some(longest), kv_bytes: None, ..demand }.needs(None);
             let needs = needs.map_err(|error| error.problem)?;
-            (needs.least_bytes(0), longest.div_ceil(PAGE_TOKENS) as u64 * needs.kv_page_bytes)
+            (needs.least_bytes(0), longest.div_ceil(PAGE_TOKENS) as u64 * needs.kv_page_bytes, needs.kv_layout)
         }
         (Description::Outline(_), None) => unreachable!("only a model with an engine is outlined"),
     };
@@ -105,8 +105,12 @@ fn fit(model: &Model, description: &Description, profile: &mut Profile, longest:
             (model.precision.name(), ByteSize(total_bytes), ByteSize(total_bytes - memory));
         format!("at {precision} the model needs {needed} for the longest request, which is {excess} more than it has")
     })?;
-    let spare_tokens = (spare as f64 / kv_bytes as f64 * longest as f64) as usize;
-    profile.kv_tokens = Some(profile.kv_tokens().min(longest + spare_tokens));
+    let sequences = 1.0 + spare as f64 / kv_bytes as f64;
+    // A size that a load test measured counts whole tokens, whatever the layout.
+    if sequences * (longest as f64) < profile.kv_tokens() as f64 {
+        profile.kv_tokens = Some((sequences * kv_layout.kv_pages_for(1, longest) as f64) as usize * PAGE_TOKENS);
+        profile.kv_layout = kv_layout;
+    }
     Ok(())
 }
 

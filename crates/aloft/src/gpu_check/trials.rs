@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use aloft_checkpoint::{Allotment, Checkpoint, Demand};
-use aloft_engine::Engine;
+use aloft_engine::{Engine, Forced, run_forced};
 use aloft_fleet::allot;
 use aloft_models::Compute;
 use aloft_types::memory::DeviceSize;
-use aloft_types::model::{Chunk, PAGE_TOKENS, PageId};
+use aloft_types::model::{Chunk, PAGE_TOKENS};
 use aloft_types::protocol::{Report, Sequence, Update};
 use aloft_types::{BatchSettings, KvPrecision, Named, Precision, TokenId};
 use anyhow::{Context, Result, anyhow, bail};
@@ -84,8 +84,9 @@ impl SpeedTest {
         let batch = BatchSettings { tokens: (!self.is_on_gpu).then_some(CPU_BATCH_TOKENS), sequences: Some(sequences) };
         let demand = Demand { batch, ..demand(&self.checkpoint, self.precision, longest) };
         let most = allot(&[demand], DeviceSize { memory_bytes: self.memory_bytes, is_gpu: self.is_on_gpu }).ok()?[0];
-        let batch_pages = sequences * (self.prompt_tokens + DECODE_TOKENS).div_ceil(PAGE_TOKENS);
-        let kv_pages = batch_pages.max(longest.div_ceil(PAGE_TOKENS));
+        let layout = most.footprint.kv_layout;
+        let batch_pages = layout.kv_pages_for(sequences, self.prompt_tokens + DECODE_TOKENS);
+        let kv_pages = batch_pages.max(layout.kv_pages_for(1, longest));
         (kv_pages <= most.kv_pages).then_some(Allotment { kv_pages, ..most })
     }
 
@@ -100,15 +101,16 @@ impl SpeedTest {
         // Of the embedding, a step reads only its own rows.
         let read_share = (work.per_token + work.per_logit_row) as f64 / architecture.parameters() as f64;
         let steps = (count * tokens).div_ceil(memory.batch.tokens);
-        let attention = &architecture.stack.layers[0].attention;
-        let kv_per_token = layers * attention.kv_heads.count * attention.kv_heads.dim * 2 * footprint.kv_bits / 8;
+        let kv_numbers = architecture.stack.attentions().map(|layer| 2 * layer.kv_heads.count * layer.kv_heads.dim);
+        let kv_per_token = kv_numbers.sum::<usize>() * footprint.kv_bits / 8;
         let bytes =
             footprint.weights as f64 * read_share * steps as f64 + (kv_per_token * count * positions.end) as f64;
 
         // The last layer stops after attention, but for the rows that give logits.
-        let qkv = architecture.hidden * attention.qkv.rows();
+        let qkv = architecture.hidden * architecture.stack.layers[layers - 1].mixer.input().rows();
         let skipped = work.per_token / layers as u64 - qkv as u64;
-        let chunk = Chunk { tokens: &vec![0; tokens], start: positions.start, pages: &[], logits: 1 };
+        let chunk =
+            Chunk { tokens: &vec![0; tokens], start: positions.start, pages: &[], logits: 1, ..Chunk::default() };
         let flops = 2 * (work.of(&chunk) - skipped * (tokens as u64 - 1)) * count as u64;
         let peak_flops = |peak: Peak| if self.precision == Precision::Bf16 { peak.flops } else { peak.quantized_flops };
         json!({
@@ -165,15 +167,13 @@ fn logits(compute: &Compute, checkpoint: &Checkpoint, precision: Precision) -> R
     let mut model = compute.load(checkpoint, precision, &memory)?;
     let mut rows = Vec::new();
     let tokens = random_tokens(checkpoint.architecture.vocabulary, CONTEXT, 0);
-    let pages = Vec::from_iter((0..memory.kv_pages as PageId).rev());
-    for step in 0..4 {
-        let chunks = PROMPTS.iter().zip(pages.chunks(CONTEXT / PAGE_TOKENS)).map(|(&prompt, pages)| {
-            let start = if step == 0 { 0 } else { prompt + step - 1 };
-            Chunk { tokens: &tokens[start..prompt + step], start, pages, logits: 1 }
-        });
-        let outcome = model.forward(&Vec::from_iter(chunks), &mut |row| rows.push(row.to_vec()), &mut || false);
-        outcome.map_err(|error| anyhow!(error))?;
-    }
+    let sequences = PROMPTS.map(|length| Forced {
+        prompt: &tokens[..length],
+        logits_from: length - 1,
+        decoded: &tokens[length..length + 3],
+    });
+    run_forced(&mut *model, (memory.batch, memory.kv_pages), &sequences, &mut |row| rows.push(row.to_vec()), &|| ())
+        .map_err(|error| anyhow!(error))?;
     Ok(rows)
 }
 

@@ -1,4 +1,4 @@
-//! On real weights, a request gets the same tokens and logprobs alone or in any batch, cold or warm,
+//! A request gets the same tokens and logprobs alone or in any batch, cold or warm,
 //! decoded or recomputed.
 
 use std::collections::BTreeMap;
@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
 use aloft_engine::Engine;
 use aloft_models::Compute;
-use aloft_testkit::{reference, sequence};
+use aloft_testkit::{fixture, reference, sequence, tiny};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, Priority, Sampling};
+use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, Priority, Sampling, TokenId};
 
 fn engine(
     checkpoint: &Checkpoint,
-    precision: Precision,
+    (kernels, precision): (Kernels, Precision),
     threads: usize,
     limits: BatchLimits,
     kv_pages: usize,
@@ -23,13 +23,12 @@ fn engine(
         kv_pages,
         context: 0,
     };
-    let model = Compute::new(Kernels::Auto, threads).unwrap().load(checkpoint, precision, &memory).unwrap();
+    let model = Compute::new(kernels, threads).unwrap().load(checkpoint, precision, &memory).unwrap();
     Engine::new(model, limits, kv_pages)
 }
 
-/// Chat prompts, which share their system message. Half are sampled and penalized, and some are
-/// in the background.
-fn requests() -> Vec<Sequence> {
+/// Half are sampled and penalized, and some are in the background.
+fn requests(prompts: &[Vec<TokenId>]) -> Vec<Sequence> {
     let sampled = Sampling {
         temperature: 1.2,
         top_p: 0.95,
@@ -37,14 +36,13 @@ fn requests() -> Vec<Sequence> {
         repetition_penalty: 1.1,
         ..Sampling::default()
     };
-    let cases = reference::cases(reference::SMALL);
     let request = |id: usize| Sequence {
         sampling: if id.is_multiple_of(2) { Sampling::greedy() } else { sampled.clone() }.into(),
         seed: 11,
         priority: if id < 4 { Priority::Background } else { Priority::Interactive },
         logprobs: Some(3),
         score_prompt: id == 3,
-        ..sequence(id as u64, &cases[id % cases.len()].prompt_ids, 20 + 4 * id)
+        ..sequence(id as u64, &prompts[id % prompts.len()], 20 + 4 * id)
     };
     (0..6).map(request).collect()
 }
@@ -60,10 +58,15 @@ fn answers(report: Report) -> BTreeMap<SequenceId, Vec<Update>> {
     answers
 }
 
-fn check(precision: Precision, seeds: u64) {
-    let checkpoint = reference::checkpoint(reference::SMALL);
+/// The prompts must share their start.
+fn check(checkpoint: &Checkpoint, prompts: &[Vec<TokenId>], setting: (Kernels, Precision), seeds: u64) {
+    let requests = || requests(prompts);
+    let layout =
+        Footprint::of(&checkpoint.architecture, setting.1, KvPrecision::Auto, BatchLimits::default()).kv_layout;
+    let longest = requests().iter().map(|request| request.prompt.len() + request.max_tokens).max().unwrap();
+    let for_one = layout.kv_pages_for(1, longest);
     let mut report = Report::new();
-    let mut alone = engine(&checkpoint, precision, 1, BatchLimits::default(), 8);
+    let mut alone = engine(checkpoint, setting, 1, BatchLimits::default(), for_one);
     for request in requests() {
         // Scoring a prompt recomputes all of it, so each of these starts cold.
         let mut own = Report::new();
@@ -81,7 +84,7 @@ fn check(precision: Precision, seeds: u64) {
     for seed in 0..seeds {
         let mut random = fastrand::Rng::with_seed(seed);
         let limits = BatchLimits { tokens: random.usize(8..70), sequences: 8 };
-        let mut crowded = engine(&checkpoint, precision, 2, limits, random.usize(11..15));
+        let mut crowded = engine(checkpoint, setting, 2, limits, random.usize(for_one * 5 / 4..for_one * 9 / 4));
         let (mut waiting, mut report) = (requests(), Report::new());
         waiting.push(Sequence { id: SequenceId(99), ..waiting[1].clone() });
         random.shuffle(&mut waiting);
@@ -90,7 +93,9 @@ fn check(precision: Precision, seeds: u64) {
                 crowded.start(request, None, &mut report);
             }
             // Now and then, a step is given up between two layers.
-            crowded.step(&mut |more| report.extend(more), &mut |_| random.u8(..200) == 0);
+            crowded.step(&mut |more| report.extend(more), &mut |_| {
+                random.usize(..7 * checkpoint.architecture.stack.layers.len()) == 0
+            });
             if random.u8(..20) == 0 {
                 crowded.end(SequenceId(99), Ending::Cancelled, &mut report);
             }
@@ -104,14 +109,33 @@ fn check(precision: Precision, seeds: u64) {
     assert!(preemptions > 0 && warm_starts > 0, "the runs must reach both: {preemptions} and {warm_starts}");
 }
 
+/// Chat prompts, which share their system message.
+fn check_real_weights(precision: Precision, seeds: u64) {
+    let prompts = Vec::from_iter(reference::cases(reference::SMALL).into_iter().map(|case| case.prompt_ids));
+    check(&reference::checkpoint(reference::SMALL), &prompts, (Kernels::Auto, precision), seeds);
+}
+
 #[test]
 #[ignore = "needs real weights"]
 fn at_q8() {
-    check(Precision::Q8, 4);
+    check_real_weights(Precision::Q8, 4);
 }
 
 #[test]
 #[ignore = "needs real weights"]
 fn at_f32() {
-    check(Precision::F32, 2);
+    check_real_weights(Precision::F32, 2);
+}
+
+#[test]
+fn with_sliding_windows_or_linear_attention() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut tokens = |count| Vec::from_iter((0..count).map(|_| random.u32(..41)));
+    let start = tokens(70);
+    let prompts = [3, 40, 130].map(|own| [start.clone(), tokens(own)].concat());
+    for name in ["mistral", "gemma3_text-gguf", "gemma4_text-gguf", "qwen3_5-gguf", "qwen3_next-gguf"] {
+        let checkpoint = tiny::open(&fixture("models").join(name)).unwrap();
+        check(&checkpoint, &prompts, (Kernels::Auto, Precision::Q8), 8);
+        check(&checkpoint, &prompts[..2], (Kernels::Reference, Precision::F32), 4);
+    }
 }

@@ -1,6 +1,7 @@
 //! Measuring a worker's profile from outside, with a few requests that each isolate one of its terms.
 
 use aloft_types::BatchLimits;
+use aloft_types::model::KvLayout;
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
 use tokio::time::Instant;
@@ -97,6 +98,7 @@ async fn pass(server: &Server, usual_prompt: usize, batch_tokens: usize, progres
         batch_tokens,
         paced_step_ms: None,
         kv_tokens: None,
+        kv_layout: KvLayout::default(),
         gpu: None,
         memory: None,
     };

@@ -80,6 +80,11 @@ pub fn throughput(traffic: &Traffic, profile: &Profile, seed: u64) -> f64 {
     SATURATING_REQUESTS as f64 / now
 }
 
+/// Of the KV cache's tokens.
+fn held_by(request: &Request, profile: &Profile) -> usize {
+    profile.kv_layout.kv_tokens_for(1, request.kv_tokens() as f64) as usize
+}
+
 impl Request {
     pub fn new(id: RequestId, model: usize, permit: Permit, spec: RequestSpec) -> Self {
         Self { id, model, permit, spec, ..Self::default() }
@@ -147,7 +152,7 @@ impl<'a> Engine<'a> {
                 request
             }
         };
-        self.kv_held -= request.kv_tokens();
+        self.kv_held -= held_by(&request, self.profile);
         Some(request)
     }
 
@@ -200,7 +205,7 @@ impl<'a> Engine<'a> {
         }
         while let Some(request) = self.decoding.pop_if(|request| request.last_step <= self.steps) {
             self.positions -= request.kv_tokens();
-            self.kv_held -= request.kv_tokens();
+            self.kv_held -= held_by(&request, self.profile);
             finished.push(request);
         }
     }
@@ -211,7 +216,8 @@ impl<'a> Engine<'a> {
 
     fn has_room(&self, request: &Request) -> bool {
         self.running() == 0
-            || (self.running() < self.profile.batch_sequences && self.kv_held + request.kv_tokens() <= self.kv_tokens)
+            || (self.running() < self.profile.batch_sequences
+                && self.kv_held + held_by(request, self.profile) <= self.kv_tokens)
     }
 
     /// After the KV cache has shrunk, the newest requests wait, and are then prefilled again.
@@ -231,7 +237,7 @@ impl<'a> Engine<'a> {
         request.cached_tokens = cached.min(request.spec.input_tokens - 1);
         request.computed = request.cached_tokens;
         request.chunk = 0;
-        self.kv_held += request.kv_tokens();
+        self.kv_held += held_by(&request, self.profile);
         self.prefilling.push(request);
         true
     }

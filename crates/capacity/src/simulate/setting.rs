@@ -123,7 +123,7 @@ impl<'a> Setting<'a> {
         let sample: Vec<RequestSpec> = self.traffic.sizes(self.seed).take(SAMPLED_SIZES).collect();
         let would_miss = |spec: &RequestSpec, profile: &Profile| {
             let uncached = if spec.prefix.is_some() { 0 } else { spec.input_tokens };
-            spec.input_tokens + spec.output_tokens > profile.kv_tokens()
+            spec.input_tokens + spec.output_tokens > profile.longest_sequence()
                 || profile.step(0.0, profile.prefill_seconds(0, uncached)) > self.objective.first_token
         };
         let mut hopeless = 0.0;
@@ -253,7 +253,10 @@ impl Pool<'_> {
 }
 
 fn fixed_needs(profile: &Profile, bytes: u64) -> MemoryNeeds {
-    MemoryNeeds::fixed(bytes, profile.kv_tokens(), profile.batch_sequences)
+    MemoryNeeds {
+        kv_layout: profile.kv_layout,
+        ..MemoryNeeds::fixed(bytes, profile.kv_tokens(), profile.batch_sequences)
+    }
 }
 
 /// A profile is of a model that has the machine to itself, so its `kv_tokens` take all the memory that the weights

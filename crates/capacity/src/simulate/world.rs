@@ -551,7 +551,7 @@ impl ModelState {
     fn new(setting: &Setting<'_>, index: usize) -> Self {
         let model = &setting.models[index];
         let used = setting.pools.iter().filter(|pool| pool.most() > 0);
-        let contexts = used.filter_map(|pool| Some(pool.models[index].as_ref()?.profile.kv_tokens()));
+        let contexts = used.filter_map(|pool| Some(pool.models[index].as_ref()?.profile.longest_sequence()));
         let first_fit = setting.pools.iter().find_map(|pool| pool.models[index].as_ref());
         let guessed_speed = first_fit.expect("every model fits some pool").profile.speed();
         Self {

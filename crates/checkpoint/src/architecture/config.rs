@@ -1,6 +1,6 @@
 //! The keys of `config.json` that any family reads.
 
-use aloft_types::arithmetic::Activation;
+use aloft_types::arithmetic::{Activation, DeltaHeads};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -9,8 +9,9 @@ use crate::error::needs_engine;
 /// Far above any real model's dimensions, and low enough that no size computed from them overflows.
 const MAX_DIMENSION: usize = 1 << 20;
 const MAX_COUNT: usize = 1 << 10;
+const MAX_TAPS: usize = 16;
 const MAX_CONTEXT: usize = 1 << 26;
-/// In all layers together, since each takes memory to describe. Qwen3-235B has 12,032.
+/// In all layers together, since each takes memory to describe. Qwen3.5-397B has 30,720.
 const MAX_EXPERTS: usize = 1 << 15;
 
 /// A key that its family does not read has its type's default.
@@ -62,6 +63,14 @@ pub struct Config {
     pub max_window_layers: usize,
     pub sliding_window_pattern: usize,
 
+    /// Only a family with linear attention has it.
+    full_attention_interval: Option<usize>,
+    linear_num_key_heads: usize,
+    linear_num_value_heads: usize,
+    linear_key_head_dim: usize,
+    linear_value_head_dim: usize,
+    linear_conv_kernel_dim: usize,
+
     pub num_experts: usize,
     pub num_experts_per_tok: usize,
     pub moe_intermediate_size: Option<usize>,
@@ -70,6 +79,7 @@ pub struct Config {
     pub first_k_dense_replace: usize,
     pub norm_topk_prob: bool,
     pub n_shared_experts: usize,
+    pub shared_expert_intermediate_size: usize,
     pub n_group: Option<usize>,
     pub topk_group: usize,
     pub routed_scaling_factor: Option<f32>,
@@ -142,6 +152,34 @@ impl Config {
         self.check_heads(heads).map(|()| heads)
     }
 
+    pub fn is_linear(&self, layer: usize) -> bool {
+        self.full_attention_interval.is_some_and(|interval| match self.layer_types.get(layer) {
+            Some(kind) => kind == "linear_attention",
+            None => !(layer + 1).is_multiple_of(interval),
+        })
+    }
+
+    pub fn delta_heads(&self) -> Result<DeltaHeads, String> {
+        let (keys, values) = (self.linear_num_key_heads, self.linear_num_value_heads);
+        let (key_dim, value_dim) = (self.linear_key_head_dim, self.linear_value_head_dim);
+        check_range("linear_num_key_heads", keys, MAX_COUNT)?;
+        check_range("linear_num_value_heads", values, MAX_COUNT)?;
+        check_range("linear_key_head_dim", key_dim, MAX_COUNT)?;
+        check_range("linear_value_head_dim", value_dim, MAX_COUNT)?;
+        check_range("linear_conv_kernel_dim", self.linear_conv_kernel_dim, MAX_TAPS)?;
+        if !values.is_multiple_of(keys) {
+            return Err(format!("{values} value heads of linear attention cannot share {keys} key heads evenly"));
+        } else if self.activation()? != Activation::Silu {
+            return Err(needs_engine(&format!("its linear attention has the `{}` activation", self.hidden_act)));
+        }
+        Ok(DeltaHeads { keys, values, key_dim, value_dim, taps: self.linear_conv_kernel_dim, is_tiled: false })
+    }
+
+    /// Whether a layer has keys and values of its own.
+    pub fn stores(&self, layer: usize) -> bool {
+        layer + self.num_kv_shared_layers < self.num_hidden_layers
+    }
+
     /// Whether a layer has the sliding window, if `layer_types` says.
     pub fn slides(&self, layer: usize) -> Result<Option<bool>, String> {
         match self.layer_types.get(layer).map(String::as_str) {
@@ -181,6 +219,7 @@ impl Config {
             ("sliding_window", self.window().unwrap_or(1), MAX_CONTEXT),
             ("num_experts", self.num_experts.max(1), MAX_COUNT),
             ("n_shared_experts", self.n_shared_experts.max(1), MAX_COUNT),
+            ("shared_expert_intermediate_size", self.shared_expert_intermediate_size.max(1), MAX_DIMENSION),
             ("moe_intermediate_size", self.expert_width(), MAX_DIMENSION),
             ("num_nextn_predict_layers", self.num_nextn_predict_layers.max(1), MAX_COUNT),
             ("hidden_size_per_layer_input", self.hidden_size_per_layer_input.max(1), MAX_COUNT),

@@ -5,14 +5,18 @@ use aloft_types::arithmetic::{Activation, Clamp, Reach};
 use super::config::{Config, KvHeads};
 use super::families::{Family, Mixture, QkvNorms};
 use super::feed_forward::{Branches, Experts, FeedForward, SigmoidRouting};
-use super::stack::{Attention, Layer, LayerInputs, Scoring, Stack};
-use super::{Linear, Mlp, Norm, Role, Rope};
+use super::stack::{Attention, Layer, LayerInputs, Mixer, Scoring, Stack};
+use super::{Linear, LinearAttention, Mlp, Norm, Role, Rope};
+use crate::error::needs_engine;
 
 pub const EMBEDDING: &str = "model.embed_tokens";
 pub const HEAD: &str = "lm_head";
 
 /// A stack that `generates` keeps every layer's keys and values. Any other needs them for one layer at a time.
 pub fn describe(config: &Config, family: &Family, generates: bool) -> Result<Stack, String> {
+    if (0..config.num_hidden_layers).all(|index| config.is_linear(index)) {
+        return Err(needs_engine("all its layers have linear attention"));
+    }
     let residual_scale = config.residual_multiplier.unwrap_or(1.0);
     let mut draft = Draft {
         config,
@@ -66,10 +70,15 @@ impl Draft<'_> {
     fn layer(&mut self, index: usize) -> Result<Layer, String> {
         let Self { config, family, .. } = *self;
         let name = |suffix: &str| format!("model.layers.{index}.{suffix}");
-        let attention = self.attention(index, &name("self_attn"))?;
+        let mixer = if config.is_linear(index) {
+            let slot = (0..index).filter(|&earlier| config.is_linear(earlier)).count();
+            Mixer::Linear(LinearAttention::describe(config, &name("linear_attn"), slot)?.into())
+        } else {
+            Mixer::Attention(self.attention(index, &name("self_attn"))?.into())
+        };
         let norm = |suffix: &str| self.sum_norm(name(suffix));
         let [attention_norm, mlp_norm] = family.norms.inputs.map_or([None, None], |names| names.map(norm).map(Some));
-        let wide = config.intermediate_size * if config.use_double_wide_mlp && !attention.stores { 2 } else { 1 };
+        let wide = config.intermediate_size * if config.use_double_wide_mlp && !config.stores(index) { 2 } else { 1 };
         let mlp = self.mlp(&name("mlp"), wide);
         let feed_forward = if !(family.has_experts)(config, index) {
             FeedForward::Dense(mlp)
@@ -82,9 +91,11 @@ impl Draft<'_> {
                 output_norms: ["post_feedforward_layernorm_1", "post_feedforward_layernorm_2"].map(norm),
             }))
         } else {
-            let shared_width = config.n_shared_experts * config.expert_width();
+            let shared_width = config.shared_expert_intermediate_size + config.n_shared_experts * config.expert_width();
             let shared = (shared_width > 0).then(|| self.mlp(&name("mlp.shared_experts"), shared_width));
-            FeedForward::Sparse { experts: Box::new(self.experts(&name("mlp"))?), shared }
+            let shared_gate = (config.shared_expert_intermediate_size > 0)
+                .then(|| Linear::table(&name("mlp.shared_expert_gate"), 1, config.hidden_size, Role::Exact));
+            FeedForward::Sparse { experts: Box::new(self.experts(&name("mlp"))?), shared, shared_gate }
         };
         let (hidden, own_width) = (config.hidden_size, config.hidden_size_per_layer_input);
         let own_input = (own_width > 0).then(|| {
@@ -95,7 +106,7 @@ impl Draft<'_> {
         });
         Ok(Layer {
             attention_norm,
-            attention,
+            mixer,
             mlp_norm,
             feed_forward,
             output_norms: family.norms.outputs.map(|names| names.map(norm)),
@@ -108,7 +119,7 @@ impl Draft<'_> {
         let Self { config, family, .. } = *self;
         let slides = config.slides(index)?.unwrap_or((family.slides)(config, index));
         let kv_heads = config.kv_heads_of(index, slides)?;
-        let stores = index + config.num_kv_shared_layers < config.num_hidden_layers;
+        let stores = config.stores(index);
         let slot = self.slot(slides, kv_heads, stores)?;
         let rope = Rope::of(config, slides && family.has_local_rope, kv_heads.dim)?;
 
@@ -147,6 +158,10 @@ impl Draft<'_> {
                 sinks: family.has_sinks.then(|| (format!("{name}.sinks"), vec![config.num_attention_heads])),
                 bucket_biases: None,
             },
+            gate: family.gates_attention.then(|| {
+                Linear::new([(format!("{name}.gate_proj"), queries)], config.hidden_size, qkv_bias)
+                    .in_role(Role::Attention)
+            }),
             output: Linear::new([(format!("{name}.o_proj"), config.hidden_size)], queries, output_bias),
             rope: (family.rotates)(config, index).then(|| rope.place_in(&mut self.ropes)),
         })

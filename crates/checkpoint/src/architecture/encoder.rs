@@ -5,7 +5,7 @@ use aloft_types::arithmetic::Reach;
 use super::config::{Config, activation};
 use super::keys::Keys;
 use super::readout::{Pooling, Readout, Stage};
-use super::stack::{Attention, Layer, Scoring, Stack};
+use super::stack::{Attention, Layer, Mixer, Scoring, Stack};
 use super::{Encoder, FeedForward, Linear, Mlp, Norm, Role, Rope};
 
 /// MPNet's, whatever its config says.
@@ -239,7 +239,7 @@ impl EncoderFamily {
         let up = linear(self.up, if self.is_gated { 2 * wide } else { wide }, hidden, mlp_bias);
         Ok(Layer {
             attention_norm: attention_norm.map(|name| norm(config, name)),
-            attention: Attention {
+            mixer: Mixer::Attention(Box::new(Attention {
                 qkv: linear(self.qkv, 3 * hidden, hidden, attention_bias).in_role(Role::Attention),
                 kv_heads,
                 slot: 0,
@@ -252,8 +252,9 @@ impl EncoderFamily {
                     bucket_biases: (self.positions == Positions::TableAndBiases).then_some(biases),
                     ..Scoring::default()
                 },
+                gate: None,
                 output: linear(&[self.attention_output], hidden, hidden, attention_bias),
-            },
+            })),
             mlp_norm: Some(norm(config, self.in_layer(index, mlp_norm))),
             feed_forward: FeedForward::Dense(Mlp {
                 up: Linear { activation: Some(config.activation()?), gated: self.is_gated, ..up },

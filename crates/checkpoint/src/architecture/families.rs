@@ -17,6 +17,8 @@ pub struct Family {
     pub fused_qkv: bool,
     pub qkv_norms: fn(&Config) -> QkvNorms,
     pub has_sinks: bool,
+    /// Each head's queries are stored beside gates for its output.
+    pub gates_attention: bool,
     /// Whether a layer has the sliding window, where `layer_types` does not say.
     pub slides: fn(&Config, usize) -> bool,
     /// Sliding layers have rope settings of their own.
@@ -56,7 +58,7 @@ pub enum Mixture {
     Gemma,
 }
 
-pub const FAMILIES: [Family; 22] = [
+pub const FAMILIES: [Family; 25] = [
     LLAMA,
     MISTRAL,
     Family { model_type: "ministral", ..MISTRAL },
@@ -67,6 +69,9 @@ pub const FAMILIES: [Family; 22] = [
     QWEN3_MOE,
     QWEN3_VL,
     QWEN3_VL_MOE,
+    QWEN3_NEXT,
+    QWEN3_5,
+    QWEN3_5_MOE,
     GEMMA2,
     GEMMA3,
     GEMMA4,
@@ -82,12 +87,14 @@ pub const FAMILIES: [Family; 22] = [
 ];
 
 /// Models that also see images, each with the usual family of its `text_config`.
-pub const WRAPPERS: [(&str, &str); 5] = [
+pub const WRAPPERS: [(&str, &str); 7] = [
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),
     ("mistral3", "mistral"),
     ("qwen3_vl", "qwen3_vl_text"),
     ("qwen3_vl_moe", "qwen3_vl_moe_text"),
+    ("qwen3_5", "qwen3_5_text"),
+    ("qwen3_5_moe", "qwen3_5_moe_text"),
 ];
 
 const DECODER: &str = r#"{
@@ -114,6 +121,7 @@ const LLAMA: Family = Family {
     fused_qkv: false,
     qkv_norms: |_| QkvNorms::None,
     has_sinks: false,
+    gates_attention: false,
     slides: |_, _| false,
     has_local_rope: false,
     rotates: |_, _| true,
@@ -190,6 +198,47 @@ const QWEN3_VL_MOE: Family = Family {
     model_type: "qwen3_vl_moe_text",
     keys: keys(&[DECODER, QWEN_EXPERTS, r#"{"rope_theta": 5e5, "norm_topk_prob": true}"#]),
     ..QWEN3_MOE
+};
+
+const QWEN_LINEAR: &str = r#"{"head_dim": 256, "num_key_value_heads": 2, "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 32768, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32}"#;
+const QWEN_SHARED_EXPERT: &str = r#"{"intermediate_size": 5632, "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512, "norm_topk_prob": true}"#;
+
+const QWEN3_5: Family = Family {
+    model_type: "qwen3_5_text",
+    keys: Keys {
+        fixed: r#"{"attn_output_gate": true, "mlp_only_layers": []}"#,
+        ..keys(&[DECODER, QWEN_LINEAR, r#"{"num_key_value_heads": 4}"#])
+    },
+    norm_offset: 1.0,
+    gates_attention: true,
+    slides: LLAMA.slides,
+    ..QWEN3
+};
+
+const QWEN3_5_MOE: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    keys: Keys {
+        defaults: &[DECODER, QWEN_LINEAR, QWEN_SHARED_EXPERT, r#"{"num_experts": 256, "num_experts_per_tok": 8}"#],
+        ..QWEN3_5.keys
+    },
+    has_experts: |_, _| true,
+    ..QWEN3_5
+};
+
+const QWEN3_NEXT: Family = Family {
+    model_type: "qwen3_next",
+    keys: keys(&[
+        DECODER,
+        QWEN_LINEAR,
+        QWEN_EXPERTS,
+        QWEN_SHARED_EXPERT,
+        r#"{"num_experts": 512, "num_experts_per_tok": 10}"#,
+    ]),
+    has_experts: |config, layer| config.num_experts > 0 && (QWEN3_MOE.has_experts)(config, layer),
+    ..QWEN3_5
 };
 
 const GEMMA: &str = r#"{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,

@@ -9,6 +9,8 @@ pub enum FeedForward {
         experts: Box<Experts>,
         /// An expert that every token goes through.
         shared: Option<Mlp>,
+        /// It gives one number, whose sigmoid is that expert's weight.
+        shared_gate: Option<Linear>,
     },
     Branches(Box<Branches>),
 }
@@ -58,13 +60,14 @@ impl FeedForward {
     pub(super) fn linears(&self) -> Vec<&Linear> {
         let (always, experts) = self.parts();
         let mlps = always.into_iter().chain(experts.into_iter().flat_map(|experts| &experts.mlps));
-        mlps.flat_map(Mlp::linears).chain(experts.map(|experts| &experts.router)).collect()
+        let shared_gate = if let Self::Sparse { shared_gate, .. } = self { shared_gate.as_ref() } else { None };
+        mlps.flat_map(Mlp::linears).chain(experts.map(|experts| &experts.router)).chain(shared_gate).collect()
     }
 
     pub(super) fn mlps_mut(&mut self) -> Vec<&mut Mlp> {
         match self {
             Self::Dense(mlp) => vec![mlp],
-            Self::Sparse { experts, shared } => experts.mlps.iter_mut().chain(shared).collect(),
+            Self::Sparse { experts, shared, .. } => experts.mlps.iter_mut().chain(shared).collect(),
             Self::Branches(branches) => branches.experts.mlps.iter_mut().chain([&mut branches.mlp]).collect(),
         }
     }
@@ -98,7 +101,7 @@ impl FeedForward {
     fn parts(&self) -> (Option<&Mlp>, Option<&Experts>) {
         match self {
             Self::Dense(mlp) => (Some(mlp), None),
-            Self::Sparse { experts, shared } => (shared.as_ref(), Some(experts)),
+            Self::Sparse { experts, shared, .. } => (shared.as_ref(), Some(experts)),
             Self::Branches(branches) => (Some(&branches.mlp), Some(&branches.experts)),
         }
     }

@@ -16,11 +16,12 @@ const NULLABLE: [&str; 5] =
     ["sliding_window", "num_key_value_heads", "head_dim", "attn_logit_softcapping", "final_logit_softcapping"];
 /// Parts of the names of keys that are about training, tokens, other media or other programs.
 #[rustfmt::skip]
-const HARMLESS: [&str; 32] = [
+const HARMLESS: [&str; 33] = [
     "_token_id", "_token_index", "drop", "init", "output_", "_version", "dtype", "use_cache", "model_type", "_config",
     "pretraining_tp", "auto_map", "label2id", "gradient_checkpointing", "router_aux", "router_jitter", "unsloth", "mamba_",
     "max_window_layers", "_name", "flash", "sparse_pred", "decoder_bias", "summary_", "fused_", "problem_type",
     "normalization_function", "reference_compile", "cache_implementation", "sentence_transformers", "sbert_", "return_dict",
+    "mtp_",
 ];
 
 /// How a family reads its config.

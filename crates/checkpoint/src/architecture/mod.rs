@@ -7,6 +7,8 @@ mod encodings;
 mod families;
 mod feed_forward;
 mod keys;
+mod linear_attention;
+mod paging;
 mod parts;
 mod read;
 mod readout;
@@ -21,10 +23,12 @@ use aloft_types::{BatchLimits, Task};
 pub use config::KvHeads;
 pub use encodings::Encodings;
 pub use feed_forward::{Branches, Experts, FeedForward, SigmoidRouting};
+pub use linear_attention::LinearAttention;
+pub use paging::{KvPlace, Paging};
 pub use parts::{Linear, Mlp, NameAndShape, Norm, Role};
 pub use readout::{Pooling, Readout, Stage};
 pub use rope::Rope;
-pub use stack::{Attention, Layer, LayerInputs, Scoring, Stack};
+pub use stack::{Attention, Layer, LayerInputs, Mixer, Scoring, Stack};
 
 pub(crate) use decoder::{EMBEDDING, HEAD};
 
@@ -126,9 +130,11 @@ impl Architecture {
         self.linears().into_iter().map(Linear::size).sum()
     }
 
-    /// Of the norms and biases, which are always f32.
+    /// Of the norms, biases and convolutions, which are always f32.
     pub(crate) fn vector_bytes(&self) -> u64 {
-        self.tensors().iter().filter(|(_, shape)| shape.len() == 1).map(|(_, shape)| 4 * shape[0] as u64).sum()
+        let lengths = self.tensors().into_iter().filter(|(_, shape)| shape.len() == 1).map(|(_, shape)| shape[0]);
+        let taps = self.stack.linear_attentions().map(|layer| layer.heads.channels() * layer.heads.taps);
+        4 * lengths.chain(taps).sum::<usize>() as u64
     }
 
     /// An encoder's step must hold its longest input.
@@ -149,19 +155,24 @@ impl Architecture {
         self.stack.ropes.iter().any(|rope| rope.is_stretched(context))
     }
 
-    /// Whether a GPU can run it at a precision other than f32. Its kernels keep one KV cache, which each layer writes.
+    /// Whether a GPU can run it at a precision other than f32. Its kernels keep one shape of heads, and each layer its own.
     pub fn has_gpu_kernels(&self) -> bool {
-        let is_plain = |layer: &Layer| layer.attention.stores && layer.scale.is_none();
-        self.stack.caches().len() == 1 && self.stack.layers.iter().all(is_plain)
+        let heads = self.stack.first_attention().kv_heads;
+        self.stack.attentions().all(|attention| attention.stores && attention.kv_heads == heads)
+            && self.stack.layers.iter().all(|layer| layer.scale.is_none())
     }
 
     /// The parts that a GPU runs on plain operations, for sequences of up to `context`.
     pub fn slow_on_gpu(&self, context: usize) -> Vec<&'static str> {
         let layers = || self.stack.layers.iter();
-        let attention = layers().any(|layer| !layer.attention.has_gpu_kernel(context));
+        let attention = self.stack.attentions().any(|attention| !attention.has_gpu_kernel(context));
+        let linear = self.stack.linear_attentions().next().map(|_| "linear attention");
         let experts =
             layers().filter_map(|layer| layer.feed_forward.experts()).any(|experts| !experts.has_gpu_kernels());
-        [attention.then_some("attention"), experts.then_some("routing of experts")].into_iter().flatten().collect()
+        [attention.then_some("attention"), linear, experts.then_some("routing of experts")]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn work(&self) -> Work {
@@ -169,7 +180,7 @@ impl Architecture {
         let projection = layer_inputs.as_ref().map_or(0, |inputs| inputs.projection.size());
         Work {
             per_token: layers.iter().map(Layer::work).sum::<u64>() + projection,
-            per_attended_position: layers.iter().map(|layer| 2 * layer.attention.output.inputs as u64).sum(),
+            per_attended_position: self.stack.attentions().map(|attention| 2 * attention.output.inputs as u64).sum(),
             per_logit_row: if self.task() == Task::Generate { self.embedding.size() } else { 0 },
         }
     }

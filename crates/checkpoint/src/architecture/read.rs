@@ -7,9 +7,9 @@ use super::decoder::{self, EMBEDDING};
 use super::encoder::{self, EncoderFamily};
 use super::families::{FAMILIES, Family, Mixture, WRAPPERS};
 use super::keys::{Keys, Sorted};
-use super::{Architecture, Body, Decoder, Encoder, Linear, Pooling, Readout, Role, Stage};
+use super::{Architecture, Body, Decoder, Encoder, Linear, LinearAttention, Pooling, Readout, Role, Stage};
 use crate::error::{needs_engine, unsupported};
-use crate::tensors::{Scheme, Storage};
+use crate::tensors::{Fused, Scheme, Storage};
 
 const SCORING_CLASS: &str = "ForSequenceClassification";
 const GENERATING_CLASSES: [&str; 3] = ["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"];
@@ -61,9 +61,14 @@ impl Architecture {
             None
         };
         let stack = decoder::describe(config, family, readout.is_none())?;
-        let first = &stack.layers[0].attention;
+        let first = stack.first_attention();
         let rotated = first.rope.map_or(0, |rope| 2 * stack.ropes[rope].frequencies.len());
         let role = if readout.is_none() { Role::Logits } else { Role::Ordinary };
+        let mut fused = Vec::from_iter(stack.linear_attentions().take(1).flat_map(LinearAttention::fused));
+        if family.gates_attention {
+            let parts = [".q_proj.", ".gate_proj."].map(|part| (part.into(), first.kv_heads.dim));
+            fused.push(Fused { name: ".q_proj.".into(), parts: parts.into() });
+        }
         let mut architecture = Self {
             family: family.model_type,
             vocabulary: config.vocab_size,
@@ -81,6 +86,7 @@ impl Architecture {
             storage: Storage {
                 paired_rows: family.rotates_neighbours.then_some((first.kv_heads.dim, rotated)),
                 hidden: config.hidden_size,
+                fused,
                 interleaves_gates: family.mixture == Mixture::GptOss,
                 is_tied: config.tie_word_embeddings,
                 unread: Some(decoder::unread_tensors(config)),

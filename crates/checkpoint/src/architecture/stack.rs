@@ -3,7 +3,7 @@
 use aloft_types::arithmetic::{Growth, Reach};
 
 use super::config::KvHeads;
-use super::{FeedForward, Linear, Mlp, NameAndShape, Norm, Rope};
+use super::{FeedForward, Linear, LinearAttention, Mlp, NameAndShape, Norm, Rope};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Stack {
@@ -31,7 +31,7 @@ pub struct LayerInputs {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Layer {
     pub attention_norm: Option<Norm>,
-    pub attention: Attention,
+    pub mixer: Mixer,
     pub mlp_norm: Option<Norm>,
     pub feed_forward: FeedForward,
     /// For what attention and the MLP give, before it joins the sum.
@@ -42,12 +42,19 @@ pub struct Layer {
     pub scale: Option<NameAndShape>,
 }
 
+/// What brings earlier positions into a layer.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Mixer {
+    Attention(Box<Attention>),
+    Linear(Box<LinearAttention>),
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Attention {
     /// Only the queries, unless the layer `stores`.
     pub qkv: Linear,
     pub kv_heads: KvHeads,
-    /// Its place in the KV cache for such heads.
+    /// Layers with the same heads and the same slot keep their keys and values in one place.
     pub slot: usize,
     /// Otherwise an earlier layer has filled that slot.
     pub stores: bool,
@@ -57,6 +64,8 @@ pub struct Attention {
     pub rope: Option<usize>,
     pub reach: Reach,
     pub scoring: Scoring,
+    /// The sigmoid of what it gives multiplies what the heads give.
+    pub gate: Option<Linear>,
     pub output: Linear,
 }
 
@@ -72,22 +81,28 @@ pub struct Scoring {
 }
 
 impl Stack {
-    /// For each shape of heads, the slots of its KV cache.
-    pub fn caches(&self) -> Vec<(KvHeads, usize)> {
-        let mut caches: Vec<(KvHeads, usize)> = Vec::new();
-        for Layer { attention, .. } in &self.layers {
-            match caches.iter_mut().find(|(heads, _)| *heads == attention.kv_heads) {
-                Some((_, slots)) => *slots = (attention.slot + 1).max(*slots),
-                None => caches.push((attention.kv_heads, attention.slot + 1)),
-            }
-        }
-        caches
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.layers.iter().filter_map(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => Some(&**attention),
+            Mixer::Linear(_) => None,
+        })
+    }
+
+    pub fn first_attention(&self) -> &Attention {
+        self.attentions().next().expect("a config in which no layer attends is refused")
+    }
+
+    pub fn linear_attentions(&self) -> impl Iterator<Item = &LinearAttention> {
+        self.layers.iter().filter_map(|layer| match &layer.mixer {
+            Mixer::Attention(_) => None,
+            Mixer::Linear(linear) => Some(&**linear),
+        })
     }
 
     pub(super) fn linears(&self) -> Vec<&Linear> {
         let mut linears: Vec<_> = self.layer_inputs.iter().flat_map(|own| [&own.table, &own.projection]).collect();
         for layer in &self.layers {
-            linears.extend([&layer.attention.qkv, &layer.attention.output]);
+            linears.extend(layer.mixer.linears());
             linears.extend(layer.feed_forward.linears());
             linears.extend(layer.own_input.iter().flat_map(|(mlp, _)| mlp.linears()));
         }
@@ -98,7 +113,12 @@ impl Stack {
         let mut linears: Vec<_> =
             self.layer_inputs.iter_mut().flat_map(|own| [&mut own.table, &mut own.projection]).collect();
         for layer in &mut self.layers {
-            linears.extend([&mut layer.attention.qkv, &mut layer.attention.output]);
+            match &mut layer.mixer {
+                Mixer::Attention(own) => {
+                    linears.extend([&mut own.qkv, &mut own.output].into_iter().chain(&mut own.gate))
+                }
+                Mixer::Linear(own) => linears.extend([&mut own.qkvz, &mut own.output]),
+            }
             let mlps = layer.feed_forward.mlps_mut().into_iter().chain(layer.own_input.as_mut().map(|(mlp, _)| mlp));
             linears.extend(mlps.flat_map(|mlp| [&mut mlp.up, &mut mlp.down]));
         }
@@ -111,12 +131,15 @@ impl Stack {
         norms.extend(self.layer_inputs.as_ref().map(|inputs| &inputs.norm));
         let mut others = Vec::new();
         for layer in &self.layers {
-            let Attention { norms: qkv_norms, scoring, .. } = &layer.attention;
-            norms.extend([&layer.attention_norm, &layer.mlp_norm].into_iter().chain(qkv_norms).flatten());
+            norms.extend([&layer.attention_norm, &layer.mlp_norm].into_iter().flatten());
             norms.extend(layer.output_norms.iter().flatten().chain(layer.own_input.as_ref().map(|(_, norm)| norm)));
-            others.extend([&layer.scale, &scoring.sinks, &scoring.bucket_biases].into_iter().flatten().cloned());
-            others.extend(layer.feed_forward.vectors());
+            others.extend(layer.scale.iter().cloned().chain(layer.feed_forward.vectors()));
         }
+        for Attention { norms: qkv_norms, scoring, .. } in self.attentions() {
+            norms.extend(qkv_norms.iter().flatten());
+            others.extend([&scoring.sinks, &scoring.bucket_biases].into_iter().flatten().cloned());
+        }
+        others.extend(self.linear_attentions().flat_map(LinearAttention::vectors));
         norms.into_iter().flat_map(Norm::tensors).chain(others).collect()
     }
 }
@@ -125,7 +148,38 @@ impl Layer {
     /// Multiply-adds for one token.
     pub(super) fn work(&self) -> u64 {
         let own_input = self.own_input.iter().map(|(mlp, _)| mlp.size()).sum::<u64>();
-        self.attention.qkv.size() + self.attention.output.size() + self.feed_forward.work() + own_input
+        self.mixer.work() + self.feed_forward.work() + own_input
+    }
+}
+
+impl Mixer {
+    /// The largest of the matrices that read the layer's input.
+    pub fn input(&self) -> &Linear {
+        self.linears()[0]
+    }
+
+    /// The numbers that one token has at its widest point.
+    pub(crate) fn width(&self) -> usize {
+        match self {
+            Self::Attention(own) => {
+                own.output.inputs * (1 + usize::from(own.gate.is_some())) + 2 * own.kv_heads.count * own.kv_heads.dim
+            }
+            Self::Linear(own) => own.qkvz.rows() + own.output.inputs,
+        }
+    }
+
+    fn linears(&self) -> Vec<&Linear> {
+        match self {
+            Self::Attention(own) => [&own.qkv, &own.output].into_iter().chain(&own.gate).collect(),
+            Self::Linear(own) => vec![&own.qkvz, &own.output, &own.rates],
+        }
+    }
+
+    fn work(&self) -> u64 {
+        let products: u64 = self.linears().into_iter().map(Linear::size).sum();
+        let Self::Linear(own) = self else { return products };
+        // Each number of a state is decayed, read twice and written.
+        products + 4 * (own.output.inputs * own.heads.key_dim) as u64
     }
 }
 

@@ -9,7 +9,7 @@ use super::metadata::Metadata;
 use crate::error::{needs_engine, unsupported};
 
 /// GGUF's name for each family, and transformers'. To GGUF, Mistral is Llama.
-const FAMILIES: [(&str, &str); 17] = [
+const FAMILIES: [(&str, &str); 20] = [
     ("llama", "llama"),
     ("mistral3", "ministral3"),
     ("qwen2", "qwen2"),
@@ -17,6 +17,9 @@ const FAMILIES: [(&str, &str); 17] = [
     ("qwen3moe", "qwen3_moe"),
     ("qwen3vl", "qwen3"),
     ("qwen3vlmoe", "qwen3_moe"),
+    ("qwen3next", "qwen3_next"),
+    ("qwen35", "qwen3_5_text"),
+    ("qwen35moe", "qwen3_5_moe_text"),
     ("gemma2", "gemma2"),
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),
@@ -47,6 +50,7 @@ pub struct Translation {
     pub config: Value,
     /// llama.cpp's converter has put each rotated pair of a head's rows side by side.
     pub pairs_rows: bool,
+    pub tiles_value_heads: bool,
     pub adds_one_to_norms: bool,
     pub ignored_keys: Vec<String>,
 }
@@ -106,7 +110,8 @@ pub fn of(headers: &[Header]) -> Result<Translation, String> {
     Ok(Translation {
         config,
         pairs_rows: ["llama", "mistral3", "smollm3", "granite"].contains(&name),
-        adds_one_to_norms: ["gemma2", "gemma3"].contains(&name),
+        tiles_value_heads: name.starts_with("qwen35"),
+        adds_one_to_norms: ["gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe"].contains(&name),
         ignored_keys: keys.rest()?,
     })
 }
@@ -154,7 +159,7 @@ fn rope_scaling(keys: &Metadata<'_>, pairs: Option<usize>) -> Result<Value, Stri
 }
 
 fn experts(keys: &Metadata<'_>) -> Result<Value, String> {
-    let has_family = ["llama", "qwen3moe", "qwen3vlmoe", "gemma4", "glm4moe", "gpt-oss"].contains(&keys.name);
+    let has_family = keys.name.ends_with("moe") || ["llama", "qwen3next", "gemma4", "gpt-oss"].contains(&keys.name);
     let Some(count) = has_family.then(|| keys.count("expert_count").ok()).flatten() else { return Ok(Value::Null) };
     let mut config = json!({
         "num_experts": count,
@@ -196,6 +201,7 @@ fn own_keys(keys: &Metadata<'_>, config: &Value) -> Result<Value, String> {
         }),
         "gemma3" => json!({ "final_logit_softcapping": keys.positive("final_logit_softcapping") }),
         "gemma4" => gemma4(keys, config)?,
+        "qwen3next" | "qwen35" | "qwen35moe" => linear_attention(keys)?,
         "granite" => json!({
             "attention_multiplier": keys.positive("attention.scale").or(config["head_dim"].as_f64().map(|dim| dim.sqrt().recip())),
             "embedding_multiplier": keys.positive("embedding_scale"),
@@ -208,6 +214,22 @@ fn own_keys(keys: &Metadata<'_>, config: &Value) -> Result<Value, String> {
         "llama" | "mistral3" => json!({ "sliding_window": null }),
         _ => Value::Null,
     })
+}
+
+fn linear_attention(keys: &Metadata<'_>) -> Result<Value, String> {
+    let value_heads = keys.count("ssm.time_step_rank")?;
+    let kind = |is_linear: &Value| if *is_linear == true { "linear_attention" } else { "full_attention" };
+    let shared_width = keys.count("expert_shared_feed_forward_length").or_else(|_| keys.count("feed_forward_length"));
+    Ok(json!({
+        "full_attention_interval": keys.get("full_attention_interval"),
+        "layer_types": keys.get("attention.recurrent_layers").as_array().map(|all| Value::from_iter(all.iter().map(kind))),
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel")?,
+        "linear_key_head_dim": keys.count("ssm.state_size")?,
+        "linear_value_head_dim": keys.count("ssm.inner_size")? / value_heads,
+        "linear_num_key_heads": keys.count("ssm.group_count")?,
+        "linear_num_value_heads": value_heads,
+        "shared_expert_intermediate_size": shared_width?,
+    }))
 }
 
 fn gemma4(keys: &Metadata<'_>, config: &Value) -> Result<Value, String> {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::tensors::{self, Entry, Files, Storage, Tensors, truncated};
-use crate::{Architecture, Error, TextFiles};
+use crate::{Architecture, Error, Mixer, TextFiles};
 use config::Translation;
 pub use header::Header;
 
@@ -83,14 +83,21 @@ impl Gguf {
     }
 
     fn describe(&self, config: &Value, files: Files) -> Result<(Architecture, Tensors), Error> {
-        let Translation { pairs_rows, adds_one_to_norms, ignored_keys, .. } = &self.translation;
+        let Translation { pairs_rows, tiles_value_heads, adds_one_to_norms, ignored_keys, .. } = &self.translation;
         let mut architecture =
             Architecture::read(config, false).map_err(|problem| Error::file(self.path(), problem))?;
-        let head = architecture.stack.layers[0].attention.kv_heads.dim;
+        let head = architecture.stack.first_attention().kv_heads.dim;
+        for layer in &mut architecture.stack.layers {
+            if let Mixer::Linear(linear) = &mut layer.mixer {
+                linear.heads.is_tiled = *tiles_value_heads;
+            }
+        }
         let storage = Storage {
             paired_rows: architecture.storage.paired_rows.or(pairs_rows.then_some((head, head / 2 * 2))),
             hidden: architecture.hidden,
+            fused: architecture.storage.fused.clone(),
             adds_one_to_norms: *adds_one_to_norms,
+            has_plain_decays: true,
             ..Storage::default()
         };
         let tensors = Tensors::new(self.path(), files, self.entries.clone(), &storage)?;

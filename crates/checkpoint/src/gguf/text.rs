@@ -100,10 +100,11 @@ fn check_merges(merges: &Value, vocabulary: &Map<String, Value>) -> Result<(), S
 /// `pre` names the rule that splits text into words. The file does not hold the rule itself.
 fn byte_level(pre: &str, merges: &Value) -> Result<Value, String> {
     let bytes = |own_rule: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": own_rule });
-    let split = |words: &str, digits: &str, after_symbols: &str| {
-        let rule = format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
+    let split_by = |words: &str, digits: &str, letters: &str, after_symbols: &str| {
+        let rule = format!(r"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
         json!([{ "type": "Split", "pattern": { "Regex": rule }, "behavior": "Isolated", "invert": false }, bytes(false)])
     };
+    let split = |words: &str, digits: &str, after_symbols: &str| split_by(words, digits, r"\p{L}", after_symbols);
     let words = format!(r"{CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+");
     let cased_words = |suffix: &str| {
         let lead = r"[^\r\n\p{L}\p{N}]?";
@@ -120,6 +121,10 @@ fn byte_level(pre: &str, merges: &Value) -> Result<Value, String> {
             (split(&words, r"\p{N}{1,3}", r"\r\n"), true)
         }
         "qwen2" | "deepseek-r1-qwen" => (split(&words, r"\p{N}", r"\r\n"), false),
+        "qwen35" => {
+            let words = format!(r"{CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?[\p{{L}}\p{{M}}]+");
+            (split_by(&words, r"\p{N}", r"\p{L}\p{M}", r"\r\n"), false)
+        }
         "tekken" => (split(&cased_words(""), r"\p{N}", r"\r\n/"), true),
         "gpt-4o" => (split(&cased_words(&format!("{CONTRACTIONS}?")), r"\p{N}{1,3}", r"\r\n/"), false),
         _ => return Err(needs_engine(&format!("its tokenizer splits words by the `{pre:.64}` rule"))),

@@ -23,7 +23,7 @@ pub(crate) use folder::{Index, LAYOUTS, read_folder, weight_files};
 pub(crate) use kind::Kind;
 pub use reader::StoredTensor;
 pub(crate) use scheme::{Method, Scheme};
-pub(crate) use views::Storage;
+pub(crate) use views::{Fused, Storage};
 
 use crate::error::{Error, needs_engine};
 use views::View;

@@ -5,7 +5,7 @@ const PREFIXES: [&str; 4] = ["bert.", "roberta.", "mpnet.", "language_model."];
 /// A model that was saved with no head lacks `model.` before these.
 const BARE: [&str; 7] =
     ["layers.", "embed_tokens", "norm.", "per_layer_", "final_norm.", "embeddings.tok_embeddings.", "embeddings.norm."];
-const SPELLINGS: [(&str, &str); 15] = [
+const SPELLINGS: [(&str, &str); 16] = [
     ("model.language_model.", "model."),
     ("Norm.gamma", "Norm.weight"),
     ("Norm.beta", "Norm.bias"),
@@ -17,6 +17,8 @@ const SPELLINGS: [(&str, &str); 15] = [
     // Granite 4
     (".shared_mlp.input_linear.", ".mlp.gate_up_proj."),
     (".shared_mlp.output_linear.", ".mlp.down_proj."),
+    // Qwen3-Next
+    (".shared_expert.", ".shared_experts."),
     // gpt-oss
     (".mlp.router.", ".mlp.gate."),
     // Gemma 4

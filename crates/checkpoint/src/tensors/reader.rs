@@ -8,7 +8,7 @@ use aloft_types::arithmetic::{Encoding, Levels};
 use super::entry::{Entry, Files};
 use super::kind::Kind;
 use super::quantized::{Quantized, Unpacker};
-use super::views::{Form, RowOrder, View};
+use super::views::{Change, Form, View};
 use crate::Error;
 
 pub struct StoredTensor<'a> {
@@ -37,7 +37,7 @@ impl<'a> StoredTensor<'a> {
     pub fn has_bits_of(&self, encoding: Encoding) -> bool {
         matches!(self.view.kind(), Some(Kind::Bf16 | Kind::F16))
             && self.view.encoding() == encoding
-            && !self.view.is_plus_one
+            && self.view.change.is_none()
     }
 
     pub fn bits(&self, rows: Range<usize>) -> Result<Vec<u16>, Error> {
@@ -58,8 +58,10 @@ impl<'a> StoredTensor<'a> {
             return Ok(rows.flat_map(|row| unpacker.values(self.view.order.stored(row))).collect());
         }
         let mut values = self.kind().values(&self.bytes(rows)?);
-        if self.view.is_plus_one {
-            values.iter_mut().for_each(|value| *value -= 1.0);
+        match self.view.change {
+            Some(Change::PlusOne) => values.iter_mut().for_each(|value| *value -= 1.0),
+            Some(Change::NegatedExp) => values.iter_mut().for_each(|value| *value = f64::from(-*value).ln() as f32),
+            None => {}
         }
         Ok(values)
     }
@@ -77,16 +79,13 @@ impl<'a> StoredTensor<'a> {
         let View { shape, form, order, .. } = self.view;
         let (entry, row_bytes) = (self.view.entry(), self.kind().bytes(shape[1..].iter().product()));
         let mut bytes = vec![0; rows.len() * row_bytes];
-        match (form, *order) {
-            (Form::Rows(_), RowOrder::Strided { first, step: 1 }) => {
-                entry.read_at(self.files, (first + rows.start) * row_bytes, &mut bytes)?;
-            }
-            (Form::Rows(_), _) => {
-                for (row, into) in rows.zip(bytes.chunks_mut(row_bytes)) {
-                    entry.read_at(self.files, order.stored(row) * row_bytes, into)?;
-                }
-            }
-            _ => self.read_columns(entry, rows, &mut bytes)?,
+        if !matches!(form, Form::Rows(_)) {
+            return self.read_columns(entry, rows, &mut bytes).map(|()| bytes);
+        }
+        let (stored, mut done) = (Vec::from_iter(rows.map(|row| order.stored(row))), 0);
+        for run in stored.chunk_by(|row, next| row + 1 == *next) {
+            entry.read_at(self.files, run[0] * row_bytes, &mut bytes[done..][..run.len() * row_bytes])?;
+            done += run.len() * row_bytes;
         }
         Ok(bytes)
     }

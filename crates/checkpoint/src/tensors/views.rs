@@ -23,13 +23,31 @@ pub struct Storage {
     pub paired_rows: Option<(usize, usize)>,
     /// It tells which way round stacked experts are.
     pub hidden: usize,
+    pub fused: Vec<Fused>,
     /// Gates and what they gate alternate, where they are one matrix.
     pub interleaves_gates: bool,
-    /// Norms' weights are stored with 1 added.
+    /// Norms' weights are stored with 1 added, but for those of linear attention.
     pub adds_one_to_norms: bool,
+    /// In place of linear attention's `A_log`, it has `-exp(A_log)`.
+    pub has_plain_decays: bool,
     pub is_tied: bool,
     /// The beginnings of names that are expected and not read. `None` where any tensor may be left unread.
     pub unread: Option<Vec<String>>,
+}
+
+/// Matrices that a file may keep as one, in which a run of each one's rows follows in turn, once or more.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Fused {
+    /// These are parts of tensors' names.
+    pub name: String,
+    pub parts: Vec<(String, usize)>,
+}
+
+/// What a file has made of each number.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Change {
+    PlusOne,
+    NegatedExp,
 }
 
 #[derive(Debug, Clone)]
@@ -37,7 +55,7 @@ pub struct View {
     pub shape: Vec<usize>,
     pub form: Form,
     pub order: RowOrder,
-    pub is_plus_one: bool,
+    pub change: Option<Change>,
 }
 
 #[derive(Debug, Clone)]
@@ -49,15 +67,23 @@ pub enum Form {
 
 #[derive(Debug, Clone, Copy)]
 pub enum RowOrder {
-    Strided { first: usize, step: usize },
-    Paired { head: usize, rotated: usize },
+    /// `run` rows out of every `period`.
+    Runs {
+        first: usize,
+        run: usize,
+        period: usize,
+    },
+    Paired {
+        head: usize,
+        rotated: usize,
+    },
 }
 
 impl RowOrder {
     /// The stored row that is this row of the view.
     pub fn stored(self, row: usize) -> usize {
         match self {
-            Self::Strided { first, step } => first + row * step,
+            Self::Runs { first, run, period } => first + row / run * period + row % run,
             Self::Paired { head, rotated } if row % head >= rotated => row,
             Self::Paired { head, rotated } => {
                 row / head * head + row % head % (rotated / 2) * 2 + row % head / (rotated / 2)
@@ -68,7 +94,7 @@ impl RowOrder {
 
 impl View {
     fn new(shape: Vec<usize>, form: Form) -> Self {
-        Self { shape, form, order: RowOrder::Strided { first: 0, step: 1 }, is_plus_one: false }
+        Self { shape, form, order: RowOrder::Runs { first: 0, run: 1, period: 1 }, change: None }
     }
 
     pub fn entry(&self) -> &Entry {
@@ -129,7 +155,16 @@ pub fn of(entries: Vec<(String, Entry)>, storage: &Storage) -> Result<HashMap<St
         views.insert(name, view);
     }
     for (name, view) in &mut views {
-        view.is_plus_one = storage.adds_one_to_norms && name.ends_with("norm.weight");
+        if storage.adds_one_to_norms && name.ends_with("norm.weight") && !name.contains(".linear_attn.") {
+            view.change = Some(Change::PlusOne);
+        } else if storage.has_plain_decays && name.ends_with(".A_log") {
+            view.change = Some(Change::NegatedExp);
+        }
+        match view.shape[..] {
+            [channels, 1, taps] if name.contains(".conv1d.") => view.shape = vec![channels, taps],
+            [inputs] if name.ends_with(".shared_expert_gate.weight") => view.shape = vec![1, inputs],
+            _ => {}
+        }
         if let Some((head, rotated)) = storage.paired_rows
             && [".q_proj.", ".k_proj."].iter().any(|part| name.contains(part))
             && view.shape[0].is_multiple_of(head)
@@ -137,7 +172,13 @@ pub fn of(entries: Vec<(String, Entry)>, storage: &Storage) -> Result<HashMap<St
             view.order = RowOrder::Paired { head, rotated };
         }
     }
-    split_gates(&mut views, storage.interleaves_gates);
+    split(&mut views, ".gate_up_proj.", |rows| {
+        let run = if storage.interleaves_gates { 1 } else { (rows / 2).max(1) };
+        vec![(".gate_proj.".into(), run), (".up_proj.".into(), run)]
+    });
+    for Fused { name, parts } in &storage.fused {
+        split(&mut views, name, |_| parts.clone());
+    }
     Ok(views)
 }
 
@@ -176,17 +217,18 @@ fn unstack_experts(entries: Vec<(String, Entry)>) -> Result<(HashMap<String, Ent
     Ok((all, stacked))
 }
 
-fn split_gates(views: &mut HashMap<String, View>, are_interleaved: bool) {
-    let fused: Vec<_> =
-        views.extract_if(|name, view| name.contains(".gate_up_proj.") && view.shape[0].is_multiple_of(2)).collect();
-    for (name, mut view) in fused {
-        view.shape[0] /= 2;
-        for (half, part) in [".gate_proj.", ".up_proj."].into_iter().enumerate() {
-            let (first, step) = if are_interleaved { (half, 2) } else { (half * view.shape[0], 1) };
-            views.insert(
-                name.replace(".gate_up_proj.", part),
-                View { order: RowOrder::Strided { first, step }, ..view.clone() },
-            );
+/// Takes apart each tensor that is `whole`. `parts` is given its rows, and says what [`Fused::parts`] does.
+fn split(views: &mut HashMap<String, View>, whole: &str, parts: impl Fn(usize) -> Vec<(String, usize)>) {
+    let period_of = |view: &View| parts(view.shape[0]).iter().map(|(_, run)| run).sum::<usize>();
+    let is_fused =
+        |name: &String, view: &mut View| name.contains(whole) && view.shape[0].is_multiple_of(period_of(view));
+    for (name, view) in Vec::from_iter(views.extract_if(is_fused)) {
+        let (mut first, period) = (0, period_of(&view));
+        for (part, run) in parts(view.shape[0]) {
+            let mut own = View { order: RowOrder::Runs { first, run, period }, ..view.clone() };
+            own.shape[0] = view.shape[0] / period * run;
+            views.insert(name.replace(whole, &part), own);
+            first += run;
         }
     }
 }

@@ -49,3 +49,25 @@ fn the_nearest_settings_fit_and_could_not_be_any_nearer() {
     assert_eq!(asked.nearest(&architecture, 7 * GIB), [Load { precision: Precision::Q4, concurrency: 1, ..asked }]);
     assert_eq!(asked.nearest(&architecture, 4 * GIB), []);
 }
+
+fn kv_cache_gib(config: &serde_json::Value) -> f64 {
+    let (precision, kv_precision, batch) = (Precision::Bf16, KvPrecision::Auto, BatchLimits::default());
+    let load = Load { precision, kv_precision, context: 32_768, concurrency: 8, batch };
+    load.estimate(&Architecture::from_config(tiny::config(config)).unwrap()).kv_cache as f64 / GIB as f64
+}
+
+#[test]
+fn a_sliding_layer_counts_only_its_window_and_a_linear_one_only_its_states() {
+    let gemma3_27b = json!({
+        "model_type": "gemma3_text", "hidden_size": 5376, "num_hidden_layers": 62, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "head_dim": 128, "sliding_window": 1024, "max_position_embeddings": 131_072,
+    });
+    let qwen35_9b = json!({
+        "model_type": "qwen3_5_text", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 262_144,
+    });
+    // Without scales and padding, they come to these.
+    for (config, least) in [(gemma3_27b, 23.25), (qwen35_9b, 8.0 + 0.78)] {
+        assert!((least..least * 1.05).contains(&kv_cache_gib(&config)), "{}", kv_cache_gib(&config));
+    }
+}

@@ -153,7 +153,7 @@ fn prefill_is_measured_on_a_prompt_that_is_long_enough_to_wait_for_arithmetic() 
         [(quick, 3_000, 3_000), (quick, 20, 20), (waits_for_weights, 200, 200), (computes, 200, 32)]
     {
         let mut model = TimedModel(time, Vec::new());
-        measure_speed(&mut model, longest, &|| ()).unwrap();
+        measure_speed(&mut model, 200, longest, &|| ()).unwrap();
         assert_eq!(model.1.last(), Some(&expected));
     }
 }

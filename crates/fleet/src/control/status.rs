@@ -6,7 +6,6 @@ use std::time::Duration;
 use aloft_ledger::Machine as Billed;
 use aloft_policy::{Decision, Machine, State, since};
 use aloft_types::memory::MemoryShare;
-use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{HourlyRate, Named, NanoUsd, Pool};
 use aloft_wire::admin::{
     Audit, DecisionStatus, EngineStatus, FleetStatus, MachineState, MemoryUse, ModelStatus, PoolStatus, ReplicaStatus,
@@ -105,9 +104,11 @@ impl ControlPlane {
         let replica = |(slot, share): (usize, MemoryShare)| {
             let engine =
                 connection.and_then(|connection| connection.engines.get(&slot)).filter(|_| machine.serves(slot));
+            let version = self.versions[slot].as_ref()?;
+            let own_tokens = version.model.needs.kv_layout.tokens_held(share.kv_pages, version.context());
             Some(ReplicaStatus {
                 model: name(slot)?,
-                kv_cache_tokens: engine.map_or(share.kv_pages * PAGE_TOKENS, |engine| engine.capacity.kv_tokens),
+                kv_cache_tokens: engine.map_or(own_tokens, |engine| engine.capacity.kv_tokens),
                 batch_sequences: engine.map_or(share.batch.limits.sequences, |engine| engine.capacity.batch_sequences),
                 engine: engine.map(|engine| EngineStatus {
                     version: engine.version.clone(),

@@ -1,6 +1,6 @@
 //! The layout of the paged KV cache.
 //!
-//! A page holds 16 positions, as one *slot* for each layer and KV head. A slot is that head's keys and then its values.
+//! A page holds 16 positions, as one *slot* for each of its layers and KV heads. A slot is that head's keys and then its values.
 //! Each of those is the size of every position's steps, and then a 16 × 16 *square* for every 16 dimensions. A vector of
 //! keys is two dimensions of all the positions, so that one product scores 16 of them; a vector of values is two positions.
 
@@ -41,46 +41,47 @@ impl Heads {
     }
 }
 
+/// Lengths are in lines, each of which is one [`Lanes`].
 pub struct KvCache {
-    pub(super) memory: MmapMut,
-    pub(super) geometry: Geometry,
+    pub(crate) memory: MmapMut,
+    pub(crate) page_lines: usize,
+    pub(super) bits: usize,
 }
 
-/// Lengths are in lines, each of which is one [`Lanes`].
+/// How layers with these heads see the cache.
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {
     pub heads: Heads,
-    pub layers: usize,
-    pub pages: usize,
+    pub page_lines: usize,
     pub bits: usize,
 }
 
 impl KvCache {
-    /// For numbers of 8, 16 or 32 `bits`. A page becomes resident when it is first written.
-    pub fn reserve(bits: usize, layers: usize, heads: Heads, pages: usize) -> Result<Self> {
-        let geometry = Geometry { heads, layers, pages, bits };
-        let lines = pages * geometry.page_slots() * 2 * geometry.half_slot();
-        Ok(Self { memory: memory::reserve(lines * size_of::<Lanes>())?, geometry })
+    /// For numbers of 8, 16 or 32 `bits`. A page has room for any one of `contents`, which are each so many layers with
+    /// such heads. It becomes resident when it is first written.
+    pub fn reserve(bits: usize, contents: &[(Heads, usize)], pages: usize) -> Result<Self> {
+        // The slots are odd in number, or one head's slots in successive pages could all fall in the same few cache sets.
+        let lines = |&(heads, layers): &(Heads, usize)| {
+            ((layers * heads.kv) | 1) * 2 * Geometry { heads, page_lines: 0, bits }.half_slot()
+        };
+        let page_lines = contents.iter().map(lines).max().unwrap_or(1);
+        Ok(Self { memory: memory::reserve(pages * page_lines * size_of::<Lanes>())?, page_lines, bits })
     }
 
     pub fn resize(&mut self, pages: usize) -> Result<()> {
-        let page_bytes = self.bytes() / self.geometry.pages;
-        memory::resize(&mut self.memory, pages * page_bytes)?;
-        self.geometry.pages = pages;
-        Ok(())
+        Ok(memory::resize(&mut self.memory, pages * self.page_lines * size_of::<Lanes>())?)
     }
 
     pub fn bytes(&self) -> usize {
         self.memory.len()
     }
+
+    pub(super) fn pages(&self) -> usize {
+        self.bytes() / size_of::<Lanes>() / self.page_lines
+    }
 }
 
 impl Geometry {
-    /// Odd, or one head's slots in successive pages could all fall in the same few cache sets.
-    fn page_slots(&self) -> usize {
-        (self.layers * self.heads.kv) | 1
-    }
-
     #[inline(always)]
     pub fn half_slot(&self) -> usize {
         1 + self.heads.squares() * self.bits / 2
@@ -89,7 +90,7 @@ impl Geometry {
     /// Where a slot starts.
     #[inline(always)]
     pub fn slot(&self, page: PageId, layer: usize, kv_head: usize) -> usize {
-        (page as usize * self.page_slots() + layer * self.heads.kv + kv_head) * 2 * self.half_slot()
+        page as usize * self.page_lines + (layer * self.heads.kv + kv_head) * 2 * self.half_slot()
     }
 }
 

@@ -31,16 +31,18 @@ impl Cpu {
     pub fn attention(
         &self,
         qkv: &Tensor,
+        heads: Heads,
         cache: &mut KvCache,
         how: Attending<'_>,
         plan: &AttentionPlan,
     ) -> Result<Tensor> {
-        qkv.apply_op1_no_bwd(&Attention { cpu: self, cache: RefCell::new(cache), how, plan })
+        qkv.apply_op1_no_bwd(&Attention { cpu: self, heads, cache: RefCell::new(cache), how, plan })
     }
 }
 
 struct Attention<'a> {
     cpu: &'a Cpu,
+    heads: Heads,
     cache: RefCell<&'a mut KvCache>,
     how: Attending<'a>,
     plan: &'a AttentionPlan,
@@ -53,13 +55,14 @@ impl CustomOp1 for Attention<'_> {
 
     fn cpu_fwd(&self, qkv: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let mut cache = self.cache.borrow_mut();
-        let KvCache { memory, geometry } = &mut **cache;
-        let (heads, rows) = (geometry.heads, self.plan.rows);
+        let (heads, rows, pages) = (self.heads, self.plan.rows, cache.pages());
+        let geometry = &Geometry { heads, page_lines: cache.page_lines, bits: cache.bits };
+        let memory = &mut cache.memory;
         let qkv = rows_of(qkv, layout, heads.qkv_width())?;
-        if self.how.layer >= geometry.layers
+        if geometry.slot(0, self.how.layer + 1, 0) > geometry.page_lines
             || qkv.len() != rows * heads.qkv_width()
             || self.how.rotations.len() > rows * heads.dim
-            || self.plan.kv_pages != geometry.pages
+            || self.plan.kv_pages != pages
         {
             bail!("layer {} and shape {:?} do not match the cache and the plan", self.how.layer, layout.shape());
         }

@@ -42,7 +42,7 @@ impl Run {
 
 impl AttentionPlan {
     pub fn new(cache: &KvCache, chunks: &[Chunk<'_>]) -> Result<Self> {
-        let kv_pages = cache.geometry.pages;
+        let kv_pages = cache.pages();
         let mut plan = Self { runs: Vec::new(), bundles: Vec::new(), rows: 0, page_tables: Vec::new(), kv_pages };
         for chunk in chunks {
             let pages = checked_pages(chunk, kv_pages)?;

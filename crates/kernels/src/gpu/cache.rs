@@ -39,6 +39,10 @@ impl Cache {
         &self.layers[index]
     }
 
+    pub fn layers(&self) -> &[Tensor] {
+        &self.layers
+    }
+
     /// A layer at a time, so that it never needs room for two caches. The pages that stay keep their contents.
     pub fn resize(&mut self, pages: usize) -> Result<()> {
         // If it fails part of the way, every layer still has this many.

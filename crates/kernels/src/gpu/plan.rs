@@ -147,7 +147,7 @@ impl Gpu {
 /// The short tiles and the long ones. Those with the most to read come first, so that a launch does not end on one.
 fn tiles(chunks: &[Chunk<'_>], rows: usize, group: usize) -> [Vec<Tile>; 2] {
     let (mut short, mut long, mut first_row) = (Vec::new(), Vec::new(), 0);
-    let filler = Chunk { tokens: &[0], start: 0, pages: &[], logits: 0 };
+    let filler = Chunk { tokens: &[0], start: 0, pages: &[], logits: 0, ..Chunk::default() };
     for chunk in chunks.iter().chain(std::iter::repeat(&filler)) {
         if first_row == rows {
             break;

@@ -34,7 +34,7 @@ impl Gpu {
         let cache = Cache::new(self, 1, heads, pages.len())?;
         cache.layer(0).slice_set(&self.random(cache.layer(0).dims())?, 0, 0)?;
         let ids = vec![0; tokens];
-        let chunk = |pages| Chunk { tokens: &ids, start: context - tokens, pages, logits: 0 };
+        let chunk = |pages| Chunk { tokens: &ids, start: context - tokens, pages, logits: 0, ..Chunk::default() };
         let chunks: Vec<_> = pages.chunks(pages.len() / sequences).map(chunk).collect();
         let plan = self.plan(&chunks, 0, &cache, 1, None)?;
         let (queries, scale) = (self.random(&[plan.rows(), heads.query * heads.dim])?, (heads.dim as f32).powf(-0.5));

@@ -7,6 +7,7 @@ mod weights;
 
 use candle_core::{CpuStorage, CustomOp1, InplaceOp2, Layout, Result, Shape, Tensor, bail};
 
+pub(crate) use activation::activate;
 pub use weights::{Matrix, MatrixSource, Rows, Weights};
 
 use crate::{Cpu, rows_of};

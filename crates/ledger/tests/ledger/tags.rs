@@ -115,8 +115,9 @@ async fn the_sums_keep_each_key_and_user_and_many_users_fold_no_tag() {
         tags: json!({ "late": (index >= 10_000).to_string() }).to_string(),
         ..row(index, &machine, "w", start(), 1)
     };
-    ledger.write(&[], &(0..10_002).map(request).collect::<Vec<_>>()).await.unwrap();
-    assert_eq!(used(&report(&ledger, "tag", start(), start() + HOUR).await)["late=true"], 2);
+    // Two users may share a hash, which leaves room for one more.
+    ledger.write(&[], &(0..10_020).map(request).collect::<Vec<_>>()).await.unwrap();
+    assert_eq!(used(&report(&ledger, "tag", start(), start() + HOUR).await)["late=true"], 20);
 
     let mut db = SqliteConnection::connect(&folder.path().join("aloft.db").to_string_lossy()).await.unwrap();
     for select in [

@@ -13,10 +13,11 @@ const MAX_ROWS: usize = 512;
 #[derive(Default)]
 pub struct Graphs(BTreeMap<usize, Recorded>);
 
-/// Each run reads `plan`, and writes `output`.
+/// Each run reads `plans`, and writes `output`.
 struct Recorded {
     graph: Graph,
-    plan: Plan,
+    /// For each table of the KV cache.
+    plans: Vec<Plan>,
     output: Tensor,
 }
 
@@ -32,21 +33,21 @@ impl Graphs {
         sizes
     }
 
-    /// Records `work` for plans of this one's shape, with sequences of up to `context`.
+    /// Records `work` for plans of these ones' shape, with sequences of up to `context`.
     pub fn record(
         &mut self,
         gpu: &Gpu,
-        plan: &Plan,
+        plans: &[Plan],
         context: usize,
-        work: &mut dyn FnMut(&Plan) -> Result<Tensor>,
+        work: &mut dyn FnMut(&[Plan]) -> Result<Tensor>,
     ) -> Result<()> {
         // It runs as it is first, since cuBLAS and the driver load code on its first use.
-        let output = work(plan)?.zeros_like()?;
-        let plan = plan.with_room(context)?;
-        let graph = gpu.record(&mut || gpu.copy(&output, &work(&plan)?))?;
+        let output = work(plans)?.zeros_like()?;
+        let plans = plans.iter().map(|plan| plan.with_room(context)).collect::<Result<Vec<_>>>()?;
+        let graph = gpu.record(&mut || gpu.copy(&output, &work(&plans)?))?;
         // The first run uploads the graph and maps its memory.
         graph.run()?;
-        self.0.insert(plan.rows(), Recorded { graph, plan, output });
+        self.0.insert(plans[0].rows(), Recorded { graph, plans, output });
         Ok(())
     }
 
@@ -57,15 +58,17 @@ impl Graphs {
     }
 
     /// What it returns is overwritten by the next run. `None` means that the caller must launch the step itself.
-    pub fn replay(&mut self, plan: &Plan) -> Result<Option<Tensor>> {
-        let Some(recorded) = self.0.get(&plan.rows()) else { return Ok(None) };
-        if !recorded.plan.overwrite(plan)? {
-            return Ok(None);
+    pub fn replay(&mut self, plans: &[Plan]) -> Result<Option<Tensor>> {
+        let Some(recorded) = self.0.get(&plans[0].rows()) else { return Ok(None) };
+        for (own, plan) in recorded.plans.iter().zip(plans) {
+            if !own.overwrite(plan)? {
+                return Ok(None);
+            }
         }
         match recorded.graph.run() {
             Ok(()) => Ok(Some(recorded.output.clone())),
             Err(error) => {
-                tracing::warn!(%error, rows = plan.rows(), "a CUDA graph failed to launch, so this model stops using graphs");
+                tracing::warn!(%error, rows = plans[0].rows(), "a CUDA graph failed to launch, so this model stops using graphs");
                 self.0.clear();
                 Ok(None)
             }

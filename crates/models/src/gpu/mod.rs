@@ -8,11 +8,12 @@ mod operations;
 mod pages;
 mod pipeline;
 
-use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Role, Tensors};
+use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Mixer, Role, Tensors};
+use aloft_kernels::StatePlan;
 use aloft_kernels::gpu::{Cache, Plan, RmsNorm, Samples};
 use aloft_types::TokenId;
-use aloft_types::arithmetic::{Activation, Encoding};
-use aloft_types::model::Chunk;
+use aloft_types::arithmetic::{Activation, DeltaRule, Encoding};
+use aloft_types::model::{Chunk, KvLayout};
 use candle_core::{Device, Result, Tensor};
 
 pub use operation::Operation;
@@ -21,14 +22,15 @@ pub(crate) use pipeline::GpuDecoder;
 
 use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm};
 use crate::experts::HostRouted;
-use crate::heads::caches_of;
-use crate::reference;
+use crate::heads::{for_each_table, page_contents};
 use crate::stored::with_source;
+use crate::{plain_delta, reference};
 use experts::GroupedExperts;
 use graphs::Graphs;
 use operations::{GpuRope, Weights, plain_attention};
 
 pub(crate) struct OnGpu {
+    layout: KvLayout,
     cache: Cache,
     ropes: Vec<GpuRope>,
     vocabulary: usize,
@@ -41,6 +43,14 @@ pub(crate) struct OnGpu {
     samples: Option<Samples>,
     /// Last, so that the GPU's memory is given back after the tensors above have been dropped.
     operations: Operations,
+}
+
+pub(crate) struct GpuStep {
+    /// For each table. They have the same tokens.
+    plans: Vec<Plan>,
+    states: StatePlan,
+    /// The number of its rows that are real, if a graph is to run it.
+    graph_rows: Option<usize>,
 }
 
 pub(crate) struct GpuMatrix {
@@ -58,8 +68,9 @@ pub(crate) enum GpuExperts {
 
 impl OnGpu {
     pub fn new(mut operations: Operations, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
-        let (heads, layers) = caches_of(architecture)[0];
-        let cache = Cache::new(&operations.gpu, layers, heads, memory.kv_pages)?;
+        let (heads, layers) = page_contents(architecture)[0];
+        let layout = memory.footprint.kv_layout;
+        let cache = Cache::new(&operations.gpu, layers, heads, memory.kv_pages * layout.tables())?;
         if !cache.has_kernel() {
             tracing::warn!(head_dim = heads.dim, "no GPU kernel takes such heads, so attention will be slow");
             operations.avoided.push(Operation::Attention);
@@ -67,6 +78,7 @@ impl OnGpu {
         let ropes = architecture.ropes(memory.context).into_iter();
         Ok(Self {
             ropes: ropes.map(|rope| GpuRope::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
+            layout,
             cache,
             vocabulary: architecture.vocabulary,
             routes_on_host: false,
@@ -88,8 +100,9 @@ impl OnGpu {
         let gpu = self.operations.gpu.clone();
         let mut graphs = Graphs::default();
         let outcome = Graphs::sizes(memory.batch.sequences).into_iter().try_for_each(|rows| {
-            graphs.record(&gpu, &self.plan(&[], rows)?, memory.context, &mut |plan| {
-                let hidden = layers(self, &(plan.clone(), None), &mut || false)?;
+            graphs.record(&gpu, &self.plans(&[], rows)?, memory.context, &mut |plans| {
+                let step = GpuStep { plans: plans.to_vec(), states: StatePlan::default(), graph_rows: None };
+                let hidden = layers(self, &step, &mut || false)?;
                 hidden.ok_or_else(|| candle_core::Error::msg("a step stopped with no reason to"))
             })
         });
@@ -99,8 +112,10 @@ impl OnGpu {
         }
     }
 
-    fn plan(&self, chunks: &[Chunk<'_>], rows: usize) -> Result<Plan> {
-        self.operations.gpu.plan(chunks, rows, &self.cache, self.vocabulary, self.samples.as_ref())
+    fn plans(&self, chunks: &[Chunk<'_>], rows: usize) -> Result<Vec<Plan>> {
+        for_each_table(&self.layout, chunks, |chunks| {
+            self.operations.gpu.plan(chunks, rows, &self.cache, self.vocabulary, self.samples.as_ref())
+        })
     }
 }
 
@@ -108,8 +123,7 @@ impl Backend for OnGpu {
     type Matrix = GpuMatrix;
     type Vector = Tensor;
     type Experts = GpuExperts;
-    /// With the number of its rows that are real, if a graph is to run it.
-    type Step = (Plan, Option<usize>);
+    type Step = GpuStep;
 
     fn device(&self) -> &Device {
         self.operations.gpu.device()
@@ -137,17 +151,23 @@ impl Backend for OnGpu {
         Tensor::new(values, self.device())
     }
 
+    fn kv_layout(&self) -> KvLayout {
+        self.layout
+    }
+
     fn resize_cache(&mut self, kv_pages: usize) -> Result<()> {
-        if kv_pages == self.cache.pages() {
+        let pages = kv_pages * self.layout.tables();
+        if pages == self.cache.pages() {
             return Ok(());
         }
-        self.cache.resize(kv_pages)?;
+        self.cache.resize(pages)?;
         self.operations.gpu.trim()
     }
 
     fn prepare(&self, chunks: &[Chunk<'_>]) -> Result<Self::Step> {
         let rows = self.graphs.rows_for(chunks);
-        Ok((self.plan(chunks, rows.unwrap_or(0))?, rows.and(Some(chunks.len()))))
+        let (plans, states) = (self.plans(chunks, rows.unwrap_or(0))?, StatePlan::new(chunks)?);
+        Ok(GpuStep { plans, states, graph_rows: rows.and(Some(chunks.len())) })
     }
 
     fn embed(&self, rows: &[u32], table: &GpuMatrix) -> Result<Tensor> {
@@ -167,9 +187,9 @@ impl Backend for OnGpu {
         self.operations.finish(product, matrix.bias.as_ref(), matrix.activation, matrix.gated)
     }
 
-    fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, (plan, _): &Self::Step) -> Result<Tensor> {
-        let (norms, layer) =
-            (how.head_norms.as_ref().map(|norms| norms.each_ref().map(Norm::rms)), (&self.cache, how.layer));
+    fn attend(&mut self, qkv: &Tensor, how: &Attention<Self>, step: &GpuStep) -> Result<Tensor> {
+        let norms = how.head_norms.as_ref().map(|norms| norms.each_ref().map(Norm::rms));
+        let (layer, plan) = ((&self.cache, how.place.layer), &step.plans[how.place.table]);
         let queries =
             self.operations.rotate_and_store(qkv, norms, how.rope.map(|rope| &self.ropes[rope]), layer, plan)?;
         if how.has_gpu_kernel {
@@ -177,6 +197,10 @@ impl Backend for OnGpu {
         } else {
             plain_attention(&queries, how.reach, &how.scoring, layer, plan)
         }
+    }
+
+    fn delta_rule(&mut self, inputs: [&Tensor; 2], rule: &DeltaRule, step: &GpuStep) -> Result<Tensor> {
+        plain_delta::delta_rule(inputs, self.cache.layers(), rule, &step.states)
     }
 
     fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &GpuExperts) -> Result<Tensor> {
@@ -196,17 +220,17 @@ impl Backend for OnGpu {
         self.operations.add_norm(sum, Some(&self.matmul(input, matrix)?), own.map(Norm::rms), next.rms())
     }
 
-    fn embed_step(&self, _: &[TokenId], (plan, _): &Self::Step, table: &GpuMatrix, scale: f32) -> Result<Tensor> {
-        self.operations.gather(&table.weights, &plan.tokens(), scale)
+    fn embed_step(&self, _: &[TokenId], step: &GpuStep, table: &GpuMatrix, scale: f32) -> Result<Tensor> {
+        self.operations.gather(&table.weights, &step.plans[0].tokens(), scale)
     }
 
     fn run(&mut self, layers: Layers<'_, Self>, step: &Self::Step, interrupt: Interrupt<'_>) -> Result<Option<Tensor>> {
-        let &(ref plan, Some(real_rows)) = step else { return layers(self, step, interrupt) };
+        let Some(real_rows) = step.graph_rows else { return layers(self, step, interrupt) };
         // A graph cannot stop part of the way through.
         if interrupt() {
             return Ok(None);
         }
-        let hidden = match self.graphs.replay(plan)? {
+        let hidden = match self.graphs.replay(&step.plans)? {
             Some(hidden) => Some(hidden),
             None => layers(self, step, interrupt)?,
         };
@@ -215,9 +239,9 @@ impl Backend for OnGpu {
 }
 
 fn has_plain_parts(layer: &described::Layer, context: usize) -> bool {
-    let attention = &layer.attention;
+    let Mixer::Attention(attention) = &layer.mixer else { return true };
     let has_separate_norms = attention.norms[0].is_some() && !attention.has_head_norms();
-    has_separate_norms || layer.mlp_norm.is_none() || !attention.has_gpu_kernel(context)
+    has_separate_norms || attention.gate.is_some() || layer.mlp_norm.is_none() || !attention.has_gpu_kernel(context)
 }
 
 impl Norm<OnGpu> {

@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::Allotment;
 use aloft_types::draw::{Draw, Drawn};
-use aloft_types::model::{Chunk, Model, ModelError, Pass, Pipeline, Work};
+use aloft_types::model::{Chunk, KvLayout, Model, ModelError, Pass, Pipeline, Work};
 use candle_core::Tensor;
 
 use super::{OnGpu, Operation};
@@ -54,6 +54,10 @@ impl Model for GpuDecoder {
         self.decoder.is_lost()
     }
 
+    fn kv_layout(&self) -> KvLayout {
+        self.decoder.kv_layout()
+    }
+
     fn work(&self) -> Work {
         self.decoder.work()
     }
@@ -74,7 +78,7 @@ impl Pipeline for GpuDecoder {
     }
 
     fn launch_waits(&self) -> bool {
-        self.decoder.backend.routes_on_host
+        self.decoder.backend.routes_on_host || self.kv_layout().state_pages > 0
     }
 
     fn collect(&mut self) -> Result<Vec<Option<Drawn>>, ModelError> {

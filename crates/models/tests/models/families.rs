@@ -47,7 +47,7 @@ fn assert_logits(
 
 #[test]
 fn each_decoder_gives_the_logits_of_transformers_from_a_new_or_an_old_config() {
-    assert_eq!(fixtures("logits").len(), 28);
+    assert_eq!(fixtures("logits").len(), 31);
     for (folder, expected) in fixtures("logits") {
         let checkpoint = tiny::open(&folder).unwrap();
         for kernels in isas().into_iter().chain([Kernels::Reference]) {
@@ -64,7 +64,7 @@ fn each_decoder_gives_the_logits_of_transformers_from_a_new_or_an_old_config() {
 fn each_decoder_gives_them_from_a_gguf_file_too() {
     let with_gguf: Vec<_> =
         fixtures("logits").into_iter().filter(|(folder, _)| folder.join("model.gguf").exists()).collect();
-    assert_eq!(with_gguf.len(), 19);
+    assert_eq!(with_gguf.len(), 22);
     for (folder, expected) in with_gguf {
         let checkpoint = Checkpoint::open(&Source::Gguf(folder.join("model.gguf")), &Hub::from_env()).unwrap();
         assert_logits(&checkpoint, Kernels::Auto, Precision::F32, &expected, 1e-4, &folder);
@@ -136,8 +136,11 @@ fn each_encoder_gives_the_vectors_of_transformers_alone_or_in_a_batch() {
         };
         let texts: Vec<Vec<TokenId>> = cases.iter().map(marked).collect();
         let pages: [&[u32]; 3] = [&[5], &[1], &[4, 0, 2, 3, 6, 7, 8, 9, 10, 11]];
-        let chunks: Vec<_> =
-            texts.iter().zip(pages).map(|(tokens, pages)| Chunk { tokens, start: 0, pages, logits: 1 }).collect();
+        let chunks: Vec<_> = texts
+            .iter()
+            .zip(pages)
+            .map(|(tokens, pages)| Chunk { tokens, start: 0, pages, logits: 1, ..Chunk::default() })
+            .collect();
         for kernels in isas().into_iter().chain([Kernels::Reference]) {
             let (mut model, mut rows) = (load(&tiny::open(&folder).unwrap(), kernels, Precision::F32, 2), Vec::new());
             for step in [&chunks[..]].into_iter().chain(chunks.chunks(1)) {

@@ -79,7 +79,7 @@ fn a_cache_that_is_resized_keeps_the_pages_that_stay() {
         let [resized, undisturbed] = [&[3, 2_000, 5][..], &[]].map(|sizes| {
             let (mut model, mut last) =
                 (load(&tiny::open(folder.path()).unwrap(), kernels, Precision::F32, 1), Vec::new());
-            let chunk = |tokens, start| [Chunk { tokens, start, pages: &[2, 0, 1], logits: 1 }];
+            let chunk = |tokens, start| [Chunk { tokens, start, pages: &[2, 0, 1], logits: 1, ..Chunk::default() }];
             model.forward(&chunk(&tokens[..32], 0), &mut |_| (), &mut || false).unwrap();
             sizes.iter().for_each(|&pages| model.resize_cache(pages).unwrap());
             model.forward(&chunk(&tokens[32..], 32), &mut |row| last = row.to_vec(), &mut || false).unwrap();
@@ -93,7 +93,7 @@ fn a_cache_that_is_resized_keeps_the_pages_that_stay() {
 fn a_step_that_is_suspended_at_every_layer_gives_the_same_bits_and_is_forgotten_by_the_next() {
     let (folder, tokens) = (tiny::folder(&json!({}), 3), &sequences()[2]);
     let mut model = load(&tiny::open(folder.path()).unwrap(), Kernels::Auto, Precision::Q8, 1);
-    let chunk = |tokens| [Chunk { tokens, start: 0, pages: &[2, 0, 1], logits: 1 }];
+    let chunk = |tokens| [Chunk { tokens, start: 0, pages: &[2, 0, 1], logits: 1, ..Chunk::default() }];
     let (mut whole, mut resumed, mut checks) = (Vec::new(), Vec::new(), 0);
     let mut after_each_layer = || {
         checks += 1;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_types::memory::{DeviceSize, MemoryNeeds, MemoryShare};
+use aloft_types::model::KvLayout;
 use aloft_types::model::Speed;
 use aloft_types::{Capabilities, EngineCapacity, HourlyRate, Tier};
 use jiff::Timestamp;
@@ -250,6 +251,14 @@ impl Machine {
             (Some(replica), Some(Some(needs))) => needs.kv_tokens(replica.share),
             _ => self.capacity.kv_tokens_alone(model).unwrap_or(0),
         }
+    }
+
+    pub(super) fn kv_layout(&self, model: usize) -> KvLayout {
+        self.capacity.needs(model).map(|needs| needs.kv_layout).unwrap_or_default()
+    }
+
+    pub(super) fn has_cache_for(&self, model: usize, tokens: usize) -> bool {
+        self.kv_layout(model).longest_sequence(self.kv_tokens(model)) >= tokens
     }
 
     pub(super) fn can_load(&self, now: Timestamp, model: usize) -> bool {

@@ -109,6 +109,7 @@ fn add_machine(table: &mut RoutingTable, machine: &mut Machine) {
             is_open,
             step_time: replica.step_time,
             instances: machine.capacity.instances(model),
+            kv_layout: machine.kv_layout(model),
             kv_tokens: machine.kv_tokens(model),
             max_batch_sequences: replica.max_batch_sequences(),
         });

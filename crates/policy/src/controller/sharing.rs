@@ -44,7 +44,7 @@ impl Controller {
             let room = |machine: &&Machine| {
                 let others = self.claimed(machine).minus(self.claim(machine, model));
                 let free_bytes = machine.capacity.device.memory_bytes.saturating_sub(others.least_bytes);
-                (machine.kv_tokens(model) >= tokens, free_bytes)
+                (machine.has_cache_for(model, tokens), free_bytes)
             };
             let Some(machine) = self.serving(model).max_by_key(room) else { continue };
             let Some(needs) = machine.capacity.needs(model) else { continue };
@@ -78,7 +78,7 @@ impl Controller {
     /// It holds until the router's next report, which has the sequence itself if it has been assigned by then.
     fn reserve_kv_tokens(&mut self, now: Timestamp, id: &str, model: usize, tokens: usize) {
         let machine = self.edit(id);
-        if machine.kv_tokens(model) < tokens {
+        if !machine.has_cache_for(model, tokens) {
             machine.reshare_by(now);
         }
         if let Some(replica) = machine.replicas.get_mut(&model) {

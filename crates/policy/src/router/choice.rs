@@ -147,8 +147,8 @@ impl Router {
         let own = in_flight.assignment.as_ref().filter(|to| to.replica == replica.id).map(|to| to.load);
         let ahead = state.load.ahead_of(priority).minus(own.unwrap_or_default()).over(replica.instances);
         let prefill_tokens = input_tokens.saturating_sub(state.prefixes.cached_tokens(prefixes)) + in_flight.decoded;
-        let load =
-            Load { sequences, pending_prefill_tokens: prefill_tokens, kv_tokens: prefill_tokens + output_tokens };
+        let kv_tokens = replica.kv_layout.kv_tokens_for(sequences, (prefill_tokens + output_tokens) as f64) as usize;
+        let load = Load { sequences, pending_prefill_tokens: prefill_tokens, kv_tokens };
         let all = ahead.plus(load);
 
         // A machine's models take turns, so a token waits for a step of each.

@@ -69,7 +69,9 @@ impl Router {
             load.is_late |= ttft_target.is_some_and(|target| since(waiting_since, now) > target);
         } else {
             load.running_sequences += request.sequences;
-            load.running_kv_tokens += expected.total();
+            let place = in_flight.assignment.as_ref().map(|assignment| self.places[&assignment.replica]);
+            let layout = place.map(|place| self.table.replicas[place].kv_layout).unwrap_or_default();
+            load.running_kv_tokens += layout.kv_tokens_for(request.sequences, expected.total());
         }
     }
 }

@@ -38,7 +38,7 @@ pub struct Route {
     pub machine: MachineId,
     pub replica: ReplicaId,
     /// The longest sequence that the replica has room for just now.
-    pub kv_tokens: usize,
+    pub longest_sequence: usize,
 }
 
 #[derive(Default)]
@@ -180,7 +180,7 @@ impl Router {
         assignment.is_sent = true;
         let replica = &self.table.replicas[self.places[&assignment.replica]];
         let machine = Arc::clone(&self.table.machines[replica.machine].id);
-        Some(Route { machine, replica: replica.id, kv_tokens: replica.kv_tokens })
+        Some(Route { machine, replica: replica.id, longest_sequence: replica.longest_sequence() })
     }
 
     /// The request has had this much more prefill and decode. Decode need only be told of when it begins, and in all
@@ -280,7 +280,7 @@ impl Router {
         let replica = &self.table.replicas[place];
         replica.is_open
             && !self.replicas[place].is_suspended
-            && replica.kv_tokens >= in_flight.longest_sequence
+            && replica.longest_sequence() >= in_flight.longest_sequence
             && self.table.machines[replica.machine].capabilities.includes(in_flight.request.capabilities)
     }
 

@@ -12,6 +12,7 @@ fn needs(weights_bytes: u64, least_pages: usize, context_pages: usize) -> Memory
     MemoryNeeds {
         weights_bytes,
         kv_page_bytes: 1,
+        kv_layout: Default::default(),
         least_pages,
         context_pages,
         least_batch,

@@ -127,7 +127,7 @@ impl BackendRequest for Failover<'_> {
 
     async fn attempt(&mut self, assignment: Assignment) -> Result<(), Fault> {
         let in_flight = self.in_flight.as_ref().expect("an assignment comes from a request in flight");
-        let kv_tokens = assignment.route.kv_tokens;
+        let kv_tokens = assignment.route.longest_sequence;
         let unfinished = self.generation.choices.iter_mut().enumerate().filter(|(_, choice)| !choice.is_finished());
         let sequences: Vec<_> = unfinished.map(|(number, choice)| (number, choice.remainder(kv_tokens))).collect();
         let count = sequences.len();

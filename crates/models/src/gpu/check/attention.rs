@@ -74,18 +74,22 @@ impl Check {
         let cache = self.filled_cache(heads, &batch)?;
         let gpu_rope = self.gpu_rope(32)?;
         let (way, norm): (&Operations, _) = (&self.ours, RmsNorm { weight: &weight, epsilon: 0.1 });
-        let mut layer = |plan: &Plan| {
+        let layer = |plan: &Plan| {
             let [_, normed] = way.add_norm(way.gather(&table, &plan.tokens(), 1.0)?, None, None, norm)?;
             let queries =
                 way.rotate_and_store(&way.multiply(&normed, &qkv)?, None, Some(&gpu_rope), (&cache, 0), plan)?;
             way.attend(&queries, Reach::Causal, 1e-3, (&cache, 0), plan)
         };
         let mut graphs = Graphs::default();
-        graphs.record(self.gpu(), &self.gpu().plan(&[], 4, &cache, VOCABULARY, None)?, 100, &mut layer)?;
+        graphs.record(self.gpu(), &[self.gpu().plan(&[], 4, &cache, VOCABULARY, None)?], 100, &mut |plans| {
+            layer(&plans[0])
+        })?;
         worst([0, 1, 2].map(|_| {
             let plan = self.plan(&batch, &cache, 4, Range::clone)?;
             batch.sequences.remove(0);
-            let Some(replayed) = graphs.replay(&plan)? else { bail!("a graph could not be replayed") };
+            let Some(replayed) = graphs.replay(std::slice::from_ref(&plan))? else {
+                bail!("a graph could not be replayed")
+            };
             difference(&replayed, &layer(&plan)?)
         }))
     }
@@ -109,6 +113,7 @@ impl Check {
             start: span(own).start,
             pages,
             logits: 0,
+            ..Chunk::default()
         });
         self.gpu().plan(&chunks.collect::<Vec<_>>(), rows, cache, VOCABULARY, None)
     }

@@ -48,7 +48,7 @@ impl Check {
         let (gpu, given) = (self.gpu(), |token| Draw { token: Wanted::Given(token), alternatives: Some(1) });
         let samples = self.sample(logits, &[given(11), given(22)])?;
         let cache = Cache::new(gpu, 1, Heads { query: 1, kv: 1, dim: 8 }, 1)?;
-        let chunk = Chunk { tokens: &[PENDING | 1, 5, PENDING], start: 0, pages: &[0], logits: 0 };
+        let chunk = Chunk { tokens: &[PENDING | 1, 5, PENDING], start: 0, pages: &[0], logits: 0, ..Chunk::default() };
         let tokens =
             gpu.plan(&[chunk], 0, &cache, VOCABULARY, Some(&samples))?.tokens().to_tensor()?.to_vec1::<u32>()?;
         if tokens != [22, 5, 11] {

@@ -146,6 +146,7 @@ fn each_encoder_gives_the_vectors_of_the_cpu() {
             start: 0,
             pages,
             logits: 1,
+            ..Chunk::default()
         }));
         for (folder, _) in fixtures("cases") {
             let checkpoint = tiny::open(&folder).unwrap();

@@ -25,6 +25,7 @@ fn decode(model: &mut dyn Model, count: usize, position: usize) -> Vec<Vec<f32>>
         start: position,
         pages: &numbers[at..=at],
         logits: 1,
+        ..Chunk::default()
     };
     model.forward(&Vec::from_iter((0..count).map(chunk)), &mut |row| rows.push(row.to_vec()), &mut || false).unwrap();
     rows
