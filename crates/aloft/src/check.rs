@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aloft_checkpoint::Hub;
 use aloft_fleet::Sizing;
-use aloft_registry::{Model, Registry, Split};
+use aloft_registry::{Adapter, Model, Registry, Split};
 use aloft_types::memory::DeviceSize;
 use aloft_types::{BatchLimits, Device, HourlyRate, Kernels, Named, Pool, Provider, Source, Span, WhenIdle, Workload};
 use anyhow::Result;
@@ -43,7 +43,7 @@ fn check(config: &Path) -> Result<(Registry, Sizing)> {
     let sizing = startup::size(&mut registry, &hub)?;
     // A local model's other files are at hand, so they can be checked without a download.
     for model in sizing.models.iter().filter(|model| !matches!(model.settings.source, Source::Hub { .. })) {
-        startup::read_files(model, &hub)?;
+        startup::read_files(&model.settings, &model.description, &hub)?;
     }
     Ok((registry, sizing))
 }
@@ -79,6 +79,12 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
         }
         text +=
             &format!("\nmodel {name}: {source} at {}, context {}\n", precision.name(), sizing.models[index].context());
+        if let Some(draft) = &registry.models[index].draft {
+            text += &format!("  its memory includes the draft model {draft}\n");
+        }
+        if let Some(bytes) = registry.models[index].adapter_bytes {
+            text += &format!("  its weights include {} for adapters\n", ByteSize(bytes));
+        }
         for (settings @ Pool { name: pool, .. }, fit) in fits(registry, sizing, index) {
             let if_gpu = if kernels(settings) == Kernels::Auto && settings.hardware.device == Device::Auto {
                 " on a CPU"
@@ -105,6 +111,9 @@ fn as_text(config: &Path, registry: &Registry, sizing: &Sizing) -> String {
             }
         }
         text += &warnings;
+    }
+    for Adapter { settings, base, source, .. } in &registry.adapters {
+        text += &format!("\nmodel {}: the adapter {source}, on {base}\n", settings.name);
     }
     text += &upstreams::check_text(registry);
     for Split { name, shares, .. } in &registry.splits {
@@ -152,6 +161,7 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
             "pools": fits(registry, sizing, index).into_iter().map(fit_json).collect::<Value>(),
         })
     };
+    let adapter = |Adapter { settings, base, source, .. }: &Adapter| json!({ "name": settings.name, "aliases": settings.aliases, "base": base, "adapter": source.to_string() });
     json!({
         "ok": true,
         "server": { "listen": server.listen.to_string(), "max_body_bytes": server.max_body_bytes },
@@ -161,6 +171,7 @@ fn as_json(registry: &Registry, sizing: &Sizing) -> Value {
         "workloads": workloads.iter().map(workload_json).collect::<Value>(),
         "pools": pools.iter().map(pool_json).collect::<Value>(),
         "models": models.iter().enumerate().map(model).collect::<Value>(),
+        "adapters": registry.adapters.iter().map(adapter).collect::<Value>(),
         "upstreams": upstreams::check_json(registry),
         "splits": registry.splits.iter().map(|Split { name, shares, .. }| json!({ "name": name, "weights": Value::from_iter(shares.iter().cloned()) })).collect::<Value>(),
     })

@@ -2,6 +2,7 @@
 
 use aloft_checkpoint::Architecture;
 use aloft_fleet::{Description, SizedModel};
+use aloft_registry::Model;
 use aloft_types::{Kernels, Pool, Precision, Task};
 
 use crate::check_engine;
@@ -18,6 +19,14 @@ pub fn warnings(model: &SizedModel, pools: &[Pool]) -> Vec<String> {
     let has_sampling = model.settings.generation_config || model.settings.sampling.iter().next().is_some();
     if has_sampling && model.description.task() != Task::Generate {
         warnings.push("`sampling` and `generation_config` do nothing, since this model writes no text".into());
+    }
+    let Model { speculation, draft, engine, .. } = &model.settings;
+    if speculation.is_some() && engine.is_some() {
+        warnings.push(
+            "`speculation` does nothing, since a managed engine takes its own flags for that, in `engine.args`".into(),
+        );
+    } else if draft.is_some() && !model.settings.may_speculate() {
+        warnings.push("`draft` takes memory and does nothing, since `speculation` is off".into());
     }
     if model.settings.truncate && model.description.task() == Task::Generate {
         warnings.push("`truncate` does nothing, since only inputs to embed or rerank are ever cut".into());
@@ -37,7 +46,8 @@ fn unknown_keys(architecture: &Architecture) -> Option<String> {
 }
 
 fn gpu_limit(model: &SizedModel, architecture: &Architecture, Pool { name: pool, .. }: &Pool) -> Option<String> {
-    let slow = architecture.slow_on_gpu(model.context());
+    let mut slow = architecture.slow_on_gpu(model.context());
+    slow.extend(model.settings.adapter_bytes.map(|_| "adapters"));
     if model.settings.precision == Precision::F32 {
         None
     } else if architecture.has_gpu_kernels() {

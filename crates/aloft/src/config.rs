@@ -19,6 +19,9 @@ impl Config {
         {
             anyhow::bail!("`{text}` is not a model that aloft runs itself\n  help: name one that has a `source`");
         }
+        if let Some(adapter) = registry.adapters.iter().find(|adapter| adapter.settings.name == text) {
+            anyhow::bail!("`{text}` is an adapter\n  help: name its base, `{}`", adapter.base);
+        }
         let known = registry
             .models
             .iter()

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use aloft_checkpoint::{Allotment, Checkpoint, Footprint, Hub, Mirror};
+use aloft_checkpoint::{Adapter, Allotment, Checkpoint, Footprint, Hub, Mirror};
 use aloft_kernels::gpu::cuda;
 use aloft_managed::{BusyClock, Gpu, Host};
 use aloft_models::gpu::Operation;
@@ -88,13 +88,20 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
         }))
     };
     let loaders = found.processors.iter().map(loader).collect::<Result<_>>()?;
+    let own_mirror = mirror.clone();
+    let locate_adapter = Arc::new(move |files: &Files| {
+        let source = mirrored(files, own_mirror.as_deref());
+        let folder =
+            source.and_then(|source| Ok(Adapter::locate(&Files { source, ..files.clone() }, &Hub::from_env())?));
+        folder.map_err(|error| format!("{error:#}"))
+    });
     let locate = move |files: &Files| {
         let source = mirrored(files, mirror.as_deref());
         let located = source.and_then(|source| Ok(Checkpoint::locate_for_engine(&source, &Hub::from_env())?));
         located.map_err(|error| format!("{error:#}"))
     };
     let clock = Arc::new(BusyClock::new(devices));
-    let host = Host { gpus: found.gpus.clone(), threads, locate: Arc::new(locate), clock };
+    let host = Host { gpus: found.gpus.clone(), threads, locate: Arc::new(locate), locate_adapter, clock };
     let worker = Worker::spawn(loaders, Some(host), found.monitor())?;
     Ok((hello, worker))
 }

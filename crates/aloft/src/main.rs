@@ -8,6 +8,7 @@ mod check;
 mod check_engine;
 mod check_model;
 mod cluster;
+mod companions;
 mod config;
 mod cost;
 mod data_dir;

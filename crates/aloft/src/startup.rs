@@ -1,10 +1,11 @@
 //! From a registry to a gateway that answers: sizing, the models' text, the fleet and the embedded worker.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use aloft_checkpoint::{Checkpoint, Hub, Manifest, Outline};
-use aloft_fleet::{DeploymentInfo, Description, SizedModel, Sizing};
+use aloft_checkpoint::{AdapterManifest, Checkpoint, Hub, Manifest, Outline};
+use aloft_fleet::{DeploymentInfo, Description, Sizing};
 use aloft_gateway::{Catalog, Gateway, ModelInfo, ResolvedRegistry};
 use aloft_ledger::{Deployment, Leadership, Ledger};
 use aloft_models::supports;
@@ -21,7 +22,7 @@ use tokio::task::spawn_blocking;
 use crate::check_engine::is_installed;
 use crate::data_dir::reachable;
 use crate::devices::Devices;
-use crate::machine;
+use crate::{companions, machine};
 
 /// With any of these, an operator has told the engine how to handle a model's text, so the engine is left to do that.
 const TEXT_FLAGS: [&str; 8] = [
@@ -37,6 +38,11 @@ const TEXT_FLAGS: [&str; 8] = [
 
 /// All that can be known to work without the weights. It completes the registry's local pools.
 pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
+    size_with_adapters(registry, hub).map(|(sizing, _)| sizing)
+}
+
+/// Likewise, with the manifest of each adapter. Their weights are small, and are read.
+fn size_with_adapters(registry: &mut Registry, hub: &Hub) -> Result<(Sizing, Vec<AdapterManifest>)> {
     machine::share_out(&mut registry.pools)?;
     for pool in &registry.pools {
         let kernels = machine::kernels(pool);
@@ -57,9 +63,15 @@ pub fn size(registry: &mut Registry, hub: &Hub) -> Result<Sizing> {
             registry.server.listen
         );
     }
-    let descriptions = once_for_each_source(&registry.models, |_, model| describe(model, hub))?;
+    let descriptions = once_for_each_source(registry.models.iter(), |_, model| describe(model, hub))?;
     check_stand_ins(registry, &descriptions)?;
-    Ok(Sizing::new(registry, descriptions)?)
+    let adapters = companions::read_adapters(registry, &descriptions, hub)?;
+    let with_draft = |(model, description)| {
+        let draft = companions::describe_draft(model, &description, hub)?;
+        Ok((description, draft.map(Arc::new)))
+    };
+    let descriptions = registry.models.iter().zip(descriptions).map(with_draft).collect::<Result<_>>()?;
+    Ok((Sizing::with_drafts(registry, descriptions)?, adapters))
 }
 
 /// Reads a model's config, and no weights.
@@ -110,18 +122,21 @@ fn check_local_devices(registry: &Registry) -> Result<()> {
 
 /// Models that answer for one name must do the same kind of work. An upstream's kind is not known.
 fn check_stand_ins(registry: &Registry, descriptions: &[Description]) -> Result<()> {
-    let task = |name: &String| registry.models.iter().zip(descriptions).find(|(model, _)| model.name == *name);
-    let fallbacks = registry
-        .models
-        .iter()
-        .map(|model| ("fallback", &model.name, [&model.name].into_iter().chain(&model.fallback).collect()));
+    let bases: HashMap<_, _> =
+        registry.adapters.iter().map(|adapter| (&adapter.settings.name, &adapter.base)).collect();
+    let task = |name| {
+        let base = bases.get(name).copied().unwrap_or(name);
+        Some((name, registry.models.iter().zip(descriptions).find(|(model, _)| model.name == *base)?.1.task()))
+    };
+    let all = registry.models.iter().chain(registry.adapters.iter().map(|adapter| &adapter.settings));
+    let fallbacks =
+        all.map(|model| ("fallback", &model.name, [&model.name].into_iter().chain(&model.fallback).collect()));
     let splits = registry
         .splits
         .iter()
         .map(|split| ("split", &split.name, split.shares.iter().map(|(name, _)| name).collect::<Vec<_>>()));
     for (key, owner, names) in fallbacks.chain(splits) {
-        let tasks: Vec<_> =
-            names.into_iter().filter_map(task).map(|(model, description)| (&model.name, description.task())).collect();
+        let tasks: Vec<_> = names.into_iter().filter_map(task).collect();
         if let Some((other, _)) = tasks.iter().find(|(_, task)| *task != tasks[0].1) {
             bail!(
                 "the `{key}` of `{owner}` mixes `{}` and `{other}`, which do not do the same kind of work",
@@ -133,15 +148,15 @@ fn check_stand_ins(registry: &Registry, descriptions: &[Description]) -> Result<
 }
 
 /// Names a model's files, and reads those that shape its text.
-pub fn read_files(SizedModel { settings, description, .. }: &SizedModel, hub: &Hub) -> Result<ModelInfo> {
+pub fn read_files(settings: &Model, description: &Description, hub: &Hub) -> Result<ModelInfo> {
     let Description::Outline(outline) = description else {
         let (manifest, text) = read_own(settings, hub)?;
-        return Ok(ModelInfo { manifest, text: Some(text) });
+        return Ok(ModelInfo { manifest, draft: companions::read_draft(settings, &text, hub)?, text: Some(text) });
     };
     let manifest = Manifest::for_engine(&settings.source, outline, hub).with_context(about(settings))?;
     // Whatever aloft cannot read, or would prompt in another form than the model's own, is left to the engine.
     let text = read_text(settings, &manifest).ok().filter(|text| !text.has_foreign_tool_format());
-    Ok(ModelInfo { manifest, text })
+    Ok(ModelInfo { manifest, text, draft: None })
 }
 
 /// For a model on aloft's own engine.
@@ -159,7 +174,7 @@ fn read_text(model: &Model, manifest: &Manifest) -> Result<ModelText> {
 pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegistry> {
     let reading = spawn_blocking(move || {
         let hub = Hub::from_env();
-        let sizing = size(&mut registry, &hub)?;
+        let (sizing, manifests) = size_with_adapters(&mut registry, &hub)?;
         let is_needed_here = |model: &&Model| {
             fetch && registry.pools.iter().any(|pool| pool.provider.is_local() && model.may_run_on(pool))
         };
@@ -167,13 +182,23 @@ pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegi
             check_installed(model, &registry.pools).with_context(about(model))?;
             let fetched = match model.engine {
                 Some(_) => Checkpoint::locate_for_engine(&model.source, &hub).map(drop),
-                None => Checkpoint::open(&model.source, &hub).map(drop),
+                None => model
+                    .draft
+                    .iter()
+                    .chain([&model.source])
+                    .try_for_each(|source| Checkpoint::open(source, &hub).map(drop)),
             };
             fetched.with_context(about(model))?;
         }
-        let read = |index: usize, _: &Model| read_files(&sizing.models[index], &hub).map(Arc::new);
-        let models = once_for_each_source(&registry.models, read)?;
-        Ok(ResolvedRegistry { registry, sizing, models })
+        let read = |index: usize, model: &Model| {
+            let base = index.checked_sub(registry.models.len()).map_or(&model.name, |own| &registry.adapters[own].base);
+            let base = sizing.models.iter().find(|own| own.settings.name == *base).context("an adapter has no base")?;
+            read_files(model, &base.description, &hub).map(Arc::new)
+        };
+        let all = registry.models.iter().chain(registry.adapters.iter().map(|adapter| &adapter.settings));
+        let mut models = once_for_each_source(all, read)?;
+        let adapters = models.split_off(registry.models.len()).into_iter().zip(manifests).collect();
+        Ok(ResolvedRegistry { registry, sizing, models, adapters })
     });
     reading.await.context("a model's files could not be read")?
 }
@@ -201,19 +226,20 @@ pub async fn prefetch(registry: Registry) {
 }
 
 /// What `read` makes of each model. Models that have the same files, and parse their text alike, share one reading.
-fn once_for_each_source<T: Clone>(models: &[Model], read: impl Fn(usize, &Model) -> Result<T>) -> Result<Vec<T>> {
-    let mut results: Vec<T> = Vec::new();
-    for (index, model) in models.iter().enumerate() {
-        let is_alike = |other: &Model| {
-            (&other.source, &other.engine) == (&model.source, &model.engine)
+fn once_for_each_source<'a, T: Clone>(
+    models: impl Iterator<Item = &'a Model>,
+    read: impl Fn(usize, &Model) -> Result<T>,
+) -> Result<Vec<T>> {
+    let mut results: Vec<(&Model, T)> = Vec::new();
+    for (index, model) in models.enumerate() {
+        let is_alike = |(other, _): &&(&Model, T)| {
+            (&other.source, &other.engine, &other.draft) == (&model.source, &model.engine, &model.draft)
                 && ModelInfo::overrides(other) == ModelInfo::overrides(model)
         };
-        results.push(match models[..index].iter().position(is_alike) {
-            Some(earlier) => results[earlier].clone(),
-            None => read(index, model)?,
-        });
+        let known = results.iter().find(is_alike).map(|(_, result)| result.clone());
+        results.push((model, known.map_or_else(|| read(index, model), Ok)?));
     }
-    Ok(results)
+    Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
 fn about(model: &Model) -> impl FnOnce() -> String {

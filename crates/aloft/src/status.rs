@@ -20,6 +20,8 @@ use crate::{Config, upstreams};
 /// `--json` has more.
 const SHOWN_DECISIONS: usize = 15;
 
+const MOST_LISTED_ADAPTERS: usize = 20;
+
 #[derive(clap::Args)]
 pub struct Drain {
     /// Its id or its instance, from `aloft status`
@@ -179,9 +181,20 @@ fn registry_text(registry: &RegistryStatus) -> String {
     text
 }
 
-/// Upstreams and splits.
+/// Upstreams, adapters and splits.
 fn routes_text(status: &Status) -> String {
     let mut text = upstreams::status_table(status);
+    for model in &status.fleet.models {
+        let names = Vec::from_iter(status.adapters.iter().filter(|own| own.base == model.name).map(|own| &*own.name));
+        if !names.is_empty() {
+            let more = names
+                .get(MOST_LISTED_ADAPTERS..)
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| format!(", and {} more", rest.len()));
+            let listed = names[..names.len().min(MOST_LISTED_ADAPTERS)].join(", ");
+            text += &format!("\n{} has the adapters {listed}{}\n", model.name, more.unwrap_or_default());
+        }
+    }
     for split in &status.splits {
         let weights: Vec<_> = split.weights.iter().map(|(name, weight)| format!("{name} {weight}")).collect();
         text += &format!("\n{} is split: {}\n", split.name, weights.join(", "));

@@ -29,6 +29,11 @@ impl Checkpoint {
         Ok(Place::of(source, hub)?.fetch_gguf()?.map_or_else(|| source.clone(), Source::Gguf))
     }
 
+    /// For a managed engine's model. `None` unless aloft's own engine has the architecture too.
+    pub fn describe_unquantized(source: &Source, hub: &Hub) -> Option<Architecture> {
+        Place::of(source, hub).ok()?.unquantized_architecture()
+    }
+
     /// Reads a model's config, or a GGUF file's header. It downloads no weights.
     pub fn describe(source: &Source, hub: &Hub) -> Result<Architecture, Error> {
         Place::of(source, hub)?.architecture()

@@ -24,6 +24,7 @@ pub struct EngineDemand<'a> {
     /// On each device.
     pub kv_bytes: Option<u64>,
     pub batch: BatchSettings,
+    pub adapter_bytes: u64,
 }
 
 impl EngineDemand<'_> {
@@ -51,7 +52,7 @@ impl EngineDemand<'_> {
         let limits = self.batch.or(usual_limits);
         let together_bytes = together_bytes.filter(|_| self.kv_bytes.is_none());
         Ok(MemoryNeeds {
-            weights_bytes: self.weights_bytes().div_ceil(gpus),
+            weights_bytes: (self.weights_bytes() + self.adapter_bytes).div_ceil(gpus),
             kv_page_bytes,
             kv_layout: KvLayout::default(),
             least_pages,

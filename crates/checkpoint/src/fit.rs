@@ -13,7 +13,7 @@ impl Architecture {
         let Some(scheme) = scheme else { return };
         for linear in self.linears_mut() {
             let part = if scheme.method == Method::Mxfp4 { ".experts." } else { ".layers." };
-            if linear.parts[0].0.contains(part) {
+            if linear.name().contains(part) {
                 linear.stored = scheme.likely_encoding();
             }
         }

@@ -1,5 +1,6 @@
 //! A model's files: where they are, what they describe, and how much memory that takes.
 
+mod adapter;
 mod architecture;
 mod checkpoint;
 mod engine_memory;
@@ -17,6 +18,7 @@ mod place;
 mod sentence;
 mod tensors;
 
+pub use adapter::{Adapter, AdapterManifest, Base, LowRank, Updates};
 pub use aloft_types::Task;
 pub use architecture::{
     Architecture, Attention, Body, Branches, Decoder, Encoder, Encodings, Experts, FeedForward, KvHeads, KvPlace,
@@ -30,7 +32,7 @@ pub use estimate::{Estimate, GPUS, Load, usable_gpu_bytes};
 pub use files::TextFiles;
 pub use hub::Hub;
 pub use manifest::Manifest;
-pub use memory::{Allotment, Demand, DoesNotFit, Footprint, check_fit};
+pub use memory::{Allotment, Demand, DoesNotFit, Footprint, check_fit, rounded_up};
 pub use mirror::Mirror;
 pub use outline::Outline;
 pub use tensors::{StoredTensor, Tensors};

@@ -1,7 +1,11 @@
 //! What a gateway needs of a model: its text files, and a name for its weights that holds on any machine.
 
+use std::collections::HashMap;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Duration;
 
 use aloft_types::Source;
 use aloft_types::protocol::{FileDigest, Files};
@@ -74,4 +78,24 @@ pub(crate) fn digest(folder: &Path, name: &str) -> Result<FileDigest, Error> {
         .and_then(|file| hasher.update_reader(file).map(drop))
         .map_err(|error| unreadable(&path, &error))?;
     Ok(FileDigest { name: name.into(), bytes: hasher.count(), digest: hasher.finalize().to_string() })
+}
+
+/// As [`digest`], but a file that has not been touched since this process last read it is not read again.
+pub(crate) fn cached_digest(folder: &Path, name: &str) -> Result<FileDigest, Error> {
+    /// A file's inode, its size, and when it last changed.
+    type Stamp = (u64, u64, i64, i64);
+    static KNOWN: LazyLock<Mutex<HashMap<PathBuf, (Stamp, FileDigest)>>> = LazyLock::new(Mutex::default);
+    /// A file that is written twice within this may keep its time.
+    const CLOCK_GRAIN: Duration = Duration::from_secs(2);
+
+    let (path, known) = (folder.join(name), || KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+    let file = path.metadata().map_err(|error| unreadable(&path, &error))?;
+    let stamp = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    if let Some((_, digest)) = known().get(&path).filter(|(then, _)| *then == stamp) {
+        return Ok(digest.clone());
+    }
+    let is_settled = file.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > CLOCK_GRAIN));
+    let digest = digest(folder, name)?;
+    known().extend(is_settled.then(|| (path, (stamp, digest.clone()))));
+    Ok(digest)
 }

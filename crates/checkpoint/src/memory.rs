@@ -73,6 +73,9 @@ pub struct Demand<'a> {
     /// A fixed size for the KV cache, in place of a share of the spare memory.
     pub kv_bytes: Option<u64>,
     pub batch: BatchSettings,
+    /// These are counted with the model's own. A draft model comes with its precision, and has as many KV pages.
+    pub draft: Option<(&'a Architecture, Precision)>,
+    pub adapter_bytes: u64,
 }
 
 /// What one model is given.
@@ -134,7 +137,18 @@ impl Demand<'_> {
     fn batch_with(&self, defaults: BatchLimits) -> (BatchLimits, Footprint) {
         let context = self.context.unwrap_or(self.architecture.max_context);
         let batch = self.architecture.batch(self.batch.or(defaults), context);
-        (batch, Footprint::of(self.architecture, self.precision, self.kv_precision, batch))
+        (batch, self.footprint(batch))
+    }
+
+    fn footprint(&self, batch: BatchLimits) -> Footprint {
+        let mut all = Footprint::of(self.architecture, self.precision, self.kv_precision, batch);
+        all.weights += self.adapter_bytes;
+        if let Some((draft, precision)) = self.draft {
+            let Footprint { weights, scratch, kv_page, .. } = Footprint::of(draft, precision, self.kv_precision, batch);
+            (all.weights, all.scratch, all.kv_page) =
+                (all.weights + weights, all.scratch + scratch, all.kv_page + kv_page);
+        }
+        all
     }
 
     /// What the model needs of any device. It is an error if its settings contradict each other.
@@ -168,7 +182,7 @@ impl Demand<'_> {
 
     /// What to load the model with, once it has been given `share`.
     pub fn allotment(&self, MemoryShare { batch, kv_pages }: MemoryShare) -> Allotment {
-        let footprint = Footprint::of(self.architecture, self.precision, self.kv_precision, batch.limits);
+        let footprint = self.footprint(batch.limits);
         let context = self.context.unwrap_or(self.architecture.max_context).min(footprint.longest_sequence(kv_pages));
         Allotment { footprint, batch: batch.limits, kv_pages, context }
     }
@@ -217,6 +231,11 @@ pub fn check_fit(demands: &[Demand<'_>], budget: u64) -> Result<(), DoesNotFit> 
         let tokens = allotment.kv_tokens();
         problem += &format!("\n  `{name}`: weights {weights}, scratch {scratch}, KV cache {kv} for {tokens} tokens");
 
+        if demand.adapter_bytes > 0 {
+            problem += &format!("; {} of those weights is room for adapters", ByteSize(demand.adapter_bytes));
+            remedies.push(format!("a smaller `adapter_memory` for `{name}`"));
+        }
+
         let others = needed - allotment.total_bytes();
         let fits = |&precision: &Precision| {
             Demand { precision, ..*demand }.least().is_ok_and(|smaller| others + smaller.total_bytes() <= budget)
@@ -234,6 +253,6 @@ pub fn check_fit(demands: &[Demand<'_>], budget: u64) -> Result<(), DoesNotFit> 
 }
 
 /// A size to paste into `models.toml`, which must not be a little short.
-pub(crate) fn rounded_up(bytes: u64) -> String {
+pub fn rounded_up(bytes: u64) -> String {
     format!("{} MiB", bytes.div_ceil(bytesize::MIB))
 }

@@ -3,7 +3,7 @@
 use aloft_scheduler::{Arrival, Scheduler};
 use aloft_types::model::{Model, ModelError};
 use aloft_types::protocol::SequenceId;
-use aloft_types::{BatchLimits, Priority, TokenId};
+use aloft_types::{BatchLimits, TokenId};
 
 #[derive(Clone, Copy)]
 pub struct Forced<'a> {
@@ -27,14 +27,8 @@ pub fn run_forced(
         if prompt.len() + decoded.len() > scheduler.longest_sequence() {
             return Err(format!("the KV cache cannot hold {} tokens", prompt.len() + decoded.len()).into());
         }
-        scheduler.add(Arrival {
-            id: SequenceId(index as u64),
-            workload: "".into(),
-            cache_scope: index.to_string().into(),
-            priority: Priority::Interactive,
-            tokens: prompt.to_vec(),
-            logits_from,
-        });
+        let arrival = Arrival::new(SequenceId(index as u64), index.to_string().into(), prompt.to_vec());
+        scheduler.add(Arrival { logits_from, ..arrival });
     }
     let mut never_interrupt = || {
         on_layer();

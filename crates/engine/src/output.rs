@@ -1,8 +1,10 @@
 //! Hands each row of a step to the sequence that it belongs to.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::OnceLock;
 
 use aloft_types::draw::{Draw, Drawn};
+use aloft_types::model::Rows;
 use aloft_types::protocol::{Ending, Report, SequenceId, Update};
 use aloft_types::{FinishReason, Priority};
 
@@ -41,11 +43,15 @@ impl OutputProcessor {
         self.outcomes.push((id, Outcome::End(ending)));
     }
 
-    /// Samples on the host.
-    pub fn take_logits(&mut self, generations: &mut Generations, logits: &[f32]) {
-        let Some(&row) = self.rows.front() else { return };
-        let drawn = aloft_sampler::draw(&self.draw(generations, row), logits);
-        self.take_drawn(generations, drawn);
+    /// Samples on the host, on the model's threads.
+    pub fn take_logits(&mut self, generations: &mut Generations, Rows { values, width, for_each }: Rows<'_>) {
+        let count = self.rows.len().min(values.len() / width);
+        let draws = Vec::from_iter((0..count).map(|index| (self.draw(generations, self.rows[index]), OnceLock::new())));
+        for_each(count, &|index| {
+            let (draw, drawn) = &draws[index];
+            drawn.get_or_init(|| aloft_sampler::draw(draw, &values[index * width..][..width]));
+        });
+        draws.into_iter().for_each(|(_, drawn)| self.take_drawn(generations, drawn.into_inner().flatten()));
     }
 
     /// One for each row, for a device to carry out.
@@ -56,7 +62,9 @@ impl OutputProcessor {
     /// `None` if the row's logits were not numbers.
     pub fn take_drawn(&mut self, generations: &mut Generations, drawn: Option<Drawn>) {
         let Some((id, position)) = self.rows.pop_front() else { return };
-        let Some(generation) = generations.get_mut(&id) else { return };
+        let Some(generation) = generations.get_mut(&id).filter(|generation| !generation.is_wasted(position)) else {
+            return;
+        };
         let outcome = match drawn {
             Some(drawn) => generation.absorb(position, drawn, &mut self.report),
             None => Some(Outcome::End(not_numbers())),

@@ -21,6 +21,8 @@ pub enum Description {
 pub struct SizedModel {
     pub settings: Model,
     pub description: Description,
+    /// That of its draft model.
+    pub draft: Option<Arc<Architecture>>,
     pub needs: Arc<MemoryNeeds>,
     /// For the pools that change its engine's settings.
     needs_by_pool: BTreeMap<String, Arc<MemoryNeeds>>,
@@ -52,12 +54,12 @@ impl SizedModel {
     /// `together_bytes` is for a managed engine: see [`MemoryNeeds::on_device`].
     pub(crate) fn new(
         settings: Model,
-        description: Description,
+        (description, draft): (Description, Option<Arc<Architecture>>),
         together_bytes: Option<u64>,
     ) -> Result<Self, DoesNotFit> {
         let mut needs_by_pool = BTreeMap::new();
         let needs = match &description {
-            Description::Architecture(architecture) => demand(&settings, architecture).needs()?,
+            Description::Architecture(architecture) => demand(&settings, architecture, draft.as_deref()).needs()?,
             Description::Outline(outline) => {
                 let engine = settings.engine.as_ref().expect("only a model with an engine is outlined");
                 for (pool, changed) in &engine.by_pool {
@@ -67,7 +69,7 @@ impl SizedModel {
                 engine_demand(&settings, outline, &engine.settings).needs(together_bytes)?
             }
         };
-        Ok(Self { settings, description, needs: Arc::new(needs), needs_by_pool })
+        Ok(Self { settings, description, draft, needs: Arc::new(needs), needs_by_pool })
     }
 
     /// A managed engine may shorten this to fit, unless the operator set it.
@@ -96,7 +98,8 @@ impl SizedModel {
         if self.settings.engine.is_some() {
             return Ok(self);
         }
-        let mut sized = Self::new(Model { context: Some(context), ..self.settings }, self.description, None)?;
+        let mut sized =
+            Self::new(Model { context: Some(context), ..self.settings }, (self.description, self.draft), None)?;
         let needs = Arc::make_mut(&mut sized.needs);
         if !needs.is_encoder {
             needs.least_pages = needs.least_pages.min(self.needs.least_pages);
@@ -117,7 +120,9 @@ impl SizedModel {
     /// `None` for a managed engine.
     pub(crate) fn demand(&self) -> Option<Demand<'_>> {
         match &self.description {
-            Description::Architecture(architecture) => Some(demand(&self.settings, architecture)),
+            Description::Architecture(architecture) => {
+                Some(demand(&self.settings, architecture, self.draft.as_deref()))
+            }
             Description::Outline(_) => None,
         }
     }
@@ -134,6 +139,7 @@ pub fn engine_demand<'a>(settings: &'a Model, outline: &'a Outline, engine: &Eng
         context: settings.context,
         kv_bytes: settings.kv_cache_bytes,
         batch: settings.batch,
+        adapter_bytes: settings.adapter_bytes.unwrap_or(0),
     }
 }
 
@@ -141,14 +147,16 @@ pub(crate) fn in_pool(pool: &Pool, error: DoesNotFit) -> DoesNotFit {
     DoesNotFit { problem: format!("pool `{}`: {}", pool.name, error.problem), ..error }
 }
 
-fn demand<'a>(settings: &'a Model, architecture: &'a Architecture) -> Demand<'a> {
+fn demand<'a>(settings: &'a Model, architecture: &'a Architecture, draft: Option<&'a Architecture>) -> Demand<'a> {
     Demand {
         name: &settings.name,
         architecture,
+        draft: draft.zip(settings.draft.as_ref().map(|source| settings.precision.of_draft(source))),
         precision: settings.precision,
         kv_precision: settings.kv_precision,
         context: settings.context,
         kv_bytes: settings.kv_cache_bytes,
         batch: settings.batch,
+        adapter_bytes: settings.adapter_bytes.unwrap_or(0),
     }
 }

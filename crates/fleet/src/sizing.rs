@@ -3,7 +3,9 @@
 //! A model is sized beside those that are always loaded, and no others. So one that loads on demand never costs another
 //! any context.
 
-use aloft_checkpoint::{Allotment, Demand, DoesNotFit, check_fit};
+use std::sync::Arc;
+
+use aloft_checkpoint::{Allotment, Architecture, Demand, DoesNotFit, check_fit};
 use aloft_policy::memory::{Resident, share};
 use aloft_registry::Registry;
 use aloft_types::Pool;
@@ -29,6 +31,14 @@ impl Sizing {
     /// `descriptions` are those of the registry's models, in order. A model with no `context` gets the
     /// longest that all its pools of known memory hold, since any request may have to move between them.
     pub fn new(registry: &Registry, descriptions: Vec<Description>) -> Result<Self, DoesNotFit> {
+        Self::with_drafts(registry, descriptions.into_iter().map(|description| (description, None)).collect())
+    }
+
+    /// Likewise, where each description comes with that of the model's draft.
+    pub fn with_drafts(
+        registry: &Registry,
+        descriptions: Vec<(Description, Option<Arc<Architecture>>)>,
+    ) -> Result<Self, DoesNotFit> {
         let models = registry.models.iter().cloned().zip(descriptions);
         let models = models.map(|(settings, description)| SizedModel::new(settings, description, None));
         let sizing = Self { models: models.collect::<Result<_, _>>()? };
@@ -118,7 +128,7 @@ impl Sizing {
         for model in self.models.iter_mut().filter(|model| model.settings.engine.is_some()) {
             let own_pools = pools.iter().zip(&together).filter(|(pool, _)| model.may_fit(pool));
             let together_bytes = own_pools.map(|(_, bytes)| *bytes).max();
-            *model = SizedModel::new(model.settings.clone(), model.description.clone(), together_bytes)?;
+            *model = SizedModel::new(model.settings.clone(), (model.description.clone(), None), together_bytes)?;
         }
         Ok(self)
     }

@@ -27,6 +27,8 @@ fn demand(architecture: &Architecture) -> Demand<'_> {
         kv_precision: KvPrecision::Auto,
         context: None,
         kv_bytes: None,
+        draft: None,
+        adapter_bytes: 0,
         batch: BatchSettings::default(),
     }
 }

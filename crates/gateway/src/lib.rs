@@ -125,7 +125,7 @@ impl Gateway {
         let pools = &resolved.registry.pools;
         let control =
             ControlHandle::start(pools, deployment, providers, ledger, recorder.clone(), routing.clone(), observer);
-        let workers = Arc::new(Workers { control: control.await?, routing, metrics });
+        let workers = Arc::new(Workers { control: control.await?, routing, metrics, adapters: Default::default() });
         let audited = Arc::clone(&hosts);
         workers.control.tell(move |plane| plane.audit_also(move |now| audited.findings(now)));
         let catalog = Catalog::new(resolved, &workers, &hosts, None).await?;

@@ -22,7 +22,8 @@
  * @typedef {{ id: string, url: string, tier: string, state: string, hourly_usd: number | null, problem: string | null }} Server
  * @typedef {{ name: string, servers: Server[] }} Upstream
  * @typedef {{ hourly_usd: number, upstream_hourly_usd: number, max_hourly_usd: number | null, workers: Worker[], pools: Named[], upstreams: Upstream[],
- *   splits: Named[], models: (Named & { task: string, running: number, queued: number })[],
+ *   splits: Named[], adapters: (Named & { base: string })[],
+ *   models: (Named & { task: string, running: number, queued: number })[],
  *   registry: { problem: string | null }, ledger: { problem: string | null, outage: string | null } }} Status
  */
 

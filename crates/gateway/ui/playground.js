@@ -32,8 +32,10 @@ function offer(select, names) {
 }
 
 /** @param {Status} status */
-export function offerModels({ models, upstreams, splits }) {
-  offer(model, [...models.filter(({ task }) => task === "generate"), ...upstreams, ...splits].map(({ name }) => name));
+export function offerModels({ models, adapters, upstreams, splits }) {
+  const writers = models.filter(({ task }) => task === "generate");
+  const adapted = adapters.filter(({ base }) => writers.some(({ name }) => name === base));
+  offer(model, [...writers, ...adapted, ...upstreams, ...splits].map(({ name }) => name));
 }
 
 /** @param {Workload[]} workloads */

@@ -19,6 +19,8 @@ use crate::pool::Pool;
 const KEPT_GRAMMARS: usize = 16;
 /// At 1 to 2 KiB each, for each sequence.
 const MAX_LEXER_STATES: usize = 50_000;
+/// Forced text allows only the tokens that spell its start, so a wider mask is not searched for any.
+const WIDEST_FORCING_MASK: u32 = 256;
 const MAX_QUOTED_CHARACTERS: usize = 300;
 
 /// Compiles grammars for one vocabulary.
@@ -36,7 +38,16 @@ pub struct LazyCompiler {
     compiler: OnceLock<Result<Compiler, String>>,
 }
 
+/// The first token of some text that a grammar forces.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Forced {
+    pub token: TokenId,
+    /// It is all of that text.
+    pub is_last: bool,
+}
+
 /// One sequence's place in its grammar.
+#[derive(Clone)]
 pub struct Constraint {
     matcher: Matcher,
     end_token: TokenId,
@@ -107,6 +118,17 @@ impl Constraint {
             return Err("the model has no token that it allows next".into());
         }
         Ok(Allowed { bits, end_token: self.end_token })
+    }
+
+    /// `allowed` is its present mask.
+    pub(crate) fn forced(&self, allowed: &Allowed) -> Option<Forced> {
+        if allowed.bits.iter().map(|word| word.count_ones()).sum::<u32>() > WIDEST_FORCING_MASK {
+            return None;
+        }
+        // Finding the text moves a parser past it.
+        let text = self.matcher.clone().compute_ff_bytes();
+        let tokens = self.matcher.tok_env().ok()?.tok_trie().greedy_tokenize(&text);
+        tokens.first().filter(|&&token| allowed.has(token)).map(|&token| Forced { token, is_last: tokens.len() == 1 })
     }
 
     /// Takes any token but an end token.

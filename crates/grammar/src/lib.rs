@@ -16,9 +16,9 @@ mod schema;
 mod stack;
 mod unenforced;
 
-pub use constraint::{Compiler, Constraint, LazyCompiler};
+pub use constraint::{Compiler, Constraint, Forced, LazyCompiler};
 pub use lark::{Rules, is_needed, write};
-pub use masks::{Mask, Masks};
+pub use masks::{Guesser, Mask, Masks};
 pub use pool::{Lane, Pool};
 pub use schema::for_engine;
 pub use stack::STACK_BYTES;

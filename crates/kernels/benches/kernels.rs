@@ -85,7 +85,7 @@ fn feed_forward(bencher: Bencher<'_, '_>, encoding: Encoding, bits: usize, rows:
         Work { name, bytes: count / 32 * bits / 8, products: count * rows, is_float: encoding == Encoding::Bf16 },
         || {
             for (up, down) in &layers {
-                CPU.matmul(&CPU.matmul(&input, &weights, up).unwrap(), &weights, down).unwrap();
+                CPU.matmul(&CPU.matmul(&input, &weights, up, None).unwrap(), &weights, down, None).unwrap();
             }
         },
     );

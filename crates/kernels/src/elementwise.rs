@@ -50,7 +50,7 @@ impl CustomOp1 for Elementwise<'_> {
         let Self { cpu, function } = *self;
         let (rows, inputs) = layout.shape().dims2()?;
         let outputs = if matches!(function, Function::ClampedGate(_)) { inputs / 2 } else { inputs };
-        let (input, mut output) = (rows_of(input, layout, inputs)?, vec![0.0; rows * outputs]);
+        let (input, mut output) = (rows_of(input, layout, inputs)?, cpu.pool.zeroed(rows * outputs));
         cpu.pool.for_each_chunk(&mut output, outputs, |row, output| {
             cpu.isa.run(Row { function, input: &input[row * inputs..][..inputs], output });
         });

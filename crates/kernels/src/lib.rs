@@ -12,6 +12,7 @@ mod attention;
 mod delta;
 mod elementwise;
 pub mod gpu;
+mod low_rank;
 mod matmul;
 mod memory;
 mod norm;
@@ -23,6 +24,7 @@ use candle_core::{CpuStorage, Layout, Result, bail};
 
 pub use attention::{AttentionPlan, Heads, KvCache};
 pub use delta::{StatePlan, StateSequence};
+pub use low_rank::{LowRank, LowRankSource};
 pub use matmul::{Matrix, MatrixSource, Rows, Weights};
 pub use peak::Peak;
 pub use simd::Isa;
@@ -44,6 +46,16 @@ impl Cpu {
     pub fn isa(&self) -> Isa {
         self.isa
     }
+
+    /// Runs `run(0)` to `run(tasks - 1)` on its threads. A task may not use them itself.
+    pub fn for_each(&self, tasks: usize, run: impl Fn(usize) + Sync) {
+        self.pool.for_each(tasks, run);
+    }
+}
+
+/// Enough rows to be worth handing to another thread, where each value takes little work.
+fn rows_per_task(width: usize) -> usize {
+    8_192_usize.div_ceil(width)
 }
 
 /// The values of a contiguous f32 tensor whose rows are `width` long.

@@ -1,10 +1,7 @@
 use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor};
 
 use crate::simd::{Kernel, LANES, Simd};
-use crate::{Cpu, rows_of};
-
-/// Enough rows to be worth handing to another thread.
-const ROWS_PER_TASK: usize = 16;
+use crate::{Cpu, rows_of, rows_per_task};
 
 impl Cpu {
     /// Scales each row of `input` to unit root mean square, then by `weight`. With a `bias` it is a layer
@@ -28,8 +25,8 @@ impl CustomOp1 for Norm<'_> {
 
     fn cpu_fwd(&self, input: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let input = rows_of(input, layout, self.weight.len())?;
-        let mut output = vec![0.0; input.len()];
-        let task_len = ROWS_PER_TASK * self.weight.len();
+        let mut output = self.cpu.pool.zeroed(input.len());
+        let task_len = rows_per_task(self.weight.len()) * self.weight.len();
         self.cpu.pool.for_each_chunk(&mut output, task_len, |task, output| {
             self.cpu.isa.run(Normalize { norm: self, input: &input[task * task_len..], output });
         });

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use bytemuck::{Zeroable, cast_slice};
+use bytemuck::cast_slice;
 
 use crate::simd::{Kernel, LANES, Lanes, Simd, prefetch, with_const_rows};
 use crate::{Cpu, memory};
@@ -18,7 +18,7 @@ const TRIES: usize = 5;
 #[derive(Debug, Clone, Copy)]
 pub struct Peak {
     pub bytes: f64,
-    /// Multiply-adds of 8-bit numbers, as this ISA does them, with nothing to load but the operands.
+    /// Multiply-adds of 8-bit numbers, into sums of 32 bits, with nothing to load but the operands.
     pub int_products: f64,
     pub float_products: f64,
 }
@@ -66,7 +66,7 @@ impl Kernel for IntProducts {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         with_const_rows!(S::INT_ROWS, ROWS => {
-            let (weights, inputs) = ([[[0; 4]; LANES]; 2], [S::Quad::zeroed(); ROWS]);
+            let (weights, inputs) = ([[[0; 4]; LANES]; 2], [[0; 4]; ROWS]);
             let mut sums = [[simd.dot_start(0); ROWS]; 2];
             let width = 1 + usize::from(S::HAS_WIDE_TILES);
             for _ in 0..VECTORS / ROWS / width {

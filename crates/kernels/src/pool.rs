@@ -3,6 +3,7 @@
 //! Tasks are claimed one at a time, and the caller works too. So when the gateway's threads take a
 //! core, the loop goes on without the helper that lost it.
 
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
 use crate::memory::Divided;
@@ -18,6 +20,9 @@ use crate::memory::Divided;
 const SPINS: usize = 1_000;
 /// Longer than the gap between two steps, so helpers sleep only when the engine is idle.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
+
+/// Fewer are not worth another thread.
+const LEAST_ZEROED_BYTES: usize = 128 << 10;
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -75,6 +80,16 @@ impl Pool {
             thread::yield_now();
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel task panicked");
+    }
+
+    /// With many threads, one of them alone would take longer to clear a buffer than all of them take to fill it.
+    pub fn zeroed<T: Zeroable + Copy + Send>(&self, len: usize) -> Vec<T> {
+        let mut items = Vec::with_capacity(len);
+        let part = len.div_ceil(self.threads()).max(LEAST_ZEROED_BYTES / size_of::<T>());
+        self.for_each_chunk(&mut items.spare_capacity_mut()[..len], part, |_, part| part.fill(MaybeUninit::zeroed()));
+        // SAFETY: each of these items has just been zeroed, which is a valid `T`.
+        unsafe { items.set_len(len) };
+        items
     }
 
     /// The parallel form of `items.chunks_mut(len).enumerate()`.

@@ -18,6 +18,18 @@ fn exact_in_q8(random: &mut fastrand::Rng, rows: usize, width: usize) -> Vec<f32
     (0..rows * width).map(value).collect()
 }
 
+/// Whole numbers that every ISA quantizes exactly. Row 0 has the largest sums that AVX2's 16 bits take at that scale.
+fn exact_inputs(random: &mut fastrand::Rng, rows: usize, width: usize) -> Vec<f32> {
+    let sign = if random.bool() { 1.0 } else { -1.0 };
+    let value = |at: usize| match at % width % 32 {
+        0 => 127.0 * sign,
+        1 => 0.0,
+        place if at < width => (63 + place % 2) as f32 * sign,
+        _ => random.i8(-63..=63).into(),
+    };
+    (0..rows * width).map(value).collect()
+}
+
 /// The other tests loop over [`Isa::available`], and so pass without a word on what this CPU lacks.
 #[test]
 fn instruction_sets_that_this_run_does_not_cover_are_named() {
@@ -60,13 +72,21 @@ fn products_are_exact_on_awkward_shapes() {
                     values
                 );
                 for rows in [1, 2, 3, 4, 5, 6, 7, 13, 25] {
-                    let input = tensor(&exact_in_q8(&mut random, rows, inputs), inputs);
+                    let input = tensor(&exact_inputs(&mut random, rows, inputs), inputs);
                     let expected = input.matmul(&tensor(&values, inputs).t().unwrap()).unwrap();
                     let expected = expected.broadcast_add(&tensor(&bias, outputs)).unwrap();
-                    let actual = cpu.matmul(&input, &weights, &matrix).unwrap();
+                    let actual = cpu.matmul(&input, &weights, &matrix, None).unwrap();
                     let case = format!("{isa:?} {encoding:?} {rows}×{inputs}×{outputs}");
                     assert_eq!(actual.to_vec2::<f32>().unwrap(), expected.to_vec2::<f32>().unwrap(), "{case}");
                 }
+
+                // These are rounded, but no sum of them may overflow.
+                let input = tensor(&exact_in_q8(&mut random, 9, inputs), inputs);
+                let expected =
+                    input.matmul(&tensor(&values, inputs).t().unwrap()).unwrap().broadcast_add(&tensor(&bias, outputs));
+                let errors = (cpu.matmul(&input, &weights, &matrix, None).unwrap() - expected.unwrap()).unwrap();
+                let worst = errors.abs().unwrap().max_all().unwrap().to_scalar::<f32>().unwrap();
+                assert!(worst <= 128.0 * inputs as f32, "{isa:?} {encoding:?} {inputs}×{outputs}: {worst}");
             }
         }
     }
@@ -114,9 +134,9 @@ fn a_files_own_levels_are_held_and_multiplied_exactly() {
             let held = weights.rows(&matrix, &Vec::from_iter(0..SHAPE.0 as u32)).unwrap();
             assert_eq!(held.flatten_all().unwrap().to_vec1::<f32>().unwrap(), values, "{isa:?} {encoding:?}");
             for rows in [1, 2, 5, 13] {
-                let input = tensor(&exact_in_q8(&mut random, rows, SHAPE.1));
+                let input = tensor(&exact_inputs(&mut random, rows, SHAPE.1));
                 let [actual, expected] =
-                    [cpu.matmul(&input, &weights, &matrix), input.matmul(&tensor(&values).t().unwrap())];
+                    [cpu.matmul(&input, &weights, &matrix, None), input.matmul(&tensor(&values).t().unwrap())];
                 assert_eq!(
                     actual.unwrap().to_vec2::<f32>().unwrap(),
                     expected.unwrap().to_vec2::<f32>().unwrap(),

@@ -65,6 +65,11 @@ impl Client {
         serde_json::from_slice(&body).map_err(|_| fault("it answered with something other than JSON"))
     }
 
+    /// For a route whose reply says nothing more than its status does.
+    pub async fn tell(&self, path: &str, job: JobId, body: &Value) -> Result<(), Ending> {
+        self.send(path, job, body).await.map(drop)
+    }
+
     pub async fn stream(&self, path: &str, job: JobId, body: &Value) -> Result<Events, Ending> {
         Ok(Events { response: self.send(path, job, body).await?, pending: Vec::new(), start: 0 })
     }

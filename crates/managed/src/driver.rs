@@ -11,7 +11,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::client::Client;
-use crate::host::Gpu;
+use crate::host::{AdapterLocator, Gpu};
 use crate::progress::{JobId, Progress, Reporter};
 
 /// One run of one engine's process.
@@ -31,6 +31,7 @@ pub struct Setup<'a> {
     pub launch: &'a EngineLaunch,
     /// A hub's folder at one commit, or a folder or a file on this machine.
     pub source: &'a Source,
+    pub locate_adapter: &'a AdapterLocator,
     /// Empty on a CPU.
     pub gpus: &'a [Gpu],
     pub threads: usize,

@@ -1,6 +1,7 @@
 //! What a worker's machine offers its engines.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use aloft_types::Source;
@@ -11,11 +12,15 @@ use crate::busy_clock::BusyClock;
 /// Finds a model's files, fetching those that the engine would not. It may block.
 pub type Locator = Arc<dyn Fn(&Files) -> Result<Source, String> + Send + Sync>;
 
+/// Finds the folder that has an adapter's files, and fetches them if it must. It may block.
+pub type AdapterLocator = Arc<dyn Fn(&Files) -> Result<PathBuf, String> + Send + Sync>;
+
 pub struct Host {
     /// With none, engines run on the CPU.
     pub gpus: Vec<Gpu>,
     pub threads: usize,
     pub locate: Locator,
+    pub locate_adapter: AdapterLocator,
     pub clock: Arc<BusyClock>,
 }
 

@@ -134,6 +134,7 @@ impl Instance {
                 replica: &self.replica,
                 launch: &self.launch,
                 source: &source,
+                locate_adapter: &self.host.locate_adapter,
                 gpus: self.host.gpus.get(self.devices.clone()).unwrap_or_default(),
                 threads: self.host.threads,
                 folder: folder.path(),

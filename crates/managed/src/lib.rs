@@ -19,5 +19,5 @@ mod session;
 mod supervisor;
 
 pub use busy_clock::BusyClock;
-pub use host::{Gpu, Host, Locator};
+pub use host::{AdapterLocator, Gpu, Host, Locator};
 pub use supervisor::Engines;

@@ -22,6 +22,7 @@ pub fn share(time: Duration, work: &[Work], speed: Speed) -> Vec<DeviceTime> {
             input: part(own * prefill_share),
             output: part(own * (1.0 - prefill_share)),
             prefill_tokens: work.prefill,
+            ..DeviceTime::default()
         }
     };
     work.iter().map(share).collect()

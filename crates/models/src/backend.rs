@@ -2,9 +2,10 @@ use aloft_checkpoint::{self as described, Checkpoint, Encodings, KvPlace, Linear
 use aloft_kernels::Heads;
 use aloft_types::TokenId;
 use aloft_types::arithmetic::{Clamp, DeltaRule, Encoding, Reach, Scoring};
-use aloft_types::model::{Chunk, KvLayout};
+use aloft_types::model::{Chunk, KvLayout, Task};
 use candle_core::{DType, Device, Result, Tensor};
 
+use crate::lora::{Adapters, Format};
 use crate::reference;
 
 /// The operations that a model is made of. A backend owns its KV cache.
@@ -15,10 +16,13 @@ pub trait Backend: Send + Sized {
     type Matrix: Send;
     type Vector: Send;
     type Experts: Send;
+    type AdapterFormat: Format;
     /// What every layer needs to know about one step.
     type Step;
 
     fn device(&self) -> &Device;
+
+    fn adapters(&self) -> &Adapters<Self::AdapterFormat>;
 
     fn load(&mut self, linear: &Linear, encoding: Encoding, tensors: &Tensors) -> Result<Self::Matrix>;
 
@@ -36,7 +40,7 @@ pub trait Backend: Send + Sized {
 
     fn norm(&self, input: &Tensor, norm: &Norm<Self>) -> Result<Tensor>;
 
-    /// Includes the matrix's bias and its activation, where it has them.
+    /// Includes the rows' adapters, and the matrix's bias and its activation, where there are any.
     fn matmul(&self, input: &Tensor, matrix: &Self::Matrix) -> Result<Tensor>;
 
     /// Norms and rotates queries and keys, stores keys and values, and attends.
@@ -92,6 +96,11 @@ pub trait Backend: Send + Sized {
         reference::clamped_gate(input, clamp)
     }
 
+    /// On the host's threads, if it has any of its own.
+    fn for_each(&self, tasks: usize, run: Task<'_>) {
+        (0..tasks).for_each(run);
+    }
+
     /// `tokens` are the step's own.
     fn embed_step(&self, tokens: &[TokenId], _: &Self::Step, table: &Self::Matrix, scale: f32) -> Result<Tensor> {
         self.embed(tokens, table)? * f64::from(scale)
@@ -106,6 +115,11 @@ pub trait Backend: Send + Sized {
 pub type Layers<'a, B> = &'a dyn Fn(&mut B, &<B as Backend>::Step, Interrupt<'_>) -> Result<Option<Tensor>>;
 
 pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
+
+/// A matrix's name and its rows, for adapters.
+pub fn label(linear: &Linear) -> (String, usize) {
+    (linear.name().into(), linear.rows())
+}
 
 /// How one layer attends.
 pub struct Attention<B: Backend> {

@@ -84,9 +84,12 @@ impl Compute {
         supports(self.kernels, precision, kv_precision)?;
         match &self.device {
             ComputeDevice::Reference => Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))),
-            ComputeDevice::Cpu(cpu) => {
-                assemble(Tuned::new(Arc::clone(cpu), &checkpoint.architecture, memory)?, checkpoint, precision, memory)
-            }
+            ComputeDevice::Cpu(cpu) => assemble(
+                Tuned::new(Arc::clone(cpu), &checkpoint.architecture, precision, memory)?,
+                checkpoint,
+                precision,
+                memory,
+            ),
             ComputeDevice::Metal(device) => load_plain(checkpoint, device.clone(), memory),
             ComputeDevice::Cuda { gpu_info, .. } if precision == Precision::F32 => assemble(
                 Plain::on_gpu(cuda::open(gpu_info)?, &checkpoint.architecture, memory)?,

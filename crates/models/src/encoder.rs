@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::{self as described, Linear};
 use aloft_types::TokenId;
-use aloft_types::model::{Chunk, KvLayout, Model, ModelError, Pass, SECOND_SEGMENT, Work};
+use aloft_types::model::{AdapterLoader, Chunk, KvLayout, Model, ModelError, Pass, SECOND_SEGMENT, Work};
 use candle_core::{Result, Tensor};
 
 use crate::backend::{Backend, Interrupt, Loader, is_lost};
@@ -13,6 +13,7 @@ pub struct Encoder<B: Backend> {
     stack: Stack<B>,
     tables: Tables<B>,
     readout: Readout<B>,
+    adapter_loader: AdapterLoader,
     work: Work,
     /// Last, so that a GPU's memory is given back after the weights have been dropped.
     backend: B,
@@ -39,6 +40,7 @@ impl<B: Backend> Encoder<B> {
             tables,
             stack: Stack::load(&mut loader)?,
             readout: Readout::load(&mut loader, &encoder.readout)?,
+            adapter_loader: loader.backend.adapters().loader(&loader.checkpoint.architecture),
             work: loader.checkpoint.architecture.work(),
             backend: loader.backend,
         })
@@ -111,6 +113,10 @@ impl<B: Backend> Model for Encoder<B> {
 
     fn kv_layout(&self) -> KvLayout {
         self.backend.kv_layout()
+    }
+
+    fn adapter_loader(&self) -> Option<AdapterLoader> {
+        Some(self.adapter_loader.clone())
     }
 
     fn work(&self) -> Work {

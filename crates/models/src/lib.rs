@@ -9,6 +9,7 @@ mod experts;
 pub mod gpu;
 mod heads;
 mod layer;
+mod lora;
 mod mixer;
 mod parts;
 mod plain;
@@ -27,7 +28,7 @@ pub use compute::{Compute, load_on_gpu, load_plain};
 pub use processor::{Processor, supports};
 
 /// Goes into `system_fingerprint`. Raise it with any change that alters a bit of any answer on a CPU.
-pub const ARITHMETIC_VERSION: u32 = 2;
+pub const ARITHMETIC_VERSION: u32 = 3;
 
 /// Lists the GPU operations and variants that are to be neither checked nor used.
 pub const AVOID_VARIABLE: &str = "ALOFT_GPU_AVOID";

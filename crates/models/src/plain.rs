@@ -6,18 +6,20 @@ use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Rope,
 use aloft_kernels::gpu::Gpu;
 use aloft_kernels::{Heads, StatePlan};
 use aloft_types::arithmetic::{Activation, DeltaRule, Encoding};
-use aloft_types::model::{Chunk, KvLayout, Model, ModelError, PAGE_TOKENS, Pass, States, Work};
+use aloft_types::model::{AdapterLoader, Chunk, KvLayout, Model, ModelError, PAGE_TOKENS, Pass, States, Work};
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::backend::{Attention, Backend, Loader, Norm};
+use crate::backend::{Attention, Backend, Loader, Norm, label};
 use crate::experts::HostRouted;
 use crate::heads::{Rotations, for_each_table, page_contents, split};
+use crate::lora::{Adapters, PlainFormat};
 use crate::stored::read_all;
 use crate::{plain_delta, reference};
 
 pub struct Plain {
     device: Device,
     ropes: Vec<Rope>,
+    adapters: Adapters<PlainFormat>,
     layout: KvLayout,
     /// Keys and values by turns, each as `[page, position, number]`. A page's layers take the pairs in turn, and lie side
     /// by side where there are more of them. One tensor for all could be too large for candle's 32-bit indexes.
@@ -27,6 +29,7 @@ pub struct Plain {
 }
 
 pub struct PlainMatrix {
+    label: (String, usize),
     weight: Tensor,
     bias: Option<Tensor>,
     activation: Option<Activation>,
@@ -60,7 +63,8 @@ impl Plain {
         let width = contents.iter().map(|(heads, layers)| layers / pairs * heads.kv * heads.dim).max().unwrap_or(0);
         let empty = |_| Tensor::zeros((memory.kv_pages * layout.tables(), PAGE_TOKENS, width), DType::F32, &device);
         let cache = (0..2 * pairs).map(empty).collect::<Result<_>>()?;
-        Ok(Self { device, ropes: architecture.ropes(memory.context), layout, cache, _gpu: None })
+        let adapters = Adapters::new(PlainFormat { device: device.clone(), dtype: DType::F32 });
+        Ok(Self { device, adapters, ropes: architecture.ropes(memory.context), layout, cache, _gpu: None })
     }
 
     pub fn on_gpu(gpu: Gpu, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
@@ -86,17 +90,22 @@ impl Backend for Plain {
     type Matrix = PlainMatrix;
     type Vector = Tensor;
     type Experts = HostRouted<Self>;
+    type AdapterFormat = PlainFormat;
     type Step = PlainStep;
 
     fn device(&self) -> &Device {
         &self.device
     }
 
+    fn adapters(&self) -> &Adapters<PlainFormat> {
+        &self.adapters
+    }
+
     fn load(&mut self, linear: &Linear, _: Encoding, tensors: &Tensors) -> Result<PlainMatrix> {
         let weight =
             Tensor::from_vec(read_all(tensors, linear.weights())?, (linear.rows(), linear.inputs), &self.device)?;
         let bias = linear.bias.then(|| Tensor::new(read_all(tensors, linear.biases())?, &self.device)).transpose()?;
-        Ok(PlainMatrix { weight, bias, activation: linear.activation, gated: linear.gated })
+        Ok(PlainMatrix { label: label(linear), weight, bias, activation: linear.activation, gated: linear.gated })
     }
 
     fn load_experts(loader: &mut Loader<'_, Self>, experts: &described::Experts) -> Result<Self::Experts> {
@@ -137,7 +146,8 @@ impl Backend for Plain {
     }
 
     fn matmul(&self, input: &Tensor, matrix: &PlainMatrix) -> Result<Tensor> {
-        reference::finish(input.matmul(&matrix.weight.t()?)?, matrix.bias.as_ref(), matrix.activation, matrix.gated)
+        let product = self.adapters.add_to(input.matmul(&matrix.weight.t()?)?, &matrix.label, input)?;
+        reference::finish(product, matrix.bias.as_ref(), matrix.activation, matrix.gated)
     }
 
     fn add_experts(&self, sum: Tensor, routed: &Tensor, input: &Tensor, experts: &Self::Experts) -> Result<Tensor> {
@@ -209,8 +219,16 @@ impl Model for Unbatched {
         self.0.resize_cache(kv_pages)
     }
 
+    fn vocabulary(&self) -> usize {
+        self.0.vocabulary()
+    }
+
     fn kv_layout(&self) -> KvLayout {
         self.0.kv_layout()
+    }
+
+    fn adapter_loader(&self) -> Option<AdapterLoader> {
+        self.0.adapter_loader()
     }
 
     fn work(&self) -> Work {

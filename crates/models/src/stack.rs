@@ -60,6 +60,7 @@ impl<B: Backend> Stack<B> {
 
     /// It goes on with a step that was interrupted, if there is one. `None` if it is interrupted.
     pub fn run(&self, backend: &mut B, step: &Step<'_, B>, interrupt: Interrupt<'_>) -> Result<Option<Tensor>> {
+        backend.adapters().select(step.chunks, |chunk| chunk.tokens.len());
         let (first, mut rows) = match self.suspended.take() {
             Some(suspended) => suspended,
             None => (0, self.first_rows(backend, step)?),
@@ -74,6 +75,7 @@ impl<B: Backend> Stack<B> {
             let is_last = index == self.layers.len() - 1;
             if is_last && step.drops_rows && step.chunks.iter().any(|chunk| chunk.logits < chunk.tokens.len()) {
                 let wanted = wanted_rows(step.chunks);
+                backend.adapters().select(step.chunks, |chunk| chunk.logits);
                 if wanted.is_empty() {
                     return rows.normed.narrow(0, 0, 0).map(Some);
                 }

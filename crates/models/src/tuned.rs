@@ -4,21 +4,29 @@ use std::sync::Arc;
 
 use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Rope, Tensors};
 use aloft_kernels::{AttentionPlan, Cpu, KvCache, Matrix, StatePlan, Weights};
+use aloft_types::Precision;
 use aloft_types::arithmetic::{Clamp, DeltaRule, Encoding};
-use aloft_types::model::{Chunk, KvLayout};
+use aloft_types::model::{Chunk, KvLayout, Task};
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::backend::{Attention, Backend, Loader, Norm};
+use crate::backend::{Attention, Backend, Loader, Norm, label};
 use crate::experts::HostRouted;
 use crate::heads::{Rotations, for_each_table, page_contents};
+use crate::lora::{Adapters, CpuFormat};
 use crate::stored::with_source;
 
 pub struct Tuned {
     cpu: Arc<Cpu>,
     weights: Weights,
     ropes: Vec<Rope>,
+    adapters: Adapters<CpuFormat>,
     layout: KvLayout,
     cache: KvCache,
+}
+
+pub struct TunedMatrix {
+    label: (String, usize),
+    packed: Matrix,
 }
 
 pub struct TunedStep {
@@ -28,7 +36,7 @@ pub struct TunedStep {
 }
 
 impl Tuned {
-    pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, memory: &Allotment) -> Result<Self> {
+    pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, precision: Precision, memory: &Allotment) -> Result<Self> {
         let layout = memory.footprint.kv_layout;
         let pages = memory.kv_pages * layout.tables();
         let cache = KvCache::reserve(memory.footprint.kv_bits, &page_contents(architecture), pages)?;
@@ -37,22 +45,29 @@ impl Tuned {
             bail!("the KV cache takes {bytes} bytes, but {} were counted for it", memory.kv_bytes());
         }
         let weights = Weights::reserve(memory.footprint.weights as usize)?;
-        Ok(Self { cpu, weights, ropes: architecture.ropes(memory.context), layout, cache })
+        let adapters = Adapters::new(CpuFormat { cpu: Arc::clone(&cpu), is_exact: precision == Precision::F32 });
+        Ok(Self { cpu, weights, adapters, ropes: architecture.ropes(memory.context), layout, cache })
     }
 }
 
 impl Backend for Tuned {
-    type Matrix = Matrix;
+    type Matrix = TunedMatrix;
     type Vector = Vec<f32>;
     type Experts = HostRouted<Self>;
+    type AdapterFormat = CpuFormat;
     type Step = TunedStep;
 
     fn device(&self) -> &Device {
         &Device::Cpu
     }
 
-    fn load(&mut self, linear: &Linear, encoding: Encoding, tensors: &Tensors) -> Result<Matrix> {
-        with_source(linear, encoding, tensors, |source| self.weights.pack(&self.cpu, source))
+    fn adapters(&self) -> &Adapters<CpuFormat> {
+        &self.adapters
+    }
+
+    fn load(&mut self, linear: &Linear, encoding: Encoding, tensors: &Tensors) -> Result<TunedMatrix> {
+        let packed = with_source(linear, encoding, tensors, |source| self.weights.pack(&self.cpu, source))?;
+        Ok(TunedMatrix { label: label(linear), packed })
     }
 
     fn load_experts(loader: &mut Loader<'_, Self>, experts: &described::Experts) -> Result<Self::Experts> {
@@ -79,20 +94,32 @@ impl Backend for Tuned {
         })
     }
 
-    fn embed(&self, rows: &[u32], table: &Matrix) -> Result<Tensor> {
-        self.weights.rows(table, rows)
+    fn embed(&self, rows: &[u32], table: &TunedMatrix) -> Result<Tensor> {
+        self.weights.rows(&table.packed, rows)
     }
 
     fn norm(&self, input: &Tensor, norm: &Norm<Self>) -> Result<Tensor> {
         self.cpu.norm(input, &norm.weight, norm.bias.as_deref(), norm.epsilon)
     }
 
-    fn matmul(&self, input: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        self.cpu.matmul(input, &self.weights, matrix)
+    fn matmul(&self, input: &Tensor, matrix: &TunedMatrix) -> Result<Tensor> {
+        self.cpu.matmul(input, &self.weights, &matrix.packed, self.adapters.addend(&matrix.label, input)?.as_ref())
     }
 
-    fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        self.cpu.add_matmul(&sum, input, &self.weights, matrix).map(|()| sum)
+    fn add_matmul(&self, sum: Tensor, input: &Tensor, matrix: &TunedMatrix) -> Result<Tensor> {
+        self.cpu
+            .add_matmul(
+                &sum,
+                input,
+                &self.weights,
+                &matrix.packed,
+                self.adapters.addend(&matrix.label, input)?.as_ref(),
+            )
+            .map(|()| sum)
+    }
+
+    fn for_each(&self, tasks: usize, run: Task<'_>) {
+        self.cpu.for_each(tasks, run);
     }
 
     fn soft_cap(&self, input: &Tensor, cap: f32) -> Result<Tensor> {

@@ -65,7 +65,7 @@ impl BusyTime {
         }
         self.unclaimed = if self.in_flight == 0 { Duration::ZERO } else { self.unclaimed - share };
         let output = share.mul_f64(output_work / own_work.max(1.0)).min(share);
-        DeviceTime { input: share - output, output, prefill_tokens }
+        DeviceTime { input: share - output, output, prefill_tokens, ..DeviceTime::default() }
     }
 
     /// `None` while it has a request.

@@ -72,7 +72,7 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     let mut pools = pools(&pool_tables, base)?;
     let server = server(&top.table("server", "server")?, base)?;
     let cache = cache(&top.table("cache", "cache")?)?;
-    let Names { mut models, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
+    let Names { mut models, adapters, upstreams, splits } = names(&top.table("models", "models.NAME")?, &pools, base)?;
     assign_engines(&pool_tables, &mut pools, &mut models, base)?;
     let missing_price = missing_price(&pools, !models.is_empty(), &upstreams);
     let ledger = top.table("ledger", "ledger")?;
@@ -80,6 +80,7 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
         server,
         cache,
         models,
+        adapters,
         upstreams,
         splits,
         workloads: workloads(&top.table("workloads", "workloads.NAME")?, missing_price.as_deref())?,

@@ -1,5 +1,6 @@
 //! `models.toml`, read into settings that need no more checking.
 
+mod adapters;
 mod engines;
 mod error;
 mod file;
@@ -19,6 +20,7 @@ mod upstreams;
 mod values;
 mod workloads;
 
+pub use adapters::Adapter;
 pub use engines::Engine;
 pub use error::{Error, Problem};
 pub use file::{guess_data_dir, read_text};

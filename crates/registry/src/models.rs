@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aloft_types::{
-    BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, SamplingDefaults, Slo, Source,
-    ToolFormat,
+    AdapterSlots, BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, SamplingDefaults, Slo,
+    Source, Speculation, ToolFormat,
 };
 
 use crate::Problem;
@@ -58,6 +58,13 @@ pub struct Model {
     pub generation_config: bool,
     /// An input to embed or rerank that is too long is cut, unless its request says otherwise.
     pub truncate: bool,
+    /// `None` if it is not set, which is as `auto`.
+    pub speculation: Option<Speculation>,
+    /// A small model that drafts for it.
+    pub draft: Option<Source>,
+    /// For its adapters, on each device. These two are completed once the adapters' files have been read.
+    pub adapter_bytes: Option<u64>,
+    pub adapter_slots: Option<AdapterSlots>,
 }
 
 /// It is read with the registry, so that a reload sees a change to it.
@@ -92,6 +99,10 @@ impl Model {
             sampling: SamplingDefaults::default(),
             generation_config: false,
             truncate: false,
+            speculation: None,
+            draft: None,
+            adapter_bytes: None,
+            adapter_slots: None,
         }
     }
 
@@ -135,6 +146,10 @@ impl Model {
             return Err(Problem::new("cannot be q8 beside f32 weights").hint("use bf16 weights, or lower"));
         }
         Ok(kv_precision)
+    }
+
+    pub fn may_speculate(&self) -> bool {
+        self.speculation != Some(Speculation::Off)
     }
 
     pub fn may_run_on(&self, pool: &Pool) -> bool {
@@ -185,6 +200,31 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
     })?;
     let kv_precision = table
         .get("kv_precision", |value| Model::check_kv_precision(precision.unwrap_or(default.precision), name(value)?))?;
+    let draft = table.get("draft", |value| match kind {
+        Some(kind) => Err(Problem::new(format!("cannot be used with {}", kind.name()))
+            .hint("give the engine its own flags for speculation, in `engine.args`")),
+        None => parse_source(&string(value)?, base),
+    })?;
+    let default = with_request_settings(default, table, base)?;
+    Ok(Model {
+        precision: precision.unwrap_or(default.precision),
+        kv_precision: kv_precision.unwrap_or_default(),
+        context: table.get("context", count(2..=1 << 26))?,
+        kv_cache_bytes: table.get("kv_cache", bytes)?,
+        batch: BatchSettings { tokens, sequences },
+        max_queue: table.get("max_queue", count(0..=1_000_000))?,
+        replication: replication(table, machines)?,
+        slo: slo(table)?,
+        background_slowdown: table.get("background_slowdown", factor(1.1..=10.0))?,
+        draft,
+        adapter_bytes: table.get("adapter_memory", bytes)?,
+        ..default
+    })
+}
+
+/// Reads the keys that only change how requests are handled. An adapter has these too, over its base's.
+pub fn with_request_settings(default: Model, table: &Table<'_>, base: &Path) -> Result<Model, Problem> {
+    let kind = default.engine.as_ref().map(|engine| engine.settings.kind);
     let chat_template = table.get("chat_template", |value| match kind {
         // The engine renders some requests itself, on a machine that may not have the file.
         Some(kind) => Err(Problem::new(format!("cannot be used with {}", kind.name()))
@@ -199,24 +239,16 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         is_read => Ok(is_read),
     })?;
     Ok(Model {
-        precision: precision.unwrap_or(default.precision),
-        kv_precision: kv_precision.unwrap_or_default(),
-        context: table.get("context", count(2..=1 << 26))?,
-        kv_cache_bytes: table.get("kv_cache", bytes)?,
-        batch: BatchSettings { tokens, sequences },
-        max_queue: table.get("max_queue", count(0..=1_000_000))?,
         queue_timeout: table
             .get("queue_timeout", duration)?
             .unwrap_or(table.entry("fallback").map_or(default.queue_timeout, |_| QUEUE_TIMEOUT_WITH_FALLBACK)),
-        replication: replication(table, machines)?,
-        slo: slo(table)?,
-        background_slowdown: table.get("background_slowdown", factor(1.1..=10.0))?,
-        tool_format: table.get("tool_format", name)?,
-        reasoning: table.get("reasoning", boolean)?,
-        chat_template,
-        sampling: sampling(table)?,
+        tool_format: table.get("tool_format", name)?.or(default.tool_format),
+        reasoning: table.get("reasoning", boolean)?.or(default.reasoning),
+        chat_template: chat_template.or(default.chat_template),
+        sampling: sampling(table)?.or(&default.sampling),
         generation_config: generation_config.unwrap_or(default.generation_config),
         truncate: table.get("truncate", boolean)?.unwrap_or(default.truncate),
+        speculation: table.get("speculation", name)?.or(default.speculation),
         ..default
     })
 }

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use aloft_types::Pool;
 
+use crate::adapters::adapter;
 use crate::models::model;
-use crate::sections::{MAX_NAME_BYTES, MODEL, SPLIT, UPSTREAM_MODEL};
+use crate::sections::{ADAPTER, MAX_NAME_BYTES, MODEL, SPLIT, UPSTREAM_MODEL};
 use crate::table::{Entry, Table};
 use crate::upstreams::upstream;
 use crate::values::{count, not_one_of, string, strings};
-use crate::{Model, Problem, Upstream};
+use crate::{Adapter, Model, Problem, Upstream};
 
 /// A name whose requests are dealt among models by weight.
 #[derive(Debug, Clone, PartialEq)]
@@ -24,6 +25,7 @@ pub struct Split {
 #[derive(Default)]
 pub struct Names {
     pub models: Vec<Model>,
+    pub adapters: Vec<Adapter>,
     pub upstreams: Vec<Upstream>,
     pub splits: Vec<Split>,
 }
@@ -33,8 +35,11 @@ pub fn names(tables: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Names, P
     let targets: Vec<&str> =
         tables.entries.iter().filter(|entry| !has(entry, "split")).map(|entry| entry.key).collect();
     let (mut names, mut owners) = (Names::default(), HashMap::new());
+    let mut adapters = Vec::new();
     for entry in &tables.entries {
-        let kind = [("upstream", UPSTREAM_MODEL), ("split", SPLIT)].into_iter().find(|(key, _)| has(entry, key));
+        let kind = [("upstream", UPSTREAM_MODEL), ("split", SPLIT), ("adapter", ADAPTER), ("base", ADAPTER)]
+            .into_iter()
+            .find(|(key, _)| has(entry, key));
         let table = kind.map_or(MODEL, |(_, section)| section).open(entry, "models")?;
         let aliases = table.get("aliases", strings)?.unwrap_or_default();
         for name in [entry.key.to_owned()].iter().chain(&aliases) {
@@ -53,9 +58,16 @@ pub fn names(tables: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Names, P
             names.splits.push(Split { name: entry.key.into(), aliases, shares: shares(split, &targets)? });
         } else if has(entry, "upstream") {
             names.upstreams.push(Upstream { aliases, fallback, ..upstream(entry.key, &table)? });
+        } else if has(entry, "adapter") || has(entry, "base") {
+            adapters.push((entry, table, aliases, fallback));
         } else {
             names.models.push(Model { aliases, fallback, ..model(entry, &table, pools, base)? });
         }
+    }
+    // An adapter may come before its base.
+    for (entry, table, aliases, fallback) in adapters {
+        let own = adapter(entry, &table, &names.models, base)?;
+        names.adapters.push(Adapter { settings: Model { aliases, fallback, ..own.settings }, ..own });
     }
     if targets.is_empty() {
         let hint = "add a line [models.chat], and under it: source = \"HuggingFaceTB/SmolLM2-360M-Instruct\"";

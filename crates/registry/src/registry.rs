@@ -5,14 +5,15 @@ use std::time::Duration;
 use aloft_types::{Pool, Workload};
 
 use crate::pools::default_pools;
-use crate::{Batches, Fleet, Model, Responses, SecretUrl, Server, SharedStorage, Split, Tracing, Upstream};
+use crate::{Adapter, Batches, Fleet, Model, Responses, SecretUrl, Server, SharedStorage, Split, Tracing, Upstream};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Registry {
     pub server: Server,
     pub cache: Cache,
-    /// Those that workers run, in the file's order. No name or alias stands twice in these three lists.
+    /// Those that workers run, in the file's order. No name or alias stands twice in these four lists.
     pub models: Vec<Model>,
+    pub adapters: Vec<Adapter>,
     pub upstreams: Vec<Upstream>,
     pub splits: Vec<Split>,
     /// At least one, of which at most one is embedded.
@@ -52,6 +53,7 @@ impl Default for Registry {
             server: Server::default(),
             cache: Cache::default(),
             models: Vec::new(),
+            adapters: Vec::new(),
             upstreams: Vec::new(),
             splits: Vec::new(),
             pools: default_pools(),

@@ -82,6 +82,29 @@ pub const MODEL: Section = Section {
         "sampling",
         "generation_config",
         "truncate",
+        "speculation",
+        "draft",
+        "adapter_memory",
+    ],
+};
+
+pub const ADAPTER: Section = Section {
+    header: "a model that has an `adapter`, and so shares its base's weights, replicas and queue",
+    keys: &[
+        "base",
+        "adapter",
+        "revision",
+        "check_base",
+        "aliases",
+        "queue_timeout",
+        "fallback",
+        "tool_format",
+        "reasoning",
+        "chat_template",
+        "sampling",
+        "generation_config",
+        "truncate",
+        "speculation",
     ],
 };
 

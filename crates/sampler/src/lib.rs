@@ -28,6 +28,7 @@ pub fn draw(draw: &Draw, logits: &[f32]) -> Option<Drawn> {
 }
 
 /// One sequence's settings, and what it has said.
+#[derive(Clone)]
 pub struct Sampler {
     settings: Arc<Sampling>,
     seed: u64,

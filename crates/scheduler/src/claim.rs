@@ -160,6 +160,20 @@ impl Claim {
         true
     }
 
+    /// Has the latest chunk keep its state at `position` too, in case it must go back there. False if the cache is full.
+    pub fn keep_state(&mut self, position: usize, pages: &mut Pages) -> bool {
+        let Some(new) = pages.allocate_all(self.layout.state_pages) else { return false };
+        self.snapshots.extend((!new.is_empty()).then_some(Snapshot { position, pages: new }));
+        true
+    }
+
+    /// Goes back to a state from [`Self::keep_state`].
+    pub fn restore_state(&mut self, position: usize) {
+        if let Some(kept) = self.snapshots.iter_mut().rfind(|snapshot| snapshot.position == position) {
+            std::mem::swap(&mut self.state, &mut kept.pages);
+        }
+    }
+
     /// Frees a snapshot that nobody is using.
     pub fn discard_state(&self, prefix: Prefix, pages: &mut Pages) {
         self.state_parts().for_each(|part| pages.discard(&(prefix, part)));

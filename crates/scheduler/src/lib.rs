@@ -7,6 +7,7 @@
 //! [`TimeShare`] says which of a device's models steps next, and for how long. [`StepSizer`] makes a [`Budget`] of that.
 
 mod claim;
+mod draft_budget;
 mod lane;
 mod pages;
 mod preemption;
@@ -19,6 +20,7 @@ use aloft_types::model::{Chunk, KvLayout, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{BatchLimits, Limit, Named, Priority, TokenId};
 
+pub use draft_budget::DraftBudget;
 pub use prefill_budget::PrefillBudget;
 pub use sequence::{Arrival, Planned};
 pub use step_sizer::{Budget, StepSizer};
@@ -121,6 +123,29 @@ impl Scheduler {
     /// Gives a sequence the token that its last logits led to.
     pub fn push(&mut self, id: SequenceId, token: TokenId) {
         self.change(id, |sequence, pages| sequence.push(token, pages));
+    }
+
+    /// Adds a draft to one part of the plan that was just made, as far as there is room. It returns how many tokens of it
+    /// fit. [`Self::verify`] must follow the step.
+    pub fn draft(&mut self, plan: &mut [Planned], part: usize, tokens: impl Iterator<Item = TokenId>) -> usize {
+        let room = self.limits.tokens.saturating_sub(plan.iter().map(|planned| planned.positions.len()).sum());
+        let Some(index) = self.position(plan[part].id) else { return 0 };
+        let sequence = &mut self.running[index];
+        let drafted =
+            tokens.take(room).take_while(|&token| sequence.try_draft(token, &mut plan[part], &mut self.pages)).count();
+        self.lanes[sequence.lane].served += drafted as u64;
+        drafted
+    }
+
+    /// In place of [`Self::push`], for a token that [`Self::verify`] may take back some steps later. It is only for a
+    /// layout of full tables.
+    pub fn push_guess(&mut self, id: SequenceId, token: TokenId) {
+        self.change(id, |sequence, _| sequence.push_guess(token));
+    }
+
+    /// Gives a sequence at least one token, in place of all its guesses.
+    pub fn verify(&mut self, id: SequenceId, tokens: &[TokenId]) {
+        self.change(id, |sequence, pages| sequence.verify(tokens, pages));
     }
 
     /// In place of [`Self::push`], where no token could be drawn. A later step asks for the same logits again.

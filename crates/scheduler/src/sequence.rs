@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use aloft_types::model::{Chunk, KvLayout, PAGE_TOKENS, PENDING};
+use aloft_types::model::{Chunk, KvLayout, LoadedAdapter, PAGE_TOKENS, PENDING};
 use aloft_types::protocol::SequenceId;
 use aloft_types::{Priority, TokenId};
 
@@ -24,6 +24,24 @@ pub struct Arrival {
     pub tokens: Vec<TokenId>,
     /// Steps will ask for logits at every position from this one on, once each.
     pub logits_from: usize,
+    /// Its `cache_scope` must be no other adapter's.
+    pub adapter: Option<LoadedAdapter>,
+}
+
+impl Arrival {
+    /// For a scheduler that has one workload and one priority. Logits are wanted of the last token.
+    pub fn new(id: SequenceId, cache_scope: Arc<str>, tokens: Vec<TokenId>) -> Self {
+        let logits_from = tokens.len().saturating_sub(1);
+        Self {
+            id,
+            workload: "".into(),
+            cache_scope,
+            priority: Priority::Interactive,
+            tokens,
+            logits_from,
+            adapter: None,
+        }
+    }
 }
 
 /// One sequence's part in a step.
@@ -55,6 +73,8 @@ pub struct Sequence {
     pub newly_admitted: bool,
     pub is_paused: bool,
     pub tokens: Vec<TokenId>,
+    /// So many of the last tokens are guesses. No page with one in it is named.
+    guesses: usize,
     /// Positions that are in the KV cache, or will be when the planned step has run.
     computed: usize,
     /// Of the latest chunk.
@@ -63,6 +83,7 @@ pub struct Sequence {
     paid: usize,
     /// The first position whose logits are still wanted. No page from there on can be reused.
     logits_from: usize,
+    adapter: Option<LoadedAdapter>,
     pub claim: Claim,
     /// `None` if its pages are not to be shared.
     root: Option<Prefix>,
@@ -77,7 +98,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(
-        Arrival { id, cache_scope, priority, tokens, logits_from, .. }: Arrival,
+        Arrival { id, cache_scope, priority, tokens, logits_from, adapter, .. }: Arrival,
         lane: usize,
         arrival: u64,
         layout: KvLayout,
@@ -94,10 +115,12 @@ impl Sequence {
             branch: 0,
             latest_snapshot: None,
             tokens,
+            guesses: 0,
             computed: 0,
             chunk_start: 0,
             paid: 0,
             logits_from,
+            adapter,
             claim: Claim::new(layout),
             root: shares.then(|| Prefix::root(&cache_scope)),
             prefixes: Vec::new(),
@@ -115,6 +138,43 @@ impl Sequence {
         if self.uncomputed() == 0 {
             self.publish(&(self.computed - 1..self.computed), pages);
         }
+    }
+
+    pub fn push_guess(&mut self, token: TokenId) {
+        self.tokens.push(token);
+        self.guesses += 1;
+    }
+
+    /// Adds a guess to its chunk in the latest plan. False if there is no room.
+    pub fn try_draft(&mut self, token: TokenId, planned: &mut Planned, pages: &mut Pages) -> bool {
+        let end = self.computed + 1;
+        // The state at a page's end may be wanted as a snapshot, which no guess can name.
+        let may_fill_page = self.claim.layout().state_pages == 0 || !end.is_multiple_of(PAGE_TOKENS);
+        if !(may_fill_page
+            && self.claim.try_grow(self.computed..end, pages)
+            && self.claim.keep_state(self.computed, pages))
+        {
+            return false;
+        }
+        self.push_guess(token);
+        (self.computed, self.logits_from) = (end, end);
+        (planned.positions.end, planned.logits) = (end, planned.logits + 1);
+        true
+    }
+
+    /// Puts `tokens` in place of its guesses. What was computed of the right ones stays.
+    pub fn verify(&mut self, tokens: &[TokenId], pages: &mut Pages) {
+        let known = self.tokens.len() - std::mem::take(&mut self.guesses);
+        let right = self.tokens.drain(known..).zip(tokens).take_while(|(guess, token)| guess == *token).count();
+        self.tokens.extend(tokens);
+        self.logits_from = self.tokens.len() - 1;
+        let kept = self.logits_from.min(known + right);
+        if kept < self.computed {
+            self.computed = kept;
+            self.claim.restore_state(kept);
+        }
+        self.name_full_pages();
+        self.publish(&(known.min(self.computed)..self.computed), pages);
     }
 
     pub fn uncomputed(&self) -> usize {
@@ -199,6 +259,7 @@ impl Sequence {
             pages: self.claim.tables(),
             logits: *logits,
             states: self.claim.states(),
+            adapter: self.adapter.as_ref(),
         }
     }
 
@@ -208,11 +269,20 @@ impl Sequence {
         self.claim.swap_states();
         self.computed = planned.positions.start;
         self.logits_from -= planned.logits;
+        self.drop_guesses();
     }
 
     pub fn release(&mut self, pages: &mut Pages) {
         self.claim.release(pages);
         self.computed = 0;
+        self.drop_guesses();
+    }
+
+    fn drop_guesses(&mut self) {
+        if self.guesses > 0 {
+            self.tokens.truncate(self.tokens.len() - std::mem::take(&mut self.guesses));
+            self.logits_from = self.logits_from.min(self.tokens.len() - 1);
+        }
     }
 
     fn publish(&self, positions: &Range<usize>, pages: &mut Pages) {

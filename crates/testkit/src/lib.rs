@@ -12,8 +12,10 @@ pub mod webhook;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use aloft_types::DeviceTime;
 use aloft_types::TokenId;
-use aloft_types::protocol::Sequence;
+use aloft_types::model::Speed;
+use aloft_types::protocol::{Report, Sequence, Update};
 use serde::de::DeserializeOwned;
 
 /// A path within `tests/fixtures`.
@@ -42,6 +44,27 @@ pub fn eventually<T>(mut find: impl FnMut() -> Option<T>) -> T {
 pub fn signal(pid: impl ToString, name: &str) -> bool {
     let mut kill = std::process::Command::new("sh");
     kill.args(["-c", r#"kill -s "$0" "$1""#, name, &pid.to_string()]).output().unwrap().status.success()
+}
+
+/// With [`ticking_clock`], a step of many rows seems to take no longer than a step of one. So every draft is worth its row.
+pub const CHEAP_ROWS: Speed =
+    Speed { per_input_token: Duration::from_millis(1), per_output_token: Duration::from_secs(1) };
+
+/// Each reading is a second later than the last.
+pub fn ticking_clock() -> impl Fn() -> Instant + Send {
+    let now = std::cell::Cell::new(Instant::now());
+    move || now.replace(now.get() + Duration::from_secs(1))
+}
+
+/// How many tokens were drafted, and how many of them were accepted.
+pub fn drafts(report: &Report) -> (usize, usize) {
+    let mut total = DeviceTime::default();
+    for (_, update) in report {
+        if let Update::Used(time) = update {
+            total += *time;
+        }
+    }
+    (total.drafted_tokens, total.accepted_tokens)
 }
 
 /// A greedy sequence with no end token.

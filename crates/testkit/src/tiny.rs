@@ -59,6 +59,20 @@ pub fn folder(config_changes: &Value, seed: u64) -> TempDir {
     folder
 }
 
+/// A LoRA adapter for the usual [`folder`], with `changes` over its config.
+pub fn adapter(changes: &Value, seed: u64) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let config = json!({ "peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"] });
+    write_json(folder.path(), "adapter_config.json", &merged(config, changes));
+    let mut tensors = Vec::new();
+    for (module, inputs) in [("0.self_attn.q_proj", 32), ("1.mlp.down_proj", 48)] {
+        let name = |part: &str| format!("base_model.model.model.layers.{module}.lora_{part}.weight");
+        tensors.extend([(name("A"), vec![4, inputs]), (name("B"), vec![32, 4])]);
+    }
+    write_weights(&folder.path().join("adapter_model.safetensors"), &tensors, seed);
+    folder
+}
+
 pub fn open(folder: &Path) -> Result<Checkpoint, aloft_checkpoint::Error> {
     Checkpoint::open(&Source::Folder(folder.to_owned()), &Hub::from_env())
 }

@@ -43,6 +43,10 @@ impl Vocabulary {
         Ok(Self { leading_space: steps.iter().any(strips_leading_space), tokens })
     }
 
+    pub fn size(&self) -> usize {
+        self.tokens.len()
+    }
+
     /// Empty for an id that the model has and the tokenizer lacks.
     pub fn bytes(&self, id: TokenId) -> Arc<[u8]> {
         self.tokens.get(id as usize).map(|token| Arc::clone(&token.bytes)).unwrap_or_default()

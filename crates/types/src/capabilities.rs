@@ -25,6 +25,8 @@ pub enum Capability {
     Vllm,
     Sglang,
     LlamaServer,
+    /// Running a sequence with a LoRA adapter.
+    Adapters,
 }
 
 impl Named for Capability {
@@ -38,6 +40,7 @@ impl Named for Capability {
         Self::Vllm,
         Self::Sglang,
         Self::LlamaServer,
+        Self::Adapters,
     ];
 
     fn name(self) -> &'static str {
@@ -51,6 +54,7 @@ impl Named for Capability {
             Self::Vllm => "vllm",
             Self::Sglang => "sglang",
             Self::LlamaServer => "llama-server",
+            Self::Adapters => "adapters",
         }
     }
 }

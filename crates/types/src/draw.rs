@@ -53,6 +53,10 @@ pub struct Drawn {
 }
 
 impl Allowed {
+    pub fn has(&self, token: TokenId) -> bool {
+        self.bits.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+    }
+
     /// The logits, with minus infinity for each token that may not come next.
     ///
     /// Where the answer may end, a model that would rather say something forbidden is taken to have finished.

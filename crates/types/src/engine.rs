@@ -117,6 +117,16 @@ pub struct EngineLaunch {
     pub is_context_fixed: bool,
     /// Limits that are not set are the engine's to choose.
     pub batch: BatchSettings,
+    /// For a model that has adapters.
+    #[serde(default)]
+    pub adapter_slots: Option<AdapterSlots>,
+}
+
+/// The room that an engine sets aside as it starts: for so many adapters, of up to this rank.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdapterSlots {
+    pub count: usize,
+    pub rank: usize,
 }
 
 /// What a running engine says of itself.

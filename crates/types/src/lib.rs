@@ -9,6 +9,7 @@ mod engine;
 mod error;
 mod event;
 pub mod form;
+pub mod guess;
 mod json_types;
 pub mod memory;
 pub mod model;
@@ -30,7 +31,7 @@ mod workload;
 pub use capabilities::{Capabilities, Capability};
 pub use conversation::{ContentPart, Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools};
 pub use device::{Device, GpuReading};
-pub use engine::{EngineCapacity, EngineKind, EngineLaunch, EngineReport, EngineRequest, EngineSettings};
+pub use engine::{AdapterSlots, EngineCapacity, EngineKind, EngineLaunch, EngineReport, EngineRequest, EngineSettings};
 pub use error::{ApiError, ErrorKind};
 pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Part, TokenLogprob, Usage};
 pub use form::ReasoningState;
@@ -43,7 +44,8 @@ pub use provider::{Ec2, Pods, Programs, Provider};
 pub use request::{Cut, Format, Input, Pattern, Prompt, PromptChoice, Request, Sampling, Texts};
 pub use sampling_defaults::SamplingDefaults;
 pub use settings::{
-    BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span, Task,
+    BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span, Speculation,
+    Task,
 };
 pub use stats::{Activity, Limit, WorkerStats};
 pub use tool_format::{OutputFormat, ToolFormat};

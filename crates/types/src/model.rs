@@ -1,6 +1,9 @@
 //! The seam between the step loop and the arithmetic. No tensor crosses it.
 
+use std::any::Any;
 use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
 
 pub use crate::page::{KvLayout, LEAST_WINDOW_CHUNK, NO_PAGE, PAGE_TOKENS, PageId};
 pub use crate::speed::Speed;
@@ -18,6 +21,22 @@ pub const SECOND_SEGMENT: TokenId = 1 << 31;
 pub const PENDING: TokenId = 1 << 30;
 
 pub type ModelError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A LoRA adapter, in the form that its model takes. Its memory is freed with the last of these.
+pub type LoadedAdapter = Arc<dyn Any + Send + Sync>;
+
+/// Reads an adapter's folder for one model. It runs on a thread of its own, beside that model's steps.
+pub type AdapterLoader = Arc<dyn Fn(&Path) -> Result<LoadedAdapter, ModelError> + Send + Sync>;
+
+/// Some rows of a step's results.
+pub struct Rows<'a> {
+    pub values: &'a [f32],
+    pub width: usize,
+    /// Runs so many tasks on the model's threads, which are idle meanwhile.
+    pub for_each: &'a dyn Fn(usize, Task<'_>),
+}
+
+pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// A loaded model and its KV cache.
 pub trait Model: Send {
@@ -42,6 +61,20 @@ pub trait Model: Send {
         self.forward(chunks, emit, interrupt)
     }
 
+    /// [`Self::forward`] or [`Self::resume`], with as many rows at a time as the model has.
+    fn run(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        is_resumed: bool,
+        emit: &mut dyn FnMut(Rows<'_>),
+        interrupt: &mut dyn FnMut() -> bool,
+    ) -> Result<Pass, ModelError> {
+        let emit = &mut |row: &[f32]| {
+            emit(Rows { values: row, width: row.len(), for_each: &|tasks, run| (0..tasks).for_each(run) })
+        };
+        if is_resumed { self.resume(chunks, emit, interrupt) } else { self.forward(chunks, emit, interrupt) }
+    }
+
     /// The same step in parts, for a model whose device can sample, and works while the host goes on.
     fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
         None
@@ -51,6 +84,15 @@ pub trait Model: Send {
     fn resize_cache(&mut self, kv_pages: usize) -> Result<(), ModelError>;
 
     fn work(&self) -> Work;
+
+    fn adapter_loader(&self) -> Option<AdapterLoader> {
+        None
+    }
+
+    /// The tokens that it can be given.
+    fn vocabulary(&self) -> usize {
+        usize::MAX
+    }
 
     fn kv_layout(&self) -> KvLayout {
         KvLayout::default()
@@ -106,6 +148,7 @@ pub struct Chunk<'a> {
     /// Logits are wanted for this many of the last tokens.
     pub logits: usize,
     pub states: States<'a>,
+    pub adapter: Option<&'a LoadedAdapter>,
 }
 
 /// The pages that hold the states of linear-attention layers. Other models have none.

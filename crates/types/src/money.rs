@@ -54,6 +54,11 @@ pub struct DeviceTime {
     pub output: Duration,
     /// The prompt tokens that were prefilled in that time.
     pub prefill_tokens: usize,
+    /// The guesses that speculation had checked in that time, and those of them that were right.
+    #[serde(default)]
+    pub drafted_tokens: usize,
+    #[serde(default)]
+    pub accepted_tokens: usize,
 }
 
 impl DeviceTime {
@@ -67,6 +72,8 @@ impl AddAssign for DeviceTime {
         self.input += other.input;
         self.output += other.output;
         self.prefill_tokens += other.prefill_tokens;
+        self.drafted_tokens += other.drafted_tokens;
+        self.accepted_tokens += other.accepted_tokens;
     }
 }
 

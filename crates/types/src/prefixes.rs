@@ -26,6 +26,12 @@ impl PrefixHashes {
         Self::of_pages(workload, text.as_bytes().chunks_exact(PAGE_BYTES).take(MAX_TEXT_PAGES))
     }
 
+    /// The same pages, as they are with an adapter.
+    #[must_use]
+    pub fn with_adapter(&self, id: &str) -> Self {
+        Self::of_pages(id, self.0.iter())
+    }
+
     /// The pages that two prompts have in common.
     pub fn shared_pages(&self, other: &Self) -> usize {
         self.0.iter().zip(&other.0).take_while(|(a, b)| a == b).count()

@@ -7,7 +7,7 @@
 //! - Send a new variant, or a field that must not be ignored, only to a peer that has listed its
 //!   [`Capability`](crate::Capability).
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -96,7 +96,7 @@ pub enum Message {
 /// One worker's copy of a model.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replica {
-    /// Names one version of the model. Only `batch` and `kv_pages` can differ between two replicas of it.
+    /// Names one version of the model. Only `batch`, `kv_pages` and `adapter_bytes` can differ between two replicas of it.
     pub model: String,
     pub files: Files,
     pub precision: Precision,
@@ -107,6 +107,21 @@ pub struct Replica {
     /// Sent only to a worker that lists its kind.
     #[serde(default)]
     pub engine: Option<Box<EngineLaunch>>,
+    /// A small model that drafts for this one. A worker that ignores it gives the same answers.
+    #[serde(default)]
+    pub draft: Option<Files>,
+    /// For the adapters that it has loaded.
+    #[serde(default)]
+    pub adapter_bytes: u64,
+}
+
+impl Replica {
+    /// Its draft model, which has the same limits and as many pages.
+    pub fn of_draft(&self) -> Option<Self> {
+        let files = self.draft.clone()?;
+        let (model, precision) = (format!("{} (draft)", self.model), self.precision.of_draft(&files.source));
+        Some(Self { model, files, precision, draft: None, ..self.clone() })
+    }
 }
 
 /// Names the same bytes on every machine.
@@ -119,6 +134,11 @@ pub struct Files {
 }
 
 impl Files {
+    /// Finds one of them on the gateway's machine.
+    pub fn path_of(&self, digest: &str) -> Option<PathBuf> {
+        Some(self.folder()?.join(&self.digests.iter().find(|file| file.digest == digest)?.name))
+    }
+
     /// `None` for a hub model.
     pub fn folder(&self) -> Option<&Path> {
         match &self.source {
@@ -137,11 +157,25 @@ pub struct FileDigest {
     pub digest: String,
 }
 
+/// A LoRA adapter, which a worker loads when a sequence needs it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Adapter {
+    /// Changes whenever its files do. It has only letters and digits.
+    pub id: Arc<str>,
+    pub files: Files,
+    /// Of each device's memory: its own, and that for all of its model's adapters.
+    pub bytes: u64,
+    pub budget_bytes: u64,
+}
+
 /// All that a worker needs to start a sequence, or to resume one that another began.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Sequence {
     pub id: SequenceId,
     pub model: String,
+    /// Sent only to a worker that lists [`Adapters`](crate::Capability::Adapters).
+    #[serde(default)]
+    pub adapter: Option<Arc<Adapter>>,
     /// Workloads take turns on the engine, and share no cached prefix.
     pub workload: Arc<str>,
     /// The client's own, which divides its workload's cached prefixes further.
@@ -175,6 +209,12 @@ pub struct Sequence {
     pub logprobs: Option<usize>,
     /// Report the logprobs of the prompt's tokens too.
     pub score_prompt: bool,
+    /// Steps may check drafts of its next tokens.
+    #[serde(default)]
+    pub may_speculate: bool,
+    /// Later sequences in its cache scope may draft from its answer.
+    #[serde(default)]
+    pub may_be_remembered: bool,
     /// For a managed engine, in place of the prompt and all that shapes the answer. Once there are `generated` tokens,
     /// the engine says its answer again from the start, with those tokens.
     #[serde(default)]
@@ -182,11 +222,12 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// Sequences share a cached prefix only if this is the same. A workload's name has no zero byte.
+    /// Sequences share a cached prefix only if this is the same. A workload's name is not empty, and has no zero byte.
     pub fn cache_scope(&self) -> Arc<str> {
-        match &self.cache_salt {
-            Some(salt) => format!("{}\0{salt}", self.workload).into(),
-            None => Arc::clone(&self.workload),
+        match (&self.adapter, &self.cache_salt) {
+            (None, None) => Arc::clone(&self.workload),
+            (None, Some(salt)) => format!("{}\0{salt}", self.workload).into(),
+            (Some(adapter), salt) => format!("\0{}\0{}\0{salt:?}", adapter.id, self.workload).into(),
         }
     }
 
@@ -202,6 +243,7 @@ impl Sequence {
         Self {
             id: SequenceId(id),
             model: String::new(),
+            adapter: None,
             workload: "default".into(),
             cache_salt: None,
             priority: Priority::Interactive,
@@ -219,6 +261,8 @@ impl Sequence {
             choice: 0,
             logprobs: None,
             score_prompt: false,
+            may_speculate: false,
+            may_be_remembered: false,
             request: None,
         }
     }

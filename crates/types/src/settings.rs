@@ -91,7 +91,30 @@ pub enum Precision {
     Stored,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Speculation {
+    Auto,
+    Off,
+}
+
+impl Named for Speculation {
+    const ALL: &[Self] = &[Self::Auto, Self::Off];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Off => "off",
+        }
+    }
+}
+
 impl Precision {
+    /// That of a draft model from `source`, beside a model at this one.
+    #[must_use]
+    pub fn of_draft(self, source: &Source) -> Self {
+        if self == Self::F32 { self } else { source.default_precision() }
+    }
+
     /// Those that any file can be loaded at, smallest first.
     pub const CONVERSIONS: [Self; 4] = [Self::Q4, Self::Q8, Self::Bf16, Self::F32];
 }

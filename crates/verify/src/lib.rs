@@ -5,12 +5,14 @@
 //!
 //! A model behind OpenAI's API cannot be led. Where there is one, the two are compared by their [`Transcript`]s.
 
+mod adapted;
 mod agreement;
 mod cases;
 mod outcome;
 mod transcript;
 mod trial;
 
+pub use adapted::Adapted;
 pub use agreement::Agreement;
 pub use cases::{Case, pairs, parse_cases, sample_cases};
 pub use outcome::Outcome;

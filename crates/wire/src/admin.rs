@@ -15,6 +15,8 @@ pub struct Status {
     /// The part of `hourly_usd` that upstream servers cost, which `max_hourly_usd` does not limit.
     #[serde(default)]
     pub upstream_hourly_usd: f64,
+    #[serde(default)]
+    pub adapters: Vec<AdapterStatus>,
     pub splits: Vec<SplitStatus>,
     pub registry: RegistryStatus,
     pub ledger: LedgerStatus,
@@ -187,6 +189,13 @@ pub struct ServerStatus {
     /// `ready`, `draining` or `drained`.
     #[serde(default)]
     pub state: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AdapterStatus {
+    pub name: String,
+    /// The model whose replicas and queue it shares.
+    pub base: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

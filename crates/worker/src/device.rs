@@ -7,9 +7,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use aloft_engine::{Engine, Turns};
-use aloft_grammar::{Masks, Pool};
+use aloft_grammar::Pool;
+use aloft_managed::AdapterLocator;
 use aloft_types::Priority;
-use aloft_types::protocol::{Command, Ending, Message, Report, Sequence, SequenceId, Update};
+use aloft_types::protocol::{Command, Ending, Message, Report, SequenceId, Update};
 
 use crate::device_timer::DeviceTimer;
 use crate::grammars::Grammars;
@@ -41,11 +42,16 @@ struct StepLoop {
 }
 
 impl DeviceWorker {
-    pub fn spawn(loader: Loader, timer: DeviceTimer, grammars: Arc<Pool>) -> std::io::Result<Self> {
+    pub fn spawn(
+        loader: Loader,
+        locate: AdapterLocator,
+        timer: DeviceTimer,
+        grammars: Arc<Pool>,
+    ) -> std::io::Result<Self> {
         let (inputs, inbox) = mpsc::channel();
         let watchdog = Arc::<Watchdog>::default();
         let steps = StepLoop {
-            models: ModelManager::new(loader, inputs.clone(), Arc::clone(&watchdog)),
+            models: ModelManager::new(loader, locate, inputs.clone(), Arc::clone(&watchdog)),
             turns: Turns::default(),
             grammars: Grammars::new(grammars, inputs.clone()),
             sink: Box::new(drop),
@@ -84,6 +90,7 @@ impl StepLoop {
         while !self.models.engines().any(|engine| engine.is_lost()) {
             self.watchdog.note_progress();
             self.report_stats_if_due();
+            self.models.start_ready(&mut self.sink);
             match self.early.pop_front().or_else(|| self.inbox.try_recv().ok()) {
                 Some(Input::Stop) => return,
                 Some(input) => self.handle(input),
@@ -98,13 +105,14 @@ impl StepLoop {
         }
         match input {
             Input::Command(command) => self.obey(command),
-            Input::Loaded(replica, outcome) => self.models.receive(replica, outcome, &mut self.sink),
+            Input::Loaded(replica, outcome) => self.models.receive(*replica, outcome, &mut self.sink),
+            Input::AdapterLoaded { model, id, outcome } => {
+                self.models.receive_adapter(&model, &id, outcome, &mut self.sink)
+            }
             Input::MaskReady(id, _) => self.take_mask(id),
             Input::Connect(sink) => {
                 self.grammars.cancel_all();
-                for engine in self.models.engines() {
-                    engine.end_all(&Ending::Cancelled, &mut Report::new());
-                }
+                self.models.cancel_all();
                 self.sink = sink;
             }
             Input::Stop => {}
@@ -143,20 +151,18 @@ impl StepLoop {
             Command::Start(sequences) => {
                 for sequence in sequences {
                     let id = sequence.id;
-                    match sequence.grammar.clone().filter(|_| self.models.engine(&sequence.model).is_some()) {
+                    match sequence.grammar.clone().filter(|_| self.models.has(&sequence.model)) {
                         Some(grammar) => {
                             let problem = self.grammars.compile(sequence, grammar).err();
                             report.extend(problem.map(|problem| (id, Update::Ended(Ending::Unenforceable(problem)))));
                         }
-                        None => self.start(sequence, None, &mut report),
+                        None => self.models.start(sequence, None, &mut report),
                     }
                 }
             }
             Command::SetVocabulary { model, token_bytes } => self.grammars.learn(model, token_bytes),
             Command::Cancel(id) if self.grammars.cancel(id) => report.push((id, Update::Ended(Ending::Cancelled))),
-            Command::Cancel(id) => {
-                self.models.engines().for_each(|engine| engine.end(id, Ending::Cancelled, &mut report))
-            }
+            Command::Cancel(id) => self.models.cancel(id, &mut report),
             Command::SetReplicas(replicas) => {
                 self.grammars.keep(&replicas);
                 self.models.set_replicas(replicas, &mut self.sink);
@@ -173,17 +179,9 @@ impl StepLoop {
         let mut report = Report::new();
         match masks.problem() {
             Some(problem) => report.push((id, Update::Ended(Ending::Unenforceable(problem)))),
-            None => self.start(sequence, Some(masks), &mut report),
+            None => self.models.start(sequence, Some(masks), &mut report),
         }
         send(&mut self.sink, report);
-    }
-
-    fn start(&mut self, sequence: Sequence, masks: Option<Masks>, report: &mut Report) {
-        if let Some(engine) = self.models.engine(&sequence.model) {
-            engine.start(sequence, masks, report);
-        } else {
-            report.push((sequence.id, Update::Ended(Ending::NotLoaded)));
-        }
     }
 }
 

@@ -155,6 +155,8 @@ mod tests {
 
     fn router(devices: usize) -> DeviceRouter {
         let replica = Replica {
+            draft: None,
+            adapter_bytes: 0,
             model: sequence(0, &[0], 1).model,
             files: Files { source: Source::hub("a/b"), digests: Vec::new() },
             precision: Precision::Q8,

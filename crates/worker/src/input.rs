@@ -3,11 +3,16 @@
 use std::sync::Arc;
 
 use aloft_types::Priority;
-use aloft_types::model::Model;
+use aloft_types::model::{LoadedAdapter, Model};
 use aloft_types::protocol::{Command, Message, Replica, Report, SequenceId};
 
 /// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
 pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send + Sync>;
+
+pub struct Weights {
+    pub model: Box<dyn Model>,
+    pub draft: Option<Box<dyn Model>>,
+}
 
 /// Where a worker's messages go. It must not block.
 pub type MessageSink = Box<dyn FnMut(Message) + Send>;
@@ -15,7 +20,12 @@ pub type MessageSink = Box<dyn FnMut(Message) + Send>;
 pub enum Input {
     Command(Command),
     Connect(MessageSink),
-    Loaded(Replica, Result<Box<dyn Model>, String>),
+    Loaded(Box<Replica>, Result<Weights, String>),
+    AdapterLoaded {
+        model: String,
+        id: Arc<str>,
+        outcome: Result<LoadedAdapter, String>,
+    },
     /// A sequence has the grammar mask that it was waiting for.
     MaskReady(SequenceId, Priority),
     Stop,

@@ -4,6 +4,7 @@
 //! of its time is charged twice. A worker in the gateway's own process and a [`remote`] one differ only in transport.
 //! Models with a managed engine go to `aloft_managed` instead.
 
+mod adapters;
 mod device;
 mod device_router;
 mod device_timer;

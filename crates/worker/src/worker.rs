@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use aloft_grammar::Pool;
-use aloft_managed::{BusyClock, Engines, Host};
+use aloft_managed::{AdapterLocator, BusyClock, Engines, Host};
 use aloft_types::protocol::{Command, Message};
 use aloft_types::{GpuReading, Span};
 use parking_lot::Mutex;
@@ -45,7 +45,10 @@ impl Worker {
         let clock = host.as_ref().map_or_else(|| BusyClock::new(loaders.len()).into(), |host| Arc::clone(&host.clock));
         let grammars = Pool::spawn(thread::available_parallelism().map_or(1, usize::from))?;
         let timer = |index| DeviceTimer::new(Arc::clone(&clock), index);
-        let spawn = |(index, loader)| DeviceWorker::spawn(loader, timer(index), Arc::clone(&grammars));
+        let in_place: AdapterLocator = Arc::new(|files| Ok(files.folder().ok_or("it is not on this machine")?.into()));
+        let locate = host.as_ref().map_or(in_place, |host| Arc::clone(&host.locate_adapter));
+        let spawn =
+            |(index, loader)| DeviceWorker::spawn(loader, Arc::clone(&locate), timer(index), Arc::clone(&grammars));
         let devices = loaders.into_iter().enumerate().map(spawn).collect::<Result<_, _>>()?;
         let engines = host.map(Engines::spawn).transpose()?;
         Ok(Self { devices, router, engines, managed: Mutex::default(), gpu_monitor, sink: Mutex::default() })

@@ -147,6 +147,8 @@ fn demand(checkpoint: &Checkpoint, precision: Precision, context: usize) -> Dema
         context: Some(context),
         kv_bytes: None,
         batch: BatchSettings::default(),
+        draft: None,
+        adapter_bytes: 0,
     }
 }
 

@@ -1,6 +1,8 @@
 //! A model that aloft's engine runs, in this process.
 
-use aloft_checkpoint::{Allotment, Checkpoint, Demand, Hub, Linear, Task};
+use std::path::PathBuf;
+
+use aloft_checkpoint::{Adapter, Allotment, Checkpoint, Demand, Hub, Linear, Task};
 use aloft_fleet::allot;
 use aloft_models::Compute;
 use aloft_registry::{Model, Registry};
@@ -9,18 +11,20 @@ use aloft_types::arithmetic::Encoding;
 use aloft_types::memory::DeviceSize;
 use aloft_types::model::Model as Weights;
 use aloft_types::{HourlyRate, KvPrecision, Named, Precision, Provider};
-use aloft_verify::{Case, Outcome, Subject, Transcript};
+use aloft_verify::{Adapted, Case, Outcome, Subject, Transcript};
 use anyhow::{Result, anyhow};
 
 use super::options::Options;
 use super::report::{Backend, Row, label};
-use crate::{machine, startup};
+use crate::{companions, machine, startup};
 
 /// A model whose files are open.
 pub struct Candidate {
     settings: Model,
     checkpoint: Checkpoint,
     text: ModelText,
+    /// Its folder.
+    adapter: Option<PathBuf>,
 }
 
 /// Of the weights, and of the KV cache.
@@ -80,7 +84,14 @@ impl Candidate {
             checkpoint: Checkpoint::open(&settings.source, &hub)?,
             text: startup::read_own(&settings, &hub)?.1,
             settings,
+            adapter: None,
         })
+    }
+
+    pub fn of_adapter(adapter: &aloft_registry::Adapter) -> Result<Self> {
+        let (base, hub) = (Self::open(adapter.settings.clone())?, Hub::from_env());
+        let manifest = companions::read_adapter(adapter, Some(&base.checkpoint.architecture), &hub)?;
+        Ok(Self { adapter: Some(Adapter::locate(&manifest.files, &hub)?), ..base })
     }
 
     fn subject<'a>(&'a self, cases: &'a [Case], options: &Options) -> Result<Subject<'a>> {
@@ -189,6 +200,8 @@ impl Host {
             context: Some(context),
             kv_bytes: None,
             batch: *batch,
+            draft: None,
+            adapter_bytes: 0,
         };
         let device = DeviceSize { memory_bytes: self.memory_bytes, is_gpu: false };
         Ok(allot(&[demand], device).map_err(|error| anyhow!("this machine: {}", error.problem))?[0])
@@ -205,6 +218,10 @@ impl Host {
         let memory = self.allot(candidate, precisions, longest)?;
         // The context that it is served with, since that can choose its rope.
         let served = Allotment { context: settings.context.unwrap_or(checkpoint.architecture.max_context), ..memory };
-        Ok((self.compute.load(checkpoint, precisions.0, &served)?, memory))
+        let base = self.compute.load(checkpoint, precisions.0, &served)?;
+        match &candidate.adapter {
+            Some(folder) => Ok((Box::new(Adapted::new(base, folder).map_err(|error| anyhow!(error))?), memory)),
+            None => Ok((base, memory)),
+        }
     }
 }

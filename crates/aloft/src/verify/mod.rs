@@ -39,8 +39,14 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         Model::check_kv_precision(precision, kv_precision).map_err(|problem| anyhow!("--kv-precision {problem}"))?;
     }
     let registry = config.read_or_default(None)?;
-    let model = Side::open(config, &registry, &options.model, options)?;
-    let other = options.against.as_ref().map(|name| Side::open(config, &registry, name, options)).transpose()?;
+    let adapter =
+        registry.adapters.iter().find(|own| is_named(&own.settings.name, &own.settings.aliases, &options.model));
+    let (model, other) = match (adapter, &options.against) {
+        (Some(adapter), None) => (&adapter.base, Some(&options.model)),
+        (_, against) => (&options.model, against.as_ref()),
+    };
+    let model = Side::open(config, &registry, model, options)?;
+    let other = other.map(|name| Side::open(config, &registry, name, options)).transpose()?;
     let tried = other.as_ref().unwrap_or(&model);
     ensure!(tried.task() == model.task(), "the two models do not do the same kind of work");
     ensure!(
@@ -57,8 +63,11 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         }
         _ => compare_transcripts(&registry, &model, other.as_ref(), &cases, options)?,
     };
+    let is_unjudged = options.prompts.is_none() || cases.iter().all(|case| case.expected.is_empty());
+    let advice = "An adapter is meant to diverge from its base. To judge it by its answers, give --prompts that have `expected` ones.";
+    let advice = Vec::from_iter((adapter.is_some() && options.against.is_none() && is_unjudged).then(|| advice.into()));
     let report = Report {
-        caveats: [caveats(&model, &rows[0], &cases), gaps].concat(),
+        caveats: [caveats(&model, &rows[0], &cases), gaps, advice].concat(),
         rows,
         prompts: cases.len(),
         is_sample: options.prompts.is_none(),
@@ -71,7 +80,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
 
 impl Side {
     fn open(config: &Config, registry: &Registry, name: &str, options: &Options) -> Result<Self> {
-        let is_named = |own: &str, aliases: &[String]| own == name || aliases.iter().any(|alias| alias == name);
+        let is_named = |own: &str, aliases: &[String]| is_named(own, aliases, name);
         let through_gateway = |name| Served::through_gateway(registry, name, options.url.as_deref());
         let served = if let Some(upstream) = registry.upstreams.iter().find(|own| is_named(&own.name, &own.aliases)) {
             Served::upstream(upstream.clone())
@@ -82,6 +91,13 @@ impl Side {
         {
             // Only the gateway's workers run managed engines.
             through_gateway(&model.name)?
+        } else if let Some(adapter) =
+            registry.adapters.iter().find(|own| is_named(&own.settings.name, &own.settings.aliases))
+        {
+            match adapter.settings.engine {
+                Some(_) => through_gateway(&adapter.settings.name)?,
+                None => return Ok(Self::Local(Candidate::of_adapter(adapter)?.into())),
+            }
         } else {
             return Ok(Self::Local(Candidate::open(config.model(name)?.1)?.into()));
         };
@@ -108,6 +124,10 @@ impl Side {
             Self::Served(served) => Ok(vec![served.run(cases, options.max_tokens)?]),
         }
     }
+}
+
+fn is_named(own: &str, aliases: &[String], name: &str) -> bool {
+    own == name || aliases.iter().any(|alias| alias == name)
 }
 
 /// For when either side is served. Returns the rows, with the reference's first, and what could not be compared.

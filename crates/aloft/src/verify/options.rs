@@ -9,7 +9,7 @@ use super::report::Limits;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Any name in the registry, a hub id, a folder or a GGUF file
+    /// Any name in the registry, a hub id, a folder or a GGUF file. An adapter is compared with its base
     pub model: String,
     /// JSON lines or CSV with `prompt` and, if you have them, `expected` answers; or a prompt on each line [default: a small sample]
     #[arg(long, value_name = "FILE")]

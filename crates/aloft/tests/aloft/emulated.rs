@@ -43,7 +43,8 @@ fn serve(settings: &str) -> Served {
     let resolved = ResolvedRegistry {
         registry: registry.clone(),
         sizing,
-        models: vec![ModelInfo { text: Some(text), manifest }.into()],
+        models: vec![ModelInfo { text: Some(text), manifest, draft: None }.into()],
+        adapters: Vec::new(),
     };
 
     let emulator = Emulator::new(DType::BF16);

@@ -1,6 +1,7 @@
 //! The program as users run it, and the engine on real weights.
 
 mod accounts;
+mod adapters;
 mod batches;
 mod capacity;
 mod cli;
@@ -17,6 +18,7 @@ mod reload;
 mod rentals;
 mod retrieval;
 mod same_bits;
+mod speculation;
 mod standby;
 mod upstreams;
 mod verify;

@@ -1,30 +1,33 @@
 //! A request gets the same tokens and logprobs alone or in any batch, cold or warm,
-//! decoded or recomputed.
+//! decoded or recomputed, and with speculation or without.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
-use aloft_engine::Engine;
+use aloft_engine::{DraftModel, Engine};
 use aloft_models::Compute;
-use aloft_testkit::{fixture, reference, sequence, tiny};
+use aloft_testkit::{CHEAP_ROWS, drafts, fixture, reference, sequence, ticking_clock, tiny};
+use aloft_types::model::{Model, Speed};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
 use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, Priority, Sampling, TokenId};
 
-fn engine(
+const QUICK: Speed = Speed { per_input_token: Duration::from_micros(1), per_output_token: Duration::from_micros(1) };
+
+fn load(
     checkpoint: &Checkpoint,
     (kernels, precision): (Kernels, Precision),
     threads: usize,
     limits: BatchLimits,
     kv_pages: usize,
-) -> Engine {
+) -> Box<dyn Model> {
     let memory = Allotment {
         footprint: Footprint::of(&checkpoint.architecture, precision, KvPrecision::Auto, limits),
         batch: limits,
         kv_pages,
         context: 0,
     };
-    let model = Compute::new(kernels, threads).unwrap().load(checkpoint, precision, &memory).unwrap();
-    Engine::new(model, limits, kv_pages)
+    Compute::new(kernels, threads).unwrap().load(checkpoint, precision, &memory).unwrap()
 }
 
 /// Half are sampled and penalized, and some are in the background.
@@ -39,6 +42,8 @@ fn requests(prompts: &[Vec<TokenId>]) -> Vec<Sequence> {
     let request = |id: usize| Sequence {
         sampling: if id.is_multiple_of(2) { Sampling::greedy() } else { sampled.clone() }.into(),
         seed: 11,
+        may_speculate: true,
+        may_be_remembered: true,
         priority: if id < 4 { Priority::Background } else { Priority::Interactive },
         logprobs: Some(3),
         score_prompt: id == 3,
@@ -66,7 +71,8 @@ fn check(checkpoint: &Checkpoint, prompts: &[Vec<TokenId>], setting: (Kernels, P
     let longest = requests().iter().map(|request| request.prompt.len() + request.max_tokens).max().unwrap();
     let for_one = layout.kv_pages_for(1, longest);
     let mut report = Report::new();
-    let mut alone = engine(checkpoint, setting, 1, BatchLimits::default(), for_one);
+    let limits = BatchLimits::default();
+    let mut alone = Engine::new(load(checkpoint, setting, 1, limits, for_one), limits, for_one);
     for request in requests() {
         // Scoring a prompt recomputes all of it, so each of these starts cold.
         let mut own = Report::new();
@@ -80,11 +86,23 @@ fn check(checkpoint: &Checkpoint, prompts: &[Vec<TokenId>], setting: (Kernels, P
     }
     let expected = answers(report);
 
-    let (mut preemptions, mut warm_starts) = (0, 0);
+    let (mut preemptions, mut warm_starts, mut accepted, mut rejected) = (0, 0, 0, 0);
     for seed in 0..seeds {
         let mut random = fastrand::Rng::with_seed(seed);
         let limits = BatchLimits { tokens: random.usize(8..70), sequences: 8 };
-        let mut crowded = engine(checkpoint, setting, 2, limits, random.usize(for_one * 5 / 4..for_one * 9 / 4));
+        let kv_pages = random.usize(for_one * 5 / 4..for_one * 9 / 4);
+        let model = load(checkpoint, setting, 2, limits, kv_pages);
+        let mut crowded = Engine::new(model, limits, kv_pages).with_clock(ticking_clock());
+        // At a lower precision, the same model makes a draft that is often right and sometimes wrong.
+        let draft = (seed % 2 == 1 && layout.state_pages == 0).then(|| {
+            DraftModel::new(
+                load(checkpoint, (Kernels::Auto, Precision::Q4), 1, limits, kv_pages),
+                QUICK,
+                limits,
+                kv_pages,
+            )
+        });
+        crowded.speculate(CHEAP_ROWS, draft);
         let (mut waiting, mut report) = (requests(), Report::new());
         waiting.push(Sequence { id: SequenceId(99), ..waiting[1].clone() });
         random.shuffle(&mut waiting);
@@ -105,7 +123,24 @@ fn check(checkpoint: &Checkpoint, prompts: &[Vec<TokenId>], setting: (Kernels, P
             report.iter().filter(|(_, update)| matches!(update, Update::Started { cached_tokens: 1.. })).count();
         report.retain(|(id, _)| *id != SequenceId(99));
         assert!(answers(report) == expected, "seed {seed}");
+
+        // With the engine to itself, each has its earlier answer to draft from, among others that begin like it.
+        let mut report = Report::new();
+        let sampling = Sampling { temperature: 0.7, ..Sampling::default() };
+        let other =
+            |own: &Sequence| Sequence { id: SequenceId(99), seed, sampling: sampling.clone().into(), ..own.clone() };
+        for request in requests().into_iter().flat_map(|request| [other(&request), request]) {
+            crowded.start(request, None, &mut report);
+            while crowded.urgency().is_some() {
+                crowded.step(&mut |more| report.extend(more), &mut |_| random.u8(..40) == 0);
+            }
+        }
+        let (drafted, right) = drafts(&report);
+        (accepted, rejected) = (accepted + right, rejected + drafted - right);
+        report.retain(|(id, _)| *id != SequenceId(99));
+        assert!(answers(report) == expected, "seed {seed}, with drafts");
     }
+    assert!(accepted > 50 && rejected > 0, "the runs must reach both: {accepted} and {rejected}");
     assert!(preemptions > 0 && warm_starts > 0, "the runs must reach both: {preemptions} and {warm_starts}");
 }
 

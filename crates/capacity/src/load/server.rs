@@ -231,6 +231,8 @@ fn broken(error: reqwest::Error) -> Failure {
 
 fn client(target: &Target) -> Result<Client> {
     let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+    // Prompts of random words make answers loop, and drafts of those would flatter the server.
+    headers.insert("x-aloft-speculation", HeaderValue::from_static("off"));
     if let Some(key) = &target.key {
         let mut value =
             HeaderValue::try_from(format!("Bearer {}", key.trim())).context("the API key is not plain text")?;

@@ -382,6 +382,7 @@ impl World<'_> {
             input: Duration::from_secs_f64(profile.prefill_seconds(cached_tokens, prefill_tokens)),
             output: Duration::from_secs_f64(last_steps.seconds / last_steps.tokens as f64 * output_tokens as f64),
             prefill_tokens,
+            ..DeviceTime::default()
         };
         self.models[model].queue.learn(permit, &usage, time);
         self.models[model].queue.leave(permit);

@@ -67,6 +67,11 @@ impl Linear {
         Self { role, ..self }
     }
 
+    /// That of its first part, which no other of a model's has.
+    pub fn name(&self) -> &str {
+        &self.parts[0].0
+    }
+
     pub fn rows(&self) -> usize {
         self.parts.iter().map(|(_, rows)| rows).sum()
     }
@@ -84,7 +89,7 @@ impl Linear {
     }
 
     /// Its rows and its inputs are both padded to whole blocks.
-    pub(crate) fn bytes(&self, encoding: Encoding) -> u64 {
+    pub fn bytes(&self, encoding: Encoding) -> u64 {
         (self.rows().next_multiple_of(BLOCK) * self.inputs.div_ceil(BLOCK) * encoding.block_bytes()) as u64
     }
 }

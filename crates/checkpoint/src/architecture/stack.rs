@@ -99,7 +99,7 @@ impl Stack {
         })
     }
 
-    pub(super) fn linears(&self) -> Vec<&Linear> {
+    pub(crate) fn linears(&self) -> Vec<&Linear> {
         let mut linears: Vec<_> = self.layer_inputs.iter().flat_map(|own| [&own.table, &own.projection]).collect();
         for layer in &self.layers {
             linears.extend(layer.mixer.linears());

@@ -53,7 +53,7 @@ pub fn read_folder(folder: &Path, files: &mut Files) -> Result<Vec<(String, Entr
     Ok(entries)
 }
 
-fn read_file(path: PathBuf, files: &mut Files) -> Result<Vec<(String, Entry)>, Error> {
+pub fn read_file(path: PathBuf, files: &mut Files) -> Result<Vec<(String, Entry)>, Error> {
     let (file, size) = open(&path)?;
     let entries = match path.extension() {
         Some(extension) if extension == "bin" => pickle::entries(&path, &file, files.len()),

@@ -19,8 +19,9 @@ use std::path::{Path, PathBuf};
 use aloft_types::arithmetic::Encoding;
 
 pub(crate) use entry::{Entry, Files, open, truncated};
-pub(crate) use folder::{Index, LAYOUTS, read_folder, weight_files};
+pub(crate) use folder::{Index, LAYOUTS, read_file, read_folder, weight_files};
 pub(crate) use kind::Kind;
+pub(crate) use names::is_skipped;
 pub use reader::StoredTensor;
 pub(crate) use scheme::{Method, Scheme};
 pub(crate) use views::{Fused, Storage};
@@ -68,6 +69,11 @@ impl Tensors {
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
         self.views.get(name).map(|view| &view.shape[..])
+    }
+
+    /// In its file.
+    pub(crate) fn stored_name(&self, name: &str) -> Option<&str> {
+        self.views.get(name).map(|view| &*view.entry().name)
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {

@@ -54,6 +54,7 @@ impl ControlPlane {
         let wanted: HashMap<_, _> =
             desired.versions.iter().rev().map(|(version, model)| (version.slot, model)).collect();
         for version in self.versions.iter().flatten() {
+            wanted.get(&version.slot).into_iter().for_each(|settings| version.set_adapter_bytes(settings));
             let current = wanted.get(&version.slot).map(|settings| service(settings));
             self.controller.set_service(version.slot, current.unwrap_or_else(|| outgoing(version)));
         }
@@ -93,10 +94,10 @@ impl ControlPlane {
 
     /// Finds a file that one of the versions is made of.
     pub fn path_of(&self, digest: &str) -> Option<PathBuf> {
-        self.versions.iter().flatten().find_map(|version| {
-            let file = version.files.digests.iter().find(|file| file.digest == digest)?;
-            Some(version.files.folder()?.join(&file.name))
-        })
+        let versions = self.versions.iter().flatten();
+        versions
+            .flat_map(|version| version.draft.iter().chain([&version.files]))
+            .find_map(|files| files.path_of(digest))
     }
 
     pub(super) fn drop_unused_versions(&mut self, now: Timestamp, table: &RoutingTable) {
@@ -133,8 +134,8 @@ impl ControlPlane {
             named => matches!(named, Device::Cuda(_)) && memory_bytes.is_some(),
         };
         let needs = |version: &Option<Arc<Version>>| {
-            let model = &version.as_ref()?.model;
-            model.settings.may_run_on(pool).then(|| Arc::clone(model.needs_in(pool)))
+            let version = version.as_ref()?;
+            version.model.settings.may_run_on(pool).then(|| version.needs_in(pool))
         };
         // Until one has joined, a machine is taken to have the GPUs that its models ask for.
         let models: Arc<[_]> = self.versions.iter().map(needs).collect();

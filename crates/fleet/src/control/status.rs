@@ -151,7 +151,7 @@ impl ControlPlane {
         let mut memory = MemoryUse { unassigned_bytes: machine.capacity.device.memory_bytes, ..MemoryUse::default() };
         for (slot, share) in machine.shares() {
             let Some(version) = &self.versions[slot] else { continue };
-            let needs = version.model.needs_in(&self.pools[machine.contract.pool]);
+            let needs = version.needs_in(&self.pools[machine.contract.pool]);
             let used_pages = connection.stats.kv_pages(&version.id).min(share.kv_pages);
             memory.weights_bytes += needs.weights_bytes;
             memory.scratch_bytes += share.batch.scratch_bytes;

@@ -1,11 +1,12 @@
 //! A model as workers load it. While a model is swapped, the fleet has both of its versions.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use aloft_checkpoint::Manifest;
 use aloft_policy::Service;
 use aloft_registry::Model;
-use aloft_types::memory::MemoryShare;
+use aloft_types::memory::{MemoryNeeds, MemoryShare};
 use aloft_types::protocol::{Files, Replica};
 use aloft_types::{EngineLaunch, Named, Pool};
 
@@ -19,14 +20,17 @@ pub struct Version {
     pub id: String,
     pub model: SizedModel,
     pub files: Files,
+    pub draft: Option<Files>,
     /// The gateway can turn its requests into tokens. Only a managed engine can do without that.
     knows_text: bool,
     /// The shortest that any of its replicas has.
     context: AtomicUsize,
+    /// Adapters come and go by reloads that leave the version loaded.
+    adapter_bytes: AtomicU64,
 }
 
 impl Version {
-    pub fn new(model: SizedModel, manifest: &Manifest, knows_text: bool) -> Self {
+    pub fn new(model: SizedModel, manifest: &Manifest, draft: Option<&Manifest>, knows_text: bool) -> Self {
         let Model { name, precision, kv_precision, context, kv_cache_bytes, batch, pools, engine, .. } =
             &model.settings;
         let mut essence = serde_json::json!([
@@ -44,8 +48,37 @@ impl Version {
         if let Some((engine, needs)) = engine.as_ref().zip(model.needs.engine) {
             essence = serde_json::json!([essence, engine.settings, engine.by_pool, needs.together_bytes, knows_text]);
         }
+        if draft.is_some() || model.settings.adapter_slots.is_some() {
+            essence = serde_json::json!([essence, draft.map(|draft| &draft.identity), model.settings.adapter_slots]);
+        }
         let id = format!("{name}@{}", &blake3::hash(essence.to_string().as_bytes()).to_hex()[..8]);
-        Self { slot: 0, id, context: model.context().into(), model, files: manifest.files.clone(), knows_text }
+        Self {
+            slot: 0,
+            id,
+            context: model.context().into(),
+            adapter_bytes: model.settings.adapter_bytes.unwrap_or(0).into(),
+            model,
+            files: manifest.files.clone(),
+            draft: draft.map(|draft| draft.files.clone()),
+            knows_text,
+        }
+    }
+
+    /// A managed engine sets its room aside as it starts.
+    pub(super) fn set_adapter_bytes(&self, settings: &Model) {
+        if settings.engine.is_none() {
+            self.adapter_bytes.store(settings.adapter_bytes.unwrap_or(0), Relaxed);
+        }
+    }
+
+    pub(super) fn needs_in(&self, pool: &Pool) -> Arc<MemoryNeeds> {
+        let (needs, first) = (self.model.needs_in(pool), self.model.settings.adapter_bytes.unwrap_or(0));
+        match self.adapter_bytes.load(Relaxed) {
+            now if now == first => Arc::clone(needs),
+            now => {
+                Arc::new(MemoryNeeds { weights_bytes: needs.weights_bytes - first + now, ..MemoryNeeds::clone(needs) })
+            }
+        }
     }
 
     pub fn context(&self) -> usize {
@@ -67,6 +100,8 @@ impl Version {
             context: self.model.context(),
             kv_pages: share.kv_pages,
             engine: self.launch(pool, share).map(Box::new),
+            draft: self.draft.clone(),
+            adapter_bytes: self.adapter_bytes.load(Relaxed),
         }
     }
 
@@ -81,6 +116,7 @@ impl Version {
             is_kv_fixed: settings.kv_cache_bytes.is_some(),
             is_context_fixed: settings.context.is_some(),
             batch: settings.batch,
+            adapter_slots: settings.adapter_slots,
         })
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use aloft_registry::Split;
+use aloft_registry::{Adapter, Split};
 use aloft_types::{ApiError, NanoUsd};
-use aloft_wire::admin::{LedgerStatus, RegistryState, RegistryStatus, SplitStatus, Status};
+use aloft_wire::admin::{AdapterStatus, LedgerStatus, RegistryState, RegistryStatus, SplitStatus, Status};
 
 use super::state::{Admin, ReloadOutcome};
 
@@ -22,10 +22,12 @@ impl Admin {
             name: name.clone(),
             weights: shares.iter().map(|(model, weight)| (model.clone(), (*weight).into())).collect(),
         };
+        let adapter = |own: &Adapter| AdapterStatus { name: own.settings.name.clone(), base: own.base.clone() };
         Ok(Status {
             fleet,
             upstreams: catalog.upstreams.iter().map(|upstream| upstream.status()).collect(),
             upstream_hourly_usd: upstream_rate.usd(),
+            adapters: catalog.registry.adapters.iter().map(adapter).collect(),
             splits: catalog.registry.splits.iter().map(split).collect(),
             registry,
             ledger: self.ledger_status(),

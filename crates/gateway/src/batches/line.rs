@@ -93,7 +93,7 @@ impl Task {
         merged.map_err(|complaint| ApiError::invalid("metadata", format!("the batch's `metadata` {complaint}")))?;
         meter.workload().check_budget()?;
         self.unfinished.progress.lock().lift_bar();
-        let incoming = Incoming { envelope, tags, cache_control: CacheControl::Peek };
+        let incoming = Incoming { envelope, tags, cache_control: CacheControl::Peek, may_speculate: true };
         self.batches.pipeline.serve(Ok(incoming), meter).await?.whole().await
     }
 }

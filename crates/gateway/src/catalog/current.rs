@@ -51,8 +51,8 @@ impl CurrentCatalog {
         loop {
             let catalog = self.get().await?;
             let (paused, limit) = match catalog.draw(name)? {
-                Backend::Native(model) if catalog.paused.contains(&model.settings.name) => {
-                    (model.settings.name.clone(), model.settings.queue_timeout)
+                Backend::Native(model) if catalog.paused.contains(&model.version.model.settings.name) => {
+                    (model.version.model.settings.name.clone(), model.settings.queue_timeout)
                 }
                 backend => return Ok(backend),
             };

@@ -1,14 +1,19 @@
 //! Every name that clients may ask for, and who answers for it. A reload makes a new catalog.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use aloft_checkpoint::AdapterManifest;
 use aloft_fleet::{Desired, SizedModel, Sizing, Version};
-use aloft_registry::Registry;
+use aloft_registry::{Adapter, Registry};
 use aloft_types::protocol::{Command, Hello};
 use aloft_types::{ApiError, ErrorKind};
 
 use crate::backend::{Backend, Hosts, ModelInfo, NativeModel, Upstream};
 use crate::workers::{Session, Workers};
+
+/// A request for a model that does not exist is told of this many that do.
+const MOST_LISTED_NAMES: usize = 30;
 
 /// A registry whose models' files have been read, and which is known to fit.
 pub struct ResolvedRegistry {
@@ -16,12 +21,16 @@ pub struct ResolvedRegistry {
     pub sizing: Sizing,
     /// For each of the registry's `models`.
     pub models: Vec<Arc<ModelInfo>>,
+    /// For each of its `adapters`.
+    pub adapters: Vec<(Arc<ModelInfo>, AdapterManifest)>,
 }
 
 #[derive(Clone)]
 pub struct Catalog {
     pub(crate) registry: Arc<Registry>,
     pub(crate) models: Vec<Arc<NativeModel>>,
+    /// By each name and alias. They are not among the `models`, which are what the fleet loads.
+    pub(crate) adapters: HashMap<String, Arc<NativeModel>>,
     pub(crate) upstreams: Vec<Arc<Upstream>>,
     pub(crate) hosts: Arc<Hosts>,
     /// Models whose new requests wait, because they are making way for their successors.
@@ -38,9 +47,9 @@ impl Catalog {
         hosts: &Arc<Hosts>,
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
-        let ResolvedRegistry { registry, sizing, models: infos } = resolved;
+        let ResolvedRegistry { registry, sizing, models: infos, adapters: manifests } = resolved;
         let version = |(model, info): (&SizedModel, &Arc<ModelInfo>)| {
-            Version::new(model.clone(), &info.manifest, info.text.is_some())
+            Version::new(model.clone(), &info.manifest, info.draft.as_ref(), info.text.is_some())
         };
         let versions = sizing.models.iter().zip(&infos).map(version).collect();
         let versions = workers.control.ask(|plane| plane.register(versions)).await.map_err(|error| error.message)?;
@@ -58,8 +67,18 @@ impl Catalog {
                 models.push(Arc::clone(old));
                 unneeded.push(info);
             } else {
-                models.push(Arc::new(NativeModel::new(model, version, info, rate, workers)));
+                let new = NativeModel::new(model, version, info, rate, workers);
+                let old = earlier.and_then(|earlier| earlier.models.iter().find(|old| old.name() == new.name()));
+                models.push(Arc::new(old.into_iter().fold(new, |new, old| new.with_queue_of(old))));
             }
+        }
+        let mut adapters = HashMap::new();
+        for (Adapter { settings, base, .. }, (info, manifest)) in registry.adapters.iter().zip(manifests) {
+            let base = models.iter().find(|model| model.name() == base).ok_or("an adapter has no base")?;
+            let model = Arc::new(base.with_adapter(settings, info, manifest));
+            adapters.extend(
+                [&settings.name].into_iter().chain(&settings.aliases).map(|name| (name.clone(), Arc::clone(&model))),
+            );
         }
         // Freeing a tokenizer takes milliseconds, and there may be hundreds.
         tokio::task::spawn_blocking(move || drop(unneeded));
@@ -72,6 +91,7 @@ impl Catalog {
             upstreams: registry.upstreams.iter().map(upstream).collect::<Result<_, _>>()?,
             hosts: Arc::clone(hosts),
             models,
+            adapters,
             registry: Arc::new(registry),
             paused: Vec::new(),
             workers: Arc::clone(workers),
@@ -110,13 +130,15 @@ impl Catalog {
 
     /// All who may answer for a name or an alias, each with its weight. There is at least one.
     pub(crate) fn find(&self, name: &str) -> Result<Vec<(Backend, usize)>, ApiError> {
+        if let Some(adapter) = self.adapters.get(name) {
+            return Ok(vec![(Backend::Native(Arc::clone(adapter)), 1)]);
+        }
         let Some((name, _)) =
             self.entries().find(|(own, aliases)| *own == name || aliases.iter().any(|alias| alias == name))
         else {
-            let message = format!(
-                "the model `{name}` does not exist; this server has: {}",
-                self.names().collect::<Vec<_>>().join(", ")
-            );
+            let more = self.names().nth(MOST_LISTED_NAMES).map(|_| "and more");
+            let listed = Vec::from_iter(self.names().take(MOST_LISTED_NAMES).chain(more)).join(", ");
+            let message = format!("the model `{name}` does not exist; this server has: {listed}");
             return Err(ApiError::new(ErrorKind::ModelNotFound, message).at("model"));
         };
         let alone = [(name.clone(), 1)];
@@ -142,18 +164,25 @@ impl Catalog {
     }
 
     fn backend(&self, name: &str) -> Option<Backend> {
-        let native = self.models.iter().find(|model| model.name() == name).cloned().map(Backend::Native);
+        let native = self
+            .models
+            .iter()
+            .find(|model| model.name() == name)
+            .or(self.adapters.get(name))
+            .cloned()
+            .map(Backend::Native);
         let upstream = || self.upstreams.iter().find(|upstream| upstream.settings.name == name).cloned();
         native.or_else(|| upstream().map(Backend::Upstream))
     }
 
     fn entries(&self) -> impl Iterator<Item = (&String, &Vec<String>)> {
-        let Registry { models, upstreams, splits, .. } = &*self.registry;
+        let Registry { models, adapters, upstreams, splits, .. } = &*self.registry;
         let upstreams = upstreams.iter().map(|upstream| (&upstream.name, &upstream.aliases));
         models
             .iter()
             .map(|model| (&model.name, &model.aliases))
             .chain(upstreams)
             .chain(splits.iter().map(|split| (&split.name, &split.aliases)))
+            .chain(adapters.iter().map(|adapter| (&adapter.settings.name, &adapter.settings.aliases)))
     }
 }

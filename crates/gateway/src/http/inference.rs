@@ -24,6 +24,7 @@ use crate::pipeline::{Incoming, Reply};
 use crate::resources::{Held, Hold};
 
 const TAGS_HEADER: &str = "x-aloft-tags";
+const SPECULATION_HEADER: &str = "x-aloft-speculation";
 const LABELS_HEADER: &str = "x-litellm-tags";
 /// The second is OpenAI's.
 const CLIENT_ID_HEADERS: [HeaderName; 2] =
@@ -63,7 +64,12 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
     let envelope = app.bodies.parse(&headers, body, meter.resources(), read).await;
     let incoming = envelope.and_then(|envelope| {
         let tags = with_header_tags(envelope.tags.clone(), &headers)?;
-        Ok(Incoming { cache_control: cache_control(&headers, &envelope), envelope, tags })
+        Ok(Incoming {
+            cache_control: cache_control(&headers, &envelope),
+            envelope,
+            tags,
+            may_speculate: may_speculate(&headers)?,
+        })
     });
     let is_stream = incoming.as_ref().is_ok_and(|incoming| incoming.envelope.stream);
     let reply = app.pipeline.serve(incoming, meter).await?;
@@ -119,6 +125,14 @@ fn client_request_id(headers: &HeaderMap) -> Option<String> {
     let id = CLIENT_ID_HEADERS.iter().find_map(|name| headers.get(name).filter(|id| !id.is_empty()))?;
     let printable = |letter: char| if letter.is_control() { char::REPLACEMENT_CHARACTER } else { letter };
     Some(String::from_utf8_lossy(id.as_bytes()).chars().take(MAX_CLIENT_ID_CHARACTERS).map(printable).collect())
+}
+
+fn may_speculate(headers: &HeaderMap) -> Result<bool, ApiError> {
+    match headers.get(SPECULATION_HEADER).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
+        None | Some(b"auto") => Ok(true),
+        Some(b"off") => Ok(false),
+        Some(_) => Err(ApiError::invalid(SPECULATION_HEADER, format!("`{SPECULATION_HEADER}` must be auto or off"))),
+    }
 }
 
 fn cache_control(headers: &HeaderMap, envelope: &Envelope) -> CacheControl {

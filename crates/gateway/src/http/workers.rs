@@ -91,7 +91,8 @@ async fn piece(
     headers: HeaderMap,
     place: Result<Path<(String, u64)>, PathRejection>,
 ) -> Result<Vec<u8>, Failure> {
-    let control = app.catalog.now()?.workers.control.clone();
+    let workers = Arc::clone(&app.catalog.now()?.workers);
+    let control = &workers.control;
     let token = secret(&headers).unwrap_or_default().to_owned();
     let is_pool_token = app.accounts.join_token(&token).is_some();
     if !is_pool_token && control.ask(move |plane| plane.rented_join_request(&token)).await?.is_none() {
@@ -99,7 +100,8 @@ async fn piece(
     }
     let Path((digest, offset)) =
         place.map_err(|rejection| ApiError::new(ErrorKind::InvalidValue, rejection.body_text()))?;
-    let path = control.ask(move |plane| plane.path_of(&digest)).await?;
+    let of_adapter = workers.adapters.path_of(&digest);
+    let path = control.ask(move |plane| plane.path_of(&digest)).await?.or(of_adapter);
     let path = path.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "no model has a file with this digest"))?;
     let read =
         tokio::task::spawn_blocking(move || read_piece(path, offset)).await.unwrap_or_else(|error| Err(error.into()));

@@ -150,7 +150,7 @@ impl RequestMeter {
             self.0.extra_usage(&failed, cause.code()).record(usage);
         }
         self.update(|stats| {
-            stats.tags = failed.tags;
+            (stats.tags, stats.drafting) = (failed.tags, failed.drafting);
             stats.client_request_id = failed.client_request_id;
             stats.fallback_from = failed.fallback_from.or(failed.model.map(|model| (model, cause)));
         });
@@ -222,6 +222,7 @@ impl Shared {
         }
         let outcome = |line: &BatchLine| LineOutcome { batch: line.batch.clone(), usage, result: stats.result.take() };
         let attachments = Attachments { line: self.line.as_ref().map(outcome), response: stats.response.take() };
+        stats.machines.iter().for_each(|usage| self.metering.metrics.count_drafts(&request.labels.model, usage.used));
         let rows = rows::by_machine(request, &stats);
         self.metering.metrics.count_request(&rows);
         // These come as fast as clients can retry, and would crowd out the rows that are waiting.

@@ -5,4 +5,4 @@ mod rows;
 mod stats;
 
 pub use meter::{BatchLine, Metering, RequestMeter};
-pub use stats::MachineUsage;
+pub use stats::{Drafting, MachineUsage};

@@ -17,6 +17,7 @@ pub struct RequestStats {
     pub fallback_from: Option<(String, ErrorKind)>,
     pub tags: Tags,
     pub client_request_id: Option<String>,
+    pub drafting: Drafting,
     pub cache: Option<CacheState>,
     /// `None` if the client left before the end.
     pub outcome: Option<Result<(), ErrorKind>>,
@@ -36,6 +37,14 @@ pub struct RequestStats {
     pub response: Option<StoredResponse>,
     /// Without one, a batch's line will be tried again, so this attempt is billed but not counted.
     pub result: Option<LineResult>,
+}
+
+/// What a request allows of speculation.
+#[derive(Clone, Copy, Default)]
+pub struct Drafting {
+    pub is_allowed: bool,
+    /// Its workload's later requests may draft from its answer.
+    pub may_be_remembered: bool,
 }
 
 /// One machine's part in a request.

@@ -15,7 +15,7 @@ use crate::accounts::WorkloadState;
 use crate::backend::{Backend, Prepared};
 use crate::cache::{CacheControl, Lookup, ResponseCache};
 use crate::catalog::CurrentCatalog;
-use crate::metering::RequestMeter;
+use crate::metering::{Drafting, RequestMeter};
 use crate::resources::Held;
 use crate::storage::Storage;
 use crate::stream::CacheState;
@@ -30,6 +30,7 @@ pub struct Incoming {
     pub envelope: Held<Envelope>,
     pub tags: Tags,
     pub cache_control: CacheControl,
+    pub may_speculate: bool,
 }
 
 impl Pipeline {
@@ -38,8 +39,9 @@ impl Pipeline {
         let drawn = incoming.as_ref().ok().and_then(|incoming| self.draw(&incoming.envelope.model));
         meter.update(|stats| stats.model = drawn.clone());
         meter.check_limits(incoming.as_ref().ok().map(|incoming| &incoming.tags)).await?;
-        let Incoming { mut envelope, tags, cache_control } = incoming?;
-        meter.update(|stats| stats.tags = tags);
+        let Incoming { mut envelope, tags, cache_control, may_speculate } = incoming?;
+        let drafting = Drafting { is_allowed: may_speculate, may_be_remembered: cache_control != CacheControl::Avoid };
+        meter.update(|stats| (stats.tags, stats.drafting) = (tags, drafting));
         let workload = &meter.workload().settings.name;
         self.storage.decide_on_storing(&mut envelope.value, workload)?;
         let envelope = Arc::new(self.storage.load_previous(envelope, workload, meter.resources()).await?);

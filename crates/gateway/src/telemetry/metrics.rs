@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aloft_ledger::{Labels, Machine, PER_TOKEN, Recorder, RequestRow};
-use aloft_types::{Activity, Limit, Named, NanoUsd};
+use aloft_types::{Activity, DeviceTime, Limit, Named, NanoUsd};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
@@ -23,6 +23,8 @@ pub struct Metrics {
     requests: CounterVec,
     tokens: CounterVec,
     prefix_tokens: CounterVec,
+    drafted: CounterVec,
+    accepted: CounterVec,
     cache: CounterVec,
     duration: HistogramVec,
     first_token: HistogramVec,
@@ -77,6 +79,12 @@ impl Metrics {
                 &["model"],
                 "Input tokens found in the prefix cache.",
             ),
+            drafted: counter(
+                "aloft_draft_tokens_total",
+                &["model"],
+                "Tokens that speculation drafted, and had checked.",
+            ),
+            accepted: counter("aloft_accepted_draft_tokens_total", &["model"], "Those of them that were right."),
             cache: counter(
                 "aloft_response_cache_total",
                 &["model", "result"],
@@ -127,6 +135,13 @@ impl Metrics {
 
     pub fn gather(&self) -> Vec<MetricFamily> {
         self.registry.gather()
+    }
+
+    pub fn count_drafts(&self, model: &str, time: DeviceTime) {
+        if time.drafted_tokens > 0 {
+            self.drafted.with_label_values(&[model]).inc_by(time.drafted_tokens as f64);
+            self.accepted.with_label_values(&[model]).inc_by(time.accepted_tokens as f64);
+        }
     }
 
     pub fn count_request(&self, legs: &[RequestRow]) {

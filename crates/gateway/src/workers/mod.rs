@@ -3,6 +3,7 @@
 //! A step's tokens go from a link to their requests under that link's own lock. The router's lock is taken only to
 //! choose a replica, and while a prompt is prefilled. Planning takes neither.
 
+mod adapter_files;
 mod attempt;
 mod link;
 mod routing;

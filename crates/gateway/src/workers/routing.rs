@@ -11,11 +11,13 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::WeakUnboundedSender;
 use tokio::sync::oneshot;
 
+use super::adapter_files::AdapterFiles;
 use super::link::{Delivery, Link};
 use crate::telemetry::Metrics;
 
 /// The fleet, as requests and workers meet it.
 pub struct Workers {
+    pub adapters: AdapterFiles,
     pub control: ControlHandle,
     pub routing: Arc<Routing>,
     pub metrics: Arc<Metrics>,

@@ -104,8 +104,9 @@ impl Server {
         let pool = format!("[pools.test{}]", SERVERS.fetch_add(1, Ordering::Relaxed));
         let price = if settings.contains("# no price") { "" } else { "hourly_usd = 3600" };
         let room = format!("context = {CONTEXT}\nkv_cache = '108 KiB'");
+        // Many tests count steps.
         let model = format!(
-            "source = 'unused'\naliases = ['org/alias']\n{}",
+            "source = 'unused'\nspeculation = 'off'\naliases = ['org/alias']\n{}",
             if settings.contains(ROOMY) || memory_bytes.is_some() { "" } else { &room }
         );
         let memory = memory_bytes.map(|bytes| format!("memory = '{bytes} B'")).unwrap_or_default();
@@ -152,10 +153,10 @@ impl Server {
         let describe = |settings: &aloft_registry::Model| {
             let manifest = manifest();
             let text = ModelText::new(&manifest.text_origin, &manifest.text, ModelInfo::overrides(settings)).unwrap();
-            Arc::new(ModelInfo { text: Some(text), manifest })
+            Arc::new(ModelInfo { text: Some(text), manifest, draft: None })
         };
         let models = self.registry.models.iter().map(describe).collect();
-        let resolved = ResolvedRegistry { registry: self.registry.clone(), sizing, models };
+        let resolved = ResolvedRegistry { registry: self.registry.clone(), sizing, models, adapters: Vec::new() };
         self.controls.lock().push(model.controls());
         *self.next_model.lock() = Some(model);
         if self.controls.lock().len() > 1 {

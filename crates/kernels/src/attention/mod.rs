@@ -66,7 +66,7 @@ impl CustomOp1 for Attention<'_> {
         {
             bail!("layer {} and shape {:?} do not match the cache and the plan", self.how.layer, layout.shape());
         }
-        let mut output = vec![0.0; rows * heads.query * heads.dim];
+        let mut output = self.cpu.pool.zeroed(rows * heads.query * heads.dim);
         match geometry.bits {
             8 => self.run::<i8>(geometry, cast_slice_mut(memory), qkv, &mut output),
             16 => self.run::<i16>(geometry, cast_slice_mut(memory), qkv, &mut output),

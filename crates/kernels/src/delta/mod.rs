@@ -12,7 +12,7 @@ mod states;
 use std::cell::RefCell;
 
 use aloft_types::arithmetic::{DeltaRule, STATE_LANES};
-use bytemuck::{cast_slice_mut, zeroed_vec};
+use bytemuck::cast_slice_mut;
 use candle_core::{CpuStorage, CustomOp2, Layout, Result, Shape, Tensor, bail};
 
 pub use plan::{StatePlan, StateSequence};
@@ -74,7 +74,7 @@ impl CustomOp2 for Delta<'_> {
         let layer = &Layer { rule, plan, states, qkvz, rows };
 
         // As `[head, row, vector]`, and `[value head, row]`.
-        let mut convolved: Vec<Lanes> = zeroed_vec(rows * heads.channel_vectors());
+        let mut convolved: Vec<Lanes> = cpu.pool.zeroed(rows * heads.channel_vectors());
         let mut factors = vec![[0.0; 2]; heads.values * rows];
         let (all_convolved, all_factors) = (Divided::new(&mut convolved), Divided::new(&mut factors));
         cpu.pool.for_each(2 * heads.keys + heads.values, |index| {
@@ -92,12 +92,12 @@ impl CustomOp2 for Delta<'_> {
         });
 
         // As `[value head, vector, row]`.
-        let mut read: Vec<Lanes> = zeroed_vec(heads.values * heads.value_dim.div_ceil(LANES) * rows);
+        let mut read: Vec<Lanes> = cpu.pool.zeroed(heads.values * heads.value_dim.div_ceil(LANES) * rows);
         cpu.pool.for_each_chunk(&mut read, rows, |strip, output| {
             cpu.isa.run(Recur { layer, strip, convolved: &convolved, factors: &factors, output });
         });
 
-        let mut output = vec![0.0; rows * outputs];
+        let mut output = cpu.pool.zeroed(rows * outputs);
         cpu.pool.for_each_chunk(&mut output, outputs, |row, output| {
             cpu.isa.run(Finish { layer, row, read: &read, output })
         });

@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use bytemuck::zeroed_vec;
-
 use super::Matrix;
 use super::activation::activate;
 use super::format::{Format, PANELS, block_of};
+use crate::elementwise::padded;
 use crate::memory::Divided;
 use crate::pool::Pool;
+use crate::rows_per_task;
 use crate::simd::{CACHE_LINE, Kernel, LANES, Simd, prefetch, with_const_rows};
 
-/// Enough rows to be worth handing to another thread for quantizing.
-const ROWS_PER_TASK: usize = 8;
+/// Where there are too few strips for the threads, they share out rows too, in groups of at least this many.
+const LEAST_GROUP_ROWS: usize = 4;
 /// More tasks even out the threads; fewer keep each one's reads sequential.
 const TASKS_PER_THREAD: usize = 4;
 /// The bytes that a tile fetches ahead when it has a strip to itself. A whole strip would leave each task's first one cold.
@@ -24,23 +24,28 @@ pub struct Product<'a, F: Format> {
     pub matrix: &'a Matrix,
     pub blocks: &'a [F::Block],
     pub input: &'a [f32],
+    /// Added before the activation. It may be empty.
+    pub addend: &'a [f32],
     pub output: &'a mut [f32],
 }
 
 impl<F: Format> Kernel for Product<'_, F> {
     fn run<S: Simd>(self, simd: S) {
-        let Self { pool, matrix, blocks, input, output } = self;
+        let Self { pool, matrix, blocks, input, addend, output } = self;
         let rows = input.len() / matrix.inputs;
-        let mut prepared: Vec<F::Input<S>> = zeroed_vec(rows * matrix.strip_blocks());
-        pool.for_each_chunk(&mut prepared, ROWS_PER_TASK * matrix.strip_blocks(), |task, prepared| {
-            let input = &input[task * ROWS_PER_TASK * matrix.inputs..];
+        let (mut prepared, task_rows) = (pool.zeroed(rows * matrix.strip_blocks()), rows_per_task(matrix.inputs));
+        pool.for_each_chunk(&mut prepared, task_rows * matrix.strip_blocks(), |task, prepared| {
+            let input = &input[task * task_rows * matrix.inputs..];
             simd.run(Prepare::<F, S> { simd, matrix, input, prepared });
         });
 
-        let (output, tasks) = (&Divided::new(output), matrix.strips().min(pool.threads() * TASKS_PER_THREAD));
-        pool.for_each(tasks, |task| {
-            let strips = dwindling_share(matrix.strips(), tasks, task);
-            simd.run(Multiply::<F, S> { simd, matrix, blocks, strips, rows, inputs: &prepared, output });
+        let (output, wanted) = (&Divided::new(output), pool.threads() * TASKS_PER_THREAD);
+        let parts = matrix.strips().min(wanted);
+        let groups = (wanted / parts).min(rows / LEAST_GROUP_ROWS).max(1);
+        pool.for_each(parts * groups, |task| {
+            let (strips, rows) =
+                (dwindling_share(matrix.strips(), parts, task / groups), share(rows, groups, task % groups));
+            simd.run(Multiply::<F, S> { simd, matrix, blocks, strips, rows, inputs: &prepared, addend, output });
         });
     }
 }
@@ -80,17 +85,18 @@ struct Multiply<'a, F: Format, S: Simd> {
     simd: S,
     matrix: &'a Matrix,
     blocks: &'a [F::Block],
-    /// No other task has these.
+    /// No other task has any of these strips with any of these rows.
     strips: Range<usize>,
-    rows: usize,
+    rows: Range<usize>,
     inputs: &'a [F::Input<S>],
+    addend: &'a [f32],
     output: &'a Divided<'a, f32>,
 }
 
 impl<F: Format, S: Simd> Kernel for Multiply<'_, F, S> {
     #[inline(always)]
     fn run<Same: Simd>(self, _: Same) {
-        let tiles = self.rows.div_ceil(F::tile_rows::<S>());
+        let tiles = self.rows.len().div_ceil(F::tile_rows::<S>());
         let length = self.matrix.strip_blocks();
         for strip in self.strips.clone() {
             let blocks = &self.blocks[strip * length..][..length];
@@ -101,8 +107,8 @@ impl<F: Format, S: Simd> Kernel for Multiply<'_, F, S> {
                 lines_per_block: (size_of::<F::Block>() / CACHE_LINE).div_ceil(tiles.max(1)),
             };
             for tile in 0..tiles {
-                let rows = share(self.rows, tiles, tile);
-                with_const_rows!(rows.len(), ROWS => self.tile::<ROWS>(strip, blocks, rows.start, &mut ahead));
+                let rows = share(self.rows.len(), tiles, tile);
+                with_const_rows!(rows.len(), ROWS => self.tile::<ROWS>(strip, blocks, self.rows.start + rows.start, &mut ahead));
             }
         }
     }
@@ -137,6 +143,11 @@ impl<F: Format, S: Simd> Multiply<'_, F, S> {
         let column = strip * self.matrix.strip_outputs();
         for row in 0..ROWS {
             let [mut first, mut second] = sums[row];
+            if !self.addend.is_empty() {
+                let addend = &self.addend[(first_row + row) * self.matrix.source_rows()..];
+                first = simd.add(first, simd.load(&padded(&addend[self.matrix.panel_rows(strip, 0)])));
+                second = simd.add(second, simd.load(&padded(&addend[self.matrix.panel_rows(strip, 1)])));
+            }
             if let Some(activation) = self.matrix.activation {
                 first = activate(simd, activation, first);
                 second = if self.matrix.gated { second } else { activate(simd, activation, second) };
@@ -156,7 +167,7 @@ impl<F: Format, S: Simd> Multiply<'_, F, S> {
         if column >= outputs {
             return;
         }
-        // SAFETY: these columns belong to one strip, and only this task has that strip.
+        // SAFETY: these columns belong to one strip, and only this task has that strip for this row.
         let target = unsafe { self.output.part(row * outputs + column, LANES.min(outputs - column)) };
         if let Some(whole) = target.first_chunk_mut() {
             *whole = simd.to_lanes(simd.add(simd.load(whole), values));

@@ -77,12 +77,17 @@ impl Matrix {
         if self.gated { LANES } else { PANELS * LANES }
     }
 
+    /// Its outputs before they are gated.
+    pub(super) fn source_rows(&self) -> usize {
+        self.outputs * (1 + usize::from(self.gated))
+    }
+
     pub(super) fn strip_blocks(&self) -> usize {
         self.inputs.div_ceil(BLOCK)
     }
 
     /// The source rows that a panel holds: fewer than 16, or none, at the matrix's edge.
-    fn panel_rows(&self, strip: usize, panel: usize) -> Range<usize> {
+    pub(super) fn panel_rows(&self, strip: usize, panel: usize) -> Range<usize> {
         let (base, first) =
             if self.gated { (panel * self.outputs, strip * LANES) } else { (0, (strip * PANELS + panel) * LANES) };
         base + first.min(self.outputs)..base + (first + LANES).min(self.outputs)

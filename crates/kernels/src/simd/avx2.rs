@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Pairs, Simd, WeightQuads, intrinsics, unrolled};
+use super::{Kernel, LANES, Lanes, Pairs, Simd, WeightQuads, intrinsics};
 
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
@@ -36,15 +36,6 @@ macro_rules! fold {
     }};
 }
 
-impl Avx2 {
-    intrinsics! {
-        fn widen(quads: &WeightQuads, parity: usize) -> Ints {
-            let quads: Ints = cast(*quads);
-            if parity == 0 { halves!(_mm256_and_si256, quads, [_mm256_set1_epi16(0xff); 2]) } else { halves!(_mm256_srli_epi16::<8>, quads) }
-        }
-    }
-}
-
 /// Keeps the compiler from regrouping a chain of sums into a tree, which has too many terms for the registers.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -58,8 +49,6 @@ impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
     type Weights = Ints;
-    /// The even inputs, and then the odd ones.
-    type Quad = [[i16; 2]; 2];
 
     const FLOAT_ROWS: usize = 3;
     const INT_ROWS: usize = 5;
@@ -67,6 +56,7 @@ impl Simd for Avx2 {
     const ATTENTION_ROWS: usize = 6;
     const ATTENTION_WIDTH: usize = 1;
     const SMALL_DOTS: usize = 8;
+    const HAS_SHORT_SUMS: bool = true;
 
     fn run(self, kernel: impl Kernel) {
         #[target_feature(enable = "avx2,fma,f16c")]
@@ -87,16 +77,11 @@ impl Simd for Avx2 {
         cast(a)
     }
 
-    // `maddubs` would saturate, and the instructions that avoid that by moving signs run on the multipliers' own
-    // ports. So both sides are widened to 16 bits: the inputs once for all, and the weights once for a tile.
     #[inline(always)]
-    fn dots<const ROWS: usize>(self, sums: &mut [Ints; ROWS], weights: &WeightQuads, inputs: [&Self::Quad; ROWS]) {
-        unrolled!(for parity in [0, 1] {
-            let weights = self.widen(weights, parity);
-            for row in 0..ROWS {
-                sums[row] = self.dot_pairs(sums[row], cast(weights), inputs[row][parity]);
-            }
-        });
+    fn dots<const ROWS: usize>(self, sums: &mut [Ints; ROWS], weights: &WeightQuads, inputs: [&[i8; 4]; ROWS]) {
+        for row in 0..ROWS {
+            sums[row] = self.carry(sums[row], self.dot_small(self.dot_start(0), cast(*weights), *inputs[row]));
+        }
     }
 
     intrinsics! {
@@ -126,10 +111,6 @@ impl Simd for Avx2 {
         fn sum(a: Floats) -> f32 { fold!(_mm256_add_ps, a) }
         fn largest(a: Floats) -> f32 { fold!(_mm256_max_ps, a) }
 
-        fn quads(inputs: [i8; LANES]) -> [Self::Quad; 4] {
-            let order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
-            cast(_mm256_cvtepi8_epi16(_mm_shuffle_epi8(cast(inputs), order)))
-        }
         fn dot_start(correction: i32) -> Ints { [_mm256_set1_epi32(correction); 2] }
         fn to_floats(sums: Ints) -> Floats { halves!(_mm256_cvtepi32_ps, sums) }
 
@@ -139,13 +120,12 @@ impl Simd for Avx2 {
             halves!(_mm256_and_si256, moved, [_mm256_set1_epi8(mask as i8); 2])
         }
         fn or(a: Ints, b: Ints) -> Ints { halves!(_mm256_or_si256, a, b) }
-        // A partial sum is two of 16 bits.
         fn dot_small(partial: Ints, weights: Ints, inputs: [i8; 4]) -> Ints {
             let pairs = halves!(_mm256_maddubs_epi16, weights, [_mm256_set1_epi32(cast(inputs)); 2]);
             halves!(in_order, halves!(_mm256_add_epi16, partial, pairs))
         }
         fn carry(sums: Ints, partial: Ints) -> Ints {
-            halves!(_mm256_add_epi32, sums, halves!(_mm256_madd_epi16, partial, [_mm256_set1_epi16(1); 2]))
+            halves!(in_order, halves!(_mm256_add_epi32, sums, halves!(_mm256_madd_epi16, partial, [_mm256_set1_epi16(1); 2])))
         }
 
         fn widen_pairs(pairs: &Pairs<i8>) -> Pairs<i16> { cast(halves!(_mm256_cvtepi8_epi16, cast::<_, [__m128i; 2]>(*pairs))) }

@@ -22,7 +22,6 @@ impl Simd for Avx512 {
     type Floats = __m512;
     type Ints = __m512i;
     type Weights = __m512i;
-    type Quad = [i8; 4];
 
     const FLOAT_ROWS: usize = 6;
     const INT_ROWS: usize = 6;
@@ -47,11 +46,6 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn to_lanes(self, a: __m512) -> Lanes {
         cast(a)
-    }
-
-    #[inline(always)]
-    fn quads(self, inputs: [i8; LANES]) -> [[i8; 4]; 4] {
-        cast(inputs)
     }
 
     #[inline(always)]

@@ -10,7 +10,6 @@ mod isa;
 mod neon;
 mod portable;
 
-use bytemuck::Pod;
 use half::{bf16, f16};
 
 pub use element::Element;
@@ -36,8 +35,6 @@ pub trait Simd: Copy + Sync {
     type Floats: Copy;
     type Ints: Copy;
     type Weights: Copy;
-    /// Four 8-bit inputs, in the form that [`Self::dots`] takes.
-    type Quad: Pod + Send + Sync;
 
     /// Tile sizes that fit this ISA's registers. They change speed, never results.
     const FLOAT_ROWS: usize;
@@ -48,6 +45,10 @@ pub trait Simd: Copy + Sync {
     const ATTENTION_WIDTH: usize;
     /// How often [`Self::dot_small`] may add 4-bit weights to one partial sum.
     const SMALL_DOTS: usize = usize::MAX;
+
+    /// Whether a partial sum is two of 16 bits, each of which takes two neighbouring products at a time, and wraps. Those
+    /// two products saturate, so with 8-bit weights their inputs may add up to at most ±128.
+    const HAS_SHORT_SUMS: bool = false;
 
     /// Runs a kernel with this ISA's instructions.
     fn run(self, kernel: impl Kernel);
@@ -76,18 +77,17 @@ pub trait Simd: Copy + Sync {
     fn sum(self, a: Self::Floats) -> f32;
     fn largest(self, a: Self::Floats) -> f32;
 
-    fn quads(self, inputs: [i8; LANES]) -> [Self::Quad; 4];
     /// Starts integer dot products. `correction` is the inputs' sum times `-WEIGHT_OFFSET`, for ISAs
     /// that multiply the weights as they are stored.
     fn dot_start(self, correction: i32) -> Self::Ints;
     /// For each row, adds to each lane the dot product of its four weights with that row's inputs.
-    fn dots<const ROWS: usize>(self, sums: &mut [Self::Ints; ROWS], weights: &WeightQuads, inputs: [&Self::Quad; ROWS]);
+    fn dots<const ROWS: usize>(self, sums: &mut [Self::Ints; ROWS], weights: &WeightQuads, inputs: [&[i8; 4]; ROWS]);
     fn to_floats(self, sums: Self::Ints) -> Self::Floats;
 
     /// Each byte's bits from `from` up, moved to `to` and cut down to `mask`.
     fn bits(self, quads: &WeightQuads, from: i32, to: i32, mask: u8) -> Self::Weights;
     fn or(self, a: Self::Weights, b: Self::Weights) -> Self::Weights;
-    /// A dot product with weights that are plain numbers under 64, into partial sums that start from zero.
+    /// A dot product with weights that are plain numbers, into partial sums. All ISAs take weights under 64.
     fn dot_small(self, partial: Self::Ints, weights: Self::Weights, inputs: [i8; 4]) -> Self::Ints;
     fn carry(self, sums: Self::Ints, partial: Self::Ints) -> Self::Ints;
 

@@ -58,7 +58,6 @@ impl Simd for Neon {
     type Floats = Floats;
     type Ints = Ints;
     type Weights = Bytes;
-    type Quad = [i8; 4];
 
     const FLOAT_ROWS: usize = 3;
     const INT_ROWS: usize = 6;
@@ -93,11 +92,6 @@ impl Simd for Neon {
     #[inline(always)]
     fn to_f16(self, a: Floats) -> [f16; LANES] {
         cast(quarters!(to_halves, a))
-    }
-
-    #[inline(always)]
-    fn quads(self, inputs: [i8; LANES]) -> [[i8; 4]; 4] {
-        cast(inputs)
     }
 
     #[inline(always)]

@@ -24,7 +24,6 @@ impl Simd for Portable {
     type Ints = [i32; LANES];
     /// Each lane's quad as one integer, so that all the work on it stays within the lane.
     type Weights = [u32; LANES];
-    type Quad = [i8; 4];
 
     const FLOAT_ROWS: usize = 2;
     const INT_ROWS: usize = 2;
@@ -50,7 +49,6 @@ impl Simd for Portable {
         fn mul_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes { a[i] * b[i] + c[i] }
         fn low_bits_to_exponent(a: Lanes) -> Lanes { f32::from_bits(a[i].to_bits() << 23) }
 
-        fn quads(inputs: [i8; LANES]) -> [[i8; 4]; 4] { inputs.as_chunks().0[i] }
         // It takes any unsigned byte.
         fn dot_small(sums: [i32; LANES], weights: [u32; LANES], inputs: [i8; 4]) -> [i32; LANES] {
             let product = |at: usize| (weights[i] >> (8 * at) & 0xff) as i32 * i32::from(inputs[at]);

@@ -10,6 +10,7 @@ mod sglang_rerank;
 #[cfg(test)]
 mod sglang_tests;
 mod vllm;
+mod vllm_adapters;
 mod vllm_plugin;
 
 use std::sync::Arc;

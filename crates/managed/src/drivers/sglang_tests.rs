@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::AdapterLocator;
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::protocol::{Ending, Files, Replica, Score, Sequence, Update};
 use aloft_types::{
@@ -64,6 +65,8 @@ fn prepare(gpus: usize, change: impl FnOnce(&mut Replica, &mut EngineLaunch)) ->
         context: 4_096,
         kv_pages: KV_PAGES,
         engine: None,
+        draft: None,
+        adapter_bytes: 0,
     };
     let mut launch = EngineLaunch {
         settings: EngineSettings::new(EngineKind::Sglang),
@@ -74,10 +77,12 @@ fn prepare(gpus: usize, change: impl FnOnce(&mut Replica, &mut EngineLaunch)) ->
         is_kv_fixed: false,
         is_context_fixed: false,
         batch: BatchSettings::default(),
+        adapter_slots: None,
     };
     change(&mut replica, &mut launch);
     let gpus: Vec<Gpu> = (0..gpus).map(|id| Gpu { id: id.to_string(), memory_bytes: 80 << 30 }).collect();
     let folder = private_folder()?;
+    let locate_adapter: AdapterLocator = Arc::new(|_| Err("there is none".into()));
     let (command, driver) = super::prepare(&Setup {
         replica: &replica,
         launch: &launch,
@@ -85,6 +90,7 @@ fn prepare(gpus: usize, change: impl FnOnce(&mut Replica, &mut EngineLaunch)) ->
         gpus: &gpus,
         threads: 1,
         folder: folder.path(),
+        locate_adapter: &locate_adapter,
         progress: &unbounded_channel().0,
     })?;
     Ok(Prepared { command, driver, _folder: folder })

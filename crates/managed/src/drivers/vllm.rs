@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::openai;
+use super::vllm_adapters::Adapters;
 use super::vllm_plugin::{self, Plugin};
 use crate::client::{Client, fault};
 use crate::driver::{Driver, Flags, Job, Setup, version_warning};
@@ -19,6 +20,7 @@ const QUIET_AND_LOCAL: [(&str, &str); 3] =
 pub struct Vllm {
     client: Client,
     plugin: Plugin,
+    adapters: Adapters,
 }
 
 impl Vllm {
@@ -56,7 +58,11 @@ impl Vllm {
         };
         // Only this backend reads aloft's grammars. It breaks vLLM's own forced tool calls, which are then never used.
         command.flag("--structured-outputs-config.backend", launch.takes_tokens.then_some("guidance"));
-        Ok(Self { client: Client::over_socket(&socket)?, plugin: Plugin::install(setup, command)? })
+        Ok(Self {
+            client: Client::over_socket(&socket)?,
+            plugin: Plugin::install(setup, command)?,
+            adapters: Adapters::prepare(setup, command),
+        })
     }
 
     async fn generate(&self, job: &Job, reporter: &mut Reporter) -> Result<FinishReason, Ending> {
@@ -65,6 +71,7 @@ impl Vllm {
             self.plugin.share_vocabulary(vocabulary).await.map_err(fault)?;
         }
         let body = json!({
+            "model": self.adapters.model_for(&self.client, job).await?,
             "token_ids": sequence.prompt,
             "sampling_params": sampling_params(job),
             "stream": true,
@@ -92,6 +99,9 @@ impl Vllm {
         reporter: &mut Reporter,
     ) -> Result<FinishReason, Ending> {
         let mut body = openai::body(request)?;
+        if let Some(adapter) = self.adapters.model_for(&self.client, job).await? {
+            body["model"] = (*adapter).into();
+        }
         body["priority"] = (job.sequence.priority as u8).into();
         body["cache_salt"] = job.cache_salt().into();
         if body["stream"] == true {

@@ -53,7 +53,8 @@ impl Graphs {
 
     /// The rows that a step is to be filled out to. `None` if it is not one for a graph.
     pub fn rows_for(&self, chunks: &[Chunk<'_>]) -> Option<usize> {
-        let only_decodes = chunks.iter().all(|chunk| (chunk.tokens.len(), chunk.logits) == (1, 1));
+        let only_decodes =
+            chunks.iter().all(|chunk| (chunk.tokens.len(), chunk.logits) == (1, 1) && chunk.adapter.is_none());
         self.0.range(chunks.len()..).next().filter(|_| only_decodes).map(|(&rows, _)| rows)
     }
 

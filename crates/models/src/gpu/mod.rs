@@ -20,9 +20,10 @@ pub use operation::Operation;
 pub(crate) use operations::Operations;
 pub(crate) use pipeline::GpuDecoder;
 
-use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm};
+use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm, label};
 use crate::experts::HostRouted;
 use crate::heads::{for_each_table, page_contents};
+use crate::lora::{Adapters, PlainFormat};
 use crate::stored::with_source;
 use crate::{plain_delta, reference};
 use experts::GroupedExperts;
@@ -30,6 +31,7 @@ use graphs::Graphs;
 use operations::{GpuRope, Weights, plain_attention};
 
 pub(crate) struct OnGpu {
+    adapters: Adapters<PlainFormat>,
     layout: KvLayout,
     cache: Cache,
     ropes: Vec<GpuRope>,
@@ -54,6 +56,7 @@ pub(crate) struct GpuStep {
 }
 
 pub(crate) struct GpuMatrix {
+    label: (String, usize),
     weights: Weights,
     bias: Option<Tensor>,
     activation: Option<Activation>,
@@ -78,6 +81,10 @@ impl OnGpu {
         let ropes = architecture.ropes(memory.context).into_iter();
         Ok(Self {
             ropes: ropes.map(|rope| GpuRope::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
+            adapters: Adapters::new(PlainFormat {
+                device: operations.gpu.device().clone(),
+                dtype: operations.gpu.half(),
+            }),
             layout,
             cache,
             vocabulary: architecture.vocabulary,
@@ -123,10 +130,15 @@ impl Backend for OnGpu {
     type Matrix = GpuMatrix;
     type Vector = Tensor;
     type Experts = GpuExperts;
+    type AdapterFormat = PlainFormat;
     type Step = GpuStep;
 
     fn device(&self) -> &Device {
         self.operations.gpu.device()
+    }
+
+    fn adapters(&self) -> &Adapters<PlainFormat> {
+        &self.adapters
     }
 
     fn load(&mut self, linear: &Linear, encoding: Encoding, tensors: &Tensors) -> Result<GpuMatrix> {
@@ -134,7 +146,7 @@ impl Backend for OnGpu {
         with_source(linear, encoding, tensors, |source| {
             let weights = if is_exact { self.operations.upload_plain(source) } else { self.operations.upload(source) }?;
             let bias = source.bias.map(|bias| Tensor::new(bias, self.device())).transpose()?;
-            Ok(GpuMatrix { weights, bias, activation: linear.activation, gated: linear.gated })
+            Ok(GpuMatrix { label: label(linear), weights, bias, activation: linear.activation, gated: linear.gated })
         })
     }
 
@@ -183,7 +195,7 @@ impl Backend for OnGpu {
     }
 
     fn matmul(&self, input: &Tensor, matrix: &GpuMatrix) -> Result<Tensor> {
-        let product = self.operations.multiply(input, &matrix.weights)?;
+        let product = self.adapters.add_to(self.operations.multiply(input, &matrix.weights)?, &matrix.label, input)?;
         self.operations.finish(product, matrix.bias.as_ref(), matrix.activation, matrix.gated)
     }
 

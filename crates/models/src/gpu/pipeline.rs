@@ -2,7 +2,7 @@
 
 use aloft_checkpoint::Allotment;
 use aloft_types::draw::{Draw, Drawn};
-use aloft_types::model::{Chunk, KvLayout, Model, ModelError, Pass, Pipeline, Work};
+use aloft_types::model::{AdapterLoader, Chunk, KvLayout, Model, ModelError, Pass, Pipeline, Work};
 use candle_core::Tensor;
 
 use super::{OnGpu, Operation};
@@ -54,8 +54,16 @@ impl Model for GpuDecoder {
         self.decoder.is_lost()
     }
 
+    fn vocabulary(&self) -> usize {
+        self.decoder.vocabulary()
+    }
+
     fn kv_layout(&self) -> KvLayout {
         self.decoder.kv_layout()
+    }
+
+    fn adapter_loader(&self) -> Option<AdapterLoader> {
+        self.decoder.adapter_loader()
     }
 
     fn work(&self) -> Work {
@@ -72,7 +80,7 @@ impl Pipeline for GpuDecoder {
     fn sample(&mut self, draws: &[Draw]) -> Result<(), ModelError> {
         let hidden = self.hidden.take().ok_or("no step was launched")?;
         let backend = &self.decoder.backend;
-        let logits = |first, count| self.decoder.logits(&hidden.narrow(0, first, count)?);
+        let logits = |first, count| self.decoder.logits(&hidden, first, count);
         self.decoder.backend.samples = Some(backend.operations.gpu.sample(draws, backend.vocabulary, &logits)?);
         Ok(())
     }

@@ -16,7 +16,7 @@ pub fn fixtures(key: &str) -> Vec<(PathBuf, Value)> {
     fixtures_in("models", key)
 }
 
-fn fixtures_in(parent: &str, key: &str) -> Vec<(PathBuf, Value)> {
+pub fn fixtures_in(parent: &str, key: &str) -> Vec<(PathBuf, Value)> {
     let folders = std::fs::read_dir(fixture(parent)).unwrap().map(|entry| entry.unwrap().path());
     let all = folders.map(|folder| (read_json::<Value>(&folder.join("expected.json")), folder));
     all.filter(|(expected, _)| !expected[key].is_null()).map(|(expected, folder)| (folder, expected)).collect()

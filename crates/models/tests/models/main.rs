@@ -1,3 +1,4 @@
+mod adapters;
 mod families;
 mod gpu;
 mod isas;
@@ -6,7 +7,7 @@ mod transformers;
 use aloft_checkpoint::{Allotment, Checkpoint, Footprint};
 use aloft_kernels::Isa;
 use aloft_models::Compute;
-use aloft_types::model::{Chunk, Model, PAGE_TOKENS, States};
+use aloft_types::model::{Chunk, LoadedAdapter, Model, PAGE_TOKENS, States};
 use aloft_types::{BatchLimits, Kernels, KvPrecision, Precision, TokenId};
 
 const KV_PAGES: usize = 48;
@@ -31,6 +32,16 @@ fn load(checkpoint: &Checkpoint, kernels: Kernels, precision: Precision, threads
 /// The logits at every position of every sequence. `seed` picks the pages, and how the sequences are
 /// cut into chunks and mixed into steps.
 fn all_logits(model: &mut dyn Model, sequences: &[Vec<TokenId>], seed: u64) -> Vec<Vec<Vec<f32>>> {
+    adapted_logits(model, sequences, &[], seed)
+}
+
+/// Likewise, where the first few sequences each have an adapter.
+fn adapted_logits(
+    model: &mut dyn Model,
+    sequences: &[Vec<TokenId>],
+    adapters: &[LoadedAdapter],
+    seed: u64,
+) -> Vec<Vec<Vec<f32>>> {
     let mut random = fastrand::Rng::with_seed(seed);
     let layout = model.kv_layout();
     let (table_pages, state_pages) = (KV_PAGES * layout.tables(), MOST_SEQUENCES * 2 * layout.state_pages);
@@ -54,6 +65,7 @@ fn all_logits(model: &mut dyn Model, sequences: &[Vec<TokenId>], seed: u64) -> V
                     pages: tables[index],
                     logits: count,
                     states,
+                    adapter: adapters.get(index),
                 });
             }
             owners.extend([index].repeat(count));

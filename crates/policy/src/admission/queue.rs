@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_types::model::Speed;
+use aloft_types::protocol::Adapter;
 use aloft_types::{ApiError, Capabilities, DeviceTime, ErrorKind, PrefixHashes, Priority, TokenId, Usage};
 
 use super::speed::SpeedEstimate;
@@ -68,6 +69,7 @@ pub struct Size {
     pub prefixes: PrefixHashes,
     /// What a worker must be able to do to run it.
     pub capabilities: Capabilities,
+    pub adapter: Option<Arc<Adapter>>,
 }
 
 /// One workload's requests at one priority.
@@ -184,6 +186,7 @@ impl Queue {
             output_tokens,
             prefixes: size.prefixes,
             capabilities: size.capabilities,
+            adapter: size.adapter,
         };
         Ok(Admitted { request, device_time: Duration::from_secs_f64(seconds) })
     }

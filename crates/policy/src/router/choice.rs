@@ -103,14 +103,19 @@ impl Router {
             || self.score(in_flight, place).fullness > 1.0
     }
 
-    /// The first replica in the order of filling that is comfortable, and among equals the one with the least TTFT,
-    /// which is where the load and the cached prefix count. With none comfortable, the least full.
+    /// The first replica in the order of filling that is comfortable, and among equals one that has the request's
+    /// adapter, and then the one with the least TTFT, which is where the load and the cached prefix count. With none comfortable, the least full.
     fn best(&self, in_flight: &InFlight, places: impl Iterator<Item = usize>) -> Option<Score> {
         let keyed = |place: usize| {
             let machine = &self.table.machines[self.table.replicas[place].machine];
             let gives_other_bits = in_flight.kind.as_ref().is_some_and(|kind| *kind != machine.kind);
             let score = self.score(in_flight, place);
-            ((gives_other_bits, score.fullness.max(COMFORTABLE), machine.fill_order, score.ttft_seconds), score)
+            let must_load =
+                in_flight.request.adapter.as_ref().is_some_and(|own| !self.replicas[place].adapters.has(own));
+            (
+                (gives_other_bits, score.fullness.max(COMFORTABLE), machine.fill_order, must_load, score.ttft_seconds),
+                score,
+            )
         };
         let best = places.map(keyed).reduce(|best, other| if other.0 < best.0 { other } else { best });
         best.map(|(_, score)| score)

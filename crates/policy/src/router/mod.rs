@@ -1,5 +1,6 @@
 //! Which replica a request goes to, and when it is better off on another.
 
+mod adapters;
 mod choice;
 mod load;
 mod report;

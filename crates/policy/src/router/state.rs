@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use aloft_types::protocol::Adapter;
 use aloft_types::{Capabilities, PrefixHashes, Priority, RecentPrefixes};
 use jiff::Timestamp;
 
+use super::adapters::RecentAdapters;
 use super::load::{Load, LoadByPriority};
 use crate::health::Health;
 use crate::load_report::ModelActivity;
@@ -30,6 +32,7 @@ pub struct RouteRequest {
     pub output_tokens: usize,
     pub prefixes: PrefixHashes,
     pub capabilities: Capabilities,
+    pub adapter: Option<Arc<Adapter>>,
 }
 
 /// Where a request is to run.
@@ -55,6 +58,7 @@ pub struct Router {
 pub(super) struct ReplicaState {
     pub load: LoadByPriority,
     pub prefixes: RecentPrefixes,
+    pub adapters: RecentAdapters,
     pub health: Health,
     /// The table is known to be out of date about it, so it gets nothing until the next.
     pub is_suspended: bool,
@@ -291,6 +295,7 @@ impl Router {
         replica.was_used = true;
         replica.load.replace(request.priority, Load::default(), load);
         replica.prefixes.remember(&request.prefixes, kv_tokens);
+        request.adapter.iter().for_each(|adapter| replica.adapters.remember(adapter));
         *assignment = Some(Assignment { replica: route.id, load, since: now, is_sent: false });
     }
 
@@ -319,6 +324,7 @@ impl Default for ReplicaState {
         Self {
             load: LoadByPriority::default(),
             prefixes: RecentPrefixes::default(),
+            adapters: RecentAdapters::default(),
             health: Health::of_replica(),
             is_suspended: false,
             was_used: false,

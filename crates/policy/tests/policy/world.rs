@@ -100,6 +100,7 @@ pub fn service(name: &str, min_replicas: usize) -> Service {
 
 pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> RouteRequest {
     RouteRequest {
+        adapter: None,
         model,
         priority: Priority::Interactive,
         is_batch_line: false,

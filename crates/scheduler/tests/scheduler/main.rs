@@ -7,7 +7,7 @@ use aloft_types::model::{KvLayout, PAGE_TOKENS};
 use world::{ALERTS, APP, BATCH, OTHER_APP, OTHER_BATCH, World};
 
 #[test]
-fn random_arrivals_cancels_and_preemptions_leak_nothing_and_starve_nobody() {
+fn random_arrivals_cancels_drafts_and_preemptions_leak_nothing_and_starve_nobody() {
     let mut preemptions = 0;
     for seed in 0..400 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -52,6 +52,7 @@ fn random_arrivals_cancels_and_preemptions_leak_nothing_and_starve_nobody() {
                     background_tokens: random.usize(..20),
                 }),
                 28 => world.misses = 1,
+                29..36 => world.step_with_drafts(random.usize(..9), random.usize(..9)),
                 _ => drop(world.step()),
             }
         }

@@ -77,6 +77,7 @@ impl World {
             priority: workload.1,
             tokens: tokens.clone(),
             logits_from,
+            adapter: None,
         });
         self.live
             .insert(id, Live { workload, final_length: tokens.len() + new_tokens, tokens, next_logits: logits_from });
@@ -136,11 +137,17 @@ impl World {
     }
 
     fn run(&mut self, plan: Vec<Planned>) -> Vec<Planned> {
+        self.compute(&plan);
+        plan.iter().for_each(|planned| self.go_on(planned));
+        plan
+    }
+
+    fn compute(&mut self, plan: &[Planned]) {
         assert!(plan.len() <= self.limits.sequences);
         assert!(plan.iter().map(|planned| planned.positions.len()).sum::<usize>() <= self.limits.tokens);
         assert!(plan.iter().all(|planned| !planned.positions.is_empty()));
         let (mut held, mut written) = (HashSet::<PageId>::new(), HashMap::new());
-        for (planned, chunk) in plan.iter().zip(self.scheduler.chunks(&plan)) {
+        for (planned, chunk) in plan.iter().zip(self.scheduler.chunks(plan)) {
             let live = self.live.get_mut(&planned.id).unwrap();
             assert_eq!(chunk.tokens, &live.tokens[chunk.positions()]);
             let (tables, context) =
@@ -175,28 +182,62 @@ impl World {
         if plan.len() == self.scheduler.load().running && self.layout == KvLayout::default() {
             assert_eq!(self.scheduler.load().pages_held, held.len(), "a page leaked");
         }
+    }
 
+    fn go_on(&mut self, planned: &Planned) {
+        let live = self.live.get_mut(&planned.id).unwrap();
+        if planned.positions.end < live.tokens.len() {
+            return;
+        }
+        assert_eq!(live.next_logits, live.tokens.len());
+        if self.misses > 0 {
+            (self.misses, self.is_in_order) = (self.misses - 1, false);
+            live.next_logits -= 1;
+            return self.scheduler.repeat_last_position(planned.id);
+        }
+        let token = next_token(&live.tokens);
+        live.tokens.push(token);
+        if live.tokens.len() >= live.final_length {
+            self.remove(planned.id);
+        } else {
+            self.scheduler.push(planned.id, token);
+        }
+    }
+
+    /// A step in which each decoding sequence has a draft, whose first `right` tokens are what it will go on with.
+    pub fn step_with_drafts(&mut self, right: usize, wrong: usize) {
+        let mut plan = self.scheduler.plan();
+        let (mut drafted, misses) = (HashMap::new(), std::mem::take(&mut self.misses));
+        for part in 0..plan.len() {
+            let live = self.live.get_mut(&plan[part].id).unwrap();
+            let known = live.tokens.len();
+            if plan[part].positions != (known - 1..known) || plan[part].logits == 0 {
+                continue;
+            }
+            for nth in 0..(right + wrong).min(live.final_length.saturating_sub(known + 1)) {
+                live.tokens.push((next_token(&live.tokens) + TokenId::from(nth >= right)) % 3);
+            }
+            let count = self.scheduler.draft(&mut plan, part, live.tokens[known..].iter().copied());
+            live.tokens.truncate(known + count);
+            drafted.insert(plan[part].id, (known, count.min(right)));
+        }
+        self.compute(&plan);
         for planned in &plan {
+            let Some(&(known, right)) = drafted.get(&planned.id) else {
+                self.go_on(planned);
+                continue;
+            };
             let live = self.live.get_mut(&planned.id).unwrap();
-            if planned.positions.end == live.tokens.len() {
-                assert_eq!(live.next_logits, live.tokens.len());
-                if self.misses > 0 {
-                    (self.misses, self.is_in_order) = (self.misses - 1, false);
-                    live.next_logits -= 1;
-                    self.scheduler.repeat_last_position(planned.id);
-                    continue;
-                }
-                // Equal contexts go on equally, so generated pages are shared too.
-                let token = live.tokens.iter().sum::<TokenId>() % 3;
-                live.tokens.push(token);
-                if live.tokens.len() >= live.final_length {
-                    self.remove(planned.id);
-                } else {
-                    self.scheduler.push(planned.id, token);
-                }
+            live.tokens.truncate(known + right);
+            live.next_logits = live.tokens.len();
+            live.tokens.push(next_token(&live.tokens));
+            if live.tokens.len() >= live.final_length {
+                self.remove(planned.id);
+            } else {
+                self.scheduler.verify(planned.id, &live.tokens[known..]);
             }
         }
-        plan
+        self.misses = misses;
     }
 
     /// Runs until every sequence has ended, and returns the tokens computed.
@@ -208,6 +249,11 @@ impl World {
         assert_eq!(self.scheduler.load().pages_held, 0);
         computed
     }
+}
+
+/// Equal contexts go on equally, so generated pages are shared too.
+fn next_token(context: &[TokenId]) -> TokenId {
+    context.iter().sum::<TokenId>() % 3
 }
 
 /// Each with the number of tokens that it has seen.

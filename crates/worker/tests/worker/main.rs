@@ -1,3 +1,4 @@
 mod masks;
 mod overlap;
+mod speculation;
 mod watchdog;

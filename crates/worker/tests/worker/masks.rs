@@ -18,16 +18,16 @@ use crate::overlap::{Pipelined, outcomes};
 const LETTERS: &str = "start: /[a-f]{3}[x-z]{3}[g-m]{20}/";
 
 /// Plays a worker's thread.
-struct Host {
-    engine: Engine,
+pub struct Host {
+    pub engine: Engine,
     pool: Arc<Pool>,
     compiler: Arc<LazyCompiler>,
     wakes: (Sender<SequenceId>, Receiver<SequenceId>),
-    report: Report,
+    pub report: Report,
 }
 
 impl Host {
-    fn new(model: impl Model + 'static) -> Self {
+    pub fn new(model: impl Model + 'static) -> Self {
         let pool = Pool::spawn(1).unwrap();
         let tokens = (0..VOCABULARY).map(|token| Vec::from_iter(u8::try_from(token).ok()).into()).collect();
         let compiler = LazyCompiler::start(&pool, Arc::new(TokenBytes { tokens, end_tokens: vec![END] }));
@@ -40,7 +40,10 @@ impl Host {
         Masks::start(lane, Arc::clone(&self.compiler), grammar.clone().unwrap(), generated, move || _ = wakes.send(id))
     }
 
-    fn start(&mut self, sequence: Sequence) {
+    pub fn start(&mut self, sequence: Sequence) {
+        if sequence.grammar.is_none() {
+            return self.engine.start(sequence, None, &mut self.report);
+        }
         let masks = self.masks(&sequence);
         while masks.wake_when_ready() {
             self.engine.await_mask(self.wakes.1.recv().unwrap());
@@ -65,7 +68,7 @@ impl Host {
         }
     }
 
-    fn finish(&mut self, id: u64) -> Vec<TokenId> {
+    pub fn finish(&mut self, id: u64) -> Vec<TokenId> {
         loop {
             self.step_while_ready();
             if let Some((tokens, Some(ending))) = outcomes(&self.report).remove(&SequenceId(id)) {

@@ -234,6 +234,8 @@ fn the_models_of_one_device_never_have_steps_under_way_together() {
     let (worker, inbox) = (Worker::spawn(vec![loader], None, None).unwrap(), Arc::clone(&messages));
     worker.connect(Box::new(move |message| inbox.lock().push(message)));
     let replica = |number: usize| Replica {
+        draft: None,
+        adapter_bytes: 0,
         engine: None,
         model: number.to_string(),
         files: Files { source: Source::hub("a/b"), digests: Vec::new() },

@@ -21,6 +21,8 @@ fn in_its_first_step() -> (Worker, Controls, Receiver<Message>) {
     let (worker, (sink, messages)) = (Worker::spawn(vec![loader], None, None).unwrap(), mpsc::channel());
     worker.connect(Box::new(move |message| _ = sink.send(message)));
     worker.obey(Command::SetReplicas(vec![Replica {
+        draft: None,
+        adapter_bytes: 0,
         engine: None,
         model: "m".into(),
         files: Files { source: Source::hub("a/b"), digests: Vec::new() },

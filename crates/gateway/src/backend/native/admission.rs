@@ -15,6 +15,7 @@ use super::run::Generation;
 use super::token_choice::TokenChoice;
 use crate::accounts::WorkloadState;
 use crate::backend::request::{Context, UNCAPPED_ESTIMATE_TOKENS};
+use crate::metering::Drafting;
 use crate::stream::Origin;
 
 impl NativeModel {
@@ -36,7 +37,11 @@ impl NativeModel {
 
         let per_token =
             (is_streamed && arrival.priority != Priority::Background).then_some(self.settings.slo.per_token);
-        let template = Sequence { per_token, grammar, ..self.sequence(request, &arrival) };
+        let Drafting { is_allowed, may_be_remembered } =
+            context.meter.update(|stats| stats.drafting).unwrap_or_default();
+        let may_speculate = is_allowed && self.settings.may_speculate();
+        let template =
+            Sequence { per_token, grammar, may_speculate, may_be_remembered, ..self.sequence(request, &arrival) };
         let (mut choices, is_managed) = (Vec::new(), self.engine().is_some());
         for prompt in &prompts {
             let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
@@ -142,6 +147,7 @@ fn size(request: &Request, sequence: &Sequence, prompts: &[&Fitted]) -> Size {
         sequence.logprobs.is_some().then_some(Capability::Logprobs),
         sequence.score_prompt.then_some(Capability::PromptLogprobs),
         (sequence.min_tokens > 0).then_some(Capability::MinTokens),
+        sequence.adapter.is_some().then_some(Capability::Adapters),
     ];
     Size {
         sequences: prompts.len() * request.choices,
@@ -153,5 +159,6 @@ fn size(request: &Request, sequence: &Sequence, prompts: &[&Fitted]) -> Size {
             _ => PrefixHashes::of(&sequence.cache_scope(), &prompts[0].tokens),
         },
         capabilities: capabilities.into_iter().flatten().collect(),
+        adapter: sequence.adapter.clone(),
     }
 }

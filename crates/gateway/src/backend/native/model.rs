@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_checkpoint::Manifest;
+use aloft_checkpoint::{AdapterManifest, Manifest};
 use aloft_fleet::{Description, Host, SizedModel, Version};
 use aloft_policy::{Admitted, Arrival, Coverage, Permit, Queue, Size};
 use aloft_registry::Model;
 use aloft_text::{ModelText, Overrides};
 use aloft_types::model::Speed;
-use aloft_types::protocol::Sequence;
+use aloft_types::protocol::{Adapter, Sequence};
 use aloft_types::{
     ApiError, DeviceTime, EngineKind, ErrorKind, HourlyRate, Named, Request, SamplingDefaults, Task, Tools, Usage,
 };
@@ -31,6 +31,7 @@ pub struct ModelInfo {
     pub manifest: Manifest,
     /// `None` for a model whose requests only its managed engine can render.
     pub text: Option<ModelText>,
+    pub draft: Option<Manifest>,
 }
 
 impl ModelInfo {
@@ -49,6 +50,7 @@ pub struct NativeModel {
     /// With its `context`.
     pub settings: Model,
     pub version: Arc<Version>,
+    pub adapter: Option<Arc<Adapter>>,
     task: Task,
     info: Arc<ModelInfo>,
     pub vocabulary: usize,
@@ -61,7 +63,8 @@ pub struct NativeModel {
     pub guessed_speed: Speed,
     /// Changes whenever its files do, or what is made of them.
     identity: String,
-    queue: Mutex<Queue>,
+    /// A base and its adapters share one.
+    queue: Arc<Mutex<Queue>>,
 }
 
 /// A request's place in a model's [`Queue`], until this is dropped.
@@ -87,14 +90,13 @@ impl NativeModel {
         let guess = Duration::from_secs_f64(multiply_adds.max(1) as f64 / GUESSED_MULTIPLY_ADDS_PER_SECOND);
         // An engine's flags can change its answers.
         let engine = settings.engine.as_ref().map(|engine| format!(" {engine:?}")).unwrap_or_default();
-        let template = settings.chat_template.as_ref().map(|file| format!(" {}", blake3::hash(file.source.as_bytes())));
-        let own_sampling = info.text.as_ref().map(ModelText::sampling_defaults);
-        let sampling = own_sampling.map_or_else(|| settings.sampling.clone(), |own| settings.sampling.or(own));
+        let (template, sampling) = (template_identity(&settings), sampling_defaults(&settings, &info));
         let guessed_speed = Speed { per_input_token: guess, per_output_token: guess };
         let queue = Queue::new(&settings.name, version.slot, settings.max_queue, needs.is_encoder, guessed_speed);
         Self {
             settings,
             version,
+            adapter: None,
             task: description.task(),
             vocabulary,
             sampling,
@@ -104,10 +106,37 @@ impl NativeModel {
             identity: info.manifest.identity.clone()
                 + if is_stretched { " stretched" } else { "" }
                 + &engine
-                + &template.unwrap_or_default(),
+                + &template,
             info,
-            queue: Mutex::new(queue),
+            queue: Arc::new(Mutex::new(queue)),
         }
+    }
+
+    /// An adapter on this model. `settings` and `info` are the adapter's own.
+    pub fn with_adapter(&self, settings: &Model, info: Arc<ModelInfo>, manifest: AdapterManifest) -> Self {
+        let AdapterManifest { files, identity, bytes, .. } = manifest;
+        let budget_bytes = self.settings.adapter_bytes.unwrap_or(bytes);
+        let adapter = Arc::new(Adapter { id: identity.into(), files, bytes, budget_bytes });
+        self.workers.adapters.add(&adapter);
+        Self {
+            settings: Model { context: self.settings.context, ..settings.clone() },
+            version: Arc::clone(&self.version),
+            identity: format!("{} {}{}", self.identity, adapter.id, template_identity(settings)),
+            adapter: Some(adapter),
+            sampling: sampling_defaults(settings, &info),
+            info,
+            workers: Arc::clone(&self.workers),
+            queue: Arc::clone(&self.queue),
+            ..*self
+        }
+    }
+
+    /// It takes over the queue of an `earlier` model with the same version, if no setting of that queue differs.
+    #[must_use]
+    pub fn with_queue_of(self, earlier: &Self) -> Self {
+        let is_alike =
+            (earlier.version.slot, earlier.settings.max_queue) == (self.version.slot, self.settings.max_queue);
+        if is_alike { Self { queue: Arc::clone(&earlier.queue), ..self } } else { self }
     }
 
     pub fn name(&self) -> &str {
@@ -145,7 +174,7 @@ impl NativeModel {
     }
 
     pub(super) fn blank_sequence(&self) -> Sequence {
-        Sequence { model: self.version.id.clone(), ..Sequence::greedy(0, &[], 0) }
+        Sequence { model: self.version.id.clone(), adapter: self.adapter.clone(), ..Sequence::greedy(0, &[], 0) }
     }
 
     pub fn cache_key(&self, workload: &str, question: impl serde::Serialize) -> CacheKey {
@@ -234,6 +263,16 @@ impl NativeModel {
         let message = format!("`{}` is a model that {kind}; use it at /v1{}", self.name(), own.path());
         (endpoint == own).then_some(()).ok_or_else(|| ApiError::new(ErrorKind::Unsupported, message).at("model"))
     }
+}
+
+fn template_identity(settings: &Model) -> String {
+    let file = settings.chat_template.as_ref();
+    file.map(|file| format!(" {}", blake3::hash(file.source.as_bytes()))).unwrap_or_default()
+}
+
+fn sampling_defaults(settings: &Model, info: &ModelInfo) -> SamplingDefaults {
+    let own = info.text.as_ref().map(ModelText::sampling_defaults);
+    own.map_or_else(|| settings.sampling.clone(), |own| settings.sampling.or(own))
 }
 
 impl QueuePermit<'_> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use aloft_grammar::{Subject, Unenforced};
 use aloft_policy::{RouteRequest, Size};
 use aloft_types::protocol::{Ending, Sequence, Update};
-use aloft_types::{ApiError, EngineKind, EngineRequest, ErrorKind};
+use aloft_types::{ApiError, Capability, EngineKind, EngineRequest, ErrorKind};
 use aloft_wire::least_parsed_bytes;
 use aloft_wire::managed::{Rendered, Schema};
 use aloft_wire::upstream::{refusal, text};
@@ -60,12 +60,18 @@ impl NativeModel {
                 Sequence { request: Some(Arc::clone(job)), choice: index % request.choices, ..common.clone() };
             generation.choices.push(Box::new(RenderedChoice::new(request, index, sequence)));
         }
+        let prefixes = &request.jobs[0].prefixes;
         let size = Size {
             sequences: request.jobs.len(),
             input_tokens: request.estimated_input_tokens,
             output_tokens: request.max_tokens.unwrap_or(UNCAPPED_ESTIMATE_TOKENS).min(self.context())
                 * request.jobs.len(),
-            prefixes: request.jobs[0].prefixes.clone(),
+            prefixes: self
+                .adapter
+                .as_ref()
+                .map_or_else(|| prefixes.clone(), |adapter| prefixes.with_adapter(&adapter.id)),
+            capabilities: self.adapter.iter().map(|_| Capability::Adapters).collect(),
+            adapter: self.adapter.clone(),
             ..Size::default()
         };
         Failover::admit(generation, size, None)
@@ -91,7 +97,12 @@ impl NativeModel {
         let cpu = workload.resources().cpu;
         let body = cpu.run(false, move |_| Ok(text(&body))).await?;
         let job = EngineRequest { path: path.into(), body, prefixes: Default::default() };
-        let sequence = Sequence { workload: arrival.workload, request: Some(Arc::new(job)), ..self.blank_sequence() };
+        let sequence = Sequence {
+            workload: arrival.workload,
+            request: Some(Arc::new(job)),
+            adapter: None,
+            ..self.blank_sequence()
+        };
         let reply = timeout(ASK_LIMIT, self.run_once(route, sequence)).await;
         let reply = reply.map_err(|_| self.no_worker(Some(ASK_LIMIT)))??;
         cpu.run_on_json(least_parsed_bytes(reply.len()), move || Ok(serde_json::from_str(&reply).unwrap_or_default()))

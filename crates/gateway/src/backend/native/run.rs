@@ -220,7 +220,7 @@ impl Run<'_, '_> {
             };
             if let Update::Used(time) = &update {
                 prefilled += time.prefill_tokens;
-                decoded += usize::from(time.prefill_tokens == 0);
+                decoded += usize::from(time.prefill_tokens == 0) + time.accepted_tokens;
             }
             self.note(number, &update);
             self.apply(number, update, &mut events);

@@ -16,12 +16,16 @@ pub struct Q8Block {
 }
 
 #[derive(Clone, Copy, Zeroable)]
-pub struct Q8Input<Quad> {
-    quads: [[Quad; QUADS / 2]; 2],
+pub struct Q8Input {
+    quads: [[i8; 4]; QUADS],
     scale: f32,
-    /// See [`Simd::dot_start`].
-    correction: i32,
+    /// See [`Simd::dot_start`]. With short sums, each partial sum has its own. Otherwise the first is for the whole block.
+    corrections: [i32; QUADS / 2],
 }
+
+/// Short sums take two quads before they are carried: one from each half of the block. The four inputs that then meet in
+/// 16 bits may have magnitudes that add up to 258, and rounding may add 2.
+const MOST_IN_SHORT_SUM: f32 = 256.0;
 
 impl Q8Block {
     #[inline(always)]
@@ -34,27 +38,63 @@ impl Q8Block {
 
     /// For `WIDTH` panels from `first`.
     #[inline(always)]
-    fn accumulate<S: Simd, const ROWS: usize, const WIDTH: usize>(
+    fn dots<S: Simd, const ROWS: usize, const WIDTH: usize>(
         &self,
         simd: S,
         first: usize,
-        inputs: [&Q8Input<S::Quad>; ROWS],
-        sums: &mut [[S::Floats; PANELS]; ROWS],
-    ) {
+        inputs: [&Q8Input; ROWS],
+    ) -> [[S::Ints; ROWS]; WIDTH] {
         let mut start = [simd.dot_start(0); ROWS];
         for row in 0..ROWS {
-            start[row] = simd.dot_start(inputs[row].correction);
+            start[row] = simd.dot_start(inputs[row].corrections[0]);
         }
         let mut dots = [start; WIDTH];
         unrolled!(for at in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let mut quads = [&inputs[0].quads[0][0]; ROWS];
+            let mut quads = [&inputs[0].quads[0]; ROWS];
             for row in 0..ROWS {
-                quads[row] = &inputs[row].quads.as_flattened()[at];
+                quads[row] = &inputs[row].quads[at];
             }
             for across in 0..WIDTH {
                 simd.dots(&mut dots[across], &self.quads[at][first + across], quads);
             }
         });
+        dots
+    }
+
+    /// Likewise. A carry takes as long as a product, so this is a third quicker than to carry each quad.
+    #[inline(always)]
+    fn short_dots<S: Simd, const ROWS: usize, const WIDTH: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        inputs: [&Q8Input; ROWS],
+    ) -> [[S::Ints; ROWS]; WIDTH] {
+        let mut dots = [[simd.dot_start(0); ROWS]; WIDTH];
+        unrolled!(for at in [0, 1, 2, 3] {
+            for across in 0..WIDTH {
+                let low = simd.bits(&self.quads[at][first + across], 0, 0, u8::MAX);
+                let high = simd.bits(&self.quads[at + QUADS / 2][first + across], 0, 0, u8::MAX);
+                for row in 0..ROWS {
+                    let Q8Input { quads, corrections, .. } = inputs[row];
+                    let partial = simd.dot_small(simd.dot_start(corrections[at]), low, quads[at]);
+                    let partial = simd.dot_small(partial, high, quads[at + QUADS / 2]);
+                    dots[across][row] = simd.carry(dots[across][row], partial);
+                }
+            }
+        });
+        dots
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const ROWS: usize, const WIDTH: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        inputs: [&Q8Input; ROWS],
+        sums: &mut [[S::Floats; PANELS]; ROWS],
+    ) {
+        let dots: [_; WIDTH] =
+            if S::HAS_SHORT_SUMS { self.short_dots(simd, first, inputs) } else { self.dots(simd, first, inputs) };
         for across in 0..WIDTH {
             let scales = simd.load_f16(&self.scales[first + across]);
             for row in 0..ROWS {
@@ -67,7 +107,7 @@ impl Q8Block {
 
 impl Format for Q8 {
     type Block = Q8Block;
-    type Input<S: Simd> = Q8Input<S::Quad>;
+    type Input<S: Simd> = Q8Input;
 
     #[inline(always)]
     fn pack<S: Simd>(simd: S, weights: &Values, block: &mut Q8Block, panel: usize, lane: usize) {
@@ -92,19 +132,24 @@ impl Format for Q8 {
     }
 
     #[inline(always)]
-    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Self::Input<S> {
-        let scale = scale_of(simd, inputs);
+    fn prepare<S: Simd>(simd: S, inputs: &Values) -> Q8Input {
+        let scale = if S::HAS_SHORT_SUMS { scale_for_short_sums(simd, inputs) } else { scale_of(simd, inputs) };
         let (quads, [low, high]) = quantize(simd, inputs, scale);
-        let [first, second]: [[i8; LANES]; 2] = cast(quads);
-        let quads = [simd.quads(first), simd.quads(second)];
-        Q8Input { quads, scale, correction: -(simd.sum(simd.add(low, high)) as i32) * i32::from(WEIGHT_OFFSET) }
+        let (sums, mut corrections) = (simd.add(low, high), [0; QUADS / 2]);
+        if S::HAS_SHORT_SUMS {
+            let sums: [[i16; 2]; QUADS] = cast(simd.round_to_i16(add_neighbours(simd, sums)));
+            corrections = cast(sums.map(|[sum, _]| sum.wrapping_mul(-i16::from(WEIGHT_OFFSET))));
+        } else {
+            corrections[0] = -(simd.sum(sums) as i32) * i32::from(WEIGHT_OFFSET);
+        }
+        Q8Input { quads, scale, corrections }
     }
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
         simd: S,
         block: &Q8Block,
-        inputs: [&Self::Input<S>; ROWS],
+        inputs: [&Q8Input; ROWS],
         sums: &mut [[S::Floats; PANELS]; ROWS],
     ) {
         if S::HAS_WIDE_TILES {
@@ -123,6 +168,32 @@ pub(super) fn scale_of<S: Simd>(simd: S, values: &Values) -> f32 {
     let (low, high) = (simd.load(&low), simd.load(&high));
     let most_negative = simd.sub(simd.splat(0.0), simd.min(low, high));
     simd.largest(simd.max(simd.max(low, high), most_negative)) / 127.0
+}
+
+/// Likewise, or as much larger as keeps every short sum exact, whatever the weights are. That is typically a tenth.
+#[inline(always)]
+fn scale_for_short_sums<S: Simd>(simd: S, values: &Values) -> f32 {
+    let [low, high]: [Lanes; 2] = cast(*values);
+    let (low, high) = (simd.load(&low), simd.load(&high));
+    let singles = simd.max(magnitudes(simd, low), magnitudes(simd, high));
+    let pairs = simd.max(magnitudes(simd, add_neighbours(simd, low)), magnitudes(simd, add_neighbours(simd, high)));
+    let fours = add_neighbours(simd, simd.add(magnitudes(simd, low), magnitudes(simd, high)));
+    simd.largest(simd.max(simd.max(singles, pairs), simd.mul(fours, simd.splat(127.0 / MOST_IN_SHORT_SUM)))) / 127.0
+}
+
+#[inline(always)]
+fn magnitudes<S: Simd>(simd: S, values: S::Floats) -> S::Floats {
+    simd.max(values, simd.sub(simd.splat(0.0), values))
+}
+
+/// Lanes 0 and 1 each get their sum, and so on.
+#[inline(always)]
+fn add_neighbours<S: Simd>(simd: S, values: S::Floats) -> S::Floats {
+    let mut swapped = simd.to_lanes(values);
+    for [even, odd] in swapped.as_chunks_mut().0 {
+        std::mem::swap(even, odd);
+    }
+    simd.add(values, simd.load(&swapped))
 }
 
 /// `values` in steps of `scale`, as bytes and as floats.

@@ -13,6 +13,7 @@ use candle_core::DType;
 use serde_json::json;
 
 use super::{cpu, emulated, error_from_cpu, run, sequences};
+use crate::adapters::Trained;
 use crate::families::fixtures;
 use crate::{KV_PAGES, all_logits, load, relative_error};
 
@@ -33,6 +34,21 @@ fn each_decoder_gives_the_logits_of_the_cpu() {
                 let mut model = emulated(&Emulator::new(half), &[], &checkpoint, Precision::Bf16);
                 let error = error_from_cpu(&mut *model, &checkpoint, cpus);
                 assert!(error < most, "{folder:?} {half:?}: {error}");
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "runs in the GPU emulator"]
+fn each_adapter_gives_the_logits_of_peft() {
+    sanitized(|| {
+        for trained in Trained::all() {
+            let checkpoint = tiny::open(&trained.base).unwrap();
+            if checkpoint.architecture.has_gpu_kernels() {
+                let error =
+                    trained.error(&mut *emulated(&Emulator::new(DType::F16), &[], &checkpoint, Precision::Bf16));
+                assert!(error < 0.03, "{:?}: {error}", trained.folder);
             }
         }
     });

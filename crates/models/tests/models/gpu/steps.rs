@@ -7,9 +7,9 @@ use aloft_emulator::{Emulator, sanitized};
 use aloft_engine::Engine;
 use aloft_models::gpu::Operation;
 use aloft_models::load_on_gpu;
-use aloft_testkit::{sequence, tiny};
+use aloft_testkit::{CHEAP_ROWS, drafts, sequence, ticking_clock, tiny};
 use aloft_types::model::{Chunk, Model};
-use aloft_types::protocol::{Sequence, Update};
+use aloft_types::protocol::{Report, Sequence, Update};
 use aloft_types::{BatchLimits, Precision, Sampling};
 use candle_core::DType;
 use serde_json::json;
@@ -135,5 +135,24 @@ fn an_engine_that_samples_on_the_device_says_what_it_would_have_on_the_host() {
         });
         assert_eq!((&on_device.0, on_device.1.len()), (&on_host.0, (299 + 6) * 4));
         assert!(relative_error(&on_device.1, &on_host.1) < 1e-5);
+    });
+}
+
+#[test]
+#[ignore = "runs in the GPU emulator"]
+fn drafts_are_checked_on_the_gpu_and_leave_the_answer_as_it_was() {
+    sanitized(|| {
+        let folder = tiny::folder(&json!({}), 3);
+        let model = emulated(&Emulator::new(DType::F16), &[], &tiny::open(folder.path()).unwrap(), Precision::Bf16);
+        let mut engine = Engine::new(model, BatchLimits::default(), KV_PAGES).with_clock(ticking_clock());
+        engine.speculate(CHEAP_ROWS, None);
+        let [plain, _, repeated] = [false, true, true].map(|may_speculate| {
+            run(&mut engine, [Sequence { may_speculate, may_be_remembered: true, ..sequence(0, &[1, 2, 3], 24) }])
+        });
+        let tokens = |report: &Report| {
+            Vec::from_iter(report.iter().filter(|(_, update)| matches!(update, Update::Token { .. })).cloned())
+        };
+        assert_eq!(tokens(&repeated), tokens(&plain));
+        assert!(drafts(&plain).0 == 0 && drafts(&repeated).1 >= 12, "{:?}", drafts(&repeated));
     });
 }

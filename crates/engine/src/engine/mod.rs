@@ -1,20 +1,21 @@
 //! One model's step: schedule, execute, apply.
 
+mod outcome;
+mod overlap;
+
 use std::time::{Duration, Instant};
 
 use aloft_grammar::Masks;
-use aloft_scheduler::{Arrival, Budget, DEFAULT_SLOWDOWN, Demand, Load, Planned, Scheduler, StepSizer, StepTime, Turn};
-use aloft_types::model::{Model, ModelError, Pass, Pipeline, Work};
+use aloft_scheduler::{Arrival, Budget, Demand, Load, Planned, Scheduler, StepSizer, StepTime, Turn};
+use aloft_types::model::{LoadedAdapter, Model, ModelError, Pass, Rows, Speed, Work};
 use aloft_types::protocol::{Ending, Report, Sequence, SequenceId, Update};
-use aloft_types::{Activity, BatchLimits, FinishReason, Limit, Named, Priority, TokenId};
+use aloft_types::{Activity, BatchLimits, FinishReason, Named, Priority};
 
 use crate::generation::{Generation, Outcome};
 use crate::output::{Generations, OutputProcessor};
 use crate::shares::StepWork;
-
-/// A step that is planned early cannot take in what arrives meanwhile. Beside a longer step than this, the host's time
-/// is too little to be worth that wait.
-const MOST_OVERLAPPED_TOKENS: usize = 1_024;
+use crate::speculation::{self, DraftModel, Speculator};
+use crate::step::Step;
 
 /// One model, with its scheduler and the sequences that it is generating.
 pub struct Engine {
@@ -23,6 +24,8 @@ pub struct Engine {
     scheduler: Scheduler,
     sizer: StepSizer,
     generations: Generations,
+    /// Once it knows its speed.
+    speculator: Option<Speculator>,
     /// The next step, which the device has begun. Only a [`Pipeline`] has one.
     launched: Option<Step>,
     /// It waits while another model has the device. The scheduler counts it as computed, so no other may be planned.
@@ -33,25 +36,6 @@ pub struct Engine {
     clock: Box<dyn Fn() -> Instant + Send>,
     activity: Activity,
     is_lost: bool,
-}
-
-/// One step, from its plan to its results.
-struct Step {
-    plan: Vec<Planned>,
-    priority: Priority,
-    work: StepWork,
-    output: OutputProcessor,
-    /// When the device could begin it.
-    started: Instant,
-    preemptions: u64,
-    /// How often it has been taken up again after a suspension.
-    resumptions: u32,
-}
-
-impl Step {
-    fn has(&self, id: SequenceId) -> bool {
-        self.plan.iter().any(|planned| planned.id == id)
-    }
 }
 
 struct Suspended {
@@ -75,6 +59,7 @@ impl Engine {
             scheduler,
             sizer: StepSizer::default(),
             generations: Generations::default(),
+            speculator: None,
             launched: None,
             suspended: None,
             may_overlap: true,
@@ -96,6 +81,12 @@ impl Engine {
         self.sizer.expect_steps_of(time);
     }
 
+    /// From now on, it spends spare time on drafts for the sequences that allow that. `speed` is its model's.
+    pub fn speculate(&mut self, speed: Speed, draft_model: Option<DraftModel>) {
+        let speculator = self.speculator.insert(Speculator::new(speed, self.model.vocabulary()));
+        speculator.model = draft_model;
+    }
+
     /// The statistics of the steps since the last call.
     pub fn take_activity(&mut self) -> Activity {
         std::mem::take(&mut self.activity)
@@ -115,6 +106,9 @@ impl Engine {
         self.abandon();
         self.model.resize_cache(kv_pages)?;
         self.scheduler.resize(limits, kv_pages);
+        if let Some(draft_model) = self.speculator.as_mut().and_then(|speculator| speculator.model.as_mut()) {
+            draft_model.resize(limits, kv_pages)?;
+        }
         let room = self.scheduler.longest_sequence();
         let too_long = self.generations.iter().filter(|(_, generation)| generation.most_tokens() > room);
         for id in too_long.map(|(&id, _)| id).collect::<Vec<_>>() {
@@ -165,6 +159,17 @@ impl Engine {
 
     /// A sequence with a grammar comes with its `masks`, the first of which should be ready.
     pub fn start(&mut self, sequence: Sequence, masks: Option<Masks>, report: &mut Report) {
+        self.start_with(None, sequence, masks, report);
+    }
+
+    /// Likewise, with the weights of the adapter that the sequence names.
+    pub fn start_with(
+        &mut self,
+        adapter: Option<LoadedAdapter>,
+        sequence: Sequence,
+        masks: Option<Masks>,
+        report: &mut Report,
+    ) {
         let id = sequence.id;
         let ending = if sequence.prompt.is_empty() {
             Ending::BadSequence("its prompt is empty".into())
@@ -178,7 +183,7 @@ impl Engine {
             let logits_from = if sequence.score_prompt { 0 } else { tokens.len() - 1 };
             let (workload, cache_scope, priority) =
                 (sequence.workload.clone(), sequence.cache_scope(), sequence.priority);
-            self.scheduler.add(Arrival { id, workload, cache_scope, priority, tokens, logits_from });
+            self.scheduler.add(Arrival { id, workload, cache_scope, priority, tokens, logits_from, adapter });
             self.generations.insert(id, Generation::new(sequence, masks));
             return;
         };
@@ -201,7 +206,8 @@ impl Engine {
             // It is billed for the step that is under way, so it ends with that.
             self.scheduler.remove(id);
             step.output.outcomes.push((id, Outcome::End(ending)));
-        } else if self.generations.remove(&id).is_some() {
+        } else if let Some(generation) = self.generations.remove(&id) {
+            self.speculator.iter_mut().for_each(|speculator| speculator.finish(&generation));
             self.scheduler.remove(id);
             report.push((id, Update::Ended(ending)));
         }
@@ -258,7 +264,7 @@ impl Engine {
             Some(Suspended { step, turn, time }) => {
                 (Step { started: (self.clock)() - time, resumptions: step.resumptions + 1, ..step }, turn)
             }
-            None => (self.schedule(turn, send)?, *turn),
+            None => (self.schedule(turn, send).map(|step| self.add_drafts(step))?, *turn),
         };
         match self.execute(&mut step, interrupt) {
             Ok(Pass::Suspended) => {
@@ -286,7 +292,33 @@ impl Engine {
             started,
             preemptions,
             resumptions: 0,
+            drafting: None,
         })
+    }
+
+    /// Time is spare only if nothing else could use it: no other model, no queue, no prefill and no lower priority.
+    fn has_spare_time(&self, plan: &[Planned]) -> bool {
+        let Load { running, waiting, .. } = self.load();
+        let is_decode = |planned: &Planned| planned.positions.len() == 1 && planned.priority == plan[0].priority;
+        self.may_draft() && waiting == 0 && running == plan.len() && plan.iter().all(is_decode)
+    }
+
+    fn may_draft(&self) -> bool {
+        self.may_overlap && self.speculator.is_some() && self.generations.len() <= speculation::MOST_SEQUENCES
+    }
+
+    fn add_drafts(&mut self, mut step: Step) -> Step {
+        let has_spare_time = self.has_spare_time(&step.plan);
+        let Some(speculator) = self.speculator.as_mut().filter(|_| has_spare_time) else { return step };
+        let drafts = speculator.drafts(&step.plan, &self.generations, &mut step.output.mask_wait);
+        for (part, draft) in drafts.into_iter().enumerate() {
+            let count = self.scheduler.draft(&mut step.plan, part, draft.guesses.iter().map(|guess| guess.token));
+            if let Some(generation) = self.generations.get_mut(&step.plan[part].id) {
+                generation.set_draft(&draft.guesses[..count], draft.masks);
+            }
+        }
+        step.drafting = Some(((self.clock)() - step.started).saturating_sub(step.output.mask_wait.idle_time()));
+        step
     }
 
     /// A model that has a pipeline only launches the step.
@@ -301,191 +333,14 @@ impl Engine {
             return pipeline.launch(&chunks, interrupt);
         }
         let is_encoder = self.model.is_encoder();
-        let mut emit = |row: &[f32]| {
-            if is_encoder { output.take_vector(row) } else { output.take_logits(&mut self.generations, row) }
+        let mut emit = |rows: Rows<'_>| {
+            if is_encoder { output.take_vector(rows.values) } else { output.take_logits(&mut self.generations, rows) }
         };
-        if step.resumptions > 0 {
-            self.model.resume(&chunks, &mut emit, interrupt)
-        } else {
-            self.model.forward(&chunks, &mut emit, interrupt)
-        }
-    }
-
-    /// The next step is planned and launched before this one is waited for. Its draws are not, since grammars and
-    /// penalties need this step's tokens: they are worked out while the device is at its layers.
-    fn finish_launched(&mut self, mut step: Step, turn: &Turn, send: &mut impl FnMut(Report)) -> StepTime {
-        // The logits come last in a step, and must be queued before the device runs out of layers.
-        let layers = self.sizer.expected_step() * 3 / 4;
-        step.output.mask_wait.free = layers.saturating_sub((self.clock)() - step.started);
-        let draws = step.output.draws(&mut self.generations);
-        self.pause_missed(&mut step.output);
-        let sampled = self.pipeline().and_then(|pipeline| pipeline.sample(&draws));
-        let next = if sampled.is_ok() { self.launch_after(&step, turn, send) } else { None };
-        let drawn = sampled.and_then(|()| self.pipeline()?.collect());
-        let ended = (self.clock)();
-        let problem = drawn.as_ref().err().map(ToString::to_string);
-        let pass = drawn.map(|rows| {
-            for drawn in rows {
-                step.output.take_drawn(&mut self.generations, drawn);
-            }
-            Pass::Complete
-        });
-        let step_time = self.complete(step, pass, ended, send);
-
-        if let Some((next, launch)) = next.filter(|_| !self.is_lost) {
-            let next = Step { started: ended, ..next };
-            // A step that starts from a failed one has failed too.
-            match problem.map_or(launch, |problem| Err(problem.into())) {
-                Ok(_) => self.launched = Some(next),
-                failure => _ = self.complete(next, failure, (self.clock)(), send),
-            }
-        }
-        step_time
-    }
-
-    /// Sequences whose masks came too late for this step sit out the next ones too, until their masks are ready.
-    fn pause_missed(&mut self, output: &mut OutputProcessor) {
-        for id in output.missed.drain(..) {
-            self.scheduler.repeat_last_position(id);
-            self.await_mask(id);
-        }
-    }
-
-    /// A sequence that goes on to draw an end token will have had a row in vain.
-    fn launch_after(
-        &mut self,
-        step: &Step,
-        turn: &Turn,
-        send: &mut impl FnMut(Report),
-    ) -> Option<(Step, Result<Pass, ModelError>)> {
-        let tokens: usize = step.plan.iter().map(|planned| planned.positions.len()).sum();
-        if !self.may_overlap || tokens > MOST_OVERLAPPED_TOKENS || self.model.pipeline()?.launch_waits() {
-            return None;
-        }
-        for (row, &(id, position)) in step.output.rows.iter().enumerate() {
-            match self.generations.get(&id).filter(|generation| generation.is_last(position)) {
-                Some(generation) if generation.has_missed_mask() => {}
-                Some(generation) if generation.may_go_on() => {
-                    self.scheduler.push_pending(id, row);
-                    if generation.has_slow_masks(self.sizer.expected_step()) {
-                        self.scheduler.set_paused(id, true);
-                    }
-                }
-                Some(_) => self.scheduler.remove(id),
-                None => {}
-            }
-        }
-        let mut next = self.schedule(turn, send)?;
-        let launch = self.execute(&mut next, &mut || false);
-        Some((next, launch))
-    }
-
-    fn pipeline(&mut self) -> Result<&mut dyn Pipeline, ModelError> {
-        Ok(self.model.pipeline().ok_or("the model no longer has a pipeline")?)
-    }
-
-    /// Bills the step, and applies what came of it.
-    fn complete(
-        &mut self,
-        mut step: Step,
-        pass: Result<Pass, ModelError>,
-        ended: Instant,
-        send: &mut impl FnMut(Report),
-    ) -> StepTime {
-        let pass = match pass {
-            Ok(Pass::Complete) if !step.output.rows.is_empty() => Err("the model gave too few rows of logits".into()),
-            pass => pass,
-        };
-        let time = (ended - step.started).saturating_sub(step.output.mask_wait.idle_time());
-        let is_abandoned = matches!(pass, Ok(Pass::Interrupted));
-        let background = if matches!(pass, Ok(Pass::Complete)) { self.sizer.observe(&step.plan, time) } else { None };
-        let slowdown = self.background_slowdown(&step.plan);
-        if is_abandoned {
-            self.activity.preemptions += step.preemptions;
-        } else {
-            step.plan.iter().for_each(|planned| self.last_run[planned.priority as usize] = Some(step.started));
-            self.bill(&mut step, time);
-        }
-        self.pause_missed(&mut step.output);
-        let OutputProcessor { mut report, outcomes, .. } = step.output;
-        self.apply(&step.plan, pass, outcomes, &mut report);
-        send(report);
-        StepTime { priority: step.priority, time, background, slowdown, is_abandoned, resumptions: step.resumptions }
-    }
-
-    /// Nobody pays for repeated work, or for the row of a sequence that had already ended. Both count as idle time.
-    fn bill(&mut self, step: &mut Step, time: Duration) {
-        let mut activity = self.describe(&step.plan, time, step.preemptions);
-        for (planned, share) in step.plan.iter().zip(step.work.shares(time)) {
-            let positions = planned.positions.start + planned.repeated..planned.positions.end;
-            let Some(generation) = self.generations.get(&planned.id).filter(|_| !positions.is_empty()) else {
-                continue;
-            };
-            let used = generation.spent(&positions, share);
-            activity.prefill += used.input;
-            activity.decode += used.output;
-            step.output.report.push((planned.id, Update::Used(used)));
-        }
-        self.activity += activity;
-    }
-
-    /// The least that any live sequence in the plan allows.
-    fn background_slowdown(&self, plan: &[Planned]) -> f64 {
-        let live = plan.iter().filter(|planned| planned.priority != Priority::Background);
-        let allowed = live.filter_map(|planned| self.generations.get(&planned.id)).map(Generation::background_slowdown);
-        allowed.map(|factor| factor.map_or(DEFAULT_SLOWDOWN, f64::from)).reduce(f64::min).unwrap_or(DEFAULT_SLOWDOWN)
-    }
-
-    fn describe(&self, plan: &[Planned], time: Duration, preemptions: u64) -> Activity {
-        let usual_limit = if time / 2 < self.sizer.quickest() { Limit::Bandwidth } else { Limit::Compute };
-        let mut activity = Activity { steps: 1, sequences: plan.len() as u64, preemptions, ..Activity::default() };
-        activity.limited[self.load().shortage.unwrap_or(usual_limit) as usize] = time;
-        activity
+        self.model.run(&chunks, step.resumptions > 0, &mut emit, interrupt)
     }
 
     fn budget(&mut self, turn: &Turn) -> Budget {
         let tpot = self.scheduler.decoding_sequences().filter_map(|(id, _)| self.generations[&id].per_token()).min();
         self.sizer.budget(turn, self.scheduler.decoding_sequences().count(), tpot)
-    }
-
-    /// A sequence whose masks are quick joins the next step at once, and its mask is computed during that step.
-    fn go_on(&mut self, id: SequenceId, token: TokenId) {
-        self.scheduler.push(id, token);
-        if self.generations.get(&id).is_some_and(|generation| generation.has_slow_masks(self.sizer.expected_step())) {
-            self.await_mask(id);
-        } else {
-            self.scheduler.set_paused(id, false);
-        }
-    }
-
-    fn apply(
-        &mut self,
-        plan: &[Planned],
-        pass: Result<Pass, ModelError>,
-        outcomes: Vec<(SequenceId, Outcome)>,
-        report: &mut Report,
-    ) {
-        match pass {
-            Ok(Pass::Complete) => {
-                for (id, outcome) in outcomes {
-                    match outcome {
-                        Outcome::Continue(token) => self.go_on(id, token),
-                        Outcome::End(ending) => self.end(id, ending, report),
-                    }
-                }
-            }
-            Ok(Pass::Interrupted | Pass::Suspended) => self.scheduler.undo(plan),
-            Err(error) if self.model.is_lost() => {
-                tracing::error!(%error, "the device is lost");
-                self.is_lost = true;
-            }
-            Err(error) => {
-                tracing::error!(%error, sequences = plan.len(), "a step failed");
-                for planned in plan {
-                    self.end(planned.id, Ending::ReplicaFault(error.to_string()), report);
-                }
-                self.scheduler.forget_pages();
-            }
-        }
     }
 }
