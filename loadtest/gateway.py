@@ -50,11 +50,15 @@ class Gateway:
 
 @contextmanager
 def serving(registry: str, usage: str | None) -> Iterator[Gateway]:
-    """Runs the binary that the command line names, or exits with `usage`."""
+    """Runs the binary that the command line names, or exits with `usage`.
+
+    Speculation is off, since made-up prompts get answers that repeat themselves, and those would flatter it.
+    """
     if len(sys.argv) != 2:
         sys.exit(usage)
     with tempfile.TemporaryDirectory() as folder:
         gateway = Gateway(Path(sys.argv[1]).resolve(), Path(folder))
+        registry = re.sub("^source =", 'speculation = "off"\nsource =', registry, flags=re.MULTILINE)
         (gateway.folder / "models.toml").write_text(registry)
         log = gateway.folder / "log"
         with log.open("w") as stderr:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -40,6 +41,18 @@ WRITTEN_CALL = (
 )
 AS_PARSED_CALL = {"tools": [{"type": "function", "function": TOOL["function"] | {"strict": False}}]}
 AS_PARSED_CALL["extra_body"] = {"structured_outputs": {"regex": WRITTEN_CALL}}
+WRITE_ADAPTER = """
+import json, pathlib, sys, torch, safetensors.torch
+folder = pathlib.Path(sys.argv[1])
+folder.mkdir()
+torch.manual_seed(0)
+name = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight".format
+shapes = {"A": (8, 576), "B": (576, 8)}
+tensors = {name(layer, part): torch.randn(shape) / 30 for layer in range(30) for part, shape in shapes.items()}
+safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+config = {"peft_type": "LORA", "r": 8, "lora_alpha": 12, "use_rslora": True, "target_modules": ["o_proj"]}
+(folder / "adapter_config.json").write_text(json.dumps(config))
+"""
 
 
 def model(source, *args, more=""):
@@ -162,6 +175,23 @@ def test_images_in_every_format_and_failover_of_what_vllm_renders(tmp_path):
 
         [pid] = engine_pids(tmp_path / "log")
         through_a_fault(client, lambda: os.kill(pid, signal.SIGTERM), user(red), [AS_CALL, AS_PARSED_CALL])
+    assert_books_balance(tmp_path)
+
+
+def test_an_adapter_answers_as_on_alofts_engine(tmp_path):
+    adapter = tmp_path / "adapter"
+    subprocess.run([VLLM_PYTHON, "-c", WRITE_ADAPTER, adapter], check=True)
+    tables = f"[models.own]\nsource = '{SMALL}'\nprecision = 'f32'\ncontext = 256\n"
+    tables += "".join(f"[models.on-{base}]\nbase = '{base}'\nadapter = '{adapter}'\n" for base in ["m", "own"])
+    with gateway(tmp_path, model(SMALL, more="context = 256") + tables + LOCAL) as client:
+
+        def logprobs(name):
+            reply = client.completions.create(model=name, prompt="The sky is", max_tokens=4, temperature=0, logprobs=1)
+            return reply.choices[0].logprobs.token_logprobs
+
+        with ThreadPoolExecutor() as pool:
+            base, adapted, expected = pool.map(logprobs, ["m", "on-m", "on-own"])
+        assert adapted == pytest.approx(expected, abs=0.05) and base != pytest.approx(expected, abs=0.05)
     assert_books_balance(tmp_path)
 
 

@@ -46,8 +46,7 @@ fn unknown_keys(architecture: &Architecture) -> Option<String> {
 }
 
 fn gpu_limit(model: &SizedModel, architecture: &Architecture, Pool { name: pool, .. }: &Pool) -> Option<String> {
-    let mut slow = architecture.slow_on_gpu(model.context());
-    slow.extend(model.settings.adapter_bytes.map(|_| "adapters"));
+    let slow = architecture.slow_on_gpu(model.context());
     if model.settings.precision == Precision::F32 {
         None
     } else if architecture.has_gpu_kernels() {

@@ -2,6 +2,7 @@
 
 #include "attention.cu"
 #include "experts.cu"
+#include "low_rank.cu"
 #include "packed.cu"
 #include "prefill.cu"
 #include "product.cu"

@@ -16,6 +16,7 @@ mod low_rank;
 mod matmul;
 mod memory;
 mod norm;
+mod number;
 mod peak;
 mod pool;
 mod simd;

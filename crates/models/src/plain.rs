@@ -12,14 +12,14 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::backend::{Attention, Backend, Loader, Norm, label};
 use crate::experts::HostRouted;
 use crate::heads::{Rotations, for_each_table, page_contents, split};
-use crate::lora::{Adapters, PlainFormat};
+use crate::lora::{Adapters, CandleFormat};
 use crate::stored::read_all;
 use crate::{plain_delta, reference};
 
 pub struct Plain {
     device: Device,
     ropes: Vec<Rope>,
-    adapters: Adapters<PlainFormat>,
+    adapters: Adapters<CandleFormat>,
     layout: KvLayout,
     /// Keys and values by turns, each as `[page, position, number]`. A page's layers take the pairs in turn, and lie side
     /// by side where there are more of them. One tensor for all could be too large for candle's 32-bit indexes.
@@ -63,7 +63,7 @@ impl Plain {
         let width = contents.iter().map(|(heads, layers)| layers / pairs * heads.kv * heads.dim).max().unwrap_or(0);
         let empty = |_| Tensor::zeros((memory.kv_pages * layout.tables(), PAGE_TOKENS, width), DType::F32, &device);
         let cache = (0..2 * pairs).map(empty).collect::<Result<_>>()?;
-        let adapters = Adapters::new(PlainFormat { device: device.clone(), dtype: DType::F32 });
+        let adapters = Adapters::new(CandleFormat { device: device.clone(), dtype: DType::F32, gpu: None });
         Ok(Self { device, adapters, ropes: architecture.ropes(memory.context), layout, cache, _gpu: None })
     }
 
@@ -90,14 +90,14 @@ impl Backend for Plain {
     type Matrix = PlainMatrix;
     type Vector = Tensor;
     type Experts = HostRouted<Self>;
-    type AdapterFormat = PlainFormat;
+    type AdapterFormat = CandleFormat;
     type Step = PlainStep;
 
     fn device(&self) -> &Device {
         &self.device
     }
 
-    fn adapters(&self) -> &Adapters<PlainFormat> {
+    fn adapters(&self) -> &Adapters<CandleFormat> {
         &self.adapters
     }
 

@@ -45,7 +45,7 @@ impl Tuned {
             bail!("the KV cache takes {bytes} bytes, but {} were counted for it", memory.kv_bytes());
         }
         let weights = Weights::reserve(memory.footprint.weights as usize)?;
-        let adapters = Adapters::new(CpuFormat { cpu: Arc::clone(&cpu), is_exact: precision == Precision::F32 });
+        let adapters = Adapters::new(CpuFormat { cpu: Arc::clone(&cpu), precision });
         Ok(Self { cpu, weights, adapters, ropes: architecture.ropes(memory.context), layout, cache })
     }
 }

@@ -85,7 +85,7 @@ impl StepLog {
     pub fn record(&mut self, model: usize, shares: &[(DeviceTime, bool)]) {
         let mut step = Step { model, tokens: 0, time: Duration::ZERO };
         for &(share, is_batch_line) in shares {
-            step.tokens += share.prefill_tokens.max(1);
+            step.tokens += share.prefill_tokens.max(1) + share.drafted_tokens;
             step.time += share.total();
             if !is_batch_line {
                 self.live_time += share.total();

@@ -34,7 +34,7 @@ fn ask(server: &Serving, model: &str) -> Value {
 fn more_adapters_than_fit_share_their_base_and_each_has_its_own_answers_cache_and_bill() {
     let adapters = [1, 2, 3, 4, 5].map(|seed| tiny::adapter(&json!({}), seed));
     // Each takes about 3 KiB.
-    let project = project(&format!("{BASE}adapter_memory = '7 KiB'\n{}{POOL}", tables(&adapters)));
+    let project = project(&format!("{BASE}adapter_memory = '8 KiB'\n{}{POOL}", tables(&adapters)));
     let (server, names) = (Serving::start(project.path(), &[]), ["m", "a0", "a1", "a2", "a3", "a4"]);
     let alone = names.map(|name| ask(&server, name));
     for (index, reply) in alone.iter().enumerate() {

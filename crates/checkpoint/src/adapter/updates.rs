@@ -114,9 +114,10 @@ impl Updates {
         Err(Error::file(path, problem))
     }
 
-    /// In memory, beside a base at this precision. The kernels pad to 16 numbers, and the head to whole blocks.
+    /// The most that it takes on any device, beside a base at this precision. The kernels pad rows and give each a scale.
     pub fn bytes(&self, precision: Precision) -> u64 {
-        let padded = |(_, shape): &NameAndShape| shape[0].next_multiple_of(BLOCK / 2) * shape[1];
+        let padded =
+            |(_, shape): &NameAndShape| shape[0].next_multiple_of(BLOCK / 2) * (shape[1].next_multiple_of(2) + 2);
         let low_rank: usize = self.by_matrix.values().flatten().map(|own| padded(&own.down) + padded(&own.up)).sum();
         let head = self
             .head

@@ -12,10 +12,10 @@ use bytemuck::{Zeroable, zeroed_vec};
 
 use super::cache::Half;
 use super::head::Head;
-use super::number::Number;
 use super::plan::Run;
 use crate::elementwise::soft_cap;
 use crate::memory::Divided;
+use crate::number::Number;
 use crate::simd::{CACHE_LINE, Kernel, LANES, Lanes, MAX_TILE_ROWS, MAX_TILE_WIDTH, Simd, prefetch, with_const_rows};
 
 /// Few enough to stay in the nearest cache while every tile reads them.

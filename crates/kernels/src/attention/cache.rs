@@ -9,8 +9,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::Result;
 use memmap2::MmapMut;
 
-use super::number::Number;
 use crate::memory;
+use crate::number::Number;
 use crate::simd::{LANES, Lanes};
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a page's positions are one vector's lanes");

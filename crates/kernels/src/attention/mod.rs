@@ -3,7 +3,6 @@
 mod attend;
 mod cache;
 mod head;
-mod number;
 mod plan;
 
 use std::cell::RefCell;
@@ -18,12 +17,12 @@ pub use cache::{Heads, KvCache};
 pub use plan::{AttentionPlan, checked_pages};
 
 use crate::memory::Divided;
+use crate::number::Number;
 use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::{Cpu, rows_of};
 use attend::Attend;
 use cache::{Geometry, Half};
 use head::Head;
-use number::Number;
 use plan::Run;
 
 impl Cpu {

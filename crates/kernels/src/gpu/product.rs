@@ -1,5 +1,7 @@
 //! Matrix products: cuBLAS for 16-bit weights, and the launches of `product.cu` for packed ones.
 
+mod low_rank;
+
 use aloft_types::arithmetic::BLOCK;
 use candle_core::{DType, Result, Tensor, bail};
 

@@ -23,7 +23,7 @@ pub(crate) use pipeline::GpuDecoder;
 use crate::backend::{Attention, Backend, Interrupt, Layers, Loader, Norm, label};
 use crate::experts::HostRouted;
 use crate::heads::{for_each_table, page_contents};
-use crate::lora::{Adapters, PlainFormat};
+use crate::lora::{Adapters, CandleFormat};
 use crate::stored::with_source;
 use crate::{plain_delta, reference};
 use experts::GroupedExperts;
@@ -31,7 +31,7 @@ use graphs::Graphs;
 use operations::{GpuRope, Weights, plain_attention};
 
 pub(crate) struct OnGpu {
-    adapters: Adapters<PlainFormat>,
+    adapters: Adapters<CandleFormat>,
     layout: KvLayout,
     cache: Cache,
     ropes: Vec<GpuRope>,
@@ -81,10 +81,7 @@ impl OnGpu {
         let ropes = architecture.ropes(memory.context).into_iter();
         Ok(Self {
             ropes: ropes.map(|rope| GpuRope::new(rope, operations.gpu.device())).collect::<Result<_>>()?,
-            adapters: Adapters::new(PlainFormat {
-                device: operations.gpu.device().clone(),
-                dtype: operations.gpu.half(),
-            }),
+            adapters: Adapters::new(operations.adapter_format()),
             layout,
             cache,
             vocabulary: architecture.vocabulary,
@@ -130,14 +127,14 @@ impl Backend for OnGpu {
     type Matrix = GpuMatrix;
     type Vector = Tensor;
     type Experts = GpuExperts;
-    type AdapterFormat = PlainFormat;
+    type AdapterFormat = CandleFormat;
     type Step = GpuStep;
 
     fn device(&self) -> &Device {
         self.operations.gpu.device()
     }
 
-    fn adapters(&self) -> &Adapters<PlainFormat> {
+    fn adapters(&self) -> &Adapters<CandleFormat> {
         &self.adapters
     }
 

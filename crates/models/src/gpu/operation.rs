@@ -13,6 +13,7 @@ pub enum Operation {
     RopeAndStore,
     Attention,
     Experts,
+    Adapters,
     Sampling,
     Graphs,
     /// Where this is avoided a simpler kernel takes its place, and not the plain path.
@@ -26,7 +27,7 @@ impl Operation {
     /// Whether steps can still be recorded as graphs when it is avoided. The plain path cannot be, but sampling comes
     /// after the graph.
     pub(super) fn is_outside_graphs(self) -> bool {
-        matches!(self, Self::Sampling | Self::Experts | Self::Variant(_))
+        matches!(self, Self::Sampling | Self::Experts | Self::Adapters | Self::Variant(_))
     }
 }
 
@@ -40,6 +41,7 @@ impl Named for Operation {
         Self::RopeAndStore,
         Self::Attention,
         Self::Experts,
+        Self::Adapters,
         Self::Sampling,
         Self::Graphs,
         Self::Variant(Variant::NormVectorized),
@@ -62,6 +64,7 @@ impl Named for Operation {
             Self::RopeAndStore => "rope-and-store",
             Self::Attention => "attention",
             Self::Experts => "experts",
+            Self::Adapters => "adapters",
             Self::Sampling => "sampling",
             Self::Graphs => "graphs",
             Self::Variant(Variant::NormVectorized) => "norm-vectorized",

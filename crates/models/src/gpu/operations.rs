@@ -13,6 +13,7 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::{Operation, pages};
 use crate::heads::split;
+use crate::lora::CandleFormat;
 use crate::reference;
 
 /// Queries that the plain path attends with at once. It holds a score for each of them, each head and each position.
@@ -61,6 +62,11 @@ impl Operations {
 
     pub fn trusts(&self, operation: Operation) -> bool {
         !self.avoided.contains(&operation)
+    }
+
+    pub fn adapter_format(&self) -> CandleFormat {
+        let gpu = self.trusts(Operation::Adapters).then(|| self.gpu.clone());
+        CandleFormat { device: self.gpu.device().clone(), dtype: self.gpu.half(), gpu }
     }
 
     pub fn upload(&self, source: &MatrixSource<'_>) -> Result<Weights> {

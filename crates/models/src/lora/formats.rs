@@ -1,21 +1,26 @@
-//! Adapters for our CPU kernels, and for plain candle operations on any device.
+//! Adapters for our CPU kernels, and as candle's tensors on any device.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use aloft_checkpoint::{Linear, Tensors};
+use aloft_kernels::gpu::Gpu;
 use aloft_kernels::{Cpu, LowRank, LowRankSource, Matrix, Weights};
+use aloft_types::Precision;
 use aloft_types::arithmetic::Encoding;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::format::Format;
 use crate::stored::{read_all, with_source};
 
+/// A longer run is worth two launches of its own, which read the weights once.
+const MOST_SHORT_ROWS: usize = 16;
+
 #[derive(Clone)]
 pub struct CpuFormat {
     pub cpu: Arc<Cpu>,
-    /// Otherwise it keeps 16 bits of each number.
-    pub is_exact: bool,
+    /// The base's.
+    pub precision: Precision,
 }
 
 impl Format for CpuFormat {
@@ -23,11 +28,17 @@ impl Format for CpuFormat {
     type Head = (Weights, Matrix);
 
     fn updates(&self, sources: &[LowRankSource]) -> Result<LowRank> {
-        LowRank::new(sources, self.is_exact)
+        // In decode each row reads a whole adapter, so its size is what it costs.
+        let bits = match self.precision {
+            Precision::Q4 | Precision::Q8 => 8,
+            Precision::Bf16 | Precision::Stored => 16,
+            Precision::F32 => 32,
+        };
+        LowRank::new(self.cpu.isa(), sources, bits)
     }
 
     fn head(&self, linear: &Linear, tensors: &Tensors) -> Result<Self::Head> {
-        let encoding = if self.is_exact { Encoding::F32 } else { Encoding::Bf16 };
+        let encoding = if self.precision == Precision::F32 { Encoding::F32 } else { Encoding::Bf16 };
         let mut weights = Weights::reserve(linear.bytes(encoding) as usize)?;
         with_source(linear, encoding, tensors, |source| weights.pack(&self.cpu, source)).map(|matrix| (weights, matrix))
     }
@@ -42,18 +53,20 @@ impl Format for CpuFormat {
 }
 
 #[derive(Clone)]
-pub struct PlainFormat {
+pub struct CandleFormat {
     pub device: Device,
     pub dtype: DType,
+    /// Its kernels take short runs of rows. All else is left to candle's products.
+    pub gpu: Option<Gpu>,
 }
 
-pub struct PlainUpdate {
+pub struct CandleUpdate {
     first_output: usize,
     down: Tensor,
     up: Tensor,
 }
 
-impl PlainFormat {
+impl CandleFormat {
     fn upload(&self, values: &[f32], inputs: usize) -> Result<Tensor> {
         Tensor::from_slice(values, ((), inputs), &Device::Cpu)?.to_dtype(self.dtype)?.to_device(&self.device)
     }
@@ -65,13 +78,13 @@ impl PlainFormat {
     }
 }
 
-impl Format for PlainFormat {
-    type Updates = Vec<PlainUpdate>;
+impl Format for CandleFormat {
+    type Updates = Vec<CandleUpdate>;
     type Head = Tensor;
 
     fn updates(&self, sources: &[LowRankSource]) -> Result<Self::Updates> {
         let update = |LowRankSource { first_output, rank, down, up }: &LowRankSource| {
-            Ok(PlainUpdate {
+            Ok(CandleUpdate {
                 first_output: *first_output,
                 down: self.upload(down, down.len() / rank)?,
                 up: self.upload(up, *rank)?,
@@ -86,16 +99,24 @@ impl Format for PlainFormat {
 
     fn addend(&self, input: &Tensor, runs: &[(Range<usize>, &Self::Updates)], width: usize) -> Result<Tensor> {
         let addend = Tensor::zeros((input.dim(0)?, width), DType::F32, &self.device)?;
+        let mut short = Vec::new();
         for (rows, updates) in runs {
+            if self.gpu.is_some() && rows.len() <= MOST_SHORT_ROWS {
+                short.extend(updates.iter().map(|own| (rows.clone(), own.first_output, [&own.down, &own.up])));
+                continue;
+            }
             let [input, own] = [input, &addend].map(|all| all.narrow(0, rows.start, rows.len()));
             let (input, own) = (input?, own?);
-            for PlainUpdate { first_output, down, up } in *updates {
+            for CandleUpdate { first_output, down, up } in *updates {
                 own.slice_set(
                     &self.multiply(&self.multiply(&input, down)?, up)?.to_dtype(DType::F32)?,
                     1,
                     *first_output,
                 )?;
             }
+        }
+        if let Some(gpu) = &self.gpu {
+            gpu.low_rank(&addend, &input.to_dtype(self.dtype)?, &short)?;
         }
         Ok(addend)
     }

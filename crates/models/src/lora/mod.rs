@@ -15,7 +15,7 @@ use aloft_types::model::{AdapterLoader, Chunk, LoadedAdapter};
 use candle_core::{Error, Result, Tensor};
 
 pub use format::Format;
-pub use formats::{CpuFormat, PlainFormat};
+pub use formats::{CandleFormat, CpuFormat};
 
 use crate::stored::read_all;
 

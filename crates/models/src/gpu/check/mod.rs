@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use aloft_kernels::gpu::{Gpu, RmsNorm};
-use aloft_kernels::{Cpu, MatrixSource, Rows};
+use aloft_kernels::{Cpu, LowRankSource, MatrixSource, Rows};
 use aloft_types::Named;
 use aloft_types::arithmetic::{Activation, Encoding};
 use candle_core::quantized::QMatMul;
@@ -17,6 +17,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Operation;
 use super::operations::{Operations, Weights};
+use crate::lora::Format;
 
 /// Of the largest number in a result. Rounding to bf16 accounts for up to a third of it.
 pub const TOLERANCE: f32 = 0.02;
@@ -119,6 +120,24 @@ impl Check {
         let [own, next] = weights.each_ref().map(|weight| RmsNorm { weight, epsilon: 0.1 });
         let cases = [(None, None), (Some(&addend), None), (Some(&addend), Some(own))];
         worst(cases.map(|(addend, own)| self.compare(|way| way.add_norm(sum.copy()?, addend, own, next))))
+    }
+
+    /// The runs of rows leave gaps, and have more updates than one launch takes.
+    fn adapters(&self) -> Result<f32> {
+        let source = |first_output, outputs: usize, rank| LowRankSource {
+            first_output,
+            rank,
+            down: self.numbers(rank * 300),
+            up: self.numbers(outputs * rank),
+        };
+        let adapters = [vec![source(0, 5, 1), source(9, 1, 2), source(10, 7, 1)], vec![source(3, 270, 9)]];
+        let (input, rows) = (self.tensor(&[28, 300])?, (0..22).map(|row| (row..row + 1, 0)).chain([(24..27, 1)]));
+        self.compare(|way| {
+            let format = way.adapter_format();
+            let updates = [format.updates(&adapters[0])?, format.updates(&adapters[1])?];
+            let runs = Vec::from_iter(rows.clone().map(|(rows, adapter)| (rows, &updates[adapter])));
+            Ok([format.addend(&input, &runs, 280)?])
+        })
     }
 
     fn activations(&self) -> Result<f32> {

@@ -71,6 +71,7 @@ impl Check {
                 worst(attention::SHAPES.map(|(heads, reach)| check.attention(heads, reach, 400)))
             }
             Operation::Experts => check.experts(),
+            Operation::Adapters => check.adapters(),
             Operation::Sampling | Operation::Variant(Variant::SamplingRadix) => check.sampling(),
             Operation::Graphs => check.graphs(),
         }

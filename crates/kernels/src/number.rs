@@ -1,4 +1,4 @@
-//! The numbers that attention multiplies. A head is stored as so many *steps* of one size, which is kept beside it.
+//! The numbers that attention and adapters multiply. A head, or an adapter's row, is stored as so many *steps* of one size, which is kept beside it.
 //!
 //! Whole numbers are multiplied two pairs at a time, so they go twice as fast as floats and need no widening. A 16-bit
 //! head has a length of at most 2^15 steps. That makes it as exact as f16, and no product of two can overflow.
