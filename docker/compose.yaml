@@ -9,9 +9,7 @@ name: aloft
 
 x-aloft: &aloft
   image: aloft
-  build:
-    context: ..
-    dockerfile: docker/Dockerfile
+  pull_policy: never
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -26,6 +24,10 @@ x-gateway-environment: &gateway-environment
 services:
   gateway:
     <<: *aloft
+    # Only one service builds the image. Several that export one tag at once can fail.
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
     command: [serve]
     environment: *gateway-environment
     # The folder, since a file that is mounted alone does not follow an editor's save.

@@ -24,7 +24,7 @@ MODEL = botocore.session.get_session().get_service_model("ec2")
 
 
 class Refusal(Exception):
-    """Its arguments are the status and the code."""
+    """Its arguments are the status, the code and perhaps a message."""
 
 
 @dataclass
@@ -67,7 +67,8 @@ def items(entries):
 
 
 def zone_of(form):
-    return form.get("Placement.AvailabilityZone") or "us-east-1" + form.get("SubnetId", "a")[-1]
+    subnet = form.get("SubnetId") or form.get("NetworkInterface.1.SubnetId", "a")
+    return form.get("Placement.AvailabilityZone") or "us-east-1" + subnet[-1]
 
 
 def check_field(shape, path):
@@ -89,6 +90,8 @@ class Ec2:
         self.calls: list[dict] = []
         self.prices = {("big", "us-east-1a"): 0.5}
         self.sold_out: set[tuple[str, str]] = set()
+        self.zones_without_subnet: set[str] = set()
+        self.templates_have_interfaces = False
         self.throttled_calls = self.silent_launches = self.slow_reads = self.notices = 0
         self.shutdowns = folder / "shutdowns"
         # The machines' own `shutdown`, in place of this computer's.
@@ -120,6 +123,11 @@ class Ec2:
             raise Refusal(400, "IdempotentParameterMismatch")
         if (form["InstanceType"], zone_of(form)) in self.sold_out:
             raise Refusal(500, "InsufficientInstanceCapacity")
+        if form.get("Placement.AvailabilityZone") in self.zones_without_subnet:
+            raise Refusal(400, "InvalidInput", f"No default subnet for availability zone: '{zone_of(form)}'.")
+        if self.templates_have_interfaces and form.keys() & {"SubnetId", "SecurityGroupId.1"}:
+            words = "Network interfaces and an instance-level subnet ID may not be specified on the same request"
+            raise Refusal(400, "InvalidParameterCombination", words)
         if not same:
             environment = os.environ | {"PATH": f"{self.path}:/usr/bin:/bin"}
             script = ["bash", "-c", base64.b64decode(form["UserData"])]
@@ -150,6 +158,12 @@ class Ec2:
         ids = [value for name, value in form.items() if name.startswith("SubnetId.")]
         return xml(subnetSet=items(xml(subnetId=one, availabilityZone=zone_of({"SubnetId": one})) for one in ids))
 
+    def DescribeLaunchTemplateVersions(self, form):
+        assert form["LaunchTemplateVersion.1"] == "$Default"
+        groups = xml(groupId="sg-1") + xml(groupId="sg-2")
+        interface = xml(associatePublicIpAddress="true", deviceIndex=0, groupSet=groups, subnetId="subnet-z")
+        return xml(launchTemplateVersionSet=items([xml(launchTemplateData=xml(networkInterfaceSet=items([interface])))]))
+
     def TerminateInstances(self, form):
         known = [
             machine for machine in self.machines if machine.id == form["InstanceId.1"] and machine.unlisted_for < 0
@@ -177,8 +191,8 @@ class Ec2:
                     self.check_signature(body)
                     self.answer(200, xml(Answer=cloud.call(dict(parse_qsl(body.decode())))))
                 except Refusal as refusal:
-                    status, code = refusal.args
-                    self.answer(status, xml(Response=xml(Errors=xml(Error=xml(Code=code, Message="No.")))))
+                    status, code, message, *_ = *refusal.args, "No."
+                    self.answer(status, xml(Response=xml(Errors=xml(Error=xml(Code=code, Message=message)))))
 
             def do_PUT(self):
                 assert self.path == "/latest/api/token" and self.headers["x-aws-ec2-metadata-token-ttl-seconds"]
@@ -192,6 +206,8 @@ class Ec2:
                 self.answer(200 if is_due else 404, '{"action": "terminate", "time": "2026-01-01T00:02:00Z"}')
 
             def check_signature(self, body):
+                if self.headers["x-amz-security-token"] == "expired":
+                    raise Refusal(400, "RequestExpired", "Request has expired.")
                 signed = self.headers["authorization"].split("SignedHeaders=")[1].split(",")[0].split(";")
                 url = f"http://{self.headers['host']}{self.path}"
                 request = AWSRequest("POST", url, {name: self.headers[name] for name in signed}, body)

@@ -2,6 +2,7 @@ import base64
 import json
 import sqlite3
 import sys
+import time
 from contextlib import closing, contextmanager
 
 import boto3
@@ -153,12 +154,50 @@ def test_the_notice_brings_a_successor_before_the_machine_goes(cloud, tmp_path):
         first = ask(base_url)
         assert cloud.shutdowns.read_text() == "-P +65\n"
         cloud.notices = 1
-        wait_until(lambda: cloud.running() == ["i-2"])
+        wait_until(lambda: decided(tmp_path, "end"))
+        # AWS waives the first hour only if it ends the instance itself.
+        time.sleep(2)
+        assert cloud.running() == ["i-1", "i-2"] and "now" not in cloud.shutdowns.read_text()
+        cloud.machines[0].end()
+        wait_until(lambda: [machine["instance"] for machine in report(tmp_path, "audit")["machines"]] == ["i-2"])
         actions = [
             (decision["action"], decision["subject"] == first) for decision in report(tmp_path, "status")["decisions"]
         ]
         assert actions.index(("drain", True)) < actions.index(("join", False)) < actions.index(("replace", True))
         assert "notice" in decided(tmp_path, "replace")[0] and ask(base_url, seed=1) != first
+    with closing(sqlite3.connect(tmp_path / ".aloft" / "aloft.db")) as ledger:
+        [(microseconds,)] = ledger.execute("SELECT seen_at - started_at FROM machines WHERE id = ?", [first])
+    assert microseconds >= 60_000_000
+
+
+def test_a_zone_with_no_default_subnet_is_passed_over(cloud):
+    cloud.prices, cloud.zones_without_subnet = {("big", "us-east-1e"): 0.1, ("big", "us-east-1a"): 0.5}, {"us-east-1e"}
+    with cloud.gateway() as base_url:
+        ask(base_url)
+    assert [call["Placement.AvailabilityZone"] for call in cloud.launches()] == ["us-east-1e", "us-east-1a"]
+
+
+def test_a_templates_network_interface_keeps_its_settings_and_gets_the_subnet(cloud):
+    cloud.templates_have_interfaces = True
+    with cloud.gateway(settings='instance_types = ["big"]\nlaunch_template = "t"\nsubnets = ["subnet-a"]') as base_url:
+        ask(base_url)
+    fields = ["SubnetId", "AssociatePublicIpAddress", "SecurityGroupId.2"]
+    assert [cloud.machines[0].form[f"NetworkInterface.1.{field}"] for field in fields] == ["subnet-a", "true", "sg-2"]
+
+
+def test_credentials_that_have_expired_are_read_again(cloud, tmp_path, monkeypatch):
+    def save(token):
+        keys = f"aws_access_key_id = {KEYS.access_key}\naws_secret_access_key = {KEYS.secret_key}"
+        (tmp_path / "credentials").write_text(f"[default]\n{keys}\naws_session_token = {token}\n")
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    save("expired")
+    with cloud.gateway() as base_url:
+        assert "RequestExpired" in wait_until(lambda: report(tmp_path, "status")["pools"][0]["problem"])
+        save("fresh")
+        ask(base_url)
 
 
 def test_a_machine_whose_setup_fails_powers_itself_off(cloud, tmp_path):

@@ -117,6 +117,7 @@ def test_the_compose_file_and_what_it_mounts_are_valid(tmp_path):
     mounts = [
         volume["source"] for service in services.values() for volume in service["volumes"] if volume["type"] == "bind"
     ]
+    assert [name for name, service in services.items() if "build" in service] == ["gateway"]
     assert mounts and all(Path(source).exists() for source in mounts)
     assert "is valid" in run(tmp_path / "docker" / "config", "check")
     output("promtool", "check", "config", "--syntax-only", DOCKER / "prometheus.yaml")

@@ -45,6 +45,7 @@ def test_spans_follow_traceparent_to_the_collector_and_on_to_an_upstream(tmp_pat
         "write answer",
     ]
     attributes = {attribute.key: attribute.value for attribute in chat.attributes}
+    assert attributes["gen_ai.operation.name"].string_value == "chat"
     assert attributes["gen_ai.request.model"].string_value == "chat" and attributes["aloft.cost_usd"].double_value > 0
     assert forwarded == [f"00-{TRACE}-{relayed.span_id.hex()}-01"]
 

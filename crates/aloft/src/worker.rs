@@ -15,6 +15,9 @@ use crate::logging::{self, LogFormat};
 use crate::signals::Signals;
 use crate::{block_on, health, machine, variable};
 
+/// Longer than what can be left of a notice.
+const PREEMPTION_WAIT: Duration = Duration::from_secs(150);
+
 #[derive(clap::Args)]
 #[command(after_help = "The join token is read from ALOFT_JOIN_TOKEN. `aloft keys create --pool NAME` makes one.")]
 pub struct Options {
@@ -73,6 +76,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let reason = match reason? {
         ExitReason::Notice => "it was told to",
+        ExitReason::Preempted => "its cloud gave notice, and has not taken the machine",
         ExitReason::ShutDown => "the gateway no longer wants it",
         ExitReason::Expired => "it has reached its max_lifetime",
         ExitReason::Failed(problem) => return Err(anyhow!(problem)),
@@ -114,5 +118,11 @@ async fn work(options: &Options) -> Result<ExitReason> {
         let mirror = Mirror::new(urls, config.token.clone(), options.model_cache.clone());
         machine::start_workers(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
     };
-    Ok(remote::work(&config, &start, Signals::new()?.next()).await)
+    let mut signals = Signals::new()?;
+    let reason = remote::work(&config, &start, signals.next()).await;
+    // An exit would power the machine off, and EC2 waives a first hour only if it ends the machine itself.
+    if reason == ExitReason::Preempted && tokio::time::timeout(PREEMPTION_WAIT, signals.next()).await.is_ok() {
+        return Ok(ExitReason::Notice);
+    }
+    Ok(reason)
 }

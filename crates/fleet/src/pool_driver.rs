@@ -8,6 +8,7 @@ use aloft_types::Pool;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::lister::Lister;
 use crate::provider::{DeploymentInfo, Provider};
@@ -59,6 +60,8 @@ pub(crate) struct PoolDriver {
     pub rentals: Mutex<HashMap<String, watch::Sender<Rental>>>,
     /// The machines that are waiting for hardware.
     pub unplaced: Mutex<HashSet<String>>,
+    /// When each machine that is being preempted had its notice.
+    pub noticed: Mutex<HashMap<String, Instant>>,
     pub closing: watch::Receiver<bool>,
     pub events: UnboundedSender<ProviderEvent>,
 }

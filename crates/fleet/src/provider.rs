@@ -61,12 +61,23 @@ pub struct ProviderCapabilities {
     pub is_idempotent: bool,
     /// How long a machine may be [`Condition::Unplaced`] or [`Condition::Stuck`].
     pub patience: Duration,
+    /// A machine costs at least as much as if it had run this long.
+    pub least_billed: Duration,
+    /// A machine costs nothing if its cloud takes it back before this age, so it is not to be ended after a notice.
+    pub free_if_preempted_within: Duration,
 }
 
 impl Default for ProviderCapabilities {
     fn default() -> Self {
-        let (list_interval, list_lag) = (Duration::from_secs(15), Duration::from_secs(10));
-        Self { list_interval, list_lag, outlives_gateway: true, is_idempotent: true, patience: Duration::MAX }
+        Self {
+            list_interval: Duration::from_secs(15),
+            list_lag: Duration::from_secs(10),
+            outlives_gateway: true,
+            is_idempotent: true,
+            patience: Duration::MAX,
+            least_billed: Duration::ZERO,
+            free_if_preempted_within: Duration::ZERO,
+        }
     }
 }
 

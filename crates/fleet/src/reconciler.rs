@@ -107,6 +107,13 @@ impl Reconciler {
         self.drivers.lock().values().any(|driver| driver.unplaced.lock().contains(machine))
     }
 
+    /// Its cloud has said that it is taking the machine back.
+    pub fn note_notice(&self, machine: &str) {
+        for driver in self.drivers.lock().values().filter(|driver| driver.rentals.lock().contains_key(machine)) {
+            driver.noticed.lock().entry(machine.into()).or_insert_with(tokio::time::Instant::now);
+        }
+    }
+
     pub fn strays(&self) -> Vec<Rental> {
         self.strays.lock().clone()
     }
@@ -179,6 +186,7 @@ impl Reconciler {
             recorder: self.recorder.clone(),
             rentals: Mutex::default(),
             unplaced: Mutex::default(),
+            noticed: Mutex::default(),
             events: self.events.clone(),
             closing: self.closing.subscribe(),
         });

@@ -8,7 +8,7 @@ use aloft_ledger::{Meter, Rental};
 use aloft_types::{Pool, Span};
 use jiff::Timestamp;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::lister::Listing;
 use crate::pool_driver::{PoolDriver, ProviderEvent};
@@ -18,6 +18,8 @@ use crate::provider::{Condition, Instance, LaunchError, Order};
 const END_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
 /// A person is told of a machine that is still there after this many, and of the first that is refused.
 const NOTABLE_END_ATTEMPTS: u32 = 10;
+/// A cloud that has not taken a machine this long after its notice is waited for no longer.
+const NOTICE_LIMIT: Duration = Duration::from_secs(150);
 
 pub struct RentalTask {
     driver: Arc<PoolDriver>,
@@ -51,11 +53,16 @@ impl RentalTask {
                 self.driver.tell(ProviderEvent::LaunchFailed { machine: id.clone(), problem })
             }
         }
-        self.meter = None;
+        if let Some(meter) = self.meter.take() {
+            meter.end_no_earlier_than(
+                self.now().machine.started_at + self.driver.provider().capabilities().least_billed,
+            );
+        }
         // If this fails, the next gateway finds that the machine is gone.
         let _ = self.driver.ledger.close_rental(&id).await;
         self.driver.rentals.lock().remove(&id);
         self.driver.unplaced.lock().remove(&id);
+        self.driver.noticed.lock().remove(&id);
         self.driver.tell(ProviderEvent::Gone(id));
     }
 
@@ -127,6 +134,7 @@ impl RentalTask {
         self.rental.send_modify(|rental| rental.ending = true);
         self.driver.right_to_end().await;
         self.save().await;
+        self.await_free_preemption().await;
         let (mut instance, mut pause, mut was_refused) = (self.now().instance, END_PAUSES[0], false);
         for attempt in 1.. {
             self.driver.right_to_end().await;
@@ -159,6 +167,21 @@ impl RentalTask {
             }
             sleep(pause).await;
             pause = (pause * 2).min(END_PAUSES[1]);
+        }
+    }
+
+    async fn await_free_preemption(&mut self) {
+        let Some(noticed_at) = self.driver.noticed.lock().get(&self.now().machine.id).copied() else { return };
+        let deadline = noticed_at + NOTICE_LIMIT;
+        let final_age = self.age() + deadline.saturating_duration_since(Instant::now());
+        if final_age < self.driver.provider().capabilities().free_if_preempted_within {
+            let until_gone = async {
+                let mut listing = self.driver.lister.fresh().await;
+                while self.find_in(&listing).await != Ok(None) {
+                    listing = self.driver.lister.after(listing.began_at).await;
+                }
+            };
+            let _ = timeout_at(deadline, until_gone).await;
         }
     }
 

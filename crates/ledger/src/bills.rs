@@ -11,6 +11,13 @@ use crate::{Machine, RequestRow};
 /// A machine's bill runs for as long as one of these is held for it.
 pub struct Meter(Arc<OnceLock<Timestamp>>);
 
+impl Meter {
+    /// For a cloud that has a minimum charge.
+    pub fn end_no_earlier_than(self, time: Timestamp) {
+        let _ = self.0.set(time.max(Timestamp::now()));
+    }
+}
+
 impl Drop for Meter {
     fn drop(&mut self) {
         let _ = self.0.set(Timestamp::now());

@@ -20,6 +20,9 @@ pub(crate) const ROWS_PER_STATEMENT: usize = 256;
 /// For one statement on PostgreSQL, which a broken network can leave unanswered for ever.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
 
+/// A gateway that freezes in a transaction must not keep its successor from the same rows.
+const POSTGRES_BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+
 /// How many rows a long read takes before it lets other tasks run.
 const ROWS_PER_TURN: usize = 64;
 /// How often SQLite looks whether anyone still waits for its answer, in steps of its virtual machine.
@@ -126,12 +129,12 @@ impl Session {
 
     /// Returns how many rows changed.
     pub async fn run(&mut self, sql: Sql<'_>) -> Result<u64, Error> {
-        self.is_waiting = true;
+        self.before_statement().await?;
         let changed = match &mut self.connection {
             Connection::Sqlite(db) => sql.query().execute(&mut **db).await?.rows_affected(),
             Connection::Postgres(db) => limited(sql.for_postgres().query().execute(&mut **db)).await?.rows_affected(),
         };
-        self.is_waiting = false;
+        self.after_statement().await?;
         Ok(changed)
     }
 
@@ -140,7 +143,7 @@ impl Session {
         sql: Sql<'_>,
         mut read: impl FnMut(&mut Row) -> Result<T, Error>,
     ) -> Result<Vec<T>, Error> {
-        self.is_waiting = true;
+        self.before_statement().await?;
         let rows: Vec<Fields> = match &mut self.connection {
             Connection::Sqlite(db) => sql.query().fetch_all(&mut **db).await?.into_iter().map(Fields::Sqlite).collect(),
             Connection::Postgres(db) => limited(sql.for_postgres().query().fetch_all(&mut **db))
@@ -149,7 +152,7 @@ impl Session {
                 .map(Fields::Postgres)
                 .collect(),
         };
-        self.is_waiting = false;
+        self.after_statement().await?;
         rows.into_iter().map(|fields| read(&mut Row { fields, taken: 0 })).collect()
     }
 
@@ -159,7 +162,7 @@ impl Session {
         sql: Sql<'_>,
         mut read: impl FnMut(&mut Row) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.is_waiting = true;
+        self.before_statement().await?;
         let mut rows = match &mut self.connection {
             Connection::Sqlite(db) => sql.query().fetch(&mut **db).map_ok(Fields::Sqlite).boxed(),
             Connection::Postgres(db) => sql.for_postgres().query().fetch(&mut **db).map_ok(Fields::Postgres).boxed(),
@@ -171,7 +174,7 @@ impl Session {
                 tokio::task::yield_now().await;
             }
         }
-        self.is_waiting = false;
+        self.after_statement().await?;
         Ok(())
     }
 
@@ -192,9 +195,8 @@ impl Session {
         self.read(sql, Row::take).await?.pop().ok_or(sqlx::Error::RowNotFound.into())
     }
 
-    /// A gateway that freezes in a transaction must not keep its successor from the same rows.
     pub async fn begin(self) -> Result<Self, Error> {
-        self.open("BEGIN IMMEDIATE", "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'").await
+        self.open("BEGIN IMMEDIATE", POSTGRES_BEGIN).await
     }
 
     /// For reading several tables as of one moment. If the session is dropped, SQLite stops work at once, and
@@ -214,6 +216,24 @@ impl Session {
 
     pub async fn roll_back(self) -> Result<(), Error> {
         self.finish("ROLLBACK").await
+    }
+
+    /// PostgreSQL prepares a statement and runs it in two exchanges. Only within a transaction is a pooler such as
+    /// PgBouncer bound to send both to one server connection.
+    async fn before_statement(&mut self) -> Result<(), Error> {
+        self.is_waiting = true;
+        self.outside_transaction(POSTGRES_BEGIN).await
+    }
+
+    async fn after_statement(&mut self) -> Result<(), Error> {
+        self.outside_transaction("COMMIT").await.map(|()| self.is_waiting = false)
+    }
+
+    async fn outside_transaction(&mut self, statement: &'static str) -> Result<(), Error> {
+        if let (Connection::Postgres(db), false) = (&mut self.connection, self.in_transaction) {
+            limited(sqlx::raw_sql(statement).execute(&mut **db)).await?;
+        }
+        Ok(())
     }
 
     async fn open(mut self, sqlite: &'static str, postgres: &'static str) -> Result<Self, Error> {

@@ -17,6 +17,9 @@ use crate::sql::{Connection, Row, Session, Sql};
 /// Each is a name and its SQL, in order. A released one is never edited: its checksum is in users' databases.
 pub type Migrations = &'static [(&'static str, &'static str)];
 
+/// The lock's number is "aloft" in ASCII. A migration that failed may have left prepared statements behind.
+const BEFORE_MIGRATING: &str = "SELECT pg_advisory_xact_lock(418431067764); DEALLOCATE ALL";
+
 const READERS: u32 = 4;
 /// For SQLite's lock, or for a connection to PostgreSQL.
 const WAIT: Duration = Duration::from_secs(5);
@@ -65,18 +68,24 @@ impl Store {
     }
 
     pub async fn postgres(url: &str, migrations: Migrations) -> Result<Self, Error> {
-        let mut options: PgConnectOptions = url.parse()?;
+        // PgBouncer refuses that start-up parameter, and may give each transaction another server connection. So nothing
+        // here outlasts a transaction: no setting, no lock and no prepared statement.
+        let mut options = url.parse::<PgConnectOptions>()?.extra_float_digits(None);
         if options.get_application_name().is_none() {
             options = options.application_name("aloft");
         }
         // A pool would try again until its time was up, and then not say what was wrong.
         let mut first =
             timeout(WAIT, PgConnection::connect_with(&options)).await.map_err(|_| Error::Silent(WAIT))??;
-        let encoding: String = sqlx::query_scalar("SHOW server_encoding").fetch_one(&mut first).await?;
+        let mut transaction = first.begin().await?;
+        sqlx::raw_sql(BEFORE_MIGRATING).execute(&mut *transaction).await?;
+        let encoding: String = sqlx::query_scalar("SHOW server_encoding").fetch_one(&mut *transaction).await?;
         if encoding != "UTF8" {
             return Err(Error::Encoding(encoding));
         }
-        migrator(migrations).run(&mut first).await?;
+        migrator(migrations).set_locking(false).run(&mut *transaction).await?;
+        transaction.clear_cached_statements().await?;
+        transaction.commit().await?;
         first.close().await?;
         Ok(Self { readers: Pool::postgres(&options, READERS), writer: Pool::postgres(&options, 1), file: None })
     }
@@ -134,7 +143,7 @@ impl Store {
 impl Pool {
     fn postgres(options: &PgConnectOptions, connections: u32) -> Self {
         let pool = PgPoolOptions::new().max_connections(connections).acquire_timeout(WAIT);
-        Self::Postgres(pool.connect_lazy_with(options.clone()))
+        Self::Postgres(pool.connect_lazy_with(options.clone().statement_cache_capacity(0)))
     }
 
     pub async fn session(&self) -> Result<Session, Error> {

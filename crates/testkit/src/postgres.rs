@@ -1,10 +1,10 @@
 //! A real PostgreSQL server of a test's own, on loopback. `pg_config` must be on the path.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
@@ -15,6 +15,12 @@ pub struct Postgres {
     pub port: u16,
     programs: PathBuf,
     folder: TempDir,
+}
+
+/// PgBouncer in front of one, which gives each transaction the next of two server connections.
+pub struct Pooler {
+    pub url: String,
+    process: Child,
 }
 
 impl Postgres {
@@ -36,6 +42,24 @@ impl Postgres {
 
     pub fn url(&self) -> String {
         format!("postgres://aloft@127.0.0.1:{}/postgres", self.port)
+    }
+
+    pub fn pooler(&self) -> Pooler {
+        let (folder, port) =
+            (self.folder.path(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        let settings = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} user=aloft\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+             listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n\
+             default_pool_size = 2\nserver_round_robin = 1\n",
+            self.port
+        );
+        std::fs::write(folder.join("pgbouncer.ini"), settings).unwrap();
+        let mut command = Command::new("/usr/sbin/pgbouncer");
+        command.args(["--quiet", "pgbouncer.ini"]).current_dir(folder).uid(folder.metadata().unwrap().uid());
+        let url = format!("postgres://aloft@127.0.0.1:{port}/postgres");
+        let pooler = Pooler { url, process: command.spawn().expect("PgBouncer is installed") };
+        crate::eventually(|| TcpStream::connect(("127.0.0.1", port)).ok());
+        pooler
     }
 
     pub fn execute(&self, statement: &str) {
@@ -62,5 +86,12 @@ impl Postgres {
 impl Drop for Postgres {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+impl Drop for Pooler {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }

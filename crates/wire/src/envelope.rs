@@ -63,6 +63,16 @@ impl Endpoint {
         }
     }
 
+    /// As OpenTelemetry's conventions name it. They have no name for reranking.
+    pub fn operation(self) -> &'static str {
+        match self {
+            Self::Chat | Self::Responses | Self::Messages => "chat",
+            Self::Completions => "text_completion",
+            Self::Embeddings => "embeddings",
+            Self::Rerank => "rerank",
+        }
+    }
+
     pub fn generates(self) -> bool {
         !matches!(self, Self::Embeddings | Self::Rerank)
     }

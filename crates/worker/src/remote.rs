@@ -41,6 +41,8 @@ pub struct JoinConfig {
 #[derive(Debug, PartialEq)]
 pub enum ExitReason {
     Notice,
+    /// Its cloud has given notice, and has yet to take the machine.
+    Preempted,
     ShutDown,
     Expired,
     Failed(String),
@@ -61,8 +63,20 @@ struct Connection<'a> {
 
 /// Works until `notice` completes, or there is another reason to stop.
 pub async fn work(config: &JoinConfig, start: Start<'_>, notice: impl Future<Output = ()>) -> ExitReason {
-    let expiry = config.max_lifetime.map(|lifetime| Instant::now() + lifetime);
-    let (warning, is_warned) = watch::channel(false);
+    let warning = watch::Sender::new(false);
+    match work_until_stopped(config, start, notice, &warning).await {
+        reason if reason == ExitReason::Notice || !*warning.borrow() => reason,
+        _ => ExitReason::Preempted,
+    }
+}
+
+async fn work_until_stopped(
+    config: &JoinConfig,
+    start: Start<'_>,
+    notice: impl Future<Output = ()>,
+    warning: &watch::Sender<bool>,
+) -> ExitReason {
+    let (expiry, is_warned) = (config.max_lifetime.map(|lifetime| Instant::now() + lifetime), warning.subscribe());
     let interruption = async {
         let Some(url) = &config.metadata_url else { return pending().await };
         interruption::notice(url).await;
@@ -71,7 +85,7 @@ pub async fn work(config: &JoinConfig, start: Start<'_>, notice: impl Future<Out
         sleep(NOTICE_PERIOD).await;
     };
     let mut stop = pin!(async {
-        tokio::select! { () = notice => ExitReason::Notice, () = interruption => ExitReason::Notice, () = until(expiry) => ExitReason::Expired }
+        tokio::select! { () = notice => ExitReason::Notice, () = interruption => ExitReason::Preempted, () = until(expiry) => ExitReason::Expired }
     });
     let (orphan_timeout, seen_at) = (config.orphan_timeout, Instant::now());
     let mut connection = Connection { config, start, worker: None, orphan_timeout, seen_at, is_warned };

@@ -3,11 +3,12 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
 
 use super::remote::{Remote, RemoteError, RemoteFile, is_hex};
@@ -98,7 +99,8 @@ fn transfer(remote: &Remote, file: &RemoteFile, target: &mut File, bar: &Progres
 fn progress_bar(file: &RemoteFile) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg:24} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}");
     let style = style.expect("the template is valid").progress_chars("=> ");
-    let bar = ProgressBar::new(file.size).with_style(style).with_message(file.name.clone());
+    static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+    let bar = BARS.add(ProgressBar::new(file.size).with_style(style).with_message(file.name.clone()));
     if bar.is_hidden() {
         tracing::info!(file = file.name, size = %ByteSize(file.size), "downloading");
     }

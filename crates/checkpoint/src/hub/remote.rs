@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use ureq::Agent;
 use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Method, Request, Response, StatusCode, header};
+use ureq::http::{HeaderMap, Method, Request, Response, StatusCode, header};
 use ureq::tls::{RootCerts, TlsConfig};
+use url::Url;
 
 use super::Hub;
 
@@ -17,8 +18,10 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const RESPONSE_LIMIT: Duration = Duration::from_secs(60);
 /// A longer transfer goes on in a new request, so a stalled one is noticed within this time.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
-/// Before asking a busy hub again.
+/// Before asking a busy hub again, if it does not say how long to wait.
 const BUSY_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
+/// For one request, in all. The hub's rate limits are for windows of five minutes.
+const MOST_WAITED: Duration = Duration::from_secs(310);
 const MAX_REDIRECTS: u32 = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +32,8 @@ pub enum RemoteError {
     Unreachable(String),
     #[error("the hub answered {0}: the model is unknown, or is private or gated and needs HF_TOKEN")]
     Refused(StatusCode),
+    #[error("the hub's rate limit has been reached; try again in a few minutes, or set HF_TOKEN for a higher limit")]
+    RateLimited,
     #[error("{0}")]
     Unexpected(String),
     #[error(transparent)]
@@ -74,17 +79,16 @@ impl Remote {
     /// `None` when the hub has no such file.
     pub fn describe(&self, revision: &str, name: &str) -> Result<Option<RemoteFile>, RemoteError> {
         let mut url = self.url(revision, name);
-        let mut pauses = BUSY_PAUSES.into_iter();
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(Request::builder().method(Method::HEAD).uri(&url), 0)?;
+            let response = self.send(&Method::HEAD, &url, 0)?;
             let value = |key: &str| response.headers().get(key)?.to_str().ok();
             // The redirect that leaves the hub for a storage host is the one that describes the file.
-            if let Some(path) = value("location").filter(|location| location.starts_with('/')) {
-                url = format!("{}{path}", self.origin);
-                continue;
-            }
-            if let Some(pause) = pauses.next().filter(|_| is_busy(response.status())) {
-                std::thread::sleep(pause);
+            let is_detour = response.status().is_redirection() && value("x-linked-etag").is_none();
+            if let Some(location) = value("location").filter(|_| is_detour) {
+                let next = Url::parse(&url).and_then(|url| url.join(location));
+                url = next
+                    .map_err(|error| RemoteError::Unexpected(format!("the hub redirected wrongly: {error}")))?
+                    .into();
                 continue;
             }
             if response.status() == StatusCode::NOT_FOUND {
@@ -109,11 +113,7 @@ impl Remote {
 
     /// The file's bytes, and the offset that they start at: `from`, or 0 if the server cannot resume.
     pub fn read(&self, file: &RemoteFile, from: u64) -> Result<(u64, impl Read + use<>), RemoteError> {
-        let mut request = Request::get(self.url(&file.commit, &file.name));
-        if from > 0 {
-            request = request.header(header::RANGE, format!("bytes={from}-"));
-        }
-        let response = self.send(request, MAX_REDIRECTS)?;
+        let response = self.send(&Method::GET, &self.url(&file.commit, &file.name), from)?;
         check_status(response.status())?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
         Ok((start, response.into_body().into_reader()))
@@ -123,15 +123,32 @@ impl Remote {
         format!("{}/resolve/{}/{name}", self.repo_url, revision.replace('/', "%2F"))
     }
 
-    fn send(
-        &self,
-        mut request: ureq::http::request::Builder,
-        redirects: u32,
-    ) -> Result<Response<ureq::Body>, RemoteError> {
+    /// Asks again while the hub is busy.
+    fn send(&self, method: &Method, url: &str, from: u64) -> Result<Response<ureq::Body>, RemoteError> {
+        let (mut pauses, mut waited) = (BUSY_PAUSES.into_iter(), Duration::ZERO);
+        loop {
+            let response = self.send_once(method, url, from)?;
+            let pause = is_busy(response.status()).then(|| stated_wait(response.headers()).or_else(|| pauses.next()));
+            let Some(pause) = pause.flatten().filter(|&pause| waited + pause <= MOST_WAITED) else {
+                return Ok(response);
+            };
+            tracing::warn!(status = %response.status(), seconds = pause.as_secs(), "waiting for the hub, which is busy");
+            std::thread::sleep(pause);
+            waited += pause;
+        }
+    }
+
+    fn send_once(&self, method: &Method, url: &str, from: u64) -> Result<Response<ureq::Body>, RemoteError> {
         let agent = self.agent.as_ref().ok_or(RemoteError::Offline)?;
-        if let Some(token) = &self.token {
+        let mut request = Request::builder().method(method).uri(url);
+        let origin = |url: &str| Url::parse(url).ok().map(|url| url.origin());
+        if let Some(token) = self.token.as_ref().filter(|_| origin(url) == origin(&self.origin)) {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
+        if from > 0 {
+            request = request.header(header::RANGE, format!("bytes={from}-"));
+        }
+        let redirects = if method == Method::HEAD { 0 } else { MAX_REDIRECTS };
         let request = request.header(header::ACCEPT_ENCODING, "identity").body(());
         let request =
             request.map_err(|error| RemoteError::Unexpected(format!("check HF_ENDPOINT and HF_TOKEN: {error}")))?;
@@ -140,10 +157,20 @@ impl Remote {
     }
 }
 
+/// From `Retry-After`, or from the `t` of the hub's own `RateLimit: "resolvers";r=0;t=55`.
+fn stated_wait(headers: &HeaderMap) -> Option<Duration> {
+    let value = |key: &str| headers.get(key)?.to_str().ok();
+    let until_reset =
+        || value("ratelimit")?.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")?.parse().ok());
+    let seconds: u32 = value("retry-after").and_then(|seconds| seconds.parse().ok()).or_else(until_reset)?;
+    Some(Duration::from_secs(seconds.max(1).into()))
+}
+
 fn check_status(status: StatusCode) -> Result<(), RemoteError> {
     match status.as_u16() {
         200..=399 => Ok(()),
         401 | 403 => Err(RemoteError::Refused(status)),
+        429 => Err(RemoteError::RateLimited),
         _ if is_busy(status) => Err(RemoteError::Unreachable(format!("it answered {status}"))),
         _ => Err(RemoteError::Unexpected(format!("the hub answered {status}"))),
     }

@@ -1,8 +1,10 @@
 //! One commit of a repository, fetched into the cache a file at a time.
 
 use std::io::Read;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{fs, io, thread};
 
 use super::remote::{self, Remote, RemoteError, RemoteFile};
 use super::{Hub, download};
@@ -10,6 +12,8 @@ use crate::Error;
 use crate::files::{CONFIG, LAST_TEXT_FILE};
 use crate::tensors::{Index, LAYOUTS, weight_files};
 
+/// One connection is seldom as fast as a cloud machine's network.
+const PARALLEL_DOWNLOADS: usize = 4;
 const FOLDER_HINT: &str = "check the spelling, or start a folder's path with ./";
 
 /// One commit of one repository.
@@ -86,10 +90,8 @@ impl Snapshot {
             self.fetch_or_use_cache(&index, has_weights)?;
             if self.folder().join(&index).exists() {
                 let index = Index::read(&self.folder().join(index))?;
-                return index
-                    .shards()
-                    .into_iter()
-                    .try_for_each(|shard| self.require(&format!("{folder}{shard}")).map(drop));
+                return self
+                    .require_all(&Vec::from_iter(index.shards().into_iter().map(|shard| format!("{folder}{shard}"))));
             }
             self.fetch_or_use_cache(&whole, has_weights)?;
             if self.folder().join(whole).exists() {
@@ -97,6 +99,21 @@ impl Snapshot {
             }
         }
         self.require(&format!("{folder}{}", LAYOUTS[0].1)).map(drop)
+    }
+
+    fn require_all(&self, names: &[String]) -> Result<(), Error> {
+        let next = AtomicUsize::new(0);
+        let fetch_some = || {
+            while let Some(name) = names.get(next.fetch_add(1, Relaxed)) {
+                // After a failure, no other file is begun.
+                self.require(name).inspect_err(|_| next.store(names.len(), Relaxed))?;
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let threads = [(); PARALLEL_DOWNLOADS].map(|()| scope.spawn(fetch_some));
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
     }
 
     pub fn require(&self, name: &str) -> Result<PathBuf, Error> {

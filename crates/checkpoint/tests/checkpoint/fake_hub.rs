@@ -21,7 +21,12 @@ pub struct State {
     pub ignore_ranges: bool,
     pub corrupt: bool,
     pub required_token: Option<&'static str>,
+    /// So many requests of this method get 429, with these headers.
+    pub limited: Option<(usize, &'static str, &'static str)>,
+    /// Every request is sent on to this endpoint, as some mirrors do.
+    pub moved_to: Option<String>,
     pub requests: usize,
+    pub requests_with_token: usize,
     pub weight_bytes_sent: usize,
 }
 
@@ -54,6 +59,13 @@ fn answer(mut socket: TcpStream, folder: &Path, endpoint: &str, state: &mut Stat
     };
 
     state.requests += 1;
+    state.requests_with_token += usize::from(header("authorization: ").is_some());
+    if let Some((left @ 1.., _, headers)) = state.limited.as_mut().filter(|limited| limited.1 == method) {
+        *left -= 1;
+        return reply(429, headers, 0, b"");
+    } else if let Some(other) = &state.moved_to {
+        return reply(308, &format!("location: {other}{path}\r\n"), 0, b"");
+    }
     if state.required_token.is_some_and(|token| header("authorization: Bearer ") != Some(token)) {
         return reply(401, "", 0, b"");
     }

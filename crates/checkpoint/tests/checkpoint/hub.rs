@@ -167,3 +167,25 @@ fn a_gguf_on_the_hub_is_described_from_its_header_and_then_fetched_like_any_file
             && Manifest::of(&source, &offline).unwrap().identity == manifest.identity
     );
 }
+
+#[test]
+fn a_rate_limit_is_waited_out_if_that_takes_under_five_minutes() {
+    for (method, headers) in [("HEAD", "ratelimit: \"resolvers\";r=0;t=1\r\n"), ("GET", "retry-after: 1\r\n")] {
+        let setup = Setup::new();
+        setup.fake.state.lock().limited = Some((3, method, headers));
+        setup.assert_opens_whole();
+    }
+    let setup = Setup::new();
+    setup.fake.state.lock().limited = Some((1, "HEAD", "retry-after: 3600\r\n"));
+    assert!(setup.open().err().unwrap().contains("rate limit"));
+}
+
+#[test]
+fn a_redirect_to_another_host_is_followed_without_the_token() {
+    let mut setup = Setup::new();
+    let other = FakeHub::serving(setup.origin.path());
+    setup.fake.state.lock().moved_to = Some(other.endpoint.replace("127.0.0.1", "localhost"));
+    setup.hub.token = Some("secret".into());
+    setup.assert_opens_whole();
+    assert!(setup.fake.state.lock().requests_with_token > 0 && other.state.lock().requests_with_token == 0);
+}

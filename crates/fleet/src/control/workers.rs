@@ -152,7 +152,10 @@ impl ControlPlane {
                 let Some(model) = slot(self, &model) else { return };
                 self.controller.unloaded(now, id, model, &quoted(&problem));
             }
-            WorkerEvent::PreemptionNotice => self.controller.preemption_notice(now, id),
+            WorkerEvent::PreemptionNotice => {
+                self.reconciler.note_notice(id);
+                self.controller.preemption_notice(now, id);
+            }
             WorkerEvent::Leaving { requests } => self.controller.leaving(now, id, requests),
             WorkerEvent::Disconnected { why, requests } => {
                 if let Some(connection) = self.connections.remove(id) {

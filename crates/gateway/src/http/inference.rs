@@ -47,7 +47,8 @@ pub async fn metered(
     caller: Caller,
     request: Request,
 ) -> Result<Response, Failure> {
-    let trace = app.traces.as_ref().map(|traces| traces.begin(request.uri().path(), request.headers()));
+    let trace =
+        app.traces.as_ref().map(|traces| traces.begin(request.uri().path(), endpoint.operation(), request.headers()));
     let meter = app.metering.open(id, caller, None, trace);
     if let Some(id) = client_request_id(request.headers()) {
         meter.update(|stats| stats.client_request_id = Some(id));

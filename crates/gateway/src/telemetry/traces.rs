@@ -56,11 +56,15 @@ impl Traces {
     }
 
     /// A `traceparent` that cannot be read starts a new trace.
-    pub fn begin(&self, route: &str, headers: &HeaderMap) -> Trace {
+    pub fn begin(&self, route: &str, operation: &'static str, headers: &HeaderMap) -> Trace {
         let header = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
         let carrier: HashMap<_, _> = HEADERS.into_iter().filter_map(header).collect();
         let (parent, started_at) = (TraceContextPropagator::new().extract(&carrier), SystemTime::now());
-        let attributes = [KeyValue::new("http.request.method", "POST"), KeyValue::new("http.route", route.to_owned())];
+        let attributes = [
+            KeyValue::new("http.request.method", "POST"),
+            KeyValue::new("http.route", route.to_owned()),
+            KeyValue::new("gen_ai.operation.name", operation),
+        ];
         let span =
             self.tracer.span_builder(format!("POST {route}")).with_kind(SpanKind::Server).with_attributes(attributes);
         let span = span.with_start_time(started_at).start_with_context(&self.tracer, &parent);

@@ -32,7 +32,9 @@ macro_rules! on_both {
             #[ignore = "needs PostgreSQL"]
             async fn $case() {
                 let server = aloft_testkit::postgres::Postgres::start();
-                super::$case(aloft_ledger::Ledger::connect(&server.url()).await.unwrap()).await;
+                // It allows less than the server alone does. The tests in `shared` connect directly.
+                let pooler = server.pooler();
+                super::$case(aloft_ledger::Ledger::connect(&pooler.url).await.unwrap()).await;
             }
         )*}
     };

@@ -23,6 +23,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const CREDENTIALS_MARGIN: Duration = Duration::from_secs(5 * 60);
 const MAX_PAGES: usize = 100;
 const THROTTLED: [&str; 3] = ["RequestLimitExceeded", "Throttling", "RequestThrottled"];
+/// These come with status 400. Credentials from a file or the environment do not say when they will expire.
+const EXPIRED: [&str; 2] = ["RequestExpired", "ExpiredToken"];
 
 pub struct Api {
     region: String,
@@ -106,7 +108,7 @@ impl Api {
         Self { region: settings.region.clone(), url: base + "/", limit: settings.timeout, session: Mutex::default() }
     }
 
-    /// Repeats the very same request while it is throttled or its fate is unknown.
+    /// Repeats the very same request while it is throttled or its fate is unknown, and once with new credentials.
     pub async fn call<T: DeserializeOwned>(&self, form: &Form) -> Result<T, Fault> {
         let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(&form.0).finish();
         let (mut attempt, mut doubt) = (1, None);
@@ -116,7 +118,7 @@ impl Api {
                 Err(Fault::Unknown(problem)) => Fault::Unknown(doubt.insert(problem).clone()),
                 // Only EC2 itself knows of the earlier attempt, and would have answered with its machine.
                 Err(fault) if fault.is_scarcity() => return Err(fault),
-                Err(fault) if THROTTLED.iter().any(|code| fault.is(code)) => {
+                Err(fault) if fault.is_any(&THROTTLED) || (attempt == 1 && fault.is_any(&EXPIRED)) => {
                     doubt.clone().map_or(fault, Fault::Unknown)
                 }
                 Err(fault) => return Err(doubt.map_or(fault, Fault::Unknown)),
@@ -158,16 +160,12 @@ impl Api {
         }
         let refusal = quick_xml::de::from_str(&text).ok().and_then(|mut reply: Errors| reply.errors.error.pop());
         let fault = refusal.map(|Refusal { code, message }| Fault::Refused { code, message });
-        if matches!(status.as_u16(), 401 | 403) {
+        if matches!(status.as_u16(), 401 | 403) || fault.as_ref().is_some_and(|fault| fault.is_any(&EXPIRED)) {
             *self.session.lock().await = None;
         }
         // No capacity is a 500, and throttling a 503, so the code counts before the status.
         Err(match fault {
-            Some(fault)
-                if status.is_client_error() || fault.is_scarcity() || THROTTLED.iter().any(|code| fault.is(code)) =>
-            {
-                fault
-            }
+            Some(fault) if status.is_client_error() || fault.is_scarcity() || fault.is_any(&THROTTLED) => fault,
             Some(fault) => Fault::Unknown(fault.to_string()),
             None => Fault::Unknown(format!("{} answered {status}, and not as EC2 does", self.url)),
         })
@@ -213,21 +211,29 @@ impl Fault {
         matches!(self, Self::Refused { code, .. } if code == wanted)
     }
 
+    fn is_any(&self, codes: &[&str]) -> bool {
+        codes.iter().any(|code| self.is(code))
+    }
+
+    /// For refusals whose codes stand for many things.
+    pub fn says(&self, words: &str) -> bool {
+        matches!(self, Self::Refused { message, .. } if message.to_lowercase().contains(words))
+    }
+
     /// This type cannot be had in this zone just now, and another might.
     pub fn is_scarcity(&self) -> bool {
-        [
-            "InsufficientInstanceCapacity",
-            "InsufficientCapacity",
-            "InsufficientFreeAddressesInSubnet",
-            "SpotMaxPriceTooLow",
-            "UnfulfillableCapacity",
-            "Unsupported",
-            "MaxSpotInstanceCountExceeded",
-            "VcpuLimitExceeded",
-            "InstanceLimitExceeded",
-        ]
-        .iter()
-        .any(|code| self.is(code))
+        self.says("no default subnet")
+            || self.is_any(&[
+                "InsufficientInstanceCapacity",
+                "InsufficientCapacity",
+                "InsufficientFreeAddressesInSubnet",
+                "SpotMaxPriceTooLow",
+                "UnfulfillableCapacity",
+                "Unsupported",
+                "MaxSpotInstanceCountExceeded",
+                "VcpuLimitExceeded",
+                "InstanceLimitExceeded",
+            ])
     }
 }
 

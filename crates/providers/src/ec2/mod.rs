@@ -1,6 +1,7 @@
 //! Machines from EC2, spot or on-demand: the cheapest that can be had among the pool's types and zones.
 
 mod api;
+mod interfaces;
 mod market;
 mod user_data;
 
@@ -15,6 +16,7 @@ use tokio::sync::Mutex;
 
 use aloft_fleet::provider::{Condition, DeploymentInfo, Instance, LaunchError, Order, Provider, ProviderCapabilities};
 use api::{Api, Fault, Form, Page, Set};
+use interfaces::Interface;
 use market::{Market, Offer};
 
 const DEPLOYMENT_TAG: &str = "aloft:deployment";
@@ -120,10 +122,27 @@ impl Ec2 {
         }
     }
 
-    fn launch_form(&self, offer: &Offer, order: &Order) -> Form {
+    async fn run_instance(&self, offer: &Offer, order: &Order) -> Result<Reservation, Fault> {
+        let outcome = self.api.call(&self.launch_form(offer, order, &[])).await;
+        match (&outcome, &self.settings.launch_template) {
+            // Only such a template is read, so that no other needs the permission to.
+            (Err(fault), Some(template)) if fault.says("network interfaces and an instance-level") => {
+                let unread = |fault: Fault| Fault::Refused {
+                    code: "its launch template has a network interface, and cannot be read".into(),
+                    message: fault.to_string(),
+                };
+                let interfaces = interfaces::read(&self.api, template).await.map_err(unread)?;
+                self.api.call(&self.launch_form(offer, order, &interfaces)).await
+            }
+            _ => outcome,
+        }
+    }
+
+    fn launch_form(&self, offer: &Offer, order: &Order, interfaces: &[Interface]) -> Form {
         let aloft_types::Ec2 { image, launch_template, security_groups, instance_profile, tags, .. } = &self.settings;
         // EC2 scopes a token to a zone, and refuses one that comes again with other settings.
-        let token = blake3::hash(format!("{} {} {offer}", self.deployment, order.machine).as_bytes());
+        let token =
+            blake3::hash(format!("{} {} {offer} {}", self.deployment, order.machine, interfaces.len()).as_bytes());
         let mut form = Form::new("RunInstances")
             .with("MinCount", 1)
             .with("MaxCount", 1)
@@ -133,18 +152,10 @@ impl Ec2 {
             .with("MetadataOptions.HttpTokens", "required")
             .with("UserData", BASE64_STANDARD.encode(user_data::script(&self.settings, self.is_spot, order)))
             .maybe("ImageId", image.as_ref())
-            .maybe("SubnetId", offer.subnet.as_ref())
-            .maybe("Placement.AvailabilityZone", offer.zone.as_ref().filter(|_| offer.subnet.is_none()))
-            .list("SecurityGroupId", security_groups);
+            .maybe("Placement.AvailabilityZone", offer.zone.as_ref().filter(|_| offer.subnet.is_none()));
+        form = interfaces::place(form, interfaces, offer.subnet.as_ref(), security_groups);
         if let Some(template) = launch_template {
-            form = form.with(
-                if template.starts_with("lt-") {
-                    "LaunchTemplate.LaunchTemplateId"
-                } else {
-                    "LaunchTemplate.LaunchTemplateName"
-                },
-                template,
-            );
+            form = form.with(&format!("LaunchTemplate.{}", interfaces::template_field(template)), template);
         }
         if let Some(profile) = instance_profile {
             form = form.with(
@@ -196,7 +207,7 @@ impl Provider for Ec2 {
         Box::pin(async move {
             let mut refusals = Vec::new();
             for offer in self.offers().await.map_err(LaunchError::Refused)? {
-                match self.api.call(&self.launch_form(&offer, order)).await {
+                match self.run_instance(&offer, order).await {
                     Ok(Reservation { mut instances_set }) => {
                         let made =
                             instances_set.item.pop().ok_or(LaunchError::Unknown("EC2 named no instance".into()))?;
@@ -206,6 +217,7 @@ impl Provider for Ec2 {
                         });
                     }
                     Err(ref fault @ Fault::Refused { ref code, .. }) if fault.is_scarcity() => {
+                        let code = if fault.says("no default subnet") { "it has no default subnet" } else { code };
                         self.market.lock().await.cool_down(&offer);
                         refusals.push(format!("{offer}: {code}"));
                     }
@@ -255,6 +267,8 @@ impl Provider for Ec2 {
         ProviderCapabilities {
             list_lag: Duration::from_secs(120),
             is_idempotent: false,
+            least_billed: Duration::from_secs(60),
+            free_if_preempted_within: Duration::from_secs(3_600),
             ..ProviderCapabilities::default()
         }
     }

@@ -9,6 +9,7 @@ use super::labels::{DEPLOYMENT_LABEL, MACHINE_ANNOTATION, POOL_LABEL};
 use aloft_fleet::provider::Order;
 
 const TOKEN_VARIABLE: &str = "ALOFT_JOIN_TOKEN";
+const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 /// Past `max_lifetime`, so that the worker and the gateway each get to end it first.
 const DEADLINE_SLACK_SECONDS: u64 = 60;
 const POD_KEYS: &str = "apiVersion kind metadata spec status";
@@ -73,6 +74,10 @@ impl Template {
         metadata["labels"][DEPLOYMENT_LABEL] = deployment.into();
         metadata["labels"][POOL_LABEL] = pool.into();
         metadata["annotations"][MACHINE_ANNOTATION] = order.machine.clone().into();
+        // aloft drains and ends its own workers. An eviction to pack nodes tighter would cost a cold start.
+        if metadata["annotations"][DO_NOT_DISRUPT].is_null() {
+            metadata["annotations"][DO_NOT_DISRUPT] = "true".into();
+        }
 
         let spec = &mut self.pod["spec"];
         spec["restartPolicy"] = "Never".into();
@@ -102,7 +107,20 @@ fn stranger<'a>(object: &'a Value, known: &str) -> Option<&'a String> {
 
 #[cfg(test)]
 mod tests {
-    use super::Template;
+    use super::{Order, Template};
+
+    #[test]
+    fn karpenter_leaves_a_worker_alone_unless_its_template_says_otherwise() {
+        let order =
+            Order { machine: "m".into(), join_token: "t".into(), worker_arguments: vec![], max_lifetime_seconds: None };
+        for (metadata, expected) in
+            [("{}", "true"), ("{ annotations: { karpenter.sh/do-not-disrupt: 'false' } }", "false")]
+        {
+            let text = format!("metadata: {metadata}\nspec:\n  containers: [{{ name: a, image: b }}]");
+            let pod = Template::parse(&text).unwrap().fill("name", "deployment", "pool", &order);
+            assert_eq!(pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"], expected);
+        }
+    }
 
     #[test]
     fn what_kubectl_takes_is_taken_and_what_would_be_lost_is_refused() {

@@ -21,6 +21,8 @@ pools:
     max_machines: 1
     container: &gpu
       resources:
+        # For the weights, which are 16 GB. Without it, the pod may land on a node whose disk is too small.
+        requests: { ephemeral-storage: 24Gi }
         limits: { nvidia.com/gpu: 1, memory: 14Gi }
     pod:
       tolerations:
