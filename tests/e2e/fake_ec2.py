@@ -162,7 +162,9 @@ class Ec2:
         assert form["LaunchTemplateVersion.1"] == "$Default"
         groups = xml(groupId="sg-1") + xml(groupId="sg-2")
         interface = xml(associatePublicIpAddress="true", deviceIndex=0, groupSet=groups, subnetId="subnet-z")
-        return xml(launchTemplateVersionSet=items([xml(launchTemplateData=xml(networkInterfaceSet=items([interface])))]))
+        return xml(
+            launchTemplateVersionSet=items([xml(launchTemplateData=xml(networkInterfaceSet=items([interface])))])
+        )
 
     def TerminateInstances(self, form):
         known = [

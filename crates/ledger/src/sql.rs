@@ -174,6 +174,7 @@ impl Session {
                 tokio::task::yield_now().await;
             }
         }
+        drop(rows);
         self.after_statement().await?;
         Ok(())
     }

@@ -44,7 +44,7 @@ pub(crate) struct ModelLoad {
 /// What has happened to a model's requests since the last report.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ModelActivity {
-    /// These two leave out background work.
+    /// These two are the offered load: they count refusals, and leave out background work.
     pub arrivals: usize,
     pub arrived_tokens: Tokens,
     /// Requests that had their first token, and those of them that missed the TTFT target.
@@ -52,6 +52,13 @@ pub(crate) struct ModelActivity {
     pub started_late: usize,
     /// A request has ended. One that no tick saw needed a replica all the same.
     pub has_served: bool,
+}
+
+impl ModelActivity {
+    pub fn count_arrival(&mut self, tokens: Tokens) {
+        self.arrivals += 1;
+        self.arrived_tokens = self.arrived_tokens.zip(tokens, |sum, more| sum + more);
+    }
 }
 
 #[derive(Debug, Clone, Default)]

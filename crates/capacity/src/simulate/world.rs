@@ -229,7 +229,7 @@ impl World<'_> {
         let ModelState { queue, context, .. } = &mut self.models[model];
         let permit = match queue.enter(&self.fleet.router.table().coverage(model), &self.arrival) {
             Ok(permit) => permit,
-            Err(error) => return self.record_failure(model, &spec, error.kind),
+            Err(error) => return self.refuse(model, &spec, error.kind),
         };
         let RequestSpec { input_tokens, output_tokens, .. } = spec;
         let admitted = if input_tokens + output_tokens > *context {
@@ -249,9 +249,16 @@ impl World<'_> {
             }
             Err(kind) => {
                 queue.leave(permit);
-                self.record_failure(model, &spec, kind);
+                self.refuse(model, &spec, kind);
             }
         }
+    }
+
+    fn refuse(&mut self, model: usize, spec: &RequestSpec, kind: ErrorKind) {
+        if matches!(kind, ErrorKind::QueueFull | ErrorKind::Overloaded) {
+            self.fleet.router.count_refusal(model);
+        }
+        self.record_failure(model, spec, kind);
     }
 
     fn assign_or_wait(&mut self, request: Request) {

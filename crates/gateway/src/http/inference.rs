@@ -25,6 +25,8 @@ use crate::resources::{Held, Hold};
 
 const TAGS_HEADER: &str = "x-aloft-tags";
 const SPECULATION_HEADER: &str = "x-aloft-speculation";
+/// OpenAI's and Anthropic's SDKs send it.
+const RETRIES_HEADER: &str = "x-stainless-retry-count";
 const LABELS_HEADER: &str = "x-litellm-tags";
 /// The second is OpenAI's.
 const CLIENT_ID_HEADERS: [HeaderName; 2] =
@@ -72,6 +74,7 @@ async fn respond(endpoint: Endpoint, app: &App, request: Request, meter: &Reques
             may_speculate: may_speculate(&headers)?,
         })
     });
+    meter.update(|stats| stats.is_retry = headers.get(RETRIES_HEADER).is_some_and(|count| count != "0"));
     let is_stream = incoming.as_ref().is_ok_and(|incoming| incoming.envelope.stream);
     let reply = app.pipeline.serve(incoming, meter).await?;
     let headers = [("x-aloft-cache", reply.cache.name().to_owned()), ("x-aloft-worker", reply.worker.to_string())];

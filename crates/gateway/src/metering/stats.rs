@@ -18,6 +18,8 @@ pub struct RequestStats {
     pub tags: Tags,
     pub client_request_id: Option<String>,
     pub drafting: Drafting,
+    /// Its client says that it has sent it before.
+    pub is_retry: bool,
     pub cache: Option<CacheState>,
     /// `None` if the client left before the end.
     pub outcome: Option<Result<(), ErrorKind>>,

@@ -25,9 +25,13 @@ pub async fn run(work: Work, mut writer: EventWriter, meter: RequestMeter) {
 async fn admit_and_answer(work: &Work, context: Context<'_>) -> Result<Generated, ApiError> {
     match work {
         Work::Native { model, request, is_streamed } => {
-            answer(model.admit(request, *is_streamed, context).await?, context.meter).await
+            let admitted = model.admit(request, *is_streamed, context).await;
+            answer(admitted.inspect_err(|error| model.count_refusal(error, context))?, context.meter).await
         }
-        Work::Rendered { model, request } => answer(model.admit_rendered(request, context)?, context.meter).await,
+        Work::Rendered { model, request } => {
+            let admitted = model.admit_rendered(request, context);
+            answer(admitted.inspect_err(|error| model.count_refusal(error, context))?, context.meter).await
+        }
         Work::Upstream { upstream, request } => answer(Proxy::new(upstream, request, context), context.meter).await,
     }
 }

@@ -48,6 +48,12 @@ pub struct Attempt {
     cancelled_at: Option<Instant>,
 }
 
+impl Workers {
+    pub fn count_refusal(&self, model: usize) {
+        self.routing.0.lock().router.count_refusal(model);
+    }
+}
+
 impl<'a> InFlight<'a> {
     pub fn new(workers: &'a Workers, request: RouteRequest) -> Self {
         let (model, is_batch_line) = (request.model, request.is_batch_line);

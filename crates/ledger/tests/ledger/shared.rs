@@ -45,12 +45,12 @@ async fn one_of_many_rivals_gets_the_lease_each_time_that_it_is_given_up() {
 #[ignore = "needs PostgreSQL"]
 async fn gateways_that_start_together_behind_pgbouncer_migrate_once_and_agree() {
     let server = Postgres::start();
-    let (pooler, mut gateways) = (server.pooler(), tokio::task::JoinSet::new());
-    for number in 0..5 {
-        let (url, own) = (pooler.url.clone(), Deployment { id: number.to_string(), secret: "s".into() });
-        gateways.spawn(async move { Ledger::connect(&url).await.unwrap().deployment(&own).await.unwrap().id });
-    }
-    let ids = gateways.join_all().await;
+    let pooler = server.pooler();
+    let start = async |number: usize| {
+        let own = Deployment { id: number.to_string(), secret: "s".into() };
+        Ledger::connect(&pooler.url).await.unwrap().deployment(&own).await.unwrap().id
+    };
+    let ids = futures_util::future::join_all((0..5).map(start)).await;
     assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");
     let ledger = Ledger::connect(&pooler.url).await.unwrap();
     assert_eq!(win(ledger.lease("only".into(), None).unwrap()).await.term(), Some(1));

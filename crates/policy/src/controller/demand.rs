@@ -17,6 +17,8 @@ use crate::time::since;
 const WINDOW_SECONDS: [f64; 2] = [10.0, 30.0];
 /// A backlog is to be gone within this many boot times.
 const BACKLOG_BOOTS: f64 = 2.0;
+/// A step in the load makes both a steep trend and a backlog. Together they may ask for this much of the present rate.
+const MAX_OVERSHOOT: f64 = 1.3;
 /// The size of a running sequence is averaged over this.
 const SIZE_WINDOW_SECONDS: f64 = 120.0;
 
@@ -60,7 +62,13 @@ impl Demand {
         // The start of one more burst is no trend.
         let arriving = if self.expects_bursts() { self.forecast.recent } else { forecast };
         let clearing_seconds = (ahead * BACKLOG_BOOTS).max(window);
-        let rate = arriving.zip(load.backlog, |rate, backlog| rate + backlog / clearing_seconds);
+        let wanted = arriving.zip(load.backlog, |rate, backlog| rate + backlog / clearing_seconds);
+        // A backlog whose arrivals have stopped must still be cleared.
+        let limit = self
+            .forecast
+            .recent
+            .zip(load.backlog, |recent, backlog| (recent * MAX_OVERSHOOT).max(backlog / clearing_seconds));
+        let rate = wanted.zip(limit, f64::min);
         self.traffic.rate = rate.zip(self.bursts.expected(), f64::max);
 
         if load.running_sequences > 0 {

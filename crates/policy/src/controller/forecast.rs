@@ -5,8 +5,6 @@ use crate::throughput::Tokens;
 
 /// The trend is the gap between a short average and one this many times longer.
 const TREND_WINDOWS: f64 = 4.0;
-/// A sudden step looks like a steep trend, so the forecast is held to this much of the present.
-const MAX_GROWTH: f64 = 1.5;
 /// A gap of fewer standard errors than this is taken for chance. Following chance rents for its highest peaks.
 const CHANCE: f64 = 2.0;
 /// The shortest average, which shows how high a burst goes.
@@ -37,7 +35,7 @@ impl Forecast {
         let reach = (window + ahead) / (window * (TREND_WINDOWS - 1.0));
         self.recent.zip(self.earlier, |recent, earlier| {
             let change = recent - earlier - (recent - earlier).clamp(-chance * recent, chance * recent);
-            earlier + change + (change * reach).clamp(0.0, recent * (MAX_GROWTH - 1.0))
+            earlier + change + (change * reach).max(0.0)
         })
     }
 }

@@ -223,6 +223,11 @@ impl Machine {
         matches!(self.state, State::Booting { .. } | State::Loading { .. })
     }
 
+    /// aloft has launched it, and it has yet to be ready for the first time.
+    pub(super) fn is_launching(&self) -> bool {
+        self.on_trial && self.is_starting()
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         self.is_working() || matches!(self.state, State::Draining { .. })
     }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::pool::PoolState;
 use super::state::Controller;
 use crate::load_report::{LoadReport, StepLog};
 use crate::time::since;
@@ -19,11 +18,15 @@ impl Controller {
         self.acknowledged_version = report.table_version;
         self.observe_replicas(now, &mut report);
         let mut loads = report.models.into_iter();
+        let unready = self.machines().filter(|machine| machine.is_launching());
+        let longest_wait = unready.map(|machine| since(machine.contract.started_at, now)).max().unwrap_or_default();
         for (index, model) in self.models.iter_mut().enumerate() {
             let rentable = self.pools.iter().filter(|pool| pool.settings.provider.rents() && pool.capacity.fits(index));
             // A pool that has never been needed says nothing beside one that has.
             let quickest = rentable.min_by_key(|pool| (pool.boot.is_none(), pool.boot));
-            let boot = quickest.map(PoolState::expected_boot).unwrap_or_default();
+            // With too short a guess, the queue that builds during a first boot would have to be cleared in seconds.
+            let boot =
+                quickest.map(|pool| pool.boot.unwrap_or(pool.expected_boot().max(longest_wait))).unwrap_or_default();
             model.demand.update(now, loads.next().unwrap_or_default(), boot, model.service.slo.first_token);
         }
         self.observed_at = now;

@@ -99,13 +99,14 @@ impl Controller {
     pub(super) fn shrink(&mut self, now: Timestamp, coming: &Plan) {
         let needed = self.plan(now, CapacityView::Present, Margin::Spare);
         self.release_replicas(now, &needed, coming);
+        self.cancel_surplus_launches(now);
         for (id, machine) in &mut self.machines {
             machine.spare = machine.state == State::Ready && !needed.machines.contains_key(id);
             machine.off_peak_only &= coming.machines.get(id).is_none_or(|planned| planned.is_for_batches);
             if machine.state != State::Ready {
                 machine.used_at = now;
             }
-            if !machine.spare {
+            if !machine.spare && !machine.is_launching() {
                 (machine.needed_at, machine.idle_reported) = (now, false);
             }
         }
@@ -130,6 +131,26 @@ impl Controller {
                 self.edit(&id).state = State::Draining { since: now };
             } else if !is_owned && !std::mem::replace(&mut self.edit(&id).idle_reported, true) {
                 self.notify(now, "idle", &id, format!("{idle}, and is still running. To end it: aloft drain {id}"));
+            }
+        }
+    }
+
+    /// A launch that the demand has done without for half of its pool's `idle_timeout` is not waited for.
+    fn cancel_surplus_launches(&mut self, now: Timestamp) {
+        let launching = self.ids(Machine::is_launching);
+        if launching.is_empty() {
+            return;
+        }
+        let needed = self.plan(now, CapacityView::Coming, Margin::Spare);
+        for id in launching {
+            let machine = &self.machines[&id];
+            let pool_state = &self.pools[machine.contract.pool];
+            // A pool's first boot is left to finish, since it measures the pool.
+            let may_end = !machine.kept && pool_state.settings.when_idle == WhenIdle::End && pool_state.boot.is_some();
+            if !may_end || needed.machines.contains_key(&id) {
+                self.edit(&id).needed_at = now;
+            } else if since(machine.needed_at, now) >= pool_state.settings.idle_timeout / 2 {
+                self.end(now, &id, "it is still booting, and the demand that it was launched for has gone".into());
             }
         }
     }

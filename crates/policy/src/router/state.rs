@@ -16,6 +16,9 @@ use crate::routing_table::{MachineId, ReplicaId, RoutingTable};
 use crate::throughput::Tokens;
 use crate::time::since;
 
+/// That of the latest request, in the usual size of one.
+const USUAL_REQUEST_WEIGHT: f64 = 0.02;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(u64);
 
@@ -71,6 +74,8 @@ pub(super) struct ModelState {
     uncached: Ratio,
     /// The share of their estimated length that answers really have.
     fill: Ratio,
+    /// A moving average over the live requests that were admitted.
+    usual_request: Option<Tokens>,
     pub activity: ModelActivity,
 }
 
@@ -138,8 +143,9 @@ impl Router {
         };
         let is_live = request.priority != Priority::Background;
         if is_live {
-            model.activity.arrivals += 1;
-            model.activity.arrived_tokens = model.activity.arrived_tokens.zip(expected, |sum, more| sum + more);
+            model.activity.count_arrival(expected);
+            let usual = model.usual_request.unwrap_or(expected);
+            model.usual_request = Some(usual.zip(expected, |usual, new| usual + (new - usual) * USUAL_REQUEST_WEIGHT));
         }
         self.serial += 1;
         let in_flight = InFlight {
@@ -155,6 +161,14 @@ impl Router {
         };
         self.requests.insert(RequestId(self.serial), in_flight);
         RequestId(self.serial)
+    }
+
+    /// A live request was refused for want of capacity, so it is demand too. It may never have been tokenized, and is taken
+    /// to be of the usual size.
+    pub fn count_refusal(&mut self, model: usize) {
+        if let Some(ModelState { usual_request: Some(usual), activity, .. }) = self.models.get_mut(model) {
+            activity.count_arrival(*usual);
+        }
     }
 
     /// From now on the request goes only to a replica whose KV cache holds this many tokens. If there is none, the
@@ -334,6 +348,11 @@ impl Default for ReplicaState {
 
 impl Default for ModelState {
     fn default() -> Self {
-        Self { uncached: Ratio::seeded(1.0), fill: Ratio::seeded(0.5), activity: ModelActivity::default() }
+        Self {
+            uncached: Ratio::seeded(1.0),
+            fill: Ratio::seeded(0.5),
+            usual_request: None,
+            activity: ModelActivity::default(),
+        }
     }
 }

@@ -173,6 +173,40 @@ fn one_burst_is_forgotten_and_two_are_kept_ready_for_a_while() {
 }
 
 #[test]
+fn a_step_in_the_load_during_a_first_boot_launches_at_most_half_as_many_again_as_it_needs() {
+    let mut world = world([owned(), Offer { boot: SECOND * 120, ..offer("spot", Tier::Spot, 1.0, 100) }], 1);
+    world.run(60, |world| world.offer_load(0.5));
+    let mut most = 0;
+    world.run(900, |world| {
+        world.offer_load(20.0);
+        most = most.max(world.count("spot"));
+    });
+    assert!(most * 2 <= world.count("spot") * 3, "{most}, and then {}", world.count("spot"));
+}
+
+#[test]
+fn refused_requests_are_rented_for() {
+    let mut world = world([owned(), spot("spot")], 1);
+    world.run(300, |world| {
+        world.offer_load(1.0);
+        (0..4).for_each(|_| world.fleet.router.count_refusal(0));
+    });
+    assert!(world.count("spot") >= 2, "{}", world.count("spot"));
+}
+
+#[test]
+fn a_launch_whose_demand_has_gone_is_cancelled() {
+    let mut world = world([owned(), Offer { boot: SECOND * 200, ..spot("spot") }], 1);
+    world.run(300, |world| world.offer_load(3.0));
+    world.run(4_000, |_| ());
+    let joined = world.decided("join").len();
+    world.run(30, |world| world.offer_load(4.0));
+    assert!(world.count("spot") > 0);
+    world.run(160, |_| ());
+    assert_eq!((world.count("spot"), world.decided("join").len()), (0, joined));
+}
+
+#[test]
 fn the_limits_hold_back_a_flood_and_say_so() {
     for (max_hourly_usd, machines, reason) in [(None, 8, "max_machines = 8"), (Some(3.5), 2, "max_hourly_usd of $3.50")]
     {

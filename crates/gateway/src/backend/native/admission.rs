@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use aloft_policy::{Arrival, Size};
 use aloft_types::protocol::Sequence;
-use aloft_types::{ApiError, Capability, EngineKind, Input, NanoUsd, PrefixHashes, Priority, Request, TokenId};
+use aloft_types::{
+    ApiError, Capability, EngineKind, ErrorKind, Input, NanoUsd, PrefixHashes, Priority, Request, TokenId,
+};
 use tokio::time::sleep_until;
 
 use super::choice::Choice;
@@ -73,6 +75,15 @@ impl NativeModel {
         let needs_vocabulary = template.grammar.is_some() || self.engine() == Some(EngineKind::LlamaServer);
         let vocabulary = needs_vocabulary.then(|| self.text().token_bytes()).flatten();
         Failover::admit(generation, size(request, &template, &unanswered), vocabulary)
+    }
+
+    /// The fleet scales on offered load. A client's retry was counted when it was first refused.
+    pub fn count_refusal(&self, error: &ApiError, Context { meter, .. }: Context<'_>) {
+        let is_live = meter.priority() != Priority::Background && !meter.is_batch_line();
+        let is_first = meter.update(|stats| !stats.is_retry).unwrap_or(false);
+        if is_live && is_first && matches!(error.kind, ErrorKind::QueueFull | ErrorKind::Overloaded) {
+            self.workers.count_refusal(self.version.slot);
+        }
     }
 
     /// The tokens of a chat's prompt. It takes a place in the queue, since that is what bounds tokenizing.
