@@ -1,6 +1,9 @@
 //! What runs beside a model's own weights: its adapters, and its draft model.
 
 use std::collections::HashMap;
+use std::fs::{self, DirEntry};
+use std::path::Path;
+use std::sync::Once;
 
 use aloft_checkpoint::{AdapterManifest, Architecture, Base, Checkpoint, Hub, Manifest, Paging, rounded_up};
 use aloft_fleet::Description;
@@ -46,6 +49,19 @@ pub fn read_adapter(adapter: &Adapter, architecture: Option<&Architecture>, hub:
     AdapterManifest::of(&adapter.source, &base, hub).with_context(|| format!("model `{name}`"))
 }
 
+/// Has each local adapter served from a copy in `data_dir`. Copies from before this process began, and no longer in use, are deleted.
+pub fn copy_adapters(manifests: Vec<AdapterManifest>, data_dir: &Path) -> Result<Vec<AdapterManifest>> {
+    static PRUNED: Once = Once::new();
+    let copies = data_dir.join("adapters");
+    PRUNED.call_once(|| {
+        let is_unused = |entry: &DirEntry| manifests.iter().all(|manifest| entry.file_name() != *manifest.identity);
+        let unused = fs::read_dir(&copies).into_iter().flatten().flatten().filter(is_unused);
+        // One that stays costs only disk.
+        unused.for_each(|entry| _ = fs::remove_dir_all(entry.path()));
+    });
+    manifests.into_iter().map(|manifest| Ok(manifest.copied_to(&copies)?)).collect()
+}
+
 fn give_memory(model: &mut Model, mut adapters: Vec<AdapterManifest>) -> Result<()> {
     adapters.sort_by_key(|adapter| std::cmp::Reverse(adapter.bytes));
     let Some(largest) = adapters.first().map(|adapter| adapter.bytes.max(1)) else { return Ok(()) };
@@ -76,8 +92,12 @@ pub fn describe_draft(model: &Model, description: &Description, hub: &Hub) -> Re
     let Some(source) = &model.draft else { return Ok(None) };
     let about = || format!("model `{}`: its `draft`", model.name);
     let draft = Checkpoint::describe(source, hub).with_context(about)?;
+    // `check` downloads no tokenizer. Models that share one differ only in how far their tables are padded.
+    let is_foreign = matches!(description, Description::Architecture(own) if own.vocabulary.abs_diff(draft.vocabulary) * 20 > own.vocabulary);
     let problem = if description.task() != Task::Generate || draft.task() != Task::Generate {
         "only a model that writes text can draft, or have a draft"
+    } else if is_foreign {
+        "its tokenizer is not the model's, since its vocabulary has another size\n  help: choose a small model of the same family"
     } else if Paging::of(&draft).layout(16).state_pages > 0 {
         "it has linear attention, whose state cannot go back over a rejected draft\n  help: leave out `draft`; drafts from the text itself still apply"
     } else {

@@ -5,7 +5,7 @@ use aloft_fleet::engine_demand;
 use aloft_registry::Model;
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{Named, Task};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
@@ -39,6 +39,11 @@ pub fn run(model: Model, question: &Question) -> Result<()> {
     Model::check_engine_precision(settings.kind, model.precision)
         .map_err(|problem| anyhow!("--precision {problem}"))?;
     let outline = Outline::of(&model.source, &Hub::from_env())?;
+    ensure!(
+        outline.weights_bytes > 0,
+        "{} has no weights that aloft can measure, and an engine's memory follows from those",
+        model.source
+    );
     let context = model.context.unwrap_or(outline.max_context);
     // An encoder keeps nothing between steps.
     let sequences = if outline.task == Task::Generate { question.concurrency } else { 1 };

@@ -175,6 +175,7 @@ pub async fn resolve(mut registry: Registry, fetch: bool) -> Result<ResolvedRegi
     let reading = spawn_blocking(move || {
         let hub = Hub::from_env();
         let (sizing, manifests) = size_with_adapters(&mut registry, &hub)?;
+        let manifests = companions::copy_adapters(manifests, &registry.server.data_dir)?;
         let is_needed_here = |model: &&Model| {
             fetch && registry.pools.iter().any(|pool| pool.provider.is_local() && model.may_run_on(pool))
         };

@@ -22,6 +22,14 @@ impl Error {
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Error {
     match error.kind() {
+        io::ErrorKind::NotFound
+            if path.ends_with("config.json") && path.with_file_name("adapter_config.json").exists() =>
+        {
+            Error::file(
+                path,
+                "this file is missing, and the folder has a LoRA adapter\n  help: name it as `adapter`, with a `base`",
+            )
+        }
         io::ErrorKind::NotFound => Error::file(path, "this file is missing"),
         _ => Error::file(path, error),
     }

@@ -76,14 +76,13 @@ impl StepTime {
         Self { alone_seconds: speed.per_output_token.as_secs_f64(), token_seconds: speed.per_input_token.as_secs_f64() }
     }
 
-    /// `usual` is what the pool's other machines have come to. It corrects the short prompt that is timed at load.
-    pub fn at_load(measured: Speed, usual: Option<Speed>) -> Self {
-        let mut time = Self::of(measured);
-        if let Some(Speed { per_input_token, per_output_token }) = usual {
-            let usual_ratio = per_input_token.div_duration_f64(per_output_token);
-            time.token_seconds = time.token_seconds.min(time.alone_seconds * usual_ratio);
-        }
-        time
+    /// The short prompt that is timed at load makes prefill look slow. That is corrected by what the pool's other machines
+    /// have come to, which is `usual`, and by the `best` of any pool. That may be other hardware, so it counts only so far.
+    pub fn at_load(measured: Speed, usual: Option<Speed>, best: Option<Speed>) -> Self {
+        let Self { alone_seconds, token_seconds } = Self::of(measured);
+        let as_in = |other: Speed| alone_seconds * other.per_input_token.div_duration_f64(other.per_output_token);
+        let guesses = [usual.map(as_in), best.map(|best| as_in(best).max(token_seconds / MAX_SURPRISE))];
+        Self { alone_seconds, token_seconds: guesses.into_iter().flatten().fold(token_seconds, f64::min) }
     }
 
     pub fn speed(self) -> Speed {

@@ -42,8 +42,13 @@ pub fn adapter(entry: &Entry<'_>, table: &Table<'_>, models: &[Model], folder: &
         let problem = entry.problem(format!("the model `{}` needs both `base` and `adapter`", entry.key));
         return Err(problem.hint("`base` names a model in this file, and `adapter` a PEFT folder or a hub id"));
     };
+    let mut inherited = Model { name: entry.key.into(), ..base.clone() };
+    // The base's fallback is no fine-tune, so it is not inherited, and nor is the short wait that goes with it.
+    if base.fallback.is_some() {
+        inherited.queue_timeout = Model::new(String::new(), source.clone()).queue_timeout;
+    }
     Ok(Adapter {
-        settings: with_request_settings(Model { name: entry.key.into(), ..base.clone() }, table, folder)?,
+        settings: with_request_settings(inherited, table, folder)?,
         base: base.name.clone(),
         source: table.get("revision", |value| at_revision(source.clone(), string(value)?))?.unwrap_or(source),
         checks_base: table.get("check_base", boolean)?.unwrap_or(true),

@@ -184,7 +184,10 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, Problem> {
 }
 
 pub fn name<T: Named>(value: &DeValue<'_>) -> Result<T, Problem> {
-    parse_name(&string(value)?)
+    parse_name(
+        &string(value)
+            .map_err(|problem| problem.hint(format!("write one of these, in quotes: {}", T::names().join(", "))))?,
+    )
 }
 
 pub fn parse_name<T: Named>(text: &str) -> Result<T, Problem> {

@@ -327,6 +327,9 @@ pub enum Ending {
     },
 }
 
+/// How a [`Ending::BadSequence`] begins when only the sequence's adapter is at fault.
+pub const ADAPTER_FAILED: &str = "its adapter cannot be loaded";
+
 impl Ending {
     /// `None` unless something went wrong.
     pub fn problem(&self) -> Option<&str> {

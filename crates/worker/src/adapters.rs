@@ -13,7 +13,7 @@ use aloft_engine::Engine;
 use aloft_grammar::Masks;
 use aloft_managed::AdapterLocator;
 use aloft_types::model::{AdapterLoader, LoadedAdapter};
-use aloft_types::protocol::{Adapter, Ending, Report, Sequence, SequenceId, Update};
+use aloft_types::protocol::{ADAPTER_FAILED, Adapter, Ending, Report, Sequence, SequenceId, Update};
 
 use crate::input::Input;
 
@@ -69,7 +69,7 @@ impl Adapters {
                 tracing::error!(adapter = id, problem, "cannot load");
                 self.held.remove(id);
                 // The base is not at fault, so its replica must not be ejected for this.
-                let ending = Ending::BadSequence(format!("its adapter cannot be loaded: {problem}"));
+                let ending = Ending::BadSequence(format!("{ADAPTER_FAILED}: {problem}"));
                 self.end(|_, adapter| &*adapter.id == id, &ending, report);
             }
         }

@@ -63,11 +63,13 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
         }
         _ => compare_transcripts(&registry, &model, other.as_ref(), &cases, options)?,
     };
-    let is_unjudged = options.prompts.is_none() || cases.iter().all(|case| case.expected.is_empty());
+    let has_answers = options.prompts.is_some() && rows[0].outcome.accuracy.is_some_and(|accuracy| accuracy > 0.0);
+    let has_recommendation = adapter.is_none() || options.against.is_some() || has_answers;
     let advice = "An adapter is meant to diverge from its base. To judge it by its answers, give --prompts that have `expected` ones.";
-    let advice = Vec::from_iter((adapter.is_some() && options.against.is_none() && is_unjudged).then(|| advice.into()));
+    let advice = Vec::from_iter((!has_recommendation).then(|| advice.into()));
     let report = Report {
         caveats: [caveats(&model, &rows[0], &cases), gaps, advice].concat(),
+        has_recommendation,
         rows,
         prompts: cases.len(),
         is_sample: options.prompts.is_none(),

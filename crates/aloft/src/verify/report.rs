@@ -33,6 +33,8 @@ pub struct Report {
     pub prompts: usize,
     pub is_sample: bool,
     pub is_embedding: bool,
+    /// Divergence is no fault in a fine-tune.
+    pub has_recommendation: bool,
     pub limits: Limits,
     /// Why the figures may say less than they seem to.
     pub caveats: Vec<String>,
@@ -205,6 +207,9 @@ impl Report {
         let place = if self.rows.iter().all(|row| row.weights_bytes().is_some()) { "on" } else { "from" };
         text += &format!("\nMeasured {place} this machine, with {} {source}.\n", self.prompts);
         text.extend(self.caveats.iter().map(|caveat| format!("{caveat}\n")));
+        if !self.has_recommendation {
+            return text;
+        }
         let best = self.recommendation();
         text += &format!("Recommended: {}.\n", best.name());
         let may_be_smaller =
@@ -238,7 +243,7 @@ impl Report {
             "caveats": self.caveats,
             "reference": entry(&self.rows[0]),
             "rows": self.rows[1..].iter().map(entry).collect::<Value>(),
-            "recommended": self.recommendation().identity(),
+            "recommended": self.has_recommendation.then(|| self.recommendation().identity()),
         })
     }
 }

@@ -99,6 +99,17 @@ fn an_adapters_requests_go_to_the_worker_that_has_it_and_fail_over_unchanged() {
 }
 
 #[test]
+fn an_adapter_outlives_its_folder_and_falls_back_if_it_cannot_be_loaded() {
+    let adapters = [1, 2].map(|seed| tiny::adapter(&json!({}), seed));
+    let project = project(&format!("{BASE}{}fallback = 'm'\n{POOL}", tables(&adapters)));
+    let server = Serving::start(project.path(), &[]);
+    drop(adapters);
+    assert_ne!(said(&ask(&server, "a0")), said(&ask(&server, "m")));
+    fs::remove_dir_all(project.path().join(".aloft/adapters")).unwrap();
+    assert_eq!(ask(&server, "a1")["model"], "m");
+}
+
+#[test]
 fn check_refuses_by_name_what_would_not_run_as_in_peft() {
     let refusal = |base: &str, changes: Value| {
         let adapters = [tiny::adapter(&changes, 1)];
@@ -134,5 +145,5 @@ fn verify_says_how_far_an_adapter_is_from_its_base() {
     let project = project(&format!("{BASE}{}{POOL}", tables(&adapters)));
     let report = json_of(project.path(), &["verify", "a0"]);
     assert!(report["reference"]["model"] == "m" && report["rows"][0]["model"] == "a0", "{report}");
-    assert!(report["rows"][0]["divergence"].as_f64() > Some(0.1), "{report}");
+    assert!(report["rows"][0]["divergence"].as_f64() > Some(0.1) && report["recommended"].is_null(), "{report}");
 }

@@ -5,6 +5,7 @@ mod config;
 mod updates;
 
 use std::collections::HashSet;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
@@ -14,7 +15,7 @@ use aloft_types::{Precision, Source};
 pub use updates::{LowRank, Updates};
 
 use crate::files::read_json;
-use crate::manifest::cached_digest;
+use crate::manifest::{cached_digest, digest};
 use crate::tensors::{self, Entry, read_file};
 use crate::{Architecture, Error, Hub};
 use config::Config;
@@ -67,7 +68,7 @@ impl Adapter {
         let (folder, _) = fetch(&files.source, hub)?;
         for file in &files.digests {
             if cached_digest(&folder, &file.name)? != *file {
-                let problem = "it has changed since the gateway read it; run `aloft reload`";
+                let problem = "it has changed since the gateway read it";
                 return Err(Error::file(&folder.join(&file.name), problem));
             }
         }
@@ -123,6 +124,25 @@ impl Adapter {
 }
 
 impl AdapterManifest {
+    /// The same adapter, from a copy of its files under `copies`. Workers load it long after this, when training may have
+    /// written over its own folder. The hub's files never change.
+    pub fn copied_to(self, copies: &Path) -> Result<Self, Error> {
+        let Source::Folder(original) = &self.files.source else { return Ok(self) };
+        let folder = copies.join(&self.identity);
+        for file in self.files.digests.iter().filter(|file| !folder.join(&file.name).exists()) {
+            let (path, draft) = (folder.join(&file.name), format!("{}.part", file.name));
+            let copied =
+                fs::create_dir_all(&folder).and_then(|()| fs::copy(original.join(&file.name), folder.join(&draft)));
+            copied.map_err(|error| Error::file(&path, error))?;
+            if digest(&folder, &draft)?.digest != file.digest {
+                return Err(Error::file(&original.join(&file.name), "it changed while it was being read; try again"));
+            }
+            fs::rename(folder.join(draft), &path).map_err(|error| Error::file(&path, error))?;
+        }
+        let folder = std::path::absolute(&folder).map_err(|error| Error::file(&folder, error))?;
+        Ok(Self { files: Files { source: Source::Folder(folder), ..self.files }, ..self })
+    }
+
     /// It is an error if the adapter cannot be served on that base as PEFT would run it.
     pub fn of(source: &Source, base: &Base<'_>, hub: &Hub) -> Result<Self, Error> {
         let (folder, source) = fetch(source, hub)?;

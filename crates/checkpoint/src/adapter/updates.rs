@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
-use aloft_types::Precision;
 use aloft_types::arithmetic::BLOCK;
+use aloft_types::{Precision, Task};
 
 use super::config::{Rules, unsupported};
 use crate::architecture::HEAD;
@@ -41,8 +41,10 @@ impl Updates {
         rules: &Rules<'_>,
         base: &Architecture,
     ) -> Result<Self, Error> {
+        // BERT's pooler plays no part in an embedding.
+        let is_idle = |name: &str| is_skipped(name) || (base.task() == Task::Embed && name.contains(".pooler.dense."));
         let mut unused: BTreeSet<String> =
-            entries.iter().map(|(name, _)| name.clone()).filter(|name| !is_skipped(name)).collect();
+            entries.iter().map(|(name, _)| name.clone()).filter(|name| !is_idle(name)).collect();
         // Each `up` gets its matrix's own name, so that its rows are taken apart and put in order as that matrix's are.
         let (mut downs, mut renamed) = (HashMap::new(), Vec::new());
         for (index, (name, entry)) in entries.into_iter().enumerate() {

@@ -151,6 +151,7 @@ impl RequestMeter {
         }
         self.update(|stats| {
             (stats.tags, stats.drafting) = (failed.tags, failed.drafting);
+            stats.is_retry = failed.is_retry;
             stats.client_request_id = failed.client_request_id;
             stats.fallback_from = failed.fallback_from.or(failed.model.map(|model| (model, cause)));
         });

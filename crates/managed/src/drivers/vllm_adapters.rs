@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aloft_types::AdapterSlots;
-use aloft_types::protocol::Ending;
+use aloft_types::protocol::{ADAPTER_FAILED, Ending};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::process::Command;
@@ -38,8 +38,7 @@ impl Adapters {
             let (locate, own) = (Arc::clone(&self.locate), Arc::clone(adapter));
             let folder =
                 spawn_blocking(move || locate(&own.files)).await.unwrap_or_else(|error| Err(error.to_string()));
-            let folder =
-                folder.map_err(|problem| Ending::BadSequence(format!("its adapter cannot be loaded: {problem}")))?;
+            let folder = folder.map_err(|problem| Ending::BadSequence(format!("{ADAPTER_FAILED}: {problem}")))?;
             // A job that was cancelled meanwhile may have loaded it already.
             let body = json!({ "lora_name": adapter.id, "lora_path": folder, "load_inplace": true });
             client.tell("/v1/load_lora_adapter", job.id, &body).await

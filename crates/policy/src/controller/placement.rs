@@ -23,13 +23,14 @@ const MAX_EJECTIONS: u32 = 3;
 
 impl Controller {
     pub fn loaded(&mut self, now: Timestamp, id: &str, model: usize, speed: Speed) {
+        let best = self.best_speed(model);
         let Some(machine) = self.machines.get_mut(id) else { return };
         let Some(replica) = machine.replicas.get_mut(&model).filter(|replica| replica.phase == Phase::Loading) else {
             return;
         };
         let record = &mut self.pools[machine.contract.pool].models[model];
         (replica.phase, replica.since, replica.needed_at) = (Phase::Open, now, now);
-        replica.step_time = StepTime::at_load(speed, record.speed);
+        replica.step_time = StepTime::at_load(speed, record.speed, best);
         record.speed = Some(replica.step_time.speed());
         record.backoff = Backoff::default();
         machine.load_failures.remove(&model);

@@ -155,17 +155,18 @@ impl Controller {
         }
     }
 
-    /// An on-demand machine is a stopgap. Once it has run for its pool's `idle_timeout`, spot is tried again.
+    /// An on-demand machine is a stopgap. Once it has served for its pool's `idle_timeout`, spot is tried again.
     pub(super) fn move_back_to_spot(&mut self, now: Timestamp, plan: &Plan) {
         for (id, planned) in &plan.machines {
             let machine = &self.machines[id];
-            let pool = &self.pools[machine.contract.pool].settings;
+            let pool_state = &self.pools[machine.contract.pool];
+            let pool = &pool_state.settings;
             let is_stopgap = machine.state == State::Ready
                 && machine.contract.tier == Tier::OnDemand
                 && pool.when_idle == WhenIdle::End
                 && !machine.kept
                 && machine.retiring.is_none()
-                && since(machine.contract.started_at, now) >= pool.idle_timeout;
+                && since(machine.contract.started_at, now) >= pool_state.expected_boot() + pool.idle_timeout;
             let model = planned.models[0];
             let is_better = |spot: &usize| {
                 self.pools[*spot].settings.tier == Tier::Spot

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aloft_fleet::Host;
 use aloft_policy::FaultSource;
-use aloft_types::protocol::{Ending, Update};
+use aloft_types::protocol::{ADAPTER_FAILED, Ending, Update};
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Event};
 use aloft_wire::upstream::refusal;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -363,6 +363,14 @@ fn fault_of(ending: &Ending) -> Option<Fault> {
             source: FaultSource::Unclear,
             retry: Retry::Anywhere,
         },
+        Ending::BadSequence(problem) if problem.starts_with(ADAPTER_FAILED) => {
+            // The cause names the server's files, so it is for the operator alone.
+            tracing::error!(problem, "a worker cannot run a request");
+            Fault::fatal(ApiError::new(
+                ErrorKind::ModelFailed,
+                "this adapter cannot be loaded; the gateway's log says why",
+            ))
+        }
         Ending::BadSequence(problem) => {
             Fault::fatal(ApiError::new(ErrorKind::Internal, format!("the worker refused this request: {problem}")))
         }
