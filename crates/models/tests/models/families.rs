@@ -78,7 +78,9 @@ fn each_format_gives_the_logits_that_its_own_tools_do() {
     for (folder, expected) in fixtures_in("formats", "logits") {
         let checkpoint = tiny::open(&folder).unwrap();
         assert_logits(&checkpoint, Kernels::Auto, Precision::F32, &expected, 1e-4, &folder);
-        assert_logits(&checkpoint, Kernels::Auto, Precision::Q8, &expected, 0.1, &folder);
+        assert_logits(&checkpoint, Kernels::Portable, Precision::Q8, &expected, 0.1, &folder);
+        // AVX2 rounds its inputs more coarsely.
+        assert_logits(&checkpoint, Kernels::Auto, Precision::Q8, &expected, 0.15, &folder);
     }
 }
 

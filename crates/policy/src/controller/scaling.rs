@@ -150,7 +150,7 @@ impl Controller {
             if !may_end || needed.machines.contains_key(&id) {
                 self.edit(&id).needed_at = now;
             } else if since(machine.needed_at, now) >= pool_state.settings.idle_timeout / 2 {
-                self.end(now, &id, "it is still booting, and the demand that it was launched for has gone".into());
+                self.retire(now, &id, "it is not ready yet, and the demand that it was launched for has gone".into());
             }
         }
     }
