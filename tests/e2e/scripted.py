@@ -17,6 +17,7 @@ REGISTRY = f"""
 source = "./model"
 context = {CONTEXT}
 aliases = ["claude-coder"]
+speculation = "off"  # The script would take a wrong guess for a new prompt.
 
 [pools.scripted]
 provider = "manual"
