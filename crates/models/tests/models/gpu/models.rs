@@ -33,7 +33,10 @@ fn each_decoder_gives_the_logits_of_the_cpu() {
                 let checkpoint = tiny::open(&folder).unwrap();
                 let mut model = emulated(&Emulator::new(half), &[], &checkpoint, Precision::Bf16);
                 let error = error_from_cpu(&mut *model, &checkpoint, cpus);
-                assert!(error < most, "{folder:?} {half:?}: {error}");
+                // Rounding adds up over a state's positions.
+                let allowance =
+                    if checkpoint.architecture.stack.linear_attentions().next().is_some() { 2.0 } else { 1.0 };
+                assert!(error < most * allowance, "{folder:?} {half:?}: {error}");
             }
         }
     });
