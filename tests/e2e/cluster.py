@@ -49,7 +49,7 @@ class Cluster:
         return {pod["metadata"]["name"]: pod for pod in self.call("GET", PODS).json()["items"]}
 
     def add_node(self, name, gpus, labels=None):
-        room = {"cpu": "8", "memory": "64Gi", "pods": "10", "nvidia.com/gpu": str(gpus)}
+        room = {"cpu": "8", "memory": "64Gi", "ephemeral-storage": "200Gi", "pods": "10", "nvidia.com/gpu": str(gpus)}
         node = {
             "metadata": {"name": name, "labels": labels},
             "spec": {"taints": [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]},
