@@ -165,9 +165,9 @@ def test_the_notice_brings_a_successor_before_the_machine_goes(cloud, tmp_path):
         ]
         assert actions.index(("drain", True)) < actions.index(("join", False)) < actions.index(("replace", True))
         assert "notice" in decided(tmp_path, "replace")[0] and ask(base_url, seed=1) != first
-    with closing(sqlite3.connect(tmp_path / ".aloft" / "aloft.db")) as ledger:
-        [(microseconds,)] = ledger.execute("SELECT MAX(seen_at - started_at) FROM machines")
-    assert microseconds >= 60_000_000
+        with closing(sqlite3.connect(tmp_path / ".aloft" / "aloft.db")) as ledger:
+            longest_bill = "SELECT MAX(seen_at - started_at) FROM machines"
+            wait_until(lambda: ledger.execute(longest_bill).fetchone()[0] >= 60_000_000)
 
 
 def test_a_zone_with_no_default_subnet_is_passed_over(cloud):

@@ -8,7 +8,7 @@ use aloft_ledger::{Meter, Rental};
 use aloft_types::{Pool, Span};
 use jiff::Timestamp;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use crate::lister::Listing;
 use crate::pool_driver::{PoolDriver, ProviderEvent};
@@ -20,6 +20,8 @@ const END_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_se
 const NOTABLE_END_ATTEMPTS: u32 = 10;
 /// A cloud that has not taken a machine this long after its notice is waited for no longer.
 const NOTICE_LIMIT: Duration = Duration::from_secs(150);
+/// For the end of a machine's bill to be stored.
+const LAST_BILL_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct RentalTask {
     driver: Arc<PoolDriver>,
@@ -57,6 +59,8 @@ impl RentalTask {
             meter.end_no_earlier_than(
                 self.now().machine.started_at + self.driver.provider().capabilities().least_billed,
             );
+            // Once the rental is closed, no later gateway would finish its bill.
+            let _ = timeout(LAST_BILL_LIMIT, self.driver.recorder.flush()).await;
         }
         // If this fails, the next gateway finds that the machine is gone.
         let _ = self.driver.ledger.close_rental(&id).await;
