@@ -9,6 +9,7 @@ import pytest
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", "."))
 VLLM_PYTHON = Path(os.environ.get("VLLM_PYTHON", ""))
+OLD_ALOFT = Path(os.environ.get("OLD_ALOFT_BINARY", ""))
 OPENAI_SCHEMA = Path(os.environ.get("ALOFT_OPENAPI", ""))
 
 
@@ -25,6 +26,7 @@ NEEDS = {
         "install micromamba, or set LLAMA_CPP to the folder with llama-server and llama-quantize",
     ),
     "vllm": Need(VLLM_PYTHON.is_file(), "vLLM as an engine", "run tests/engines, which installs it"),
+    "old-aloft": Need(OLD_ALOFT.is_file(), "workers from an earlier commit", "run tests/upgrade, which builds one"),
     "openai-schema": Need(
         OPENAI_SCHEMA.is_file(),
         "replies against OpenAI's schema",

@@ -1,16 +1,14 @@
 //! What this machine, or the container that aloft is in, has to give, and the workers on it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use aloft_checkpoint::{Adapter, Allotment, Checkpoint, Footprint, Hub, Mirror};
 use aloft_kernels::gpu::cuda;
 use aloft_managed::{BusyClock, Gpu, Host};
 use aloft_models::gpu::Operation;
 use aloft_models::{ARITHMETIC_VERSION, AVOID_VARIABLE, Compute, Processor};
 use aloft_registry::parse_name;
-use aloft_types::model::Model;
-use aloft_types::protocol::{Files, Hello, Replica};
-use aloft_types::{Capabilities, Device, Hardware, Kernels, Named, Pool, Provider, Source};
+use aloft_types::protocol::{ALOFT_VERSION, Files, Hello, LoadTimes, Replica};
+use aloft_types::{Capabilities, Device, Hardware, Kernels, Pool, Provider};
 use aloft_worker::{Loader, Worker};
 use anyhow::{Context, Result, anyhow, bail};
 use bytesize::ByteSize;
@@ -18,6 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::devices::Devices;
+use crate::loading::ModelFiles;
 use crate::variable;
 
 /// Gives each pool on this machine the memory and threads that it does not name: an equal part for
@@ -57,12 +56,13 @@ pub fn kernels(pool: &Pool) -> Kernels {
     }
 }
 
-/// One for each device. `mirror` is where a machine of its own gets the files that it lacks.
-pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hello, Worker)> {
+/// One for each device.
+pub fn start_workers(hardware: Hardware, model_files: ModelFiles) -> Result<(Hello, Worker)> {
     let found = Devices::find(&hardware)?;
     let (devices, threads) = (found.count(), hardware.threads.unwrap_or_else(cores));
-    let mirror = mirror.map(Arc::new);
+    let model_files = Arc::new(model_files);
     let hello = Hello {
+        version: Some(ALOFT_VERSION.into()),
         device: if devices == 1 { found.name.clone() } else { format!("{devices} × {}", found.name) },
         devices,
         memory_bytes: budget(found.usable_bytes(), hardware.memory_bytes, 1)?,
@@ -81,25 +81,17 @@ pub fn start_workers(hardware: Hardware, mirror: Option<Mirror>) -> Result<(Hell
     let unwanted = unwanted_operations(hardware.cuda_graphs)?;
     let loader = |processor: &Processor| -> Result<Loader> {
         let compute = Compute::on(processor, threads.div_ceil(devices), hello.memory_bytes, &unwanted)?;
-        let mirror = mirror.clone();
-        Ok(Arc::new(move |replica: &Replica| {
-            let loaded = load(replica, &compute, mirror.as_deref()).map_err(|error| format!("{error:#}"));
+        let model_files = Arc::clone(&model_files);
+        Ok(Arc::new(move |replica: &Replica, times: &mut LoadTimes| {
+            let loaded = model_files.load(replica, &compute, times).map_err(|error| format!("{error:#}"));
             loaded.inspect_err(|problem| tracing::error!(model = replica.model, problem, "cannot load"))
         }))
     };
     let loaders = found.processors.iter().map(loader).collect::<Result<_>>()?;
-    let own_mirror = mirror.clone();
-    let locate_adapter = Arc::new(move |files: &Files| {
-        let source = mirrored(files, own_mirror.as_deref());
-        let folder =
-            source.and_then(|source| Ok(Adapter::locate(&Files { source, ..files.clone() }, &Hub::from_env())?));
-        folder.map_err(|error| format!("{error:#}"))
-    });
-    let locate = move |files: &Files| {
-        let source = mirrored(files, mirror.as_deref());
-        let located = source.and_then(|source| Ok(Checkpoint::locate_for_engine(&source, &Hub::from_env())?));
-        located.map_err(|error| format!("{error:#}"))
-    };
+    let adapter_files = Arc::clone(&model_files);
+    let locate_adapter =
+        Arc::new(move |files: &Files| adapter_files.locate_adapter(files).map_err(|error| format!("{error:#}")));
+    let locate = move |files: &Files| model_files.locate_for_engine(files).map_err(|error| format!("{error:#}"));
     let clock = Arc::new(BusyClock::new(devices));
     let host = Host { gpus: found.gpus.clone(), threads, locate: Arc::new(locate), locate_adapter, clock };
     let worker = Worker::spawn(loaders, Some(host), found.monitor())?;
@@ -112,38 +104,6 @@ pub fn unwanted_operations(cuda_graphs: bool) -> Result<Vec<Operation>> {
     let parse = |name: &str| parse_name(name).map_err(|problem| anyhow!("{AVOID_VARIABLE} {problem}"));
     let named = names.split([',', ' ']).filter(|name| !name.is_empty()).map(parse);
     named.chain((!cuda_graphs).then_some(Ok(Operation::Graphs))).collect()
-}
-
-fn mirrored(files: &Files, mirror: Option<&Mirror>) -> Result<Source> {
-    Ok(mirror.map_or(Ok(files.source.clone()), |mirror| mirror.locate(files))?)
-}
-
-fn load(replica: &Replica, compute: &Compute, mirror: Option<&Mirror>) -> Result<Box<dyn Model>> {
-    let Replica { model, files, precision, kv_precision, batch, context, kv_pages, .. } = replica;
-    // A machine's workers all want the same files at once, and only the first need fetch them.
-    static FETCHING: Mutex<()> = Mutex::new(());
-    let checkpoint = {
-        let _turn = FETCHING.lock();
-        Checkpoint::open(&mirrored(files, mirror)?, &Hub::from_env())?
-    };
-    let footprint = Footprint::of(&checkpoint.architecture, *precision, *kv_precision, *batch);
-    let weights = compute.load(
-        &checkpoint,
-        *precision,
-        &Allotment { footprint, batch: *batch, kv_pages: *kv_pages, context: *context },
-    )?;
-    tracing::info!(
-        model,
-        precision = precision.name(),
-        kernels = compute.kernels().name(),
-        weights = %ByteSize(footprint.weights),
-        context,
-        kv_cache_tokens = footprint.kv_layout.tokens_held(*kv_pages, *context),
-        batch_tokens = batch.tokens,
-        batch_sequences = batch.sequences,
-        "loaded",
-    );
-    Ok(weights)
 }
 
 /// What a worker may take of each of its devices, when there are this many `workers` on them. A GPU has `usable_bytes`.

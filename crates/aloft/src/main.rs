@@ -19,6 +19,7 @@ mod health;
 mod http;
 mod keys;
 mod ledger;
+mod loading;
 mod logging;
 mod machine;
 mod output;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use aloft_checkpoint::ModelCache;
 use aloft_checkpoint::{AdapterManifest, Checkpoint, Hub, Manifest, Outline};
 use aloft_fleet::{DeploymentInfo, Description, Sizing};
 use aloft_gateway::{Catalog, Gateway, ModelInfo, ResolvedRegistry};
@@ -22,6 +23,7 @@ use tokio::task::spawn_blocking;
 use crate::check_engine::is_installed;
 use crate::data_dir::reachable;
 use crate::devices::Devices;
+use crate::loading::ModelFiles;
 use crate::{companions, machine};
 
 /// With any of these, an operator has told the engine how to handle a model's text, so the engine is left to do that.
@@ -318,7 +320,8 @@ async fn embed(
     catalog: &Catalog,
     managed: Vec<String>,
 ) -> Result<(Arc<Worker>, UnboundedReceiver<String>)> {
-    let (hello, worker) = machine::start_workers(pool.hardware, None)?;
+    let cache = ModelCache::new(None, pool.hardware.model_cache_bytes);
+    let (hello, worker) = machine::start_workers(pool.hardware, ModelFiles { mirror: None, cache })?;
     let worker = Arc::new(worker);
     let commanded = Arc::clone(&worker);
     let session = catalog.embed(hello, move |command| commanded.obey(command)).await;

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use aloft_registry::Registry;
 use aloft_types::Named;
 use aloft_wire::admin::{
-    DecisionStatus, FleetStatus, LedgerStatus, ModelStatus, RegistryState, RegistryStatus, Status, WorkerStatus,
+    DecisionStatus, FleetStatus, LedgerStatus, ModelStatus, PoolStatus, RegistryState, RegistryStatus, Status,
+    WorkerStatus,
 };
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -70,6 +71,7 @@ fn as_text(status: &Status) -> String {
         Some(_) => format!("\n{}", output::table(&header, 7, fleet.machines().map(worker_row))),
         None => "\nThere are no workers.\n".into(),
     };
+    text += &boots_text(fleet);
     text += &engines_text(fleet);
     text += &gpus_text(fleet);
     text += &upstreams::hourly_cost_text(status);
@@ -112,6 +114,24 @@ fn worker_row(worker: &WorkerStatus) -> Vec<String> {
 
 fn decision_row(DecisionStatus { at, action, subject, reason }: &DecisionStatus) -> Vec<String> {
     vec![at.get(..19).unwrap_or_default().replace('T', " "), action.clone(), subject.clone(), reason.clone()]
+}
+
+/// Each pool's latest boot, and the workers that are older than the gateway.
+fn boots_text(fleet: &FleetStatus) -> String {
+    let row = |pool: &PoolStatus| {
+        let phases = pool.boot_phases?.named().map(|(_, seconds)| format!("{seconds:.1} s"));
+        let preemptions = or_dash(pool.preemptions_per_hour.map(|rate| format!("{rate:.2}")));
+        Some([pool.name.clone()].into_iter().chain(phases).chain([preemptions]).collect::<Vec<_>>())
+    };
+    let rows: Vec<_> = fleet.pools.iter().filter_map(row).collect();
+    let header = ["latest boot in", "launch", "start", "download", "load", "warm-up", "preemptions an hour"];
+    let mut text = if rows.is_empty() { String::new() } else { format!("\n{}", output::table(&header, 1, rows)) };
+    let outdated = Vec::from_iter(fleet.workers.iter().filter(|worker| worker.outdated).map(|worker| &*worker.id));
+    if !outdated.is_empty() {
+        text += &printable(&format!("These workers run an older aloft than the gateway: {}.", outdated.join(", ")));
+        text += "\n";
+    }
+    text
 }
 
 fn engines_text(fleet: &FleetStatus) -> String {

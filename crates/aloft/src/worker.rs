@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aloft_checkpoint::Mirror;
+use aloft_checkpoint::{Mirror, ModelCache};
 use aloft_link::{FILES_PATH, Introduction};
 use aloft_registry::{parse_bytes, parse_duration, parse_name, parse_url};
 use aloft_types::{Device, Hardware, Kernels};
@@ -11,6 +11,7 @@ use aloft_worker::remote::{self, ExitReason, JoinConfig};
 use anyhow::{Context, Result, anyhow};
 use sysinfo::System;
 
+use crate::loading::ModelFiles;
 use crate::logging::{self, LogFormat};
 use crate::signals::Signals;
 use crate::{block_on, health, machine, variable};
@@ -42,9 +43,12 @@ pub struct Options {
     /// [default: the pool's]
     #[arg(long, value_name = "NAME", value_parser = parse_name::<Kernels>)]
     kernels: Option<Kernels>,
-    /// Where to keep models that come from the gateway [default: ~/.cache/aloft/models]
+    /// Where to keep models that come from the gateway, and packed weights [default: ~/.cache/aloft/models]
     #[arg(long, value_name = "DIR")]
     model_cache: Option<PathBuf>,
+    /// The most to keep there [default: the pool's, or 100 GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    model_cache_limit: Option<u64>,
     /// Stop after this long with no gateway [default: the pool's, or never]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     orphan_timeout: Option<Duration>,
@@ -115,8 +119,9 @@ async fn work(options: &Options) -> Result<ExitReason> {
             ..pool
         };
         let urls = config.gateways.iter().map(|gateway| format!("{gateway}{FILES_PATH}")).collect();
-        let mirror = Mirror::new(urls, config.token.clone(), options.model_cache.clone());
-        machine::start_workers(hardware, Some(mirror)).map_err(|error| format!("{error:#}"))
+        let cache = ModelCache::new(options.model_cache.clone(), options.model_cache_limit.or(pool.model_cache_bytes));
+        let mirror = Some(Mirror::new(urls, config.token.clone(), cache.clone()));
+        machine::start_workers(hardware, ModelFiles { mirror, cache }).map_err(|error| format!("{error:#}"))
     };
     let mut signals = Signals::new()?;
     let reason = remote::work(&config, &start, signals.next()).await;

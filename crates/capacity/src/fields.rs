@@ -1,11 +1,12 @@
 //! Values in scenarios and profiles, read as `models.toml` has them.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use aloft_registry::{parse_bytes, parse_duration, parse_name, read_text};
-use aloft_types::Named;
+use aloft_registry::{parse_bytes, parse_duration, parse_name, parse_window, read_text};
+use aloft_types::{Named, Schedule};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
@@ -55,6 +56,16 @@ pub fn some_seconds<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, 
 
 pub fn some_bytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     parse_bytes(&String::deserialize(input)?).map(Some).map_err(|problem| D::Error::custom(format!("it {problem}")))
+}
+
+/// In the simulated clock's own time, so there is no time zone.
+pub fn schedule<'de, D: Deserializer<'de>>(input: D) -> Result<Schedule, D::Error> {
+    let mut schedule = Schedule::default();
+    for (text, minimum) in BTreeMap::<String, usize>::deserialize(input)? {
+        let window = parse_window(&text).map_err(|problem| D::Error::custom(format!("it {problem}")))?;
+        schedule.minimums.push((window, minimum));
+    }
+    Ok(schedule)
 }
 
 pub fn name<'de, D: Deserializer<'de>, T: Named>(input: D) -> Result<T, D::Error> {

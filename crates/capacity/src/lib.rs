@@ -2,6 +2,7 @@
 //!
 //! Times are seconds, as `f64`, unless their names say otherwise.
 
+mod fallback;
 mod fields;
 pub mod html;
 mod latency;
@@ -15,6 +16,7 @@ pub mod simulate;
 pub mod tables;
 pub mod traffic;
 
+pub use fallback::Fallback;
 pub use latency::{LatencyRecorder, Spread, Summary};
 pub use models::{MAX_MODELS, ModelSpec, ProfileChoice};
 pub use outcome::Outcome;

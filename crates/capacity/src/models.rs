@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aloft_types::{Replication, Source};
+use aloft_policy::Patience;
+use aloft_registry::QUEUE_TIMEOUT_WITH_FALLBACK;
+use aloft_types::{Replication, Schedule, Source};
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::Deserialize;
@@ -31,8 +33,10 @@ pub struct ModelSpec {
     #[serde(deserialize_with = "fields::some_seconds")]
     pub idle_timeout: Option<f64>,
     pub max_queue: Option<usize>,
-    #[serde(deserialize_with = "fields::seconds")]
-    pub queue_timeout: f64,
+    #[serde(deserialize_with = "fields::some_seconds")]
+    pub queue_timeout: Option<f64>,
+    #[serde(deserialize_with = "fields::schedule")]
+    pub schedule: Schedule,
 }
 
 /// What a model runs with in place of a pool's `profile`.
@@ -52,7 +56,7 @@ pub struct ModelPicker {
 
 impl Default for ModelSpec {
     fn default() -> Self {
-        let usual = aloft_registry::Model::new(String::new(), Source::hub(""));
+        let usual = usual_model();
         Self {
             share: 1.0,
             weights: None,
@@ -62,7 +66,8 @@ impl Default for ModelSpec {
             max_replicas: None,
             idle_timeout: None,
             max_queue: usual.max_queue,
-            queue_timeout: usual.queue_timeout.as_secs_f64(),
+            queue_timeout: None,
+            schedule: Schedule::default(),
         }
     }
 }
@@ -74,6 +79,15 @@ impl ModelSpec {
             min: self.min_replicas,
             max: self.max_replicas.unwrap_or(usual.max),
             idle_timeout: self.idle_timeout.map_or(usual.idle_timeout, Duration::from_secs_f64),
+        }
+    }
+
+    pub(crate) fn patience(&self, has_fallback: bool) -> Patience {
+        let (own, usual) = (self.queue_timeout.map(Duration::from_secs_f64), usual_model());
+        Patience {
+            wait_limit: own.unwrap_or(if has_fallback { QUEUE_TIMEOUT_WITH_FALLBACK } else { usual.queue_timeout }),
+            overflow_limit: own.unwrap_or(usual.overflow_timeout),
+            may_bridge: has_fallback,
         }
     }
 
@@ -103,10 +117,15 @@ impl ModelSpec {
             self.idle_timeout.is_none() || self.min_replicas == 0,
             "`idle_timeout` applies only to a model that loads on demand; set `min_replicas = 0`"
         );
+        within(
+            "schedule",
+            self.schedule.highest() as f64,
+            0.0..=self.max_replicas.map_or(MAX_REPLICAS, |most| most as f64),
+        )?;
         within("max_queue", self.max_queue.unwrap_or(0) as f64, 0.0..=1e6)?;
         ensure!(self.weights != Some(0), "`weights` cannot be zero");
         ensure!(self.load_time <= 3_600.0, "`load_time` must be at most an hour");
-        ensure!(self.queue_timeout >= 0.1, "`queue_timeout` must be at least 100 ms");
+        ensure!(self.queue_timeout.is_none_or(|limit| limit >= 0.1), "`queue_timeout` must be at least 100 ms");
         Ok(())
     }
 }
@@ -128,4 +147,8 @@ impl ModelPicker {
         let point = self.random.f64() * self.bounds[last].0;
         self.bounds[self.bounds[..last].partition_point(|&(bound, _)| bound <= point)].1
     }
+}
+
+fn usual_model() -> aloft_registry::Model {
+    aloft_registry::Model::new(String::new(), Source::hub(""))
 }

@@ -34,11 +34,21 @@ pub struct Plan {
 #[derive(Debug, Serialize)]
 pub struct Mix {
     pub pools: Vec<Holding>,
+    /// With its fallback's.
     pub monthly_usd: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<FallbackUse>,
     pub usd_per_million_tokens: Option<f64>,
     pub slo_attainment: f64,
     pub meets_slo: bool,
     pub utilization: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FallbackUse {
+    /// Of the requests.
+    pub share: f64,
+    pub monthly_usd: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -112,7 +122,10 @@ pub fn plan(
         );
     }
 
-    let candidates = candidates(&setting, |pool| at_the_peak[&profile_of(pool)]);
+    let mut candidates = candidates(&setting, |pool| at_the_peak[&profile_of(pool)]);
+    // Headroom may cost less than the fallback's tokens.
+    let unbridged = candidates.first().filter(|_| setting.fallback.is_some());
+    candidates.extend(unbridged.map(|first| Setting { fallback: None, ..first.clone() }));
     let simulate = |candidate: Option<&Setting<'_>>| {
         candidate.map(|candidate| mix(candidate, &under_aloft(candidate), &profile_of))
     };
@@ -228,6 +241,9 @@ fn mix(setting: &Setting<'_>, run: &Run, profile_of: &impl Fn(&Pool<'_>) -> Stri
     Mix {
         pools: setting.pools.iter().filter(|pool| pool.most() > 0).map(holding).collect(),
         monthly_usd: monthly(run.billed_usd),
+        fallback: run
+            .fallback
+            .map(|bill| FallbackUse { share: run.fallback_share(), monthly_usd: monthly(bill.billed_usd) }),
         usd_per_million_tokens: run.traffic.as_ref().and_then(|traffic| traffic.usd_per_million_tokens),
         slo_attainment: run.slo_attainment,
         meets_slo: run.meets_slo,

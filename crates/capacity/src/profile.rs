@@ -43,6 +43,13 @@ pub struct Profile {
     pub memory: Option<u64>,
 }
 
+/// Factors on a profile's times.
+#[derive(Clone, Copy)]
+pub(crate) struct Slowdown {
+    pub prefill: f64,
+    pub decode: f64,
+}
+
 impl Profile {
     pub fn read(path: &Path) -> Result<Self> {
         let profile: Self = fields::read_toml(path)?;
@@ -67,15 +74,15 @@ impl Profile {
         within("kv_tokens", self.kv_tokens() as f64, 2.0..=1e12)
     }
 
-    /// Every time in it multiplied by `factor`, to three figures.
-    pub(crate) fn slowed(&self, factor: f64) -> Self {
-        let slowed = |time: f64| format!("{:.2e}", time * factor).parse().unwrap_or(time);
+    /// Its times are rounded to three figures.
+    pub(crate) fn slowed(&self, Slowdown { prefill, decode }: Slowdown) -> Self {
+        let rounded = |time: f64| format!("{time:.2e}").parse().unwrap_or(time);
         Self {
-            step_ms: self.step_ms.iter().map(|&(sequences, ms)| (sequences, slowed(ms))).collect(),
-            prompt_token_ms: slowed(self.prompt_token_ms).max(1e-5),
-            prompt_attention_us: slowed(self.prompt_attention_us),
-            answer_attention_us: slowed(self.answer_attention_us),
-            overhead_ms: slowed(self.overhead_ms),
+            step_ms: self.step_ms.iter().map(|&(sequences, ms)| (sequences, rounded(ms * decode))).collect(),
+            prompt_token_ms: rounded(self.prompt_token_ms * prefill).max(1e-5),
+            prompt_attention_us: rounded(self.prompt_attention_us * prefill),
+            answer_attention_us: rounded(self.answer_attention_us * decode),
+            overhead_ms: rounded(self.overhead_ms * prefill),
             ..self.clone()
         }
     }

@@ -6,10 +6,11 @@ use std::num::NonZeroU8;
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{EngineKind, Precision, Slo, Span, Tier};
+use aloft_types::{EngineKind, Precision, Schedule, Slo, Span, Tier};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
+use crate::fallback::Fallback;
 use crate::fields::{self, within};
 use crate::models::{MAX_MODELS, ModelSpec, ProfileChoice};
 use crate::outcome::Outcome;
@@ -28,6 +29,7 @@ pub struct Scenario {
     pub slo: Objective,
     pub traffic: Traffic,
     pub batch: Option<Background>,
+    pub fallback: Option<Fallback>,
     pub model: Option<ModelFiles>,
     /// For a simulation of several. With none, all the traffic is for one model.
     pub models: BTreeMap<String, ModelSpec>,
@@ -85,6 +87,8 @@ pub struct Offer {
     pub years: f64,
     pub min_machines: usize,
     pub max_machines: usize,
+    #[serde(deserialize_with = "fields::schedule")]
+    pub schedule: Schedule,
     /// What a machine's models share.
     #[serde(deserialize_with = "fields::some_bytes")]
     pub memory: Option<u64>,
@@ -115,6 +119,7 @@ impl Default for Offer {
             years: 3.0,
             min_machines: 0,
             max_machines: 1_000,
+            schedule: Schedule::default(),
             memory: None,
             boot: 120.0,
             idle_timeout: 300.0,
@@ -175,6 +180,8 @@ impl Offer {
         within("years", self.years, 0.1..=30.0)?;
         within("max_machines", self.max_machines as f64, 0.0..=MAX_MACHINES as f64)?;
         within("min_machines", self.min_machines as f64, 0.0..=self.max_machines as f64)?;
+        within("schedule", self.schedule.highest() as f64, 0.0..=self.max_machines as f64)?;
+        ensure!(self.schedule.minimums.is_empty() || self.tier != Tier::Reserved, "a reserved pool has no `schedule`");
         ensure!(self.mean_lifetime >= 60.0, "`mean_lifetime` must be at least a minute");
         ensure!(self.price() > 0.0, "it has no `hourly_usd`");
         ensure!(
@@ -223,6 +230,7 @@ impl Scenario {
                 .and(output_tokens.check())
                 .context("[batch]")?;
         }
+        self.fallback.map(Fallback::check).transpose().context("[fallback]")?;
         for (name, profile) in &self.profiles {
             profile.check().with_context(|| format!("[profiles.{name}]"))?;
         }

@@ -107,6 +107,24 @@ pub fn policies(runs: &[(&str, Run)]) -> Table {
     Table { header, rows: runs.iter().map(row).collect() }
 }
 
+/// What the table of policies leaves unsaid.
+pub fn notes(runs: &[(&str, Run)]) -> Vec<String> {
+    let parts = runs.iter().find_map(|(_, run)| run.parts);
+    let sampled = |parts| {
+        format!(
+            "One of {parts} equal parts of the fleet was simulated, so the bills err high. --exact simulates all of it."
+        )
+    };
+    let mut notes = Vec::from_iter(parts.map(sampled));
+    for (name, run) in runs {
+        if let Some(fallback) = run.fallback {
+            let (share, price) = (percent(run.fallback_share()), dollars(fallback.billed_usd));
+            notes.push(format!("Under {name}, {share} of requests go to the fallback, for {price} of the bill."));
+        }
+    }
+    notes
+}
+
 /// `None` for a scenario with no `[models]`.
 pub fn models(run: &Run) -> Option<Table> {
     let mut rows = Vec::new();

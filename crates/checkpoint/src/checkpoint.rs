@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use aloft_types::Source;
+use aloft_types::protocol::Files;
 
 use crate::place::Place;
-use crate::{Architecture, Error, Hub, Tensors};
+use crate::{Architecture, Arrivals, Error, Hub, Mirror, Tensors};
 
 /// A model whose files are all on disk, and whose weights have the shapes that its config says.
 pub struct Checkpoint {
@@ -18,10 +19,29 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Downloads whatever the hub cache lacks.
     pub fn open(source: &Source, hub: &Hub) -> Result<Self, Error> {
+        let (checkpoint, arrivals) = Self::open_with(source, Arrivals::default(), hub)?;
+        arrivals.finish().map(|_| checkpoint)
+    }
+
+    /// Returns while its weights are still being downloaded, from the hub or through `mirror`. Reading one waits for it.
+    pub fn open_while_arriving(files: &Files, mirror: Option<&Mirror>, hub: &Hub) -> Result<(Self, Arrivals), Error> {
+        match mirror {
+            Some(mirror) => mirror.begin(files).and_then(|(source, arrivals)| Self::open_with(&source, arrivals, hub)),
+            None => Self::open_with(&files.source, Arrivals::default(), hub),
+        }
+    }
+
+    fn open_with(source: &Source, mut arrivals: Arrivals, hub: &Hub) -> Result<(Self, Arrivals), Error> {
         let place = Place::of(source, hub)?;
-        let (architecture, tensors) = place.load()?;
-        architecture.check_against(&tensors)?;
-        Ok(Self { folder: place.folder(), architecture, tensors })
+        let opened = place.load(&mut arrivals).and_then(|(architecture, tensors)| {
+            architecture.check_against(&tensors)?;
+            Ok(Self { folder: place.folder(), architecture, tensors })
+        });
+        match opened {
+            Ok(checkpoint) => Ok((checkpoint, arrivals)),
+            // A damaged download would be the real cause, and is discarded only when it ends.
+            Err(error) => arrivals.finish().and(Err(error)),
+        }
     }
 
     /// A source that a managed engine can open. Engines download a hub's folders themselves, but not its GGUF files.

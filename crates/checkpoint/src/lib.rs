@@ -2,6 +2,7 @@
 
 mod adapter;
 mod architecture;
+mod arrival;
 mod checkpoint;
 mod engine_memory;
 mod error;
@@ -13,6 +14,7 @@ mod hub;
 mod manifest;
 mod memory;
 mod mirror;
+mod model_cache;
 mod outline;
 mod place;
 mod sentence;
@@ -25,6 +27,7 @@ pub use architecture::{
     Layer, LayerInputs, Linear, LinearAttention, Mixer, Mlp, NameAndShape, Norm, Paging, Pooling, Readout, Role, Rope,
     Scoring, SigmoidRouting, Stack, Stage,
 };
+pub use arrival::Arrivals;
 pub use checkpoint::Checkpoint;
 pub use engine_memory::EngineDemand;
 pub use error::Error;
@@ -34,5 +37,6 @@ pub use hub::Hub;
 pub use manifest::Manifest;
 pub use memory::{Allotment, Demand, DoesNotFit, Footprint, check_fit, rounded_up};
 pub use mirror::Mirror;
+pub use model_cache::ModelCache;
 pub use outline::Outline;
 pub use tensors::{StoredTensor, Tensors};

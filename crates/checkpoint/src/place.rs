@@ -12,7 +12,7 @@ use crate::gguf::{Gguf, Header, Part};
 use crate::hub::Snapshot;
 use crate::sentence::{self, MODULES, Saved};
 use crate::tensors::{self, Files, Index, LAYOUTS, Tensors, read_folder, weight_files};
-use crate::{Architecture, Error, Hub, TextFiles};
+use crate::{Architecture, Arrivals, Error, Hub, TextFiles};
 
 /// Of a folder that a managed engine is to read.
 const MAX_FILES: usize = 4_096;
@@ -55,7 +55,7 @@ impl Place {
         }
         let (mut architecture, saved) = self.configured()?;
         // Whatever is wrong with them is reported when they are loaded.
-        _ = self.tensors(&mut architecture, &saved);
+        _ = self.tensors(&mut architecture, &saved, &Arrivals::default());
         Ok(architecture)
     }
 
@@ -69,19 +69,19 @@ impl Place {
     }
 
     /// It reads only their headers.
-    fn open_tensors(&self, architecture: &Architecture, saved: &Saved) -> Result<Tensors, Error> {
+    fn open_tensors(&self, architecture: &Architecture, saved: &Saved, arrivals: &Arrivals) -> Result<Tensors, Error> {
         let mut files = Files::new();
-        let mut entries = read_folder(&self.folder, &mut files)?;
+        let mut entries = read_folder(&self.folder, arrivals, &mut files)?;
         for module in &saved.weight_folders {
-            let own = read_folder(&self.folder.join(module), &mut files)?;
+            let own = read_folder(&self.folder.join(module), arrivals, &mut files)?;
             entries.extend(own.into_iter().map(|(name, entry)| (format!("{module}.{name}"), entry)));
         }
         Tensors::new(&weight_files(&self.folder), files, entries, &architecture.storage)
     }
 
     /// Also notes what they add to the config, which may take a reading of the whole output matrix.
-    fn tensors(&self, architecture: &mut Architecture, saved: &Saved) -> Result<Tensors, Error> {
-        let tensors = self.open_tensors(architecture, saved)?;
+    fn tensors(&self, architecture: &mut Architecture, saved: &Saved, arrivals: &Arrivals) -> Result<Tensors, Error> {
+        let tensors = self.open_tensors(architecture, saved, arrivals)?;
         architecture.note_own_head(&tensors)?;
         if architecture.storage.scheme.is_some() {
             architecture.note_encodings(&tensors)?;
@@ -105,8 +105,8 @@ impl Place {
         Ok((self.folder(), paths.into_iter().map(read).collect::<Result<_, Error>>()?))
     }
 
-    /// A model that cannot run is refused before its weights are downloaded.
-    pub fn load(&self) -> Result<(Architecture, Tensors), Error> {
+    /// A model that cannot run is refused before its weights are downloaded. Those from the hub join `arrivals`.
+    pub fn load(&self, arrivals: &mut Arrivals) -> Result<(Architecture, Tensors), Error> {
         if let Some(name) = &self.gguf {
             if !self.folder.join(name).exists() {
                 self.architecture()?;
@@ -118,10 +118,13 @@ impl Place {
         if let Some(snapshot) = &self.snapshot {
             // The weights come last, so where they are whole, everything else is.
             self.text_files()?;
-            saved.weight_folders.iter().try_for_each(|module| snapshot.fetch_weights(&format!("{module}/")))?;
-            snapshot.fetch_weights("")?;
+            let mut downloads = Vec::new();
+            for folder in saved.weight_folders.iter().map(|module| format!("{module}/")).chain([String::new()]) {
+                downloads.extend(snapshot.missing_weights(&folder)?);
+            }
+            *arrivals = Arrivals::start(downloads)?;
         }
-        let tensors = self.tensors(&mut architecture, &saved)?;
+        let tensors = self.tensors(&mut architecture, &saved, arrivals)?;
         Ok((architecture, tensors))
     }
 
@@ -131,7 +134,7 @@ impl Place {
             return Ok(gguf_parts(name));
         }
         let (architecture, saved) = self.configured()?;
-        let tensors = self.open_tensors(&architecture, &saved)?;
+        let tensors = self.open_tensors(&architecture, &saved, &Arrivals::default())?;
         let described =
             [CONFIG, LAYOUTS[0].0, LAYOUTS[1].0, MODULES].into_iter().filter(|name| self.folder.join(name).exists());
         let shards =

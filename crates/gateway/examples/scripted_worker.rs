@@ -59,6 +59,7 @@ fn main() {
 
     let start = |_| {
         let hello = Hello {
+            version: Some(aloft_types::protocol::ALOFT_VERSION.into()),
             device: "scripted".into(),
             devices: 1,
             memory_bytes: 8 << 30,
@@ -68,7 +69,7 @@ fn main() {
             capabilities: Capabilities::all(),
         };
         let model = model.clone();
-        let loader: Loader = Arc::new(move |_| Ok(Box::new(model.clone()) as Box<dyn Model>));
+        let loader: Loader = Arc::new(move |_, _| Ok(Box::new(model.clone()) as Box<dyn Model>));
         Ok((hello, Worker::spawn(vec![loader], None, None).unwrap()))
     };
     let config = JoinConfig {

@@ -27,6 +27,7 @@ use std::sync::Arc;
 use aloft_fleet::{ControlHandle, DeploymentInfo, ProviderFactory};
 use aloft_ledger::{Leadership, Ledger, Recorder};
 use aloft_registry::Registry;
+use aloft_types::Priority;
 use tokio::time::timeout;
 
 pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
@@ -128,8 +129,14 @@ impl Gateway {
         let workers = Arc::new(Workers { control: control.await?, routing, metrics, adapters: Default::default() });
         let audited = Arc::clone(&hosts);
         workers.control.tell(move |plane| plane.audit_also(move |now| audited.findings(now)));
+        let Registry { adapters, workloads, .. } = &resolved.registry;
+        let bases = adapters.iter().map(|adapter| (adapter.settings.name.clone(), adapter.base.clone())).collect();
+        let background = workloads.iter().filter(|workload| workload.priority == Priority::Background);
+        let background = background.map(|workload| workload.name.to_string()).collect();
         let catalog = Catalog::new(resolved, &workers, &hosts, None).await?;
         catalog.apply();
+        let control = workers.control.clone();
+        tokio::spawn(async move { control.recall_traffic(bases, background).await });
         Ok(catalog)
     }
 

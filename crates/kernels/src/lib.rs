@@ -26,7 +26,7 @@ use candle_core::{CpuStorage, Layout, Result, bail};
 pub use attention::{AttentionPlan, Heads, KvCache};
 pub use delta::{StatePlan, StateSequence};
 pub use low_rank::{LowRank, LowRankSource};
-pub use matmul::{Matrix, MatrixSource, Rows, Weights};
+pub use matmul::{Matrix, MatrixSource, PackedFile, Rows, Weights};
 pub use peak::Peak;
 pub use simd::Isa;
 

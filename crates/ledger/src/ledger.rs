@@ -32,6 +32,7 @@ macro_rules! migrations {
                 ),
             ),
             ("client request id", include_str!("../migrations/0005_client_request_id.sql")),
+            ("measurements", include_str!("../migrations/0006_measurements.sql")),
         ]
     };
 }

@@ -286,7 +286,7 @@ impl Managed {
         let (speed, report) = ready.max_by_key(|(speed, _)| speed.per_output_token)?;
         let down = self.instances.iter().filter_map(|instance| instance.problem.clone()).collect();
         let engine = Some(EngineReport { down, ..report.clone() });
-        Some(Message::Loaded { model: self.replica.model.clone(), speed: *speed, engine })
+        Some(Message::Loaded { model: self.replica.model.clone(), speed: *speed, engine, times: Default::default() })
     }
 
     /// Chooses the emptiest engine that is up, unless another has much of the prompt.

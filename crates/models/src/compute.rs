@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use aloft_checkpoint::{Allotment, Body, Checkpoint};
-use aloft_kernels::Cpu;
 use aloft_kernels::gpu::{Gpu, GpuInfo, cuda};
+use aloft_kernels::{Cpu, PackedFile};
 use aloft_types::model::Model;
 use aloft_types::{Kernels, KvPrecision, Precision};
 use bytesize::ByteSize;
@@ -80,12 +80,27 @@ impl Compute {
         precision: Precision,
         memory: &Allotment,
     ) -> Result<Box<dyn Model>, Error> {
+        self.load_with(checkpoint, precision, memory, None)
+    }
+
+    /// Only the CPU kernels use a [`PackedFile`].
+    pub fn keeps_packed_weights(&self) -> bool {
+        matches!(self.device, ComputeDevice::Cpu(_))
+    }
+
+    pub fn load_with(
+        &self,
+        checkpoint: &Checkpoint,
+        precision: Precision,
+        memory: &Allotment,
+        packed: Option<Arc<PackedFile>>,
+    ) -> Result<Box<dyn Model>, Error> {
         let kv_precision = if memory.footprint.kv_bits == 8 { KvPrecision::Q8 } else { KvPrecision::Auto };
         supports(self.kernels, precision, kv_precision)?;
         match &self.device {
             ComputeDevice::Reference => Ok(Box::new(Unbatched(load_plain(checkpoint, Device::Cpu, memory)?))),
             ComputeDevice::Cpu(cpu) => assemble(
-                Tuned::new(Arc::clone(cpu), &checkpoint.architecture, precision, memory)?,
+                Tuned::new(Arc::clone(cpu), &checkpoint.architecture, precision, memory, packed)?,
                 checkpoint,
                 precision,
                 memory,

@@ -43,7 +43,11 @@ pub fn with_source<T>(
 }
 
 fn find(tensors: &Tensors, parts: impl IntoIterator<Item = NameAndShape>) -> Result<Vec<StoredTensor<'_>>> {
-    parts.into_iter().map(|(name, shape)| tensors.get(&name, &shape).map_err(Error::wrap)).collect()
+    let find = |(name, shape): NameAndShape| {
+        let tensor = tensors.get(&name, &shape)?;
+        tensor.wait_until_here().map(|()| tensor)
+    };
+    parts.into_iter().map(|part| find(part).map_err(Error::wrap)).collect()
 }
 
 /// `rows` of `parts` laid end to end.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aloft_checkpoint::{self as described, Allotment, Architecture, Linear, Rope, Tensors};
-use aloft_kernels::{AttentionPlan, Cpu, KvCache, Matrix, StatePlan, Weights};
+use aloft_kernels::{AttentionPlan, Cpu, KvCache, Matrix, PackedFile, StatePlan, Weights};
 use aloft_types::Precision;
 use aloft_types::arithmetic::{Clamp, DeltaRule, Encoding};
 use aloft_types::model::{Chunk, KvLayout, Task};
@@ -36,7 +36,13 @@ pub struct TunedStep {
 }
 
 impl Tuned {
-    pub fn new(cpu: Arc<Cpu>, architecture: &Architecture, precision: Precision, memory: &Allotment) -> Result<Self> {
+    pub fn new(
+        cpu: Arc<Cpu>,
+        architecture: &Architecture,
+        precision: Precision,
+        memory: &Allotment,
+        packed: Option<Arc<PackedFile>>,
+    ) -> Result<Self> {
         let layout = memory.footprint.kv_layout;
         let pages = memory.kv_pages * layout.tables();
         let cache = KvCache::reserve(memory.footprint.kv_bits, &page_contents(architecture), pages)?;
@@ -44,7 +50,8 @@ impl Tuned {
         if bytes as u64 != memory.kv_bytes() {
             bail!("the KV cache takes {bytes} bytes, but {} were counted for it", memory.kv_bytes());
         }
-        let weights = Weights::reserve(memory.footprint.weights as usize)?;
+        let mut weights = Weights::reserve(memory.footprint.weights as usize)?;
+        weights.set_packed_file(packed);
         let adapters = Adapters::new(CpuFormat { cpu: Arc::clone(&cpu), precision });
         Ok(Self { cpu, weights, adapters, ropes: architecture.ropes(memory.context), layout, cache })
     }

@@ -23,14 +23,17 @@ mod throughput;
 mod time;
 
 pub use admission::{
-    Account, Admitted, Alert, Allowance, Arrival, BudgetState, Estimate, Permit, Queue, Reservation, Size,
+    Account, Admitted, Alert, Allowance, Arrival, BudgetState, Estimate, Patience, Permit, Queue, Reservation, Size,
 };
 pub use busy_time::{BusyTime, Stay};
-pub use controller::{Action, BatchBacklog, Contract, Controller, Decision, Machine, MachineCapacity, Service, State};
+pub use controller::{
+    Action, BatchBacklog, Contract, Controller, Decision, Machine, MachineCapacity, PoolMeasurements, Preemptions,
+    SEASON_HISTORY, SEASON_SLOT, Service, State,
+};
 pub use fleet::{Fleet, FleetAction};
 pub use health::{FaultSource, Health};
 pub use load_report::{LoadReport, StepLog};
-pub use router::{RequestId, Route, RouteRequest, Router};
+pub use router::{Overflow, RequestId, Route, RouteRequest, Router, Unrouted};
 pub use routing_table::{Coverage, MachineId, ReplicaId, RoutingTable};
 pub use servers::Servers;
 pub use slots::{Slots, Ticket};

@@ -50,6 +50,8 @@ pub(crate) struct ModelActivity {
     /// Requests that had their first token, and those of them that missed the TTFT target.
     pub started: usize,
     pub started_late: usize,
+    /// Requests that were turned over to a fallback for want of room.
+    pub bridged: usize,
     /// A request has ended. One that no tick saw needed a replica all the same.
     pub has_served: bool,
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use aloft_types::model::KvLayout;
 use aloft_types::model::Speed;
 use aloft_types::{BatchLimits, Capabilities};
+use jiff::Timestamp;
 
-use crate::throughput::{Batching, StepTime, Traffic};
+use crate::throughput::{Batching, StepTime};
 
 pub type MachineId = Arc<str>;
 
@@ -29,10 +30,15 @@ pub(crate) struct ModelRoutes {
     /// Changes when another model takes this place in the list.
     pub serial: u64,
     pub batching: Batching,
-    pub traffic: Traffic,
     pub coverage: Coverage,
     /// A machine that could hold it is booting or loading.
     pub is_growing: bool,
+    /// When the first of those that aloft has launched should be ready.
+    pub next_ready_at: Option<Timestamp>,
+    /// A machine could be launched for it.
+    pub can_grow: bool,
+    /// Its offered load is more than its ready replicas can serve.
+    pub is_overloaded: bool,
     /// The places in [`RoutingTable::replicas`] of those that take new requests.
     pub open: Vec<usize>,
 }
@@ -60,6 +66,8 @@ pub(crate) struct FillOrder {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Retirement {
     ReplacedBySpot,
+    /// Its worker is older than the gateway.
+    Outdated,
     /// It is near its `max_lifetime`, or has had a preemption notice.
     Ending,
 }
@@ -112,6 +120,11 @@ pub struct Coverage {
 impl RoutingTable {
     pub fn coverage(&self, model: usize) -> Coverage {
         self.models.get(model).map(|routes| routes.coverage.clone()).unwrap_or_default()
+    }
+
+    /// Whether a request that has no replica may get another answer from the router.
+    pub fn is_worth_asking(&self, model: usize) -> bool {
+        self.models.get(model).is_some_and(|routes| !routes.open.is_empty() || routes.next_ready_at.is_some())
     }
 
     pub fn has_open_replica(&self, model: usize) -> bool {

@@ -7,6 +7,10 @@ use aloft_types::model::Speed;
 
 /// How far one step moves the estimate of a replica's speed.
 const STEP_WEIGHT: f64 = 0.02;
+/// After this many steps of prefill, the estimate no longer rests on the short prompt that was timed at load.
+const TRAINING_STEPS: f64 = 20.0;
+/// Until then, each of those steps moves it this far.
+const TRAINING_WEIGHT: f64 = 0.15;
 /// One stalled step must not pass for a slow machine.
 const MAX_SURPRISE: f64 = 4.0;
 
@@ -24,6 +28,8 @@ pub struct StepTime {
     pub alone_seconds: f64,
     /// What each further token adds.
     pub token_seconds: f64,
+    /// The steps that it has learnt from in which further tokens took most of the time.
+    prefill_steps: f64,
 }
 
 /// What limits the size of a model's batches.
@@ -61,28 +67,44 @@ impl Tokens {
         self.prefill + self.decode
     }
 
+    pub fn times(self, factor: f64) -> Self {
+        Self { prefill: self.prefill * factor, decode: self.decode * factor }
+    }
+
     pub fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
         Self { prefill: combine(self.prefill, other.prefill), decode: combine(self.decode, other.decode) }
     }
 
     fn seconds_in_batches_of(self, batch: f64, speed: Speed) -> f64 {
-        let StepTime { alone_seconds, token_seconds } = StepTime::of(speed);
+        let StepTime { alone_seconds, token_seconds, .. } = StepTime::of(speed);
         self.prefill * token_seconds + self.decode * (alone_seconds + (batch - 1.0) * token_seconds) / batch
     }
 }
 
 impl StepTime {
     pub fn of(speed: Speed) -> Self {
-        Self { alone_seconds: speed.per_output_token.as_secs_f64(), token_seconds: speed.per_input_token.as_secs_f64() }
+        Self {
+            alone_seconds: speed.per_output_token.as_secs_f64(),
+            token_seconds: speed.per_input_token.as_secs_f64(),
+            prefill_steps: 0.0,
+        }
     }
 
     /// The short prompt that is timed at load makes prefill look slow. That is corrected by what the pool's other machines
     /// have come to, which is `usual`, and by the `best` of any pool. That may be other hardware, so it counts only so far.
     pub fn at_load(measured: Speed, usual: Option<Speed>, best: Option<Speed>) -> Self {
-        let Self { alone_seconds, token_seconds } = Self::of(measured);
+        let Self { alone_seconds, token_seconds, .. } = Self::of(measured);
         let as_in = |other: Speed| alone_seconds * other.per_input_token.div_duration_f64(other.per_output_token);
         let guesses = [usual.map(as_in), best.map(|best| as_in(best).max(token_seconds / MAX_SURPRISE))];
-        Self { alone_seconds, token_seconds: guesses.into_iter().flatten().fold(token_seconds, f64::min) }
+        Self {
+            alone_seconds,
+            token_seconds: guesses.into_iter().flatten().fold(token_seconds, f64::min),
+            prefill_steps: 0.0,
+        }
+    }
+
+    pub fn is_trained(self) -> bool {
+        self.prefill_steps >= TRAINING_STEPS
     }
 
     pub fn speed(self) -> Speed {
@@ -102,11 +124,13 @@ impl StepTime {
         let expected = self.seconds(tokens);
         let surprise = time.as_secs_f64() / expected;
         if surprise.is_finite() {
-            let weight = (STEP_WEIGHT * steps as f64).min(0.5);
-            let correction = weight * (surprise.min(MAX_SURPRISE) - 1.0);
             let alone_share = self.alone_seconds / expected;
+            let is_training = !self.is_trained() && alone_share < 0.5;
+            let weight = if is_training { TRAINING_WEIGHT } else { (STEP_WEIGHT * steps as f64).min(0.5) };
+            let correction = weight * (surprise.min(MAX_SURPRISE) - 1.0);
             self.alone_seconds *= 1.0 + correction * alone_share;
             self.token_seconds *= 1.0 + correction * (1.0 - alone_share);
+            self.prefill_steps += f64::from(u8::from(is_training));
         }
     }
 }
@@ -118,7 +142,7 @@ impl Batching {
     }
 
     fn largest_batch(self, speed: Speed) -> f64 {
-        let StepTime { alone_seconds, token_seconds } = StepTime::of(speed);
+        let StepTime { alone_seconds, token_seconds, .. } = StepTime::of(speed);
         let within_slo = 1.0 + (self.step_limit_seconds(alone_seconds) - alone_seconds) / token_seconds;
         within_slo.min(self.max_sequences as f64)
     }
@@ -140,12 +164,6 @@ impl Traffic {
             count: self.rate.seconds_in_batches_of(batch.min(in_cache), speed) / instances as f64,
             is_limited_by_memory: in_cache < batch,
         }
-    }
-
-    /// How long a full device takes to work through a queue of this many prompt tokens, with their answers.
-    pub fn queue_seconds(self, batching: Batching, speed: Speed, kv_tokens: usize, prefill_tokens: usize) -> f64 {
-        let instances = self.required_replicas(batching, speed, kv_tokens, 1).count;
-        instances * prefill_tokens as f64 / self.rate.prefill.max(f64::MIN_POSITIVE)
     }
 
     /// For the present mix of prefill and decode.

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aloft_types::{
-    AdapterSlots, BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, SamplingDefaults, Slo,
-    Source, Speculation, ToolFormat,
+    AdapterSlots, BatchSettings, EngineKind, KvPrecision, Named, Pool, Precision, Replication, SamplingDefaults,
+    Schedule, Slo, Source, Speculation, TokenPrices, ToolFormat,
 };
 
 use crate::Problem;
 use crate::engines::{Engine, engine, in_pool};
 use crate::pools::MAX_MACHINES;
 use crate::sampling::sampling;
+use crate::schedule::schedule;
 use crate::sections::SLO;
 use crate::source::{at_revision, parse_source, resolve_path};
 use crate::table::{Entry, Table};
@@ -22,7 +23,7 @@ use crate::values::{boolean, bytes, count, duration, factor, name, not_one_of, s
 const MAX_BATCH_TOKENS: usize = 65_536;
 const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
 /// With a fallback at hand, a request should not wait long for this model.
-const QUEUE_TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
+pub const QUEUE_TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
@@ -39,7 +40,11 @@ pub struct Model {
     /// The default depends on what the model does.
     pub max_queue: Option<usize>,
     pub queue_timeout: Duration,
+    /// In an overload that machines are being launched for. It is `queue_timeout`, where that is given.
+    pub overflow_timeout: Duration,
     pub replication: Replication,
+    /// Raises `min_replicas` at certain times.
+    pub schedule: Schedule,
     pub slo: Slo,
     /// How many times as long its live tokens may take because of background work.
     pub background_slowdown: Option<f32>,
@@ -47,6 +52,8 @@ pub struct Model {
     pub pools: Option<Vec<String>>,
     /// The name of a model or an upstream. No chain of these comes back on itself.
     pub fallback: Option<String>,
+    /// Those of a fallback that is paid by the token, and so can take overflow while machines boot.
+    pub fallback_prices: Option<TokenPrices>,
     /// Both are otherwise told from the chat template.
     pub tool_format: Option<ToolFormat>,
     pub reasoning: Option<bool>,
@@ -88,11 +95,14 @@ impl Model {
             batch: BatchSettings::default(),
             max_queue: None,
             queue_timeout: Duration::from_secs(300),
+            overflow_timeout: Duration::from_secs(30),
             replication: Replication::default(),
+            schedule: Schedule::default(),
             slo: Slo::default(),
             background_slowdown: None,
             pools: None,
             fallback: None,
+            fallback_prices: None,
             tool_format: None,
             reasoning: None,
             chat_template: None,
@@ -206,6 +216,7 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         None => parse_source(&string(value)?, base),
     })?;
     let default = with_request_settings(default, table, base)?;
+    let replication = replication(table, machines)?;
     Ok(Model {
         precision: precision.unwrap_or(default.precision),
         kv_precision: kv_precision.unwrap_or_default(),
@@ -213,7 +224,12 @@ pub fn model(entry: &Entry<'_>, table: &Table<'_>, pools: &[Pool], base: &Path) 
         kv_cache_bytes: table.get("kv_cache", bytes)?,
         batch: BatchSettings { tokens, sequences },
         max_queue: table.get("max_queue", count(0..=1_000_000))?,
-        replication: replication(table, machines)?,
+        replication,
+        schedule: schedule(
+            table,
+            replication.max.min(machines),
+            "`max_replicas` and its pools' `max_machines` limit it",
+        )?,
         slo: slo(table)?,
         background_slowdown: table.get("background_slowdown", factor(1.1..=10.0))?,
         draft,
@@ -238,9 +254,10 @@ pub fn with_request_settings(default: Model, table: &Table<'_>, base: &Path) -> 
         }
         is_read => Ok(is_read),
     })?;
+    let queue_timeout = table.get("queue_timeout", duration)?;
     Ok(Model {
-        queue_timeout: table
-            .get("queue_timeout", duration)?
+        overflow_timeout: queue_timeout.unwrap_or(default.overflow_timeout),
+        queue_timeout: queue_timeout
             .unwrap_or(table.entry("fallback").map_or(default.queue_timeout, |_| QUEUE_TIMEOUT_WITH_FALLBACK)),
         tool_format: table.get("tool_format", name)?.or(default.tool_format),
         reasoning: table.get("reasoning", boolean)?.or(default.reasoning),

@@ -11,7 +11,7 @@ use crate::sections::{ADAPTER, MAX_NAME_BYTES, MODEL, SPLIT, UPSTREAM_MODEL};
 use crate::table::{Entry, Table};
 use crate::upstreams::upstream;
 use crate::values::{count, not_one_of, string, strings};
-use crate::{Adapter, Model, Problem, Upstream};
+use crate::{Adapter, Model, Price, Problem, Upstream};
 
 /// A name whose requests are dealt among models by weight.
 #[derive(Debug, Clone, PartialEq)]
@@ -68,6 +68,12 @@ pub fn names(tables: &Table<'_>, pools: &[Pool], base: &Path) -> Result<Names, P
     for (entry, table, aliases, fallback) in adapters {
         let own = adapter(entry, &table, &names.models, base)?;
         names.adapters.push(Adapter { settings: Model { aliases, fallback, ..own.settings }, ..own });
+    }
+    for model in names.models.iter_mut().chain(names.adapters.iter_mut().map(|adapter| &mut adapter.settings)) {
+        let upstream = names.upstreams.iter().find(|upstream| model.fallback.as_ref() == Some(&upstream.name));
+        if let Some(Price::Tokens(prices)) = upstream.and_then(|upstream| upstream.price) {
+            model.fallback_prices = Some(prices);
+        }
     }
     if targets.is_empty() {
         let hint = "add a line [models.chat], and under it: source = \"HuggingFaceTB/SmolLM2-360M-Instruct\"";

@@ -8,6 +8,7 @@ use jiff::civil::Time;
 
 use crate::Problem;
 use crate::providers::{self, provider};
+use crate::schedule::schedule;
 use crate::sections::{FLEET, POOL, check_name};
 use crate::table::{Entry, Table};
 use crate::values::{boolean, bytes, count, duration, name, parse_url, rate, string, strings, time_of_day};
@@ -57,13 +58,19 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
     let max_machines = table.get("max_machines", |value| {
         count(min_machines..=MAX_MACHINES)(value).map_err(|problem| problem.hint("it cannot be under `min_machines`"))
     })?;
+    let most = max_machines.unwrap_or(MAX_MACHINES);
+    let schedule = schedule(&table, most, "it cannot be over `max_machines`")?;
+    if let Some(entry) = table.entry("schedule").filter(|_| !default.provider.rents()) {
+        return Err(entry.problem("aloft launches no machine in this pool, so a `schedule` would do nothing"));
+    }
     let tier = table.get("tier", name)?.unwrap_or(default.tier);
     Ok(Pool {
         tier,
         rate: providers::price(entry, &default.provider, tier, table.get("hourly_usd", rate)?)?,
         hardware: hardware(&table)?,
         min_machines,
-        max_machines: max_machines.unwrap_or(default.max_machines.max(min_machines)),
+        max_machines: max_machines.unwrap_or(default.max_machines.max(min_machines).max(schedule.highest())),
+        schedule,
         idle_timeout: table.get("idle_timeout", duration)?.unwrap_or(default.idle_timeout),
         when_idle: table.get("when_idle", name)?.unwrap_or(default.when_idle),
         max_lifetime: table
@@ -95,6 +102,7 @@ fn hardware(table: &Table<'_>) -> Result<Hardware, Problem> {
     Ok(Hardware {
         device: device.unwrap_or(default.device),
         memory_bytes: table.get("memory", bytes)?,
+        model_cache_bytes: table.get("model_cache_limit", bytes)?,
         threads: table.get("threads", count(1..=1024))?,
         kernels: kernels.unwrap_or(default.kernels),
         cuda_graphs: table.get("cuda_graphs", boolean)?.unwrap_or(default.cuda_graphs),

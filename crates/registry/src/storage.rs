@@ -2,21 +2,18 @@
 
 use std::time::Duration;
 
-use aloft_types::{OffPeak, Window};
-use jiff::civil::Time;
-use jiff::tz::TimeZone;
+use aloft_types::OffPeak;
 
 use crate::Problem;
+use crate::schedule::{MAX_WINDOWS, parse_window, time_zone};
 use crate::sections::{BATCHES, RESPONSES};
 use crate::table::Table;
-use crate::values::{boolean, bytes, count, duration, rate, string, strings};
+use crate::values::{boolean, bytes, count, duration, rate, strings};
 
 const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_BYTES: u64 = 10 << 30;
 /// Room for the write-ahead log, the journal, and the uploads that a measurement of the disk can miss.
 const LEAST_RESERVE_BYTES: u64 = 64 << 20;
-const MAX_WINDOWS: usize = 32;
-const DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Responses {
@@ -89,11 +86,7 @@ pub fn batches(table: &Table<'_>) -> Result<Batches, Problem> {
 }
 
 fn off_peak(table: &Table<'_>) -> Result<Option<OffPeak>, Problem> {
-    let zone = table.get("time_zone", |value| {
-        let name = string(value)?;
-        let unknown = || Problem::new(format!("cannot be {name:?}")).hint("name it like \"Europe/Berlin\" or \"UTC\"");
-        TimeZone::get(&name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(unknown)
-    })?;
+    let zone = time_zone(table)?;
     let max_rate = table.get("max_spot_hourly_usd", |value| match table.entry("off_peak") {
         Some(_) => rate(value),
         None => Err(Problem::new("applies only off-peak").hint("add: off_peak = [\"22:00-06:00\", \"Sat-Sun\"]")),
@@ -103,39 +96,11 @@ fn off_peak(table: &Table<'_>) -> Result<Option<OffPeak>, Problem> {
         if texts.len() > MAX_WINDOWS {
             return Err(Problem::new(format!("may have {MAX_WINDOWS} windows, not {}", texts.len())));
         }
-        let unreadable = |text: &str| {
-            Problem::new(format!("cannot have {text:?}"))
-                .hint("write it like \"22:00-06:00\", \"Sat-Sun\" or \"Mon-Fri 19:00-07:00\"")
-        };
-        let windows =
-            texts.iter().map(|text| window(text).ok_or_else(|| unreadable(text))).collect::<Result<_, _>>()?;
+        let windows = texts.iter().map(|text| parse_window(text)).collect::<Result<_, _>>()?;
         let no_ceiling = || {
             Problem::new("needs a price ceiling")
                 .hint("set `max_spot_hourly_usd` to the most that one machine may cost")
         };
-        Ok(OffPeak { windows, zone: zone.unwrap_or(TimeZone::UTC), max_rate: max_rate.ok_or_else(no_ceiling)? })
+        Ok(OffPeak { windows, zone, max_rate: max_rate.ok_or_else(no_ceiling)? })
     })
-}
-
-/// Days, hours, or days and then hours.
-fn window(text: &str) -> Option<Window> {
-    let text: String = text.to_lowercase().replace(['–', '—'], "-").split_whitespace().collect();
-    let (days, hours) = text.split_at(text.find(|letter: char| letter.is_ascii_digit()).unwrap_or(text.len()));
-    let time = |text: &str| if text == "24:00" { Some(Time::MIN) } else { Time::strptime("%H:%M", text).ok() };
-    let (start, end) = if hours.is_empty() { ("24:00", "24:00") } else { hours.split_once('-')? };
-    let days = if days.is_empty() { [true; 7] } else { weekdays(days.trim_end_matches(','))? };
-    Some(Window { days, start: time(start)?, end: time(end)? })
-}
-
-fn weekdays(text: &str) -> Option<[bool; 7]> {
-    let day = |name: &str| DAYS.iter().position(|day| name.len() >= 3 && day.starts_with(name));
-    let mut days = [false; 7];
-    for range in text.split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (first, last) = (day(first)?, day(last)?);
-        for day in first..=first + (last + 7 - first) % 7 {
-            days[day % 7] = true;
-        }
-    }
-    Some(days)
 }

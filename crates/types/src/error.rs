@@ -87,6 +87,11 @@ impl ErrorKind {
         self.status_and_code().1
     }
 
+    /// Admission has turned the request away for want of capacity.
+    pub fn is_refusal_for_capacity(self) -> bool {
+        matches!(self, Self::QueueFull | Self::Overloaded)
+    }
+
     /// The fault is the model's and not the request's, so another model may do better.
     pub fn allows_fallback(self) -> bool {
         use ErrorKind::*;

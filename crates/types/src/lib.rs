@@ -22,6 +22,7 @@ pub mod protocol;
 mod provider;
 mod request;
 mod sampling_defaults;
+mod schedule;
 mod settings;
 mod speed;
 mod stats;
@@ -37,12 +38,13 @@ pub use event::{Answer, Call, Candidate, Choice, Delta, Event, FinishReason, Par
 pub use form::ReasoningState;
 pub use json_types::JsonTypes;
 pub use money::{DeviceTime, HourlyRate, NanoUsd, TokenPrices};
-pub use off_peak::{OffPeak, Window};
+pub use off_peak::OffPeak;
 pub use pool::{Hardware, Pool, Tier, WhenIdle};
 pub use prefixes::{PrefixHashes, RecentPrefixes};
 pub use provider::{Ec2, Pods, Programs, Provider};
 pub use request::{Cut, Format, Input, Pattern, Prompt, PromptChoice, Request, Sampling, Texts};
 pub use sampling_defaults::SamplingDefaults;
+pub use schedule::{Schedule, Window};
 pub use settings::{
     BatchLimits, BatchSettings, Kernels, KvPrecision, Named, Precision, Replication, Slo, Source, Span, Speculation,
     Task,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, HourlyRate, Kernels, Named, Provider};
+use crate::{Device, HourlyRate, Kernels, Named, Provider, Schedule};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Pool {
@@ -15,6 +15,8 @@ pub struct Pool {
     pub rate: Option<HourlyRate>,
     pub hardware: Hardware,
     pub min_machines: usize,
+    /// Raises `min_machines` at certain times.
+    pub schedule: Schedule,
     pub max_machines: usize,
     pub idle_timeout: Duration,
     pub when_idle: WhenIdle,
@@ -35,6 +37,7 @@ impl Pool {
             rate: None,
             hardware: Hardware::default(),
             min_machines: 0,
+            schedule: Schedule::default(),
             max_machines: if provider == Provider::Manual { 1_000 } else { 1 },
             idle_timeout: Duration::from_secs(5 * 60),
             when_idle: if rented { WhenIdle::End } else { WhenIdle::Notify },
@@ -59,6 +62,9 @@ pub struct Hardware {
     /// A model with a managed engine may run here. Such an engine can use GPUs that this build of aloft cannot.
     #[serde(default)]
     pub runs_engines: bool,
+    /// The most that aloft's own cache of models is to hold.
+    #[serde(default)]
+    pub model_cache_bytes: Option<u64>,
 }
 
 impl Default for Hardware {
@@ -70,6 +76,7 @@ impl Default for Hardware {
             kernels: Kernels::Auto,
             cuda_graphs: true,
             runs_engines: false,
+            model_cache_bytes: None,
         }
     }
 }

@@ -22,6 +22,9 @@ use crate::{
 /// The first version with capabilities. Only workers from before it are refused, so it never needs raising.
 pub const VERSION: u32 = 7;
 
+/// This build's, as a [`Hello`] gives it.
+pub const ALOFT_VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// The gateway's first message.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Welcome {
@@ -46,6 +49,9 @@ pub struct Hello {
     /// Workers with the same kernels and the same number here give the same bits.
     pub arithmetic: u32,
     pub capabilities: Capabilities,
+    /// Of aloft. The first workers of this protocol do not say.
+    #[serde(default)]
+    pub version: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -74,6 +80,8 @@ pub enum Message {
         speed: Speed,
         #[serde(default)]
         engine: Option<EngineReport>,
+        #[serde(default)]
+        times: LoadTimes,
     },
     LoadFailed {
         model: String,
@@ -91,6 +99,15 @@ pub enum Message {
     PreemptionNotice,
     /// The machine is about to go, and gives up all its sequences.
     Leaving,
+}
+
+/// Two parts of the time that a model took to load.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoadTimes {
+    /// Until its files were all on the disk, and checked. Loading runs beside that.
+    pub download: Duration,
+    /// Its first steps, which measure its speed.
+    pub warm_up: Duration,
 }
 
 /// One worker's copy of a model.

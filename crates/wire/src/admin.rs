@@ -44,6 +44,9 @@ pub struct ModelStatus {
     pub kv_precision: String,
     pub replicas: usize,
     pub expected_replicas: usize,
+    /// A load of n machines is given n + headroom × √n.
+    #[serde(default)]
+    pub headroom: f64,
     pub running: usize,
     pub queued: usize,
     pub problem: Option<String>,
@@ -61,6 +64,37 @@ pub struct PoolStatus {
     pub max_machines: usize,
     pub boot_seconds: Option<f64>,
     pub problem: Option<String>,
+    /// Of its latest boot.
+    #[serde(default)]
+    pub boot_phases: Option<BootPhases>,
+    /// For one machine, in a spot pool.
+    #[serde(default)]
+    pub preemptions_per_hour: Option<f64>,
+}
+
+/// The parts of the time from a machine's launch to its first token, in order.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct BootPhases {
+    /// Until its provider answered.
+    pub launch_seconds: f64,
+    /// Until its worker had found its devices and joined.
+    pub start_seconds: f64,
+    pub download_seconds: f64,
+    /// What was left of loading once the download had ended.
+    pub load_seconds: f64,
+    pub warm_up_seconds: f64,
+}
+
+impl BootPhases {
+    pub fn named(self) -> [(&'static str, f64); 5] {
+        [
+            ("launch", self.launch_seconds),
+            ("start", self.start_seconds),
+            ("download", self.download_seconds),
+            ("load", self.load_seconds),
+            ("warm-up", self.warm_up_seconds),
+        ]
+    }
 }
 
 /// What only its worker can tell is `None` while a machine is not connected.
@@ -88,6 +122,12 @@ pub struct WorkerStatus {
     pub replicas: Vec<ReplicaStatus>,
     #[serde(default)]
     pub capabilities: Vec<String>,
+    /// Of aloft, where the worker says.
+    #[serde(default)]
+    pub version: Option<String>,
+    /// Its worker is older than the gateway.
+    #[serde(default)]
+    pub outdated: bool,
     /// Why any of its replicas is ejected.
     #[serde(default)]
     pub problem: Option<String>,

@@ -73,11 +73,11 @@ impl DeviceRouter {
             _ if connection != self.connection => None,
             Message::Report(report) => Some(Message::Report(self.book(report))),
             Message::Stats(stats) => Some(Message::Stats(self.average(device, stats))),
-            Message::Loaded { model, speed, engine } => {
+            Message::Loaded { model, speed, engine, times } => {
                 let speeds = self.loaded.entry(model.clone()).or_default();
                 speeds.insert(device, speed);
                 let speed = *speeds.values().max_by_key(|speed| speed.per_output_token)?;
-                (speeds.len() == self.devices.len()).then_some(Message::Loaded { model, speed, engine })
+                (speeds.len() == self.devices.len()).then_some(Message::Loaded { model, speed, engine, times })
             }
             Message::Unloaded { model, problem } => {
                 if let Some(speeds) = self.loaded.get_mut(&model) {
@@ -191,8 +191,12 @@ mod tests {
     #[test]
     fn a_model_is_loaded_once_every_device_has_it_and_is_as_fast_as_the_slowest() {
         let speed = |time| Speed { per_input_token: Duration::ZERO, per_output_token: Duration::from_millis(time) };
-        let (mut router, loaded) =
-            (router(2), |time| Message::Loaded { model: "m".into(), speed: speed(time), engine: None });
+        let (mut router, loaded) = (router(2), |time| Message::Loaded {
+            model: "m".into(),
+            speed: speed(time),
+            engine: None,
+            times: Default::default(),
+        });
         assert!(router.merge(0, 1, loaded(9)).is_none() && router.merge(0, 1, loaded(9)).is_none());
         assert!(matches!(router.merge(0, 0, loaded(5)), Some(Message::Loaded { speed: told, .. }) if told == speed(9)));
     }

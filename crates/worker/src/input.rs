@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use aloft_types::Priority;
 use aloft_types::model::{LoadedAdapter, Model};
-use aloft_types::protocol::{Command, Message, Replica, Report, SequenceId};
+use aloft_types::protocol::{Command, LoadTimes, Message, Replica, Report, SequenceId};
 
 /// Finds a model's files and reads them. It runs on a thread of its own, beside the steps of other models.
-pub type Loader = Arc<dyn Fn(&Replica) -> Result<Box<dyn Model>, String> + Send + Sync>;
+pub type Loader = Arc<dyn Fn(&Replica, &mut LoadTimes) -> Result<Box<dyn Model>, String> + Send + Sync>;
 
 pub struct Weights {
     pub model: Box<dyn Model>,
     pub draft: Option<Box<dyn Model>>,
+    pub times: LoadTimes,
 }
 
 /// Where a worker's messages go. It must not block.

@@ -4,12 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::thread;
+use std::time::Instant;
 
 use aloft_grammar::Masks;
 use aloft_managed::AdapterLocator;
 use aloft_types::WorkerStats;
 use aloft_types::model::{LoadedAdapter, Model, ModelError, Speed};
-use aloft_types::protocol::{Ending, Message, Replica, Report, Sequence, SequenceId, Update};
+use aloft_types::protocol::{Ending, LoadTimes, Message, Replica, Report, Sequence, SequenceId, Update};
 
 use crate::adapters::Adapters;
 use crate::input::{Input, Loader, MessageSink, Weights, send};
@@ -32,6 +33,7 @@ struct LoadedModel {
     engine: Engine,
     adapters: Adapters,
     speed: Speed,
+    times: LoadTimes,
 }
 
 impl ModelManager {
@@ -166,10 +168,10 @@ impl ModelManager {
         self.is_loading = true;
         thread::spawn(move || {
             let load = || {
-                Ok(Weights {
-                    model: loader(&replica)?,
-                    draft: replica.of_draft().map(|draft| loader(&draft)).transpose()?,
-                })
+                let mut times = LoadTimes::default();
+                let model = loader(&replica, &mut times)?;
+                let draft = replica.of_draft().map(|draft| loader(&draft, &mut times)).transpose()?;
+                Ok(Weights { model, draft, times })
             };
             let outcome = catch_unwind(AssertUnwindSafe(load));
             let _ = inputs
@@ -182,10 +184,11 @@ impl LoadedModel {
     /// Measures on the thread that steps, where nothing else competes with it.
     fn new(
         replica: &Replica,
-        Weights { mut model, draft }: Weights,
+        Weights { mut model, draft, mut times }: Weights,
         adapters: Adapters,
         watchdog: &Watchdog,
     ) -> Result<Self, String> {
+        let started = Instant::now();
         let speed = measure(replica, &mut *model, watchdog)?;
         let draft = draft.map(|mut draft| {
             let speed =
@@ -195,7 +198,8 @@ impl LoadedModel {
         let mut engine = Engine::new(model, replica.batch, replica.kv_pages);
         engine.expect_steps_of(speed.per_output_token);
         engine.speculate(speed, draft.transpose()?);
-        Ok(Self { replica: replica.clone(), engine, adapters, speed })
+        times.warm_up = started.elapsed();
+        Ok(Self { replica: replica.clone(), engine, adapters, speed, times })
     }
 
     fn resize(&mut self, wanted: &Replica, report: &mut Report) -> Result<(), ModelError> {
@@ -218,7 +222,7 @@ impl LoadedModel {
     }
 
     fn announcement(&self) -> Message {
-        Message::Loaded { model: self.replica.model.clone(), speed: self.speed, engine: None }
+        Message::Loaded { model: self.replica.model.clone(), speed: self.speed, engine: None, times: self.times }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aloft_capacity::plan::{Comparison, Holding, Mix, Plan, plan};
+use aloft_capacity::plan::{Comparison, FallbackUse, Holding, Mix, Plan, plan};
 use aloft_capacity::tables::{dollars, figure, percent};
 use aloft_capacity::{ModelFiles, Profile};
 use aloft_checkpoint::{EngineDemand, Footprint, GPUS, Hub, Load, usable_gpu_bytes};
@@ -149,10 +149,18 @@ fn as_text(Plan { best, alternatives, own_or_rent, left_out, .. }: &Plan, measur
         dollars(best.monthly_usd),
         percent(best.slo_attainment)
     );
+    if let Some(FallbackUse { share, monthly_usd }) = &best.fallback {
+        text += &format!(
+            "Of that, {} is for the {} of requests that go to the fallback. Give the model a `fallback` with those prices.\n",
+            dollars(*monthly_usd),
+            percent(*share)
+        );
+    }
     text.extend(left_out.iter().map(|(name, why)| output::printable(&format!("`{name}` is left out: {why}.")) + "\n"));
 
     let other = |mix: &Mix| {
-        let pools: Vec<_> = mix.pools.iter().map(|pool| format!("{} {}", range(pool), pool.name)).collect();
+        let mut pools: Vec<_> = mix.pools.iter().map(|pool| format!("{} {}", range(pool), pool.name)).collect();
+        pools.extend(mix.fallback.as_ref().map(|_| "the fallback".into()));
         vec![pools.join(", "), dollars(mix.monthly_usd), percent(mix.slo_attainment)]
     };
     if !alternatives.is_empty() {

@@ -24,6 +24,9 @@ pub struct Options {
     /// Any of aloft, static, threshold and clairvoyant, with commas between [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = parse_name::<Policy>)]
     policy: Vec<Policy>,
+    /// Simulate every request of a large fleet, and not one part of it
+    #[arg(long)]
+    exact: bool,
     /// Write a report with plots
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -36,7 +39,7 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     if let Some(path) = &options.html {
         check_writable(path)?;
     }
-    let setting = Setting::new(&scenario, spot_trace.as_deref())?;
+    let setting = Setting { is_exact: options.exact, ..Setting::new(&scenario, spot_trace.as_deref())? };
     let hopeless = setting.hopeless_share();
     let why = format!(
         "{:.0}% of requests are too long for any pool's `kv_tokens`, or to be prefilled within `first_token`",
@@ -74,7 +77,8 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let latencies = first.map(|(name, traffic)| {
         format!("\nUnder {name}, of {} requests:\n{}", traffic.requests, text(tables::latencies(traffic)))
     });
-    let table = text(tables::policies(&runs));
+    let table = text(tables::policies(&runs))
+        + &tables::notes(&runs).iter().map(|note| format!("{note}\n")).collect::<String>();
     let models = runs.iter().find_map(|(_, run)| tables::models(run)).map(|table| format!("\n{}", text(table)));
     Ok(output::print(&format!(
         "{title}\nSimulated, not measured. The SLO is {}.\n\n{table}{}{}",

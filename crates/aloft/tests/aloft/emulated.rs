@@ -49,7 +49,7 @@ fn serve(settings: &str) -> Served {
 
     let emulator = Emulator::new(DType::BF16);
     let (gpu, cpu) = (emulator.gpu(), Arc::new(Cpu::new(Isa::available()[0], 1).unwrap()));
-    let loader: Loader = Arc::new(move |replica: &Replica| {
+    let loader: Loader = Arc::new(move |replica: &Replica, _: &mut _| {
         let &Replica { precision, kv_precision, batch, context, kv_pages, .. } = replica;
         let checkpoint = Checkpoint::open(&replica.files.source, &Hub::from_env()).unwrap();
         let footprint = Footprint::of(&checkpoint.architecture, precision, kv_precision, batch);
@@ -57,6 +57,7 @@ fn serve(settings: &str) -> Served {
         Ok(load_on_gpu(gpu.clone(), &cpu, &[], &checkpoint, precision, &memory).unwrap())
     });
     let hello = Hello {
+        version: Some(aloft_types::protocol::ALOFT_VERSION.into()),
         device: "emulator".into(),
         devices: 1,
         memory_bytes: 1 << 30,

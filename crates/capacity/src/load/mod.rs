@@ -1,6 +1,7 @@
 //! Load tests, against any OpenAI-compatible server.
 
 mod background;
+mod calibration;
 mod probe;
 mod prompts;
 mod server;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::calibration::calibrated;
 use super::probe::{self, most_at_once};
 use super::server::Server;
 use super::trial::{Progress, Trial, send};
 use crate::outcome::Outcome;
 use crate::profile::Profile;
 use crate::scenario::Scenario;
-use crate::simulate::capacity::on_one_worker;
 use crate::simulate::engine::throughput;
 
 const MAX_TRIALS: usize = 8;
@@ -22,8 +22,6 @@ const STRIDE: f64 = 1.5;
 const PRECISION: f64 = 1.15;
 /// Prompts that wait this many times longer than their prefill takes are being held back.
 const HELD_BACK: f64 = 1.6;
-/// The trials may correct the probes by at most this factor.
-const MAX_CORRECTION: f64 = 2.0;
 
 /// What a profile has that cannot be seen from outside.
 #[derive(Clone, Copy)]
@@ -108,7 +106,7 @@ pub async fn sweep(
     };
     let (limit, explanation) =
         diagnosis.map_or((None, otherwise.into()), |(limit, explanation)| (Some(limit), explanation));
-    let profile = calibrated(&profile, scenario, &trials);
+    let profile = calibrated(&profile, trials.iter().map(|(rate, trial)| (at_rate(scenario, *rate), trial)));
     let sweep = Sweep {
         max_rate: None,
         limit,
@@ -123,29 +121,6 @@ fn at_rate(scenario: &Scenario, rate: f64) -> Scenario {
     let traffic = scenario.traffic.steady(rate);
     let duration = scenario.duration.unwrap_or(60.0).min(traffic.own_duration().unwrap_or(f64::INFINITY));
     Scenario { duration: Some(duration), traffic, ..scenario.clone() }
-}
-
-/// The probes take seconds, and miss what a gateway spends under load. The trials took minutes, so one factor
-/// on all the profile's times makes a simulation of them as slow as they were.
-fn calibrated(profile: &Profile, scenario: &Scenario, trials: &[(f64, Trial)]) -> Profile {
-    let sound = || trials.iter().filter(|(_, trial)| trial.generator_kept_up && trial.summary.failed == 0);
-    let excess = |profile: Profile, (rate, trial): &(f64, Trial)| {
-        Some(
-            (on_one_worker(&at_rate(scenario, *rate), &profile)?.latency_ms?.mean / trial.summary.latency_ms?.mean)
-                .ln(),
-        )
-    };
-    let [mut low, mut high] = if sound().any(|_| true) { [1.0 / MAX_CORRECTION, MAX_CORRECTION] } else { [1.0; 2] };
-    while high > low * 1.005 {
-        let factor = (low * high).sqrt();
-        let is_too_slow = sound().filter_map(|trial| excess(profile.slowed(factor), trial)).sum::<f64>() > 0.0;
-        if is_too_slow {
-            high = factor;
-        } else {
-            low = factor;
-        }
-    }
-    profile.slowed(low)
 }
 
 /// From the slowest trial that failed. A KV cache that is found full goes into the profile.

@@ -22,8 +22,15 @@ pub fn machines_for(setting: &Setting<'_>, pool: &Pool<'_>, rate: f64) -> Option
         let wanted_seconds = (TRIAL_REQUESTS / rate).max(LEAST_TRIAL_SECONDS);
         let duration = wanted_seconds.min(traffic.own_duration().unwrap_or(f64::INFINITY));
         let pools = vec![Pool { offer: Offer::fixed(machines), ..pool.clone() }];
-        let trial =
-            Setting { traffic, duration, models: setting.models.clone(), pools, market: Vec::new(), ..*setting };
+        let trial = Setting {
+            traffic,
+            duration,
+            models: setting.models.clone(),
+            pools,
+            market: Vec::new(),
+            fallback: None,
+            ..*setting
+        };
         World::new(&trial, Scaler::Aloft).run(true).is_some_and(|run| run.meets_slo)
     };
     let least = (rate / pool.throughput).ceil().max(1.0) as usize;

@@ -3,7 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use aloft_policy::RequestId;
 use jiff::Timestamp;
+
+/// Counting begins at midnight UTC on a Monday, which matters to schedules.
+const MONDAY_MICROSECONDS: i64 = 1_704_067_200_000_000;
 
 /// Those that are due at the same moment happen in this order. Most carry a machine's number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,13 +21,16 @@ pub enum Event {
     Market(usize),
     /// A waiting request may have reached its deadline.
     Deadline,
+    /// The router is to look again at a request that it holds.
+    Review(RequestId),
     Tick,
     /// A tick that a change has brought forward.
     EarlyTick,
 }
 
-#[derive(Default)]
 pub struct Events {
+    /// The clock's reading at time zero, in microseconds.
+    origin: i64,
     now: f64,
     /// The same moment. It is read more often than it changes, and converting is slow.
     clock: Timestamp,
@@ -32,6 +39,14 @@ pub struct Events {
 }
 
 impl Events {
+    /// `start` is when counting begins.
+    pub fn new(start: f64) -> Self {
+        let origin = MONDAY_MICROSECONDS - (start * 1e6) as i64;
+        let mut events = Self { origin, now: 0.0, clock: Timestamp::MIN, due: BinaryHeap::new() };
+        events.move_to(0.0);
+        events
+    }
+
     pub fn now(&self) -> f64 {
         self.now
     }
@@ -42,6 +57,11 @@ impl Events {
 
     pub fn schedule(&mut self, at: f64, event: Event) {
         self.due.push(Reverse((at.max(self.now).to_bits(), event)));
+    }
+
+    /// Just after `time`, so that rounding cannot leave the clock short of it.
+    pub fn schedule_at(&mut self, time: Timestamp, event: Event) {
+        self.schedule((time.as_microsecond() - self.origin + 2) as f64 / 1e6, event);
     }
 
     /// Moves the clock to the next event, or to `time` if there is none by then.
@@ -61,6 +81,6 @@ impl Events {
 
     fn move_to(&mut self, time: f64) {
         self.now = time;
-        self.clock = Timestamp::from_microsecond((time * 1e6) as i64).unwrap_or(Timestamp::MAX);
+        self.clock = Timestamp::from_microsecond(self.origin + (time * 1e6) as i64).unwrap_or(Timestamp::MAX);
     }
 }

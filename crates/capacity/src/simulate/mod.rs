@@ -7,6 +7,7 @@ pub(crate) mod engine;
 mod events;
 mod policy;
 mod results;
+mod sampling;
 pub(crate) mod setting;
 mod spot;
 mod threshold;
@@ -15,5 +16,5 @@ mod world;
 
 pub use policy::Policy;
 pub(crate) use policy::{both, under_aloft};
-pub use results::{Bill, ModelRun, Run, Sample};
+pub use results::{Bill, FallbackBill, ModelRun, Run, Sample};
 pub use setting::Setting;

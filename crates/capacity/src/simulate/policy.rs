@@ -7,7 +7,7 @@ use super::results::Run;
 use super::setting::Setting;
 use super::threshold::Threshold;
 use super::world::{Scaler, World};
-use super::{bound, capacity};
+use super::{bound, capacity, sampling};
 
 /// The threshold's target is sought from this share of a machine's throughput up to all of it.
 const LOWEST_TARGET: f64 = 0.1;
@@ -52,9 +52,9 @@ impl Policy {
     pub fn run(self, setting: &Setting<'_>) -> Result<Run> {
         self.check(setting)?;
         Ok(match self {
-            Self::Aloft => under_aloft(setting),
-            Self::Static => fixed_for_the_peak(setting),
-            Self::Threshold => cheapest_threshold(setting),
+            Self::Aloft => sampling::run(setting, under_aloft),
+            Self::Static => sampling::run(setting, fixed_for_the_peak),
+            Self::Threshold => sampling::run(setting, cheapest_threshold),
             Self::Clairvoyant => bound::cheapest(setting, |_| 0.0),
         })
     }

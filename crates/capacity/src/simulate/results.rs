@@ -20,7 +20,13 @@ pub struct Run {
     /// The threshold's, in requests a second for each machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<f64>,
+    /// One of this many equal parts of the fleet was simulated, and its figures multiplied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parts: Option<usize>,
     pub pools: BTreeMap<String, Bill>,
+    /// What went to the scenario's `[fallback]`. Its price is part of `billed_usd`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<FallbackBill>,
     /// `None` for a bound, which is computed and not simulated.
     pub traffic: Option<Summary>,
     /// Empty for a scenario with no `[models]`.
@@ -47,6 +53,12 @@ pub struct Bill {
     pub used_usd: f64,
 }
 
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct FallbackBill {
+    pub requests: u64,
+    pub billed_usd: f64,
+}
+
 /// The counts of requests run from the start.
 #[derive(Debug, Clone, Copy)]
 pub struct Sample {
@@ -67,6 +79,12 @@ impl Bill {
 }
 
 impl Run {
+    /// Of the requests.
+    pub fn fallback_share(&self) -> f64 {
+        let requests = self.traffic.as_ref().map_or(0, |traffic| traffic.requests);
+        self.fallback.map_or(0.0, |fallback| fallback.requests as f64 / requests.max(1) as f64)
+    }
+
     /// From a bill for each pool.
     pub(super) fn of(setting: &Setting<'_>, bills: Vec<Bill>) -> Self {
         let billed_usd: f64 = bills.iter().map(|bill| bill.billed_usd).sum();

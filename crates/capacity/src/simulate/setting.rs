@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::engine;
 use super::spot::{self, Change};
+use crate::fallback::Fallback;
 use crate::models::ModelSpec;
 use crate::profile::Profile;
 use crate::scenario::{Objective, Offer, Scenario};
@@ -28,8 +29,11 @@ const UNNAMED: &str = "model";
 pub struct Setting<'a> {
     pub traffic: Traffic,
     pub objective: Objective,
+    pub fallback: Option<Fallback>,
     pub duration: f64,
     pub seed: u64,
+    /// Every request is simulated, however long that takes.
+    pub is_exact: bool,
     /// At least one.
     pub models: Vec<Model<'a>>,
     /// The scenario has `[models]`.
@@ -152,8 +156,10 @@ impl<'a> Setting<'a> {
         Self {
             traffic: scenario.traffic.clone(),
             objective: scenario.slo,
+            fallback: scenario.fallback,
             duration: scenario.seconds(),
             seed: scenario.seed,
+            is_exact: false,
             models: vec![Model { name: UNNAMED, spec: ModelSpec::default() }],
             has_named_models: false,
             pools: Vec::new(),

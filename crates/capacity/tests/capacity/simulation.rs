@@ -119,3 +119,47 @@ fn a_thousand_workers_can_be_simulated() {
     );
     assert!(run.meets_slo && run.peak_machines == 1_000);
 }
+
+#[test]
+fn a_step_in_the_load_rents_at_most_half_as_many_again_as_it_needs_and_no_request_waits_for_the_boot() {
+    for seed in 0..3 {
+        let text = fleet(&format!("seed = {seed}\n[traffic]\nrate = 120\ncurve = [0.03, 1]\ncurve_step = '8min'"));
+        let (run, bound) = (run(Policy::Aloft, &text, None), run(Policy::Clairvoyant, &text, None));
+        assert!(run.peak_machines * 2 <= bound.peak_machines * 3, "{} {}", run.peak_machines, bound.peak_machines);
+        assert!(run.traffic.unwrap().first_token_ms.unwrap().max < 45_000.0);
+    }
+}
+
+#[test]
+fn a_fallback_takes_the_overflow_in_time_and_is_in_the_bill() {
+    let traffic = "[traffic]\nrate = 40\ncurve = [0.1, 1]\ncurve_step = '10min'";
+    let alone = run(Policy::Aloft, &fleet(traffic), None);
+    let prices = "[fallback]\ninput_usd_per_million = 1\noutput_usd_per_million = 2";
+    let bridged = run(Policy::Aloft, &fleet(&format!("{traffic}\n{prices}")), None);
+    assert!(alone.slo_attainment < 0.9 && alone.fallback.is_none() && bridged.meets_slo, "{}", bridged.slo_attainment);
+    let fallback = bridged.fallback.unwrap();
+    assert_near(fallback.billed_usd, fallback.requests as f64 * (128.0 + 2.0 * 64.0) / 1e6, 1e-6);
+    assert_near(
+        bridged.billed_usd,
+        bridged.pools.values().map(|bill| bill.billed_usd).sum::<f64>() + fallback.billed_usd,
+        1e-9,
+    );
+}
+
+#[test]
+fn a_schedule_has_machines_ready_for_a_rise() {
+    let text = fleet("[traffic]\nrate = 40\ncurve = [0.1, 1]\ncurve_step = '10min'");
+    let scheduled = text.replace("tier = 'spot'", "tier = 'spot'\nschedule = { 'Mon 00:09-00:30' = 10 }");
+    assert!(!run(Policy::Aloft, &text, None).meets_slo && run(Policy::Aloft, &scheduled, None).slo_attainment > 0.98);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_large_fleet_is_simulated_in_part_and_reported_whole() {
+    let pool = "[pools.many]\ntier = 'reserved'\nhourly_usd = 1\nmin_machines = 1000\n";
+    let text = format!("duration = '5min'\n[traffic]\nrate = 4000\n[profiles.worker]\n{WORKER}{pool}");
+    let run = run(Policy::Aloft, &text, None);
+    assert!(run.parts.is_some() && run.meets_slo && run.peak_machines == 1_000);
+    assert_near(run.billed_usd, 1_000.0 / 12.0, 1e-9);
+    assert_near(run.traffic.unwrap().requests as f64, 4_000.0 * 300.0, 0.01);
+}

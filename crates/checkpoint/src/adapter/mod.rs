@@ -88,7 +88,7 @@ impl Adapter {
 
     fn entries(&self) -> Result<(tensors::Files, Vec<(String, Entry)>), Error> {
         let mut files = Vec::new();
-        read_file(self.path(), &mut files).map(|entries| (files, entries))
+        read_file(self.path(), &Default::default(), &mut files).map(|entries| (files, entries))
     }
 
     /// vLLM would refuse these only when a request came, or else ignore them.

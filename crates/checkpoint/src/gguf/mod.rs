@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::tensors::{self, Entry, Files, Storage, Tensors, truncated};
+use crate::tensors::{self, Entry, Files, Storage, Tensors, WeightsFile, truncated};
 use crate::{Architecture, Error, Mixer, TextFiles};
 use config::Translation;
 pub use header::Header;
@@ -67,8 +67,9 @@ impl Gguf {
     }
 
     pub fn load(self) -> Result<(Architecture, Tensors), Error> {
-        let files =
-            self.paths.iter().map(|path| Ok((path.clone(), tensors::open(path)?.0))).collect::<Result<_, Error>>()?;
+        let open =
+            |path: &PathBuf| Ok(WeightsFile { path: path.clone(), file: tensors::open(path)?.0, progress: None });
+        let files = self.paths.iter().map(open).collect::<Result<_, Error>>()?;
         let mut config = self.translation.config.clone();
         let (_, tensors) = self.describe(&config, files)?;
         for (name, keys) in config::ROPE_FACTORS {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -44,13 +44,24 @@ pub fn lock(path: &Path) -> Result<File, RemoteError> {
     }
 }
 
-pub fn download(remote: &Remote, file: &RemoteFile, blob: &Path) -> Result<(), RemoteError> {
-    let partial = blob.with_added_extension("incomplete");
+pub fn partial_of(blob: &Path) -> PathBuf {
+    blob.with_added_extension("incomplete")
+}
+
+/// Whether only the first `bytes` of a file of `size` are wanted, and `partial` has them.
+pub fn has_start(partial: &Path, bytes: u64, size: u64) -> bool {
+    bytes < size && partial.metadata().is_ok_and(|found| found.len() >= bytes)
+}
+
+/// Fetches at least the first `bytes`. With all of them, it makes `blob`.
+pub fn download(remote: &Remote, file: &RemoteFile, blob: &Path, bytes: u64) -> Result<(), RemoteError> {
+    let partial = partial_of(blob);
     let mut target = File::options().create(true).truncate(false).read(true).write(true).open(&partial)?;
-    let bar = progress_bar(file);
+    let bar = if bytes < file.size { ProgressBar::hidden() } else { progress_bar(file) };
     let (mut furthest, mut stalled_attempts) = (target.metadata()?.len(), 0);
-    while furthest < file.size {
-        let outcome = transfer(remote, file, &mut target, &bar);
+    let mut checksum = Checksum::default();
+    while furthest < bytes {
+        let outcome = transfer(remote, file, bytes, &mut target, &mut checksum, &bar);
         let reached = target.metadata()?.len();
         stalled_attempts = if reached > furthest { 0 } else { stalled_attempts + 1 };
         furthest = furthest.max(reached);
@@ -62,8 +73,11 @@ pub fn download(remote: &Remote, file: &RemoteFile, blob: &Path) -> Result<(), R
         }
     }
     bar.finish();
-
-    if target.metadata()?.len() != file.size || (is_hex(&file.etag, 64) && sha256(&mut target)? != file.etag) {
+    if bytes < file.size {
+        return Ok(());
+    }
+    checksum.catch_up(&mut target)?;
+    if target.metadata()?.len() != file.size || (is_hex(&file.etag, 64) && checksum.hex() != file.etag) {
         fs::remove_file(&partial)?;
         return Err(RemoteError::Unexpected(
             "the download does not match its checksum and was discarded; try again".into(),
@@ -73,15 +87,22 @@ pub fn download(remote: &Remote, file: &RemoteFile, blob: &Path) -> Result<(), R
     Ok(fs::rename(partial, blob)?)
 }
 
-/// Appends to `target` until the file is whole or the connection ends.
-fn transfer(remote: &Remote, file: &RemoteFile, target: &mut File, bar: &ProgressBar) -> Result<(), RemoteError> {
+/// Appends to `target` until it has `bytes` or the connection ends.
+fn transfer(
+    remote: &Remote,
+    file: &RemoteFile,
+    bytes: u64,
+    target: &mut File,
+    checksum: &mut Checksum,
+    bar: &ProgressBar,
+) -> Result<(), RemoteError> {
     let (mut position, mut body) = remote.read(file, target.metadata()?.len())?;
     target.set_len(position)?;
-    target.seek(SeekFrom::End(0))?;
+    checksum.catch_up(target)?;
     bar.set_position(position);
     bar.reset_eta();
     let mut buffer = vec![0; BUFFER_BYTES];
-    while position < file.size {
+    while position < bytes {
         let count = match body.read(&mut buffer) {
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
             read => read,
@@ -89,6 +110,7 @@ fn transfer(remote: &Remote, file: &RemoteFile, target: &mut File, bar: &Progres
         let broken = |error| RemoteError::Unreachable(format!("{error}, after {position} of {} bytes", file.size));
         let count = count.map_err(broken)?;
         target.write_all(&buffer[..count])?;
+        checksum.add(&buffer[..count]);
         position += count as u64;
         bar.set_position(position);
     }
@@ -107,13 +129,35 @@ fn progress_bar(file: &RemoteFile) -> ProgressBar {
     bar
 }
 
-fn sha256(file: &mut File) -> io::Result<String> {
-    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
-    file.rewind()?;
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
-            count => hasher.update(&buffer[..count]),
+/// Of a file's start. It is taken as the bytes arrive, so that a large file is not read again.
+#[derive(Default)]
+struct Checksum {
+    hasher: Sha256,
+    bytes: u64,
+}
+
+impl Checksum {
+    fn add(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+        self.bytes += bytes.len() as u64;
+    }
+
+    /// Covers all that `file` has, and leaves its position at the end.
+    fn catch_up(&mut self, file: &mut File) -> io::Result<()> {
+        if file.metadata()?.len() < self.bytes {
+            *self = Self::default();
         }
+        file.seek(SeekFrom::Start(self.bytes))?;
+        let mut buffer = vec![0; BUFFER_BYTES];
+        loop {
+            match file.read(&mut buffer)? {
+                0 => return Ok(()),
+                count => self.add(&buffer[..count]),
+            }
+        }
+    }
+
+    fn hex(self) -> String {
+        self.hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 }

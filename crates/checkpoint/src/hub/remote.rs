@@ -40,6 +40,7 @@ pub enum RemoteError {
     Disk(#[from] io::Error),
 }
 
+#[derive(Clone)]
 pub struct Remote {
     /// `None` when offline.
     agent: Option<Agent>,

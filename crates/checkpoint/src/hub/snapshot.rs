@@ -1,22 +1,20 @@
 //! One commit of a repository, fetched into the cache a file at a time.
 
 use std::io::Read;
-use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use super::remote::{self, Remote, RemoteError, RemoteFile};
 use super::{Hub, download};
 use crate::Error;
+use crate::arrival::Download;
 use crate::files::{CONFIG, LAST_TEXT_FILE};
 use crate::tensors::{Index, LAYOUTS, weight_files};
 
-/// One connection is seldom as fast as a cloud machine's network.
-const PARALLEL_DOWNLOADS: usize = 4;
 const FOLDER_HINT: &str = "check the spelling, or start a folder's path with ./";
 
 /// One commit of one repository.
+#[derive(Clone)]
 pub(crate) struct Snapshot {
     repo: String,
     commit: String,
@@ -82,38 +80,38 @@ impl Snapshot {
         }
     }
 
-    /// `folder` is empty, or ends in a slash.
-    pub fn fetch_weights(&self, folder: &str) -> Result<(), Error> {
+    /// The weights that the cache lacks. `folder` is empty, or ends in a slash.
+    pub fn missing_weights(&self, folder: &str) -> Result<Vec<Download>, Error> {
         let has_weights = weight_files(&self.folder().join(folder)).exists();
         for (index, whole) in LAYOUTS {
             let (index, whole) = (format!("{folder}{index}"), format!("{folder}{whole}"));
             self.fetch_or_use_cache(&index, has_weights)?;
             if self.folder().join(&index).exists() {
                 let index = Index::read(&self.folder().join(index))?;
-                return self
-                    .require_all(&Vec::from_iter(index.shards().into_iter().map(|shard| format!("{folder}{shard}"))));
-            }
-            self.fetch_or_use_cache(&whole, has_weights)?;
-            if self.folder().join(whole).exists() {
-                return Ok(());
+                let names = index.shards().into_iter().map(|shard| format!("{folder}{shard}"));
+                let missing = names.filter(|name| !self.folder().join(name).exists());
+                return missing.map(|name| self.download(&name)?.ok_or_else(|| self.lacks(&name))).collect();
+            } else if self.folder().join(&whole).exists() {
+                return Ok(Vec::new());
+            } else if has_weights {
+                // They are in a later layout.
+                continue;
+            } else if let Some(download) = self.download(&whole)? {
+                return Ok(vec![download]);
             }
         }
-        self.require(&format!("{folder}{}", LAYOUTS[0].1)).map(drop)
+        Err(self.lacks(&format!("{folder}{}", LAYOUTS[0].1)))
     }
 
-    fn require_all(&self, names: &[String]) -> Result<(), Error> {
-        let next = AtomicUsize::new(0);
-        let fetch_some = || {
-            while let Some(name) = names.get(next.fetch_add(1, Relaxed)) {
-                // After a failure, no other file is begun.
-                self.require(name).inspect_err(|_| next.store(names.len(), Relaxed))?;
-            }
-            Ok(())
-        };
-        thread::scope(|scope| {
-            let threads = [(); PARALLEL_DOWNLOADS].map(|()| scope.spawn(fetch_some));
-            threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-        })
+    /// `None` when the repository has no such file.
+    fn download(&self, name: &str) -> Result<Option<Download>, Error> {
+        let found = self.remote.describe(&self.commit, name).map_err(|error| self.failed(name, error))?;
+        Ok(found.map(|file| {
+            let (snapshot, path, bytes) = (self.clone(), self.folder().join(name), file.size);
+            let partial = download::partial_of(&self.root.join("blobs").join(&file.etag));
+            let fetch = move |bytes| snapshot.store(&file, bytes).map_err(|error| snapshot.failed(&file.name, error));
+            Download { path, partial, bytes, fetch: Box::new(fetch) }
+        }))
     }
 
     pub fn require(&self, name: &str) -> Result<PathBuf, Error> {
@@ -167,21 +165,26 @@ impl Snapshot {
             return Ok(Some(path));
         }
         let Some(file) = self.remote.describe(&self.commit, name)? else { return Ok(None) };
-        self.store(&file, &path)?;
+        self.store(&file, file.size)?;
         Ok(Some(path))
     }
 
-    fn store(&self, file: &RemoteFile, path: &Path) -> Result<(), RemoteError> {
-        let blobs = self.root.join("blobs");
+    /// Fetches at least the first `bytes`. The file joins the snapshot once it is whole.
+    fn store(&self, file: &RemoteFile, bytes: u64) -> Result<(), RemoteError> {
+        let (blobs, path) = (self.root.join("blobs"), &self.folder().join(&file.name));
         for folder in [&*blobs, &self.locks].into_iter().chain(path.parent()) {
             fs::create_dir_all(folder)?;
+        }
+        // Another process that is downloading it holds the lock to the end, and what it has so far can be read.
+        if download::has_start(&download::partial_of(&blobs.join(&file.etag)), bytes, file.size) {
+            return Ok(());
         }
         let _lock = download::lock(&self.locks.join(format!("{}.lock", file.etag)))?;
         let blob = blobs.join(&file.etag);
         if !blob.exists() {
-            download::download(&self.remote, file, &blob)?;
+            download::download(&self.remote, file, &blob, bytes)?;
         }
-        if !path.exists() {
+        if blob.exists() && !path.exists() {
             // A link whose blob was deleted may be in the way.
             let _ = fs::remove_file(path);
             let up = "../".repeat(file.name.split('/').count() + 1);

@@ -6,9 +6,28 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::kind::Kind;
+use crate::arrival::Progress;
 use crate::error::{Error, unreadable};
 
-pub type Files = Vec<(PathBuf, File)>;
+pub type Files = Vec<WeightsFile>;
+
+pub struct WeightsFile {
+    pub path: PathBuf,
+    pub file: File,
+    /// For one that is still being downloaded.
+    pub progress: Option<Arc<Progress>>,
+}
+
+impl WeightsFile {
+    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<(), Error> {
+        self.wait_for(offset + into.len() as u64)?;
+        self.file.read_exact_at(into, offset).map_err(|error| Error::file(&self.path, error))
+    }
+
+    pub fn wait_for(&self, bytes: u64) -> Result<(), Error> {
+        self.progress.as_ref().map_or(Ok(()), |progress| progress.wait_for(&self.file, bytes))
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct Entry {
@@ -40,8 +59,7 @@ impl Entry {
     }
 
     pub fn read_at(&self, files: &Files, start: usize, into: &mut [u8]) -> Result<(), Error> {
-        let (path, file) = &files[self.file];
-        file.read_exact_at(into, self.offset + start as u64).map_err(|error| Error::file(path, error))
+        files[self.file].read_at(self.offset + start as u64, into)
     }
 
     pub fn read(&self, files: &Files) -> Result<Vec<u8>, Error> {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::entry::{Entry, Files, open};
+use super::entry::{Entry, Files, WeightsFile, open};
 use super::{pickle, safetensors};
-use crate::Error;
 use crate::files::read_json;
+use crate::{Arrivals, Error};
 
 /// Each format's index, and its one file where it has no index. The first that a model has is read.
 pub const LAYOUTS: [(&str, &str); 2] =
@@ -40,26 +40,30 @@ pub fn weight_files(folder: &Path) -> PathBuf {
 }
 
 /// Adds a folder's files to `files`, and returns their tensors. Where there is an index, only what it names is read.
-pub fn read_folder(folder: &Path, files: &mut Files) -> Result<Vec<(String, Entry)>, Error> {
+pub fn read_folder(folder: &Path, arrivals: &Arrivals, files: &mut Files) -> Result<Vec<(String, Entry)>, Error> {
     let origin = weight_files(folder);
     if origin.extension().is_none_or(|extension| extension != "json") {
-        return read_file(origin, files);
+        return read_file(origin, arrivals, files);
     }
     let (index, mut entries) = (Index::read(&origin)?, Vec::new());
     for shard in index.shards() {
         let is_named = |(name, _): &(String, Entry)| index.weight_map.get(name).is_some_and(|own| own == shard);
-        entries.extend(read_file(folder.join(shard), files)?.into_iter().filter(is_named));
+        entries.extend(read_file(folder.join(shard), arrivals, files)?.into_iter().filter(is_named));
     }
     Ok(entries)
 }
 
-pub fn read_file(path: PathBuf, files: &mut Files) -> Result<Vec<(String, Entry)>, Error> {
-    let (file, size) = open(&path)?;
-    let entries = match path.extension() {
-        Some(extension) if extension == "bin" => pickle::entries(&path, &file, files.len()),
-        _ => safetensors::entries(&file, size, files.len()),
+pub fn read_file(path: PathBuf, arrivals: &Arrivals, files: &mut Files) -> Result<Vec<(String, Entry)>, Error> {
+    let (file, size, progress) = match arrivals.open(&path) {
+        Some((file, size, progress)) => (file, size, Some(progress)),
+        None => open(&path).map(|(file, size)| (file, size, None))?,
     };
-    let entries = entries.map_err(|problem| Error::file(&path, problem))?;
-    files.push((path, file));
+    let opened = WeightsFile { path, file, progress };
+    let entries = match opened.path.extension() {
+        Some(extension) if extension == "bin" => pickle::entries(&opened.path, &opened.file, files.len()),
+        _ => safetensors::entries(&opened, size, files.len()),
+    };
+    let entries = entries.map_err(|problem| Error::file(&opened.path, problem))?;
+    files.push(opened);
     Ok(entries.into_iter().map(|entry| (entry.name.to_string(), entry)).collect())
 }

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use aloft_types::arithmetic::Encoding;
 
-pub(crate) use entry::{Entry, Files, open, truncated};
+pub(crate) use entry::{Entry, Files, WeightsFile, open, truncated};
 pub(crate) use folder::{Index, LAYOUTS, read_file, read_folder, weight_files};
 pub(crate) use kind::Kind;
 pub(crate) use names::is_skipped;
@@ -77,7 +77,7 @@ impl Tensors {
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.files.iter().map(|(path, _)| &**path)
+        self.files.iter().map(|file| &*file.path)
     }
 
     pub(crate) fn are_equal(&self, names: [&str; 2], shape: &[usize]) -> Result<bool, Error> {
@@ -127,6 +127,6 @@ impl Tensors {
     }
 
     fn error(&self, view: &View, problem: String) -> Error {
-        Error::file(self.files.get(view.entry().file).map_or(&self.origin, |(path, _)| path), problem)
+        Error::file(self.files.get(view.entry().file).map_or(&self.origin, |file| &file.path), problem)
     }
 }

@@ -59,6 +59,10 @@ pub struct Unpacker<'a> {
 }
 
 impl Quantized {
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        [&self.codes, &self.scales].into_iter().chain(&self.zeros).chain(&self.group_indices).chain(&self.global_scale)
+    }
+
     /// Removes the tensors of each quantized matrix from `entries`.
     pub fn take_all(entries: &mut HashMap<String, Entry>, scheme: &Scheme) -> Result<Vec<(String, Self)>, String> {
         let is_code = |suffix: &str, entry: &Entry| match suffix {
@@ -177,7 +181,7 @@ impl<'a> Unpacker<'a> {
         let group_indices: Option<Vec<usize>> = indices.map(|bytes| bytes.as_chunks().0.iter().map(index).collect());
         if group_indices.iter().flatten().any(|&group| group >= matrix.groups()) {
             let problem = format!("the group indices of `{}` name a group that it lacks", matrix.codes.name);
-            return Err(Error::file(&files[matrix.codes.file].0, problem));
+            return Err(Error::file(&files[matrix.codes.file].path, problem));
         }
         Ok(Self {
             matrix,

@@ -28,6 +28,15 @@ impl<'a> StoredTensor<'a> {
         self.view.shape[0]
     }
 
+    /// Returns once a download has brought it. Reading would wait too, but on threads that other models' steps need.
+    pub fn wait_until_here(&self) -> Result<(), Error> {
+        let entries = match &self.view.form {
+            Form::Quantized(quantized) => quantized.entries().collect(),
+            Form::Rows(entry) | Form::Columns(entry) => vec![entry],
+        };
+        entries.into_iter().try_for_each(|entry| self.files[entry.file].wait_for(entry.offset + entry.bytes as u64))
+    }
+
     /// Whether its levels go into `encoding` as they are.
     pub fn has_levels_of(&self, encoding: Encoding) -> bool {
         self.view.has_levels_of(encoding)

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-const WEIGHTS: &str = "model.safetensors";
 
 #[derive(Default)]
 pub struct State {
@@ -71,7 +70,7 @@ fn answer(mut socket: TcpStream, folder: &Path, endpoint: &str, state: &mut Stat
     }
     let Ok(mut content) = std::fs::read(folder.join(name)) else { return reply(404, "", 0, b"") };
     let hash: String = Sha256::digest(&content).iter().map(|byte| format!("{byte:02x}")).collect();
-    match (name == WEIGHTS, path.starts_with("/stored/")) {
+    match (name.ends_with(".safetensors"), path.starts_with("/stored/")) {
         (false, false) => reply(307, &format!("location: /stored/{name}\r\n"), 0, b""),
         (false, true) => {
             reply(200, &format!("x-repo-commit: {COMMIT}\r\netag: W/\"{}\"\r\n", &hash[..40]), content.len(), &content)

@@ -3,6 +3,7 @@ use std::fs;
 use aloft_checkpoint::{Checkpoint, Hub, Manifest};
 use aloft_testkit::{fixture, tiny};
 use aloft_types::Source;
+use aloft_types::protocol::Files;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -17,7 +18,11 @@ struct Setup {
 
 impl Setup {
     fn new() -> Self {
-        let (origin, cache) = (tiny::folder(&json!({}), 0), TempDir::new().unwrap());
+        Self::serving(tiny::folder(&json!({}), 0))
+    }
+
+    fn serving(origin: TempDir) -> Self {
+        let cache = TempDir::new().unwrap();
         let fake = FakeHub::serving(origin.path());
         let hub = Hub { endpoint: fake.endpoint.clone(), token: None, cache: cache.path().to_owned(), offline: false };
         Self { origin, fake, hub, _cache: cache }
@@ -104,6 +109,59 @@ fn a_corrupt_download_is_discarded() {
     assert!(setup.open().err().unwrap().contains("checksum"));
     setup.fake.state.lock().corrupt = false;
     setup.assert_opens_whole();
+}
+
+/// Weights of several MiB, in `count` shards.
+fn sharded(count: usize) -> Setup {
+    let setup = Setup::serving(tiny::folder(&json!({ "intermediate_size": 16_384 }), 0));
+    let origin = setup.origin.path();
+    let tensors = tiny::open(origin).unwrap().architecture.tensors();
+    let mut weight_map = json!({});
+    for (number, shard) in tensors.chunks(tensors.len().div_ceil(count)).enumerate() {
+        let file = format!("model-{number}.safetensors");
+        tiny::write_weights(&origin.join(&file), shard, 0);
+        shard.iter().for_each(|(name, _)| weight_map[name] = json!(file));
+    }
+    fs::remove_file(origin.join("model.safetensors")).unwrap();
+    tiny::write_json(origin, "model.safetensors.index.json", &json!({ "weight_map": weight_map }));
+    setup
+}
+
+#[test]
+fn weights_are_read_while_they_arrive_and_trusted_only_once_they_are_checked() {
+    for (shards, corrupt) in [(1, false), (7, false), (7, true)] {
+        let setup = sharded(shards);
+        let original = tiny::open(setup.origin.path()).unwrap();
+        setup.fake.state.lock().corrupt = corrupt;
+        setup.fake.state.lock().bytes_per_connection = Some(1 << 20);
+        let files = Files { source: Source::hub("org/tiny"), digests: Vec::new() };
+        let opened = Checkpoint::open_while_arriving(&files, None, &setup.hub);
+        if corrupt {
+            assert!(opened.and_then(|(_, arrivals)| arrivals.finish()).unwrap_err().to_string().contains("checksum"));
+            assert!(setup.open_offline().is_err());
+            continue;
+        }
+        let (checkpoint, arrivals) = opened.unwrap();
+        assert!(!arrivals.is_empty());
+        for (name, shape) in original.architecture.tensors() {
+            let values =
+                |checkpoint: &Checkpoint| checkpoint.tensors.get(&name, &shape).unwrap().values(0..shape[0]).unwrap();
+            assert!(values(&checkpoint) == values(&original), "{name}");
+        }
+        arrivals.finish().unwrap();
+        setup.open_offline().unwrap();
+    }
+}
+
+#[test]
+fn a_download_that_breaks_off_fails_the_reader_that_waits_for_it() {
+    let setup = sharded(1);
+    setup.fake.state.lock().stall_at = Some(3 << 20);
+    let files = Files { source: Source::hub("org/tiny"), digests: Vec::new() };
+    let (checkpoint, _arrivals) = Checkpoint::open_while_arriving(&files, None, &setup.hub).unwrap();
+    let wait = |(name, shape): &(String, Vec<usize>)| checkpoint.tensors.get(name, shape).unwrap().wait_until_here();
+    let problem = checkpoint.architecture.tensors().iter().try_for_each(wait).unwrap_err();
+    assert!(problem.to_string().contains("after 3145728 of"), "{problem}");
 }
 
 #[test]

@@ -3,4 +3,5 @@ mod files;
 mod gguf;
 mod hub;
 mod memory;
+mod model_cache;
 mod surprises;

@@ -7,6 +7,7 @@ use aloft_ledger::Machine;
 use aloft_policy::{LoadReport, MachineId, RoutingTable, StepLog};
 use aloft_types::protocol::{Hello, Replica};
 use aloft_types::{GpuReading, WorkerStats};
+use aloft_wire::admin::BootPhases;
 use jiff::Timestamp;
 
 /// The router.
@@ -21,6 +22,8 @@ pub trait Observer: Send {
     fn count_decision(&self, action: &str);
 
     fn count_tick(&self, time: Duration);
+
+    fn count_boot(&self, pool: &str, phases: BootPhases);
 
     fn notify(&self, text: &str);
 }

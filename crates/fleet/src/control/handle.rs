@@ -11,7 +11,7 @@ use aloft_policy::{Controller, Coverage, RoutingTable};
 use aloft_types::{ApiError, ErrorKind, Pool};
 use jiff::Timestamp;
 use tokio::sync::mpsc::unbounded_channel;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 
 use super::data_plane::{DataPlane, Observer};
 use super::plane::ControlPlane;
@@ -36,6 +36,9 @@ pub struct ControlHandle {
     orders: Sender<Order>,
     table: watch::Receiver<Arc<RoutingTable>>,
     reconciler: Arc<Reconciler>,
+    pub(super) ledger: Ledger,
+    pub(super) started_at: Timestamp,
+    pub(super) has_measured: Arc<Notify>,
 }
 
 /// Stops the thread when the runtime that it relies on ends.
@@ -53,8 +56,10 @@ impl ControlHandle {
         observer: Box<dyn Observer>,
     ) -> Result<Self, String> {
         let (sender, mut events) = unbounded_channel();
+        let unreadable = |error| format!("cannot read the ledger: {error}");
+        let stored = ledger.measurements().await.map_err(unreadable)?;
         let reconciler = Reconciler::start(pools, deployment, providers, ledger, &recorder, sender).await;
-        let reconciler = Arc::new(reconciler.map_err(|error| format!("cannot read the ledger: {error}"))?);
+        let reconciler = Arc::new(reconciler.map_err(unreadable)?);
         let now = Timestamp::now();
         let mut plane = ControlPlane {
             controller: Controller::new(Vec::new(), Vec::new(), None, fastrand::u32(..), now),
@@ -73,6 +78,10 @@ impl ControlHandle {
             connections_made: 0,
             instances: Default::default(),
             bills: Default::default(),
+            boots: Default::default(),
+            boot_phases: Default::default(),
+            stored,
+            has_measured: Arc::default(),
             orphans: Vec::new(),
             decisions: Default::default(),
             other_machines: Box::new(|_| Vec::new()),
@@ -85,7 +94,14 @@ impl ControlHandle {
         }
 
         let (orders, inbox) = mpsc::channel();
-        let handle = Self { orders, table: plane.table.subscribe(), reconciler };
+        let handle = Self {
+            orders,
+            table: plane.table.subscribe(),
+            reconciler,
+            ledger: ledger.clone(),
+            started_at: now,
+            has_measured: Arc::clone(&plane.has_measured),
+        };
         let runtime = tokio::runtime::Handle::current();
         let thread = std::thread::Builder::new().name("control".into()).spawn(move || {
             // The reconciler starts tasks.
@@ -93,6 +109,7 @@ impl ControlHandle {
             run(plane, &inbox);
         });
         thread.map_err(|error| format!("cannot start the control plane: {error}"))?;
+        tokio::spawn(handle.clone().keep_saving_measurements());
         let listener = StopOnDrop(handle.clone());
         tokio::spawn(async move {
             let listener = &listener;
@@ -111,6 +128,9 @@ impl ControlHandle {
 
     /// Stops deciding, and ends the machines that are not to outlive the gateway.
     pub async fn close(&self, has_lost_leadership: bool) {
+        if !has_lost_leadership {
+            self.save_measurements().await;
+        }
         self.tell(|plane| plane.is_deciding = false);
         let _ = self.ask_after_tick(|_| ()).await;
         let left = self.reconciler.close(has_lost_leadership).await;

@@ -1,7 +1,9 @@
 //! The controller, joined to the world: the router on one side, and workers and providers on the other.
 
+mod boot;
 mod data_plane;
 mod handle;
+mod measurements;
 mod plane;
 mod registry;
 mod stats_window;

@@ -6,10 +6,13 @@ use std::sync::Arc;
 use aloft_ledger::{Machine, Meter, Recorder};
 use aloft_policy::{Contract, Controller, Decision, MachineId, RoutingTable};
 use aloft_types::{EngineReport, Named, Pool, Tier};
+use aloft_wire::admin::BootPhases;
 use jiff::Timestamp;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
+use super::boot::Boot;
 use super::data_plane::{DataPlane, Host, Observer, WorkerLink};
+use super::measurements::Stored;
 use super::stats_window::StatsWindow;
 use super::version::Version;
 use crate::audit::Finding;
@@ -43,6 +46,13 @@ pub struct ControlPlane {
     pub(super) instances: HashMap<MachineId, String>,
     /// For the machines whose price has changed since they started.
     pub(super) bills: HashMap<MachineId, Machine>,
+    pub(super) boots: HashMap<MachineId, Boot>,
+    /// Of each pool's latest boot.
+    pub(super) boot_phases: HashMap<usize, BootPhases>,
+    /// What an earlier gateway measured of pools and models that this one has yet to have.
+    pub(super) stored: Stored,
+    /// Says that there is something new to store.
+    pub(super) has_measured: Arc<Notify>,
     pub(super) orphans: Vec<MachineId>,
     /// Newest first.
     pub(super) decisions: VecDeque<Decision>,
@@ -78,7 +88,13 @@ impl ControlPlane {
         self.versions.iter().flatten().find(|version| version.id == id)
     }
 
-    pub(super) fn record(&mut self, decision: Decision) {
+    pub(super) fn record(&mut self, mut decision: Decision) {
+        if decision.action == "ready" {
+            self.note_boot(&mut decision);
+        }
+        if matches!(decision.action, "ready" | "end") {
+            self.has_measured.notify_one();
+        }
         let Decision { at, action, subject, reason, notable } = &decision;
         tracing::info!(action, subject, reason, "decision");
         self.observer.count_decision(action);
@@ -122,6 +138,7 @@ impl ControlPlane {
         self.shut_down_worker(machine);
         self.instances.remove(machine);
         self.bills.remove(machine);
+        self.boots.remove(machine);
         self.orphans.retain(|orphan| **orphan != *machine);
     }
 }

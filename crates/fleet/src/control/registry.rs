@@ -112,6 +112,7 @@ impl ControlPlane {
     pub(super) fn update_pools(&mut self, now: Timestamp) {
         let pools = self.pools.iter().enumerate().map(|(index, pool)| (pool.clone(), self.expected_capacity(index)));
         self.controller.set_pools(now, pools.collect(), self.settings.max_rate);
+        self.restore_measurements();
     }
 
     /// That of a machine whose worker has said `hello`.
@@ -181,5 +182,5 @@ impl ControlPlane {
 }
 
 fn outgoing(version: &Version) -> Service {
-    Service { replication: OUTGOING, ..service(&version.model.settings) }
+    Service { replication: OUTGOING, is_current: false, ..service(&version.model.settings) }
 }

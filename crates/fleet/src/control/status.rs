@@ -6,7 +6,7 @@ use std::time::Duration;
 use aloft_ledger::Machine as Billed;
 use aloft_policy::{Decision, Machine, State, since};
 use aloft_types::memory::MemoryShare;
-use aloft_types::{HourlyRate, Named, NanoUsd, Pool};
+use aloft_types::{HourlyRate, Named, NanoUsd, Pool, Tier};
 use aloft_wire::admin::{
     Audit, DecisionStatus, EngineStatus, FleetStatus, MachineState, MemoryUse, ModelStatus, PoolStatus, ReplicaStatus,
     SpeedStatus, WorkerStatus,
@@ -71,6 +71,7 @@ impl ControlPlane {
             kv_precision: model.settings.kv_precision.name().into(),
             replicas: coverage.ready,
             expected_replicas: coverage.expected,
+            headroom: (self.controller.headroom(*slot) * 1e3).round() / 1e3,
             running: coverage.running,
             queued: coverage.waiting,
             problem: coverage.obstacle,
@@ -83,13 +84,17 @@ impl ControlPlane {
     fn pool_status(&self, now: Timestamp, index: usize) -> Option<PoolStatus> {
         let pool = &self.pools[index];
         let machines = self.controller.machines().filter(|machine| machine.contract.pool == index).count();
+        let measured = self.controller.pool_measurements(index);
         (machines > 0 || self.listed_pools.contains(&pool.name)).then(|| PoolStatus {
             name: pool.name.clone(),
             provider: pool.provider.name().into(),
             tier: pool.tier.name().into(),
             machines,
             max_machines: pool.max_machines,
-            boot_seconds: self.controller.boot_time(index).map(|time| time.as_millis() as f64 / 1e3),
+            boot_seconds: measured.boot.map(|time| time.as_millis() as f64 / 1e3),
+            boot_phases: self.boot_phases.get(&index).copied(),
+            preemptions_per_hour: (pool.tier == Tier::Spot)
+                .then(|| (measured.preemptions.per_hour() * 1e3).round() / 1e3),
             problem: self.reconciler.problem(&pool.name).or(self.controller.pause(now, index).map(String::from)),
         })
     }
@@ -143,6 +148,8 @@ impl ControlPlane {
             last_minute: connection.map(|connection| connection.stats.time_use(now)),
             replicas: machine.shares().filter_map(replica).collect(),
             capabilities: hello.map(|hello| hello.capabilities.names()).unwrap_or_default(),
+            version: hello.and_then(|hello| hello.version.clone()),
+            outdated: machine.is_outdated,
             problem: problems.reduce(|all, problem| format!("{all}; {problem}")),
         }
     }

@@ -7,6 +7,7 @@ use aloft_policy::{Action, BatchBacklog, Contract, Decision};
 use aloft_types::{Named, OffPeak, Tier};
 use jiff::Timestamp;
 
+use super::boot::Boot;
 use super::plane::{ControlPlane, quoted};
 use crate::pool_driver::ProviderEvent;
 
@@ -42,6 +43,7 @@ impl ControlPlane {
         match action {
             Action::Launch(id) => {
                 if let Some(machine) = self.controller.machine(&id) {
+                    self.boots.insert(Arc::clone(&id), Boot::default());
                     self.reconciler.launch(self.billed(&machine.contract));
                 }
             }
@@ -74,7 +76,12 @@ impl ControlPlane {
                 self.record(Decision { at: now, action: "orphan", subject, reason, notable: true });
                 self.adopt(now, rental);
             }
-            ProviderEvent::Launched { machine, instance } => _ = self.instances.insert(machine.into(), instance),
+            ProviderEvent::Launched { machine, instance } => {
+                if let Some(boot) = self.boots.get_mut(&*machine) {
+                    boot.launched_at = Some(now);
+                }
+                self.instances.insert(machine.into(), instance);
+            }
             ProviderEvent::LaunchFailed { machine, problem } => {
                 self.controller.launch_failed(now, &machine, &quoted(&problem))
             }

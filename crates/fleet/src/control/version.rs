@@ -122,5 +122,9 @@ impl Version {
 }
 
 pub(super) fn service(model: &Model) -> Service {
-    Service { name: model.name.clone(), replication: model.replication, slo: model.slo }
+    Service {
+        schedule: model.schedule.clone(),
+        fallback_prices: model.fallback_prices,
+        ..Service::new(&model.name, model.replication, model.slo)
+    }
 }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use aloft_policy::{Contract, Decision, MachineId, State};
 use aloft_types::model::Speed;
-use aloft_types::protocol::{Hello, Welcome};
+use aloft_types::protocol::{ALOFT_VERSION, Hello, LoadTimes, Welcome};
 use aloft_types::{ApiError, Capabilities, EngineReport, ErrorKind, Named, Pool, Provider};
 use jiff::Timestamp;
+use semver::Version;
 
+use super::boot::Boot;
 use super::data_plane::{Host, WorkerLink};
 use super::plane::{Connection, ControlPlane, quoted};
 use super::stats_window::StatsWindow;
@@ -36,7 +38,7 @@ pub struct LinkId {
 
 /// A model is named by its version's id. `requests` counts those that were on the worker.
 pub enum WorkerEvent {
-    Loaded { model: String, speed: Speed, engine: Option<EngineReport> },
+    Loaded { model: String, speed: Speed, engine: Option<EngineReport>, times: LoadTimes },
     LoadFailed { model: String, problem: String },
     Unloaded { model: String, problem: String },
     PreemptionNotice,
@@ -107,6 +109,11 @@ impl ControlPlane {
         if !self.controller.joined(now, &id, self.capacity(pool, &hello), &kind) {
             return None;
         }
+        hello.version = hello.version.as_deref().map(quoted);
+        self.controller.set_outdated(now, &id, is_older_than_gateway(&hello));
+        if let Some(boot) = self.boots.get_mut(&id) {
+            boot.joined_at.get_or_insert(now);
+        }
         self.report_models_that_do_not_fit(now, &id, pool, &hello);
 
         let contract = &self.controller.machine(&id)?.contract;
@@ -137,8 +144,14 @@ impl ControlPlane {
         let now = Timestamp::now();
         let slot = |plane: &Self, model: &str| plane.version(model).map(|version| version.slot);
         match event {
-            WorkerEvent::Loaded { model, speed, engine } => {
+            WorkerEvent::Loaded { model, speed, engine, times } => {
                 let Some(model) = slot(self, &model) else { return };
+                // A worker announces a model again whenever its share of the memory changes.
+                let is_new = self.controller.machine(id).is_some_and(|machine| machine.speed(model).is_none());
+                if let Some(Boot { loads, .. }) = self.boots.get_mut(id).filter(|_| is_new) {
+                    loads.download = loads.download.saturating_add(times.download);
+                    loads.warm_up = loads.warm_up.saturating_add(times.warm_up);
+                }
                 if let Some(report) = engine {
                     self.note_engine(id, model, report);
                 }
@@ -242,4 +255,8 @@ impl ControlPlane {
             self.record(Decision { at: now, action: "misfit", subject: id.into(), reason, notable: false });
         }
     }
+}
+
+fn is_older_than_gateway(hello: &Hello) -> bool {
+    hello.version.as_deref().and_then(|version| Version::parse(version).ok()) < Version::parse(ALOFT_VERSION).ok()
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use aloft_ledger::{Labels, Machine, PER_TOKEN, Recorder, RequestRow};
 use aloft_types::{Activity, DeviceTime, Limit, Named, NanoUsd};
+use aloft_wire::admin::BootPhases;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
@@ -16,6 +17,7 @@ const REQUEST_SECONDS: &[f64] =
 const TOKEN_SECONDS: &[f64] = &[0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5];
 const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
 const TICK_SECONDS: &[f64] = &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0];
+const BOOT_SECONDS: &[f64] = &[0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0];
 const BILLING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
@@ -36,6 +38,7 @@ pub struct Metrics {
     preemptions: CounterVec,
     decisions: CounterVec,
     ticks: Histogram,
+    boots: HistogramVec,
     billed: CounterVec,
     used: CounterVec,
     idle: CounterVec,
@@ -71,7 +74,10 @@ impl Metrics {
         };
         let time = |name: &str, help: &str| histogram(name, "model", REQUEST_SECONDS, help);
         let ticks = HistogramOpts::new("aloft_control_tick_seconds", "The time to plan and publish a routing table.");
+        let boots =
+            HistogramOpts::new("aloft_boot_phase_seconds", "Each phase from a machine's launch to its first token.");
         Self {
+            boots: register(&registry, HistogramVec::new(boots.buckets(BOOT_SECONDS.into()), &["pool", "phase"])),
             requests: counter("aloft_requests_total", &["model", "workload", "outcome"], "Requests that have ended."),
             tokens: counter("aloft_tokens_total", &["model", "workload", "direction"], "Tokens in and out."),
             prefix_tokens: counter(
@@ -195,6 +201,12 @@ impl Metrics {
             for machine in recorder.running() {
                 self.count_time(machine, time);
             }
+        }
+    }
+
+    pub fn count_boot(&self, pool: &str, phases: BootPhases) {
+        for (phase, seconds) in phases.named() {
+            self.boots.with_label_values(&[pool, phase]).observe(seconds);
         }
     }
 

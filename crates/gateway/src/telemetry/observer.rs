@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use aloft_fleet::Observer;
 use aloft_ledger::Ledger;
+use aloft_wire::admin::BootPhases;
 use tokio::sync::watch;
 
 use super::metrics::Metrics;
@@ -22,6 +23,10 @@ impl Observer for FleetObserver {
 
     fn count_tick(&self, time: Duration) {
         self.metrics.count_tick(time);
+    }
+
+    fn count_boot(&self, pool: &str, phases: BootPhases) {
+        self.metrics.count_boot(pool, phases);
     }
 
     fn notify(&self, text: &str) {

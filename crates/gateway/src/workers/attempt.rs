@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_fleet::Host;
-use aloft_policy::{Health, ReplicaId, RequestId, Route, RouteRequest};
+use aloft_policy::{Health, ReplicaId, RequestId, Route, RouteRequest, Unrouted, since};
 use aloft_types::DeviceTime;
 use aloft_types::protocol::{Sequence, SequenceId, TokenBytes, Update};
 use jiff::Timestamp;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::link::{Delivery, Link, Recipient};
 use super::routing::{Routing, Workers};
@@ -61,13 +61,19 @@ impl<'a> InFlight<'a> {
         Self { workers, id, model, is_batch_line }
     }
 
-    /// Waits, with no limit of its own, for a replica whose KV cache holds a sequence of `kv_tokens`.
-    pub async fn assign(&self, kv_tokens: usize, failed_on: &[ReplicaId]) -> Assignment {
+    /// Waits for a replica whose KV cache holds a sequence of `kv_tokens`. Only the router limits the wait, when it sheds
+    /// the request in an overload; the error is then the time after which to try again.
+    pub async fn assign(&self, kv_tokens: usize, failed_on: &[ReplicaId]) -> Result<Assignment, Duration> {
         let mut has_hurried = false;
         loop {
-            match self.try_assign(kv_tokens, failed_on) {
-                Ok(assignment) => return assignment,
-                Err(next_chance) => {
+            let (waiter, next_chance) = oneshot::channel();
+            match self.try_assign(kv_tokens, failed_on, waiter) {
+                Ok(assignment) => return Ok(assignment),
+                Err(Unrouted::Shed { retry_after }) => return Err(retry_after),
+                Err(Unrouted::Waiting { until: Some(until) }) => {
+                    _ = timeout(since(Timestamp::now(), until), next_chance).await
+                }
+                Err(Unrouted::Waiting { until: None }) => {
                     if !std::mem::replace(&mut has_hurried, true) {
                         self.workers.control.hurry();
                     }
@@ -79,7 +85,9 @@ impl<'a> InFlight<'a> {
 
     /// See [`aloft_policy::Router::advance`].
     pub fn advance(&self, prefilled: usize, decoded: usize) {
-        self.workers.routing.0.lock().router.advance(Timestamp::now(), self.id, prefilled, decoded);
+        let mut state = self.workers.routing.0.lock();
+        state.router.advance(Timestamp::now(), self.id, prefilled, decoded);
+        state.wake_dispatched();
     }
 
     /// The request has left its replica, unfinished. `stale` is that replica, if it was not as the table had it.
@@ -91,10 +99,23 @@ impl<'a> InFlight<'a> {
         }
     }
 
-    fn try_assign(&self, kv_tokens: usize, failed_on: &[ReplicaId]) -> Result<Assignment, oneshot::Receiver<()>> {
+    /// If there is no replica for it, `waiter` hears when there may be.
+    fn try_assign(
+        &self,
+        kv_tokens: usize,
+        failed_on: &[ReplicaId],
+        waiter: oneshot::Sender<()>,
+    ) -> Result<Assignment, Unrouted> {
         let (state, now) = (&mut *self.workers.routing.0.lock(), Timestamp::now());
         state.router.require_kv_tokens(self.id, kv_tokens);
-        while let Some(route) = state.router.route(now, self.id, failed_on) {
+        loop {
+            let route = match state.router.route(now, self.id, failed_on) {
+                Ok(route) => route,
+                Err(unrouted) => {
+                    state.waiting.insert(self.id, (self.model, waiter));
+                    return Err(unrouted);
+                }
+            };
             let Some(link) = state.links.get(&route.machine).cloned() else {
                 // Its link has closed since the table was made.
                 state.router.suspend(route.replica);
@@ -105,9 +126,6 @@ impl<'a> InFlight<'a> {
             let recipient = Recipient { model: self.model, is_batch_line: self.is_batch_line, deliveries: sender };
             return Ok(Assignment { route, link, recipient, deliveries });
         }
-        let (waiter, next_chance) = oneshot::channel();
-        state.waiting.insert(self.id, (self.model, waiter));
-        Err(next_chance)
     }
 }
 
@@ -117,6 +135,7 @@ impl Drop for InFlight<'_> {
         state.attempts.remove(&self.id);
         state.waiting.remove(&self.id);
         state.router.finish(Timestamp::now(), self.id);
+        state.wake_dispatched();
     }
 }
 

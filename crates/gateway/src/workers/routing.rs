@@ -36,6 +36,15 @@ pub(super) struct State {
     pub waiting: HashMap<RequestId, (usize, oneshot::Sender<()>)>,
 }
 
+impl State {
+    /// Follows any call that may have made room on a replica.
+    pub fn wake_dispatched(&mut self) {
+        for (_, waiter) in self.router.take_dispatched().iter().filter_map(|request| self.waiting.remove(request)) {
+            let _ = waiter.send(());
+        }
+    }
+}
+
 impl Routing {
     /// Does nothing if the replica has gone.
     pub fn update_health(&self, replica: ReplicaId, update: impl FnOnce(&mut Health)) {
@@ -79,8 +88,9 @@ impl DataPlane for Routing {
             }
         }
         let table = state.router.table();
-        for (_, (_, waiter)) in state.waiting.extract_if(|_, (model, _)| table.has_open_replica(*model)) {
+        for (_, (_, waiter)) in state.waiting.extract_if(|_, (model, _)| table.is_worth_asking(*model)) {
             let _ = waiter.send(());
         }
+        state.wake_dispatched();
     }
 }

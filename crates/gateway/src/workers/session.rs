@@ -42,7 +42,9 @@ impl Session {
             Message::Report(report) => self.link.deliver(report),
             Message::Stats(stats) => self.link.add_stats(stats),
             Message::Gpus(gpus) => self.link.set_gpus(gpus),
-            Message::Loaded { model, speed, engine } => self.report(WorkerEvent::Loaded { model, speed, engine }),
+            Message::Loaded { model, speed, engine, times } => {
+                self.report(WorkerEvent::Loaded { model, speed, engine, times })
+            }
             Message::LoadFailed { model, problem } => self.report(WorkerEvent::LoadFailed { model, problem }),
             Message::Unloaded { model, problem } => self.report(WorkerEvent::Unloaded { model, problem }),
             Message::PreemptionNotice => self.report(WorkerEvent::PreemptionNotice),

@@ -183,7 +183,9 @@ impl Server {
         };
         let session = self.runtime.block_on(catalog.embed(hello, obey)).unwrap();
         worker.connect(Box::new(move |message| match message {
-            Message::Loaded { model, .. } => session.deliver(Message::Loaded { model, speed: SPEED, engine: None }),
+            Message::Loaded { model, .. } => {
+                session.deliver(Message::Loaded { model, speed: SPEED, engine: None, times: Default::default() })
+            }
             message => session.deliver(message),
         }));
         self.runtime.block_on(async {
@@ -303,6 +305,7 @@ pub fn worker_with(models: Vec<Scripted>, gauge: Option<GpuMonitor>) -> (Hello, 
 fn worker_loading(models: Vec<NextModel>, gauge: Option<GpuMonitor>) -> (Hello, Worker) {
     let (device, devices) = ("test".into(), models.len());
     let hello = Hello {
+        version: Some(aloft_types::protocol::ALOFT_VERSION.into()),
         device,
         devices,
         memory_bytes: 64 << 20,
@@ -311,8 +314,9 @@ fn worker_loading(models: Vec<NextModel>, gauge: Option<GpuMonitor>) -> (Hello, 
         arithmetic: 1,
         capabilities: Capabilities::all(),
     };
-    let loader =
-        |next: NextModel| -> Loader { Arc::new(move |_| Ok(Box::new(next.lock().clone().unwrap()) as Box<dyn Model>)) };
+    let loader = |next: NextModel| -> Loader {
+        Arc::new(move |_, _| Ok(Box::new(next.lock().clone().unwrap()) as Box<dyn Model>))
+    };
     (hello, Worker::spawn(models.into_iter().map(loader).collect(), None, gauge).unwrap())
 }
 

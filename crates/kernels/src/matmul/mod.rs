@@ -2,12 +2,14 @@
 
 mod activation;
 mod format;
+mod packed_file;
 mod product;
 mod weights;
 
 use candle_core::{CpuStorage, CustomOp1, InplaceOp2, Layout, Result, Shape, Storage, Tensor, bail};
 
 pub(crate) use activation::activate;
+pub use packed_file::PackedFile;
 pub use weights::{Matrix, MatrixSource, Rows, Weights};
 
 use crate::{Cpu, rows_of};

@@ -1,6 +1,7 @@
 //! Packing matrices into strips, once, at load.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use aloft_types::arithmetic::{Activation, BLOCK, Encoding, Levels};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -9,6 +10,7 @@ use half::f16;
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
+use super::PackedFile;
 use super::format::{self, Format, PANELS, block_of, with_format};
 use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::{Cpu, memory};
@@ -17,6 +19,7 @@ use crate::{Cpu, memory};
 pub struct Weights {
     memory: MmapMut,
     used: usize,
+    packed: Option<Arc<PackedFile>>,
 }
 
 /// One matrix within [`Weights`].
@@ -103,7 +106,12 @@ impl Matrix {
 
 impl Weights {
     pub fn reserve(bytes: usize) -> Result<Self> {
-        Ok(Self { memory: memory::reserve(bytes)?, used: 0 })
+        Ok(Self { memory: memory::reserve(bytes)?, used: 0, packed: None })
+    }
+
+    /// Matrices are read from a file that has been kept, and written to a new one. They must come in the same order.
+    pub fn set_packed_file(&mut self, file: Option<Arc<PackedFile>>) {
+        self.packed = file;
     }
 
     pub fn pack(&mut self, cpu: &Cpu, source: &MatrixSource<'_>) -> Result<Matrix> {
@@ -148,13 +156,21 @@ impl Weights {
         let Some(memory) = self.memory.get_mut(matrix.bytes.clone()) else {
             bail!("the weights need more than the {reserved} bytes that were counted for them");
         };
+        let packed = self.packed.as_deref();
         let outcome = Mutex::new(Ok(()));
         cpu.pool.for_each_chunk(cast_slice_mut::<_, F::Block>(memory), matrix.strip_blocks(), |strip, blocks| {
+            let offset = matrix.bytes.start + strip * size_of_val(blocks);
+            if packed.is_some_and(|packed| packed.read(offset, cast_slice_mut(blocks))) {
+                return;
+            }
             for panel in 0..PANELS {
                 match (source.read)(matrix.panel_rows(strip, panel)) {
                     Ok(rows) => cpu.isa.run(PackPanel::<F> { rows, inputs, panel, blocks }),
                     Err(error) => *outcome.lock() = Err(error),
                 }
+            }
+            if let Some(packed) = packed {
+                packed.write(offset, cast_slice(blocks));
             }
         });
         self.used = matrix.bytes.end;

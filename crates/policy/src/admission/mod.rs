@@ -8,5 +8,5 @@ mod spending;
 
 pub use account::{Account, Estimate, Reservation};
 pub use bucket::Allowance;
-pub use queue::{Admitted, Arrival, Permit, Queue, Size};
+pub use queue::{Admitted, Arrival, Patience, Permit, Queue, Size};
 pub use spending::{Alert, BudgetState};

@@ -13,12 +13,16 @@ use aloft_types::{ApiError, Capabilities, DeviceTime, ErrorKind, PrefixHashes, P
 
 use super::speed::SpeedEstimate;
 use crate::ratio::Ratio;
-use crate::router::RouteRequest;
+use crate::router::{Overflow, RouteRequest};
 use crate::routing_table::Coverage;
 
 /// In sequences. One request to an encoder may hold 2,048.
 const DEFAULT_MAX_QUEUE: usize = 256;
 const DEFAULT_MAX_ENCODER_QUEUE: usize = 8_192;
+/// The router gives up on a request within this share of its wait limit, so that the refusal has its `Retry-After`.
+const HOLD_SHARE: f64 = 0.9;
+/// A workload is within its fair share while another has this many times its sequences.
+const FLOOD_FACTOR: usize = 2;
 
 pub struct Queue {
     name: String,
@@ -70,6 +74,17 @@ pub struct Size {
     /// What a worker must be able to do to run it.
     pub capabilities: Capabilities,
     pub adapter: Option<Arc<Adapter>>,
+}
+
+/// How long a request may wait.
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    /// For a replica, and for its first step.
+    pub wait_limit: Duration,
+    /// In an overload that machines are being launched for.
+    pub overflow_limit: Duration,
+    /// It has a fallback that is paid by the token.
+    pub may_bridge: bool,
 }
 
 /// One workload's requests at one priority.
@@ -156,8 +171,9 @@ impl Queue {
         Ok(Permit(self.issued))
     }
 
-    /// Refuses a request that would wait past `wait_limit`. The permit must not have left.
-    pub fn admit(&mut self, permit: Permit, size: Size, wait_limit: Duration) -> Result<Admitted, ApiError> {
+    /// Refuses a request that would wait past its limit. The permit must not have left.
+    pub fn admit(&mut self, permit: Permit, size: Size, patience: Patience) -> Result<Admitted, ApiError> {
+        let Patience { wait_limit, overflow_limit, may_bridge } = patience;
         let Entry { lane, is_batch_line, sequences, .. } = self.entries[&permit];
         let wait = self.estimate_wait(&self.lanes[lane]);
         if wait > wait_limit {
@@ -177,7 +193,20 @@ impl Queue {
             entry.set_weight(&mut self.lanes, Weight { sequences, pending_prefill_tokens, output_tokens });
             entry.last_prompt = size.prompts.last().cloned();
         }
+        let overflow = match size.sequences {
+            // Room for many at once comes only from queueing for it.
+            2.. => Overflow::Queue,
+            _ if may_bridge => Overflow::Bridge,
+            _ => Overflow::Hold(overflow_limit.min(wait_limit.mul_f64(HOLD_SHARE))),
+        };
+        let own = &self.lanes[lane];
+        let is_within_fair_share = self
+            .lanes
+            .iter()
+            .any(|other| other.priority == own.priority && other.sequences > own.sequences * FLOOD_FACTOR);
         let request = RouteRequest {
+            overflow,
+            is_within_fair_share,
             model: self.model,
             priority: self.lanes[lane].priority,
             is_batch_line,

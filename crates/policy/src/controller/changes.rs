@@ -17,7 +17,12 @@ use crate::memory;
 impl Controller {
     /// `model` is a place that has been vacated, or the one after the last. It fits nowhere until [`Self::set_pools`].
     pub fn add_model(&mut self, now: Timestamp, model: usize, service: Service) {
-        let new = Model::new(service, self.next_serial(), now);
+        let mut new = Model::new(service, self.next_serial(), now);
+        if let Some(current) =
+            self.models.iter().find(|old| old.service.name == new.service.name && old.service.is_current)
+        {
+            new.demand.inherit(&current.demand);
+        }
         match self.models.get_mut(model) {
             Some(vacated) => *vacated = new,
             None => self.models.push(new),
@@ -44,7 +49,10 @@ impl Controller {
         for (index, (settings, mut capacity)) in pools.into_iter().enumerate() {
             capacity.share_out_to_engines();
             match self.pools.get_mut(index) {
-                Some(pool) => (pool.settings, pool.capacity) = (settings, capacity),
+                Some(pool) => {
+                    pool.launches_outdated &= pool.settings == settings;
+                    (pool.settings, pool.capacity) = (settings, capacity);
+                }
                 None => self.pools.push(PoolState::new(settings, capacity, self.models.len())),
             }
         }

@@ -8,19 +8,13 @@ use jiff::Timestamp;
 
 use super::bursts::Bursts;
 use super::forecast::Forecast;
-use super::headroom::Headroom;
+use super::headroom::{Bridge, Headroom};
+use super::season::Season;
+use super::state::Service;
+use super::tuning;
 use crate::load_report::ModelLoad;
-use crate::throughput::Traffic;
+use crate::throughput::{Tokens, Traffic};
 use crate::time::since;
-
-/// Rates are averaged over a third of the boot time, within these bounds.
-const WINDOW_SECONDS: [f64; 2] = [10.0, 30.0];
-/// A backlog is to be gone within this many boot times.
-const BACKLOG_BOOTS: f64 = 2.0;
-/// A step in the load makes both a steep trend and a backlog. Together they may ask for this much of the present rate.
-const MAX_OVERSHOOT: f64 = 1.3;
-/// The size of a running sequence is averaged over this.
-const SIZE_WINDOW_SECONDS: f64 = 120.0;
 
 pub(super) struct Demand {
     pub traffic: Traffic,
@@ -30,9 +24,17 @@ pub(super) struct Demand {
     pub late_since: Option<Timestamp>,
     /// How long a new machine takes to help.
     pub horizon: Duration,
+    /// The replicas that its schedule asks for within that time.
+    pub scheduled: usize,
     pub headroom: Headroom,
+    pub season: Season,
     forecast: Forecast,
     bursts: Bursts,
+    /// Two terms of the control law.
+    burst_reserve: Tokens,
+    seasonal: Tokens,
+    /// When a request last went to its fallback for want of room.
+    bridged_at: Timestamp,
     measured_at: Timestamp,
 }
 
@@ -43,50 +45,98 @@ impl Demand {
             load: ModelLoad::default(),
             late_since: None,
             horizon: Duration::ZERO,
+            scheduled: 0,
             headroom: Headroom::default(),
+            season: Season::new(now),
             forecast: Forecast::default(),
             bursts: Bursts::default(),
+            burst_reserve: Tokens::default(),
+            seasonal: Tokens::default(),
+            bridged_at: Timestamp::MIN,
             measured_at: now,
         }
     }
 
-    pub fn update(&mut self, now: Timestamp, load: ModelLoad, boot: Duration, ttft_target: Duration) {
+    /// A model's next version will have the same clients.
+    pub fn inherit(&mut self, earlier: &Self) {
+        (self.headroom, self.season) = (earlier.headroom.clone(), earlier.season.clone());
+    }
+
+    pub fn update(
+        &mut self,
+        now: Timestamp,
+        load: ModelLoad,
+        service: &Service,
+        boot: Duration,
+        bridge: Option<Bridge>,
+    ) {
         let elapsed = since(self.measured_at, now).as_secs_f64();
         self.measured_at = now;
-        self.horizon = boot.max(ttft_target);
+        self.horizon = boot.max(service.slo.first_token);
         let ahead = self.horizon.as_secs_f64();
-        let window = (ahead / 3.0).clamp(WINDOW_SECONDS[0], WINDOW_SECONDS[1]);
+        let window = (ahead / 3.0).clamp(tuning::LEAST_WINDOW, tuning::MOST_WINDOW);
 
-        let forecast = self.forecast.update(&load.activity, elapsed, window, ahead);
-        self.bursts.update(elapsed, &self.forecast, boot.saturating_sub(ttft_target).as_secs_f64());
+        let level_and_trend = self.forecast.update(&load, elapsed, window, ahead);
+        self.bursts.update(elapsed, &self.forecast, boot.saturating_sub(service.slo.first_token).as_secs_f64(), bridge);
+        self.season.record(now, load.activity.arrived_tokens);
+        (self.burst_reserve, self.seasonal, self.scheduled) = if service.is_current {
+            let seasonal = self.season.forecast(now, self.horizon);
+            (self.bursts.reserve(bridge.is_some()), seasonal, service.schedule.minimum(now..now + self.horizon))
+        } else {
+            Default::default()
+        };
+
+        let level = self.forecast.recent;
         // The start of one more burst is no trend.
-        let arriving = if self.expects_bursts() { self.forecast.recent } else { forecast };
-        let clearing_seconds = (ahead * BACKLOG_BOOTS).max(window);
-        let wanted = arriving.zip(load.backlog, |rate, backlog| rate + backlog / clearing_seconds);
+        let arriving = if self.bursts.is_bursty() { level } else { level_and_trend };
+        let backlog = load.backlog.times(1.0 / (ahead * tuning::BACKLOG_BOOTS).max(window));
         // A backlog whose arrivals have stopped must still be cleared.
-        let limit = self
-            .forecast
-            .recent
-            .zip(load.backlog, |recent, backlog| (recent * MAX_OVERSHOOT).max(backlog / clearing_seconds));
-        let rate = wanted.zip(limit, f64::min);
-        self.traffic.rate = rate.zip(self.bursts.expected(), f64::max);
+        let overshoot_limit = level.times(tuning::MAX_OVERSHOOT).zip(backlog, f64::max);
+        let reactive = arriving.zip(backlog, |rate, backlog| rate + backlog).zip(overshoot_limit, f64::min);
+        self.traffic.rate = reactive.zip(self.burst_reserve, f64::max).zip(self.seasonal, f64::max);
 
         if load.running_sequences > 0 {
             let size = load.running_kv_tokens / load.running_sequences as f64;
             let known = self.traffic.sequence_tokens.get_or_insert(size);
-            *known += (size - *known) * (1.0 - (-elapsed / SIZE_WINDOW_SECONDS).exp());
+            *known += (size - *known) * (1.0 - (-elapsed / tuning::SIZE_WINDOW).exp());
         }
-        self.headroom.update(elapsed, load.activity.started, load.activity.started_late);
+        self.headroom.update(elapsed, &load.activity, bridge);
         self.late_since = load.is_late.then(|| self.late_since.unwrap_or(now));
+        if load.activity.bridged > 0 {
+            self.bridged_at = now;
+        }
         self.load = load;
+    }
+
+    /// What is arriving now, with no forecast.
+    pub fn level(&self) -> Traffic {
+        Traffic { rate: self.forecast.recent, ..self.traffic }
     }
 
     /// Whether there was a request at the latest tick, or just before it.
     pub fn is_active(&self) -> bool {
-        self.load.requests > 0 || self.load.activity.has_served
+        self.load.requests > 0 || self.load.activity.has_served || self.is_turning_away()
     }
 
-    pub fn expects_bursts(&self) -> bool {
-        self.bursts.expected().total() > 0.0
+    /// Whether requests have lately gone to the fallback for want of room.
+    pub fn is_turning_away(&self) -> bool {
+        self.bridged_at > self.measured_at - Duration::from_secs_f64(tuning::MOST_WINDOW)
+    }
+
+    /// Whether a burst or a seasonal rise is expected.
+    pub fn expects_more(&self) -> bool {
+        self.burst_reserve.total() + self.seasonal.total() > 0.0
+    }
+
+    /// For a decision's reason, where the rate is not that of the requests now arriving.
+    pub fn cause(&self) -> &'static str {
+        let rate = self.traffic.rate.total();
+        if self.seasonal.total() >= rate {
+            " for the rise that came at this time on earlier days"
+        } else if self.burst_reserve.total() >= rate {
+            " for its next burst"
+        } else {
+            ""
+        }
     }
 }

@@ -1,14 +1,8 @@
 //! The tokens a second that will be arriving when a machine launched now is ready.
 
-use crate::load_report::ModelActivity;
+use super::tuning;
+use crate::load_report::ModelLoad;
 use crate::throughput::Tokens;
-
-/// The trend is the gap between a short average and one this many times longer.
-const TREND_WINDOWS: f64 = 4.0;
-/// A gap of fewer standard errors than this is taken for chance. Following chance rents for its highest peaks.
-const CHANCE: f64 = 2.0;
-/// The shortest average, which shows how high a burst goes.
-const BRIEF_SECONDS: f64 = 10.0;
 
 #[derive(Default)]
 pub(super) struct Forecast {
@@ -17,24 +11,33 @@ pub(super) struct Forecast {
     pub recent: Tokens,
     earlier: Tokens,
     recent_requests: f64,
+    /// Long averages. By Little's law, their ratio is a request's duration.
+    usual_requests: f64,
+    usual_running: f64,
 }
 
 impl Forecast {
     /// The times are in seconds. `window` is that of the short average.
-    pub fn update(&mut self, activity: &ModelActivity, elapsed: f64, window: f64, ahead: f64) -> Tokens {
+    pub fn update(&mut self, load: &ModelLoad, elapsed: f64, window: f64, ahead: f64) -> Tokens {
         let average = |window: f64| move |rate: f64, new: f64| rate * (-elapsed / window).exp() + new / window;
+        let ModelLoad { activity, running_sequences, .. } = load;
+        self.usual_requests = average(tuning::DURATION_WINDOW)(self.usual_requests, activity.started as f64);
+        self.usual_running = average(tuning::DURATION_WINDOW)(self.usual_running, *running_sequences as f64 * elapsed);
+        let duration = self.usual_running / self.usual_requests.max(f64::MIN_POSITIVE);
+        let burst_window = (duration * tuning::BURST_DURATIONS).clamp(tuning::LEAST_BURST_WINDOW, window);
+
         let arrived = activity.arrived_tokens;
-        self.brief = self.brief.zip(arrived, average(BRIEF_SECONDS));
+        self.brief = self.brief.zip(arrived, average(burst_window));
         self.recent = self.recent.zip(arrived, average(window));
-        self.earlier = self.earlier.zip(arrived, average(window * TREND_WINDOWS));
+        self.earlier = self.earlier.zip(arrived, average(window * tuning::TREND_WINDOWS));
         self.recent_requests = average(window)(self.recent_requests, activity.arrivals as f64);
 
         // A decaying average is as steady as a plain one over twice its window.
-        let chance = CHANCE / (self.recent_requests * window * 2.0).max(1.0).sqrt();
+        let noise = tuning::NOISE_ERRORS / (self.recent_requests * window * 2.0).max(1.0).sqrt();
         // On a steady ramp each average lags by its own window, which gives the slope.
-        let reach = (window + ahead) / (window * (TREND_WINDOWS - 1.0));
+        let reach = (window + ahead) / (window * (tuning::TREND_WINDOWS - 1.0));
         self.recent.zip(self.earlier, |recent, earlier| {
-            let change = recent - earlier - (recent - earlier).clamp(-chance * recent, chance * recent);
+            let change = recent - earlier - (recent - earlier).clamp(-noise * recent, noise * recent);
             earlier + change + (change * reach).max(0.0)
         })
     }

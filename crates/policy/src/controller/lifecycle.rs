@@ -87,6 +87,7 @@ impl Controller {
     pub fn preemption_notice(&mut self, now: Timestamp, id: &str) {
         if self.machines.get(id).is_some_and(Machine::is_working) {
             self.cool_down(now, id);
+            self.count_preemption(id);
             self.edit(id).retiring = Some(Retirement::Ending);
             self.decide(now, "replace", id, "its cloud has given notice that it is taking the machine back".into());
         }
@@ -97,6 +98,7 @@ impl Controller {
         if self.machines.get(id).is_some_and(Machine::is_connected) {
             self.vacate(id);
             self.cool_down(now, id);
+            self.count_preemption(id);
             self.abandon(now, id, &format!("its worker was told to stop; {requests} requests move"));
         }
     }
@@ -109,6 +111,7 @@ impl Controller {
     /// Its provider says that it is not running. A worker that still answers is believed over that.
     pub fn failed(&mut self, now: Timestamp, id: &str, why: &str) {
         if self.machines.get(id).is_some_and(|machine| !machine.is_connected()) {
+            self.count_preemption(id);
             self.abandon(now, id, why);
         }
     }
@@ -248,6 +251,15 @@ impl Controller {
         let Contract { pool, tier, .. } = self.machines[id].contract;
         if tier == Tier::Spot {
             self.pools[pool].cooldown_until = now + COOLDOWN;
+        }
+    }
+
+    fn count_preemption(&mut self, id: &str) {
+        let machine = self.edit(id);
+        let is_wanted = !machine.on_trial && !matches!(machine.state, State::Draining { .. } | State::Ending);
+        if machine.contract.tier == Tier::Spot && is_wanted && !std::mem::replace(&mut machine.was_preempted, true) {
+            let pool = machine.contract.pool;
+            self.pools[pool].preemptions.count += 1.0;
         }
     }
 

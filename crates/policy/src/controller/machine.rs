@@ -90,6 +90,10 @@ pub struct Machine {
     /// Such work since the latest tick.
     pub(super) live_time: Duration,
     pub(super) retiring: Option<Retirement>,
+    /// Its worker is older than the gateway.
+    pub is_outdated: bool,
+    /// It has been counted in its pool's preemptions.
+    pub(super) was_preempted: bool,
 }
 
 #[derive(Debug)]
@@ -186,6 +190,8 @@ impl Machine {
             busy: 0.0,
             live_time: Duration::ZERO,
             retiring: None,
+            is_outdated: false,
+            was_preempted: false,
         }
     }
 
@@ -226,6 +232,11 @@ impl Machine {
     /// aloft has launched it, and it has yet to be ready for the first time.
     pub(super) fn is_launching(&self) -> bool {
         self.on_trial && self.is_starting()
+    }
+
+    /// It is to be replaced, whatever its successor costs.
+    pub(super) fn must_go(&self) -> bool {
+        matches!(self.retiring, Some(Retirement::Outdated | Retirement::Ending))
     }
 
     pub(super) fn is_connected(&self) -> bool {

@@ -5,19 +5,13 @@ use jiff::Timestamp;
 
 use super::machine::State;
 use super::state::Controller;
-
-/// A spot pool that has all the spot machines counts as this much more expensive, since they may go together.
-const CROWDING: f64 = 0.25;
-/// On-demand counts as this much more expensive, which is a little more than the most crowded spot pool does.
-const ON_DEMAND_HANDICAP: f64 = 1.0 + CROWDING + 0.05;
-/// A spot pool that has just lost a machine may lose the next too, and counts as this much more expensive.
-const JUST_PREEMPTED: f64 = 1.5;
+use super::tuning;
 
 impl Controller {
     /// The pool whose next machine would give the cheapest tokens.
     pub(super) fn best_pool(&self, now: Timestamp, model: usize, off_peak_only: bool) -> Option<usize> {
         let key = |pool: usize| {
-            let weight = if now < self.pools[pool].cooldown_until { JUST_PREEMPTED } else { 1.0 };
+            let weight = if now < self.pools[pool].cooldown_until { tuning::JUST_PREEMPTED } else { 1.0 };
             (self.weighed_cost(pool, model) * weight, self.tier_order(pool))
         };
         let is_open = |&pool: &usize| {
@@ -44,17 +38,18 @@ impl Controller {
         let hourly = settings.rate.map_or(0.0, |rate| rate.usd()).max(NanoUsd(1).usd());
         let weight = match settings.tier {
             Tier::Reserved => 1.0,
-            Tier::OnDemand => ON_DEMAND_HANDICAP,
+            Tier::OnDemand => tuning::ON_DEMAND_HANDICAP,
             Tier::Spot => {
                 let spot = self.machines().filter(|machine| machine.contract.tier == Tier::Spot).count();
-                1.0 + CROWDING * self.in_pool(pool).count() as f64 / spot.max(1) as f64
+                let crowding = tuning::CROWDING * self.in_pool(pool).count() as f64 / spot.max(1) as f64;
+                (1.0 + crowding) * (1.0 + self.pools[pool].share_lost_to_preemption())
             }
         };
         hourly * weight * self.seconds_per_token(pool, model).unwrap_or(1.0)
     }
 
     /// A pool that has not run the model is taken to be as fast as the fastest that has.
-    fn seconds_per_token(&self, pool: usize, model: usize) -> Option<f64> {
+    pub(super) fn seconds_per_token(&self, pool: usize, model: usize) -> Option<f64> {
         let speed = self.pools[pool].models[model].speed.or_else(|| self.best_speed(model))?;
         let on_one_device = self.models[model].demand.traffic.seconds_per_token(self.models[model].batching(), speed);
         Some(on_one_device / self.pools[pool].capacity.instances(model) as f64)
@@ -84,6 +79,12 @@ impl Controller {
             format!("the pool `{}` {launch_obstacle}", self.pools[pool].settings.name)
         };
         (0..self.pools.len()).filter(|&pool| wanted(pool)).map(sentence).collect::<Vec<_>>().join("; ")
+    }
+
+    pub(super) fn can_grow(&self, now: Timestamp, model: usize) -> bool {
+        let is_open =
+            |pool: usize| self.pools[pool].settings.provider.rents() && self.obstacle_for(now, pool, model).is_none();
+        self.models[model].planned < self.models[model].service.replication.max && (0..self.pools.len()).any(is_open)
     }
 
     fn obstacle_for(&self, now: Timestamp, pool: usize, model: usize) -> Option<String> {

@@ -31,7 +31,9 @@ impl Controller {
         let record = &mut self.pools[machine.contract.pool].models[model];
         (replica.phase, replica.since, replica.needed_at) = (Phase::Open, now, now);
         replica.step_time = StepTime::at_load(speed, record.speed, best);
-        record.speed = Some(replica.step_time.speed());
+        if record.speed.is_none() {
+            (record.speed, record.untrained) = (Some(replica.step_time.speed()), Some(speed));
+        }
         record.backoff = Backoff::default();
         machine.load_failures.remove(&model);
         self.models[model].failure = None;

@@ -14,14 +14,15 @@ use super::machine::{Claim, Machine, Phase, State};
 use super::plan::{CapacityView, MachinePlan, Plan, Shortfall};
 use super::sharing::TURN;
 use super::state::{Controller, Model};
+use super::tuning;
 use crate::routing_table::Retirement;
 use crate::throughput::RequiredReplicas;
 use crate::time::since;
 
 /// A machine whose link has broken is counted on for this long.
 pub(super) const BLIP: Duration = Duration::from_secs(2);
-/// The longest that a queue may stay late before that alone asks for a machine.
-const MAX_PATIENCE: Duration = Duration::from_secs(30);
+/// A share of a model's traffic, or of a machine's time, that only rounding leaves.
+const NEGLIGIBLE: f64 = 1e-6;
 
 /// Machines are known by their place in `machines`.
 pub(super) struct Planner<'a> {
@@ -78,7 +79,7 @@ impl<'a> Planner<'a> {
     fn new(controller: &'a Controller, now: Timestamp, view: CapacityView) -> Self {
         let counts = |machine: &&Machine| match (view, machine.state) {
             (CapacityView::Present, _) => machine.is_working(),
-            _ if machine.retiring == Some(Retirement::Ending) => false,
+            _ if machine.must_go() => false,
             (_, State::Disconnected { since: lost }) => since(lost, now) < BLIP,
             _ => machine.is_working() || machine.is_starting(),
         };
@@ -123,17 +124,19 @@ impl<'a> Planner<'a> {
 
     fn place(&mut self, index: usize, margin: Margin) {
         let model @ Model { service, demand, .. } = &self.controller.models[index];
-        if !(model.is_pinned() || demand.is_active() || demand.expects_bursts()) {
+        if !(model.is_pinned() || demand.is_active() || demand.expects_more() || demand.scheduled > 0) {
             return;
         }
-        let load = self.load_in_machines(index);
+        let load = self.controller.load_in_machines(index, demand.traffic);
         let fill = demand.headroom.fill(load, margin);
-        let floor = service.replication.min.max(demand.is_active().into());
-        // No request can use two machines.
-        let requests = demand.load.requests.max(if demand.expects_bursts() { (load / fill) as usize } else { 0 });
+        let floor = service.replication.min.max(demand.scheduled).max(demand.is_active().into());
+        // No request can use two machines. Those that are yet to come, or were turned away, are not in flight.
+        let is_unseen = demand.expects_more() || demand.is_turning_away();
+        let requests = demand.load.requests.max(if is_unseen { (load / fill).ceil() as usize } else { 0 });
         let most = requests.min(service.replication.max).max(floor);
-        let is_overdue =
-            demand.late_since.is_some_and(|late| since(late, self.now) >= demand.horizon.min(MAX_PATIENCE));
+        let is_overdue = demand.late_since.is_some_and(|late| {
+            since(late, self.now) >= demand.horizon.min(Duration::from_secs_f64(tuning::MAX_PATIENCE))
+        });
         let least = if is_overdue { (self.serving[index] + 1).clamp(floor, most) } else { floor };
 
         // The share of the traffic that has no machine yet.
@@ -141,17 +144,17 @@ impl<'a> Planner<'a> {
         let mut required = RequiredReplicas::default();
         for candidate in self.candidates(index) {
             let count = self.replicas[index];
-            if count == most || (count >= least && unplaced <= 0.0) {
+            if count == most || (count >= least && unplaced <= NEGLIGIBLE) {
                 break;
             }
             let time_left = (fill - self.planned[candidate.machine].time).max(0.0);
-            if count >= least.max(1) && time_left <= 1e-9 {
+            if count >= least.max(1) && time_left <= NEGLIGIBLE {
                 continue;
             }
             let Some(evicted) = self.evictions(candidate, index) else { continue };
             required = self.required_on(self.machines[candidate.machine], index);
             let part = unplaced.min(time_left / required.count);
-            if part > 1e-6 || count < least {
+            if part > 0.0 || count < least {
                 self.assign(candidate.machine, index, evicted);
                 self.planned[candidate.machine].time += part * required.count;
                 unplaced -= part;
@@ -161,13 +164,16 @@ impl<'a> Planner<'a> {
         let (name, count) = (&service.name, self.replicas[index]);
         let reason = if count < service.replication.min {
             format!("`{name}` has {count} of its min_replicas = {}", service.replication.min)
+        } else if count < demand.scheduled {
+            format!("`{name}` has {count} of its scheduled minimum of {}", demand.scheduled)
         } else if count < floor {
             format!("`{name}` has a request waiting and no worker")
-        } else if count < most && unplaced > 0.0 {
+        } else if count < most && unplaced > NEGLIGIBLE {
             let scarce = if required.is_limited_by_memory { "KV memory" } else { "device time" };
             let (wanted, percent) = (required.count, fill * 100.0);
+            let cause = demand.cause();
             format!(
-                "`{name}` wants the {scarce} of {wanted:.2} machines; it has {count}, to be filled to {percent:.0}%"
+                "`{name}` wants the {scarce} of {wanted:.2} machines{cause}; it has {count}, to be filled to {percent:.0}%"
             )
         } else if count < least {
             format!("requests for `{name}` keep waiting longer than its slo.first_token")
@@ -175,22 +181,6 @@ impl<'a> Planner<'a> {
             return;
         };
         self.shortfalls.push(Shortfall { model: index, reason, off_peak_only: false });
-    }
-
-    /// A model's traffic, in machines of the pool that suits it best.
-    fn load_in_machines(&self, index: usize) -> f64 {
-        let model = &self.controller.models[index];
-        let loads = self.controller.pools.iter().filter_map(|pool| {
-            let (speed, kv_tokens) = (pool.models[index].speed?, pool.capacity.kv_tokens_alone(index)?);
-            Some(
-                model
-                    .demand
-                    .traffic
-                    .required_replicas(model.batching(), speed, kv_tokens, pool.capacity.instances(index))
-                    .count,
-            )
-        });
-        loads.reduce(f64::min).unwrap_or(0.0)
     }
 
     /// Until a model's speed is known, one machine is taken to be enough.

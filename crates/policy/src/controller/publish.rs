@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::machine::{Machine, MachineCapacity, Phase};
+use super::pool::PoolState;
 use super::state::Controller;
 use crate::routing_table::{Coverage, FillOrder, MachineRoute, ModelRoutes, ReplicaRoute, RoutingTable};
 
@@ -15,7 +16,9 @@ impl Controller {
         for machine in self.machines.values_mut().filter(|machine| !machine.replicas.is_empty()) {
             add_machine(&mut table, machine);
         }
-        for (routes, model) in table.models.iter_mut().zip(&self.models) {
+        for (index, (routes, model)) in table.models.iter_mut().zip(&self.models).enumerate() {
+            routes.is_overloaded = model.demand.load.waiting > 0
+                && self.load_in_machines(index, model.demand.level()) > routes.open.len() as f64;
             routes.coverage.expected = routes.open.len().max(model.planned);
         }
         table
@@ -35,8 +38,13 @@ impl Controller {
     }
 
     /// With no replicas yet.
-    fn model_routes(&self) -> Vec<ModelRoutes> {
+    fn model_routes<'a>(&'a self) -> Vec<ModelRoutes> {
         let (working, starting) = (self.largest(Machine::is_working), self.largest(Machine::is_starting));
+        let next_ready = |(index, pool): (usize, &'a PoolState)| {
+            let launching = self.in_pool(index).filter(|machine| machine.is_launching());
+            Some((pool, launching.map(|machine| machine.contract.started_at).min()? + pool.expected_boot()))
+        };
+        let launches: Vec<_> = self.pools.iter().enumerate().filter_map(next_ready).collect();
         let routes = self.models.iter().enumerate().map(|(index, model)| {
             let load = &model.demand.load;
             let coverage = Coverage {
@@ -53,9 +61,11 @@ impl Controller {
             ModelRoutes {
                 serial: model.serial,
                 batching: model.batching(),
-                traffic: model.demand.traffic,
                 coverage,
                 is_growing: starting.iter().any(|capacity| capacity.fits(index)),
+                next_ready_at: launches.iter().filter(|(pool, _)| pool.capacity.fits(index)).map(|(_, at)| *at).min(),
+                can_grow: load.requests > 0 && self.can_grow(self.observed_at, index),
+                is_overloaded: false,
                 open: Vec::new(),
             }
         });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aloft_types::{Pool, Provider, Span, Tier, WhenIdle};
+use aloft_types::{Provider, Span, Tier, WhenIdle};
 use jiff::Timestamp;
 
 use super::headroom::Margin;
@@ -21,10 +21,11 @@ const QUIET: Duration = Duration::from_secs(60);
 impl Controller {
     pub(super) fn keep_minimums(&mut self, now: Timestamp) {
         for pool in 0..self.pools.len() {
-            let Pool { min_machines: least, max_machines: most, .. } = self.pools[pool].settings;
+            let (least, most) = (self.pools[pool].min_machines(now), self.pools[pool].settings.max_machines);
+            let setting =
+                if least > self.pools[pool].settings.min_machines { "scheduled minimum of" } else { "min_machines =" };
             let stays = |machine: &&Machine| {
-                !matches!(machine.state, State::Draining { .. } | State::Ending)
-                    && machine.retiring != Some(Retirement::Ending)
+                !matches!(machine.state, State::Draining { .. } | State::Ending) && !machine.must_go()
             };
             let mut staying: Vec<&Machine> = self.in_pool(pool).filter(stays).collect();
             staying.sort_by_key(|machine| {
@@ -39,7 +40,7 @@ impl Controller {
             }
             for has in staying.len()..least.min(staying.len() + LAUNCHES_PER_TICK) {
                 if self.launch_obstacle(now, pool).is_none() {
-                    self.launch(now, pool, format!("its pool has {has} of its min_machines = {least}"));
+                    self.launch(now, pool, format!("its pool has {has} of its {setting} {least}"));
                 }
             }
         }
@@ -188,10 +189,17 @@ impl Controller {
         }
         let needed = self.plan(now, CapacityView::Present, Margin::Launch);
         for id in retiring {
-            let Machine { contract, retiring, .. } = &self.machines[&id];
-            let successors =
-                self.in_pool(contract.pool).filter(|other| other.state == State::Ready && other.retiring.is_none());
-            let keeps_minimum = successors.count() >= self.pools[contract.pool].settings.min_machines;
+            let Machine { ref contract, retiring, .. } = self.machines[&id];
+            let successors = self
+                .in_pool(contract.pool)
+                .filter(|other| other.state == State::Ready && other.retiring.is_none())
+                .count();
+            // In a pool that is at its limit, an outdated machine must go before its successor can come.
+            let pool = &self.pools[contract.pool];
+            let makes_room = retiring == Some(Retirement::Outdated)
+                && self.in_pool(contract.pool).count() >= pool.settings.max_machines
+                && !self.in_pool(contract.pool).any(Machine::is_starting);
+            let keeps_minimum = makes_room || successors >= pool.min_machines(now);
             if keeps_minimum && !needed.machines.contains_key(&id) && !coming.machines.contains_key(&id) {
                 let reason = match retiring {
                     Some(Retirement::Ending) => {
@@ -200,10 +208,13 @@ impl Controller {
                             Span(since(contract.started_at, now))
                         )
                     }
+                    Some(Retirement::Outdated) => {
+                        "its worker is older than the gateway, and others can do its work".into()
+                    }
                     _ => "spot machines can do its work for less".into(),
                 };
                 self.start_draining(now, &id, reason);
-            } else if *retiring == Some(Retirement::ReplacedBySpot) && !self.machines().any(Machine::is_starting) {
+            } else if retiring == Some(Retirement::ReplacedBySpot) && !self.machines().any(Machine::is_starting) {
                 self.edit(&id).retiring = None;
             }
         }

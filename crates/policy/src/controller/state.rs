@@ -6,21 +6,40 @@ use std::time::Duration;
 
 use aloft_types::memory::MemoryShare;
 use aloft_types::model::Speed;
-use aloft_types::{BatchLimits, HourlyRate, NanoUsd, OffPeak, Pool, Replication, Slo};
+use aloft_types::{BatchLimits, HourlyRate, NanoUsd, OffPeak, Pool, Replication, Schedule, Slo, TokenPrices};
 use jiff::Timestamp;
 
 use super::demand::Demand;
 use super::machine::{Machine, MachineCapacity};
 use super::pool::PoolState;
 use crate::routing_table::MachineId;
-use crate::throughput::Batching;
+use crate::throughput::{Batching, StepTime};
 
 /// What the fleet must do for one model.
 #[derive(Debug, Clone)]
 pub struct Service {
     pub name: String,
     pub replication: Replication,
+    /// Raises the least number of replicas at certain times.
+    pub schedule: Schedule,
     pub slo: Slo,
+    /// Those of a fallback that is paid by the token.
+    pub fallback_prices: Option<TokenPrices>,
+    /// New requests come to it. No machine is kept ready for any other version.
+    pub is_current: bool,
+}
+
+impl Service {
+    pub fn new(name: &str, replication: Replication, slo: Slo) -> Self {
+        Self {
+            name: name.into(),
+            replication,
+            schedule: Schedule::default(),
+            slo,
+            fallback_prices: None,
+            is_current: true,
+        }
+    }
 }
 
 /// What is left of one batch, for one model.
@@ -162,11 +181,6 @@ impl Controller {
         self.machines.get(id)
     }
 
-    /// From launch until ready, once it has been measured.
-    pub fn boot_time(&self, pool: usize) -> Option<Duration> {
-        self.pools[pool].boot
-    }
-
     /// Why a pool is not being launched in just now.
     pub fn pause(&self, now: Timestamp, pool: usize) -> Option<&str> {
         self.pools[pool].backoff.reason(now)
@@ -215,10 +229,12 @@ impl Controller {
         self.pools.iter().filter_map(|pool| pool.models[model].speed).min_by_key(|speed| speed.per_input_token)
     }
 
-    /// A machine's own speed for a model, or else its pool's, or else the best of any pool.
+    /// A machine's own speed for a model once that is trained, or else its pool's, or else the best of any pool.
     pub(super) fn speed_on(&self, machine: &Machine, model: usize) -> Option<Speed> {
-        let own = machine.serves(model).then(|| machine.replicas[&model].step_time.speed());
-        own.or(self.pools[machine.contract.pool].models[model].speed).or_else(|| self.best_speed(model))
+        let own = machine.serves(model).then(|| machine.replicas[&model].step_time);
+        let record = &self.pools[machine.contract.pool].models[model];
+        let own = own.filter(|own| own.is_trained()).map(StepTime::speed);
+        own.or(record.speed).or_else(|| self.best_speed(model))
     }
 
     pub(super) fn decide(&mut self, at: Timestamp, action: &'static str, subject: &str, reason: String) {

@@ -8,6 +8,7 @@ impl Controller {
     pub fn tick(&mut self, now: Timestamp) {
         self.enforce_deadlines(now);
         self.replace_failing(now);
+        self.replace_outdated(now);
         self.keep_under_max_rate(now);
         self.keep_minimums(now);
         self.make_room_for_long_sequences(now);

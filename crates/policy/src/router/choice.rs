@@ -11,21 +11,21 @@ use crate::routing_table::ReplicaId;
 use crate::time::since;
 
 /// A request may wait this share of the TTFT target behind other prompts. The rest is for its own.
-const WAIT_SHARE: f64 = 0.5;
+const WAIT_SHARE: f64 = 0.4;
 /// Machines fill in their order up to here. Past it they fill evenly, which keeps room for a surprise on each.
 const COMFORTABLE: f64 = 0.75;
-/// The longest that one replica's queue is made, to keep the others' short.
-const MAX_OVERFLOW_SECONDS: f64 = 120.0;
 /// A request that has waited this long on one replica may migrate to another.
 const MIGRATE_AFTER: Duration = Duration::from_millis(500);
 
 /// How a request would fare on one replica.
-struct Score {
-    place: usize,
-    load: Load,
-    /// Over 1 where the request would miss the SLO, or not fit in the batch or the KV cache.
+pub(super) struct Score {
+    pub place: usize,
+    pub load: Load,
+    /// Over 1 where the request would wait: for too much prefill, or for room in the batch or the KV cache.
+    pub queueing: f64,
+    /// Likewise, and also where steps would miss the TPOT target.
     fullness: f64,
-    ttft_seconds: f64,
+    pub ttft_seconds: f64,
 }
 
 impl Router {
@@ -61,27 +61,20 @@ impl Router {
         migrating
     }
 
-    /// The place of a replica for the request, and the load that the request would add to it.
-    pub(super) fn choose(
-        &self,
-        now: Timestamp,
-        in_flight: &InFlight,
-        failed_on: &[ReplicaId],
-    ) -> Option<(usize, Load)> {
+    pub(super) fn choose(&self, now: Timestamp, in_flight: &InFlight, failed_on: &[ReplicaId]) -> Option<Score> {
         let routes = self.table.models.get(in_flight.request.model)?;
-        let untried =
-            || self.healthy(now, in_flight).filter(|&place| !failed_on.contains(&self.table.replicas[place].id));
-        let score = match self.best(in_flight, untried()) {
-            Some(best) if best.fullness > 1.0 && routes.is_growing => self.overflow(in_flight, best, untried()),
-            Some(best) => best,
-            None => match self.best(in_flight, self.healthy(now, in_flight)) {
-                Some(best) => best,
-                None if routes.is_growing || routes.coverage.loading > 0 => return None,
-                // With no other on its way, even an ejected replica is worth asking.
-                None => self.best(in_flight, self.open_to(in_flight))?,
-            },
-        };
-        Some((score.place, score.load))
+        let untried = self.healthy(now, in_flight).filter(|&place| !failed_on.contains(&self.table.replicas[place].id));
+        let best = self.best(in_flight, untried).or_else(|| self.best(in_flight, self.healthy(now, in_flight)));
+        if best.is_some() || routes.is_growing || routes.coverage.loading > 0 {
+            return best;
+        }
+        // With no other on its way, even an ejected replica is worth asking.
+        self.best(in_flight, self.open_to(in_flight))
+    }
+
+    pub(super) fn is_healthy(&self, now: Timestamp, place: usize) -> bool {
+        let replica = &self.replicas[place];
+        replica.health.is_available(now, replica.load.sequences())
     }
 
     fn open_to<'a>(&'a self, in_flight: &'a InFlight) -> impl Iterator<Item = usize> + 'a {
@@ -90,10 +83,7 @@ impl Router {
     }
 
     fn healthy<'a>(&'a self, now: Timestamp, in_flight: &'a InFlight) -> impl Iterator<Item = usize> + 'a {
-        self.open_to(in_flight).filter(move |&place| {
-            let replica = &self.replicas[place];
-            replica.health.is_available(now, replica.load.sequences())
-        })
+        self.open_to(in_flight).filter(move |&place| self.is_healthy(now, place))
     }
 
     fn is_badly_placed(&self, now: Timestamp, in_flight: &InFlight) -> bool {
@@ -113,7 +103,14 @@ impl Router {
             let must_load =
                 in_flight.request.adapter.as_ref().is_some_and(|own| !self.replicas[place].adapters.has(own));
             (
-                (gives_other_bits, score.fullness.max(COMFORTABLE), machine.fill_order, must_load, score.ttft_seconds),
+                (
+                    gives_other_bits,
+                    score.queueing > 1.0,
+                    score.fullness.max(COMFORTABLE),
+                    machine.fill_order,
+                    must_load,
+                    score.ttft_seconds,
+                ),
                 score,
             )
         };
@@ -121,30 +118,8 @@ impl Router {
         best.map(|(_, score)| score)
     }
 
-    /// Spreading an overload evenly makes every request late. So while more machines are on their way, a request that
-    /// would be late anywhere joins the longest queue, and waits there to migrate.
-    fn overflow(&self, in_flight: &InFlight, least_full: Score, places: impl Iterator<Item = usize>) -> Score {
-        let routes = &self.table.models[in_flight.request.model];
-        let wait_seconds = |place: usize| {
-            let replica = &self.table.replicas[place];
-            let ahead = self.replicas[place].load.ahead_of(in_flight.request.priority).over(replica.instances);
-            let speed = replica.step_time.speed();
-            routes.traffic.queue_seconds(routes.batching, speed, replica.kv_tokens, ahead.pending_prefill_tokens)
-        };
-        let in_time = routes.batching.slo.first_token.as_secs_f64() * WAIT_SHARE;
-        if in_flight.arrived_at.is_none() || wait_seconds(least_full.place) <= in_time {
-            return least_full;
-        }
-        let mut queues: Vec<_> = places.map(|place| (wait_seconds(place), place)).collect();
-        queues.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let shortest = queues.first().filter(|queue| queue.0 <= in_time);
-        let chosen = shortest.or(queues.iter().rfind(|queue| queue.0 < MAX_OVERFLOW_SECONDS));
-        chosen.map_or(least_full, |&(_, place)| self.score(in_flight, place))
-    }
-
-    fn score(&self, in_flight: &InFlight, place: usize) -> Score {
-        let RouteRequest { model, priority, sequences, input_tokens, output_tokens, ref prefixes, .. } =
-            in_flight.request;
+    pub(super) fn score(&self, in_flight: &InFlight, place: usize) -> Score {
+        let RouteRequest { model, priority, sequences, input_tokens, ref prefixes, .. } = in_flight.request;
         let (replica, state) = (&self.table.replicas[place], &self.replicas[place]);
         let machine = &self.table.machines[replica.machine];
         let batching = self.table.models[model].batching;
@@ -152,7 +127,8 @@ impl Router {
         let own = in_flight.assignment.as_ref().filter(|to| to.replica == replica.id).map(|to| to.load);
         let ahead = state.load.ahead_of(priority).minus(own.unwrap_or_default()).over(replica.instances);
         let prefill_tokens = input_tokens.saturating_sub(state.prefixes.cached_tokens(prefixes)) + in_flight.decoded;
-        let kv_tokens = replica.kv_layout.kv_tokens_for(sequences, (prefill_tokens + output_tokens) as f64) as usize;
+        let kv_tokens =
+            replica.kv_layout.kv_tokens_for(sequences, prefill_tokens as f64 + in_flight.expected.decode) as usize;
         let load = Load { sequences, pending_prefill_tokens: prefill_tokens, kv_tokens };
         let all = ahead.plus(load);
 
@@ -166,13 +142,15 @@ impl Router {
         let prefill_seconds = |tokens: usize| tokens as f64 * replica.step_time.token_seconds;
         let limits = [
             prefill_seconds(ahead.pending_prefill_tokens) / (batching.slo.first_token.as_secs_f64() * WAIT_SHARE),
-            tpot_seconds / batching.step_limit_seconds(replica.step_time.alone_seconds),
             all.sequences as f64 / replica.max_batch_sequences as f64,
             all.kv_tokens as f64 / replica.kv_tokens as f64,
         ];
         // A request that is too much for an empty machine is no better off on any other.
         let is_empty = ahead.sequences == 0 && other_steps == 0.0;
-        let fullness = if is_empty { 0.0 } else { limits.into_iter().fold(0.0, f64::max) };
-        Score { place, load, fullness, ttft_seconds: prefill_seconds(all.pending_prefill_tokens) + tpot_seconds }
+        let queueing = if is_empty { 0.0 } else { limits.into_iter().fold(0.0, f64::max) };
+        let pace =
+            if is_empty { 0.0 } else { tpot_seconds / batching.step_limit_seconds(replica.step_time.alone_seconds) };
+        let ttft_seconds = prefill_seconds(all.pending_prefill_tokens) + tpot_seconds;
+        Score { place, load, queueing, fullness: queueing.max(pace), ttft_seconds }
     }
 }

@@ -3,7 +3,9 @@
 mod adapters;
 mod choice;
 mod load;
+mod overflow;
 mod report;
 mod state;
 
-pub use state::{RequestId, Route, RouteRequest, Router};
+pub use overflow::Overflow;
+pub use state::{RequestId, Route, RouteRequest, Router, Unrouted};

@@ -48,16 +48,17 @@ impl Router {
 
     fn count(&self, now: Timestamp, in_flight: &InFlight, load: &mut ModelLoad) {
         let InFlight { request, expected, waiting_since, .. } = in_flight;
+        let lacks_replica = in_flight.assignment.is_none() && !in_flight.is_held;
         load.running += usize::from(waiting_since.is_none());
         load.waiting += usize::from(waiting_since.is_some());
-        if in_flight.assignment.is_none() {
+        if lacks_replica {
             load.longest_unassigned = load.longest_unassigned.max(in_flight.longest_sequence);
         }
         if request.is_batch_line {
             return;
         }
         load.requests += 1;
-        if in_flight.assignment.is_none() {
+        if lacks_replica {
             load.unassigned_since = load.unassigned_since.into_iter().chain(*waiting_since).min();
         }
         if request.priority == Priority::Background {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_types::protocol::Adapter;
 use aloft_types::{Capabilities, PrefixHashes, Priority, RecentPrefixes};
@@ -9,6 +10,7 @@ use jiff::Timestamp;
 
 use super::adapters::RecentAdapters;
 use super::load::{Load, LoadByPriority};
+use super::overflow::{Held, Overflow};
 use crate::health::Health;
 use crate::load_report::ModelActivity;
 use crate::ratio::Ratio;
@@ -36,6 +38,18 @@ pub struct RouteRequest {
     pub prefixes: PrefixHashes,
     pub capabilities: Capabilities,
     pub adapter: Option<Arc<Adapter>>,
+    pub overflow: Overflow,
+    /// Another workload has far more of the model's requests, at this priority.
+    pub is_within_fair_share: bool,
+}
+
+/// Why a request has no replica.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unrouted {
+    /// It is to ask again after the next table, when it is [dispatched](Router::take_dispatched), and at `until`.
+    Waiting { until: Option<Timestamp> },
+    /// It is refused, since it would wait too long for a machine.
+    Shed { retry_after: Duration },
 }
 
 /// Where a request is to run.
@@ -55,6 +69,7 @@ pub struct Router {
     pub(super) places: HashMap<ReplicaId, usize>,
     pub(super) models: Vec<ModelState>,
     pub(super) requests: BTreeMap<RequestId, InFlight>,
+    pub(super) dispatched: Vec<RequestId>,
     serial: u64,
 }
 
@@ -77,6 +92,7 @@ pub(super) struct ModelState {
     /// A moving average over the live requests that were admitted.
     usual_request: Option<Tokens>,
     pub activity: ModelActivity,
+    pub held: Held,
 }
 
 pub(super) struct InFlight {
@@ -85,6 +101,8 @@ pub(super) struct InFlight {
     /// Its replica's KV cache must hold this many tokens.
     pub longest_sequence: usize,
     pub assignment: Option<Assignment>,
+    /// It waits in the router for room on a replica.
+    pub is_held: bool,
     /// `None` while a machine is working on it.
     pub waiting_since: Option<Timestamp>,
     /// `None` once its first token has come, or if it has no TTFT target.
@@ -130,6 +148,9 @@ impl Router {
             replica.is_suspended = false;
         }
         self.table = table;
+        for place in 0..self.replicas.len() {
+            self.dispatch(now, place);
+        }
         displaced
     }
 
@@ -153,6 +174,7 @@ impl Router {
             expected,
             longest_sequence: 0,
             assignment: None,
+            is_held: false,
             waiting_since: Some(now),
             arrived_at: is_live.then_some(now),
             prefilled: 0,
@@ -179,26 +201,35 @@ impl Router {
         }
     }
 
-    /// The request's replica, or `None` while none can take it. Those that it has `failed_on` come last.
-    pub fn route(&mut self, now: Timestamp, id: RequestId, failed_on: &[ReplicaId]) -> Option<Route> {
-        let in_flight = self.requests.get(&id)?;
-        if in_flight
-            .assignment
-            .as_ref()
-            .is_some_and(|assigned| !self.can_take(self.places[&assigned.replica], in_flight))
-        {
+    /// The request's replica. Those that it has `failed_on` come last.
+    pub fn route(&mut self, now: Timestamp, id: RequestId, failed_on: &[ReplicaId]) -> Result<Route, Unrouted> {
+        let in_flight = self.requests.get(&id).ok_or(Unrouted::Waiting { until: None })?;
+        if in_flight.assignment.as_ref().is_none_or(|to| !self.can_take(self.places[&to.replica], in_flight)) {
             self.unassign(now, id);
+            self.place(now, id, failed_on)?;
         }
-        let in_flight = &self.requests[&id];
-        if in_flight.assignment.is_none() {
-            let (place, load) = self.choose(now, in_flight, failed_on)?;
-            self.assign(now, id, place, load);
-        }
-        let assignment = self.requests.get_mut(&id)?.assignment.as_mut()?;
+        let assignment = self.requests.get_mut(&id).and_then(|in_flight| in_flight.assignment.as_mut());
+        let assignment = assignment.expect("it has just been placed");
         assignment.is_sent = true;
         let replica = &self.table.replicas[self.places[&assignment.replica]];
         let machine = Arc::clone(&self.table.machines[replica.machine].id);
-        Some(Route { machine, replica: replica.id, longest_sequence: replica.longest_sequence() })
+        Ok(Route { machine, replica: replica.id, longest_sequence: replica.longest_sequence() })
+    }
+
+    fn place(&mut self, now: Timestamp, id: RequestId, failed_on: &[ReplicaId]) -> Result<(), Unrouted> {
+        let was_held = self.requests[&id].is_held;
+        if was_held && let Some(unrouted) = self.review(now, id) {
+            return Err(unrouted);
+        }
+        self.stop_holding(id);
+        let in_flight = &self.requests[&id];
+        let Some(best) = self.choose(now, in_flight, failed_on) else { return Err(self.without_replica(now, id)) };
+        if best.queueing > 1.0 && !was_held && failed_on.is_empty() && self.may_hold(in_flight) {
+            self.hold(id);
+            return self.place(now, id, failed_on);
+        }
+        self.assign(now, id, best.place, best.load);
+        Ok(())
     }
 
     /// The request has had this much more prefill and decode. Decode need only be told of when it begins, and in all
@@ -227,6 +258,9 @@ impl Router {
             activity.started += 1;
             activity.started_late += usize::from(since(arrived_at, now) > ttft_target);
         }
+        if pending < before.pending_prefill_tokens {
+            self.dispatch(now, place);
+        }
     }
 
     /// The request has left the replica that it was sent to, unfinished.
@@ -239,7 +273,10 @@ impl Router {
 
     /// The request has ended, in whatever way.
     pub fn finish(&mut self, now: Timestamp, id: RequestId) {
-        self.unassign(now, id);
+        self.stop_holding(id);
+        if let Some(place) = self.unassign(now, id) {
+            self.dispatch(now, place);
+        }
         let Some(InFlight { request, prefilled, decoded, .. }) = self.requests.remove(&id) else { return };
         if prefilled > 0 && !request.is_batch_line {
             let model = &mut self.models[request.model];
@@ -303,6 +340,7 @@ impl Router {
     }
 
     pub(super) fn assign(&mut self, now: Timestamp, id: RequestId, place: usize, load: Load) {
+        self.stop_holding(id);
         let Some(InFlight { request, assignment, .. }) = self.requests.get_mut(&id) else { return };
         let (route, replica) = (&self.table.replicas[place], &mut self.replicas[place]);
         let kv_tokens = route.kv_tokens.saturating_mul(route.instances);
@@ -313,13 +351,14 @@ impl Router {
         *assignment = Some(Assignment { replica: route.id, load, since: now, is_sent: false });
     }
 
-    pub(super) fn unassign(&mut self, now: Timestamp, id: RequestId) {
-        if let Some(in_flight) = self.requests.get_mut(&id)
-            && let Some(Assignment { replica, load, .. }) = in_flight.assignment.take()
-        {
-            in_flight.waiting_since.get_or_insert(now);
-            self.replicas[self.places[&replica]].load.replace(in_flight.request.priority, load, Load::default());
-        }
+    /// Returns the place of the replica that it had.
+    pub(super) fn unassign(&mut self, now: Timestamp, id: RequestId) -> Option<usize> {
+        let in_flight = self.requests.get_mut(&id)?;
+        let Assignment { replica, load, .. } = in_flight.assignment.take()?;
+        in_flight.waiting_since.get_or_insert(now);
+        let place = self.places[&replica];
+        self.replicas[place].load.replace(in_flight.request.priority, load, Load::default());
+        Some(place)
     }
 
     fn unassign_where(&mut self, now: Timestamp, is_gone: impl Fn(ReplicaId) -> bool) -> Vec<RequestId> {
@@ -353,6 +392,7 @@ impl Default for ModelState {
             fill: Ratio::seeded(0.5),
             usual_request: None,
             activity: ModelActivity::default(),
+            held: Held::default(),
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use aloft_policy::{Account, Alert, Arrival, Coverage, Estimate, Permit, Queue, Reservation, Size};
+use aloft_policy::{Account, Alert, Arrival, Coverage, Estimate, Patience, Permit, Queue, Reservation, Size};
 use aloft_types::model::Speed;
 use aloft_types::{Budget, BudgetAction, DeviceTime, ErrorKind, NanoUsd, Period, Priority, Usage, Workload};
 use jiff::Timestamp;
@@ -19,6 +19,10 @@ fn enter(queue: &mut Queue, max_batch_sequences: usize, workload: &Workload) -> 
 
 fn size(prompt: &[u32], output_tokens: usize) -> Size {
     Size { sequences: 1, input_tokens: prompt.len(), output_tokens, prompts: vec![prompt.into()], ..Size::default() }
+}
+
+fn patience(wait_limit: Duration) -> Patience {
+    Patience { wait_limit, overflow_limit: wait_limit, may_bridge: false }
 }
 
 fn with_budget(nanos: u64, per: Period, now: Timestamp) -> Account {
@@ -124,7 +128,7 @@ fn only_work_that_surely_goes_first_counts_towards_a_wait() {
     );
     let submit = |queue: &mut Queue, workload: &Workload, prompt: &[u32], limit: u32| {
         let permit = enter(queue, 1, workload);
-        queue.admit(permit, size(prompt, 100), second * limit).ok().map(|_| permit)
+        queue.admit(permit, size(prompt, 100), patience(second * limit)).ok().map(|_| permit)
     };
 
     // Two prompts of 10 tokens that have 8 in common are 12 seconds of prefill.
@@ -166,7 +170,7 @@ fn cached_prompts_make_no_other_prompt_look_cheap() {
     });
     let mut submit = |workload: &str, token: u32| {
         let permit = enter(&mut queue, 9, &Workload::new(workload));
-        queue.admit(permit, size(&[token; 600], 0), second * 100).ok().map(|admitted| admitted.device_time)
+        queue.admit(permit, size(&[token; 600], 0), patience(second * 100)).ok().map(|admitted| admitted.device_time)
     };
     assert_eq!(
         [submit("fresh", 1), submit("fresh", 2)].map(|time| time.map(|time| time.as_secs_f64().round())),

@@ -1,4 +1,4 @@
-use aloft_policy::RouteRequest;
+use aloft_policy::{Overflow, RouteRequest};
 use aloft_types::{Priority, Tier};
 use fastrand::Rng;
 
@@ -42,7 +42,7 @@ fn misbehave(world: &mut World, random: &mut Rng) {
 
 /// The invariants are in `World::check` and `World::carry_out`.
 #[test]
-fn under_any_faults_the_limits_hold_every_request_is_answered_and_the_fleet_shrinks_back() {
+fn under_any_faults_the_limits_hold_every_request_ends_and_the_fleet_shrinks_back() {
     for seed in 0..SCHEDULES {
         println!("seed {seed}");
         let mut random = Rng::with_seed(seed);
@@ -53,7 +53,8 @@ fn under_any_faults_the_limits_hold_every_request_is_answered_and_the_fleet_shri
                 let priority =
                     random.choice([Priority::Interactive, Priority::Interactive, Priority::Background]).unwrap();
                 let ask = ask(random.choice([0, 0, 0, 1, 2]).unwrap(), random.usize(1..60), random.usize(1..20));
-                world.submit(RouteRequest { priority, ..ask });
+                let overflow = random.choice([Overflow::Queue, Overflow::Hold(SECOND * 30), Overflow::Bridge]).unwrap();
+                world.submit(RouteRequest { priority, overflow, ..ask });
             }
             misbehave(world, &mut random);
         });

@@ -1,9 +1,12 @@
 mod admission;
 mod batches;
 mod faults;
+mod foresight;
 mod health;
 mod memory;
+mod overflow;
 mod placement;
 mod scaling;
 mod servers;
+mod upgrades;
 mod world;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aloft_policy::{
-    Action, Contract, Controller, Coverage, Decision, Fleet, FleetAction, MachineCapacity, MachineId, RequestId,
-    RouteRequest, Service, State, StepLog, since,
+    Action, Contract, Controller, Coverage, Decision, Fleet, FleetAction, MachineCapacity, MachineId, Overflow,
+    RequestId, RouteRequest, Service, State, StepLog, Unrouted, since,
 };
 use aloft_types::memory::{DeviceSize, MemoryNeeds};
 use aloft_types::model::Speed;
@@ -32,11 +32,14 @@ pub struct Offer {
     /// Its machines are made, and never join.
     pub hangs: bool,
     pub fails_loads: bool,
+    /// Its new machines' workers are older than the gateway.
+    pub is_outdated: bool,
 }
 
 pub struct Vm {
     pub contract: Contract,
     pub connected: bool,
+    pub is_outdated: bool,
     /// Each model that it was told to hold, and whether that has loaded.
     pub resident: BTreeMap<usize, bool>,
     joins_at: Option<Timestamp>,
@@ -49,6 +52,7 @@ pub struct Request {
     pub id: RequestId,
     pub machine: Option<MachineId>,
     ask: RouteRequest,
+    arrived_at: Timestamp,
     pending_prefill: usize,
     decoded: usize,
 }
@@ -61,6 +65,10 @@ pub struct World {
     pub requests: Vec<Request>,
     pub decisions: Vec<Decision>,
     pub answered: usize,
+    /// Each refused request's wait, and its `Retry-After`.
+    pub shed: Vec<(Duration, Duration)>,
+    /// The TTFT of each request that has had a first token.
+    pub waits: Vec<Duration>,
     pub services: Vec<Service>,
     pub max_rate: Option<HourlyRate>,
     restarts: u32,
@@ -87,20 +95,20 @@ pub fn offer(name: &str, tier: Tier, hourly_usd: f64, max_machines: usize) -> Of
         refuses: false,
         hangs: false,
         fails_loads: false,
+        is_outdated: false,
     }
 }
 
 pub fn service(name: &str, min_replicas: usize) -> Service {
-    Service {
-        name: name.into(),
-        replication: Replication { min: min_replicas, idle_timeout: SECOND * 60, ..Replication::default() },
-        slo: Slo { first_token: SECOND * 4, per_token: SECOND / 2 },
-    }
+    let replication = Replication { min: min_replicas, idle_timeout: SECOND * 60, ..Replication::default() };
+    Service::new(name, replication, Slo { first_token: SECOND * 4, per_token: SECOND / 2 })
 }
 
 pub fn ask(model: usize, input_tokens: usize, output_tokens: usize) -> RouteRequest {
     RouteRequest {
         adapter: None,
+        overflow: Overflow::Queue,
+        is_within_fair_share: false,
         model,
         priority: Priority::Interactive,
         is_batch_line: false,
@@ -134,8 +142,20 @@ impl World {
         let (now, max_rate) = ("2026-12-01T00:00Z".parse().unwrap(), max_hourly_usd.and_then(HourlyRate::from_usd));
         let fleet = Fleet::new(now, Controller::new(Vec::new(), Vec::new(), None, 0, now));
         let (vms, requests, decisions) = Default::default();
-        let mut world =
-            Self { fleet, now, offers, vms, requests, decisions, answered: 0, services, max_rate, restarts: 0 };
+        let mut world = Self {
+            fleet,
+            now,
+            offers,
+            vms,
+            requests,
+            decisions,
+            answered: 0,
+            shed: Vec::new(),
+            waits: Vec::new(),
+            services,
+            max_rate,
+            restarts: 0,
+        };
         for (index, Offer { pool, .. }) in
             world.offers.clone().iter().enumerate().filter(|(_, offer)| !offer.pool.provider.rents())
         {
@@ -187,15 +207,32 @@ impl World {
     pub fn submit(&mut self, ask: RouteRequest) -> Option<MachineId> {
         let id = self.fleet.router.arrive(self.now, ask.clone());
         self.fleet.router.require_kv_tokens(id, ask.input_tokens);
-        let machine = self.fleet.router.route(self.now, id, &[]).map(|route| route.machine);
-        self.requests.push(Request {
-            id,
-            machine: machine.clone(),
-            pending_prefill: ask.input_tokens,
-            decoded: 0,
-            ask,
+        let (arrived_at, pending_prefill) = (self.now, ask.input_tokens);
+        self.requests.push(Request { id, machine: None, arrived_at, pending_prefill, decoded: 0, ask });
+        self.route(|other| other == id);
+        self.requests.last().filter(|request| request.id == id)?.machine.clone()
+    }
+
+    fn route(&mut self, is_due: impl Fn(RequestId) -> bool) {
+        self.requests.retain_mut(|request| {
+            if request.machine.is_none() && is_due(request.id) {
+                match self.fleet.router.route(self.now, request.id, &[]) {
+                    Ok(route) => request.machine = Some(route.machine),
+                    Err(Unrouted::Waiting { .. }) => {}
+                    Err(Unrouted::Shed { retry_after }) => {
+                        self.shed.push((since(request.arrived_at, self.now), retry_after));
+                        self.fleet.router.finish(self.now, request.id);
+                        return false;
+                    }
+                }
+            }
+            true
         });
-        machine
+    }
+
+    fn send_dispatched(&mut self) {
+        let dispatched = self.fleet.router.take_dispatched();
+        self.route(|id| dispatched.contains(&id));
     }
 
     /// The speed of a machine of speed 1.
@@ -207,9 +244,13 @@ impl World {
 
     /// Requests of 20 tokens in and 20 out, at `rate` a second. A machine keeps up with about 2.2.
     pub fn offer_load(&mut self, rate: f64) {
+        self.offer_load_with(rate, Overflow::Queue);
+    }
+
+    pub fn offer_load_with(&mut self, rate: f64, overflow: Overflow) {
         let due = |second: i64| ((second % 86_400) as f64 * rate) as usize;
         let second = self.now.as_second();
-        (due(second)..due(second + 1)).for_each(|_| _ = self.submit(ask(0, 20, 20)));
+        (due(second)..due(second + 1)).for_each(|_| _ = self.submit(RouteRequest { overflow, ..ask(0, 20, 20) }));
     }
 
     pub fn run(&mut self, seconds: usize, mut each_second: impl FnMut(&mut Self)) {
@@ -250,8 +291,16 @@ impl World {
     }
 
     fn create(&mut self, contract: Contract, joins_at: Option<Timestamp>) {
-        let vm =
-            Vm { contract, connected: false, resident: BTreeMap::new(), joins_at, ending: false, debt: Duration::ZERO };
+        let is_outdated = self.offers[contract.pool].is_outdated;
+        let vm = Vm {
+            contract,
+            is_outdated,
+            connected: false,
+            resident: BTreeMap::new(),
+            joins_at,
+            ending: false,
+            debt: Duration::ZERO,
+        };
         assert!(self.vms.insert(vm.contract.id.clone(), vm).is_none());
     }
 
@@ -266,9 +315,8 @@ impl World {
         self.act();
         self.fleet.tick(self.now);
         self.act();
-        for request in self.requests.iter_mut().filter(|request| request.machine.is_none()) {
-            request.machine = self.fleet.router.route(self.now, request.id, &[]).map(|route| route.machine);
-        }
+        self.route(|_| true);
+        self.send_dispatched();
     }
 
     fn advance(&mut self, id: &MachineId) {
@@ -283,6 +331,7 @@ impl World {
             assert!(offer.pool.provider.rents() || self.fleet.controller.admit(now, vm.contract.clone()));
             vm.connected = self.fleet.controller.joined(now, id, offer.capacity(), "cpu");
             assert!(vm.connected, "{id} was not expected");
+            self.fleet.controller.set_outdated(now, id, vm.is_outdated);
             return vm.resident.clear();
         }
         for (&model, loaded) in vm.resident.iter_mut().filter(|(_, loaded)| vm.connected && !**loaded) {
@@ -314,6 +363,9 @@ impl World {
         for request in here.skip(device).step_by(devices).take(batch.sequences) {
             let prefill_tokens = request.pending_prefill.min(budget);
             if request.pending_prefill == 0 || prefill_tokens > 0 {
+                if request.pending_prefill == 0 && request.decoded == 0 {
+                    self.waits.push(since(request.arrived_at, self.now));
+                }
                 request.decoded += usize::from(request.pending_prefill == 0);
                 (request.pending_prefill, budget, tokens) = (
                     request.pending_prefill - prefill_tokens,
@@ -334,6 +386,7 @@ impl World {
             self.fleet.router.finish(self.now, request.id);
             self.answered += 1;
         }
+        self.send_dispatched();
         time
     }
 

@@ -230,7 +230,8 @@ fn a_lost_device_leaves_its_sequences_for_another_worker() {
 #[test]
 fn the_models_of_one_device_never_have_steps_under_way_together() {
     let (device, messages) = (Device::default(), Arc::new(Mutex::new(Vec::new())));
-    let loader: Loader = Arc::new(move |replica| Ok(Box::new(Pipelined::new(replica.model.parse().unwrap(), &device))));
+    let loader: Loader =
+        Arc::new(move |replica, _| Ok(Box::new(Pipelined::new(replica.model.parse().unwrap(), &device))));
     let (worker, inbox) = (Worker::spawn(vec![loader], None, None).unwrap(), Arc::clone(&messages));
     worker.connect(Box::new(move |message| inbox.lock().push(message)));
     let replica = |number: usize| Replica {

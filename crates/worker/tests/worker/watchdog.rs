@@ -17,7 +17,7 @@ const ALMOST_TOO_LONG: Duration = Duration::from_secs(100);
 fn in_its_first_step() -> (Worker, Controls, Receiver<Message>) {
     let model = Scripted::babbling();
     let controls = model.controls();
-    let loader: Loader = Arc::new(move |_| Ok(Box::new(model.clone())));
+    let loader: Loader = Arc::new(move |_, _| Ok(Box::new(model.clone())));
     let (worker, (sink, messages)) = (Worker::spawn(vec![loader], None, None).unwrap(), mpsc::channel());
     worker.connect(Box::new(move |message| _ = sink.send(message)));
     worker.obey(Command::SetReplicas(vec![Replica {

@@ -1,11 +1,12 @@
 //! From a request to sequences that the router may place: a place in the queue, tokens, and a check of the wait.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_policy::{Arrival, Size};
 use aloft_types::protocol::Sequence;
 use aloft_types::{
-    ApiError, Capability, EngineKind, ErrorKind, Input, NanoUsd, PrefixHashes, Priority, Request, TokenId,
+    ApiError, Capability, EngineKind, ErrorKind, Input, NanoUsd, PrefixHashes, Priority, Request, Span, TokenId,
 };
 use tokio::time::sleep_until;
 
@@ -81,9 +82,19 @@ impl NativeModel {
     pub fn count_refusal(&self, error: &ApiError, Context { meter, .. }: Context<'_>) {
         let is_live = meter.priority() != Priority::Background && !meter.is_batch_line();
         let is_first = meter.update(|stats| !stats.is_retry).unwrap_or(false);
-        if is_live && is_first && matches!(error.kind, ErrorKind::QueueFull | ErrorKind::Overloaded) {
+        if is_live && is_first && error.kind.is_refusal_for_capacity() {
             self.workers.count_refusal(self.version.slot);
         }
+    }
+
+    /// For a request that the router has given up on.
+    pub(super) fn shed(&self, retry_after: Duration) -> ApiError {
+        let message = format!(
+            "`{}` is overloaded until more machines are ready; try again in {}",
+            self.name(),
+            Span(retry_after)
+        );
+        ApiError::new(ErrorKind::Overloaded, message).retry_after(retry_after)
     }
 
     /// The tokens of a chat's prompt. It takes a place in the queue, since that is what bounds tokenizing.

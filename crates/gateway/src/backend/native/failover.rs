@@ -35,7 +35,7 @@ impl<'a> Failover<'a> {
         size: Size,
         vocabulary: Option<Arc<TokenBytes>>,
     ) -> Result<Self, ApiError> {
-        let Admitted { request, device_time } = generation.permit.admit(size, generation.wait_limit)?;
+        let Admitted { request, device_time } = generation.permit.admit(size, generation.patience())?;
         let estimate = Estimate {
             sequences: request.sequences as u64,
             input_tokens: request.input_tokens as u64,
@@ -120,7 +120,10 @@ impl BackendRequest for Failover<'_> {
         tokio::select! {
             biased;
             error = context.interruption() => Err(error),
-            assignment = in_flight.assign(kv_tokens.unwrap_or(0), failed_on) => Ok((assignment.route.replica, assignment)),
+            assignment = in_flight.assign(kv_tokens.unwrap_or(0), failed_on) => match assignment {
+                Ok(assignment) => Ok((assignment.route.replica, assignment)),
+                Err(retry_after) => Err(model.shed(retry_after)),
+            },
             error = self.generation.no_replica() => Err(error),
         }
     }

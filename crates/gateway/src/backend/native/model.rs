@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use aloft_checkpoint::{AdapterManifest, Manifest};
 use aloft_fleet::{Description, Host, SizedModel, Version};
+use aloft_policy::Patience;
 use aloft_policy::{Admitted, Arrival, Coverage, Permit, Queue, Size};
 use aloft_registry::Model;
 use aloft_text::{ModelText, Overrides};
@@ -276,8 +277,8 @@ fn sampling_defaults(settings: &Model, info: &ModelInfo) -> SamplingDefaults {
 }
 
 impl QueuePermit<'_> {
-    pub fn admit(&self, size: Size, wait_limit: Duration) -> Result<Admitted, ApiError> {
-        self.queue.lock().admit(self.permit, size, wait_limit)
+    pub fn admit(&self, size: Size, patience: Patience) -> Result<Admitted, ApiError> {
+        self.queue.lock().admit(self.permit, size, patience)
     }
 
     pub fn start(&self) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_grammar::{Subject, Unenforced};
+use aloft_policy::{Overflow, Patience};
 use aloft_policy::{RouteRequest, Size};
 use aloft_types::protocol::{Ending, Sequence, Update};
 use aloft_types::{ApiError, Capability, EngineKind, EngineRequest, ErrorKind};
@@ -93,7 +94,9 @@ impl NativeModel {
     pub async fn ask_engine(&self, path: &str, body: Value, workload: &WorkloadState) -> Result<Value, ApiError> {
         let arrival = workload.arrival(1);
         let permit = self.enter_queue(&arrival, "model")?;
-        let route = permit.admit(Size { sequences: 1, ..Size::default() }, ASK_LIMIT)?.request;
+        let patience = Patience { wait_limit: ASK_LIMIT, overflow_limit: ASK_LIMIT, may_bridge: false };
+        let route = permit.admit(Size { sequences: 1, ..Size::default() }, patience)?.request;
+        let route = RouteRequest { overflow: Overflow::Queue, ..route };
         let cpu = workload.resources().cpu;
         let body = cpu.run(false, move |_| Ok(text(&body))).await?;
         let job = EngineRequest { path: path.into(), body, prefixes: Default::default() };
@@ -111,7 +114,11 @@ impl NativeModel {
 
     async fn run_once(&self, route: RouteRequest, sequence: Sequence) -> Result<Arc<str>, ApiError> {
         let in_flight = InFlight::new(&self.workers, route);
-        let mut attempt = in_flight.assign(0, &[]).await.start(vec![(0, sequence)], None);
+        let mut attempt = in_flight
+            .assign(0, &[])
+            .await
+            .map_err(|retry_after| self.shed(retry_after))?
+            .start(vec![(0, sequence)], None);
         let mut deliveries = Vec::new();
         while attempt.receive(&mut deliveries).await {}
         let outcome = deliveries.into_iter().find_map(|delivery| match delivery {

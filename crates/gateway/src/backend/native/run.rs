@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aloft_fleet::Host;
 use aloft_policy::FaultSource;
+use aloft_policy::Patience;
 use aloft_types::protocol::{ADAPTER_FAILED, Ending, Update};
 use aloft_types::{ApiError, DeviceTime, ErrorKind, Event};
 use aloft_wire::upstream::refusal;
@@ -38,7 +39,7 @@ pub struct Generation<'a> {
     /// The tokens and the vectors so far.
     pub outputs: usize,
     /// For a first step, or for a replica.
-    pub wait_limit: Duration,
+    wait_limit: Duration,
     admitted_at: Instant,
     has_begun: bool,
 }
@@ -86,6 +87,15 @@ impl<'a> Generation<'a> {
             wait_limit: if context.meter.is_batch_line() { LINE_WAIT_LIMIT } else { own_limit },
             admitted_at: Instant::now(),
             has_begun: false,
+        }
+    }
+
+    pub fn patience(&self) -> Patience {
+        let (settings, workload) = (&self.model.settings, &self.context.meter.workload().settings);
+        Patience {
+            wait_limit: self.wait_limit,
+            overflow_limit: workload.queue_timeout.unwrap_or(settings.overflow_timeout),
+            may_bridge: settings.fallback_prices.is_some() && self.may_fall_back(),
         }
     }
 
