@@ -47,7 +47,8 @@ def show(title: str, ours: list[Figures], theirs: list[Figures]) -> None:
 
 def check_simulator(options: argparse.Namespace, folder: Path) -> None:
     profile, server = folder / "profile.toml", ["--url", options.url]
-    swept = aloft(options.aloft, "loadtest", HERE / "chat.toml", *server, "--sweep", "--profile", profile)
+    sweep = ["--sweep", "--duration", f"{options.sweep_seconds}s", "--profile", profile]
+    swept = aloft(options.aloft, "loadtest", HERE / "chat.toml", *server, *sweep)
     print(profile.read_text(), "| workload | figure | simulated | measured | difference |", sep="\n")
     for name, multiple in PREDICTED:
         traffic = [HERE / name, "--rate", f"{swept['sweep']['max_rate'] * multiple:.2g}"]
@@ -105,6 +106,7 @@ def main() -> None:
     parser.add_argument("--guidellm", default="guidellm")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--sweep-seconds", type=int, default=60, help="of each of the sweep's trials")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (check_simulator if options.check == "simulator" else check_guidellm)(options, Path(folder))

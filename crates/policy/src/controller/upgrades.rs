@@ -23,7 +23,7 @@ impl Controller {
             self.edit(&id).retiring = None;
         }
         let reason = "its new machines run an older aloft than the gateway, so its old ones are not replaced; \
-                      upgrade the aloft that they start with, and reload";
+                      upgrade the aloft that they start with, and then drain one";
         self.notify(now, "outdated", &self.pools[pool].settings.name.clone(), reason.into());
     }
 
