@@ -1,14 +1,17 @@
-"""Checks the simulator against a real fleet of `process` workers that grows and shrinks, and prints a table.
+"""Checks the simulator and the advice against a real fleet of `process` workers, and prints a table.
 
     python loadtest/fleet.py target/release/aloft
 
-It sweeps one worker for a profile, and then both runs and simulates a curve that needs a second worker for a while.
-It takes about 7 minutes.
+It sweeps one worker for a profile. It then runs a curve that needs a second worker for a while: first on two workers
+that are kept running, and again after applying the top advice. That run is also simulated.
+It takes about 11 minutes.
 """
 
 import json
+import re
 import subprocess
 import time
+import tomllib
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ from typing import Any
 from gateway import Gateway, serving
 
 CHAT = Path(__file__).with_name("chat.toml")
+SECONDS_PER_MONTH = 730 * 3600
 IDLE_TIMEOUT = "15s"
 # Shares of the highest rate that one worker can serve, for a minute each.
 CURVE = [0.3, 1.1, 1.1, 0.3]
@@ -54,6 +58,23 @@ def figures(traffic: Any, machine_seconds: float, launches: int) -> dict[str, fl
     }
 
 
+def run_scenario(gateway: Gateway) -> dict[str, float]:
+    since = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    traffic = report(gateway, "loadtest", "scenario.toml", "--url", f"http://{gateway.address}")
+    billed = report(gateway, "cost", "--since", since)["billed_usd"]
+    decisions = report(gateway, "status")["decisions"]
+    return figures(traffic, billed, sum(own["action"] == "launch" and own["at"] > since for own in decisions))
+
+
+def set_pool(gateway: Gateway, values: dict[str, Any]) -> None:
+    registry = gateway.folder / "models.toml"
+    text = registry.read_text()
+    for key, value in values.items():
+        text = re.sub(f"^{key} = .*", f"{key} = {json.dumps(value)}", text, flags=re.MULTILINE)
+    registry.write_text(text)
+    gateway.command("reload")
+
+
 def main() -> None:
     with serving(REGISTRY, __doc__) as gateway:
         while not (pool := report(gateway, "status")["pools"][0])["boot_seconds"]:
@@ -69,25 +90,22 @@ def main() -> None:
         offer = f'[pools.rented]\n{POOL}max_machines = 2\nboot = "{pool["boot_seconds"]}s"\n'
         (gateway.folder / "scenario.toml").write_text(f"{traffic}\n{offer}")
 
-        registry = gateway.folder / "models.toml"
-        registry.write_text(registry.read_text().replace("max_machines = 1", "max_machines = 2"))
-        # The sweep's last trial must have left the forecast.
-        time.sleep(60)
-        gateway.command("reload")
-        since = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        billed = -report(gateway, "cost")["total"]["billed_usd"]
-        measured = report(gateway, "loadtest", "scenario.toml", *server)
-        billed += report(gateway, "cost")["total"]["billed_usd"]
-        decisions = report(gateway, "status")["decisions"]
-        launches = sum(decision["action"] == "launch" and decision["at"] > since for decision in decisions)
+        set_pool(gateway, {"min_machines": 2, "max_machines": 2})
+        time.sleep(10)
+        started = time.monotonic()
+        before, seconds = run_scenario(gateway), time.monotonic() - started
+        item = report(gateway, "advise", "--last", f"{seconds:.0f}s")["advice"][0]
+        print(f"Applying: {item['summary']}\n{item['edit']}")
+        set_pool(gateway, tomllib.loads(item["edit"])["pools"]["rented"])
+        while len(report(gateway, "status")["workers"]) > 1:
+            time.sleep(1)
+        real = run_scenario(gateway)
+        real["machine seconds saved"] = before["machine seconds"] - real["machine seconds"]
 
-        run = report(gateway, "simulate", "scenario.toml", "--profile", "profile.toml", "--policy", "aloft")[
-            "policies"
-        ]["aloft"]
-        simulated, real = (
-            figures(run["traffic"], run["billed_usd"], run["launches"]),
-            figures(measured, billed, launches),
-        )
+        runs = report(gateway, "simulate", "scenario.toml", "--profile", "profile.toml", "--policy", "aloft")
+        run = runs["policies"]["aloft"]
+        simulated = figures(run["traffic"], run["billed_usd"], run["launches"])
+        simulated["machine seconds saved"] = item["monthly_saving_usd"] * seconds / SECONDS_PER_MONTH
         print("| figure | simulated | measured | difference |")
         for key, value in simulated.items():
             print(

@@ -1,10 +1,11 @@
 // Run by test_dashboard.py, which starts the gateway.
 
 import assert from "node:assert/strict";
+import { readFileSync, writeFileSync } from "node:fs";
 import { after, afterEach, test } from "node:test";
 import { chromium } from "playwright-core";
 
-const { DASHBOARD, ADMIN_KEY, CHROMIUM, MARKUP } = process.env;
+const { DASHBOARD, ADMIN_KEY, CHROMIUM, MARKUP, REGISTRY_FILE } = process.env;
 
 const browser = await chromium.launch({ executablePath: CHROMIUM });
 const page = await browser.newPage({ viewport: { width: 1400, height: 1000 } });
@@ -57,6 +58,10 @@ test("every period loads, and a phone needs no sideways scrolling", async () => 
   await shows("spend-step", "each 10 seconds");
   await page.setViewportSize({ width: 390, height: 800 });
   await page.waitForFunction(() => document.documentElement.scrollWidth <= 390);
+  for (const locator of [page.locator("#periods >> text=This month"), page.locator("#breakdown >> text=With idle")]) {
+    const { x, width } = await locator.boundingBox();
+    assert.ok(x + width <= 390);
+  }
 });
 
 test("the playground shows each reply's cost, and bills the workload that is chosen", async () => {
@@ -69,6 +74,25 @@ test("the playground shows each reply's cost, and bills the workload that is cho
   assert.equal(await page.locator("#playground img").count(), 0);
   await page.click("#close-playground");
   await shows("breakdown", "source=playground");
+});
+
+test("a double click sends once, a stopped reply is counted, and a workload that has gone is asked about", async () => {
+  await page.click("#open-playground");
+  await page.click("#clear-chat");
+  await page.fill("#question", "Write a long story about a lighthouse.");
+  await page.dblclick("#send");
+  await page.locator("#chat .assistant p", { hasText: /\w+ \w+/ }).waitFor({ timeout: 120_000 });
+  assert.equal(await page.innerText("#send"), "Stop");
+  await page.click("#send");
+  await shows("chat", "Stopped.");
+  await shows("chat-total", "so far");
+
+  writeFileSync(REGISTRY_FILE, readFileSync(REGISTRY_FILE, "utf8").replace("workloads.search", "workloads.find"));
+  await shows("chat-workload", "find");
+  await page.fill("#question", "Hello");
+  await page.press("#question", "Enter");
+  assert.deepEqual([await page.inputValue("#chat-workload"), await page.locator("#chat .user").count()], ["", 1]);
+  await page.click("#close-playground");
 });
 
 test("signing out forgets the key", async () => {

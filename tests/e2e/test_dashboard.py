@@ -38,10 +38,18 @@ def test_the_dashboard_in_a_browser(tmp_path):
             "ADMIN_KEY": (tmp_path / ".aloft" / "admin.key").read_text(),
             "CHROMIUM": shutil.which("chromium"),
             "MARKUP": MARKUP,
+            "REGISTRY_FILE": str(tmp_path / "models.toml"),
         }
         subprocess.run(
             ["node", "--test", "dashboard.test.js"], cwd=ROOT / "tests" / "e2e", env=os.environ | settings, check=True
         )
+
+
+@pytest.mark.cluster
+def test_the_dashboard_through_outages():
+    environment = os.environ | {"CHROMIUM": shutil.which("chromium")}
+    command = ["node", "--test", "--test-timeout=240000", "--test-force-exit", "outages.test.js"]
+    subprocess.run(command, cwd=ROOT / "tests" / "e2e", env=environment, check=True)
 
 
 def test_the_chart_library_is_the_published_one(base_url):

@@ -3,16 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aloft_gateway::{Accounts, AdminCall, Notifier};
+use aloft_gateway::{Accounts, AdminCall, Notifier, Operator};
 use aloft_ledger::Ledger;
 use aloft_registry::Registry;
 use anyhow::{Context, Result, bail};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use ureq::http::{Method, Request};
 
 use crate::data_dir::{self, DataDir};
 use crate::http::{REQUEST_LIMIT, exchange};
-use crate::{Config, block_on, cluster, variable};
+use crate::{Config, block_on, cluster, logging, variable};
 
 /// A reload may download and load models.
 const RELOAD_LIMIT: Duration = Duration::from_secs(3 * 3600);
@@ -32,30 +33,61 @@ pub struct Target {
 
 impl Target {
     pub fn call(&self, config: &Config, call: AdminCall) -> Result<Value> {
-        let registry = self.registry(config)?;
+        let registry = self.registry_or_salvage(config)?;
         let folder = &registry.server.data_dir;
+        // With no gateway, only the file says what the workloads are.
+        let needs_workloads =
+            matches!(call, AdminCall::CreateKey(_) | AdminCall::ListWorkloads | AdminCall::OverrideBudget(_));
+        let directly =
+            |call| call_directly(&if needs_workloads { self.registry(config)? } else { registry.clone() }, call);
         let url = match &self.url {
             Some(url) => url.clone(),
             None if registry.server.database.is_some() => match cluster::active_gateway(&registry)? {
                 Some(url) => url,
-                None => return call_directly(&registry, call),
+                None => return directly(call),
             },
             None if self.data_dir.is_some() && !Ledger::exists(folder) && !matches!(call, AdminCall::CreateKey(_)) => {
                 bail!("there is no ledger in {}", folder.display())
             }
             None => match DataDir::claim(folder)? {
-                Some(_lock) => return call_directly(&registry, call),
+                Some(_lock) => return directly(call),
                 None => data_dir::gateway_url(folder).context("the gateway has just stopped; try again")?,
             },
         };
         let (method, path, body) = match call {
             AdminCall::CreateKey(new) => (Method::POST, "keys".into(), json!(new).to_string()),
             AdminCall::ListKeys => (Method::GET, "keys".into(), String::new()),
+            AdminCall::RotateKey { id, rotation } => {
+                (Method::POST, format!("keys/{id}/rotate"), json!(rotation).to_string())
+            }
             AdminCall::RevokeKey { id } => (Method::DELETE, format!("keys/{id}"), String::new()),
             AdminCall::ListWorkloads => (Method::GET, "workloads".into(), String::new()),
             AdminCall::OverrideBudget(new) => (Method::POST, "overrides".into(), json!(new).to_string()),
+            AdminCall::Reprice(new) => (Method::POST, "corrections".into(), json!(new).to_string()),
+            AdminCall::UndoCorrection { number } => (Method::DELETE, format!("corrections/{number}"), String::new()),
         };
         call_gateway(&url, folder, (method, &path), body)
+    }
+
+    /// For what is in the ledger. It is read there, unless --url names a gateway to ask at `path`.
+    pub fn read(
+        &self,
+        config: &Config,
+        path: &str,
+        options: &[(&str, Option<String>)],
+        read: impl AsyncFnOnce(&Ledger) -> Result<Value>,
+    ) -> Result<Value> {
+        let server = self.registry_or_salvage(config)?.server;
+        let Some(url) = &self.url else {
+            return block_on(async { read(&data_dir::required_ledger(&server).await?).await });
+        };
+        let query = options.iter().filter_map(|(name, value)| Some(format!("{name}={}", escaped(value.as_ref()?))));
+        call_gateway(
+            url,
+            &server.data_dir,
+            (Method::GET, &format!("{path}?{}", Vec::from_iter(query).join("&"))),
+            String::new(),
+        )
     }
 
     /// For what only a running gateway knows. `None` if none is running on the data_dir.
@@ -77,20 +109,22 @@ impl Target {
         config.read_or_default(self.data_dir.clone())
     }
 
-    /// For the commands that an operator needs most when the registry is broken. They need only its data_dir.
-    pub fn registry_or_guess(&self, config: &Config) -> Result<Registry> {
-        self.registry(config).or_else(|error| {
-            let mut guess = Registry::default();
-            guess.server.data_dir =
-                self.data_dir.clone().unwrap_or_else(|| aloft_registry::guess_data_dir(config.path()));
-            let folder = &guess.server.data_dir;
-            if self.url.is_some() || Ledger::exists(folder) || data_dir::gateway_url(folder).is_some() {
-                Ok(guess)
-            } else {
-                Err(error)
-            }
-        })
+    pub fn registry_or_salvage(&self, config: &Config) -> Result<Registry> {
+        match self.url {
+            Some(_) => Ok(self.registry(config).unwrap_or_else(|_| config.salvage(self.data_dir.clone()))),
+            None => config.read_or_salvage(self.data_dir.clone()),
+        }
     }
+}
+
+/// For a part of a URL.
+pub fn escaped(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+/// Whoever changes the ledger with no gateway in between.
+pub fn at_command_line() -> Operator {
+    Operator::unnamed("command line", variable("USER").as_deref())
 }
 
 fn call_directly(registry: &Registry, call: AdminCall) -> Result<Value> {
@@ -104,23 +138,17 @@ fn call_directly(registry: &Registry, call: AdminCall) -> Result<Value> {
         _ => None,
     };
     let notifier = notifier.unwrap_or_default();
-    // So that a webhook's failure is seen.
-    tracing_subscriber::fmt()
-        .with_max_level(tracing::Level::ERROR)
-        .with_writer(std::io::stderr)
-        .without_time()
-        .with_target(false)
-        .init();
-    let answer = block_on(async {
+    logging::show_errors();
+    block_on(async {
         let ledger = data_dir::open_ledger(&registry.server).await?;
         let leadership = cluster::borrow_lease(&ledger).await?;
-        let answer = Accounts::open(ledger.clone(), registry, notifier.clone()).await?.administer(call).await;
+        let accounts = Accounts::open(ledger.clone(), registry, notifier).await?;
+        let answer = accounts.administer(call, &at_command_line()).await;
+        accounts.flush_notifications();
         leadership.give_up().await;
         ledger.close().await;
         Ok(answer?)
-    });
-    notifier.flush();
-    answer
+    })
 }
 
 fn call_gateway(url: &str, data_dir: &Path, (method, path): (Method, &str), body: String) -> Result<Value> {
@@ -132,6 +160,8 @@ fn call_gateway(url: &str, data_dir: &Path, (method, path): (Method, &str), body
         .method(method)
         .uri(format!("{base}/admin/{path}"))
         .header("authorization", format!("Bearer {key}"));
+    let login = variable("USER").filter(|login| login.bytes().all(|byte| byte.is_ascii_graphic()));
+    let request = login.into_iter().fold(request, |request, login| request.header("x-aloft-actor", login));
     let limit = if path == "reload" { RELOAD_LIMIT } else { REQUEST_LIMIT };
     let (status, answer) =
         exchange(request, body, limit).with_context(|| format!("cannot reach the gateway at {base}"))?;

@@ -47,7 +47,7 @@ pub fn run(config: &Config, Options { target, action }: Options) -> Result<()> {
     Ok(if target.json { output::print_json(&answer) } else { output::print(&as_text(workloads)) }?)
 }
 
-fn finite(text: &str) -> Result<f64, &'static str> {
+pub fn finite(text: &str) -> Result<f64, &'static str> {
     text.trim_start_matches('$')
         .parse()
         .ok()
@@ -69,8 +69,22 @@ fn as_text(workloads: &[Value]) -> String {
         }));
     }
     let text = output::table(
-        &["workload", "owner", "per", "renews", "action", "reserved", "spent", "budget", "used"],
-        5,
+        &[
+            "workload",
+            "owner",
+            "per",
+            "renews",
+            "action",
+            "counts",
+            "reserved",
+            "spent",
+            "budget",
+            "used",
+            "used cost",
+            "allocated cost",
+            "forecast",
+        ],
+        6,
         budgets,
     );
     if overrides.is_empty() {
@@ -85,8 +99,15 @@ fn budget_row(workload: &Value) -> Vec<String> {
     let spent = dollars(&budget["spent_usd"]);
     let limit = dollars(&budget["limit_usd"]);
     let percent = if limit.0 == 0 { 100 } else { spent.share(100, limit.0).0 };
-    let texts =
-        [&workload["name"], &workload["owner"], &budget["per"], &budget["renews_at"], &budget["action"]].map(cell);
+    let texts = [
+        &workload["name"],
+        &workload["owner"],
+        &budget["per"],
+        &budget["renews_at"],
+        &budget["action"],
+        &budget["counts"],
+    ]
+    .map(cell);
     texts
         .into_iter()
         .chain([
@@ -95,6 +116,7 @@ fn budget_row(workload: &Value) -> Vec<String> {
             limit.to_string(),
             format!("{percent}%"),
         ])
+        .chain(["used_usd", "allocated_usd", "forecast_usd"].map(|field| output::usd(budget[field].as_f64())))
         .collect()
 }
 

@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use aloft_registry::{Model, Registry, parse_source};
+use aloft_ledger::Ledger;
+use aloft_registry::{Model, Registry, Server, parse_source};
+
+use crate::data_dir;
 
 pub struct Config(pub Option<PathBuf>);
 
@@ -37,5 +40,24 @@ impl Config {
         let mut registry = if absent { Registry::default() } else { Registry::read(self.path())? };
         registry.server.data_dir = data_dir.unwrap_or(registry.server.data_dir);
         Ok(registry)
+    }
+
+    /// For the commands that an operator needs most when the file is broken. They need only to find its ledger or its gateway.
+    pub fn read_or_salvage(&self, data_dir: Option<PathBuf>) -> anyhow::Result<Registry> {
+        self.read_or_default(data_dir.clone()).or_else(|error| {
+            let salvaged = self.salvage(data_dir);
+            let Server { database, data_dir, .. } = &salvaged.server;
+            if database.is_none() && !Ledger::exists(data_dir) && data_dir::gateway_url(data_dir).is_none() {
+                return Err(error);
+            }
+            eprintln!("warning: {}", error.to_string().lines().next().unwrap_or_default());
+            Ok(salvaged)
+        })
+    }
+
+    pub fn salvage(&self, data_dir: Option<PathBuf>) -> Registry {
+        let mut salvaged = Registry::salvage(self.path());
+        salvaged.server.data_dir = data_dir.unwrap_or(salvaged.server.data_dir);
+        salvaged
     }
 }

@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 
 use aloft_ledger::Ledger;
 use aloft_registry::Server;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 const LOCK_FILE: &str = "gateway.lock";
 const ADMIN_KEY_FILE: &str = "admin.key";
+/// It is there once a gateway has required keys, whatever becomes of the ledger that has them.
+const HAD_KEYS_FILE: &str = "keys.required";
 const MIN_ADMIN_KEY_BYTES: usize = 16;
 /// For a command that has the lock, or a gateway that has not yet left its address.
 const LOCK_WAIT: Duration = Duration::from_secs(10);
@@ -120,6 +122,51 @@ pub async fn existing_ledger(server: &Server) -> Result<Option<Ledger>> {
     } else {
         Ok(None)
     }
+}
+
+pub async fn required_ledger(server: &Server) -> Result<Ledger> {
+    let absent = || {
+        format!(
+            "there is no ledger in {}\n  help: run `aloft serve` first, or name its --data-dir",
+            server.data_dir.display()
+        )
+    };
+    existing_ledger(server).await?.with_context(absent)
+}
+
+pub async fn has_api_key(ledger: &Ledger) -> Result<bool> {
+    Ok(ledger.keys().await?.iter().any(|key| key.holder.workload().is_some()))
+}
+
+pub fn note_keys_required(data_dir: &Path) {
+    if let Err(error) = fs::write(data_dir.join(HAD_KEYS_FILE), "") {
+        tracing::warn!(%error, "cannot write {HAD_KEYS_FILE}");
+    }
+}
+
+/// A gateway that had keys must not start on a ledger that has none: it would answer anyone, with every budget unspent.
+pub async fn check_keys_survive(server: &Server, ledger: &Ledger) -> Result<()> {
+    if has_api_key(ledger).await? {
+        note_keys_required(&server.data_dir);
+        return Ok(());
+    }
+    if server.database.is_some() && Ledger::exists(&server.data_dir) {
+        let local = Ledger::open(&server.data_dir).await?;
+        let had_keys = has_api_key(&local).await;
+        local.close().await;
+        ensure!(
+            !had_keys?,
+            "the database has no keys, and the ledger in {0} has some\n  help: move that ledger with `aloft ledger copy --to URL`; or to start afresh, take {0} and {HAD_KEYS_FILE} away",
+            Ledger::path_in(&server.data_dir).display()
+        );
+    }
+    let marker = server.data_dir.join(HAD_KEYS_FILE);
+    ensure!(
+        server.require_keys || !marker.exists(),
+        "this gateway has had keys, and its ledger now has none\n  help: bring them back with `aloft ledger copy` or `aloft ledger restore`; or to start afresh, delete {}",
+        marker.display()
+    );
+    Ok(())
 }
 
 pub async fn open_ledger(Server { database, data_dir, .. }: &Server) -> Result<Ledger> {

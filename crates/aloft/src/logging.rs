@@ -46,3 +46,13 @@ pub fn start(format: Option<LogFormat>) -> WorkerGuard {
     }
     flush
 }
+
+/// For a command that keeps no log, so that a webhook's failure is seen.
+pub fn show_errors() {
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::ERROR)
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false)
+        .init();
+}

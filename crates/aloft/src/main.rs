@@ -1,6 +1,7 @@
 //! The command line. It wires the other crates together, and decides nothing itself.
 
 mod admin;
+mod advise;
 mod audit;
 mod budget;
 mod capacity;
@@ -14,9 +15,11 @@ mod cost;
 mod data_dir;
 mod devices;
 mod environment;
+mod events;
 mod gpu_check;
 mod health;
 mod http;
+mod import;
 mod keys;
 mod ledger;
 mod loading;
@@ -24,6 +27,9 @@ mod logging;
 mod machine;
 mod output;
 mod reload;
+mod reprice;
+mod request;
+mod review;
 mod runtime;
 mod serve;
 mod signals;
@@ -90,12 +96,25 @@ enum Command {
     Drain(status::Drain),
     /// The bill, broken down. Works whether or not the gateway is running
     Cost(cost::Options),
-    /// Create, list and revoke API keys and join tokens
+    /// What to change to pay less, from a replay of the ledger's traffic
+    Advise(advise::Options),
+    /// The last week or month against the one before, with the forecast and the top advice
+    Review(review::Options),
+    /// Correct a pool's past price, or match a period to an invoice
+    Reprice(reprice::Options),
+    /// One request: its timings, workers, attempts and cost
+    Request(request::Options),
+    /// Who changed what, and when
+    Events(events::Options),
+    /// Create, list, rotate and revoke keys and join tokens
     Keys(keys::Options),
     /// See how much of each budget is spent, or add to one
     Budget(budget::Options),
-    /// Back up the ledger. Works whether or not the gateway is running
+    /// Back up, restore or move the whole ledger
     Ledger(ledger::Options),
+    /// Print a models.toml for another gateway's config
+    #[command(subcommand)]
+    Import(import::Source),
     /// Exit 0 if the gateway or the worker here is alive. For a container's health check
     Health(health::Options),
     /// Print a script that completes these commands in a shell
@@ -126,6 +145,12 @@ fn main() -> ExitCode {
         Command::Audit(target) => audit::run(&config, &target),
         Command::Drain(options) => status::drain(&config, &options),
         Command::Cost(options) => cost::run(&config, options),
+        Command::Advise(options) => advise::run(&config, &options),
+        Command::Review(options) => review::run(&config, options),
+        Command::Reprice(options) => reprice::run(&config, options),
+        Command::Request(options) => request::run(&config, &options),
+        Command::Events(options) => events::run(&config, &options),
+        Command::Import(source) => import::run(&source),
         Command::Keys(options) => keys::run(&config, options),
         Command::Budget(options) => budget::run(&config, options),
         Command::Ledger(options) => ledger::run(&config, options),

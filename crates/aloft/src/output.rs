@@ -51,6 +51,11 @@ pub fn usd(amount: impl Into<Option<f64>>) -> String {
     or_dash(amount.into().and_then(NanoUsd::from_usd))
 }
 
+/// A JSON number of milliseconds as a cell.
+pub fn milliseconds(value: &Value) -> String {
+    or_dash(value.as_f64().map(|ms| if ms < 1e3 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1e3) }))
+}
+
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }

@@ -32,6 +32,10 @@ impl Watched {
         Self { path: path.to_owned(), read: RefCell::default() }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn read(&self) -> Result<Registry> {
         self.read.replace(self.contents());
         Ok(self
@@ -50,7 +54,7 @@ impl Watched {
                 seen = contents;
                 since = Instant::now();
             } else if since.elapsed() >= SETTLE && self.read.replace(seen.clone()) != seen {
-                gateway.ask_for_reload();
+                gateway.ask_for_reload("file edit");
             }
         }
     }
@@ -70,7 +74,7 @@ pub async fn follow(
     let resolved = async || startup::resolve(registry()?, true).await;
     let signals = async {
         while hangups.recv().await.is_some() {
-            gateway.ask_for_reload();
+            gateway.ask_for_reload("SIGHUP");
         }
     };
     let changes = async {
@@ -83,7 +87,7 @@ pub async fn follow(
 
 /// `aloft reload`.
 pub fn run(config: &Config, target: &Target) -> Result<()> {
-    let outcome = status::ask(target, &target.registry_or_guess(config)?, Method::POST, "reload")?;
+    let outcome = status::ask(target, &target.registry_or_salvage(config)?, Method::POST, "reload")?;
     let pending = status::understood::<RegistryStatus>(&outcome)?.needs_restart;
     let text = match &pending[..] {
         [] => "Reloaded.\n".into(),

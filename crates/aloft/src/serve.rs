@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_fleet::DeploymentInfo;
 use aloft_gateway::{Gateway, Setup};
@@ -20,10 +21,11 @@ use crate::data_dir::{self, DataDir, reachable};
 use crate::logging::{self, LogFormat};
 use crate::reload::{self, Watched};
 use crate::signals::Signals;
-use crate::{Config, cluster, health, startup};
+use crate::{Config, advise, cluster, health, startup};
 
 /// Connections that may wait to be accepted. The usual 128 drops some of a burst.
 const BACKLOG: u32 = 4096;
+const KEYS_POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -69,11 +71,11 @@ pub async fn check_exposure(server: &Server) -> Result<()> {
     if server.listen.ip().is_loopback() || server.require_keys || server.allow_unauthenticated {
         return Ok(());
     }
-    let keys = match data_dir::existing_ledger(server).await? {
-        Some(ledger) => ledger.keys().await?,
-        None => Vec::new(),
+    let has_key = match data_dir::existing_ledger(server).await? {
+        Some(ledger) => data_dir::has_api_key(&ledger).await?,
+        None => false,
     };
-    if keys.iter().all(|key| key.holder.workload().is_none()) {
+    if !has_key {
         bail!(
             "listening on {} with no keys would let anyone who can reach this machine use it\n  help: make a key with \
              `aloft keys create default`, start closed with --require-keys, or opt out with --allow-unauthenticated. \
@@ -121,6 +123,7 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
         );
     };
     let ledger = data_dir::open_ledger(&settings).await?;
+    data_dir::check_keys_survive(&settings, &ledger).await?;
     let deployment = startup::deployment(&ledger).await?;
     let replayed = async {
         ledger.replay_spool(&settings.data_dir, &deployment.id).await?;
@@ -160,7 +163,8 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
             }
         }
     }
-    let setup = Setup { admin_key, metrics_key, notifier: notifier.clone(), leadership: leadership.clone() };
+    let adviser = options.model.is_none().then(|| advise::adviser(file.path()));
+    let setup = Setup { admin_key, metrics_key, notifier: notifier.clone(), leadership: leadership.clone(), adviser };
     let gateway = Gateway::start(&registry, ledger.clone(), setup).await.map_err(anyhow::Error::msg)?;
     gateway.serve_on(&server);
     if leadership.term().is_none() {
@@ -190,7 +194,15 @@ async fn serve(file: &Watched, options: &Options) -> Result<()> {
         );
         reload::follow(&gateway, options.model.is_none().then_some(file), hangups, read).await;
     };
+    let noting_keys = async {
+        while !gateway.has_api_key() {
+            tokio::time::sleep(KEYS_POLL).await;
+        }
+        data_dir::note_keys_required(&settings.data_dir);
+        std::future::pending().await
+    };
     let outcome = tokio::select! {
+        () = noting_keys => Ok(()),
         () = serving => Ok(()),
         () = ending => Ok(()),
         outcome = startup::run(registry, &gateway, info, once_ready) => outcome,

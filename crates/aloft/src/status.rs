@@ -33,12 +33,12 @@ pub struct Drain {
 }
 
 pub fn run(config: &Config, target: &Target) -> Result<()> {
-    let status = ask(target, &target.registry_or_guess(config)?, Method::GET, "status")?;
+    let status = ask(target, &target.registry_or_salvage(config)?, Method::GET, "status")?;
     Ok(if target.json { output::print_json(&status) } else { output::print(&as_text(&understood(&status)?)) }?)
 }
 
 pub fn drain(config: &Config, Drain { worker, target }: &Drain) -> Result<()> {
-    let answer = ask(target, &target.registry_or_guess(config)?, Method::DELETE, &format!("workers/{worker}"))?;
+    let answer = ask(target, &target.registry_or_salvage(config)?, Method::DELETE, &format!("workers/{worker}"))?;
     let text = format!("{worker} takes no more requests, and ends once those that it has are finished or moved.\n");
     Ok(if target.json { output::print_json(&answer) } else { output::print(&text) }?)
 }
@@ -218,6 +218,9 @@ fn routes_text(status: &Status) -> String {
     for split in &status.splits {
         let weights: Vec<_> = split.weights.iter().map(|(name, weight)| format!("{name} {weight}")).collect();
         text += &format!("\n{} is split: {}\n", split.name, weights.join(", "));
+        for (arm, error) in &split.dropped {
+            text += &(printable(&format!("{arm} is failing, and is taken out: {}", output::cell(error))) + "\n");
+        }
     }
     text
 }

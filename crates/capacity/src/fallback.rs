@@ -18,6 +18,16 @@ pub struct Fallback {
 }
 
 impl Fallback {
+    /// With the usual latencies.
+    pub(crate) fn at(prices: TokenPrices) -> Self {
+        Self {
+            input_usd_per_million: prices.input.usd(),
+            output_usd_per_million: prices.output.usd(),
+            first_token: usual_first_token(),
+            per_token: usual_per_token(),
+        }
+    }
+
     pub fn prices(self) -> TokenPrices {
         let price = |usd| NanoUsd::from_usd(usd).unwrap_or_default();
         TokenPrices {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
+use crate::objective::Objective;
 use crate::outcome::Outcome;
-use crate::scenario::Objective;
 
 /// Further kinds of error are counted together.
 const MAX_ERROR_KINDS: usize = 20;

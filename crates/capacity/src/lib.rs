@@ -2,12 +2,14 @@
 //!
 //! Times are seconds, as `f64`, unless their names say otherwise.
 
+pub mod advice;
 mod fallback;
 mod fields;
 pub mod html;
 mod latency;
 pub mod load;
 mod models;
+mod objective;
 mod outcome;
 pub mod plan;
 mod profile;
@@ -19,6 +21,7 @@ pub mod traffic;
 pub use fallback::Fallback;
 pub use latency::{LatencyRecorder, Spread, Summary};
 pub use models::{MAX_MODELS, ModelSpec, ProfileChoice};
+pub use objective::Objective;
 pub use outcome::Outcome;
 pub use profile::Profile;
-pub use scenario::{Background, ModelFiles, Objective, Offer, Scenario};
+pub use scenario::{Background, ModelFiles, Offer, Scenario};

@@ -10,7 +10,9 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::Deserialize;
 
+use crate::fallback::Fallback;
 use crate::fields::{self, within};
+use crate::objective::Objective;
 
 /// Each keeps histograms of its own, and each tick of the controller looks at all of them.
 pub const MAX_MODELS: usize = 500;
@@ -37,6 +39,13 @@ pub struct ModelSpec {
     pub queue_timeout: Option<f64>,
     #[serde(deserialize_with = "fields::schedule")]
     pub schedule: Schedule,
+    /// These three come only from a registry. With none, it has the scenario's.
+    #[serde(skip)]
+    pub pools: Option<Vec<String>>,
+    #[serde(skip)]
+    pub fallback: Option<Fallback>,
+    #[serde(skip)]
+    pub objective: Option<Objective>,
 }
 
 /// What a model runs with in place of a pool's `profile`.
@@ -68,6 +77,9 @@ impl Default for ModelSpec {
             max_queue: usual.max_queue,
             queue_timeout: None,
             schedule: Schedule::default(),
+            pools: None,
+            fallback: None,
+            objective: None,
         }
     }
 }

@@ -7,8 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use crate::profile::Profile;
-use crate::scenario::HOURS_PER_YEAR;
-use crate::scenario::Scenario;
+use crate::scenario::{SECONDS_PER_MONTH, Scenario};
 use crate::simulate::setting::Pool;
 use crate::simulate::{Run, Setting, both, bound, capacity, under_aloft};
 use crate::traffic::SpotEvent;
@@ -17,7 +16,6 @@ use crate::traffic::SpotEvent;
 const HORIZON: [f64; 2] = [6.0 * 3_600.0, 2.0 * 86_400.0];
 /// The machines that the policy is expected to keep, for each root of a machine of load.
 const SLACK: f64 = 0.7;
-const SECONDS_PER_MONTH: f64 = HOURS_PER_YEAR * 3_600.0 / 12.0;
 
 #[derive(Debug, Serialize)]
 pub struct Plan {

@@ -1,23 +1,22 @@
 //! One file that says what the traffic is, what it should get, and which machines could serve it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::num::NonZeroU8;
 use std::path::Path;
-use std::time::Duration;
 
-use aloft_types::{EngineKind, Precision, Schedule, Slo, Span, Tier};
+use aloft_types::{EngineKind, Precision, Schedule, Tier};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::fallback::Fallback;
 use crate::fields::{self, within};
 use crate::models::{MAX_MODELS, ModelSpec, ProfileChoice};
-use crate::outcome::Outcome;
+use crate::objective::Objective;
 use crate::profile::Profile;
 use crate::traffic::{Lengths, Traffic};
 
 pub const HOURS_PER_YEAR: f64 = 8_760.0;
+pub const SECONDS_PER_MONTH: f64 = HOURS_PER_YEAR * 3_600.0 / 12.0;
 const MAX_MACHINES: usize = 10_000;
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -36,18 +35,6 @@ pub struct Scenario {
     /// By name, and by path for those that pools and models name so.
     pub profiles: BTreeMap<String, Profile>,
     pub pools: BTreeMap<String, Offer>,
-}
-
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Objective {
-    #[serde(deserialize_with = "fields::seconds")]
-    pub first_token: f64,
-    /// For an answer's mean. `None` if it is not judged.
-    #[serde(deserialize_with = "fields::some_seconds")]
-    pub per_token: Option<f64>,
-    /// The share of requests that must get both.
-    pub attainment: f64,
 }
 
 /// A batch that runs beside a load test.
@@ -103,12 +90,6 @@ pub struct Offer {
     pub mean_lifetime: f64,
 }
 
-impl Default for Objective {
-    fn default() -> Self {
-        Self { first_token: Slo::default().first_token.as_secs_f64(), per_token: None, attainment: 0.99 }
-    }
-}
-
 impl Default for Offer {
     fn default() -> Self {
         Self {
@@ -126,34 +107,6 @@ impl Default for Offer {
             notice: 15.0,
             mean_lifetime: 4.0 * 3_600.0,
         }
-    }
-}
-
-impl Objective {
-    pub fn is_met(&self, outcome: &Outcome) -> bool {
-        outcome.error.is_none()
-            && outcome.first_token <= self.first_token
-            && self.per_token.zip(outcome.per_token()).is_none_or(|(limit, time)| time <= limit)
-    }
-
-    /// As a model's `slo` would have it.
-    pub fn slo(&self) -> Slo {
-        let per_token = self.per_token.map_or(Slo::default().per_token, Duration::from_secs_f64);
-        Slo { first_token: Duration::from_secs_f64(self.first_token), per_token }
-    }
-}
-
-impl fmt::Display for Objective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let span = |seconds| Span(Duration::from_secs_f64(seconds));
-        let per_token =
-            self.per_token.map(|limit| format!(" and {} for each later one", span(limit))).unwrap_or_default();
-        write!(
-            f,
-            "a first token within {}{per_token}, for {}% of requests",
-            span(self.first_token),
-            (self.attainment * 1e6).round() / 1e4
-        )
     }
 }
 

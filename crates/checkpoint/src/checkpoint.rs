@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use aloft_types::Source;
-use aloft_types::protocol::Files;
 
 use crate::place::Place;
-use crate::{Architecture, Arrivals, Error, Hub, Mirror, Tensors};
+use crate::{Architecture, Arrivals, Error, Hub, Tensors};
 
 /// A model whose files are all on disk, and whose weights have the shapes that its config says.
 pub struct Checkpoint {
@@ -23,15 +22,7 @@ impl Checkpoint {
         arrivals.finish().map(|_| checkpoint)
     }
 
-    /// Returns while its weights are still being downloaded, from the hub or through `mirror`. Reading one waits for it.
-    pub fn open_while_arriving(files: &Files, mirror: Option<&Mirror>, hub: &Hub) -> Result<(Self, Arrivals), Error> {
-        match mirror {
-            Some(mirror) => mirror.begin(files).and_then(|(source, arrivals)| Self::open_with(&source, arrivals, hub)),
-            None => Self::open_with(&files.source, Arrivals::default(), hub),
-        }
-    }
-
-    fn open_with(source: &Source, mut arrivals: Arrivals, hub: &Hub) -> Result<(Self, Arrivals), Error> {
+    pub(crate) fn open_with(source: &Source, mut arrivals: Arrivals, hub: &Hub) -> Result<(Self, Arrivals), Error> {
         let place = Place::of(source, hub)?;
         let opened = place.load(&mut arrivals).and_then(|(architecture, tensors)| {
             architecture.check_against(&tensors)?;

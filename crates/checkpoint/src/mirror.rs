@@ -14,7 +14,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use crate::arrival::Download;
 use crate::hub::download;
 use crate::manifest::{cached_digest, digest};
-use crate::{Arrivals, Error, ModelCache};
+use crate::{Arrivals, Checkpoint, Error, Hub, ModelCache};
 
 /// For one piece of a file. The gateway decides how large a piece is.
 const PIECE_LIMIT: Duration = Duration::from_secs(60);
@@ -28,6 +28,16 @@ pub struct Mirror {
     urls: Vec<String>,
     token: String,
     cache: ModelCache,
+}
+
+impl Checkpoint {
+    /// Returns while its weights are still being downloaded, from the hub or through `mirror`. Reading one waits for it.
+    pub fn open_while_arriving(files: &Files, mirror: Option<&Mirror>, hub: &Hub) -> Result<(Self, Arrivals), Error> {
+        match mirror {
+            Some(mirror) => mirror.begin(files).and_then(|(source, arrivals)| Self::open_with(&source, arrivals, hub)),
+            None => Self::open_with(&files.source, Arrivals::default(), hub),
+        }
+    }
 }
 
 impl Mirror {

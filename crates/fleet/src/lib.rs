@@ -15,7 +15,7 @@ mod sizing;
 pub use audit::{Finding, audit};
 pub use control::{
     ControlHandle, ControlPlane, DataPlane, Desired, Host, JoinRequest, LinkActivity, LinkId, Observer, Version,
-    WorkerEvent, WorkerLink,
+    WorkerEvent, WorkerLink, pool_measurements,
 };
 pub use provider::{DeploymentInfo, ProviderFactory};
 pub use sized_model::{Description, SizedModel, engine_demand};

@@ -23,6 +23,7 @@ mod telemetry;
 mod workers;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aloft_fleet::{ControlHandle, DeploymentInfo, ProviderFactory};
 use aloft_ledger::{Leadership, Ledger, Recorder};
@@ -30,14 +31,18 @@ use aloft_registry::Registry;
 use aloft_types::Priority;
 use tokio::time::timeout;
 
-pub use accounts::{Accounts, AdminCall, NewKey, NewOverride, new_secret};
+pub use accounts::{
+    Accounts, AdminCall, NewBudget, NewCorrection, NewKey, NewLimits, NewOverride, Operator, Rotation, key_id,
+    new_secret,
+};
+pub use admin::{Adviser, Review};
 pub use backend::{ModelInfo, UpstreamClient};
 pub use catalog::{Catalog, ResolvedRegistry};
 pub use http::Server;
 pub use telemetry::Notifier;
 pub use workers::Session;
 
-use admin::Admin;
+use admin::{Admin, Advice};
 use backend::Hosts;
 use batches::Batches;
 use cache::ResponseCache;
@@ -50,6 +55,9 @@ use tasks::{STOP_WAIT, TaskGroup};
 use telemetry::{FleetObserver, Metrics, Traces, announce_ledger_failures, announce_outages};
 use workers::{Routing, Workers};
 
+/// At shutdown, for the times at which keys were last used.
+const KEY_USES_WAIT: Duration = Duration::from_secs(1);
+
 /// What a gateway needs beside its registry and its ledger.
 pub struct Setup {
     pub admin_key: String,
@@ -57,6 +65,7 @@ pub struct Setup {
     pub metrics_key: Option<String>,
     pub notifier: Notifier,
     pub leadership: Leadership,
+    pub adviser: Option<Adviser>,
 }
 
 pub struct Gateway {
@@ -68,7 +77,7 @@ pub struct Gateway {
 impl Gateway {
     /// It answers for no model until it has a catalog: see [`Self::prepare`].
     pub async fn start(registry: &Registry, ledger: Ledger, setup: Setup) -> Result<Self, String> {
-        let Setup { admin_key, metrics_key, notifier, leadership } = setup;
+        let Setup { admin_key, metrics_key, notifier, leadership, adviser } = setup;
         let traces = registry.tracing.as_ref().map(Traces::start).transpose()?;
         let accounts = Arc::new(Accounts::open(ledger.clone(), registry, notifier.clone()).await.map_err(unreadable)?);
         accounts.announce_budgets();
@@ -82,17 +91,23 @@ impl Gateway {
         let room = Room::open(ledger.clone(), metering.recorder.clone(), registry.shared_storage).await;
         let storage = Arc::new(Storage::new(ledger.clone(), room.map_err(unreadable)?, catalog.clone()));
         let cache = ResponseCache::new(&registry.cache);
-        let pipeline = Arc::new(Pipeline { catalog: catalog.clone(), cache, storage: storage.clone() });
+        let pipeline = Arc::new(Pipeline {
+            catalog: catalog.clone(),
+            cache,
+            storage: storage.clone(),
+            notifier: notifier.clone(),
+        });
         let batches = Arc::new(Batches::new(pipeline.clone(), accounts.clone(), metering.clone(), background.clone()));
-        let admin = Admin {
+        let admin = Arc::new(Admin {
             catalog: catalog.clone(),
             accounts: accounts.clone(),
             metering: metering.clone(),
+            advice: Advice::new(adviser, ledger.clone()),
             ledger,
             leadership,
             notifier,
             reloads: Default::default(),
-        };
+        });
         let admin_key = blake3::hash(admin_key.as_bytes());
         let metrics_key = metrics_key.map(|key| blake3::hash(key.as_bytes()));
         let parts =
@@ -118,7 +133,7 @@ impl Gateway {
         deployment: DeploymentInfo,
         providers: ProviderFactory,
     ) -> Result<Catalog, String> {
-        let Admin { ledger, notifier, metering, .. } = &self.parts.admin;
+        let Admin { ledger, notifier, metering, .. } = &*self.parts.admin;
         let (recorder, metrics) = (&metering.recorder, Arc::clone(&metering.metrics));
         let routing = Arc::<Routing>::default();
         let observer = Box::new(FleetObserver { metrics: metrics.clone(), notifier: notifier.clone() });
@@ -163,8 +178,14 @@ impl Gateway {
         }
     }
 
-    pub fn ask_for_reload(&self) {
-        self.parts.admin.ask_for_reload();
+    /// `actor` is who or what its events name.
+    pub fn ask_for_reload(&self, actor: &str) {
+        self.parts.admin.ask_for_reload(actor);
+    }
+
+    /// Revoked ones count.
+    pub fn has_api_key(&self) -> bool {
+        self.parts.accounts.has_api_key()
     }
 
     /// Carries out reloads, for ever, with the registry that `read` returns.
@@ -192,6 +213,7 @@ impl Gateway {
     pub async fn close(&self, has_lost_leadership: bool) -> bool {
         let stopped = async { tokio::join!(biased; self.background.stop(), self.parts.metering.requests.stop()) };
         let _ = timeout(STOP_WAIT, stopped).await;
+        let _ = timeout(KEY_USES_WAIT, self.parts.accounts.save_key_uses()).await;
         if let Some(control) = self.control() {
             control.close(has_lost_leadership).await;
         }
@@ -208,9 +230,9 @@ impl Gateway {
         self.background.spawn(Arc::clone(storage).sweep());
         self.background.spawn(Arc::clone(&storage.room).watch_disk());
         self.background.spawn(async move { metering.metrics.count_costs(&metering.recorder).await });
-        if admin.leadership.term().is_some() {
-            self.background.spawn(async move { accounts.follow_ledger().await });
-        }
+        let (is_shared, admin) = (admin.leadership.term().is_some(), Arc::clone(admin));
+        self.background.spawn(async move { accounts.follow_ledger(is_shared).await });
+        self.background.spawn(async move { admin.send_reviews().await });
     }
 
     fn control(&self) -> Option<ControlHandle> {

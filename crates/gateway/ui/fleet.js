@@ -3,7 +3,7 @@
 import { bar, byId, chip, element, fill, legend, name, prose } from "./dom.js";
 import { TIER_TONES, bytes, clock, dollars, percent, plural } from "./format.js";
 
-/** @import { Activity, Decision, Gpu, Memory, Status, Upstream, Worker } from "./api.js" */
+/** @import { Activity, Decision, Gpu, Memory, Server, Status, Upstream, Worker } from "./api.js" */
 
 const MAX_WORKERS = 60;
 /** @type {Record<string, string>} */
@@ -57,9 +57,11 @@ function gpuLine({ index, utilization, power_watts }) {
 }
 
 /** @param {Worker} worker */
-function workerCard({ id, tier, state, device, gpus, models, hourly_usd, memory, memory_bytes, last_minute }) {
+function workerCard({ id, tier, state, device, gpus, models, hourly_usd, memory, memory_bytes, last_minute, problem }) {
   const title = element(".pair", name(id), chip(tier, TIER_TONES[tier]), element("span.quiet", hourly_usd === null ? "" : `${dollars(hourly_usd)} an hour`));
   const card = element("article.worker", element("", title, element("p.quiet", [state, device, ...models].filter(Boolean).join(" · "))));
+  if (state === "lost") card.append(element("p.bad", "It is not connected, and may still be billed."));
+  if (problem) card.append(element("p.bad", ...prose(problem)));
   if (memory && memory_bytes && last_minute) {
     const [limit, advice] = LIMITS[last_minute.limit];
     const verdict = element("p", "Limited by ", element("b", limit), ". ", element("span.quiet", advice));
@@ -77,13 +79,13 @@ function hourlyServers(upstreams) {
   const billed = upstreams.flatMap(({ servers }) => servers).filter(({ hourly_usd, state }) => hourly_usd !== null && state !== "drained");
   return [...new Map(billed.map((server) => [server.id, server])).values()].map(({ id, url, tier, state, hourly_usd, problem }) => {
     const models = upstreams.filter(({ servers }) => servers.some((server) => server.id === id)).map((upstream) => upstream.name);
-    return { id, tier, state: problem ? "ejected" : state, device: url, gpus: [], models, sequences: 0, hourly_usd, memory_bytes: null, memory: null, last_minute: null };
+    return { id, tier, state: problem ? "ejected" : state, device: url, gpus: [], models, sequences: 0, hourly_usd, memory_bytes: null, memory: null, last_minute: null, problem };
   });
 }
 
 /** @param {Status} status */
-export function showWorkers({ workers: own, upstreams, models }) {
-  const workers = [...own, ...hourlyServers(upstreams)];
+export function showWorkers({ workers: own, departing, upstreams, models }) {
+  const workers = [...departing, ...own, ...hourlyServers(upstreams)];
   const total = (/** @type {"running" | "queued"} */ field) => models.reduce((sum, model) => sum + model[field], 0);
   byId("summary").textContent = `${plural(workers.length, "worker")} · ${total("running")} running · ${total("queued")} queued`;
   const rest = workers.length > MAX_WORKERS ? [element("p.empty", ...prose(`And ${workers.length - MAX_WORKERS} more, which \`aloft status\` lists.`))] : [];
@@ -91,13 +93,31 @@ export function showWorkers({ workers: own, upstreams, models }) {
 }
 
 /** @param {Status} status */
-export function problemsIn({ ledger, registry, pools, models }) {
+export function showUpstreams({ upstreams }) {
+  const line = (/** @type {Server} */ { url, state, running, problem, last_failure }) =>
+    element(
+      "",
+      element(".pair", name(url), chip(problem ? "ejected" : state, problem ? "red" : "teal"), element("span.quiet", `${running} running`)),
+      problem ? element("p.bad", ...prose(problem)) : element("p.quiet", ...prose(last_failure ? `Its last failure: ${last_failure}` : "")),
+    );
+  const card = (/** @type {Upstream} */ upstream) =>
+    element("article.worker", element(".pair", name(upstream.name), element("span.quiet", `${upstream.queued} queued`)), ...upstream.servers.map(line));
+  byId("upstreams-card").hidden = upstreams.length === 0;
+  fill("upstreams", upstreams.map(card), "");
+}
+
+/** @param {Status} status */
+export function showProblems({ ledger, registry, pools, models, upstreams, splits }) {
   const problems = [
     ledger.problem && `Requests are refused, because the ledger cannot be written: ${ledger.problem}`,
     ledger.outage && `The database is away, so spend is not up to date. Requests are still served: ${ledger.outage}`,
-    registry.problem && `The latest edit of the registry was refused: ${registry.problem.split("\n")[0]}`,
+    registry.needs_restart.length > 0 && `These changes take a restart: ${registry.needs_restart.join(", ")}`,
     ...pools.map((pool) => pool.problem && `Pool ${pool.name}: ${pool.problem}`),
     ...models.map((model) => model.problem && `Model ${model.name} is held back: ${model.problem}`),
+    ...upstreams.map(({ name, servers }) => servers.every(({ problem }) => problem) && `Upstream ${name} has no server that works: ${servers[0]?.problem}`),
+    ...splits.flatMap((split) => Object.entries(split.dropped).map(([arm, error]) => `${arm} is taken out of the split ${split.name}: ${error}`)),
   ];
-  return problems.flatMap((problem) => problem || []);
+  const notices = problems.flatMap((problem) => (problem ? element("", ...prose(problem)) : []));
+  if (registry.problem) notices.push(element("", "The latest edit of the registry was refused, and the old settings still serve.", element("pre", registry.problem)));
+  byId("problems").replaceChildren(...notices);
 }

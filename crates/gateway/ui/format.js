@@ -21,8 +21,11 @@ export function dollars(usd) {
 /** @param {number} number */
 export const count = (number) => COMPACT.format(number);
 
-/** @param {number} share */
-export const percent = (share) => `${Math.round(share * 100)}%`;
+/**
+ * It is never 100% before the whole is reached.
+ * @param {number} share
+ */
+export const percent = (share) => `${Math.min(Math.round(share * 100), share < 1 ? 99 : Infinity)}%`;
 
 /**
  * @param {number} number

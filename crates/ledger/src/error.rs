@@ -27,6 +27,12 @@ pub enum Error {
     ReportTooSlow(Duration),
     #[error("the report has more than {0} combinations of day, workload, model and pool; ask for a shorter period")]
     ReportTooLarge(usize),
+    #[error("it already has rows in `{0}`; a ledger is copied only into an empty one")]
+    NotEmpty(&'static str),
+    #[error("the copy of `{0}` does not add up to the original, so nothing was copied")]
+    CopyDiffers(&'static str),
+    #[error("its schema is older than this aloft's, and cannot be migrated ({0}); start a gateway on it first")]
+    CannotMigrate(String),
     #[error("the file {0} was deleted while it was in use")]
     FileGone(String),
 }

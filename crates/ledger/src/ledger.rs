@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sqlx::ConnectOptions;
+use sqlx::sqlite::SqliteConnectOptions;
 use tokio::sync::Semaphore;
 
 use crate::Error;
@@ -33,6 +35,7 @@ macro_rules! migrations {
             ),
             ("client request id", include_str!("../migrations/0005_client_request_id.sql")),
             ("measurements", include_str!("../migrations/0006_measurements.sql")),
+            ("access", include_str!("../migrations/0007_access.sql")),
         ]
     };
 }
@@ -56,6 +59,19 @@ pub struct Ledger {
 impl Ledger {
     pub fn exists(data_dir: &Path) -> bool {
         data_dir.join(FILE_NAME).exists()
+    }
+
+    /// Where the embedded database is.
+    pub fn path_in(data_dir: &Path) -> PathBuf {
+        data_dir.join(FILE_NAME)
+    }
+
+    /// Whether the embedded database is a ledger, with no page damaged. It changes nothing.
+    pub async fn is_whole(data_dir: &Path) -> bool {
+        let options = SqliteConnectOptions::new().filename(data_dir.join(FILE_NAME)).immutable(true);
+        let check = "SELECT quick_check = 'ok' AND (SELECT COUNT(*) FROM api_keys) >= 0 FROM pragma_quick_check";
+        let Ok(mut connection) = options.connect().await else { return false };
+        sqlx::query_scalar(check).fetch_one(&mut connection).await.unwrap_or(false)
     }
 
     /// Creates the embedded database, or brings it up to date.

@@ -5,9 +5,12 @@
 mod access;
 mod batches;
 mod bills;
+mod copy;
+mod corrections;
 mod decisions;
 mod disk;
 mod error;
+mod events;
 mod files;
 mod folding;
 mod forwarding;
@@ -29,12 +32,15 @@ mod store;
 mod sums;
 mod time;
 
-pub use access::{Holder, Key, Override};
+pub use access::{Holder, Key, KeyLimits, Override};
 pub use batches::{Batch, BatchStatus, LineOutcome, LineResult};
 pub use bills::Meter;
+pub use copy::TableTotals;
+pub use corrections::{CorrectedPrice, Correction};
 pub use decisions::Decision;
 pub use disk::StoredKind;
 pub use error::Error;
+pub use events::Event;
 pub use files::{File, FileReader, FileWriter, LEAST_FILE_BYTES};
 pub use lease::{Claim, Leadership, Lease};
 pub use ledger::Ledger;
@@ -42,7 +48,7 @@ pub use machines::{Deployment, Machine, Rental};
 pub use measurements::TrafficSlot;
 pub use page::Page;
 pub use recorder::{Receipt, Recorder};
-pub use requests::Attachments;
+pub use requests::{Attachments, PastRequest};
 pub use responses::StoredResponse;
 pub use row::{Labels, Measures, RequestRow};
 

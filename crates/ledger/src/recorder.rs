@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::bills::{Bills, Meter};
 use crate::requests::WriteBatch;
-use crate::{Attachments, Decision, Ledger, Machine, RequestRow};
+use crate::{Attachments, Decision, Event, Ledger, Machine, RequestRow};
 
 const MAX_QUEUED_ROWS: usize = 100_000;
 const MAX_GROUP_ROWS: usize = 1_024;
@@ -95,6 +95,11 @@ impl Recorder {
 
     pub fn record_decision(&self, decision: Decision) {
         self.keep(WriteBatch { decisions: vec![decision], ..WriteBatch::default() });
+    }
+
+    /// For a change that has been made already, and that the database being away must not hold up.
+    pub fn record_event(&self, event: Event) {
+        self.keep(WriteBatch { events: vec![event], ..WriteBatch::default() });
     }
 
     /// Completes when all that has been recorded so far is committed, or in the journal.

@@ -1,16 +1,22 @@
 //! Writing requests, their hourly sums and machines' lifetimes, all in one transaction.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::folding::Folding;
-use crate::row::{COUNTS, RequestRow, push_counts};
-use crate::sql::{Bind, Session, Sql, sql, statement_rows};
+use crate::row::{COUNTS, Measures, RequestRow, push_counts};
+use crate::sql::{Bind, Row, Session, Sql, sql, statement_rows};
 use crate::sums::Sums;
-use crate::{Decision, Error, Ledger, LineOutcome, Machine, StoredResponse, batches, decisions, machines, responses};
+use crate::{
+    Decision, Error, Event, Ledger, LineOutcome, Machine, StoredResponse, batches, decisions, events, machines,
+    responses,
+};
 
 /// All that one transaction writes. As JSON it is the journal's format, so a new field needs a default.
 #[derive(Default, Serialize, Deserialize)]
@@ -21,6 +27,8 @@ pub(crate) struct WriteBatch {
     /// By their requests' ids.
     pub attachments: HashMap<String, Attachments>,
     pub decisions: Vec<Decision>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<Event>,
 }
 
 impl WriteBatch {
@@ -29,6 +37,7 @@ impl WriteBatch {
         self.rows.extend(other.rows);
         self.attachments.extend(other.attachments);
         self.decisions.extend(other.decisions);
+        self.events.extend(other.events);
     }
 }
 
@@ -38,6 +47,19 @@ impl WriteBatch {
 pub struct Attachments {
     pub response: Option<StoredResponse>,
     pub line: Option<LineOutcome>,
+}
+
+/// What a replay needs of a request.
+pub struct PastRequest {
+    pub arrived_at: Timestamp,
+    pub model: Arc<str>,
+    /// The model that it was first sent to, which may have fallen back.
+    pub first_model: Arc<str>,
+    pub workload: Arc<str>,
+    pub pool: Arc<str>,
+    /// From its first token to its last.
+    pub decode_time: Option<Duration>,
+    pub measures: Measures,
 }
 
 impl Ledger {
@@ -51,6 +73,9 @@ impl Ledger {
             let mut db = self.store.writer().await?.begin().await?;
             machines::extend(&mut db, &batch.seen).await?;
             decisions::insert(&mut db, &batch.decisions).await?;
+            for event in &batch.events {
+                events::insert(&mut db, event).await?;
+            }
             if let Some(new) = insert_new(&mut db, &batch.rows, &self.folding, expect_known).await? {
                 let sums = Sums::of(&new, &mut self.folding.lock());
                 sums.add(&mut db).await?;
@@ -62,23 +87,40 @@ impl Ledger {
         Ok(())
     }
 
-    /// The latest `most` live requests that a model answered in full, as when each arrived and its tokens in and out.
-    pub async fn arrivals(
+    /// The latest `most` live requests that a model answered in full, in the order in which they arrived.
+    pub async fn past_requests(
         &self,
-        since: Timestamp,
+        period: &Range<Timestamp>,
         model: Option<&str>,
         most: usize,
-    ) -> Result<Vec<(Timestamp, u64, u64)>, Error> {
+    ) -> Result<Vec<PastRequest>, Error> {
         self.catch_up().await?;
-        let select = "SELECT MIN(ended_at - total_us), CAST(SUM(input_tokens) AS BIGINT), CAST(SUM(output_tokens) AS BIGINT) FROM requests
-            WHERE ended_at >= ? AND model = COALESCE(?, model) AND outcome = 'ok' AND cache <> 'hit' AND custom_id IS NULL
-            GROUP BY id HAVING SUM(output_tokens) > 0 ORDER BY 1 DESC LIMIT ?";
-        let mut arrivals = self
-            .store
-            .read(sql!(select, since, model, most), |row| Ok((row.take()?, row.take()?, row.take()?)))
-            .await?;
-        arrivals.reverse();
-        Ok(arrivals)
+        let select = format!(
+            "SELECT MIN(ended_at - total_us), MIN(model), MIN(COALESCE(passed_over, model)), MIN(workload), MIN(pool), MAX(total_us - first_token_us), {} FROM requests
+            WHERE ended_at >= ? AND ended_at <= ? AND model = COALESCE(?, model) AND outcome = 'ok' AND cache <> 'hit' AND custom_id IS NULL
+            GROUP BY id ORDER BY 1 DESC LIMIT ?",
+            Measures::sums()
+        );
+        let (mut requests, mut names) = (Vec::new(), HashMap::<String, Arc<str>>::new());
+        let keep = |row: &mut Row| {
+            let arrived_at = row.take()?;
+            let mut name =
+                || row.take().map(|name| Arc::clone(names.entry(name).or_insert_with_key(|name| (**name).into())));
+            let (model, first_model, workload, pool) = (name()?, name()?, name()?, name()?);
+            requests.push(PastRequest {
+                arrived_at,
+                model,
+                first_model,
+                workload,
+                pool,
+                decode_time: row.take()?,
+                measures: Measures::read(row)?,
+            });
+            Ok(())
+        };
+        self.store.reader().await?.for_each(sql!(select, period.start, period.end, model, most), keep).await?;
+        requests.reverse();
+        Ok(requests)
     }
 
     /// Deletes old decisions, and up to `most` requests' own rows, and says how many of those. The hourly sums stay.
@@ -125,7 +167,7 @@ async fn insert_new<'a>(
 
 fn insertion<'a>(rows: &'a [RequestRow], folding: &mut Folding) -> Sql<'a> {
     let columns = "id, leg, ended_at, machine, key_id, end_user, client_request_id, custom_id, outcome, cache, \
-        queue_us, first_token_us, total_us, tags";
+        queue_us, first_token_us, total_us, split, passed_over, passed_over_for, attempts, tags";
     let insert = format!("INSERT INTO requests ({columns}, {}) VALUES", *COUNTS);
     let mut values = Vec::with_capacity(rows.len() * insert.split(',').count());
     for row in rows {
@@ -143,6 +185,10 @@ fn insertion<'a>(rows: &'a [RequestRow], folding: &mut Folding) -> Sql<'a> {
             row.queued.value(),
             row.first_token.value(),
             row.total.value(),
+            row.split.as_deref().value(),
+            row.passed_over.as_ref().map(|(model, _)| model).value(),
+            row.passed_over.as_ref().map(|(_, code)| code).value(),
+            row.attempts.value(),
             folding.counts(row).fold_row(&row.tags).value(),
         ]);
         push_counts(&mut values, &row.labels, &row.measures);

@@ -39,6 +39,15 @@ pub struct RequestRow {
     pub queued: Option<Duration>,
     pub first_token: Option<Duration>,
     pub total: Duration,
+    /// The split that dealt it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split: Option<String>,
+    /// The model that could not answer it, and the code of that error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passed_over: Option<(String, String)>,
+    /// How many times it was sent to a worker or an upstream's server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u64>,
     pub labels: Labels,
     /// As [`aloft_types::Tags::encode`] writes them.
     pub tags: String,
@@ -53,6 +62,13 @@ pub struct Labels {
     pub model: String,
     pub pool: String,
     pub tier: String,
+}
+
+impl Labels {
+    /// In the order of [`LABELS`].
+    pub(crate) fn read(row: &mut Row) -> Result<Self, Error> {
+        Ok(Self { workload: row.take()?, owner: row.take()?, model: row.take()?, pool: row.take()?, tier: row.take()? })
+    }
 }
 
 /// Declares each measure once, as a field and as a column of every table that counts.

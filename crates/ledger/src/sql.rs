@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aloft_types::{HourlyRate, NanoUsd};
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use sqlx::pool::PoolConnection;
@@ -45,6 +46,39 @@ pub enum Value<'a> {
     Integer(Option<i64>),
     Text(Option<Cow<'a, str>>),
     Bytes(&'a [u8]),
+}
+
+/// A value that has been read, of a column whose kind is known only as the program runs.
+pub enum Cell {
+    Integer(Option<i64>),
+    Text(Option<String>),
+    Bytes(Vec<u8>),
+}
+
+impl Cell {
+    pub fn read_like(&self, row: &mut Row) -> Result<Self, Error> {
+        match self {
+            Self::Integer(_) => row.take().map(Self::Integer),
+            Self::Text(_) => row.take().map(Self::Text),
+            Self::Bytes(_) => row.take().map(Self::Bytes),
+        }
+    }
+
+    pub fn value(&self) -> Value<'_> {
+        match self {
+            Self::Integer(number) => Value::Integer(*number),
+            Self::Text(text) => text.as_ref().value(),
+            Self::Bytes(bytes) => Value::Bytes(bytes),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Integer(_) => size_of::<i64>(),
+            Self::Text(text) => text.as_ref().map_or(0, String::len),
+            Self::Bytes(bytes) => bytes.len(),
+        }
+    }
 }
 
 /// A list of [`Value`]s.
@@ -113,6 +147,15 @@ pub enum Connection {
     Postgres(PoolConnection<Postgres>),
 }
 
+impl Connection {
+    fn fetch<'a>(&'a mut self, sql: Sql<'a>) -> BoxStream<'a, sqlx::Result<Fields>> {
+        match self {
+            Self::Sqlite(db) => sql.query().fetch(&mut **db).map_ok(Fields::Sqlite).boxed(),
+            Self::Postgres(db) => sql.for_postgres().query().fetch(&mut **db).map_ok(Fields::Postgres).boxed(),
+        }
+    }
+}
+
 /// A connection from a pool. Dropped in the middle of anything, it is closed, which rolls back.
 pub struct Session {
     connection: Connection,
@@ -163,10 +206,7 @@ impl Session {
         mut read: impl FnMut(&mut Row) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.before_statement().await?;
-        let mut rows = match &mut self.connection {
-            Connection::Sqlite(db) => sql.query().fetch(&mut **db).map_ok(Fields::Sqlite).boxed(),
-            Connection::Postgres(db) => sql.for_postgres().query().fetch(&mut **db).map_ok(Fields::Postgres).boxed(),
-        };
+        let mut rows = self.connection.fetch(sql);
         for count in 1.. {
             let Some(fields) = rows.try_next().await? else { break };
             read(&mut Row { fields, taken: 0 })?;
@@ -177,6 +217,49 @@ impl Session {
         drop(rows);
         self.after_statement().await?;
         Ok(())
+    }
+
+    /// Likewise, for a reader that waits for other things.
+    pub async fn stream(
+        &mut self,
+        sql: Sql<'_>,
+        mut read: impl AsyncFnMut(Row) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.before_statement().await?;
+        let mut rows = self.connection.fetch(sql);
+        while let Some(fields) = rows.try_next().await? {
+            read(Row { fields, taken: 0 }).await?;
+        }
+        drop(rows);
+        self.after_statement().await
+    }
+
+    /// For the rest of a transaction that copies a whole ledger.
+    pub async fn lift_time_limits(&mut self) -> Result<(), Error> {
+        if let Connection::Postgres(db) = &mut self.connection {
+            let lift = "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0";
+            limited(sqlx::raw_sql(lift).execute(&mut **db)).await?;
+        }
+        Ok(())
+    }
+
+    /// Each one's name, and an empty cell of its kind.
+    pub async fn columns(&mut self, table: &str) -> Result<Vec<(String, Cell)>, Error> {
+        let select = match self.connection {
+            Connection::Sqlite(_) => "SELECT name, type FROM pragma_table_info(?)",
+            Connection::Postgres(_) => {
+                "SELECT attname::text, atttypid::regtype::text FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0"
+            }
+        };
+        let column = |row: &mut Row| {
+            let name = row.take()?;
+            Ok(match &*row.take::<String>()?.to_lowercase() {
+                "bigint" => (name, Cell::Integer(None)),
+                "bytea" => (name, Cell::Bytes(Vec::new())),
+                _ => (name, Cell::Text(None)),
+            })
+        };
+        self.read(sql!(select, table), column).await
     }
 
     /// An expression for what the column `tags` has under `key`, as JSON text. It is NULL where there is no such key.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{Connection as _, PgConnection, PgPool, SqlSafeStr, SqlitePool};
+use sqlx::{Connection as _, PgConnection, PgPool, Row as _, SqlSafeStr, SqlitePool};
 use tokio::time::timeout;
 
 use crate::Error;
@@ -77,15 +77,9 @@ impl Store {
         // A pool would try again until its time was up, and then not say what was wrong.
         let mut first =
             timeout(WAIT, PgConnection::connect_with(&options)).await.map_err(|_| Error::Silent(WAIT))??;
-        let mut transaction = first.begin().await?;
-        sqlx::raw_sql(BEFORE_MIGRATING).execute(&mut *transaction).await?;
-        let encoding: String = sqlx::query_scalar("SHOW server_encoding").fetch_one(&mut *transaction).await?;
-        if encoding != "UTF8" {
-            return Err(Error::Encoding(encoding));
+        if !is_up_to_date(&mut first, migrations).await {
+            migrate(&mut first, migrations).await?;
         }
-        migrator(migrations).set_locking(false).run(&mut *transaction).await?;
-        transaction.clear_cached_statements().await?;
-        transaction.commit().await?;
         first.close().await?;
         Ok(Self { readers: Pool::postgres(&options, READERS), writer: Pool::postgres(&options, 1), file: None })
     }
@@ -168,6 +162,34 @@ impl From<MigrateError> for Error {
     fn from(error: MigrateError) -> Self {
         if matches!(error, MigrateError::VersionMissing(_)) { Self::TooNew } else { Self::Database(error.into()) }
     }
+}
+
+/// It only reads, so that a role which can do no more can still have reports.
+async fn is_up_to_date(connection: &mut PgConnection, migrations: Migrations) -> bool {
+    let applied = sqlx::raw_sql("SELECT COUNT(*) FROM _sqlx_migrations WHERE success").fetch_one(connection).await;
+    applied.and_then(|row| row.try_get(0)).is_ok_and(|count: i64| count == migrations.len() as i64)
+}
+
+async fn migrate(connection: &mut PgConnection, migrations: Migrations) -> Result<(), Error> {
+    let mut transaction = connection.begin().await?;
+    sqlx::raw_sql(BEFORE_MIGRATING).execute(&mut *transaction).await?;
+    let encoding: String = sqlx::query_scalar("SHOW server_encoding").fetch_one(&mut *transaction).await?;
+    if encoding != "UTF8" {
+        return Err(Error::Encoding(encoding));
+    }
+    match migrator(migrations).set_locking(false).run(&mut *transaction).await {
+        Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) if is_forbidden(&error) => {
+            return Err(Error::CannotMigrate(Error::Database(error).to_string()));
+        }
+        outcome => outcome?,
+    }
+    transaction.clear_cached_statements().await?;
+    Ok(transaction.commit().await?)
+}
+
+/// PostgreSQL's codes for a missing privilege, and for a transaction that may only read.
+fn is_forbidden(error: &sqlx::Error) -> bool {
+    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| ["42501", "25006"].contains(&&*code))
 }
 
 fn migrator(migrations: Migrations) -> Migrator {

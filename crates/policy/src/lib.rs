@@ -15,6 +15,7 @@ mod health;
 mod load_report;
 pub mod memory;
 mod ratio;
+mod rollout;
 mod router;
 mod routing_table;
 mod servers;
@@ -33,6 +34,7 @@ pub use controller::{
 pub use fleet::{Fleet, FleetAction};
 pub use health::{FaultSource, Health};
 pub use load_report::{LoadReport, StepLog};
+pub use rollout::{ArmChange, ArmHealth};
 pub use router::{Overflow, RequestId, Route, RouteRequest, Router, Unrouted};
 pub use routing_table::{Coverage, MachineId, ReplicaId, RoutingTable};
 pub use servers::Servers;

@@ -1,6 +1,7 @@
 //! Reads the file, and applies the rules that span its tables.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use toml::de::DeTable;
@@ -9,12 +10,12 @@ use crate::models::assign_engines;
 use crate::names::{Names, names};
 use crate::pools::{fleet, pools};
 use crate::sections::{CACHE, LEDGER, TOP};
-use crate::server::{server, tracing, webhook};
+use crate::server::{review, server, tracing, webhook};
 use crate::storage::{batches, responses, shared_storage};
 use crate::table::Table;
 use crate::values::{boolean, bytes, duration};
 use crate::workloads::{missing_price, workloads};
-use crate::{Cache, Error, Problem, Registry, Server, source};
+use crate::{Cache, Entries, Error, Problem, Registry};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -29,17 +30,32 @@ impl Registry {
         let text = text.trim_start_matches('\u{feff}');
         registry(text, path.parent().unwrap_or(Path::new(""))).map_err(|problem| Error::new(path, text, problem))
     }
-}
 
-/// The data_dir of a file that may not parse: as a line that sets it says, or else the default.
-pub fn guess_data_dir(path: &Path) -> PathBuf {
-    let setting = |line: &str| {
-        let table = toml::de::DeTable::parse(line).ok()?;
-        Some(table.get_ref().get("data_dir")?.get_ref().as_str()?.trim().to_owned())
-    };
-    let base = path.parent().unwrap_or(Path::new(""));
-    let text = read_text(path).unwrap_or_default();
-    text.lines().find_map(setting).map_or(base.join(Server::default().data_dir), |dir| source::resolve_path(&dir, base))
+    /// For a file that is refused: every default, but for the lines that say where its ledger and its gateway are.
+    pub fn salvage(path: &Path) -> Self {
+        let (base, text) = (path.parent().unwrap_or(Path::new("")), read_text(path).unwrap_or_default());
+        let mut salvaged = Self::default();
+        salvaged.server.data_dir = base.join(&salvaged.server.data_dir);
+        for line in text.trim_start_matches('\u{feff}').lines() {
+            let Ok(document) = DeTable::parse(line) else { continue };
+            let top = Table::new(document.get_ref());
+            let mut tables = [top.table("server", ""), top.table("fleet", ""), Ok(top)].map(Result::unwrap_or_default);
+            for table in &mut tables {
+                table.entries.retain(|entry| {
+                    ["data_dir", "database", "database_env", "listen", "join_url"].contains(&entry.key)
+                });
+                let has = |key: &str| table.entry(key).is_some();
+                if let Ok(found) = server(table, base) {
+                    salvaged.server.database = found.database.or(salvaged.server.database);
+                    salvaged.server.listen = if has("listen") { found.listen } else { salvaged.server.listen };
+                    salvaged.server.data_dir = if has("data_dir") { found.data_dir } else { salvaged.server.data_dir };
+                } else if let Ok(found) = fleet(table, &[]) {
+                    salvaged.fleet = found;
+                }
+            }
+        }
+        salvaged
+    }
 }
 
 /// Follows a symbolic link anew each time.
@@ -76,6 +92,23 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
     assign_engines(&pool_tables, &mut pools, &mut models, base)?;
     let missing_price = missing_price(&pools, !models.is_empty(), &upstreams);
     let ledger = top.table("ledger", "ledger")?;
+    let (workload_tables, notifications) =
+        (top.table("workloads", "workloads.NAME")?, top.table("notifications", "notifications")?);
+    let hosted = models
+        .iter()
+        .chain(adapters.iter().map(|adapter| &adapter.settings))
+        .map(|model| (&model.name, &model.aliases));
+    let named = hosted
+        .chain(upstreams.iter().map(|own| (&own.name, &own.aliases)))
+        .chain(splits.iter().map(|own| (&own.name, &own.aliases)));
+    let names: Vec<(&str, &str)> = named
+        .flat_map(|(name, aliases)| aliases.iter().chain([name]).map(move |written| (&**written, &**name)))
+        .collect();
+    let workloads = workloads(&workload_tables, missing_price.as_deref(), &names)?;
+    let mut workload_webhooks = BTreeMap::new();
+    for entry in &workload_tables.entries {
+        workload_webhooks.extend(webhook(&entry.table("workloads.NAME")?)?.map(|url| (entry.key.to_owned(), url)));
+    }
     Ok(Registry {
         server,
         cache,
@@ -83,11 +116,14 @@ fn registry(text: &str, base: &Path) -> Result<Registry, Problem> {
         adapters,
         upstreams,
         splits,
-        workloads: workloads(&top.table("workloads", "workloads.NAME")?, missing_price.as_deref())?,
+        workloads,
+        workload_webhooks,
+        entries: Entries::of(document.get_ref()),
         retention: retention(&ledger)?,
         journal: ledger.get("journal", boolean)?,
         shared_storage: shared_storage(&ledger)?,
-        webhook: webhook(&top.table("notifications", "notifications")?)?,
+        review: review(&notifications)?,
+        webhook: webhook(&notifications)?,
         tracing: tracing(&top.table("tracing", "tracing")?)?,
         fleet: fleet(&top.table("fleet", "fleet")?, &pools)?,
         responses: responses(&top.table("responses", "responses")?)?,

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod engines;
+mod entries;
 mod error;
 mod file;
 mod models;
@@ -23,14 +24,15 @@ mod workloads;
 
 pub use adapters::Adapter;
 pub use engines::Engine;
+pub use entries::{Entries, TableChanges};
 pub use error::{Error, Problem};
-pub use file::{guess_data_dir, read_text};
+pub use file::read_text;
 pub use models::{Model, QUEUE_TIMEOUT_WITH_FALLBACK, TemplateFile};
 pub use names::Split;
 pub use pools::Fleet;
 pub use registry::{Cache, Registry};
 pub use schedule::parse_window;
-pub use server::{SecretUrl, Server, Tls, Tracing};
+pub use server::{ReviewPeriod, SecretUrl, Server, Tls, Tracing};
 pub use source::parse_source;
 pub use storage::{Batches, Responses, SharedStorage};
 pub use upstream_access::{Parameter, ParameterValue};

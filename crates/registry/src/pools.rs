@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use aloft_types::{Device, Hardware, HourlyRate, Kernels, NanoUsd, Pool, Provider};
+use aloft_types::{Device, Hardware, HourlyRate, Kernels, NanoUsd, Pool, Provider, Tier};
 use jiff::civil::Time;
 
 use crate::Problem;
@@ -11,9 +11,14 @@ use crate::providers::{self, provider};
 use crate::schedule::schedule;
 use crate::sections::{FLEET, POOL, check_name};
 use crate::table::{Entry, Table};
-use crate::values::{boolean, bytes, count, duration, name, parse_url, rate, string, strings, time_of_day};
+use crate::values::{
+    boolean, bytes, count, dollars, duration, factor, name, parse_url, rate, string, strings, time_of_day,
+};
 
 pub const MAX_MACHINES: usize = 10_000;
+const MAX_PURCHASE_USD: f64 = 1e7;
+const USUAL_YEARS: f32 = 3.0;
+const HOURS_PER_YEAR: f64 = 8_760.0;
 const LEAST_LIFETIME: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, PartialEq)]
@@ -64,9 +69,13 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
         return Err(entry.problem("aloft launches no machine in this pool, so a `schedule` would do nothing"));
     }
     let tier = table.get("tier", name)?.unwrap_or(default.tier);
+    let (running, purchase) = (table.get("hourly_usd", rate)?, hourly_purchase(&table, tier)?);
+    let hourly =
+        purchase.map(|purchase| HourlyRate(NanoUsd(purchase.0 + running.map_or(0, |rate| rate.0.0)))).or(running);
     Ok(Pool {
         tier,
-        rate: providers::price(entry, &default.provider, tier, table.get("hourly_usd", rate)?)?,
+        rate: providers::price(entry, &default.provider, tier, hourly)?,
+        is_bought: purchase.is_some(),
         hardware: hardware(&table)?,
         min_machines,
         max_machines: max_machines.unwrap_or(default.max_machines.max(min_machines).max(schedule.highest())),
@@ -85,6 +94,25 @@ fn pool(entry: &Entry<'_>, base: &Path) -> Result<Pool, Problem> {
         orphan_timeout: table.get("orphan_timeout", duration)?.or(default.orphan_timeout),
         ..default
     })
+}
+
+/// A bought machine's price, spread over its life.
+fn hourly_purchase(table: &Table<'_>, tier: Tier) -> Result<Option<NanoUsd>, Problem> {
+    let price = table.get("purchase_usd", |value| match dollars(value)? {
+        _ if tier != Tier::Reserved => {
+            Err(Problem::new("is for a machine that you own").hint("set `tier = \"reserved\"`"))
+        }
+        price if price.usd() > MAX_PURCHASE_USD => {
+            Err(Problem::new(format!("must be at most {MAX_PURCHASE_USD}, for one machine")))
+        }
+        price => Ok(price),
+    })?;
+    let years = table.get("years", |value| match price {
+        Some(_) => factor(0.1..=30.0)(value),
+        None => Err(Problem::new("is the life of a machine that you own").hint("set `purchase_usd` too")),
+    })?;
+    let hours = f64::from(years.unwrap_or(USUAL_YEARS)) * HOURS_PER_YEAR;
+    Ok(price.and_then(|price| NanoUsd::from_usd(price.usd() / hours)))
 }
 
 fn hardware(table: &Table<'_>) -> Result<Hardware, Problem> {

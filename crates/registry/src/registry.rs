@@ -1,11 +1,15 @@
 //! All the settings of one file.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aloft_types::{Pool, Workload};
 
 use crate::pools::default_pools;
-use crate::{Adapter, Batches, Fleet, Model, Responses, SecretUrl, Server, SharedStorage, Split, Tracing, Upstream};
+use crate::{
+    Adapter, Batches, Entries, Fleet, Model, Responses, ReviewPeriod, SecretUrl, Server, SharedStorage, Split, Tracing,
+    Upstream,
+};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Registry {
@@ -28,9 +32,13 @@ pub struct Registry {
     pub shared_storage: SharedStorage,
     /// Where notifications go.
     pub webhook: Option<SecretUrl>,
+    /// By workload, for those that have their own.
+    pub workload_webhooks: BTreeMap<String, SecretUrl>,
+    pub review: Option<ReviewPeriod>,
     pub tracing: Option<Tracing>,
     pub responses: Responses,
     pub batches: Batches,
+    pub entries: Entries,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,6 +71,9 @@ impl Default for Registry {
             journal: None,
             shared_storage: SharedStorage::default(),
             webhook: None,
+            workload_webhooks: BTreeMap::new(),
+            review: None,
+            entries: Entries::default(),
             tracing: None,
             responses: Responses::default(),
             batches: Batches::default(),

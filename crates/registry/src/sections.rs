@@ -50,7 +50,8 @@ pub const SERVER: Section = Section {
 };
 
 pub const TLS: Section = Section { header: "[server.tls]", keys: &["certificate", "key"] };
-pub const NOTIFICATIONS: Section = Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env"] };
+pub const NOTIFICATIONS: Section =
+    Section { header: "[notifications]", keys: &["webhook_url", "webhook_url_env", "review"] };
 pub const TRACING: Section = Section { header: "[tracing]", keys: &["otlp_url", "sample"] };
 
 pub const MODEL: Section = Section {
@@ -166,6 +167,8 @@ pub const POOL: Section = Section {
         "provider",
         "tier",
         "hourly_usd",
+        "purchase_usd",
+        "years",
         "device",
         "memory",
         "threads",
@@ -218,10 +221,12 @@ pub const EC2: Section = Section {
     ],
 };
 
-pub const WORKLOAD: Section =
-    Section { header: "[workloads.NAME]", keys: &["owner", "priority", "budget", "limits", "queue_timeout"] };
+pub const WORKLOAD: Section = Section {
+    header: "[workloads.NAME]",
+    keys: &["owner", "priority", "budget", "limits", "queue_timeout", "models", "webhook_url", "webhook_url_env"],
+};
 
-pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &["usd", "per", "action"] };
+pub const BUDGET: Section = Section { header: "[workloads.NAME.budget]", keys: &["usd", "per", "action", "counts"] };
 
 pub const LIMITS: Section =
     Section { header: "[workloads.NAME.limits]", keys: &["requests_per_minute", "tokens_per_minute"] };

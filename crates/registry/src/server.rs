@@ -3,11 +3,13 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
+use aloft_types::Named;
+
 use crate::Problem;
 use crate::sections::{NOTIFICATIONS, SERVER, TLS, TRACING};
 use crate::source::resolve_path;
 use crate::table::Table;
-use crate::values::{address, boolean, bytes, count, fraction, http_url, origins, string, variable};
+use crate::values::{address, boolean, bytes, count, fraction, http_url, name, origins, string, variable};
 
 /// `request_memory` has room for this many of the largest bodies, so that one workload can always parse one.
 const LEAST_BODIES: u64 = 16;
@@ -45,6 +47,24 @@ pub struct Tracing {
     pub otlp_url: String,
     /// Of the requests that come with no `traceparent`.
     pub sample: f64,
+}
+
+/// How often the review of spending is sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ReviewPeriod {
+    Weekly,
+    Monthly,
+}
+
+impl Named for ReviewPeriod {
+    const ALL: &[Self] = &[Self::Weekly, Self::Monthly];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Weekly => "weekly",
+            Self::Monthly => "monthly",
+        }
+    }
 }
 
 /// A URL that may hold a password, and so may be kept in the environment.
@@ -143,9 +163,14 @@ fn tls(server: &Table<'_>, base: &Path) -> Result<Option<Tls>, Problem> {
     Ok(Some(Tls { certificate: path("certificate")?, key: path("key")? }))
 }
 
+/// Of `[notifications]`, or of a workload.
 pub fn webhook(table: &Table<'_>) -> Result<Option<SecretUrl>, Problem> {
-    NOTIFICATIONS.check(table)?;
     SecretUrl::read(table, "webhook_url", ["https://", "http://"])
+}
+
+pub fn review(table: &Table<'_>) -> Result<Option<ReviewPeriod>, Problem> {
+    NOTIFICATIONS.check(table)?;
+    table.get("review", name)
 }
 
 /// A URL with no path gets OTLP's usual one.

@@ -1,10 +1,10 @@
 //! `[workloads.NAME]`.
 
-use aloft_types::{Budget, BudgetAction, Period, Pool, Workload};
+use aloft_types::{Budget, BudgetAction, CostKind, Period, Pool, Workload};
 
 use crate::sections::{BUDGET, LIMITS, WORKLOAD, check_name};
 use crate::table::{Entry, Table};
-use crate::values::{count, dollars, duration, name, string};
+use crate::values::{count, dollars, duration, name, not_one_of, string, strings};
 use crate::{Problem, Upstream};
 
 const MAX_PER_MINUTE: usize = 1_000_000_000_000;
@@ -22,22 +22,28 @@ pub fn missing_price(pools: &[Pool], has_own_models: bool, upstreams: &[Upstream
     Some(format!("set {}", settings.join(", and ")))
 }
 
-/// `unpriced` is the [`missing_price`].
-pub fn workloads(tables: &Table<'_>, unpriced: Option<&str>) -> Result<Vec<Workload>, Problem> {
-    let mut workloads = tables.entries.iter().map(|entry| workload(entry, unpriced)).collect::<Result<Vec<_>, _>>()?;
+/// `unpriced` is the [`missing_price`]. `names` has each name and alias, with the name that it stands for.
+pub fn workloads(tables: &Table<'_>, unpriced: Option<&str>, names: &[(&str, &str)]) -> Result<Vec<Workload>, Problem> {
+    let mut workloads =
+        tables.entries.iter().map(|entry| workload(entry, unpriced, names)).collect::<Result<Vec<_>, _>>()?;
     if tables.entry(Workload::DEFAULT).is_none() {
         workloads.push(Workload::new(Workload::DEFAULT));
     }
     Ok(workloads)
 }
 
-fn workload(entry: &Entry<'_>, unpriced: Option<&str>) -> Result<Workload, Problem> {
+fn workload(entry: &Entry<'_>, unpriced: Option<&str>, names: &[(&str, &str)]) -> Result<Workload, Problem> {
     let table = WORKLOAD.open(entry, "workloads")?;
     check_name(entry)?;
     let limits = table.table("limits", "workloads.NAME.limits")?;
     LIMITS.check(&limits)?;
     let limit = |key| Ok::<_, Problem>(limits.get(key, count(1..=MAX_PER_MINUTE))?.map(|limit| limit as u64));
+    let own_name = |written: &String| match names.iter().find(|(name, _)| name == written) {
+        Some((_, own)) => Ok(own.to_string()),
+        None => Err(not_one_of(written, &Vec::from_iter(names.iter().map(|(name, _)| *name)))),
+    };
     Ok(Workload {
+        models: table.get("models", |value| strings(value)?.iter().map(own_name).collect())?,
         name: entry.key.into(),
         owner: table.get("owner", string)?,
         priority: table.get("priority", name)?.unwrap_or_default(),
@@ -56,6 +62,7 @@ fn budget(entry: &Entry<'_>, unpriced: Option<&str>) -> Result<Budget, Problem> 
         limit: table.get("usd", dollars)?.ok_or_else(|| example(entry.problem("this budget has no `usd`")))?,
         per: table.get("per", name)?.unwrap_or(Period::Month),
         action: table.get("action", name)?.unwrap_or(BudgetAction::Block),
+        counts: table.get("counts", name)?.unwrap_or(CostKind::Used),
     };
     if let Some(hint) = unpriced {
         return Err(entry.problem("this budget could never be spent, because no model has a price").hint(hint));

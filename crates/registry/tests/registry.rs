@@ -58,7 +58,7 @@ fn workloads_are_read_and_there_is_always_a_default_one() {
     let search = Workload {
         owner: Some("search@example.com".into()),
         priority: Priority::Critical,
-        budget: Some(Budget { limit: NanoUsd(200_000_000_000), per: Period::Day, action: BudgetAction::Warn }),
+        budget: Some(Budget { action: BudgetAction::Warn, ..Budget::blocking(NanoUsd(200_000_000_000), Period::Day) }),
         requests_per_minute: Some(600),
         tokens_per_minute: Some(200_000),
         ..Workload::new("search")
@@ -275,4 +275,39 @@ fn off_peak_windows_are_read_as_people_write_them() {
     ] {
         assert!(batches(settings).unwrap_err().to_string().contains(cause), "{settings}");
     }
+}
+
+#[test]
+fn a_bought_machine_costs_its_price_over_its_life_and_its_running_costs() {
+    let pool =
+        |settings: &str| parse(&format!("{MODEL}[pools.rack]\n{settings}")).map(|registry| registry.pools[0].rate);
+    assert_eq!(pool("purchase_usd = 17_520\nyears = 2\nhourly_usd = 0.25").unwrap(), HourlyRate::from_usd(1.25));
+    for (settings, cause) in
+        [("years = 2", "set `purchase_usd` too"), ("purchase_usd = 1\ntier = 'spot'", "machine that you own")]
+    {
+        assert!(pool(settings).unwrap_err().to_string().contains(cause), "{settings}");
+    }
+}
+
+#[test]
+fn a_workloads_models_and_a_pools_schedule_must_be_able_to_work() {
+    for (settings, cause) in [
+        ("[workloads.a]\nmodels = ['chta']", "chat"),
+        ("[pools.p]\nschedule = { 'Mon-Fri 08:00-18:00' = 2 }", "would do nothing"),
+        (
+            "[pools.p]\nprovider = 'process'\nmax_machines = 1\nschedule = { 'Mon-Fri 08:00-18:00' = 2 }",
+            "over `max_machines`",
+        ),
+    ] {
+        assert!(parse(&format!("{MODEL}{settings}")).unwrap_err().problem.to_string().contains(cause), "{settings}");
+    }
+}
+
+#[test]
+fn a_broken_file_still_says_where_its_ledger_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("models.toml");
+    std::fs::write(&path, "[server]\r\ndata_dir = 'books' # here\r\ndatabase_env = 'DB'\r\n[models.oops\r\n").unwrap();
+    let server = Registry::salvage(&path).server;
+    assert!(server.data_dir == folder.path().join("books") && server.database.is_some());
 }

@@ -51,7 +51,7 @@ pub use settings::{
 };
 pub use stats::{Activity, Limit, WorkerStats};
 pub use tool_format::{OutputFormat, ToolFormat};
-pub use workload::{Budget, BudgetAction, Period, Priority, Tags, Workload};
+pub use workload::{Budget, BudgetAction, CostKind, Period, Priority, Tags, Workload};
 
 /// An index into a model's vocabulary.
 pub type TokenId = u32;

@@ -13,6 +13,8 @@ pub struct Pool {
     pub tier: Tier,
     /// For one machine. Where the provider names its prices, it is the most that one may cost.
     pub rate: Option<HourlyRate>,
+    /// Its rate includes a purchase price, spread over a machine's life.
+    pub is_bought: bool,
     pub hardware: Hardware,
     pub min_machines: usize,
     /// Raises `min_machines` at certain times.
@@ -35,6 +37,7 @@ impl Pool {
             name: name.into(),
             tier: if rented { Tier::OnDemand } else { Tier::Reserved },
             rate: None,
+            is_bought: false,
             hardware: Hardware::default(),
             min_machines: 0,
             schedule: Schedule::default(),

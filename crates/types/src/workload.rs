@@ -22,6 +22,8 @@ pub struct Workload {
     pub tokens_per_minute: Option<u64>,
     /// In place of the model's own.
     pub queue_timeout: Option<Duration>,
+    /// The models and splits that it may ask for, by their own names. `None` for all.
+    pub models: Option<Vec<String>>,
 }
 
 impl Workload {
@@ -37,6 +39,7 @@ impl Workload {
             requests_per_minute: None,
             tokens_per_minute: None,
             queue_timeout: None,
+            models: None,
         }
     }
 }
@@ -67,6 +70,31 @@ pub struct Budget {
     pub limit: NanoUsd,
     pub per: Period,
     pub action: BudgetAction,
+    pub counts: CostKind,
+}
+
+impl Budget {
+    pub fn blocking(limit: NanoUsd, per: Period) -> Self {
+        Self { limit, per, action: BudgetAction::Block, counts: CostKind::Used }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CostKind {
+    Used,
+    /// With a share of the idle cost, as it is charged back.
+    Allocated,
+}
+
+impl Named for CostKind {
+    const ALL: &[Self] = &[Self::Used, Self::Allocated];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Used => "used",
+            Self::Allocated => "allocated",
+        }
+    }
 }
 
 /// What happens once a budget is spent.

@@ -120,14 +120,19 @@ fn case(place: String, value: &Value) -> Result<Case, String> {
             prompt.filter(|prompt| !prompt.trim().is_empty()).map(|prompt| vec![Message::new(Role::User, prompt)])
         }
     };
-    let messages = messages
+    let mut messages = messages
         .ok_or(format!("has no `prompt` text on {place}, and no `messages` with a `role` and `content` each"))?;
+    // A file for fine-tuning ends each conversation with the answer that is wanted.
+    let last_answer = messages.pop_if(|last| last.role == Role::Assistant).map(|last| last.content.trim().to_owned());
+    if messages.is_empty() {
+        return Err(format!("has an answer on {place}, and no message before it"));
+    }
     let answers = first(&EXPECTED_KEYS).as_array().map_or(std::slice::from_ref(first(&EXPECTED_KEYS)), Vec::as_slice);
     let spelt = answers
         .iter()
         .filter(|answer| !answer.is_null())
         .map(|answer| answer.as_str().map_or(answer.to_string(), |text| text.trim().into()));
-    Ok(Case { place, messages, expected: spelt.filter(|answer| !answer.is_empty()).collect() })
+    Ok(Case { place, messages, expected: spelt.chain(last_answer).filter(|answer| !answer.is_empty()).collect() })
 }
 
 fn message(value: &Value) -> Option<Message> {
@@ -207,6 +212,10 @@ mod tests {
                 "txt",
             ),
             ("[{\"question\": \"a, é\",\n\"expected\": \"4\"}, \"b\"]", "JSON"),
+            (
+                r#"{"messages": [{"role": "user", "content": "a, é"}, {"role": "assistant", "content": "4"}]} "b""#,
+                "jsonl",
+            ),
             ("id,prompt,expected\n1,\"a, é\",4\n,,\n2,b", "csv"),
             ("My prompts\r\r Expected ; PROMPT\r4;a, é\r;b\r", "csv"),
             ("```csv\nprompt,expected\n\"a, é\",4\nb\n```\n", "csv"),

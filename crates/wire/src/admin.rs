@@ -243,6 +243,9 @@ pub struct SplitStatus {
     pub name: String,
     /// Each model's weight, in the registry's order.
     pub weights: Map<String, Value>,
+    /// The arms that get no requests for now, each with its latest error.
+    #[serde(default)]
+    pub dropped: Map<String, Value>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,6 +6,8 @@ use serde_json::Value;
 use crate::field::{self, Field};
 use crate::{Heading, tags};
 
+const MAX_USER_CHARACTERS: usize = 256;
+
 pub(crate) const MAX_MODEL_NAME_BYTES: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,6 +111,14 @@ impl Envelope {
 
     pub fn parse_dialect(endpoint: Endpoint, dialect: Dialect, bytes: &[u8]) -> Result<Self, ApiError> {
         Self::read(endpoint, dialect, field::parse(bytes)?)
+    }
+
+    /// The client's name for its own user: OpenAI's `user` or `safety_identifier`, or Anthropic's `metadata.user_id`.
+    pub fn user(&self) -> Option<String> {
+        let of_anthropic = (self.endpoint == Endpoint::Messages).then(|| &self.body["metadata"]["user_id"]);
+        let mut fields = [&self.body["user"], &self.body["safety_identifier"]].into_iter().chain(of_anthropic);
+        let user = fields.find_map(|field| field.as_str().filter(|user| !user.is_empty()))?;
+        Some(user.chars().take(MAX_USER_CHARACTERS).collect())
     }
 
     /// For counting tokens, which needs no cap on the answer.

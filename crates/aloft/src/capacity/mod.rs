@@ -3,5 +3,6 @@
 pub mod loadtest;
 mod options;
 pub mod plan;
+mod pools_toml;
 mod report;
 pub mod simulate;

@@ -1,21 +1,24 @@
 //! The options that the commands share.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use aloft_capacity::traffic::{Lengths, RequestSpec, SpotEvent, read_demand, read_requests, read_spot};
 use aloft_capacity::{Offer, Profile, Scenario};
+use aloft_ledger::PastRequest;
 use aloft_ledger::report::Query;
 use aloft_registry::parse_duration;
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
+use crate::output::printable;
 use crate::{Config, block_on, data_dir};
 
 const MAX_LEDGER_REQUESTS: usize = 5_000_000;
 
 /// Each replaces what the scenario says.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Traffic")]
 pub struct TrafficOptions {
     /// Requests a second, at the peak
@@ -116,28 +119,55 @@ impl TrafficOptions {
         Ok(config.read_or_default(self.data_dir.clone())?.server)
     }
 
-    fn read_ledger(&self, config: &Config, since: &str) -> Result<Vec<RequestSpec>> {
-        let server = self.server(config)?;
-        let query = Query::parse(None, Some(since), None, Timestamp::now()).map_err(|error| anyhow!(error))?;
-        let arrivals = block_on(async {
-            let ledger = data_dir::existing_ledger(&server)
-                .await?
-                .with_context(|| format!("there is no ledger in {}", server.data_dir.display()))?;
-            Ok(ledger
-                .arrivals(query.since.unwrap_or(Timestamp::MIN), self.ledger_model.as_deref(), MAX_LEDGER_REQUESTS)
-                .await?)
-        })?;
-        let model = self.ledger_model.as_ref().map(|model| format!(" by `{model}`")).unwrap_or_default();
-        let first =
-            arrivals.first().with_context(|| format!("the ledger has no generated answers{model} from that time"))?.0;
-        let spec = |&(at, input, output): &(Timestamp, u64, u64)| RequestSpec {
-            due: at.duration_since(first).as_secs_f64(),
-            input_tokens: input as usize,
-            output_tokens: output as usize,
-            prefix: None,
-        };
-        Ok(arrivals.iter().map(spec).collect())
+    /// The models that have answers in the replayed part of the ledger, the busiest first. Empty unless there are several.
+    pub fn mixed_models(&self, config: &Config) -> Result<Vec<String>> {
+        let Some(since) = self.ledger.as_ref().filter(|_| self.ledger_model.is_none()) else { return Ok(Vec::new()) };
+        Ok(Some(models_in(&self.past_requests(config, since)?)).filter(|models| models.len() > 1).unwrap_or_default())
     }
+
+    #[must_use]
+    pub fn for_model(&self, model: &str) -> Self {
+        Self { ledger_model: Some(model.into()), ..self.clone() }
+    }
+
+    fn past_requests(&self, config: &Config, since: &str) -> Result<Vec<PastRequest>> {
+        let server = self.server(config)?;
+        let period = Query::parse(None, Some(since), None, Timestamp::now()).map_err(|error| anyhow!(error))?.period();
+        block_on(async {
+            let ledger = data_dir::required_ledger(&server).await?;
+            Ok(ledger.past_requests(&period, self.ledger_model.as_deref(), MAX_LEDGER_REQUESTS).await?)
+        })
+    }
+
+    fn read_ledger(&self, config: &Config, since: &str) -> Result<Vec<RequestSpec>> {
+        let requests = self.past_requests(config, since)?;
+        let model = self.ledger_model.as_ref().map(|model| format!(" by `{model}`")).unwrap_or_default();
+        let first = requests
+            .first()
+            .with_context(|| format!("the ledger has no generated answers{model} from that time"))?
+            .arrived_at;
+        if let models @ [_, _, ..] = &models_in(&requests)[..] {
+            eprintln!(
+                "warning: this replay mixes the requests of {}; --ledger-model picks one",
+                printable(&models.join(", "))
+            );
+        }
+        let spec = |request: &PastRequest| RequestSpec {
+            due: request.arrived_at.duration_since(first).as_secs_f64(),
+            input_tokens: request.measures.input_tokens as usize,
+            output_tokens: request.measures.output_tokens as usize,
+            ..RequestSpec::default()
+        };
+        Ok(requests.iter().map(spec).collect())
+    }
+}
+
+fn models_in(requests: &[PastRequest]) -> Vec<String> {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    requests.iter().for_each(|request| *counts.entry(&request.model).or_default() += 1);
+    let mut models = Vec::from_iter(counts);
+    models.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    models.into_iter().map(|(model, _)| model.into()).collect()
 }
 
 impl FleetOptions {

@@ -4,20 +4,23 @@ use std::time::Duration;
 
 use aloft_capacity::plan::{Comparison, FallbackUse, Holding, Mix, Plan, plan};
 use aloft_capacity::tables::{dollars, figure, percent};
-use aloft_capacity::{ModelFiles, Profile};
+use aloft_capacity::{ModelFiles, Profile, Scenario};
 use aloft_checkpoint::{EngineDemand, Footprint, GPUS, Hub, Load, usable_gpu_bytes};
 use aloft_fleet::{Description, engine_demand};
 use aloft_ledger::report::Query;
-use aloft_registry::{Engine, Model};
+use aloft_registry::{Engine, Model, Registry};
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{BatchLimits, KvPrecision, Named, Span, Tier};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::options::{FleetOptions, TrafficOptions};
 use crate::{Config, block_on, data_dir, output, size, startup};
+
+/// In seconds, and in requests.
+const LEAST_EVIDENCE: (f64, usize) = (23.0 * 3_600.0, 1_000);
 
 #[derive(clap::Args)]
 #[command(after_help = "It exits 1 if no mix meets the SLO.")]
@@ -28,8 +31,49 @@ pub struct Options {
     traffic: TrafficOptions,
 }
 
+/// A plan, as both kinds of reader get it.
+struct Planned {
+    json: Value,
+    text: String,
+}
+
 pub fn run(config: &Config, options: &Options) -> Result<()> {
-    let (scenario, spot_trace) = options.fleet.read(config, &options.traffic)?;
+    let registry = config.read_or_default(options.traffic.data_dir.clone())?;
+    let mut plans = Vec::new();
+    for model in options.traffic.mixed_models(config)? {
+        let planned = plan_one(config, options, Some(&model), &registry, plans.is_empty());
+        plans.push(planned.with_context(|| format!("the model `{model}`"))?);
+    }
+    if plans.is_empty() {
+        plans.push(plan_one(config, options, None, &registry, true)?);
+    }
+    if options.fleet.json {
+        let mut report = plans[0].json.clone();
+        if plans.len() > 1 {
+            report["models"] = plans.iter().map(|plan| plan.json.clone()).collect();
+        }
+        output::print_json(&report)?;
+    } else {
+        output::print(&Vec::from_iter(plans.iter().map(|plan| &*plan.text)).join("\n"))?;
+    }
+    ensure!(
+        plans.iter().all(|plan| plan.json["meets_slo"] == true),
+        "no mix of these pools met the SLO; the one shown came nearest"
+    );
+    Ok(())
+}
+
+/// With a `name`, it is for that model's requests in the ledger.
+fn plan_one(
+    config: &Config,
+    options: &Options,
+    name: Option<&str>,
+    registry: &Registry,
+    is_first: bool,
+) -> Result<Planned> {
+    let traffic = name.map_or_else(|| options.traffic.clone(), |name| options.traffic.for_model(name));
+    let (scenario, spot_trace) = options.fleet.read(config, &traffic)?;
+    let warning = thin_evidence(&scenario);
     let model = scenario.model.as_ref().map(|files| describe(config, files)).transpose()?;
     let slo = scenario.slo;
     for (name, gpu) in scenario.profiles.iter().filter_map(|(name, profile)| {
@@ -45,21 +89,28 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let plan = plan(scenario, spot_trace.as_deref(), |profile, longest| {
         model.as_ref().map_or(Ok(()), |(model, description)| fit(model, description, profile, longest))
     })?;
-    let pools: String = plan.best.pools.iter().map(pool_table).collect();
-    if options.fleet.json {
-        let mut report = json!(plan);
-        (report["simulated"], report["measured_utilization"], report["pools_toml"]) =
-            (true.into(), json!(measured), pools.into());
-        output::print_json(&report)?;
-    } else {
-        let span = Span(Duration::from_secs_f64(plan.simulated_seconds));
-        output::print(&format!(
-            "Simulated over {span}, not measured. The SLO is {slo}.\n\n{}\nFor models.toml:\n{pools}",
-            as_text(&plan, measured)
-        ))?;
-    }
-    ensure!(plan.best.meets_slo, "no mix of these pools met the SLO; the one shown came nearest");
-    Ok(())
+    let pools = super::pools_toml::write(&plan.best.pools, name, registry, is_first);
+    let span = Span(Duration::from_secs_f64(plan.simulated_seconds));
+    let heading = name.map(|name| format!("For the model {}.\n", output::printable(name))).unwrap_or_default();
+    let caution = warning.as_ref().map(|warning| format!("{warning}\n")).unwrap_or_default();
+    let text = format!(
+        "{heading}Simulated over {span}, not measured. The SLO is {slo}.\n{caution}\n{}\nFor models.toml:\n{pools}",
+        as_text(&plan, measured)
+    );
+    let mut json = json!(plan);
+    (json["simulated"], json["measured_utilization"], json["pools_toml"]) =
+        (true.into(), json!(measured), pools.into());
+    (json["model"], json["warnings"]) = (name.into(), Value::from_iter(warning));
+    Ok(Planned { json, text })
+}
+
+/// A short replay has no night and no weekend, and a few requests cannot show a miss rate of one in a hundred.
+fn thin_evidence(scenario: &Scenario) -> Option<String> {
+    let (requests, seconds) = (scenario.traffic.replay.as_ref()?.len(), scenario.seconds());
+    (seconds < LEAST_EVIDENCE.0 || requests < LEAST_EVIDENCE.1).then(|| {
+        let span = Span(Duration::from_secs(seconds as u64));
+        format!("The evidence is thin: {requests} requests over {span} are scaled to a month, so take the bill and the share within the SLO as a guess.")
+    })
 }
 
 fn describe(config: &Config, files: &ModelFiles) -> Result<(Model, Description)> {
@@ -186,22 +237,4 @@ fn as_text(Plan { best, alternatives, own_or_rent, left_out, .. }: &Plan, measur
 
 fn range(&Holding { min_machines: least, max_machines: most, .. }: &Holding) -> String {
     if least == most { least.to_string() } else { format!("{least} to {most}") }
-}
-
-fn pool_table(pool: &Holding) -> String {
-    let Holding { name, tier, hourly_usd, min_machines, max_machines, idle_timeout_seconds, .. } = pool;
-    let is_bare = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
-    let head = format!(
-        "\n[pools.{}]\ntier = \"{tier}\"\nhourly_usd = {}\n",
-        if is_bare { name.clone() } else { json!(name).to_string() },
-        (hourly_usd * 1e4).round() / 1e4
-    );
-    if *tier == Tier::Reserved.name() {
-        return format!("{head}provider = \"manual\"\nmax_machines = {max_machines}\n");
-    }
-    format!(
-        "{head}provider = \"command\"\nmin_machines = {min_machines}\nmax_machines = {max_machines}\nidle_timeout = \"{}s\"\n\
-         command = {{ launch = \"./provider.py launch\", list = \"./provider.py list\", terminate = \"./provider.py terminate\" }}\n",
-        idle_timeout_seconds.ceil().max(1.0)
-    )
 }

@@ -12,7 +12,7 @@ pub const BY: &str = "day,pool,tier,workload,owner,model";
 const PROVIDER: &str = "aloft";
 
 /// One row of the export.
-#[derive(Default)]
+#[derive(Default, Clone, Copy)]
 struct Charge<'a> {
     day: Timestamp,
     pool: &'a str,
@@ -20,7 +20,8 @@ struct Charge<'a> {
     /// The workload, its owner and the model. `None` for idle time that no workload carries.
     usage: Option<(&'a str, Option<&'a str>, &'a str)>,
     figures: Figures,
-    idle_hours: f64,
+    /// `Some` for a row of idle time.
+    idle_hours: Option<f64>,
 }
 
 pub fn export(report: &Report) -> Result<String> {
@@ -29,19 +30,19 @@ pub fn export(report: &Report) -> Result<String> {
         // A request that was refused before it reached a pool costs nothing.
         if let [Some(day), Some(pool), Some(tier), Some(workload), owner, Some(model)] = &keys[..] {
             let usage = Some((&**workload, owner.as_deref(), &**model));
-            charges.push(Charge { day: format!("{day}T00:00Z").parse()?, pool, tier, usage, figures, idle_hours: 0.0 });
+            let charge = Charge { day: format!("{day}T00:00Z").parse()?, pool, tier, usage, figures, idle_hours: None };
+            let idle = NanoUsd(figures.allocated.0.saturating_sub(figures.used().0));
+            // A workload still carries its share of a reserved pool's idle time, but as the unused part of a commitment.
+            if tier == "reserved" && idle.0 > 0 {
+                charges.push(Charge { figures: Figures { allocated: figures.used(), ..figures }, ..charge });
+                charges.push(charge.idle(idle, report));
+            } else {
+                charges.push(charge);
+            }
         }
     }
     for (PoolDay { pool, tier, day }, bill) in report.pool_days.iter().filter(|(_, bill)| bill.unallocated.0 > 0) {
-        let figures = Figures { allocated: bill.unallocated, ..Figures::default() };
-        charges.push(Charge {
-            day: *day,
-            pool,
-            tier,
-            usage: None,
-            figures,
-            idle_hours: bill.machine_time.as_secs_f64() / 3600.0,
-        });
+        charges.push(Charge { day: *day, pool, tier, ..Charge::default() }.idle(bill.unallocated, report));
     }
     charges.sort_by_key(|charge| charge.day);
     let header = Charge::default().columns(report);
@@ -49,6 +50,12 @@ pub fn export(report: &Report) -> Result<String> {
 }
 
 impl Charge<'_> {
+    fn idle(self, cost: NanoUsd, report: &Report) -> Self {
+        let bill = report.pool_days.get(&PoolDay { pool: self.pool.into(), tier: self.tier.into(), day: self.day });
+        let hours = bill.map_or(0.0, |bill| bill.machine_time.as_secs_f64() / 3600.0 * cost.usd() / bill.billed.usd());
+        Self { figures: Figures { allocated: cost, ..Figures::default() }, idle_hours: Some(hours), ..self }
+    }
+
     fn columns(&self, report: &Report) -> Map<String, Value> {
         let time = |time: Timestamp| format!("{time:.0}");
         let decimal = |amount: NanoUsd| format!("{:.9}", amount.usd());
@@ -56,11 +63,12 @@ impl Charge<'_> {
         let month = Period::Month.around(self.day);
         let cost = decimal(self.figures.allocated);
         let (workload, model) = (self.usage.map(|usage| usage.0), self.usage.map(|usage| usage.2));
-        let (description, quantity, unit) = match model {
-            Some(model) => {
-                (format!("Inference on {model}, with its share of idle time"), self.figures.tokens() as f64, "Tokens")
-            }
-            None => ("Idle time with no use to follow".to_owned(), self.idle_hours, "Hours"),
+        let (is_used, tokens) = (self.idle_hours.is_none(), self.figures.tokens() as f64);
+        let (description, quantity, unit) = match (model, self.idle_hours) {
+            (Some(model), Some(hours)) => (format!("The share of idle time that follows {model}"), hours, "Hours"),
+            (Some(model), None) if self.tier == "reserved" => (format!("Inference on {model}"), tokens, "Tokens"),
+            (Some(model), None) => (format!("Inference on {model}, with its share of idle time"), tokens, "Tokens"),
+            (None, hours) => ("Idle time with no use to follow".to_owned(), hours.unwrap_or(0.0), "Hours"),
         };
         let quantity = format!("{quantity:.6}");
         let if_reserved = |text| (self.tier == "reserved").then_some(text);
@@ -88,10 +96,10 @@ impl Charge<'_> {
             ("CommitmentDiscountCategory", if_reserved("Usage").into()),
             ("CommitmentDiscountId", if_reserved(self.pool).into()),
             ("CommitmentDiscountName", if_reserved(self.pool).into()),
-            ("CommitmentDiscountStatus", if_reserved(if model.is_some() { "Used" } else { "Unused" }).into()),
+            ("CommitmentDiscountStatus", if_reserved(if is_used { "Used" } else { "Unused" }).into()),
             ("CommitmentDiscountType", if_reserved("Reserved pool").into()),
-            ("ConsumedQuantity", model.and(Some(&*quantity)).into()),
-            ("ConsumedUnit", model.and(Some(unit)).into()),
+            ("ConsumedQuantity", is_used.then_some(&*quantity).into()),
+            ("ConsumedUnit", is_used.then_some(unit).into()),
             ("ContractedCost", cost.clone().into()),
             ("EffectiveCost", cost.clone().into()),
             ("InvoiceIssuerName", PROVIDER.into()),

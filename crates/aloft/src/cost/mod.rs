@@ -2,14 +2,18 @@
 
 mod focus;
 mod mlflow;
+mod outlook;
 mod spreadsheet;
 mod table;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use aloft_ledger::report::{FOLDED, Figures, Query, Report};
+use aloft_types::Period;
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use serde_json::{Map, Value};
 
 use crate::{Config, block_on, data_dir, output};
 use spreadsheet::csv;
@@ -17,7 +21,7 @@ use spreadsheet::csv;
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("output").args(["json", "csv", "focus", "mlflow"]))]
 pub struct Options {
-    /// Any of workload, owner, model, pool, tier, day, tag and tag:KEY, with commas between [default: workload]
+    /// Any of workload, owner, model, pool, tier, day, month, key, user, tag and tag:KEY, with commas between [default: workload]
     #[arg(long, value_name = "KEYS", conflicts_with_all = ["focus", "mlflow"])]
     by: Option<String>,
     /// Such as 7d, today, month, 2026-12-01 or 2026-12-01T09:00+09:00. UTC unless it says otherwise [default: the beginning]
@@ -26,7 +30,25 @@ pub struct Options {
     /// The end, which is not included [default: now]
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
-    /// How many rows may have a tag's value. The cheapest of any more are folded together
+    /// One calendar month alone, such as 2026-11 or last
+    #[arg(long, conflicts_with_all = ["since", "until"])]
+    month: Option<String>,
+    /// Only the requests with this value, such as workload=search. Repeat it for more
+    #[arg(long = "where", value_name = "KEY=VALUE", conflicts_with = "mlflow")]
+    filters: Vec<String>,
+    /// Leave out the corrections that `aloft reprice` made
+    #[arg(long)]
+    original: bool,
+    /// With --csv or --json, add rows for the idle cost that no request carries, so that the rows add up to the bill
+    #[arg(long)]
+    with_unallocated: bool,
+    /// What this month will have cost by its end, for each workload
+    #[arg(long, conflicts_with_all = ["by", "since", "until", "month", "filters", "original", "csv", "focus", "mlflow", "split"])]
+    forecast: bool,
+    /// The arms of this split, side by side: cost, latency and errors
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["by", "filters", "original", "csv", "focus", "mlflow"])]
+    split: Option<String>,
+    /// How many rows may have a tag's value or a user. The cheapest of any more are folded together
     #[arg(long, value_name = "ROWS", default_value_t = Query::MAX_TAGGED_ROWS)]
     limit: usize,
     /// In place of the registry's data_dir
@@ -49,18 +71,24 @@ pub struct Options {
 pub fn run(config: &Config, options: Options) -> Result<()> {
     let by =
         options.by.as_deref().or(options.focus.then_some(focus::BY)).or(options.mlflow.is_some().then_some(mlflow::BY));
-    let query = Query::parse(by, options.since.as_deref(), options.until.as_deref(), Timestamp::now())
-        .map_err(|error| anyhow!(error))?;
-    let query = Query { max_tagged_rows: options.limit, ..query };
-    let server = config.read_or_default(options.data_dir)?.server;
+    let query = options.query(by).map_err(|error| anyhow!(error))?;
+    let registry = config.read_or_salvage(options.data_dir)?;
+    if options.forecast || options.split.is_some() {
+        let json = block_on(async {
+            let ledger = data_dir::required_ledger(&registry.server).await?;
+            Ok(match &options.split {
+                Some(name) => {
+                    let aliased = registry.splits.iter().find(|split| split.aliases.contains(name));
+                    ledger.arms(aliased.map_or(name, |split| &split.name), &query.period()).await?.to_json()
+                }
+                None => ledger.forecast(Period::Month, query.until).await?.to_json(None),
+            })
+        })?;
+        let text = || if options.forecast { outlook::forecast(&json, &registry) } else { outlook::arms(&json) };
+        return Ok(if options.json { output::print_json(&json) } else { output::print(&text()) }?);
+    }
     let report = block_on(async {
-        let absent = || {
-            format!(
-                "there is no ledger in {}\n  help: run `aloft serve` first, or name its --data-dir",
-                server.data_dir.display()
-            )
-        };
-        let ledger = data_dir::existing_ledger(&server).await?.with_context(absent)?;
+        let ledger = data_dir::required_ledger(&registry.server).await?;
         let read = async |query: &Query| ledger.report(query).await.context("cannot read the ledger");
         let report = read(&query).await?;
         if options.mlflow.is_none() {
@@ -74,19 +102,43 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
     })?;
     let text = match options.mlflow {
         Some(url) => return mlflow::write(&url, &report),
-        None if options.json => return Ok(output::print_json(&report.to_json())?),
-        None if options.csv => rows_as_csv(&report)?,
+        None if options.json => {
+            let mut json = report.to_json();
+            if options.with_unallocated {
+                json["rows"] = rows(&report, true).into_iter().map(Value::from).collect();
+            }
+            return Ok(output::print_json(&json)?);
+        }
+        None if options.csv => rows_as_csv(&report, options.with_unallocated)?,
         None if options.focus => focus::export(&report)?,
         None => table::render(&report),
     };
     Ok(output::print(&text)?)
 }
 
-fn rows_as_csv(report: &Report) -> Result<String> {
+impl Options {
+    fn query(&self, by: Option<&str>) -> Result<Query, String> {
+        let now = Timestamp::now();
+        let mut query = Query::parse(by, self.since.as_deref(), self.until.as_deref(), now)?
+            .in_month(self.month.as_deref(), now)?;
+        self.filters.iter().try_for_each(|filter| query.filter(filter))?;
+        Ok(Query { max_tagged_rows: self.limit, is_original: self.original, ..query })
+    }
+}
+
+fn rows(report: &Report, with_unallocated: bool) -> Vec<Map<String, Value>> {
+    let unallocated = if with_unallocated { report.unallocated_rows() } else { BTreeMap::new() };
+    let all = report.ranked_rows().into_iter().chain(unallocated.iter().map(|(keys, figures)| (&keys[..], figures)));
+    all.map(|(keys, figures)| report.row_fields(keys, figures)).collect()
+}
+
+fn rows_as_csv(report: &Report, with_unallocated: bool) -> Result<String> {
+    let missing = report.all_machines().unallocated;
+    if missing.0 > 0 && !with_unallocated {
+        eprintln!("These rows leave out {missing} of unallocated idle cost; --with-unallocated adds it.");
+    }
     let header = report.row_fields(&vec![None; report.by.len()], &Figures::default());
-    let rows = report
-        .ranked_rows()
-        .into_iter()
-        .map(|(keys, figures)| report.row_fields(keys, figures).into_values().collect());
-    csv(header.keys().map(String::as_str), rows)
+    let period = [report.period.start, report.period.end].map(|time| Value::from(format!("{time:.0}")));
+    let rows = rows(report, with_unallocated).into_iter().map(|row| row.into_values().chain(period.clone()).collect());
+    csv(header.keys().map(String::as_str).chain(["since", "until"]), rows)
 }

@@ -22,6 +22,10 @@ pub fn render(report: &Report) -> String {
     if unallocated.0 > 0 {
         text += &format!("{unallocated} is unallocated: a pool was idle, with no use that day to follow.\n");
     }
+    if !report.corrections.is_empty() {
+        text +=
+            "Prices in this period have been corrected: `aloft reprice` lists how, and --original leaves that out.\n";
+    }
     if report.carried_in.0 > 0 {
         text += &format!(
             "{} of the bill is time before this period, used by requests that ended in it.\n",
@@ -31,7 +35,7 @@ pub fn render(report: &Report) -> String {
     let folded = report.folded();
     if folded != Figures::default() {
         text += &format!(
-            "{} for {} requests is under {FOLDED}: their tags had too many different values to keep or to list.\n",
+            "{} for {} requests is under {FOLDED}: their tags or users had too many different values to keep or to list.\n",
             folded.allocated,
             grouped(folded.measures.requests)
         );

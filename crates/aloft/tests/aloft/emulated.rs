@@ -73,7 +73,13 @@ fn serve(settings: &str) -> Served {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (client, notifier) =
             (Client::new(listener.local_addr().unwrap()), Notifier::webhook(Webhook::start().url).unwrap());
-        let setup = Setup { admin_key: "admin".into(), metrics_key: None, notifier, leadership: Default::default() };
+        let setup = Setup {
+            admin_key: "admin".into(),
+            metrics_key: None,
+            notifier,
+            leadership: Default::default(),
+            adviser: None,
+        };
         let gateway = Gateway::start(&registry, Ledger::open(data_dir.path()).await.unwrap(), setup).await.unwrap();
         let server = Server::new(&registry.server).unwrap();
         gateway.serve_on(&server);

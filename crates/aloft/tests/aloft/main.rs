@@ -2,6 +2,7 @@
 
 mod accounts;
 mod adapters;
+mod advice;
 mod batches;
 mod capacity;
 mod cli;
@@ -12,6 +13,9 @@ mod engines;
 mod failover;
 mod fleet;
 mod gpu;
+mod import;
+mod month_end;
+mod moving;
 mod process;
 mod reference;
 mod reload;

@@ -8,8 +8,8 @@ use escape::escaped;
 
 use crate::latency::Spread;
 use crate::load::{Sweep, Trial};
+use crate::objective::Objective;
 use crate::outcome::Outcome;
-use crate::scenario::Objective;
 use crate::simulate::{Run, Sample};
 use crate::tables::{self, Table};
 

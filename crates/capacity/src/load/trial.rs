@@ -11,8 +11,9 @@ use tokio::time::{Instant, sleep_until};
 use super::background;
 use super::server::{Measurement, Server};
 use crate::latency::{LatencyRecorder, Summary};
+use crate::objective::Objective;
 use crate::outcome::Outcome;
-use crate::scenario::{Objective, Scenario};
+use crate::scenario::Scenario;
 
 const MAX_IN_FLIGHT: usize = 10_000;
 /// Each one's measurement is kept, for the plots.

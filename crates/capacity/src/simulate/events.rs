@@ -6,9 +6,6 @@ use std::collections::BinaryHeap;
 use aloft_policy::RequestId;
 use jiff::Timestamp;
 
-/// Counting begins at midnight UTC on a Monday, which matters to schedules.
-const MONDAY_MICROSECONDS: i64 = 1_704_067_200_000_000;
-
 /// Those that are due at the same moment happen in this order. Most carry a machine's number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
@@ -39,9 +36,9 @@ pub struct Events {
 }
 
 impl Events {
-    /// `start` is when counting begins.
-    pub fn new(start: f64) -> Self {
-        let origin = MONDAY_MICROSECONDS - (start * 1e6) as i64;
+    /// Counting begins `start` seconds in, when the clock reads `starts_at`.
+    pub fn new(start: f64, starts_at: Timestamp) -> Self {
+        let origin = starts_at.as_microsecond() - (start * 1e6) as i64;
         let mut events = Self { origin, now: 0.0, clock: Timestamp::MIN, due: BinaryHeap::new() };
         events.move_to(0.0);
         events

@@ -8,17 +8,22 @@ use aloft_types::memory::{DeviceSize, MemoryNeeds};
 use aloft_types::model::PAGE_TOKENS;
 use aloft_types::{Capabilities, Tier};
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 
 use super::engine;
 use super::spot::{self, Change};
 use crate::fallback::Fallback;
 use crate::models::ModelSpec;
+use crate::objective::Objective;
 use crate::profile::Profile;
-use crate::scenario::{Objective, Offer, Scenario};
+use crate::scenario::{Offer, Scenario};
 use crate::traffic::{RequestSpec, SpotEvent, Traffic};
 
 /// A fleet is simulated request by request.
 const MAX_REQUESTS: f64 = 2e9;
+/// At midnight UTC.
+const MONDAY: Timestamp = Timestamp::constant(1_704_067_200, 0);
+const TICKS: f64 = 100_000.0;
 const SAMPLED_SIZES: usize = 20_000;
 /// The least KV cache that the gateway leaves a model with no `context` of its own.
 const LEAST_KV_TOKENS: usize = 1_024;
@@ -34,6 +39,10 @@ pub struct Setting<'a> {
     pub seed: u64,
     /// Every request is simulated, however long that takes.
     pub is_exact: bool,
+    /// When counting begins, which matters to schedules.
+    pub starts_at: Timestamp,
+    /// About how many times the policy decides in a long run.
+    pub ticks: f64,
     /// At least one.
     pub models: Vec<Model<'a>>,
     /// The scenario has `[models]`.
@@ -139,6 +148,14 @@ impl<'a> Setting<'a> {
         hopeless / self.models.iter().map(|model| model.spec.share).sum::<f64>() / SAMPLED_SIZES as f64
     }
 
+    pub(super) fn fallback_of(&self, model: usize) -> Option<Fallback> {
+        self.models[model].spec.fallback.or(self.fallback)
+    }
+
+    pub(super) fn objective_of(&self, model: usize) -> Objective {
+        self.models[model].spec.objective.unwrap_or(self.objective)
+    }
+
     /// Of one tier, by the price of a request.
     pub fn cheapest_first(&self, tiers: &[Tier]) -> Vec<usize> {
         let mut pools: Vec<usize> =
@@ -160,6 +177,8 @@ impl<'a> Setting<'a> {
             duration: scenario.seconds(),
             seed: scenario.seed,
             is_exact: false,
+            starts_at: MONDAY,
+            ticks: TICKS,
             models: vec![Model { name: UNNAMED, spec: ModelSpec::default() }],
             has_named_models: false,
             pools: Vec::new(),
@@ -185,6 +204,7 @@ impl<'a> Setting<'a> {
                     Some((weights, memory)) => shared_needs(profile, weights, memory, context),
                     None => Some(fixed_needs(profile, 1)),
                 };
+                let needs = needs.filter(|_| model.spec.pools.as_ref().is_none_or(|own| own.contains(name)));
                 models.push(needs.map(|needs| Fit { profile, throughput, needs: needs.into() }));
             }
             let throughput = self.mixed_throughput(&models);

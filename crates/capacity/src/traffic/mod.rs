@@ -199,7 +199,7 @@ impl Traffic {
             (self.shared_prefix + self.input_tokens.draw(random), self.output_tokens.draw(random));
         let prefix = (self.shared_prefix > 0)
             .then(|| Prefix { blocks: [random.u64(..self.prefixes)].into(), block_tokens: self.shared_prefix });
-        self.scaled(RequestSpec { due: 0.0, input_tokens, output_tokens, prefix })
+        self.scaled(RequestSpec { due: 0.0, input_tokens, output_tokens, prefix, model: None })
     }
 
     fn scaled(&self, spec: RequestSpec) -> RequestSpec {
@@ -210,6 +210,7 @@ impl Traffic {
             input_tokens: scale(spec.input_tokens),
             output_tokens: scale(spec.output_tokens),
             prefix,
+            model: spec.model,
         }
     }
 }

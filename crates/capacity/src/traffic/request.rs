@@ -10,6 +10,8 @@ pub struct RequestSpec {
     pub input_tokens: usize,
     pub output_tokens: usize,
     pub prefix: Option<Prefix>,
+    /// Its place among a scenario's models. `None` has it dealt by their shares.
+    pub model: Option<usize>,
 }
 
 /// The start of a prompt, as blocks that other prompts may have too.

@@ -81,8 +81,12 @@ impl Row {
     }
 }
 
-/// A whole number, whose thousands may be grouped: `1,024`, `1.024`, `1 024` or `1024.00`.
+/// A whole number, whose thousands may be grouped: `1,024`, `1.024`, `1 024`, `1024.00` or `1.024E+03`.
 pub fn count(cell: &str) -> Option<u64> {
+    if cell.contains(['e', 'E']) {
+        let number: f64 = cell.replace(',', ".").parse().ok()?;
+        return ((0.0..1e15).contains(&number) && number.fract() == 0.0).then_some(number as u64);
+    }
     let mut groups: Vec<&str> = cell.split(is_separator).collect();
     let has_fraction = groups.len() > 1
         && groups.last().is_some_and(|last| last.len() != 3 && last.bytes().all(|digit| digit == b'0'));

@@ -1,5 +1,6 @@
 //! Files of requests, of demand over time, and of spot machines coming and going.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -60,20 +61,26 @@ pub fn read_spot(path: &Path) -> Result<Vec<SpotEvent>> {
     let change = |cell: &str| ["remove", "add"].iter().position(|word| cell.eq_ignore_ascii_case(word));
     let event = |row: Result<Row>| {
         let row = row?;
-        Ok(SpotEvent {
+        let event = SpotEvent {
             at: row.read(0, "a number of milliseconds within a year", |cell| {
                 Some(count(cell)? as f64 / 1e3).filter(|&at| at <= MAX_SECONDS)
             })?,
             is_grant: row.read(1, "`add` or `remove`", change)? == 1,
             node: row.read(2, "a node's name", |cell| (!cell.is_empty()).then(|| cell.into()))?,
-        })
+        };
+        Ok((event, row.line))
     };
     read(path, |text| {
         let sheet = Sheet::find(text, false, |words| words.len() >= 3 && change(&words[1]).is_some());
         let mut events =
             sheet.context("it needs rows like `0,add,node1`")?.rows().map(event).collect::<Result<Vec<_>>>()?;
-        events.sort_by(|a, b| a.at.total_cmp(&b.at));
-        Ok(events)
+        events.sort_by(|a, b| a.0.at.total_cmp(&b.0.at));
+        let mut added = HashSet::new();
+        for (SpotEvent { is_grant, node, .. }, line) in &events {
+            added.extend(is_grant.then_some(node));
+            ensure!(added.contains(node), "line {line} removes {node:?}, which no earlier row adds");
+        }
+        Ok(events.into_iter().map(|(event, _)| event).collect())
     })
 }
 
@@ -130,6 +137,7 @@ fn mooncake(text: &str) -> Result<Vec<RequestSpec>> {
             input_tokens: line.input_length,
             output_tokens: line.output_length,
             prefix,
+            model: None,
         })
     };
     (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(spec).collect()

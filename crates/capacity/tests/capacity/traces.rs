@@ -23,6 +23,7 @@ fn a_trace_reads_the_same_however_a_spreadsheet_saved_it() {
         &format!("{HEADER}\"Nov 16, 2023 23:59:58.5\",1200,44\n17-Nov-2023 00:00:01.25,396,109\n"),
         &format!("{HEADER}2023-11-17T00:59:58.5+01:00,1200,44\n2023-11-17T00:00:01.25Z,396,109\n"),
         &format!("{HEADER}45246.99998263889,1200,44\n45247.00001446759,396,109\n"),
+        "time,prompt_tokens,completion_tokens\n0,1.2E+03,44.0\n2.75,3.96e2,109\n",
         &format!("{HEADER}1700179198500,1200,44\n1700179201250,396,109\n"),
         "{\"timestamp\": 10, \"input_length\": 1200, \"output_length\": 44}\n\n{\"timestamp\": 2760, \"input_length\": 396, \"output_length\": 109}",
     ];
@@ -100,4 +101,13 @@ fn no_damage_to_a_trace_makes_its_reader_panic() {
         requests(String::from_iter(text)).is_ok()
     });
     assert!((100..2_900).contains(&outcomes.filter(|is_read| *is_read).count()));
+}
+
+#[test]
+fn a_spot_trace_cannot_remove_a_node_that_it_never_added() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "0,add,a\n5,remove,a\n9,remove,b\n").unwrap();
+    assert!(
+        format!("{:#}", aloft_capacity::traffic::read_spot(file.path()).unwrap_err()).contains("line 3 removes \"b\"")
+    );
 }

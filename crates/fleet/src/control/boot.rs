@@ -4,21 +4,9 @@ use std::time::Duration;
 
 use aloft_policy::{Decision, since};
 use aloft_types::Span;
-use aloft_types::protocol::LoadTimes;
 use aloft_wire::admin::BootPhases;
-use jiff::Timestamp;
 
 use super::plane::ControlPlane;
-
-/// What has been heard of a machine that is booting.
-#[derive(Default)]
-pub(super) struct Boot {
-    /// When its provider answered, and when its worker had found its devices and joined.
-    pub launched_at: Option<Timestamp>,
-    pub joined_at: Option<Timestamp>,
-    /// Of all the models that it has loaded.
-    pub loads: LoadTimes,
-}
 
 impl ControlPlane {
     /// For the decision that a machine is ready. Its reason gains the phases, and its pool keeps them.

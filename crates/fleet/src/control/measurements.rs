@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::handle::ControlHandle;
-use super::plane::ControlPlane;
+use super::plane::{ControlPlane, Stored};
 use super::version::Version;
 
 /// The most that a crash loses of speeds and headroom. A boot or a preemption is stored at once.
@@ -23,9 +23,6 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 const SAVE_LIMIT: Duration = Duration::from_secs(3);
 /// Past traffic is read this much at a time, so that no query is long.
 const RECALLED_AT_ONCE: Duration = Duration::from_secs(2 * 3600);
-
-/// As JSON, by subject.
-pub(super) type Stored = BTreeMap<String, String>;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -132,6 +129,13 @@ impl ControlHandle {
         }
         true
     }
+}
+
+/// What a gateway has learnt of a pool, from [`aloft_ledger::Ledger::measurements`].
+pub fn pool_measurements(stored: &BTreeMap<String, String>, pool: &Pool) -> Option<PoolMeasurements> {
+    let OfPool { boot, preemptions, machine_seconds, .. } =
+        serde_json::from_str(stored.get(&pool_subject(pool))?).ok()?;
+    Some(PoolMeasurements { boot, preemptions: Preemptions { count: preemptions, machine_seconds } })
 }
 
 /// What another version of aloft wrote, and this one cannot read, is measured again.

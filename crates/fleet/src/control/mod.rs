@@ -14,6 +14,7 @@ mod workers;
 
 pub use data_plane::{DataPlane, Host, LinkActivity, Observer, WorkerLink};
 pub use handle::ControlHandle;
+pub use measurements::pool_measurements;
 pub use plane::ControlPlane;
 pub use registry::Desired;
 pub use version::Version;

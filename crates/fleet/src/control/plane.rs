@@ -1,18 +1,17 @@
 //! The control plane's state.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use aloft_ledger::{Machine, Meter, Recorder};
 use aloft_policy::{Contract, Controller, Decision, MachineId, RoutingTable};
+use aloft_types::protocol::LoadTimes;
 use aloft_types::{EngineReport, Named, Pool, Tier};
 use aloft_wire::admin::BootPhases;
 use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 
-use super::boot::Boot;
 use super::data_plane::{DataPlane, Host, Observer, WorkerLink};
-use super::measurements::Stored;
 use super::stats_window::StatsWindow;
 use super::version::Version;
 use crate::audit::Finding;
@@ -73,6 +72,19 @@ pub(super) struct Connection {
     /// A rented machine's is the reconciler's.
     pub meter: Option<Meter>,
 }
+
+/// What has been heard of a machine that is booting.
+#[derive(Default)]
+pub(super) struct Boot {
+    /// When its provider answered, and when its worker had found its devices and joined.
+    pub launched_at: Option<Timestamp>,
+    pub joined_at: Option<Timestamp>,
+    /// Of all the models that it has loaded.
+    pub loads: LoadTimes,
+}
+
+/// Measurements as JSON, by subject.
+pub(super) type Stored = BTreeMap<String, String>;
 
 impl ControlPlane {
     /// Has every audit include the machines that `list` gives. They do not count towards `max_hourly_usd`.

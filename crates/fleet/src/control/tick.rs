@@ -7,8 +7,7 @@ use aloft_policy::{Action, BatchBacklog, Contract, Decision};
 use aloft_types::{Named, OffPeak, Tier};
 use jiff::Timestamp;
 
-use super::boot::Boot;
-use super::plane::{ControlPlane, quoted};
+use super::plane::{Boot, ControlPlane, quoted};
 use crate::pool_driver::ProviderEvent;
 
 impl ControlPlane {

@@ -10,9 +10,8 @@ use aloft_types::{ApiError, Capabilities, EngineReport, ErrorKind, Named, Pool, 
 use jiff::Timestamp;
 use semver::Version;
 
-use super::boot::Boot;
 use super::data_plane::{Host, WorkerLink};
-use super::plane::{Connection, ControlPlane, quoted};
+use super::plane::{Boot, Connection, ControlPlane, quoted};
 use super::stats_window::StatsWindow;
 use crate::sized_model::SizedModel;
 

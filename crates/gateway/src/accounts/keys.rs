@@ -1,151 +1,114 @@
-//! From a key to its workload.
+//! The keys that a gateway knows: API keys, join tokens, and those of admins and viewers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use aloft_ledger::{Holder, Key, Ledger};
-use aloft_policy::BudgetState;
-use aloft_registry::Registry;
-use aloft_types::{ApiError, ErrorKind, Provider, Workload};
-use parking_lot::RwLock;
+use aloft_ledger::{Key, KeyLimits, Ledger};
+use aloft_policy::{Account, BudgetState};
+use aloft_types::{ApiError, ErrorKind, Workload};
+use jiff::Timestamp;
+use parking_lot::Mutex;
 
-use super::workload::{WorkloadState, read_budget_state};
-use crate::resources::MemoryBudget;
-use crate::telemetry::Notifier;
-
-const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
-
-/// Keys are read from the ledger once, so only one of these may be open on it at a time.
-pub struct Accounts {
-    pub(super) ledger: Ledger,
-    notifier: Notifier,
-    pub(crate) memory: Arc<MemoryBudget>,
-    pub(super) workloads: RwLock<BTreeMap<Arc<str>, Arc<WorkloadState>>>,
-    /// By hash. Revoked keys stay.
-    pub(super) keys: RwLock<HashMap<String, Key>>,
-    /// Likewise. They are apart so that making one does not close the API.
-    pub(super) join_tokens: RwLock<HashMap<String, Key>>,
-    pub(super) manual_pools: RwLock<Vec<String>>,
-    /// Keys are needed even before there are any.
-    is_closed: bool,
+/// Revoked keys stay.
+#[derive(Default)]
+pub struct Keys {
+    by_hash: HashMap<String, Arc<KeyState>>,
+    by_id: HashMap<String, Arc<KeyState>>,
+    /// One has existed. The other kinds do not close the API.
+    pub has_api_key: bool,
 }
 
-#[derive(Clone)]
-pub struct Caller {
-    pub workload: Arc<WorkloadState>,
-    pub key_id: Option<String>,
+pub struct KeyState {
+    pub id: String,
+    pub record: Mutex<Key>,
+    /// For its own limits. A key shares it with those that it was rotated from.
+    pub account: Option<Arc<Mutex<Account>>>,
+    has_unsaved_use: AtomicBool,
 }
 
-impl Accounts {
-    pub async fn open(ledger: Ledger, registry: &Registry, notifier: Notifier) -> Result<Self, aloft_ledger::Error> {
-        let all = ledger.keys().await?.into_iter().map(|key| (key.hash.clone(), key));
-        let (keys, join_tokens) = all.partition(|(_, key)| key.holder.workload().is_some());
-        let (keys, join_tokens) = (RwLock::new(keys), RwLock::new(join_tokens));
-        let accounts = Self {
-            ledger,
-            notifier,
-            memory: MemoryBudget::new(registry.server.request_memory_bytes),
-            workloads: RwLock::default(),
-            keys,
-            join_tokens,
-            manual_pools: RwLock::default(),
-            is_closed: registry.server.require_keys,
-        };
-        accounts.amend(registry).await.map(|()| accounts)
-    }
-
-    /// Takes on a registry's workloads. Each keeps what it has spent and reserved. An error changes nothing.
-    pub(crate) async fn amend(&self, registry: &Registry) -> Result<(), aloft_ledger::Error> {
-        let mut budget_states = Vec::new();
-        for workload in &registry.workloads {
-            budget_states.push(read_budget_state(workload, &self.ledger).await?);
+impl Keys {
+    pub async fn read(ledger: &Ledger) -> Result<Self, aloft_ledger::Error> {
+        let mut keys = Self::default();
+        let mut accounts = HashMap::new();
+        for key in ledger.keys().await? {
+            if !accounts.contains_key(&key.first_id) {
+                accounts.insert(key.first_id.clone(), account_for(&key, ledger).await?);
+            }
+            let account = accounts[&key.first_id].clone();
+            keys.insert(key, account);
         }
-        let mut workloads = self.workloads.write();
-        let amended = |(settings, budget_state): (&Workload, _)| {
-            let earlier = workloads.get(&settings.name).map(|known| &**known);
-            let workload = WorkloadState::new(settings.clone(), budget_state, earlier, &self.memory, &self.notifier);
-            (Arc::clone(&settings.name), Arc::new(workload))
-        };
-        *workloads = registry.workloads.iter().zip(budget_states).map(amended).collect();
-        let manual = registry.pools.iter().filter(|pool| pool.provider == Provider::Manual);
-        *self.manual_pools.write() = manual.map(|pool| pool.name.clone()).collect();
-        Ok(())
+        Ok(keys)
     }
 
-    /// Adds to budgets what earlier gateways on a shared ledger write to it late.
-    pub(crate) async fn follow_ledger(&self) {
-        loop {
-            tokio::time::sleep(CATCH_UP_INTERVAL).await;
-            let workloads: Vec<_> = self.workloads.read().values().cloned().collect();
-            for workload in workloads {
-                workload.catch_up(&self.ledger).await;
+    pub fn insert(&mut self, key: Key, account: Option<Arc<Mutex<Account>>>) -> Arc<KeyState> {
+        let (id, hash) = (key.id.clone(), key.hash.clone());
+        self.has_api_key |= key.holder.workload().is_some();
+        let state = Arc::new(KeyState { id: id.clone(), record: key.into(), account, has_unsaved_use: false.into() });
+        self.by_hash.insert(hash, Arc::clone(&state));
+        self.by_id.insert(id, Arc::clone(&state));
+        state
+    }
+
+    pub fn with_secret(&self, secret: &str) -> Option<Arc<KeyState>> {
+        self.by_hash.get(&hash(secret)).cloned()
+    }
+
+    pub fn with_id(&self, id: &str) -> Result<Arc<KeyState>, ApiError> {
+        let unknown = || ApiError::new(ErrorKind::NotFound, format!("there is no key with the id {id}"));
+        self.by_id.get(id).cloned().ok_or_else(unknown)
+    }
+
+    pub fn all(&self) -> Vec<Arc<KeyState>> {
+        self.by_id.values().cloned().collect()
+    }
+}
+
+impl KeyState {
+    /// Notes that it was used, unless it no longer works. `what` is its kind, for the refusal.
+    pub fn use_now(&self, what: &str) -> Result<(), ApiError> {
+        let (now, mut key) = (Timestamp::now(), self.record.lock());
+        let refused = |why: &str| Err(ApiError::new(ErrorKind::InvalidKey, format!("this {what} {why}")));
+        match key.expires_at {
+            _ if key.revoked_at.is_some() => refused("has been revoked"),
+            Some(expiry) if expiry <= now => refused(&format!("expired at {expiry:.0}")),
+            _ => {
+                key.last_used_at = Some(now);
+                self.has_unsaved_use.store(true, Relaxed);
+                Ok(())
             }
         }
     }
 
-    /// A budget may have been added or lowered since the last run, and so be spent with no line crossed.
-    pub(crate) fn announce_budgets(&self) {
-        self.workloads.read().values().for_each(|workload| workload.announce_budget());
+    pub fn take_unsaved_use(&self) -> Option<(String, Timestamp)> {
+        let time = self.has_unsaved_use.swap(false, Relaxed).then(|| self.record.lock().last_used_at)??;
+        Some((self.id.clone(), time))
     }
 
-    /// Each workload that has a budget, and how it stands.
-    pub(crate) fn budget_states(&self) -> Vec<(Arc<str>, BudgetState)> {
-        self.workloads
-            .read()
-            .iter()
-            .filter_map(|(name, workload)| Some((Arc::clone(name), workload.budget_state()?)))
-            .collect()
+    pub fn keep_unsaved_use(&self) {
+        self.has_unsaved_use.store(true, Relaxed);
     }
+}
 
-    /// What each workload holds of the memory for requests.
-    pub(crate) fn memory_use(&self) -> Vec<(Arc<str>, usize)> {
-        self.workloads.read().iter().map(|(name, workload)| (Arc::clone(name), workload.share.memory_bytes())).collect()
+/// With what the ledger has for its budget's present period. `None` for a key with no limits of its own.
+pub async fn account_for(key: &Key, ledger: &Ledger) -> Result<Option<Arc<Mutex<Account>>>, aloft_ledger::Error> {
+    if key.limits == KeyLimits::default() {
+        return Ok(None);
     }
+    let KeyLimits { budget, requests_per_minute, tokens_per_minute } = key.limits;
+    let limits = Workload { budget, requests_per_minute, tokens_per_minute, ..Workload::new(&key.id) };
+    let mut account = Account::new(&limits, Timestamp::now()).of_key();
+    if let Some(recorded) = recorded_budget(key, ledger).await? {
+        account.catch_up(Timestamp::now(), &recorded);
+    }
+    Ok(Some(Arc::new(account.into())))
+}
 
-    /// True once a key has existed, even if all are revoked: losing the last must not open the door.
-    pub(crate) fn require_keys(&self) -> bool {
-        self.is_closed || !self.keys.read().is_empty()
-    }
-
-    /// While there are no keys, any or none will do: the SDKs insist on sending one.
-    pub(crate) fn identify(&self, secret: Option<&str>) -> Result<Caller, ApiError> {
-        let keys = self.keys.read();
-        if keys.is_empty() && !self.is_closed {
-            return Ok(Caller { workload: self.workload(Workload::DEFAULT)?, key_id: None });
-        }
-        let refused = |message: &str| ApiError::new(ErrorKind::InvalidKey, message);
-        let secret = secret.ok_or_else(|| refused("this server needs an API key, as `Authorization: Bearer KEY`"))?;
-        let key = keys.get(&hash(secret)).ok_or_else(|| refused("this API key is not one of this server's"))?;
-        if key.revoked_at.is_some() {
-            return Err(refused("this API key has been revoked"));
-        }
-        let workload = key.holder.workload().unwrap_or_default();
-        let retired =
-            |_| ApiError::new(ErrorKind::Forbidden, format!("this key's workload `{workload}` is not in the registry"));
-        Ok(Caller { workload: self.workload(workload).map_err(retired)?, key_id: Some(key.id.clone()) })
-    }
-
-    /// The id and the pool of a join token that has not been revoked.
-    pub(crate) fn join_token(&self, secret: &str) -> Option<(String, String)> {
-        let tokens = self.join_tokens.read();
-        let token = tokens.get(&hash(secret)).filter(|token| token.revoked_at.is_none())?;
-        Some((token.id.clone(), token.holder.pool()?.to_owned()))
-    }
-
-    pub(super) fn table_of(&self, holder: &Holder) -> &RwLock<HashMap<String, Key>> {
-        if holder.pool().is_some() { &self.join_tokens } else { &self.keys }
-    }
-
-    pub(crate) fn workload(&self, name: &str) -> Result<Arc<WorkloadState>, ApiError> {
-        let workloads = self.workloads.read();
-        workloads.get(name).cloned().ok_or_else(|| {
-            let known = workloads.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");
-            let message =
-                format!("there is no workload `{name}`, only: {known}; add it to the registry under [workloads.NAME]");
-            ApiError::new(ErrorKind::NotFound, message).at("workload")
-        })
-    }
+pub async fn recorded_budget(key: &Key, ledger: &Ledger) -> Result<Option<BudgetState>, aloft_ledger::Error> {
+    let Some(unspent) = key.limits.budget.map(|budget| BudgetState::new(budget, Timestamp::now())) else {
+        return Ok(None);
+    };
+    Ok(Some(BudgetState { spent: ledger.spent_by_keys(&key.first_id, &unspent.period).await?, ..unspent }))
 }
 
 /// 192 random bits after `prefix`.
@@ -156,6 +119,6 @@ pub fn new_secret(prefix: &str) -> std::io::Result<String> {
 }
 
 /// A fast hash is enough, because a key is random and far too long to guess.
-pub(super) fn hash(secret: &str) -> String {
+pub fn hash(secret: &str) -> String {
     blake3::hash(secret.as_bytes()).to_string()
 }

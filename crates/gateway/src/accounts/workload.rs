@@ -1,10 +1,12 @@
 //! A workload, and all that the gateway keeps for it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use aloft_ledger::report::{Dimension, Query, Report};
 use aloft_ledger::{Ledger, Override};
 use aloft_policy::{Account, Alert, Allowance, Arrival, BudgetState, Estimate, Reservation};
-use aloft_types::{ApiError, BudgetAction, Named, NanoUsd, Workload};
+use aloft_types::{ApiError, BudgetAction, CostKind, Named, NanoUsd, Period, Workload};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -16,7 +18,7 @@ pub struct WorkloadState {
     pub settings: Workload,
     pub share: Arc<Share>,
     account: Arc<Mutex<Account>>,
-    notifier: Notifier,
+    pub(super) notifier: Notifier,
 }
 
 impl WorkloadState {
@@ -36,7 +38,7 @@ impl WorkloadState {
         budget_state: Option<BudgetState>,
         earlier: Option<&Self>,
         memory: &Arc<MemoryBudget>,
-        notifier: &Notifier,
+        notifier: Notifier,
     ) -> Self {
         let (share, account) = match earlier {
             Some(earlier) => (Arc::clone(&earlier.share), Arc::clone(&earlier.account)),
@@ -46,35 +48,34 @@ impl WorkloadState {
             ),
         };
         account.lock().amend(&workload, Timestamp::now(), budget_state);
-        let workload = Self { settings: workload, share, account, notifier: notifier.clone() };
+        let workload = Self { settings: workload, share, account, notifier };
         if earlier.is_some_and(|earlier| earlier.settings.budget != workload.settings.budget) {
             workload.announce_budget();
         }
         workload
     }
 
-    pub fn enter(&self) -> Result<(), ApiError> {
+    pub(super) fn enter(&self) -> Result<(), ApiError> {
         self.account.lock().enter(Timestamp::now())
     }
 
-    pub fn check_budget(&self) -> Result<(), ApiError> {
+    pub(super) fn check_budget(&self) -> Result<(), ApiError> {
         self.account.lock().check_budget(Timestamp::now(), None)
     }
 
-    pub fn reserve(&self, estimate: Estimate) -> Result<Reservation, ApiError> {
+    pub(super) fn reserve(&self, estimate: Estimate) -> Result<Reservation, ApiError> {
         self.account.lock().reserve(Timestamp::now(), estimate)
     }
 
-    pub fn settle(&self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) {
+    pub(super) fn settle(&self, now: Timestamp, reservation: Reservation, tokens: u64, cost: NanoUsd) {
         let alert = self.account.lock().settle(now, reservation, tokens, cost);
         if alert.is_some() {
             self.announce_budget();
         }
     }
 
-    pub(super) async fn catch_up(&self, ledger: &Ledger) {
-        let Ok(Some(recorded)) = read_budget_state(&self.settings, ledger).await else { return };
-        let alert = self.account.lock().catch_up(Timestamp::now(), &recorded);
+    pub(super) fn catch_up(&self, recorded: &BudgetState) {
+        let alert = self.account.lock().catch_up(Timestamp::now(), recorded);
         if alert.is_some() {
             self.announce_budget();
         }
@@ -105,7 +106,7 @@ impl WorkloadState {
         ));
     }
 
-    pub fn allowances(&self) -> [Option<Allowance>; 2] {
+    pub(super) fn allowances(&self) -> [Option<Allowance>; 2] {
         self.account.lock().allowances(Timestamp::now())
     }
 
@@ -125,23 +126,62 @@ impl WorkloadState {
         self.notify(&format!("was given {amount} {direction} for this period by {}.{reason}", grant.granted_by));
     }
 
-    fn notify(&self, news: &str) {
+    pub(super) fn notify(&self, news: &str) {
         let Workload { name, owner, .. } = &self.settings;
         self.notifier.send(&format!("The workload {name} (owner: {}) {news}", owner.as_deref().unwrap_or("not set")));
     }
 }
 
-/// The workload's budget, with what the ledger has for its present period.
-pub(super) async fn read_budget_state(
-    workload: &Workload,
+/// Each workload's budget, with what the ledger has for its present period.
+pub(super) async fn recorded_budgets(
+    workloads: &[&Workload],
     ledger: &Ledger,
-) -> Result<Option<BudgetState>, aloft_ledger::Error> {
-    let Some(mut budget_state) = workload.budget.map(|budget| BudgetState::new(budget, Timestamp::now())) else {
-        return Ok(None);
+) -> Result<Vec<Option<BudgetState>>, aloft_ledger::Error> {
+    let (now, mut adjustments, mut states) = (Timestamp::now(), HashMap::new(), Vec::new());
+    for per in Period::ALL {
+        adjustments.extend(read_adjustments(workloads, *per, now, ledger).await?);
+    }
+    for workload in workloads {
+        let mut state = workload.budget.map(|budget| BudgetState::new(budget, now));
+        if let Some(state) = &mut state {
+            state.adjustment = adjustments.get(&workload.name).copied().unwrap_or(0);
+            state.spent.0 =
+                ledger.spent(&workload.name, &state.period).await?.0.saturating_add_signed(state.adjustment);
+            ledger.overrides(&workload.name).await?.iter().for_each(|grant| add_if_current(state, grant));
+        }
+        states.push(state);
+    }
+    Ok(states)
+}
+
+/// What idle cost and corrections add to the budgets that are `per` a day or a month. It takes a report only if they add something.
+async fn read_adjustments(
+    workloads: &[&Workload],
+    per: Period,
+    now: Timestamp,
+    ledger: &Ledger,
+) -> Result<Vec<(Arc<str>, i64)>, aloft_ledger::Error> {
+    let budgeted = Vec::from_iter(
+        workloads.iter().filter_map(|own| Some((&own.name, own.budget.filter(|budget| budget.per == per)?.counts))),
+    );
+    let period = per.around(now).start..now;
+    if budgeted.is_empty() || period.is_empty() {
+        return Ok(Vec::new());
+    }
+    let is_corrected =
+        ledger.corrections().await?.iter().any(|own| own.undone_at.is_none() && own.period.end > period.start);
+    if !is_corrected && budgeted.iter().all(|(_, counts)| *counts == CostKind::Used) {
+        return Ok(Vec::new());
+    }
+    let query = Query::over(&[Dimension::Workload], period);
+    let corrected = ledger.report(&query).await?;
+    let original = if is_corrected { Some(ledger.report(&Query { is_original: true, ..query }).await?) } else { None };
+    let adjustment = |&(name, counts): &(&Arc<str>, CostKind)| {
+        let row = |report: &Report| report.rows.get(&vec![Some(name.to_string())]).copied().unwrap_or_default();
+        let counted = if counts == CostKind::Used { row(&corrected).used() } else { row(&corrected).allocated };
+        (Arc::clone(name), counted.0 as i64 - row(original.as_ref().unwrap_or(&corrected)).used().0 as i64)
     };
-    budget_state.spent = ledger.spent(&workload.name, &budget_state.period).await?;
-    ledger.overrides(&workload.name).await?.iter().for_each(|grant| add_if_current(&mut budget_state, grant));
-    Ok(Some(budget_state))
+    Ok(budgeted.iter().map(adjustment).collect())
 }
 
 fn add_if_current(budget_state: &mut BudgetState, grant: &Override) {

@@ -1,6 +1,7 @@
 //! Reading the registry again whenever that is asked for, and saying how it went.
 
-use aloft_registry::Registry;
+use aloft_ledger::Event;
+use aloft_registry::{Registry, TableChanges};
 use aloft_types::{ApiError, ErrorKind, Hardware, Provider};
 use aloft_wire::admin::RegistryStatus;
 use jiff::Timestamp;
@@ -10,7 +11,8 @@ use crate::catalog::ResolvedRegistry;
 
 impl Admin {
     /// Returns the number of this request.
-    pub fn ask_for_reload(&self) -> u64 {
+    pub fn ask_for_reload(&self, actor: &str) -> u64 {
+        actor.clone_into(&mut self.reloads.actor.lock());
         self.reloads.asked.send_modify(|asked| *asked += 1);
         *self.reloads.asked.borrow()
     }
@@ -25,7 +27,10 @@ impl Admin {
             let reload = async {
                 let resolved = read().await?;
                 let needs_restart = fixed_at_start(&first, &resolved.registry);
-                self.swap(resolved).await.map(|()| needs_restart)
+                let events = self.changes_in(&resolved.registry);
+                self.swap(resolved).await?;
+                events.into_iter().for_each(|event| self.metering.recorder.record_event(event));
+                Ok(needs_restart)
             };
             tokio::select! {
                 result = reload => self.conclude(answers, result),
@@ -35,8 +40,8 @@ impl Admin {
     }
 
     /// Asks for a reload, and waits for what comes of it.
-    pub async fn reload(&self) -> Result<RegistryStatus, ApiError> {
-        let (number, mut outcomes) = (self.ask_for_reload(), self.reloads.outcome.subscribe());
+    pub async fn reload(&self, actor: &str) -> Result<RegistryStatus, ApiError> {
+        let (number, mut outcomes) = (self.ask_for_reload(actor), self.reloads.outcome.subscribe());
         let problem = outcomes
             .wait_for(|outcome| outcome.answers >= number)
             .await
@@ -44,6 +49,17 @@ impl Admin {
             .and_then(|outcome| outcome.problem.clone());
         problem
             .map_or_else(|| Ok(self.registry_status()), |problem| Err(ApiError::new(ErrorKind::BadRegistry, problem)))
+    }
+
+    /// An event for each table in which `edited` differs from the registry in force.
+    fn changes_in(&self, edited: &Registry) -> Vec<Event> {
+        let Ok(catalog) = self.catalog.now() else { return Vec::new() };
+        let actor = self.reloads.actor.lock().clone();
+        let event = |TableChanges { table, changes }| {
+            let workload = table.get(1).filter(|_| table[0] == "workloads").map(String::as_str);
+            Event::new(&actor, "registry.reload", &table.join("."), changes.join("; ")).of_workload(workload)
+        };
+        edited.entries.changes_from(&catalog.registry.entries).into_iter().map(event).collect()
     }
 
     fn conclude(&self, answers: u64, result: Result<Vec<&'static str>, String>) {

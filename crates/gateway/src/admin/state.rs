@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use aloft_ledger::{Leadership, Ledger};
 use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::Value;
 use tokio::sync::watch;
 
+use super::advice::Advice;
 use crate::accounts::Accounts;
 use crate::catalog::CurrentCatalog;
 use crate::metering::Metering;
@@ -19,12 +22,22 @@ pub struct Admin {
     pub leadership: Leadership,
     pub notifier: Notifier,
     pub reloads: Reloads,
+    pub advice: Advice,
+}
+
+impl Admin {
+    pub async fn advice(&self) -> Result<Value, String> {
+        let reloads = self.reloads.outcome.borrow().answers;
+        self.advice.get(reloads).await
+    }
 }
 
 #[derive(Default)]
 pub struct Reloads {
     /// Counts the requests for one.
     pub(super) asked: watch::Sender<u64>,
+    /// Who made the latest.
+    pub(super) actor: Mutex<String>,
     pub(super) outcome: watch::Sender<ReloadOutcome>,
 }
 

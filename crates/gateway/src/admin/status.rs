@@ -21,6 +21,7 @@ impl Admin {
         let split = |Split { name, shares, .. }: &Split| SplitStatus {
             name: name.clone(),
             weights: shares.iter().map(|(model, weight)| (model.clone(), (*weight).into())).collect(),
+            dropped: catalog.arms.dropped(name).into_iter().map(|(arm, error)| (arm, error.into())).collect(),
         };
         let adapter = |own: &Adapter| AdapterStatus { name: own.settings.name.clone(), base: own.base.clone() };
         Ok(Status {

@@ -46,7 +46,7 @@ impl Batches {
         let batch = Batch {
             id,
             workload: workload.into(),
-            key_id: caller.key_id.clone(),
+            key_id: caller.key_id(),
             endpoint: format!("/v1{}", order.endpoint.path()),
             input_file: order.input_file,
             completion_window: order.window,

@@ -11,7 +11,6 @@ use tokio::time::sleep;
 
 use super::lanes::Place;
 use super::state::{Batches, Unfinished};
-use crate::accounts::Caller;
 use crate::cache::CacheControl;
 use crate::ids::new_id;
 use crate::metering::{BatchLine, RequestMeter};
@@ -71,15 +70,14 @@ impl Task {
     fn open_meter(&self) -> Result<RequestMeter, ApiError> {
         let batch = &self.unfinished.batch;
         self.batches.metering.check_ledger()?;
-        let workload = self.batches.accounts.workload(&batch.workload);
-        let workload = workload.map_err(|error| ApiError { kind: ErrorKind::Forbidden, ..error })?;
+        let caller = self.batches.accounts.caller(&batch.workload, batch.key_id.as_deref());
+        let caller = caller.map_err(|error| ApiError { kind: ErrorKind::Forbidden, ..error })?;
         let line = BatchLine {
             batch: batch.id.clone(),
             custom_id: self.line.custom_id.clone(),
             _presence: self.presence.clone(),
         };
-        let meter =
-            self.batches.metering.open(new_id(), Caller { workload, key_id: batch.key_id.clone() }, Some(line), None);
+        let meter = self.batches.metering.open(new_id(), caller, Some(line), None);
         meter.update(|stats| stats.tags = batch.tags.clone());
         Ok(meter)
     }
@@ -91,7 +89,7 @@ impl Task {
         let mut tags = envelope.tags.clone();
         let merged = batch.tags.iter().try_for_each(|(key, value)| tags.insert(key, value));
         merged.map_err(|complaint| ApiError::invalid("metadata", format!("the batch's `metadata` {complaint}")))?;
-        meter.workload().check_budget()?;
+        meter.check_budget()?;
         self.unfinished.progress.lock().lift_bar();
         let incoming = Incoming { envelope, tags, cache_control: CacheControl::Peek, may_speculate: true };
         self.batches.pipeline.serve(Ok(incoming), meter).await?.whole().await

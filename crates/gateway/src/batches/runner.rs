@@ -18,6 +18,7 @@ use super::input::Entry;
 use super::line::Task;
 use super::progress::Progress;
 use super::state::{Batches, Unfinished};
+use crate::catalog::Catalog;
 use crate::tasks::STOP_WAIT;
 
 /// Lines for a model that does not exist are refused at once, this many at a time.
@@ -124,7 +125,10 @@ impl Runner<'_> {
     /// Answers the lines for one model, so that a model which is away holds up no other.
     async fn feed(&self, batch: &Batch, model: &str, mut lines: usize, finished: &HashSet<usize>) -> Result<(), Error> {
         let (batches, mut running) = (self.batches, JoinSet::new());
-        let model_exists = batches.pipeline.catalog.now().is_ok_and(|catalog| catalog.find(model).is_ok());
+        let workload = batches.accounts.workload(&batch.workload).ok();
+        let may_ask = |catalog: &Catalog| workload.iter().all(|own| catalog.check_access(model, &own.settings).is_ok());
+        let model_exists =
+            batches.pipeline.catalog.now().is_ok_and(|catalog| catalog.find(model).is_ok() && may_ask(&catalog));
         let turn = batches.lanes.join(&batch.workload, model, (batch.expires_at, batch.id.clone()));
         let mut input = batches.open_input(batch).await?;
         while lines > 0 {

@@ -2,6 +2,8 @@
 
 mod current;
 mod names;
+mod splits;
 
 pub use current::{CurrentCatalog, still_loading};
 pub use names::{Catalog, ResolvedRegistry};
+pub use splits::is_fault;

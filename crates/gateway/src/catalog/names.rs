@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use aloft_checkpoint::AdapterManifest;
 use aloft_fleet::{Desired, SizedModel, Sizing, Version};
-use aloft_registry::{Adapter, Registry};
+use aloft_registry::{Adapter, Registry, Split};
 use aloft_types::protocol::{Command, Hello};
-use aloft_types::{ApiError, ErrorKind};
+use aloft_types::{ApiError, ErrorKind, Workload};
 
+use super::splits::{self, Arms};
 use crate::backend::{Backend, Hosts, ModelInfo, NativeModel, Upstream};
 use crate::workers::{Session, Workers};
 
@@ -33,6 +34,7 @@ pub struct Catalog {
     pub(crate) adapters: HashMap<String, Arc<NativeModel>>,
     pub(crate) upstreams: Vec<Arc<Upstream>>,
     pub(crate) hosts: Arc<Hosts>,
+    pub(crate) arms: Arc<Arms>,
     /// Models whose new requests wait, because they are making way for their successors.
     pub(crate) paused: Vec<String>,
     pub(crate) workers: Arc<Workers>,
@@ -90,6 +92,7 @@ impl Catalog {
         Ok(Self {
             upstreams: registry.upstreams.iter().map(upstream).collect::<Result<_, _>>()?,
             hosts: Arc::clone(hosts),
+            arms: Arc::default(),
             models,
             adapters,
             registry: Arc::new(registry),
@@ -118,12 +121,29 @@ impl Catalog {
 
     /// Each name, followed by its aliases.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.entries().flat_map(|(name, aliases)| [name].into_iter().chain(aliases)).map(String::as_str)
+        self.entries().flat_map(with_aliases)
+    }
+
+    /// Those of them that a workload may ask for.
+    pub(crate) fn names_for<'a>(&'a self, workload: &'a Workload) -> impl Iterator<Item = &'a str> {
+        self.entries_for(workload).flat_map(with_aliases)
+    }
+
+    /// To a workload, a model that is not on its list does not exist.
+    pub(crate) fn check_access(&self, name: &str, workload: &Workload) -> Result<(), ApiError> {
+        if workload.models.is_none() || self.names_for(workload).any(|own| own == name) {
+            return Ok(());
+        }
+        let (workload, listed) = (&workload.name, listed(self.names_for(workload)));
+        let message = format!(
+            "the model `{name}` does not exist, or the workload `{workload}` may not use it; it may use: {listed}"
+        );
+        Err(ApiError::new(ErrorKind::ModelNotFound, message).at("model"))
     }
 
     /// The model that is meant by a request that names none.
-    pub(crate) fn only_name(&self) -> Result<&str, ApiError> {
-        let mut names = self.entries().map(|(name, _)| name.as_str());
+    pub(crate) fn only_name<'a>(&'a self, workload: &'a Workload) -> Result<&'a str, ApiError> {
+        let mut names = self.entries_for(workload).map(|(name, _)| name.as_str());
         let only = names.next().filter(|_| names.next().is_none());
         only.ok_or_else(|| ApiError::invalid("model", "`model` is required, unless this server has just one"))
     }
@@ -133,17 +153,12 @@ impl Catalog {
         if let Some(adapter) = self.adapters.get(name) {
             return Ok(vec![(Backend::Native(Arc::clone(adapter)), 1)]);
         }
-        let Some((name, _)) =
-            self.entries().find(|(own, aliases)| *own == name || aliases.iter().any(|alias| alias == name))
-        else {
-            let more = self.names().nth(MOST_LISTED_NAMES).map(|_| "and more");
-            let listed = Vec::from_iter(self.names().take(MOST_LISTED_NAMES).chain(more)).join(", ");
-            let message = format!("the model `{name}` does not exist; this server has: {listed}");
+        let Some((name, _)) = self.entries().find(|&entry| with_aliases(entry).any(|own| own == name)) else {
+            let message = format!("the model `{name}` does not exist; this server has: {}", listed(self.names()));
             return Err(ApiError::new(ErrorKind::ModelNotFound, message).at("model"));
         };
         let alone = [(name.clone(), 1)];
-        let shares =
-            self.registry.splits.iter().find(|split| split.name == *name).map_or(&alone[..], |split| &split.shares);
+        let shares = self.split(name).map_or(&alone[..], |split| &split.shares);
         Ok(shares
             .iter()
             .filter(|(_, weight)| *weight > 0)
@@ -153,14 +168,17 @@ impl Catalog {
 
     /// One of [`Self::find`], drawn by weight.
     pub(crate) fn draw(&self, name: &str) -> Result<Backend, ApiError> {
-        let mut shares = self.find(name)?;
-        let mut point = fastrand::usize(..shares.iter().map(|(_, weight)| weight).sum::<usize>());
-        let mut drawn = 0;
-        while point >= shares[drawn].1 {
-            point -= shares[drawn].1;
-            drawn += 1;
-        }
-        Ok(shares.swap_remove(drawn).0)
+        let arm = self.split(name).and_then(|split| splits::ranked(split, None).first().copied());
+        Ok(self.find(arm.unwrap_or(name))?.swap_remove(0).0)
+    }
+
+    /// The one of this name or alias.
+    pub(crate) fn split(&self, name: &str) -> Option<&Split> {
+        self.registry.splits.iter().find(|split| with_aliases((&split.name, &split.aliases)).any(|own| own == name))
+    }
+
+    fn entries_for<'a>(&'a self, workload: &'a Workload) -> impl Iterator<Item = (&'a String, &'a Vec<String>)> {
+        self.entries().filter(|(name, _)| workload.models.as_ref().is_none_or(|allowed| allowed.contains(name)))
     }
 
     fn backend(&self, name: &str) -> Option<Backend> {
@@ -185,4 +203,14 @@ impl Catalog {
             .chain(splits.iter().map(|split| (&split.name, &split.aliases)))
             .chain(adapters.iter().map(|adapter| (&adapter.settings.name, &adapter.settings.aliases)))
     }
+}
+
+fn with_aliases<'a>((name, aliases): (&'a String, &'a Vec<String>)) -> impl Iterator<Item = &'a str> {
+    [name].into_iter().chain(aliases).map(String::as_str)
+}
+
+fn listed<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
+    let mut shown = Vec::from_iter(names.by_ref().take(MOST_LISTED_NAMES));
+    shown.extend(names.next().map(|_| "and more"));
+    if shown.is_empty() { "none".into() } else { shown.join(", ") }
 }

@@ -1,8 +1,6 @@
-//! `/admin/…`.
+//! `/admin/…`. Its layer lets only an admin use any method but GET.
 
-use std::time::Duration;
-
-use aloft_ledger::report;
+use aloft_ledger::Event;
 use aloft_types::{ApiError, ErrorKind, Workload};
 use aloft_wire::Endpoint;
 use aloft_wire::admin::{Audit, RegistryStatus, Status};
@@ -11,93 +9,106 @@ use axum::extract::{Request, State};
 use axum::response::Response;
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
-use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use serde_json::value::RawValue;
 
 use super::app::{Answer, App, unstoppable};
 use super::failure::Failure;
-use super::inference;
 use super::layers::RequestId;
 use super::query::{Id, Options};
-use crate::accounts::{AdminCall, Caller};
-
-/// Where no start is given.
-const HISTORY: Duration = Duration::from_secs(3600);
+use super::{inference, reports};
+use crate::accounts::{AdminCall, Operator, key_id};
 
 pub fn routes() -> Router<App> {
     Router::new()
-        .route(
-            "/admin/keys",
-            get(|app| answer(app, AdminCall::ListKeys)).post(|app, body| with_body(app, body, AdminCall::CreateKey)),
-        )
+        .route("/admin/whoami", get(async |operator: Extension<Operator>| Json(operator.to_json())))
+        .route("/admin/keys", get(|app, operator| answer(app, operator, AdminCall::ListKeys)))
+        .route("/admin/keys", post(|app, operator, body| with_body(app, operator, body, AdminCall::CreateKey)))
         .route("/admin/keys/{id}", delete(revoke))
-        .route("/admin/workloads", get(|app| answer(app, AdminCall::ListWorkloads)))
-        .route("/admin/overrides", post(|app, body| with_body(app, body, AdminCall::OverrideBudget)))
-        .route("/admin/cost", get(cost))
-        .route("/admin/history", get(history))
+        .route("/admin/keys/{id}/rotate", post(rotate))
+        .route("/admin/workloads", get(|app, operator| answer(app, operator, AdminCall::ListWorkloads)))
+        .route(
+            "/admin/overrides",
+            post(|app, operator, body| with_body(app, operator, body, AdminCall::OverrideBudget)),
+        )
+        .route("/admin/corrections", post(|app, operator, body| with_body(app, operator, body, AdminCall::Reprice)))
+        .route("/admin/corrections/{id}", delete(undo_correction))
         .route("/admin/playground", post(playground))
         .route("/admin/status", get(status))
         .route("/admin/reload", post(reload))
         .route("/admin/audit", get(audit))
         .route("/admin/workers/{id}", delete(drain))
+        .merge(reports::routes())
 }
 
-async fn answer(State(app): State<App>, call: AdminCall) -> Answer {
-    Ok(Json(unstoppable(async move { app.accounts.administer(call).await }).await?))
+async fn answer(State(app): State<App>, Extension(operator): Extension<Operator>, call: AdminCall) -> Answer {
+    Ok(Json(unstoppable(async move { app.accounts.administer(call, &operator).await }).await?))
 }
 
-async fn with_body<T: DeserializeOwned>(app: State<App>, body: Body, call: fn(T) -> AdminCall) -> Answer {
-    let fields = serde_json::from_slice(&app.bodies.read_for_admin(body).await?);
-    let call =
-        call(fields.map_err(|error| ApiError::new(ErrorKind::InvalidJson, format!("the body is not valid: {error}")))?);
-    answer(app, call).await
+/// An empty body has no fields.
+async fn with_body<T: DeserializeOwned>(
+    app: State<App>,
+    operator: Extension<Operator>,
+    body: Body,
+    call: impl FnOnce(T) -> AdminCall,
+) -> Answer {
+    let body = app.bodies.read_for_admin(body).await?;
+    let fields = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body });
+    let fields =
+        fields.map_err(|error| ApiError::new(ErrorKind::InvalidJson, format!("the body is not valid: {error}")))?;
+    answer(app, operator, call(fields)).await
 }
 
-async fn revoke(app: State<App>, Id(id): Id) -> Answer {
-    let call = AdminCall::revoke(&id);
-    answer(app, call.ok_or_else(|| ApiError::new(ErrorKind::NotFound, "a key's id is 12 hexadecimal digits"))?).await
+async fn revoke(app: State<App>, operator: Extension<Operator>, Id(id): Id) -> Answer {
+    answer(app, operator, AdminCall::RevokeKey { id: named_key(&id)? }).await
 }
 
-async fn status(app: State<App>) -> Answer<Status> {
-    Ok(Json(app.admin.status().await?))
+async fn rotate(app: State<App>, operator: Extension<Operator>, Id(id): Id, body: Body) -> Answer {
+    let id = named_key(&id)?;
+    with_body(app, operator, body, |rotation| AdminCall::RotateKey { id, rotation }).await
 }
 
-async fn reload(app: State<App>) -> Answer<RegistryStatus> {
-    Ok(Json(app.admin.reload().await?))
+fn named_key(id: &str) -> Result<String, ApiError> {
+    key_id(id).ok_or_else(|| ApiError::new(ErrorKind::NotFound, "a key's id is 12 hexadecimal digits"))
 }
 
-async fn audit(app: State<App>) -> Answer<Audit> {
+async fn undo_correction(app: State<App>, operator: Extension<Operator>, Id(id): Id) -> Answer {
+    let number = id.parse().map_err(|_| ApiError::new(ErrorKind::NotFound, "a correction's id is its number"))?;
+    answer(app, operator, AdminCall::UndoCorrection { number }).await
+}
+
+async fn status(app: State<App>, operator: Extension<Operator>) -> Answer<Status> {
+    operator.check_sees_all()?;
+    let mut status = app.admin.status().await?;
+    // The rest of a refusal quotes the file, which may hold a secret.
+    if let (Some(problem), Err(_)) = (&mut status.registry.problem, operator.check_may_change()) {
+        problem.truncate(problem.find('\n').unwrap_or(problem.len()));
+    }
+    Ok(Json(status))
+}
+
+async fn reload(app: State<App>, operator: Extension<Operator>) -> Answer<RegistryStatus> {
+    Ok(Json(app.admin.reload(&operator.actor).await?))
+}
+
+async fn audit(app: State<App>, operator: Extension<Operator>) -> Answer<Audit> {
+    operator.check_sees_all()?;
     Ok(Json(app.catalog.now()?.workers.control.ask_after_tick(|plane| plane.audit()).await?))
 }
 
-async fn drain(app: State<App>, Id(id): Id) -> Answer {
+async fn drain(State(app): State<App>, Extension(operator): Extension<Operator>, Id(id): Id) -> Answer {
     let answer = json!({ "id": id, "state": "draining" });
-    let control = app.catalog.now()?.workers.control.clone();
-    if app.catalog.now()?.upstreams.iter().any(|upstream| upstream.drain(&id)) {
-        return Ok(Json(answer));
-    }
-    control.ask(move |plane| plane.drain(&id)).await??;
-    // Once this has answered, the worker gets no new request.
-    control.ask_after_tick(|_| ()).await?;
-    Ok(Json(answer))
-}
-
-async fn cost(app: State<App>, options: Options) -> Answer<Box<RawValue>> {
-    Ok(Json(app.accounts.cost(&query(&options, &["by", "since", "until"])?).await?))
-}
-
-async fn history(app: State<App>, options: Options) -> Answer {
-    let report::Query { since, until, .. } = query(&options, &["since", "until"])?;
-    Ok(Json(app.accounts.history(&(since.unwrap_or(until - HISTORY)..until)).await?))
-}
-
-fn query(options: &Options, known: &[&str]) -> Result<report::Query, ApiError> {
-    options.only(known)?;
-    let [by, since, until] = ["by", "since", "until"].map(|name| options.get(name));
-    report::Query::parse(by, since, until, Timestamp::now())
-        .map_err(|message| ApiError::new(ErrorKind::InvalidValue, message))
+    let event = Event::new(&operator.actor, "worker.drain", &id, "it takes no more requests".into());
+    let drained = async move {
+        let catalog = app.catalog.now()?;
+        if !catalog.upstreams.iter().any(|upstream| upstream.drain(&id)) {
+            catalog.workers.control.ask(move |plane| plane.drain(&id)).await??;
+        }
+        app.metering.recorder.record_event(event);
+        // Once this has answered, the worker gets no new request.
+        catalog.workers.control.ask_after_tick(|_| ()).await
+    };
+    Ok(Json(unstoppable(drained).await.map(|()| answer)?))
 }
 
 /// A chat completion with no API key. It is limited and billed like any other of its workload's.
@@ -107,6 +118,6 @@ async fn playground(
     options: Options,
     request: Request,
 ) -> Result<Response, Failure> {
-    let workload = app.accounts.workload(options.get("workload").unwrap_or(Workload::DEFAULT))?;
-    inference::metered(Endpoint::Chat, &app, id, Caller { workload, key_id: None }, request).await
+    let caller = app.accounts.caller(options.get("workload").unwrap_or(Workload::DEFAULT), None)?;
+    inference::metered(Endpoint::Chat, &app, id, caller, request).await
 }

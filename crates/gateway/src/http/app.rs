@@ -28,7 +28,7 @@ pub struct Parts {
     pub metering: Arc<Metering>,
     pub storage: Arc<Storage>,
     pub batches: Arc<Batches>,
-    pub admin: Admin,
+    pub admin: Arc<Admin>,
     pub traces: Option<Traces>,
     pub admin_key: blake3::Hash,
     pub metrics_key: Option<blake3::Hash>,

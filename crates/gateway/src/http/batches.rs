@@ -34,7 +34,7 @@ async fn create(
     body: Body,
 ) -> Answer {
     let order = app.bodies.parse(&headers, body, caller.workload.resources(), Order::parse).await;
-    caller.workload.enter()?;
+    caller.enter()?;
     let (order, batches) = (order?.value, Arc::clone(&app.batches));
     let tags = with_header_tags(order.metadata.clone(), &headers)?;
     let batch = unstoppable(async move { batches.create(order, tags, &caller).await }).await?;

@@ -96,7 +96,7 @@ pub async fn count_tokens(
 ) -> Answer {
     let read = move |body: &[u8]| Envelope::parse_input(endpoint, body);
     let envelope = app.bodies.parse(&headers, body, caller.workload.resources(), read).await;
-    caller.workload.enter()?;
+    caller.enter()?;
     let tokens = app.pipeline.count_tokens(envelope?, &caller.workload).await?;
     Ok(Json(match endpoint {
         Endpoint::Responses => json!({ "object": "response.input_tokens", "input_tokens": tokens }),

@@ -22,9 +22,11 @@ use super::app::App;
 use super::body;
 use super::connections::Spare;
 use super::failure::Failure;
-use crate::accounts::Caller;
+use crate::accounts::{Caller, Operator};
 use crate::ids::{REQUEST_ID, new_id};
 
+/// The login of whoever holds the admin key, as the command line sends it.
+const ACTOR_HEADER: &str = "x-aloft-actor";
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
@@ -89,29 +91,41 @@ pub async fn as_workload<F: Future<Output: IntoResponse>>(
         Ok(caller) => caller,
         Err(error) => return Err(body::refuse(request, error)),
     };
-    let workload = Arc::clone(&caller.workload);
-    let response = serve(caller, request).await;
-    let allowances = ["requests", "tokens"].into_iter().zip(workload.allowances());
+    let response = serve(caller.clone(), request).await;
+    let allowances = ["requests", "tokens"].into_iter().zip(caller.allowances());
     let headers = allowances
         .flat_map(|(unit, allowance)| allowance.map(|allowance| rate_limit_headers(unit, allowance)))
         .flatten();
     Ok((AppendHeaders(headers), response).into_response())
 }
 
-pub async fn admin_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
-    if !shows(request.headers(), app.admin_key) {
-        let message =
-            "this needs the admin key, which is the gateway's ALOFT_ADMIN_KEY, or else in admin.key in its data_dir";
-        return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
+/// Hands the operator on in the request's extensions. A viewer gets past it only with GET.
+pub async fn operators_only(State(app): State<App>, mut request: Request, next: Next) -> Result<Response, Failure> {
+    let operator = operator(&app, request.headers())?;
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        operator.check_may_change()?;
     }
+    request.extensions_mut().insert(operator);
     Ok(([(header::CACHE_CONTROL, "no-store")], next.run(request).await).into_response())
+}
+
+fn operator(app: &App, headers: &HeaderMap) -> Result<Operator, ApiError> {
+    if shows(headers, app.admin_key) {
+        return Ok(Operator::unnamed("admin key", headers.get(ACTOR_HEADER).and_then(|login| login.to_str().ok())));
+    }
+    secret(headers).and_then(|secret| app.accounts.operator(secret)).unwrap_or_else(|| {
+        let message = "this needs the admin key, which is the gateway's ALOFT_ADMIN_KEY, or else in admin.key in its data_dir; \
+                       or a key from `aloft keys create --role`";
+        Err(ApiError::new(ErrorKind::InvalidKey, message))
+    })
 }
 
 /// The metrics name workloads and what they spend, so they are open only to those whom the API is open to with no key.
 pub async fn monitors_only(State(app): State<App>, request: Request, next: Next) -> Result<Response, Failure> {
     let headers = request.headers();
     let is_open = !app.accounts.require_keys() && (app.allow_unauthenticated || check_local(headers, &[]).is_ok());
-    if !(is_open || shows(headers, app.admin_key) || app.metrics_key.is_some_and(|key| shows(headers, key))) {
+    let sees_all = || operator(&app, headers).is_ok_and(|operator| operator.scope().is_none());
+    if !(is_open || sees_all() || app.metrics_key.is_some_and(|key| shows(headers, key))) {
         let message = "this needs the admin key, or the gateway's ALOFT_METRICS_KEY, as `Authorization: Bearer KEY`";
         return Err(ApiError::new(ErrorKind::InvalidKey, message).into());
     }

@@ -12,6 +12,7 @@ mod inference;
 mod layers;
 mod paths;
 mod query;
+mod reports;
 mod responses;
 mod routes;
 mod server;

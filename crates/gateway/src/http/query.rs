@@ -1,7 +1,5 @@
 //! Paths' ids and queries' options, with errors in the API's own shape.
 
-use std::collections::HashMap;
-
 use aloft_ledger::Page;
 use aloft_types::{ApiError, ErrorKind};
 use aloft_wire::openai;
@@ -14,7 +12,7 @@ use super::failure::Failure;
 /// The one variable part of a path.
 pub struct Id(pub String);
 
-pub struct Options(HashMap<String, String>);
+pub struct Options(Vec<(String, String)>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Id {
     type Rejection = Failure;
@@ -36,12 +34,17 @@ impl<S: Send + Sync> FromRequestParts<S> for Options {
 }
 
 impl Options {
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    /// The last, of one that is given several times.
+    pub fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        self.all(name).last().filter(|value| !value.is_empty())
+    }
+
+    pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.iter().filter(move |(own, _)| own == name).map(|(_, value)| value.as_str())
     }
 
     pub fn only(&self, known: &[&str]) -> Result<(), ApiError> {
-        let stray = self.0.keys().find(|name| !known.contains(&name.as_str()));
+        let stray = self.0.iter().map(|(name, _)| name).find(|name| !known.contains(&name.as_str()));
         stray.map_or(Ok(()), |stray| Err(ApiError::invalid(stray, format!("the options are: {}", known.join(", ")))))
     }
 

@@ -41,7 +41,7 @@ pub fn router(parts: Arc<Parts>, settings: &aloft_registry::Server) -> Router {
         .route("/v1/models/{*name}", get(status::model));
     let routes = inference
         .merge(api.route_layer(from_fn_with_state(app.clone(), layers::identify)))
-        .merge(admin::routes().route_layer(from_fn_with_state(app.clone(), layers::admin_only)))
+        .merge(admin::routes().route_layer(from_fn_with_state(app.clone(), layers::operators_only)))
         .merge(workers::routes())
         .merge(ui::routes())
         .route("/metrics", get(status::metrics).route_layer(from_fn_with_state(app.clone(), layers::monitors_only)))

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 
 use aloft_types::ApiError;
 use aloft_wire::{anthropic, openai};
-use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use super::app::App;
 use super::failure::Failure;
+use crate::accounts::Caller;
 use crate::catalog::{Catalog, still_loading};
 
 const ANTHROPIC_HEADER: &str = "anthropic-version";
@@ -54,9 +55,13 @@ pub async fn ready(
 }
 
 /// Anthropic's SDKs ask at the same address, and are known by a header.
-pub async fn models(State(app): State<App>, headers: HeaderMap) -> Result<Json<Value>, Failure> {
+pub async fn models(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Failure> {
     let catalog = app.catalog.get().await?;
-    let entries = catalog.names().filter_map(|name| entry(&catalog, name, &headers).ok());
+    let entries = catalog.names_for(&caller.workload.settings).filter_map(|name| entry(&catalog, name, &headers).ok());
     Ok(Json(if headers.contains_key(ANTHROPIC_HEADER) {
         openai::page(entries.collect(), false)
     } else {
@@ -66,11 +71,13 @@ pub async fn models(State(app): State<App>, headers: HeaderMap) -> Result<Json<V
 
 pub async fn model(
     State(app): State<App>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Failure> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
     let catalog = app.catalog.get().await?;
+    catalog.check_access(&name, &caller.workload.settings)?;
     Ok(Json(entry(&catalog, &name, &headers)?))
 }
 

@@ -34,12 +34,15 @@ async fn handle(
     body: Body,
 ) -> Result<Response, Failure> {
     let request = app.bodies.parse(&headers, body, caller.workload.resources(), read).await;
-    caller.workload.enter()?;
+    caller.enter()?;
     let request = request?;
+    let catalog = app.catalog.get().await?;
     let name = match &request.model {
         Some(name) => name.clone(),
-        None => app.catalog.get().await?.only_name()?.to_owned(),
+        None => catalog.only_name(&caller.workload.settings)?.to_owned(),
     };
+    catalog.check_access(&name, &caller.workload.settings)?;
+    drop(catalog);
     let backend = app.catalog.backend(&name).await?;
     Ok(json_body(backend.run_tokenizer(request, &caller.workload).await?))
 }

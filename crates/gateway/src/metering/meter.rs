@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use aloft_ledger::{Attachments, Labels, LineOutcome, Measures, Receipt, Recorder, RequestRow};
-use aloft_policy::{Estimate, Reservation};
+use aloft_policy::Estimate;
 use aloft_types::{ApiError, ErrorKind, NanoUsd, Priority, Tags};
 use axum::http::HeaderMap;
 use jiff::Timestamp;
@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use super::rows;
 use super::stats::{MachineUsage, RequestStats};
-use crate::accounts::{Caller, WorkloadState};
+use crate::accounts::{Caller, Reservations, WorkloadState};
 use crate::resources::Resources;
 use crate::tasks::{Membership, TaskGroup};
 use crate::telemetry::{Metrics, Trace, TraceOutcome};
@@ -63,7 +63,7 @@ pub struct BatchLine {
 /// did not wait for. It may outlive the meter. It adds a row to the ledger, and counts no second request.
 pub struct ExtraUsage {
     metering: Arc<Metering>,
-    workload: Arc<WorkloadState>,
+    caller: Caller,
     row: RequestRow,
     _membership: Membership,
 }
@@ -126,18 +126,22 @@ impl RequestMeter {
         self.0.stats.lock().as_mut().map(edit)
     }
 
-    /// Counts the request against its workload's limits. A batch draws on the budget, but not on the rate limits.
+    /// Counts the request against its key's and its workload's limits. A batch draws on the budgets, but not on the rate limits.
     pub async fn check_limits(&self, tags: Option<&Tags>) -> Result<(), ApiError> {
         self.0.metering.check_ledger()?;
         self.workload().share.ledger.admit(tags, &self.0.metering.recorder).await?;
-        if self.is_batch_line() { self.workload().check_budget() } else { self.workload().enter() }
+        if self.is_batch_line() { self.check_budget() } else { self.0.caller.enter() }
+    }
+
+    pub fn check_budget(&self) -> Result<(), ApiError> {
+        self.0.caller.check_budget()
     }
 
     /// Sets aside the tokens and the money that the request may use.
     pub fn reserve(&self, estimate: Estimate) -> Result<(), ApiError> {
         let estimate =
             if self.is_batch_line() { Estimate { input_tokens: 0, output_tokens: 0, ..estimate } } else { estimate };
-        let reservation = self.workload().reserve(estimate)?;
+        let reservation = self.0.caller.reserve(estimate)?;
         self.update(|stats| stats.reservation = reservation);
         Ok(())
     }
@@ -145,13 +149,14 @@ impl RequestMeter {
     /// Settles with a model that could not start an answer, before its fallback is asked.
     pub fn fall_back(&self, cause: ErrorKind) {
         let Some(mut failed) = self.update(std::mem::take) else { return };
-        self.workload().settle(Timestamp::now(), std::mem::take(&mut failed.reservation), 0, NanoUsd(0));
+        self.0.caller.settle(Timestamp::now(), std::mem::take(&mut failed.reservation), 0, NanoUsd(0));
         for usage in &failed.machines {
             self.0.extra_usage(&failed, cause.code()).record(usage);
         }
         self.update(|stats| {
             (stats.tags, stats.drafting) = (failed.tags, failed.drafting);
-            stats.is_retry = failed.is_retry;
+            (stats.user, stats.split) = (failed.user, failed.split);
+            (stats.is_retry, stats.attempts) = (failed.is_retry, failed.attempts);
             stats.client_request_id = failed.client_request_id;
             stats.fallback_from = failed.fallback_from.or(failed.model.map(|model| (model, cause)));
         });
@@ -188,7 +193,7 @@ impl ExtraUsage {
         if usage.has_worked() {
             let row =
                 RequestRow { ended_at: Timestamp::now(), ..rows::on_machine(&self.row, self.row.leg, usage, false) };
-            self.workload.settle(row.ended_at, Reservation::default(), 0, usage.cost);
+            self.caller.settle(row.ended_at, Reservations::default(), 0, usage.cost);
             let rows = vec![row];
             self.metering.metrics.count_request(&rows);
             self.metering.recorder.record(rows);
@@ -208,7 +213,7 @@ impl Shared {
         let (mut request, usage) = (self.row(&stats), stats.usage.unwrap_or_default());
         let tokens = if self.line.is_some() { 0 } else { usage.total_tokens() as u64 };
         let reservation = std::mem::take(&mut stats.reservation);
-        self.caller.workload.settle(request.ended_at, reservation, tokens, usage.cost.unwrap_or_default());
+        self.caller.settle(request.ended_at, reservation, tokens, usage.cost.unwrap_or_default());
         if self.line.is_some() && stats.result.is_none() {
             if !stats.machines.iter().any(MachineUsage::has_worked) {
                 return None;
@@ -234,7 +239,7 @@ impl Shared {
         let leg = self.next_extra_leg.fetch_add(1, Relaxed);
         ExtraUsage {
             metering: Arc::clone(&self.metering),
-            workload: Arc::clone(&self.caller.workload),
+            caller: self.caller.clone(),
             row: RequestRow { leg, outcome: outcome.into(), ..self.row(stats) },
             _membership: self.metering.requests.join(),
         }
@@ -253,8 +258,8 @@ impl Shared {
             leg: 0,
             machine: String::new(),
             ended_at: Timestamp::now(),
-            key_id: self.caller.key_id.clone(),
-            user: None,
+            key_id: self.caller.key_id(),
+            user: stats.user.clone(),
             client_request_id: stats.client_request_id.clone(),
             custom_id: self.line.as_ref().map(|line| line.custom_id.clone()),
             outcome: outcome.into(),
@@ -262,6 +267,9 @@ impl Shared {
             queued: stats.queued,
             first_token: stats.ttft,
             total: self.received.elapsed(),
+            split: stats.split.clone(),
+            passed_over: stats.fallback_from.as_ref().map(|(model, cause)| (model.clone(), cause.code().into())),
+            attempts: Some(stats.attempts),
             labels: Labels {
                 workload: workload.name.to_string(),
                 owner: workload.owner.clone().unwrap_or_default(),

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aloft_ledger::{LineResult, Machine, StoredResponse};
-use aloft_policy::Reservation;
 use aloft_types::{DeviceTime, ErrorKind, NanoUsd, Tags, Usage};
 
+use crate::accounts::Reservations;
 use crate::resources::Hold;
 use crate::stream::CacheState;
 
@@ -15,6 +15,11 @@ pub struct RequestStats {
     pub model: Option<String>,
     /// The model that could not start an answer, and why.
     pub fallback_from: Option<(String, ErrorKind)>,
+    /// The split that dealt it.
+    pub split: Option<String>,
+    /// How many times it has been sent to a worker or a server.
+    pub attempts: u64,
+    pub user: Option<String>,
     pub tags: Tags,
     pub client_request_id: Option<String>,
     pub drafting: Drafting,
@@ -31,7 +36,7 @@ pub struct RequestStats {
     pub machines: Vec<MachineUsage>,
     /// For a cache hit, what the answer cost to generate. For an upstream, what its price for cached tokens saved.
     pub saved: NanoUsd,
-    pub(super) reservation: Reservation,
+    pub(super) reservation: Reservations,
     /// For what the backend keeps of the request, once its answer has begun.
     pub input_memory: Option<Hold>,
     /// For the part of a finished answer that its client has yet to read.

@@ -15,7 +15,7 @@ const MAX_ATTEMPTS: usize = 32;
 /// Before a server that has just failed is asked again. It doubles.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-pub async fn until_done<R: BackendRequest>(request: &mut R) -> Result<(), ApiError> {
+pub async fn until_done<R: BackendRequest>(request: &mut R, count_attempt: impl Fn()) -> Result<(), ApiError> {
     let mut failed_on = Vec::new();
     // Servers whose faults may have been the request's own doing.
     let mut suspects: Vec<(R::Server, String)> = Vec::new();
@@ -27,6 +27,7 @@ pub async fn until_done<R: BackendRequest>(request: &mut R) -> Result<(), ApiErr
     let (mut server, mut target) = request.choose(&failed_on).await?;
     loop {
         let progress = request.progress();
+        count_attempt();
         let Err(Fault { error, source, retry }) = request.attempt(target).await else {
             request.update_health(server, Health::succeed);
             for (suspect, reason) in suspects.iter().filter(|(suspect, _)| *suspect != server) {
@@ -138,7 +139,7 @@ mod tests {
         let script = script.iter().copied().collect();
         let mut request =
             Scripted { servers: Servers::new(servers).into(), script, can_resume, output: 0, asked: Vec::new() };
-        let outcome = until_done(&mut request).await;
+        let outcome = until_done(&mut request, || ()).await;
         let ejections = (0..servers).map(|server| request.servers.lock().health(server).ejections()).sum();
         (outcome.is_ok(), request.asked.len(), ejections)
     }

@@ -40,7 +40,7 @@ async fn answer(mut request: impl BackendRequest, meter: &RequestMeter) -> Resul
     let mut outcome = Ok(());
     if let Some(estimate) = request.estimate() {
         meter.reserve(estimate)?;
-        outcome = attempt::until_done(&mut request).await;
+        outcome = attempt::until_done(&mut request, || _ = meter.update(|stats| stats.attempts += 1)).await;
     }
     let Settlement { usage, machines, is_repeatable } = request.settle(outcome.is_ok());
     meter.update(|stats| (stats.usage, stats.machines) = (usage, machines));

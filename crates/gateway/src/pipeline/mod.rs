@@ -6,7 +6,7 @@ mod reply;
 
 use std::sync::Arc;
 
-use aloft_types::{ApiError, Tags};
+use aloft_types::{ApiError, Tags, Workload};
 use aloft_wire::Envelope;
 
 pub use reply::Reply;
@@ -14,16 +14,24 @@ pub use reply::Reply;
 use crate::accounts::WorkloadState;
 use crate::backend::{Backend, Prepared};
 use crate::cache::{CacheControl, Lookup, ResponseCache};
-use crate::catalog::CurrentCatalog;
+use crate::catalog::{CurrentCatalog, is_fault};
 use crate::metering::{Drafting, RequestMeter};
 use crate::resources::Held;
 use crate::storage::Storage;
 use crate::stream::CacheState;
+use crate::telemetry::Notifier;
 
 pub struct Pipeline {
     pub catalog: CurrentCatalog,
     pub cache: Arc<ResponseCache>,
     pub storage: Arc<Storage>,
+    pub notifier: Notifier,
+}
+
+/// The model that a request's name stands for this time, and the split that dealt it.
+struct Drawn {
+    model: String,
+    split: Option<String>,
 }
 
 pub struct Incoming {
@@ -36,28 +44,54 @@ pub struct Incoming {
 impl Pipeline {
     /// Returns once the answer has begun. A request that could not be parsed still counts against the limits.
     pub async fn serve(&self, incoming: Result<Incoming, ApiError>, meter: &RequestMeter) -> Result<Reply, ApiError> {
-        let drawn = incoming.as_ref().ok().and_then(|incoming| self.draw(&incoming.envelope.model));
-        meter.update(|stats| stats.model = drawn.clone());
+        let settings = &meter.workload().settings;
+        // It is drawn before the limits, so that even a refusal is booked to the model that it was for.
+        let user = incoming.as_ref().ok().and_then(|incoming| incoming.envelope.user());
+        let drawn = incoming
+            .as_ref()
+            .ok()
+            .and_then(|incoming| self.draw(&incoming.envelope.model, settings, user.as_deref(), &[]));
+        meter.update(|stats| {
+            stats.model = drawn.as_ref().map(|drawn| drawn.model.clone());
+            stats.split = drawn.as_ref().and_then(|drawn| drawn.split.clone());
+            stats.user.clone_from(&user);
+        });
         meter.check_limits(incoming.as_ref().ok().map(|incoming| &incoming.tags)).await?;
         let Incoming { mut envelope, tags, cache_control, may_speculate } = incoming?;
         let drafting = Drafting { is_allowed: may_speculate, may_be_remembered: cache_control != CacheControl::Avoid };
         meter.update(|stats| (stats.tags, stats.drafting) = (tags, drafting));
-        let workload = &meter.workload().settings.name;
+        self.catalog.get().await?.check_access(&envelope.model, settings)?;
+        let workload = &settings.name;
         self.storage.decide_on_storing(&mut envelope.value, workload)?;
         let envelope = Arc::new(self.storage.load_previous(envelope, workload, meter.resources()).await?);
 
-        let mut backend = self.catalog.backend_as_drawn(drawn.as_deref(), &envelope.model).await?;
+        let (model, split) = drawn.map_or((None, None), |drawn| (Some(drawn.model), drawn.split));
+        let mut backend = self.catalog.backend_as_drawn(model.as_deref(), &envelope.model).await?;
+        let (mut tried, mut dealt_by) = (Vec::new(), split.as_deref());
         loop {
             meter.update(|stats| stats.model = Some(backend.name().into()));
-            let error = match self.begin(&backend, &envelope, cache_control, meter).await {
+            let outcome = self.begin(&backend, &envelope, cache_control, meter).await;
+            if let Some(split) = dealt_by.take() {
+                self.record_on_arm(split, backend.name(), &outcome);
+            }
+            let error = match outcome {
                 Ok(reply) => return Ok(reply),
                 Err(error) => envelope.rename(error),
             };
+            tried.push(backend.name().to_owned());
             // A batch can wait for its own model, and the fallback may charge by the token.
             let fallback = backend.fallback().filter(|_| error.kind.allows_fallback() && !meter.is_batch_line());
-            let Some(fallback) = fallback else { return Err(error) };
-            // A reload may have taken the fallback away.
-            backend = self.catalog.backend(fallback).await.map_err(|_| error.clone())?;
+            let mut next = fallback.map(String::from);
+            if next.is_none() && split.is_some() && is_fault(error.kind) {
+                next = self
+                    .draw(&envelope.model, settings, user.as_deref(), &tried)
+                    .filter(|drawn| drawn.split == split)
+                    .map(|drawn| drawn.model);
+                dealt_by = split.as_deref();
+            }
+            let Some(next) = next else { return Err(error) };
+            // A reload may have taken it away.
+            backend = self.catalog.backend(&next).await.map_err(|_| error.clone())?;
             meter.fall_back(error.kind);
         }
     }
@@ -90,12 +124,31 @@ impl Pipeline {
 
     /// It costs nothing, and counts only against the limit on requests.
     pub async fn count_tokens(&self, envelope: Held<Envelope>, workload: &WorkloadState) -> Result<usize, ApiError> {
+        self.catalog.get().await?.check_access(&envelope.model, &workload.settings)?;
         let envelope = self.storage.load_previous(envelope, &workload.settings.name, workload.resources()).await?;
         self.catalog.backend(&envelope.model).await?.count_tokens(&Arc::new(envelope), workload).await
     }
 
-    /// A split is drawn once, before the limits, so that even a refusal is booked to the model that it was for.
-    fn draw(&self, name: &str) -> Option<String> {
-        Some(self.catalog.now().ok()?.draw(name).ok()?.name().into())
+    /// `None` for a name that the workload has no model for, and for a split that has no arm but those `tried`.
+    fn draw(&self, name: &str, workload: &Workload, user: Option<&str>, tried: &[String]) -> Option<Drawn> {
+        let catalog = self.catalog.now().ok()?;
+        catalog.check_access(name, workload).ok()?;
+        Some(match catalog.split(name) {
+            Some(split) => {
+                Drawn { model: catalog.arms.deal(split, user, tried)?.into(), split: Some(split.name.clone()) }
+            }
+            None => Drawn { model: catalog.draw(name).ok()?.name().into(), split: None },
+        })
+    }
+
+    /// An answer from the cache says nothing of its arm.
+    fn record_on_arm(&self, split: &str, arm: &str, outcome: &Result<Reply, ApiError>) {
+        let is_cached = outcome.as_ref().is_ok_and(|reply| reply.cache == CacheState::Hit);
+        if !is_cached
+            && let Ok(catalog) = self.catalog.now()
+            && let Some(news) = catalog.arms.record(split, arm, outcome.as_ref().err())
+        {
+            self.notifier.send(&news);
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
+use aloft_registry::SecretUrl;
 use ureq::tls::{RootCerts, TlsConfig};
 
 const MAX_WAITING: usize = 256;
@@ -12,7 +13,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// The default only logs.
 #[derive(Clone, Default)]
-pub struct Notifier(Option<SyncSender<Order>>);
+pub struct Notifier(Vec<SyncSender<Order>>);
 
 enum Order {
     Deliver(String),
@@ -34,22 +35,38 @@ impl Notifier {
                 Order::Acknowledge(done) => _ = done.send(()),
             });
         })?;
-        Ok(Self(Some(sender)))
+        Ok(Self(vec![sender]))
+    }
+
+    /// One that also sends to a workload's own webhook, if it has one. That has a thread of its own, and so delays no other.
+    #[must_use]
+    pub fn and_to(&self, url: Option<&SecretUrl>) -> Self {
+        let open = |url: &SecretUrl| {
+            Self::webhook(url.reveal().map_err(|problem| problem.to_string())?).map_err(|error| error.to_string())
+        };
+        let own = url
+            .map(open)
+            .transpose()
+            .inspect_err(|problem| tracing::error!(problem, "a workload's webhook cannot be used"));
+        Self([self.0.clone(), own.ok().flatten().unwrap_or_default().0].concat())
     }
 
     /// Gives the messages that are waiting a last few seconds, before the program ends.
     pub fn flush(&self) {
-        let (done, flushed) = mpsc::sync_channel(1);
-        let Some(webhook) = &self.0 else { return };
-        if webhook.try_send(Order::Acknowledge(done)).is_err() || flushed.recv_timeout(ATTEMPT_LIMIT).is_err() {
-            tracing::error!("the webhook has not taken the latest notifications");
+        for webhook in &self.0 {
+            let (done, flushed) = mpsc::sync_channel(1);
+            if webhook.try_send(Order::Acknowledge(done)).is_err() || flushed.recv_timeout(ATTEMPT_LIMIT).is_err() {
+                tracing::error!("the webhook has not taken the latest notifications");
+            }
         }
     }
 
     pub fn send(&self, text: &str) {
         tracing::warn!(text, "notification");
-        if self.0.as_ref().is_some_and(|webhook| webhook.try_send(Order::Deliver(text.to_owned())).is_err()) {
-            tracing::error!(text, "the webhook is too far behind to be sent this notification");
+        for webhook in &self.0 {
+            if webhook.try_send(Order::Deliver(text.to_owned())).is_err() {
+                tracing::error!(text, "the webhook is too far behind to be sent this notification");
+            }
         }
     }
 }

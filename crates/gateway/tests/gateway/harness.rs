@@ -120,7 +120,8 @@ impl Server {
         let ledger = runtime.block_on(Ledger::open(data_dir.path())).unwrap();
         let ledger = runtime.block_on(ledger.claim_journal(registry.journal)).unwrap();
         let metrics_key = Some(METRICS_KEY.into());
-        let setup = Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, leadership: Default::default() };
+        let setup =
+            Setup { admin_key: ADMIN_KEY.into(), metrics_key, notifier, leadership: Default::default(), adviser: None };
         let gateway = runtime.block_on(Gateway::start(&registry, ledger.clone(), setup)).unwrap();
         let server = aloft_gateway::Server::new(&registry.server).unwrap();
         gateway.serve_on(&server);

@@ -1,5 +1,6 @@
 //! The real gateway and the real worker over loopback HTTP, with a scripted model.
 
+mod access;
 mod agents;
 mod batches;
 mod batching;
@@ -20,6 +21,7 @@ mod remote;
 mod responses;
 mod room;
 mod sampling;
+mod splits;
 mod surface;
 mod telemetry;
 mod text;

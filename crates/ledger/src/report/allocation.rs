@@ -1,7 +1,6 @@
 //! Works out each pool's bill for each day, and spreads it over that day's requests.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Duration;
 
 use aloft_types::NanoUsd;
@@ -9,7 +8,8 @@ use jiff::Timestamp;
 
 use super::cells::Cell;
 use super::figures::{Bill, Figures};
-use super::lifetimes::Lifetime;
+use super::machines::Slice;
+use super::query::Dimension;
 use crate::time::{MICROS_PER_DAY, timestamp};
 use crate::{Measures, PER_TOKEN};
 
@@ -22,6 +22,17 @@ pub struct PoolDay {
 }
 
 impl PoolDay {
+    /// `None` for a dimension that only requests have.
+    pub fn key(&self, dimension: &Dimension) -> Option<String> {
+        match dimension {
+            Dimension::Pool => Some(self.pool.clone()),
+            Dimension::Tier => Some(self.tier.clone()),
+            Dimension::Day => Some(self.day.strftime("%F").to_string()),
+            Dimension::Month => Some(self.day.strftime("%Y-%m").to_string()),
+            _ => None,
+        }
+    }
+
     fn new(pool: &str, tier: &str, day: i64) -> Self {
         Self { pool: pool.to_owned(), tier: tier.to_owned(), day: timestamp(day * MICROS_PER_DAY) }
     }
@@ -31,6 +42,7 @@ impl PoolDay {
 pub struct Allocation {
     pool_days: BTreeMap<PoolDay, Bill>,
     usage: BTreeMap<PoolDay, Usage>,
+    chosen: BTreeMap<PoolDay, Bill>,
     pub carried_in: NanoUsd,
 }
 
@@ -43,10 +55,13 @@ struct Usage {
 
 impl Allocation {
     /// `cells` are all of the period's requests, in any grouping.
-    pub fn new(period: &Range<i64>, lifetimes: &[Lifetime], cells: &[Cell]) -> Self {
+    pub fn new(slices: &[Slice], cells: &[Cell]) -> Self {
         let mut allocation = Self::default();
-        for lifetime in lifetimes {
-            allocation.bill(lifetime, period);
+        for Slice { start, pool, tier, time, cost } in slices {
+            let bill =
+                allocation.pool_days.entry(PoolDay::new(pool, tier, start.div_euclid(MICROS_PER_DAY))).or_default();
+            bill.machine_time += *time;
+            bill.billed.0 += cost.0;
         }
         for Cell { day, labels, measures, .. } in cells {
             let pool_day = PoolDay::new(&labels.pool, &labels.tier, *day);
@@ -63,17 +78,6 @@ impl Allocation {
         }
         allocation.carried_in = allocation.cover_use();
         allocation
-    }
-
-    fn bill(&mut self, lifetime: &Lifetime, period: &Range<i64>) {
-        let start = lifetime.micros.start.max(period.start);
-        let end = lifetime.micros.end.min(period.end);
-        for day in (start / MICROS_PER_DAY..).take_while(|day| start.max(day * MICROS_PER_DAY) < end) {
-            let (time, cost) = lifetime.within(start.max(day * MICROS_PER_DAY)..end.min((day + 1) * MICROS_PER_DAY));
-            let bill = self.pool_days.entry(PoolDay::new(&lifetime.pool, &lifetime.tier, day)).or_default();
-            bill.machine_time += time;
-            bill.billed.0 += cost.0;
-        }
     }
 
     /// A request counts on the day that it ends, so a day's use can exceed its bill. The excess was
@@ -106,6 +110,26 @@ impl Allocation {
             false => NanoUsd(model.input_nano_usd).share(measures.prefix_tokens, model.computed_input_tokens),
         };
         Figures { measures, allocated, prefix_saving }
+    }
+
+    /// Notes that a cell has passed a report's filters, with the `figures` that are its share.
+    pub fn choose(&mut self, Cell { day, labels, measures, .. }: &Cell, figures: &Figures) {
+        let chosen = self.chosen.entry(PoolDay::new(&labels.pool, &labels.tier, *day)).or_default();
+        chosen.billed.0 += figures.allocated.0;
+        chosen.used.0 += measures.used_nano_usd;
+        chosen.useful_tokens += measures.useful_tokens;
+        chosen.used_time += Duration::from_nanos(if labels.tier == PER_TOKEN { 0 } else { measures.used_ns });
+    }
+
+    /// The part of each bill that the chosen cells carry.
+    pub fn into_chosen_bills(mut self) -> BTreeMap<PoolDay, Bill> {
+        self.chosen.retain(|pool_day, _| !pool_day.pool.is_empty());
+        for (pool_day, chosen) in &mut self.chosen {
+            let whole = self.pool_days.get(pool_day).copied().unwrap_or_default();
+            let share = chosen.used_time.div_duration_f64(whole.used_time);
+            chosen.machine_time = whole.machine_time.mul_f64(if share.is_finite() { share } else { 0.0 });
+        }
+        self.chosen
     }
 
     pub fn into_bills(mut self) -> BTreeMap<PoolDay, Bill> {

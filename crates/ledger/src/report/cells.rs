@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::period::Part;
 use super::query::Dimension;
+use super::repricing::{Pass, Repricing};
 use crate::folding::{ALL_REQUESTS, FOLDED_KEY, tag_field};
 use crate::sql::{Row, Session, Sql, sql, values};
 use crate::time::{MICROS_PER_DAY, MICROS_PER_HOUR};
@@ -19,9 +20,20 @@ const FEW_ROWS: i64 = 20_000;
 pub struct Cell {
     /// Days since 1970.
     pub day: i64,
+    /// Between two bounds of corrections.
+    pub segment: usize,
     pub labels: Labels,
+    /// These two are empty unless the query needs them. The user is JSON, or text after an `=`.
+    pub key_id: String,
+    pub user: String,
     pub tags: CellTags,
     pub measures: Measures,
+}
+
+impl Cell {
+    pub fn reprice(&mut self, pass: &mut Pass<'_>) {
+        pass.apply([&self.labels.pool, &self.labels.tier], self.day, self.segment, &mut self.measures);
+    }
 }
 
 pub enum CellTags {
@@ -31,9 +43,14 @@ pub enum CellTags {
     Chosen(Vec<String>),
 }
 
-pub async fn by_labels(db: &mut Session, by: &[Dimension], parts: &[Part]) -> Result<Vec<Cell>, Error> {
+pub async fn by_labels(
+    db: &mut Session,
+    by: &[Dimension],
+    parts: &[Part],
+    repricing: &Repricing,
+) -> Result<Vec<Cell>, Error> {
     let selects = parts.iter().enumerate().map(|(number, part)| Source::of(part, "hourly").select(number, sql!("")));
-    let statement = grouped(selects.collect(), by, &[], false);
+    let statement = grouped(selects.collect(), by, &[], false, repricing);
     let mut cells = Vec::new();
     let keep = |row: &mut Row| {
         cells.push(read(row, Some(0))?);
@@ -52,7 +69,12 @@ pub struct TaggedCells {
 }
 
 impl TaggedCells {
-    pub async fn plan(db: &mut Session, by: &[Dimension], parts: &[Part]) -> Result<Self, Error> {
+    pub async fn plan(
+        db: &mut Session,
+        by: &[Dimension],
+        parts: &[Part],
+        repricing: &Repricing,
+    ) -> Result<Self, Error> {
         let keys: Vec<&str> =
             by.iter().filter_map(|by| if let Dimension::Tag(key) = by { Some(&**key) } else { None }).collect();
         let are_few = are_few(db, parts).await?;
@@ -61,17 +83,23 @@ impl TaggedCells {
             for (number, part) in parts.iter().enumerate() {
                 selects.push(Source::of(part, "hourly_by_tags").select(number, sql!(", tags")));
             }
-            let statement = grouped(selects, by, &["tags".into()], !are_few);
+            let statement = grouped(selects, by, &["tags".into()], !are_few, repricing);
             return Ok(Self { statement, chosen: None, come_in_order: !are_few });
         }
         for part in parts {
             match (part, &keys[..]) {
-                (Part::Sums(hours), [key]) => selects.extend(select_one_tag(db, hours, key).await?),
+                (Part::Sums(hours), [key]) if !by.contains(&Dimension::Key) && !by.contains(&Dimension::User) => {
+                    selects.extend(select_one_tag(db, hours, key).await?)
+                }
                 _ => selects.push(Source::of(part, "hourly_by_tags").select(0, tag_columns(db, &keys))),
             }
         }
         let columns: Vec<String> = (0..keys.len()).map(|number| format!("tag{number}")).collect();
-        Ok(Self { statement: grouped(selects, by, &columns, true), chosen: Some(keys.len()), come_in_order: true })
+        Ok(Self {
+            statement: grouped(selects, by, &columns, true, repricing),
+            chosen: Some(keys.len()),
+            come_in_order: true,
+        })
     }
 
     pub async fn for_each(self, db: &mut Session, mut take: impl FnMut(Cell)) -> Result<(), Error> {
@@ -186,29 +214,53 @@ impl Source {
 
     fn select_signed(&self, sign: &str, part: usize, tags: Sql<'static>) -> Sql<'static> {
         let measures: String = Measures::COLUMNS.iter().map(|name| format!(", {sign}{name} AS {name}")).collect();
-        let day = format!("{} / {MICROS_PER_DAY} AS day", self.time);
-        sql!(format!("SELECT {part} AS part, {day}, workload, owner, model, pool, tier{measures}"))
-            .and(tags)
-            .and(self.rows())
+        let callers = match self.table {
+            "requests" => "COALESCE(key_id, '') AS key_id, COALESCE('=' || end_user, '') AS end_user",
+            "hourly_by_tags" => "key_id, end_user",
+            _ => "'' AS key_id, '' AS end_user",
+        };
+        let time = self.time;
+        sql!(format!(
+            "SELECT {part} AS part, {time} AS moment, workload, owner, model, pool, tier, {callers}{measures}"
+        ))
+        .and(tags)
+        .and(self.rows())
     }
 }
 
 /// The order decides which cells get the odd nano-dollars, so it is always stated.
-fn grouped(selects: Vec<Sql<'static>>, by: &[Dimension], tags: &[String], in_report_order: bool) -> Sql<'static> {
-    let if_wanted = |dimension, column| by.contains(&dimension).then_some(column);
-    let (workload, owner) = (if_wanted(Dimension::Workload, "workload"), if_wanted(Dimension::Owner, "owner"));
+fn grouped(
+    selects: Vec<Sql<'static>>,
+    by: &[Dimension],
+    tags: &[String],
+    in_report_order: bool,
+    repricing: &Repricing,
+) -> Sql<'static> {
+    let optional = [
+        (Dimension::Workload, "workload"),
+        (Dimension::Owner, "owner"),
+        (Dimension::Key, "key_id"),
+        (Dimension::User, "end_user"),
+    ];
+    let [workload, owner, key, user] = optional.map(|(dimension, column)| by.contains(&dimension).then_some(column));
     // Idle time is allocated by pool and day, and a prefix's worth depends on its model.
-    let mut groups: Vec<&str> = ["part", "day"].into_iter().chain(workload).chain(owner).collect();
-    groups.extend(["model", "pool", "tier"].into_iter().chain(tags.iter().map(String::as_str)));
+    let mut groups: Vec<&str> = ["part", "day", "segment"].into_iter().chain(workload).chain(owner).collect();
+    groups.extend(["model", "pool", "tier"].into_iter().chain(key).chain(user).chain(tags.iter().map(String::as_str)));
     if in_report_order {
         let names: Vec<String> = by.iter().map(ToString::to_string).collect();
-        groups.sort_by_key(|&column| (!column.starts_with("tag"), !names.iter().any(|name| name == column)));
+        let is_shown = |column: &str| {
+            column == "key_id" || names.iter().any(|name| name == column || (name, column) == (&"month".into(), "day"))
+        };
+        groups.sort_by_key(|&column| (!column.starts_with("tag") && column != "end_user", !is_shown(column)));
     }
     let groups = groups.join(", ");
-    let [workload, owner] = [workload, owner].map(|column| column.unwrap_or("''"));
+    let [workload, owner, key, user] = [workload, owner, key, user].map(|column| column.unwrap_or("''"));
     let tags: String = tags.iter().map(|column| format!("{column}, ")).collect();
-    let mut statement =
-        sql!(format!("SELECT day, {workload}, {owner}, model, pool, tier, {tags}{} FROM (", Measures::sums()));
+    let mut statement = sql!(format!(
+        "SELECT moment / {MICROS_PER_DAY} AS day, {} AS segment, {workload}, {owner}, model, pool, tier, {key}, {user}, {tags}{} FROM (",
+        repricing.segment_of("moment"),
+        Measures::sums()
+    ));
     for (number, select) in selects.into_iter().enumerate() {
         statement = statement.and(sql!(if number == 0 { "" } else { " UNION ALL " })).and(select);
     }
@@ -216,12 +268,11 @@ fn grouped(selects: Vec<Sql<'static>>, by: &[Dimension], tags: &[String], in_rep
 }
 
 fn read(row: &mut Row, chosen: Option<usize>) -> Result<Cell, Error> {
-    let day = row.take()?;
-    let labels =
-        Labels { workload: row.take()?, owner: row.take()?, model: row.take()?, pool: row.take()?, tier: row.take()? };
+    let (day, segment, labels) = (row.take()?, row.take()?, Labels::read(row)?);
+    let (key_id, user) = (row.take()?, row.take()?);
     let tags = match chosen {
         Some(count) => CellTags::Chosen((0..count).map(|_| row.take()).collect::<Result<_, _>>()?),
         None => CellTags::All(row.take()?),
     };
-    Ok(Cell { day, labels, tags, measures: Measures::read(row)? })
+    Ok(Cell { day, segment, labels, key_id, user, tags, measures: Measures::read(row)? })
 }

@@ -7,7 +7,8 @@ use aloft_types::NanoUsd;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{lifetimes, period, turn};
+use super::repricing::Repricing;
+use super::{machines, period, turn};
 use crate::sql::{Row, sql};
 use crate::time::{MICROS_PER_HOUR, timestamp};
 use crate::{Decision, Error, Ledger, Measures, PER_TOKEN};
@@ -36,12 +37,12 @@ struct Point {
 }
 
 impl Ledger {
-    /// It starts on a whole step, at most 1,000 days back.
-    pub async fn history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
-        turn::take(self, self.read_history(period)).await
+    /// It starts on a whole step, at most 1,000 days back. That of one `workload` has its used cost, and no machines.
+    pub async fn history(&self, period: &Range<Timestamp>, workload: Option<&str>) -> Result<History, Error> {
+        turn::take(self, self.read_history(period, workload)).await
     }
 
-    async fn read_history(&self, period: &Range<Timestamp>) -> Result<History, Error> {
+    async fn read_history(&self, period: &Range<Timestamp>, workload: Option<&str>) -> Result<History, Error> {
         self.catch_up().await?;
         let since = period.start.as_microsecond();
         let until = period.end.as_microsecond();
@@ -53,29 +54,36 @@ impl Ledger {
         let step = step_seconds * 1_000_000;
         let since = since.max(until - MAX_STEPS * step).div_euclid(step) * step;
 
-        let lifetimes = lifetimes::read(&mut db, &(since..until)).await?;
+        let mut repricing = Repricing::read(&mut db, &(since..until)).await?;
+        let slices = machines::slices(&mut db, &(since..until), step, &mut repricing).await?;
         let (table, time) = if step < MICROS_PER_HOUR { ("requests", "ended_at") } else { ("hourly", "hour") };
         let select = format!(
-            "SELECT ({time} - ?) / ?, tier, {} FROM {table} WHERE {time} >= ? AND {time} < ? GROUP BY 1, 2",
+            "SELECT ({time} - ?) / ?, {}, pool, tier, {} FROM {table}
+            WHERE {time} >= ? AND {time} < ? AND workload = COALESCE(?, workload) GROUP BY 1, 2, 3, 4",
+            repricing.segment_of(time),
             Measures::sums()
         );
-        let sum = |row: &mut Row| Ok((row.take::<usize>()?, row.take::<String>()?, Measures::read(row)?));
-        let sums = db.read(sql!(select, since, step, since, until), sum).await?;
-        db.commit().await?;
-
         let point = |start: i64| Point { micros: start..(start + step).min(until), ..Point::default() };
         let mut points: Vec<Point> = (since..until).step_by(step as usize).map(point).collect();
-        for (index, tier, measures) in sums {
+        let mut pass = repricing.pass();
+        let add = |row: &mut Row| {
+            let (index, segment, pool, tier): (usize, _, String, String) =
+                (row.take()?, row.take()?, row.take()?, row.take()?);
+            let mut measures = Measures::read(row)?;
+            pass.apply([&pool, &tier], index as i64, segment, &mut measures);
             points[index].measures += measures;
-            points[index].billed.0 += if tier == PER_TOKEN { measures.used_nano_usd } else { 0 };
+            points[index].billed.0 += if tier == PER_TOKEN || workload.is_some() { measures.used_nano_usd } else { 0 };
+            Ok(())
+        };
+        db.read(sql!(select, since, step, since, until, workload), add).await?;
+        db.commit().await?;
+        if workload.is_some() {
+            return Ok(History { step_seconds, points, decisions: Vec::new() });
         }
-        for lifetime in &lifetimes {
-            let first = ((lifetime.micros.start - since).max(0) / step) as usize;
-            for point in points[first..].iter_mut().take_while(|point| point.micros.start < lifetime.micros.end) {
-                let (time, cost) = lifetime.within(point.micros.clone());
-                *point.machines.entry(lifetime.tier.clone()).or_default() += time.as_secs_f64() / point.seconds();
-                point.billed.0 += cost.0;
-            }
+        for slice in slices {
+            let point = &mut points[((slice.start - since) / step) as usize];
+            *point.machines.entry(slice.tier).or_default() += slice.time.as_secs_f64() / point.seconds();
+            point.billed.0 += slice.cost.0;
         }
         Ok(History { step_seconds, points, decisions: self.decisions(period, MAX_DECISIONS).await? })
     }

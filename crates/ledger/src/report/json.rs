@@ -63,6 +63,7 @@ impl Report {
             .figures(&self.all_requests())
             .with("folded_requests", folded.measures.requests)
             .money("folded", folded.allocated)
+            .with("corrections", self.corrections.clone())
             .with("pools", self.pools().into_iter().map(pool).collect::<Value>())
             .with(
                 "rows",

@@ -11,6 +11,8 @@ use crate::time::{MICROS_PER_HOUR, start_of_hour};
 
 /// The most that are read for one end of a report, or for a history.
 const MAX_ROWS: i64 = 1_000_000;
+/// SQLite joins at most 500 queries into one.
+const MAX_CUT_HOURS: usize = 64;
 
 pub enum Part {
     Rows(Range<i64>),
@@ -34,6 +36,34 @@ pub async fn divide(db: &mut Session, query: &Query) -> Result<(Range<i64>, Vec<
     }
     let ([first, last], [_, hours, _]) = (ends, split(&period));
     Ok((period, [first, Some(Part::Sums(hours)), last].into_iter().flatten().collect()))
+}
+
+/// Any period, as whole hours. [`cut`] then finds its ends.
+pub fn parts_of(period: &Range<i64>) -> Vec<Part> {
+    vec![Part::Sums(start_of_hour(period.start)..hour_around(period.end - 1).end)]
+}
+
+/// Reads the rows of each hour in which a correction begins or ends, where they are still there. An hour whose rows have
+/// gone counts as of its start.
+pub async fn cut(db: &mut Session, mut parts: Vec<Part>, bounds: &[i64]) -> Result<Vec<Part>, Error> {
+    for &bound in bounds.iter().filter(|&&bound| bound != start_of_hour(bound)).rev().take(MAX_CUT_HOURS) {
+        let hour = hour_around(bound);
+        let Some(place) =
+            parts.iter().position(|part| matches!(part, Part::Sums(hours) if hours.contains(&hour.start)))
+        else {
+            continue;
+        };
+        if has_too_many_rows(db, &hour).await? || has_lost_rows(db, &hour).await? {
+            continue;
+        }
+        if let Part::Sums(hours) = parts.remove(place) {
+            parts.splice(
+                place..place,
+                [Part::Sums(hours.start..hour.start), Part::Rows(hour.clone()), Part::Sums(hour.end..hours.end)],
+            );
+        }
+    }
+    Ok(parts)
 }
 
 async fn asked_for(db: &mut Session, query: &Query) -> Result<Range<i64>, Error> {

@@ -19,6 +19,7 @@ type Keys = Vec<Option<String>>;
 
 pub struct Rows<'a> {
     query: &'a Query,
+    dimensions: Vec<Dimension>,
     /// Whether each row's cells come together, so that a row is whole when the next begins.
     pub come_in_order: bool,
     /// The rows that are never folded, since they show no tag's value.
@@ -34,21 +35,36 @@ pub struct Rows<'a> {
 impl<'a> Rows<'a> {
     pub fn new(query: &'a Query) -> Self {
         let (untagged, unfinished, dearest) = Default::default();
-        Self { query, come_in_order: false, untagged, unfinished, dearest, finished: 0, dearest_size: 0 }
+        Self {
+            query,
+            dimensions: query.dimensions(),
+            come_in_order: false,
+            untagged,
+            unfinished,
+            dearest,
+            finished: 0,
+            dearest_size: 0,
+        }
     }
 
-    pub fn add(&mut self, cell: &Cell, figures: Figures) {
-        let keys = keys(cell, &self.query.by);
+    /// Returns whether the cell passes the query's filters.
+    pub fn add(&mut self, cell: &Cell, figures: Figures) -> bool {
+        let mut keys = keys(cell, &self.dimensions);
+        if !self.query.admits(&self.dimensions, &keys) {
+            return false;
+        }
+        keys.truncate(self.query.by.len());
         let shows_a_tag =
-            |(by, key): (&Dimension, &Option<String>)| by.is_tag() && key.as_ref().is_some_and(|key| key != FOLDED);
+            |(by, key): (&Dimension, &Option<String>)| by.may_fold() && key.as_ref().is_some_and(|key| key != FOLDED);
         if !self.query.by.iter().zip(&keys).any(shows_a_tag) {
             *self.untagged.entry(keys).or_default() += figures;
-            return;
+            return true;
         }
         if self.come_in_order && !self.unfinished.contains_key(&keys) {
             self.keep_dearest();
         }
         *self.unfinished.entry(keys).or_default() += figures;
+        true
     }
 
     pub fn finish(mut self) -> BTreeMap<Keys, Figures> {
@@ -71,7 +87,7 @@ impl<'a> Rows<'a> {
             && let Some((_, (mut keys, figures))) = self.dearest.pop_first()
         {
             self.dearest_size -= size(&keys);
-            for (_, key) in self.query.by.iter().zip(&mut keys).filter(|(by, _)| by.is_tag()) {
+            for (_, key) in self.query.by.iter().zip(&mut keys).filter(|(by, _)| by.may_fold()) {
                 *key = Some(FOLDED.into());
             }
             *self.untagged.entry(keys).or_default() += figures;
@@ -95,6 +111,13 @@ fn keys(cell: &Cell, by: &[Dimension]) -> Keys {
         Dimension::Pool => cell.labels.pool.clone(),
         Dimension::Tier => cell.labels.tier.clone(),
         Dimension::Day => timestamp(cell.day * MICROS_PER_DAY).strftime("%F").to_string(),
+        Dimension::Month => timestamp(cell.day * MICROS_PER_DAY).strftime("%Y-%m").to_string(),
+        Dimension::Key => cell.key_id.clone(),
+        Dimension::User if cell.user == FOLDED_VALUE => FOLDED.into(),
+        Dimension::User => cell
+            .user
+            .strip_prefix('=')
+            .map_or_else(|| serde_json::from_str(&cell.user).unwrap_or_default(), String::from),
         Dimension::Tags => all.iter().map(|(key, value)| pair(key, value.as_deref())).collect::<Vec<_>>().join(","),
         Dimension::Tag(key) => match chosen.as_mut().and_then(Iterator::next) {
             Some(value) if value == FOLDED_VALUE => FOLDED.into(),

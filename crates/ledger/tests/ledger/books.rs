@@ -185,7 +185,7 @@ async fn history_adds_up_to_the_bill_at_every_step_size(ledger: Ledger) {
     recorder.flush().await.unwrap();
 
     for (hours, step_seconds) in [(2, 60), (24, 3600), (720, 6 * 3600)] {
-        let history = ledger.history(&(start..start + HOUR * hours)).await.unwrap().to_json();
+        let history = ledger.history(&(start..start + HOUR * hours), None).await.unwrap().to_json();
         let sum = |read: fn(&serde_json::Value) -> Option<f64>| {
             (history["points"].as_array().unwrap().iter().filter_map(read).sum::<f64>() * 1e6).round() / 1e6
         };

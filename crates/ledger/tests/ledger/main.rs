@@ -1,6 +1,7 @@
 //! The tests on PostgreSQL are ignored unless they are asked for, as `tests/cluster/run` does.
 
 mod books;
+mod corrections;
 mod journal;
 mod shared;
 mod storage;

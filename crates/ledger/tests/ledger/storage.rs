@@ -120,20 +120,17 @@ async fn responses_are_swept_oldest_first(ledger: Ledger) {
 
 async fn keys_overrides_and_the_deployment_come_back(ledger: Ledger) {
     let now = at("2026-01-01T00:00Z");
-    let key = Key {
-        id: "k".into(),
-        hash: "h".into(),
-        holder: Holder::Pool("p".into()),
-        name: None,
-        created_at: now,
-        revoked_at: None,
-    };
-    ledger.add_key(&key).await.unwrap();
-    ledger.revoke_key("k", now + HOUR).await.unwrap();
+    let event =
+        |at, action: &str| aloft_ledger::Event { at, ..aloft_ledger::Event::new("ops", action, "k", String::new()) };
+    let key = Key { created_at: now, ..Key::new("k", "h".into(), Holder::Pool("p".into())) };
+    ledger.add_key(&key, &event(now, "key.create")).await.unwrap();
+    ledger.revoke_key("k", &event(now + HOUR, "key.revoke")).await.unwrap();
+    let events = ledger.events(&(now..now + HOUR * 2), None, 9).await.unwrap();
+    assert_eq!(events, [event(now + HOUR, "key.revoke"), event(now, "key.create")]);
     assert_eq!(ledger.keys().await.unwrap(), [Key { revoked_at: Some(now + HOUR), ..key }]);
     let grant =
         Override { granted_at: now, workload: "w".into(), nano_usd: -5, granted_by: "ops".into(), reason: None };
-    ledger.add_override(&grant).await.unwrap();
+    ledger.add_override(&grant, &event(now, "budget.override")).await.unwrap();
     assert_eq!(ledger.overrides("w").await.unwrap(), [grant]);
     for proposal in ["first", "second"] {
         let Deployment { id, secret } =

@@ -1,8 +1,13 @@
 //! Every ISA that this CPU runs, against the plain candle path.
 
+use std::sync::Arc;
+
+use aloft_checkpoint::{Checkpoint, Hub};
+use aloft_kernels::PackedFile;
+use aloft_models::Compute;
 use aloft_testkit::tiny;
 use aloft_types::model::{Chunk, Pass};
-use aloft_types::{Kernels, Precision, TokenId};
+use aloft_types::{Kernels, Precision, Source, TokenId};
 use candle_core::Device;
 use serde_json::{Value, json};
 
@@ -109,4 +114,28 @@ fn a_step_that_is_suspended_at_every_layer_gives_the_same_bits_and_is_forgotten_
         }
     }
     assert!(pass == Pass::Complete && resumed == whole);
+}
+
+#[test]
+fn packed_weights_are_read_back_in_place_of_the_checkpoint_and_a_cut_file_is_made_up_for() {
+    for (config, precision) in awkward_configs().zip([Precision::Q8, Precision::Q4, Precision::Bf16]) {
+        let (folder, compute) = (tempfile::tempdir().unwrap(), Compute::new(isas()[0], 2).unwrap());
+        let path = folder.path().join("weights.packed");
+        let logits = || {
+            let weights = tiny::folder(&config, 0);
+            let checkpoint = Checkpoint::open(&Source::Folder(weights.path().into()), &Hub::from_env()).unwrap();
+            let packed = Arc::new(PackedFile::open(path.clone(), true).unwrap());
+            let model =
+                compute.load_with(&checkpoint, precision, &memory(&checkpoint, precision), Some(packed.clone()));
+            packed.keep().unwrap();
+            all_logits(&mut *model.unwrap(), &sequences()[..2], 0)
+        };
+        let first = logits();
+        assert_eq!(logits(), first);
+        let bytes = std::fs::read(&path).unwrap();
+        std::fs::write(&path, &bytes[..bytes.len() / 2]).unwrap();
+        assert_eq!(logits(), first);
+        std::fs::write(&path, vec![0; bytes.len()]).unwrap();
+        assert_ne!(logits(), first);
+    }
 }

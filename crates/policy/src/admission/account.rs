@@ -1,4 +1,4 @@
-//! One workload's rate limits and budget.
+//! One workload's or one key's rate limits and budget.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,10 @@ use super::spending::{Alert, BudgetState};
 
 /// A request enters, reserves what it may use, and at its end settles for what it did use.
 pub struct Account {
-    workload: Arc<str>,
+    /// As a message names it.
+    holder: Arc<str>,
+    /// How to get more of a budget that is spent.
+    remedy: String,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
     budget_state: Option<BudgetState>,
@@ -35,11 +38,21 @@ pub struct Reservation {
 impl Account {
     pub fn new(workload: &Workload, now: Timestamp) -> Self {
         Self {
-            workload: Arc::clone(&workload.name),
+            holder: format!("the workload `{}`", workload.name).into(),
+            remedy: format!(
+                ", or an operator can add to it with `aloft budget override {} --usd AMOUNT`",
+                workload.name
+            ),
             requests: workload.requests_per_minute.map(|limit| Bucket::new(limit, now)),
             tokens: workload.tokens_per_minute.map(|limit| Bucket::new(limit, now)),
             budget_state: workload.budget.map(|budget| BudgetState::new(budget, now)),
         }
+    }
+
+    /// For the limits that one key has beside its workload's.
+    #[must_use]
+    pub fn of_key(self) -> Self {
+        Self { holder: "this API key".into(), remedy: String::new(), ..self }
     }
 
     /// Takes on new settings. `budget_state` is for a budget that this account did not have for this period.
@@ -52,7 +65,10 @@ impl Account {
         }
         let known = self.budget_state.take();
         self.budget_state = budget_state.map(|budget_state| match known {
-            Some(known) if known.period == budget_state.period => BudgetState { budget: budget_state.budget, ..known },
+            Some(mut known) if known.period == budget_state.period => {
+                known.catch_up(&budget_state);
+                BudgetState { budget: budget_state.budget, ..known }
+            }
             known => BudgetState { reserved: known.map(|known| known.reserved).unwrap_or_default(), ..budget_state },
         });
     }
@@ -60,8 +76,8 @@ impl Account {
     /// Counts one request, before anything is known of its size.
     pub fn enter(&mut self, now: Timestamp) -> Result<(), ApiError> {
         self.check_budget(now, None)?;
-        check_rate(&self.workload, &mut self.tokens, "tokens", now, 1)?;
-        check_rate(&self.workload, &mut self.requests, "requests", now, 1)?;
+        check_rate(&self.holder, &mut self.tokens, "tokens", now, 1)?;
+        check_rate(&self.holder, &mut self.requests, "requests", now, 1)?;
         self.requests.iter_mut().for_each(|bucket| bucket.add(now, -1.0));
         Ok(())
     }
@@ -72,13 +88,12 @@ impl Account {
         self.check_budget(now, Some(&estimate))?;
         let limit = self.tokens.as_ref().map_or(u64::MAX, Bucket::limit);
         if estimate.input_tokens > limit {
-            let (name, asked) = (&self.workload, estimate.input_tokens);
-            let message =
-                format!("the prompt has {asked} tokens, and the workload `{name}` is limited to {limit} a minute");
+            let (name, asked) = (&self.holder, estimate.input_tokens);
+            let message = format!("the prompt has {asked} tokens, and {name} is limited to {limit} a minute");
             return Err(ApiError::new(ErrorKind::RateLimited, message));
         }
         let tokens = limit.min(estimate.input_tokens + estimate.output_tokens);
-        check_rate(&self.workload, &mut self.tokens, "tokens", now, tokens)?;
+        check_rate(&self.holder, &mut self.tokens, "tokens", now, tokens)?;
         self.tokens.iter_mut().for_each(|bucket| bucket.add(now, -(tokens as f64)));
         self.budget_state.iter_mut().for_each(|budget_state| budget_state.reserved.0 += estimate.cost.0);
         Ok(Reservation { tokens, cost: self.budget_state.as_ref().map(|_| estimate.cost).unwrap_or_default() })
@@ -94,11 +109,12 @@ impl Account {
         budget_state.alert().filter(|&alert| Some(alert) > before)
     }
 
-    /// The ledger can be ahead of this account, when another gateway has handed in rows late.
+    /// The ledger can be ahead of this account, when another gateway has handed in rows late. It also has the latest adjustment.
     pub fn catch_up(&mut self, now: Timestamp, recorded: &BudgetState) -> Option<Alert> {
         let budget_state = self.budget_state(now).filter(|budget_state| budget_state.period == recorded.period)?;
-        let missed = NanoUsd(recorded.spent.0.saturating_sub(budget_state.spent.0));
-        self.settle(now, Reservation::default(), 0, missed)
+        let before = budget_state.alert();
+        budget_state.catch_up(recorded);
+        budget_state.alert().filter(|&alert| Some(alert) > before)
     }
 
     /// The budget in the period that holds `now`.
@@ -113,7 +129,7 @@ impl Account {
 
     /// With no `estimate`, only that some of the budget is left.
     pub fn check_budget(&mut self, now: Timestamp, estimate: Option<&Estimate>) -> Result<(), ApiError> {
-        let name = Arc::clone(&self.workload);
+        let name = Arc::clone(&self.holder);
         let Some(budget_state) =
             self.budget_state(now).filter(|budget_state| budget_state.budget.action == BudgetAction::Block)
         else {
@@ -121,25 +137,22 @@ impl Account {
         };
         let (limit, per) = (budget_state.limit(), budget_state.budget.per.name());
         if budget_state.spent >= limit {
-            let message = format!(
-                "the workload `{name}` has spent its budget of {limit} a {per}; it renews at {}, or an operator can \
-                 add to it with `aloft budget override {name} --usd AMOUNT`",
-                budget_state.period.end
-            );
+            let renewal = budget_state.period.end;
+            let message =
+                format!("{name} has spent its budget of {limit} a {per}; it renews at {renewal}{}", self.remedy);
             return Err(ApiError::new(ErrorKind::OverBudget, message));
         }
         let Some(&Estimate { sequences, cost, .. }) = estimate else { return Ok(()) };
         let (needed, left) = (cost.share(sequences - 1, sequences), NanoUsd(limit.0 - budget_state.spent.0));
         if needed >= left {
             let message = format!(
-                "this request may cost {cost}, and the workload `{name}` has {left} of its budget left; ask for fewer prompts, choices or tokens"
+                "this request may cost {cost}, and {name} has {left} of its budget left; ask for fewer prompts, choices or tokens"
             );
             return Err(ApiError::new(ErrorKind::OverBudget, message));
         }
         if needed.0 + budget_state.reserved.0 >= left.0 {
-            let message = format!(
-                "the workload `{name}` has requests in flight that may use the rest of its budget of {limit} a {per}"
-            );
+            let message =
+                format!("{name} has requests in flight that may use the rest of its budget of {limit} a {per}");
             return Err(ApiError::new(ErrorKind::OverBudget, message).retry_after(Duration::from_secs(1)));
         }
         Ok(())
@@ -147,7 +160,7 @@ impl Account {
 }
 
 fn check_rate(
-    workload: &str,
+    holder: &str,
     bucket: &mut Option<Bucket>,
     unit: &str,
     now: Timestamp,
@@ -155,7 +168,6 @@ fn check_rate(
 ) -> Result<(), ApiError> {
     let Some(bucket) = bucket else { return Ok(()) };
     let Some(wait) = bucket.wait_for(now, amount) else { return Ok(()) };
-    let message =
-        format!("the workload `{workload}` is limited to {} {unit} a minute; try again in {wait:?}", bucket.limit());
+    let message = format!("{holder} is limited to {} {unit} a minute; try again in {wait:?}", bucket.limit());
     Err(ApiError::new(ErrorKind::RateLimited, message).retry_after(wait))
 }

@@ -14,6 +14,8 @@ pub struct BudgetState {
     /// Added by overrides, for this period alone.
     pub extra: NanoUsd,
     pub spent: NanoUsd,
+    /// The part of `spent` that is not what requests were billed as they ended: idle cost, and corrections.
+    pub adjustment: i64,
     /// Set aside for the requests in flight.
     pub reserved: NanoUsd,
 }
@@ -28,11 +30,18 @@ pub enum Alert {
 impl BudgetState {
     pub fn new(budget: Budget, now: Timestamp) -> Self {
         let zero = NanoUsd(0);
-        Self { budget, period: budget.per.around(now), extra: zero, spent: zero, reserved: zero }
+        Self { budget, period: budget.per.around(now), extra: zero, spent: zero, adjustment: 0, reserved: zero }
     }
 
     pub fn limit(&self) -> NanoUsd {
         NanoUsd(self.budget.limit.0.saturating_add(self.extra.0))
+    }
+
+    /// Takes on the ledger's latest `adjustment`, and its spending where that is ahead.
+    pub(crate) fn catch_up(&mut self, recorded: &Self) {
+        let billed = |state: &Self| state.spent.0.saturating_add_signed(-state.adjustment);
+        self.spent.0 = billed(self).max(billed(recorded)).saturating_add_signed(recorded.adjustment);
+        self.adjustment = recorded.adjustment;
     }
 
     /// The highest line that spending has crossed.

@@ -11,7 +11,8 @@ use jiff::Timestamp;
 use super::lifecycle::DRAIN_GRACE;
 use super::machine::{Claim, MachineCapacity};
 use super::pool::{ModelRecord, PoolState};
-use super::state::{Controller, Model, Service};
+use super::service::Service;
+use super::state::{Controller, Model};
 use crate::memory;
 
 impl Controller {

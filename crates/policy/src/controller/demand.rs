@@ -10,7 +10,7 @@ use super::bursts::Bursts;
 use super::forecast::Forecast;
 use super::headroom::{Bridge, Headroom};
 use super::season::Season;
-use super::state::Service;
+use super::service::Service;
 use super::tuning;
 use crate::load_report::ModelLoad;
 use crate::throughput::{Tokens, Traffic};

@@ -6,41 +6,15 @@ use std::time::Duration;
 
 use aloft_types::memory::MemoryShare;
 use aloft_types::model::Speed;
-use aloft_types::{BatchLimits, HourlyRate, NanoUsd, OffPeak, Pool, Replication, Schedule, Slo, TokenPrices};
+use aloft_types::{BatchLimits, HourlyRate, NanoUsd, OffPeak, Pool};
 use jiff::Timestamp;
 
 use super::demand::Demand;
 use super::machine::{Machine, MachineCapacity};
 use super::pool::PoolState;
+use super::service::Service;
 use crate::routing_table::MachineId;
 use crate::throughput::{Batching, StepTime};
-
-/// What the fleet must do for one model.
-#[derive(Debug, Clone)]
-pub struct Service {
-    pub name: String,
-    pub replication: Replication,
-    /// Raises the least number of replicas at certain times.
-    pub schedule: Schedule,
-    pub slo: Slo,
-    /// Those of a fallback that is paid by the token.
-    pub fallback_prices: Option<TokenPrices>,
-    /// New requests come to it. No machine is kept ready for any other version.
-    pub is_current: bool,
-}
-
-impl Service {
-    pub fn new(name: &str, replication: Replication, slo: Slo) -> Self {
-        Self {
-            name: name.into(),
-            replication,
-            schedule: Schedule::default(),
-            slo,
-            fallback_prices: None,
-            is_current: true,
-        }
-    }
-}
 
 /// What is left of one batch, for one model.
 #[derive(Debug, Clone)]

@@ -7,5 +7,4 @@ mod overflow;
 mod report;
 mod state;
 
-pub use overflow::Overflow;
-pub use state::{RequestId, Route, RouteRequest, Router, Unrouted};
+pub use state::{Overflow, RequestId, Route, RouteRequest, Router, Unrouted};

@@ -3,13 +3,11 @@
 //! Queueing them on the workers would make each later request late too. So the router holds them, and gives room to
 //! those that can still meet the TTFT target first. In an overload, only the excess is then late or refused.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use aloft_types::Priority;
 use jiff::Timestamp;
 
-use super::state::{InFlight, RequestId, Router, Unrouted};
+use super::state::{InFlight, Overflow, RequestId, Router, Unrouted};
 use crate::time::since;
 
 /// A request that is late anyway may fill a replica this far. The rest is for those that are not.
@@ -24,36 +22,6 @@ const MAX_HOLD_WITHOUT_OVERLOAD: Duration = Duration::from_secs(10);
 const MAX_PASSED_OVER: usize = 8;
 /// The bounds of `Retry-After`. OpenAI's clients ignore more than a minute.
 const RETRY_AFTER: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
-
-/// What becomes of a request that finds every replica full, on a fleet that can grow.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Overflow {
-    /// It queues on a worker, as it would on a fleet that cannot.
-    #[default]
-    Queue,
-    /// The router holds it, and in an overload refuses it if it would wait for longer than this.
-    Hold(Duration),
-    /// The router holds it briefly, and then refuses it so that its fallback can answer in time.
-    Bridge,
-}
-
-/// One model's held requests, each kind in the order in which they are served.
-#[derive(Clone, Default)]
-pub(super) struct Held {
-    in_time: BTreeSet<(Priority, RequestId)>,
-    late: BTreeSet<(Priority, RequestId)>,
-}
-
-impl Held {
-    pub fn remove(&mut self, priority: Priority, id: RequestId) {
-        self.in_time.remove(&(priority, id));
-        self.late.remove(&(priority, id));
-    }
-
-    fn is_empty(&self) -> bool {
-        self.in_time.is_empty() && self.late.is_empty()
-    }
-}
 
 impl Router {
     /// The held requests that have been given a replica since the last call. Each must call [`Self::route`] again.

@@ -1,6 +1,6 @@
 //! The requests in flight, and the replica that each is assigned to.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,6 @@ use jiff::Timestamp;
 
 use super::adapters::RecentAdapters;
 use super::load::{Load, LoadByPriority};
-use super::overflow::{Held, Overflow};
 use crate::health::Health;
 use crate::load_report::ModelActivity;
 use crate::ratio::Ratio;
@@ -119,6 +118,36 @@ pub(super) struct Assignment {
     pub since: Timestamp,
     /// False while the request has yet to leave the replica that it is migrating from.
     pub is_sent: bool,
+}
+
+/// What becomes of a request that finds every replica full, on a fleet that can grow.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Overflow {
+    /// It queues on a worker, as it would on a fleet that cannot.
+    #[default]
+    Queue,
+    /// The router holds it, and in an overload refuses it if it would wait for longer than this.
+    Hold(Duration),
+    /// The router holds it briefly, and then refuses it so that its fallback can answer in time.
+    Bridge,
+}
+
+/// One model's held requests, each kind in the order in which they are served.
+#[derive(Clone, Default)]
+pub(super) struct Held {
+    pub in_time: BTreeSet<(Priority, RequestId)>,
+    pub late: BTreeSet<(Priority, RequestId)>,
+}
+
+impl Held {
+    pub fn remove(&mut self, priority: Priority, id: RequestId) {
+        self.in_time.remove(&(priority, id));
+        self.late.remove(&(priority, id));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.in_time.is_empty() && self.late.is_empty()
+    }
 }
 
 impl Router {

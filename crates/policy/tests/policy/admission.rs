@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use aloft_policy::{Account, Alert, Arrival, Coverage, Estimate, Patience, Permit, Queue, Reservation, Size};
 use aloft_types::model::Speed;
-use aloft_types::{Budget, BudgetAction, DeviceTime, ErrorKind, NanoUsd, Period, Priority, Usage, Workload};
+use aloft_types::{Budget, DeviceTime, ErrorKind, NanoUsd, Period, Priority, Usage, Workload};
 use jiff::Timestamp;
 
 fn at(time: &str) -> Timestamp {
@@ -26,7 +26,7 @@ fn patience(wait_limit: Duration) -> Patience {
 }
 
 fn with_budget(nanos: u64, per: Period, now: Timestamp) -> Account {
-    let budget = Some(Budget { limit: NanoUsd(nanos), per, action: BudgetAction::Block });
+    let budget = Some(Budget::blocking(NanoUsd(nanos), per));
     Account::new(&Workload { budget, ..Workload::new("w") }, now)
 }
 
@@ -59,7 +59,7 @@ fn in_any_interleaving_limits_and_budgets_hold_and_nothing_stays_reserved() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (requests, tokens, limit) = (random.u64(1..100), random.u64(100..5_000), random.u64(..20_000));
-        let budget = Some(Budget { limit: NanoUsd(limit), per: Period::Month, action: BudgetAction::Block });
+        let budget = Some(Budget::blocking(NanoUsd(limit), Period::Month));
         let workload = Workload {
             budget,
             requests_per_minute: Some(requests),

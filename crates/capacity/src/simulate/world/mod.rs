@@ -22,7 +22,6 @@ use crate::models::ModelPicker;
 
 /// The gateway ticks four times a second. A long run ticks less often, which can only do the policy harm.
 const TICK_SECONDS: [f64; 2] = [0.25, 2.0];
-const TICKS: f64 = 100_000.0;
 /// A change brings the next tick forward, but no closer to the last than this.
 const LEAST_TICK_SECONDS: f64 = 0.005;
 /// How long the last requests may take.
@@ -31,6 +30,7 @@ const LAST_REQUESTS_SECONDS: f64 = 3_600.0;
 const WARM_UP_BOOTS: f64 = 5.0;
 const WARM_UP_IDLE_TIMEOUTS: f64 = 2.0;
 const WARM_UP_LOADS: f64 = 2.0;
+const MAX_IDLE_WARM_UP: f64 = 2.0 * 3_600.0;
 
 /// Who decides how many machines there are. Admission and routing are aloft's under both.
 pub enum Scaler {
@@ -72,16 +72,16 @@ struct ModelState {
 
 impl<'a> World<'a> {
     pub fn new(setting: &'a Setting<'a>, scaler: Scaler) -> Self {
-        let services = setting.models.iter().map(|model| Service {
+        let services = setting.models.iter().enumerate().map(|(index, model)| Service {
             schedule: model.spec.schedule.clone(),
-            fallback_prices: setting.fallback.map(Fallback::prices),
-            ..Service::new(model.name, model.spec.replication(), setting.objective.slo())
+            fallback_prices: setting.fallback_of(index).map(Fallback::prices),
+            ..Service::new(model.name, model.spec.replication(), setting.objective_of(index).slo())
         });
         let may_rent = matches!(scaler, Scaler::Aloft);
         let load_seconds = load_seconds(setting);
         let pools = setting.pools.iter().map(|pool| (policy_pool(pool, may_rent, load_seconds), pool.capacity()));
         let start = machine_warm_up(setting) + load_seconds * WARM_UP_LOADS;
-        let events = Events::new(start);
+        let events = Events::new(start, setting.starts_at);
         let controller = Controller::new(pools.collect(), services.collect(), None, 0, events.clock());
         Self {
             setting,
@@ -125,7 +125,7 @@ impl<'a> World<'a> {
             for mut spec in traffic.schedule(seed, seconds) {
                 spec.due += from;
                 self.run_until(spec.due);
-                self.arrive(picker.pick(), spec);
+                self.arrive(spec.model.unwrap_or_else(|| picker.pick()), spec);
                 if gives_up && self.recorder.misses() as f64 > allowed_misses {
                     return None;
                 }
@@ -156,7 +156,7 @@ impl<'a> World<'a> {
                 Event::Tick => {
                     self.tick();
                     self.sample();
-                    let interval = (self.setting.duration / TICKS).clamp(TICK_SECONDS[0], TICK_SECONDS[1]);
+                    let interval = (self.setting.duration / self.setting.ticks).clamp(TICK_SECONDS[0], TICK_SECONDS[1]);
                     self.events.schedule(self.events.now() + interval, Event::Tick);
                 }
                 Event::EarlyTick if self.has_early_tick => self.tick(),
@@ -229,9 +229,9 @@ impl ModelState {
         let guessed_speed = first_fit.expect("every model fits some pool").profile.speed();
         Self {
             queue: Queue::new(model.name, index, model.spec.max_queue, false, guessed_speed),
-            patience: model.spec.patience(setting.fallback.is_some()),
+            patience: model.spec.patience(setting.fallback_of(index).is_some()),
             context: contexts.max().unwrap_or(usize::MAX),
-            recorder: setting.has_named_models.then(|| LatencyRecorder::new(setting.objective)),
+            recorder: setting.has_named_models.then(|| LatencyRecorder::new(setting.objective_of(index))),
             loads: 0,
             peak_replicas: 0,
         }
@@ -244,8 +244,9 @@ fn fit<'a>(setting: &'a Setting<'a>, pool: usize, model: usize) -> &'a Fit<'a> {
 
 fn machine_warm_up(setting: &Setting<'_>) -> f64 {
     let rented = setting.pools.iter().filter(|pool| pool.most() > 0 && pool.offer.tier != Tier::Reserved);
-    let warm_up =
-        |pool: &Pool<'_>| (pool.offer.boot * WARM_UP_BOOTS).max(pool.offer.idle_timeout * WARM_UP_IDLE_TIMEOUTS);
+    let warm_up = |pool: &Pool<'_>| {
+        (pool.offer.boot * WARM_UP_BOOTS).max((pool.offer.idle_timeout * WARM_UP_IDLE_TIMEOUTS).min(MAX_IDLE_WARM_UP))
+    };
     rented.map(warm_up).fold(0.0, f64::max)
 }
 

@@ -239,7 +239,9 @@ impl World<'_> {
     }
 
     fn fall_back(&mut self, model: usize, spec: &RequestSpec, kind: ErrorKind) {
-        let Some(fallback) = self.setting.fallback.filter(|_| kind.allows_fallback() && spec.due >= self.start) else {
+        let Some(fallback) =
+            self.setting.fallback_of(model).filter(|_| kind.allows_fallback() && spec.due >= self.start)
+        else {
             return self.record_failure(model, spec, kind);
         };
         let RequestSpec { due, input_tokens, output_tokens, .. } = *spec;

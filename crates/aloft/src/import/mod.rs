@@ -1,0 +1,50 @@
+//! `aloft import`.
+
+mod deployment;
+mod litellm;
+mod settings;
+
+use std::io::{IsTerminal, stdout};
+use std::path::{Path, PathBuf};
+
+use aloft_registry::{Registry, read_text};
+use anyhow::{Context, Result, anyhow};
+use serde_json::json;
+
+use crate::output::{self, printable};
+
+#[derive(clap::Subcommand)]
+pub enum Source {
+    /// Print a models.toml for a LiteLLM proxy's config, and list what did not carry over
+    Litellm {
+        /// Its config.yaml
+        file: PathBuf,
+        /// Print the result as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(Source::Litellm { file, json }: &Source) -> Result<()> {
+    let text = read_text(file).with_context(|| format!("cannot read {}", file.display()))?;
+    // A snippet of the file could hold a key.
+    let config = serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        anyhow!(
+            "{} is not valid YAML: {}",
+            file.display(),
+            error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ")
+        )
+    })?;
+    let (document, left_out) = litellm::convert(config).with_context(|| file.display().to_string())?;
+    let registry = document.to_string();
+    Registry::parse(&registry, Path::new("models.toml")).context("the result is not a valid registry")?;
+    if *json {
+        return Ok(output::print_json(&json!({ "models_toml": registry, "not_carried_over": left_out }))?);
+    }
+    let notes: String = left_out.iter().map(|note| format!("# - {}\n", printable(note))).collect();
+    let notes = if notes.is_empty() { notes } else { format!("\n# Not carried over:\n{notes}") };
+    if !stdout().is_terminal() {
+        eprint!("{}", notes.replace("\n# ", "\n").trim_start());
+    }
+    Ok(output::print(&(registry + &notes))?)
+}
