@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aloft_gateway::{Accounts, AdminCall, Notifier, Operator};
-use aloft_ledger::Ledger;
+use aloft_ledger::{Leadership, Ledger};
 use aloft_registry::Registry;
 use anyhow::{Context, Result, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -35,11 +35,12 @@ impl Target {
     pub fn call(&self, config: &Config, call: AdminCall) -> Result<Value> {
         let registry = self.registry_or_salvage(config)?;
         let folder = &registry.server.data_dir;
-        // With no gateway, only the file says what the workloads are.
-        let needs_workloads =
-            matches!(call, AdminCall::CreateKey(_) | AdminCall::ListWorkloads | AdminCall::OverrideBudget(_));
+        // With no gateway, only the file says what the workloads are. A broken one must not start a new ledger either.
+        let needs_whole_file =
+            matches!(call, AdminCall::CreateKey(_) | AdminCall::ListWorkloads | AdminCall::OverrideBudget(_))
+                || (registry.server.database.is_none() && !Ledger::exists(folder));
         let directly =
-            |call| call_directly(&if needs_workloads { self.registry(config)? } else { registry.clone() }, call);
+            |call| call_directly(&if needs_whole_file { self.registry(config)? } else { registry.clone() }, call);
         let url = match &self.url {
             Some(url) => url.clone(),
             None if registry.server.database.is_some() => match cluster::active_gateway(&registry)? {
@@ -141,7 +142,8 @@ fn call_directly(registry: &Registry, call: AdminCall) -> Result<Value> {
     logging::show_errors();
     block_on(async {
         let ledger = data_dir::open_ledger(&registry.server).await?;
-        let leadership = cluster::borrow_lease(&ledger).await?;
+        let only_reads = matches!(call, AdminCall::ListKeys | AdminCall::ListWorkloads);
+        let leadership = if only_reads { Leadership::default() } else { cluster::borrow_lease(&ledger).await? };
         let accounts = Accounts::open(ledger.clone(), registry, notifier).await?;
         let answer = accounts.administer(call, &at_command_line()).await;
         accounts.flush_notifications();

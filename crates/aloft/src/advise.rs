@@ -11,8 +11,8 @@ use aloft_gateway::Adviser;
 use aloft_ledger::Ledger;
 use aloft_ledger::report::{Dimension, Query};
 use aloft_registry::{Registry, parse_duration, read_text};
-use aloft_types::Span;
-use anyhow::{Context, Result};
+use aloft_types::{ErrorKind, Span};
+use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -21,6 +21,8 @@ use crate::{Config, block_on, data_dir, startup};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const WEEK: Duration = Duration::from_secs(7 * 86_400);
+/// Machines' lifetimes are stored a little behind the requests.
+const LAST_SEEN_LAG: Duration = Duration::from_secs(5);
 const USUAL_REQUESTS: usize = 1_000_000;
 /// A pool's preemption rate is believed after this many.
 const LEAST_PREEMPTIONS: f64 = 3.0;
@@ -92,7 +94,7 @@ pub async fn read(path: &Path, ledger: &Ledger, window: Window, spot_share: Opti
         )));
     }
     let text = read_text(path)
-        .with_context(|| format!("advice is about the registry, and {} cannot be read", path.display()))?;
+        .map_err(|problem| anyhow!("advice is about the registry, and {} {}", path.display(), problem.message))?;
     let registry = Registry::parse(&text, path)?;
     let length = whole_days(age.min(wanted).min(registry.retention));
     let most = window.max_requests.unwrap_or(USUAL_REQUESTS);
@@ -160,10 +162,13 @@ fn replayed(request: aloft_ledger::PastRequest, start: Timestamp) -> PastRequest
 /// Returns the period's whole bill.
 async fn add_pools(history: &mut History, registry: &Registry, ledger: &Ledger) -> Result<f64> {
     let period = history.start..history.start + Duration::from_secs_f64(history.seconds);
+    let for_capacity = [ErrorKind::QueueFull, ErrorKind::QueueTimeout, ErrorKind::Overloaded, ErrorKind::NoWorker];
+    history.refused_requests = ledger.count_outcomes(&period, for_capacity.map(ErrorKind::code)).await?;
+    let machines = ledger.machines_at(period.end - LAST_SEEN_LAG).await?;
     let (report, stored) =
         (ledger.report(&Query::over(&[Dimension::Pool], period)).await?, ledger.measurements().await?);
     for pool in &registry.pools {
-        let mut past = PastPool::default();
+        let mut past = PastPool { machines: machines.get(&pool.name).copied().unwrap_or(0), ..PastPool::default() };
         for (_, bill) in report.pools().iter().filter(|((name, _), _)| *name == pool.name) {
             past.machine_seconds += bill.machine_time.as_secs_f64();
             past.used_seconds += bill.used_time.as_secs_f64();

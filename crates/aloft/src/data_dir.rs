@@ -18,6 +18,8 @@ const LOCK_FILE: &str = "gateway.lock";
 const ADMIN_KEY_FILE: &str = "admin.key";
 /// It is there once a gateway has required keys, whatever becomes of the ledger that has them.
 const HAD_KEYS_FILE: &str = "keys.required";
+/// It is there once a gateway has gone on in PostgreSQL from the SQLite ledger, which is then out of date.
+const MOVED_FILE: &str = "ledger.moved";
 const MIN_ADMIN_KEY_BYTES: usize = 16;
 /// For a command that has the lock, or a gateway that has not yet left its address.
 const LOCK_WAIT: Duration = Duration::from_secs(10);
@@ -138,6 +140,12 @@ pub async fn has_api_key(ledger: &Ledger) -> Result<bool> {
     Ok(ledger.keys().await?.iter().any(|key| key.holder.workload().is_some()))
 }
 
+/// For an SQLite ledger that has just been restored.
+pub fn note_ledger_is_current(data_dir: &Path) -> std::io::Result<()> {
+    let marker = data_dir.join(MOVED_FILE);
+    if marker.exists() { fs::remove_file(marker) } else { Ok(()) }
+}
+
 pub fn note_keys_required(data_dir: &Path) {
     if let Err(error) = fs::write(data_dir.join(HAD_KEYS_FILE), "") {
         tracing::warn!(%error, "cannot write {HAD_KEYS_FILE}");
@@ -146,19 +154,23 @@ pub fn note_keys_required(data_dir: &Path) {
 
 /// A gateway that had keys must not start on a ledger that has none: it would answer anyone, with every budget unspent.
 pub async fn check_keys_survive(server: &Server, ledger: &Ledger) -> Result<()> {
-    if has_api_key(ledger).await? {
-        note_keys_required(&server.data_dir);
-        return Ok(());
-    }
-    if server.database.is_some() && Ledger::exists(&server.data_dir) {
+    let has_keys = has_api_key(ledger).await?;
+    if server.database.is_some() && Ledger::exists(&server.data_dir) && !server.data_dir.join(MOVED_FILE).exists() {
         let local = Ledger::open(&server.data_dir).await?;
-        let had_keys = has_api_key(&local).await;
+        let (had_keys, began_at) = (has_api_key(&local).await?, local.first_activity().await?);
         local.close().await;
         ensure!(
-            !had_keys?,
+            has_keys || !had_keys,
             "the database has no keys, and the ledger in {0} has some\n  help: move that ledger with `aloft ledger copy --to URL`; or to start afresh, take {0} and {HAD_KEYS_FILE} away",
             Ledger::path_in(&server.data_dir).display()
         );
+        if had_keys || (began_at.is_some() && began_at == ledger.first_activity().await?) {
+            fs::write(server.data_dir.join(MOVED_FILE), "").with_context(|| format!("cannot write {MOVED_FILE}"))?;
+        }
+    }
+    if has_keys {
+        note_keys_required(&server.data_dir);
+        return Ok(());
     }
     let marker = server.data_dir.join(HAD_KEYS_FILE);
     ensure!(
@@ -177,6 +189,14 @@ pub async fn open_ledger(Server { database, data_dir, .. }: &Server) -> Result<L
             opened.await.map_err(|error| anyhow!("cannot open the ledger in PostgreSQL: {error}"))
         }
         None => {
+            let marker = data_dir.join(MOVED_FILE);
+            ensure!(
+                !marker.exists(),
+                "the ledger has moved to PostgreSQL, so the one in {} is out of date\n  help: set `database` under [server], or \
+                 move back with `aloft ledger restore`; to use the old one all the same, delete {}",
+                data_dir.display(),
+                marker.display()
+            );
             Ledger::open(data_dir).await.with_context(|| format!("cannot open the ledger in {}", data_dir.display()))
         }
     }

@@ -95,6 +95,7 @@ async fn restore(server: &Server, file: &Path) -> Result<()> {
         backup.close().await;
         set_aside(&server.data_dir)?;
         fs::rename(whole, Ledger::path_in(&server.data_dir))?;
+        data_dir::note_ledger_is_current(&server.data_dir)?;
     }
     eprintln!("The ledger is restored from {}.", file.display());
     Ok(())

@@ -16,9 +16,9 @@ pub struct Options {
     #[arg(long, value_parser = parse_name::<ReviewPeriod>)]
     period: Option<ReviewPeriod>,
     /// The review that this workload gets
-    #[arg(long, value_name = "NAME", conflicts_with = "send")]
+    #[arg(long, value_name = "NAME")]
     workload: Option<String>,
-    /// Also send it now, to the webhook and to each workload's own
+    /// Also send it now: to the webhook and to each workload's own, or with --workload to that one's
     #[arg(long)]
     send: bool,
     /// In place of the registry's data_dir
@@ -27,9 +27,12 @@ pub struct Options {
 }
 
 pub fn run(config: &Config, Options { period, workload, send, data_dir }: Options) -> Result<()> {
-    let registry = config.read_or_default(data_dir)?;
+    let mut registry =
+        if send || workload.is_some() { config.read_or_default(data_dir) } else { config.read_or_salvage(data_dir) }?;
     if let Some(name) = &workload {
         ensure!(registry.workloads.iter().any(|own| *own.name == **name), "the registry has no workload `{name}`");
+        registry.webhook = None;
+        registry.workload_webhooks.retain(|own, _| own == name);
     }
     ensure!(
         !send || registry.webhook.is_some() || !registry.workload_webhooks.is_empty(),

@@ -123,6 +123,18 @@ impl Ledger {
         Ok(requests)
     }
 
+    /// The live requests that ended with one of these codes.
+    pub async fn count_outcomes(&self, period: &Range<Timestamp>, codes: [&str; 4]) -> Result<u64, Error> {
+        let count =
+            "SELECT COUNT(*) FROM requests WHERE ended_at >= ? AND ended_at <= ? AND leg = 0 AND custom_id IS NULL
+            AND outcome IN (?, ?, ?, ?)";
+        self.store
+            .reader()
+            .await?
+            .value(sql!(count, period.start, period.end, codes[0], codes[1], codes[2], codes[3]))
+            .await
+    }
+
     /// Deletes old decisions, and up to `most` requests' own rows, and says how many of those. The hourly sums stay.
     pub async fn prune(&self, before: Timestamp, most: u64) -> Result<u64, Error> {
         let mut db = self.store.writer().await?;

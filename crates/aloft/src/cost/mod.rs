@@ -9,9 +9,9 @@ mod table;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use aloft_ledger::report::{FOLDED, Figures, Query, Report};
+use aloft_ledger::report::{Dimension, FOLDED, Figures, Query, Report};
 use aloft_types::Period;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 
@@ -43,7 +43,7 @@ pub struct Options {
     #[arg(long)]
     with_unallocated: bool,
     /// What this month will have cost by its end, for each workload
-    #[arg(long, conflicts_with_all = ["by", "since", "until", "month", "filters", "original", "csv", "focus", "mlflow", "split"])]
+    #[arg(long, conflicts_with_all = ["by", "since", "until", "month", "original", "focus", "mlflow", "split"])]
     forecast: bool,
     /// The arms of this split, side by side: cost, latency and errors
     #[arg(long, value_name = "NAME", conflicts_with_all = ["by", "filters", "original", "csv", "focus", "mlflow"])]
@@ -81,11 +81,16 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
                     let aliased = registry.splits.iter().find(|split| split.aliases.contains(name));
                     ledger.arms(aliased.map_or(name, |split| &split.name), &query.period()).await?.to_json()
                 }
-                None => ledger.forecast(Period::Month, query.until).await?.to_json(None),
+                None => ledger.forecast(Period::Month, query.until).await?.to_json(only_workload(&query)?),
             })
         })?;
-        let text = || if options.forecast { outlook::forecast(&json, &registry) } else { outlook::arms(&json) };
-        return Ok(if options.json { output::print_json(&json) } else { output::print(&text()) }?);
+        let text = match options.split {
+            _ if options.json => return Ok(output::print_json(&json)?),
+            Some(_) => outlook::arms(&json),
+            None if options.csv => outlook::forecast_as_csv(&json)?,
+            None => outlook::forecast(&json, &registry),
+        };
+        return Ok(output::print(&text)?);
     }
     let report = block_on(async {
         let ledger = data_dir::required_ledger(&registry.server).await?;
@@ -111,6 +116,9 @@ pub fn run(config: &Config, options: Options) -> Result<()> {
         }
         None if options.csv => rows_as_csv(&report, options.with_unallocated)?,
         None if options.focus => focus::export(&report)?,
+        None if report.rows.is_empty() && report.pool_days.is_empty() && !query.filters.is_empty() => {
+            "Nothing in this period matches --where. To see the values that there are, give its key to --by.\n".into()
+        }
         None => table::render(&report),
     };
     Ok(output::print(&text)?)
@@ -123,6 +131,14 @@ impl Options {
             .in_month(self.month.as_deref(), now)?;
         self.filters.iter().try_for_each(|filter| query.filter(filter))?;
         Ok(Query { max_tagged_rows: self.limit, is_original: self.original, ..query })
+    }
+}
+
+fn only_workload(query: &Query) -> Result<Option<&str>> {
+    match &query.filters[..] {
+        [] => Ok(None),
+        [(Dimension::Workload, name)] => Ok(Some(name)),
+        _ => bail!("a forecast takes only one --where, which names a workload"),
     }
 }
 

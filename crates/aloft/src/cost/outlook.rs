@@ -2,8 +2,10 @@
 
 use aloft_registry::Registry;
 use aloft_types::{Named, Span};
+use anyhow::Result;
 use serde_json::Value;
 
+use super::spreadsheet::csv;
 use crate::output::{self, cell, items, milliseconds, usd};
 
 pub fn forecast(forecast: &Value, registry: &Registry) -> String {
@@ -16,15 +18,26 @@ pub fn forecast(forecast: &Value, registry: &Registry) -> String {
         let budget = budget.map(|budget| format!("{} {} a {}", budget.limit, budget.counts.name(), budget.per.name()));
         let amounts = ["used_usd", "allocated_usd", "forecast_used_usd", "forecast_allocated_usd"]
             .map(|field| usd(own[field].as_f64()));
-        [cell(&own["workload"])].into_iter().chain(amounts).chain([output::or_dash(budget)]).collect()
+        [cell(&own["workload"])]
+            .into_iter()
+            .chain(amounts)
+            .chain([output::or_dash(budget), usd(own["override_usd"].as_f64())])
+            .collect()
     };
-    let header = ["workload", "used so far", "allocated so far", "used, forecast", "allocated, forecast", "budget"];
+    let header =
+        ["workload", "used so far", "allocated so far", "used, forecast", "allocated, forecast", "budget", "overrides"];
     let [billed, total] = ["billed_usd", "forecast_usd"].map(|field| usd(forecast[field].as_f64()));
     let basis = Span(std::time::Duration::from_secs(forecast["basis_seconds"].as_u64().unwrap_or(0)));
     format!(
         "{}\nThis month has cost {billed} so far. If the rest goes as the last {basis} did, it will cost {total}.\n",
         output::table(&header, 1, items(&forecast["workloads"]).map(row))
     )
+}
+
+pub fn forecast_as_csv(forecast: &Value) -> Result<String> {
+    let header =
+        ["workload", "used_usd", "allocated_usd", "forecast_used_usd", "forecast_allocated_usd", "override_usd"];
+    csv(header.into_iter(), items(&forecast["workloads"]).map(|own| header.map(|field| own[field].clone()).into()))
 }
 
 pub fn arms(report: &Value) -> String {

@@ -41,14 +41,51 @@ pub struct Deployment {
     pub weight: Option<f64>,
 }
 
-/// `defaults` are for its `upstream`. An error says why the entry is left out.
+/// What the rest of the config says of every entry.
+pub struct Defaults {
+    pub upstream: Table,
+    pub api_base: Option<String>,
+    pub credentials: Vec<serde_json::Value>,
+    pub variables: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Defaults {
+    fn variable(&self, name: &str) -> Option<String> {
+        self.variables.get(name).and_then(|value| value.as_str().map(String::from)).or_else(|| variable(name))
+    }
+
+    /// A registry names variables only for secrets, so any other is read now.
+    fn resolved(&self, text: String) -> Result<String, String> {
+        match text.strip_prefix("os.environ/") {
+            Some(name) => {
+                self.variable(name).ok_or_else(|| format!("it needs the variable {name}; set that, and import again"))
+            }
+            None => Ok(text),
+        }
+    }
+
+    /// Wherever LiteLLM would find one. To miss it would send a private server's prompts to its provider.
+    fn base_url(&self, provider: &str) -> Option<String> {
+        let prefix = provider.trim_end_matches("_chat").trim_start_matches("text-completion-").to_uppercase();
+        self.api_base
+            .clone()
+            .or_else(|| ["BASE_URL", "API_BASE"].iter().find_map(|name| self.variable(&format!("{prefix}_{name}"))))
+    }
+}
+
+/// An error says why the entry is left out.
 pub fn read(
     name: &str,
     params: &mut Settings,
     info: &mut Settings,
-    defaults: &Table,
+    defaults: &Defaults,
     notes: &mut Vec<String>,
 ) -> Result<Deployment, String> {
+    if let Some(wanted) = params.text("litellm_credential_name") {
+        let credential = defaults.credentials.iter().find(|own| own["credential_name"] == wanted);
+        let values = credential.and_then(|own| own["credential_values"].as_object());
+        params.fill_from(values.ok_or_else(|| format!("its credential `{wanted}` is not in the file"))?);
+    }
     let written = params.text("model").ok_or("it has no `litellm_params.model`")?;
     if name.contains('*') || written.contains('*') {
         return Err("aloft has no wildcards, so list each model".into());
@@ -62,22 +99,26 @@ pub fn read(
         .iter()
         .find(|(prefix, ..)| *prefix == provider)
         .ok_or_else(|| format!("aloft calls only OpenAI-compatible servers, and knows none for `{provider}`"))?;
-    let base = params.text("api_base").or_else(|| params.text("base_url")).map(resolved).transpose()?;
-    let key = key_variable(name, params.text("api_key"), notes)
-        .or_else(|| (base.is_none() || provider == "azure").then(|| usual_key.to_string()));
+    let own_base = params.text("api_base").or_else(|| params.text("base_url"));
+    let has_usual_key = own_base.is_none() || provider == "azure";
+    let key =
+        key_variable(name, params.text("api_key"), notes).or_else(|| has_usual_key.then(|| usual_key.to_string()));
+    let base = own_base.or_else(|| defaults.base_url(&provider)).map(|base| defaults.resolved(base)).transpose()?;
     let mut url = base.as_deref().unwrap_or(usual_url).trim_end_matches('/').to_owned();
     if url.is_empty() {
         return Err("it has no `api_base`".into());
     }
 
-    let mut upstream = defaults.clone();
+    let mut upstream = defaults.upstream.clone();
     upstream.insert("model".into(), model.into());
     let mut secret_headers = Table::new();
     match (&*provider, key.filter(|key| !key.is_empty())) {
         ("azure", key) => {
             secret_headers.extend(key.map(|key| ("api-key".to_owned(), key.into())));
-            let version = params.text("api_version").map(resolved).transpose()?;
-            url += &version.as_ref().map_or("/openai/v1".into(), |_| format!("/openai/deployments/{model}"));
+            let version = params.text("api_version").or_else(|| defaults.variable("AZURE_API_VERSION"));
+            let version = version.map(|version| defaults.resolved(version)).transpose()?;
+            let (azure_url, version) = azure(&url, model, version);
+            url = azure_url;
             upstream.extend(version.map(|version| {
                 ("query".to_owned(), Table::from_iter([("api-version".to_owned(), version.into())]).into())
             }));
@@ -105,12 +146,31 @@ pub fn read(
 
     let mut table = Table::from_iter([("upstream".to_owned(), upstream.into())]);
     table.extend(prices(params, info));
+    for price in ["input_usd_per_million", "output_usd_per_million"] {
+        if table.get(price).and_then(Value::as_float) == Some(0.0) {
+            notes.push(format!("{name}: no price is given for `{price}`, so it is 0"));
+        }
+    }
     table.extend(info.number("max_input_tokens").map(|tokens| ("context".to_owned(), (tokens as i64).into())));
     let sampling = Table::from_iter(
         ["temperature", "top_p"].into_iter().filter_map(|key| Some((key.to_owned(), params.number(key)?.into()))),
     );
     table.extend((!sampling.is_empty()).then(|| ("sampling".to_owned(), sampling.into())));
     Ok(Deployment { url, table, weight: params.number("weight") })
+}
+
+/// `base` is a resource's address, or as much of a deployment's target URI as someone has copied. Returns the URL and the API's version.
+fn azure(base: &str, model: &str, version: Option<String>) -> (String, Option<String>) {
+    let (address, query) = base.split_once('?').unwrap_or((base, ""));
+    let version =
+        version.or_else(|| query.split('&').find_map(|pair| pair.strip_prefix("api-version=")).map(String::from));
+    let (resource, path) =
+        address.rsplit_once("/openai").filter(|(resource, _)| !resource.ends_with('/')).unwrap_or((address, ""));
+    let deployment = path.strip_prefix("/deployments/").and_then(|rest| rest.split('/').next()).unwrap_or(model);
+    match version.filter(|version| !["v1", "preview", "latest"].contains(&&**version)) {
+        Some(version) => (format!("{resource}/openai/deployments/{deployment}"), Some(version)),
+        None => (format!("{resource}/openai/v1"), None),
+    }
 }
 
 /// The timeouts and retries of a deployment, or of all of them.
@@ -160,12 +220,4 @@ fn key_variable(name: &str, key: Option<String>, notes: &mut Vec<String>) -> Opt
     );
     notes.push(format!("{name}: its api_key is written in the file; put it in the variable {variable}"));
     Some(variable)
-}
-
-/// A registry names variables only for secrets, so any other is read now.
-fn resolved(text: String) -> Result<String, String> {
-    match text.strip_prefix("os.environ/") {
-        Some(name) => variable(name).ok_or_else(|| format!("it needs the variable {name}; set that, and import again")),
-        None => Ok(text),
-    }
 }

@@ -7,7 +7,7 @@ use aloft_registry::Registry;
 use anyhow::{Result, ensure};
 use toml::{Table, Value};
 
-use super::deployment::{self, Deployment};
+use super::deployment::{self, Defaults, Deployment};
 use super::settings::Settings;
 
 #[derive(Default)]
@@ -19,7 +19,13 @@ struct Import {
 }
 
 /// The registry, and what did not carry over.
-pub fn convert(config: serde_json::Value) -> Result<(Table, Vec<String>)> {
+pub fn convert(mut config: serde_json::Value) -> Result<(Table, Vec<String>)> {
+    // LiteLLM's Helm chart has it under this key.
+    let config = config.get_mut("proxy_config").map(serde_json::Value::take).unwrap_or(config);
+    ensure!(
+        config.get("include").is_none() || config.get("model_list").is_some(),
+        "it has no `model_list` of its own; import the files that it includes"
+    );
     let mut top = Settings::new("", config);
     let entries = top.list("model_list");
     ensure!(
@@ -28,8 +34,14 @@ pub fn convert(config: serde_json::Value) -> Result<(Table, Vec<String>)> {
     );
     let [mut library, mut router, general] =
         ["litellm_settings", "router_settings", "general_settings"].map(|name| top.section(name));
-    let mut defaults = deployment::connection(&mut library);
-    defaults.extend(deployment::connection(&mut router));
+    let mut upstream = deployment::connection(&mut library);
+    upstream.extend(deployment::connection(&mut router));
+    let defaults = Defaults {
+        upstream,
+        api_base: library.text("api_base"),
+        credentials: top.list("credential_list"),
+        variables: top.mapping("environment_variables"),
+    };
 
     let mut import = Import::default();
     for (name, deployments) in import.read_groups(entries, &defaults) {
@@ -52,6 +64,11 @@ pub fn convert(config: serde_json::Value) -> Result<(Table, Vec<String>)> {
     }
 
     let Import { models, mut notes, .. } = import;
+    notes.extend(
+        defaults.variables.keys().map(|name| {
+            format!("environment_variables.{name}: set it in the gateway's environment, if a model needs it")
+        }),
+    );
     let unpriced = models
         .iter()
         .filter(|(_, model)| model.get("upstream").is_some() && model.get("input_usd_per_million").is_none());
@@ -65,7 +82,7 @@ pub fn convert(config: serde_json::Value) -> Result<(Table, Vec<String>)> {
 }
 
 impl Import {
-    fn read_groups(&mut self, entries: Vec<serde_json::Value>, defaults: &Table) -> Vec<(String, Vec<Deployment>)> {
+    fn read_groups(&mut self, entries: Vec<serde_json::Value>, defaults: &Defaults) -> Vec<(String, Vec<Deployment>)> {
         let mut groups: Vec<(String, Vec<Deployment>)> = Vec::new();
         for (index, entry) in entries.into_iter().enumerate() {
             let label = entry["model_name"].as_str().map_or(format!("model_list[{index}]"), String::from);

@@ -8,8 +8,9 @@ use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 
 use aloft_registry::{Registry, read_text};
-use anyhow::{Context, Result, anyhow};
-use serde_json::json;
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Value, json};
+use serde_saphyr::options::DuplicateKeyPolicy;
 
 use crate::output::{self, printable};
 
@@ -26,15 +27,24 @@ pub enum Source {
 }
 
 pub fn run(Source::Litellm { file, json }: &Source) -> Result<()> {
-    let text = read_text(file).with_context(|| format!("cannot read {}", file.display()))?;
-    // A snippet of the file could hold a key.
-    let config = serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-        anyhow!(
-            "{} is not valid YAML: {}",
-            file.display(),
-            error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ")
-        )
-    })?;
+    let text = read_text(file).map_err(|problem| anyhow!("{} {}", file.display(), problem.message))?;
+    // LiteLLM's own parser lets the later of two equal keys win.
+    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+    let documents: Vec<Value> =
+        serde_saphyr::from_str_multiple_with_options(text.trim_start_matches('\u{feff}'), options).map_err(
+            |error| {
+                // The rest quotes the file, which may hold a key.
+                let error = error.to_string();
+                anyhow!(
+                    "{} is not valid YAML: {}",
+                    file.display(),
+                    error.lines().next().unwrap_or_default().trim_start_matches("error: ")
+                )
+            },
+        )?;
+    let mut documents = documents.into_iter().filter(|document| !document.is_null());
+    let config = documents.next().unwrap_or_default();
+    ensure!(documents.next().is_none(), "{} has several YAML documents, and a LiteLLM config is one", file.display());
     let (document, left_out) = litellm::convert(config).with_context(|| file.display().to_string())?;
     let registry = document.to_string();
     Registry::parse(&registry, Path::new("models.toml")).context("the result is not a valid registry")?;

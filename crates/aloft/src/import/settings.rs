@@ -50,6 +50,13 @@ impl Settings {
         self.take(key, |value| value.as_object().cloned()).unwrap_or_default()
     }
 
+    /// Adds those of `values` that it lacks.
+    pub fn fill_from(&mut self, values: &Map<String, Value>) {
+        for (key, value) in values {
+            self.values.entry(key).or_insert_with(|| value.clone());
+        }
+    }
+
     pub fn section(&mut self, key: &str) -> Self {
         Self { place: format!("{}{key}.", self.place), values: self.mapping(key) }
     }

@@ -203,7 +203,10 @@ fn tokens_are_bought_or_made_whichever_is_cheaper() {
     let split = format!("{MODEL}{}[models.chat]\nsplit = {{ m = 1, api = 1 }}\n{pool}", prices(100));
     let half = Traffic { rate: |_| 0.1, ..LIGHT };
     let dear = seeded(&split, &[("gpu", 1)], &[half, Traffic { model: "api", pool: "upstream:api", ..half }]);
-    assert_eq!(only(advice(&dear, &[]), "self_host")["edit"], "[models.chat]\nsplit = { m = 2 }\n");
+    assert_eq!(
+        only(advice(&dear, &[]), "self_host")["edit"],
+        "[models.api]  # the whole table\nsplit = { m = 1 }\n\n[models.chat]\nsplit = { m = 2 }\n"
+    );
 }
 
 #[test]
@@ -222,5 +225,36 @@ fn bursts_go_to_a_fallback_in_place_of_spare_machines() {
     assert!(
         advice.iter().any(|item| item["kind"] == "bridge" && item["edit"] == "[models.m]\nfallback = \"api\"\n"),
         "{advice:#?}"
+    );
+}
+
+#[test]
+fn whatever_setting_keeps_idle_machines_is_the_one_that_is_changed() {
+    for (model, pool, edit) in [
+        ("min_replicas = 4\n", "", "min_replicas = 1"),
+        ("", "schedule = { Mon-Sun = 4 }", "Mon-Sun = 1"),
+        ("", "when_idle = 'notify'", "when_idle = \"end\""),
+    ] {
+        let advice =
+            advice(&seeded(&format!("{MODEL}{model}{RENTED}max_machines = 4\n{pool}"), &[("gpu", 4)], &[LIGHT]), &[]);
+        assert!(
+            advice.len() == 1 && saved(&advice[0]) == 3.0 && advice[0]["edit"].as_str().unwrap().contains(edit),
+            "{advice:#?}"
+        );
+    }
+}
+
+#[test]
+fn a_renamed_models_load_still_counts_or_there_is_no_advice() {
+    let (pool, busy) = ("[pools.gpu]\nprovider = 'manual'\nhourly_usd = 2", [Traffic { rate: |_| 1.0, ..LIGHT }]);
+    let waiting = "[models.new]\nsource = '.'\npools = ['empty']\n[pools.empty]\nprovider = 'manual'";
+    let aliased =
+        seeded(&format!("[models.n]\nsource = '.'\naliases = ['m']\n{pool}\n{waiting}"), &[("gpu", 4)], &busy);
+    assert_eq!(saved(&only(advice(&aliased, &[]), "reserve_fewer")), 2.0);
+    let renamed = seeded(&format!("[models.n]\nsource = '.'\n{pool}"), &[("gpu", 4)], &busy);
+    let answer = json_of(renamed.path(), &["advise", "--min-history", "3h"]);
+    assert!(
+        answer["advice"][0].is_null() && answer["notes"][0].as_str().unwrap().contains("`m` are not replayed"),
+        "{answer}"
     );
 }

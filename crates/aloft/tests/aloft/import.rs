@@ -62,3 +62,22 @@ fn an_imported_model_answers_by_its_old_name() {
         .ok();
     assert_eq!(upstream.requests().pop().unwrap().1["model"], "theirs");
 }
+
+#[test]
+fn a_servers_address_is_found_wherever_litellm_would_find_it() {
+    let own = "http://10.0.0.5/v1";
+    let azure = "https://r.example.com/openai/deployments/d";
+    for (params, rest, url) in [
+        (
+            "model: openai/m, litellm_credential_name: c".into(),
+            format!("credential_list: [{{credential_name: c, credential_values: {{api_base: '{own}'}}}}]"),
+            own,
+        ),
+        ("model: openai/m".into(), format!("environment_variables: {{OPENAI_BASE_URL: '{own}'}}\n---\n"), own),
+        ("model: m".into(), format!("litellm_settings: {{}}\nlitellm_settings: {{api_base: '{own}'}}"), own),
+        (format!("model: azure/m, api_base: '{azure}/chat/completions?api-version=2024-10-21'"), String::new(), azure),
+    ] {
+        let registry = import(&format!("model_list: [{{model_name: a, litellm_params: {{{params}}}}}]\n{rest}"));
+        assert!(registry.contains(&format!("url = \"{url}\"")), "{registry}");
+    }
+}

@@ -81,11 +81,15 @@ mod postgres {
         stdout(&mut aloft(folder, &["ledger", "backup", "backup.db"]));
         server.stop();
 
+        std::fs::write(folder.join("models.toml"), format!("[server]\ndatabse = '{url}'\n{registry}")).unwrap();
+        assert!(refusal(folder, &["keys", "revoke", &key]).contains("has moved to PostgreSQL"));
+
         database.execute("CREATE ROLE finance LOGIN");
         database.execute("GRANT SELECT ON ALL TABLES IN SCHEMA public TO finance");
         let elsewhere =
             crate::process::project(&format!("[server]\ndatabase = '{}'", url.replace("aloft@", "finance@")));
         assert_eq!(json_of(elsewhere.path(), &["cost"])["requests"], 2);
+        assert!(json_of(elsewhere.path(), &["keys", "list"])["keys"][0]["last_used_at"].is_string());
 
         let other = Postgres::start();
         std::fs::write(folder.join("models.toml"), format!("[server]\ndatabase = '{}'\n{registry}", other.url()))

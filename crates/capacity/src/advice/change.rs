@@ -29,8 +29,6 @@ pub struct Change {
 pub struct Effects {
     /// For each pool whose machines the operator starts.
     pub machines: BTreeMap<String, usize>,
-    /// The model that takes another's requests.
-    pub redirected: BTreeMap<String, String>,
     /// The size of a model's weights, as a share of what it was.
     pub weights: BTreeMap<String, f64>,
 }
@@ -103,7 +101,6 @@ impl Effects {
     fn and(&self, later: &Self) -> Self {
         let mut all = self.clone();
         all.machines.extend(later.machines.clone());
-        all.redirected.extend(later.redirected.clone());
         all.weights.extend(later.weights.clone());
         all
     }

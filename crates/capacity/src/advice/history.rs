@@ -11,6 +11,8 @@ pub struct History {
     pub seconds: f64,
     /// The live ones that were answered, in order.
     pub requests: Vec<PastRequest>,
+    /// The live ones that were turned away for want of capacity. Their sizes are not known.
+    pub refused_requests: u64,
     /// The machine time that went on anything else, such as batches.
     pub other_seconds: f64,
     pub pools: BTreeMap<String, PastPool>,
@@ -38,6 +40,8 @@ pub struct PastRequest {
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct PastPool {
+    /// At the end of the period.
+    pub machines: usize,
     pub machine_seconds: f64,
     pub used_seconds: f64,
     pub billed_usd: f64,
@@ -49,6 +53,15 @@ pub struct PastPool {
 }
 
 impl History {
+    /// The machine time of the requests that each model answered.
+    pub(super) fn seconds_by_model(&self) -> BTreeMap<&str, f64> {
+        let mut seconds = BTreeMap::new();
+        for request in &self.requests {
+            *seconds.entry(&*request.answered_by).or_default() += request.machine_seconds();
+        }
+        seconds
+    }
+
     pub(super) fn pool(&self, name: &str) -> PastPool {
         self.pools.get(name).copied().unwrap_or_default()
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aloft_types::{Pool, Provider, Span, Tier};
+use aloft_types::{Named, Pool, Provider, Span, Tier, WhenIdle};
 use toml::Value;
 
 use super::change::Change;
@@ -31,7 +31,9 @@ pub fn keep_fewer(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<
 }
 
 pub fn keep_more(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<Proposal> {
-    let pool = current.pool(name).filter(|pool| pool.tier == Tier::Reserved && pool.provider != Provider::Embedded)?;
+    let pool = current.pool(name).filter(|pool| {
+        pool.tier == Tier::Reserved && pool.provider != Provider::Embedded && !adviser.has_resized(current, pool)
+    })?;
     let (price, kept) = (adviser.replay.hourly_usd(pool), adviser.replay.kept_machines(&current.deployment, pool));
     let is_dearer = |other: &&Pool| other.provider.rents() && adviser.replay.hourly_usd(other) > price;
     let dearer = current
@@ -59,6 +61,27 @@ pub fn keep_more(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<P
     ))
 }
 
+pub fn end_idle_machines(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<Proposal> {
+    let pool = current.pool(name).filter(|pool| pool.provider.rents() && pool.when_idle == WhenIdle::Notify)?;
+    let trial = adviser.attempt(current, &Change::default().set("pools", name, "when_idle", WhenIdle::End.name()))?;
+    Some(Proposal::new(
+        "idle_timeout",
+        format!("End the idle machines of `{name}`, in place of only reporting them."),
+        usage(adviser, pool),
+        trial,
+    ))
+}
+
+pub fn lower_schedule(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<Proposal> {
+    let trial = adviser.with_lower_schedule(current, "pools", name)?;
+    Some(Proposal::new(
+        "reserve_fewer",
+        format!("Lower the scheduled minimums of `{name}`."),
+        usage(adviser, current.pool(name)?),
+        trial,
+    ))
+}
+
 /// The models that load on demand there have timeouts of their own, which hold its machines too.
 pub fn idle_timeout(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<Proposal> {
     let pool = current.pool(name).filter(|pool| pool.provider.rents() && pool.max_machines > pool.min_machines)?;
@@ -72,13 +95,14 @@ pub fn idle_timeout(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Optio
     let change = |timeout: &Duration| {
         let text = Span(*timeout).to_string();
         let longer = on_demand.iter().filter(|model| model.replication.idle_timeout > *timeout);
-        longer.fold(Change::default().set("pools", name, "idle_timeout", &*text), |change, model| {
-            change.set("models", &model.name, "idle_timeout", &*text)
-        })
+        let is_the_pools = pool.idle_timeout > *timeout || pool.idle_timeout == longest;
+        let of_pool =
+            if is_the_pools { Change::default().set("pools", name, "idle_timeout", &*text) } else { Change::default() };
+        longer.fold(of_pool, |change, model| change.set("models", &model.name, "idle_timeout", &*text))
     };
     let (index, trial) = cheapest(adviser.attempt_all(current, &Vec::from_iter(timeouts.iter().map(change))))?;
     let summary =
-        format!("End the spare machines of `{name}` after {}, in place of {}.", Span(timeouts[index]), Span(longest));
+        format!("Let idle capacity in `{name}` go after {}, in place of {}.", Span(timeouts[index]), Span(longest));
     Some(Proposal::new("idle_timeout", summary, usage(adviser, pool), trial))
 }
 

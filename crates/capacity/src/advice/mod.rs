@@ -2,6 +2,7 @@
 //! the deployment that the edited file describes.
 
 mod change;
+mod doubts;
 mod history;
 mod machines;
 mod models;
@@ -11,7 +12,7 @@ mod speeds;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 
 pub use history::{History, PastPool, PastRequest};
@@ -19,6 +20,7 @@ pub use history::{History, PastPool, PastRequest};
 use crate::scenario::SECONDS_PER_MONTH;
 use crate::tables::{dollars, percent};
 use change::Deployment;
+use doubts::Doubts;
 use search::{Adviser, Proposal, Trial};
 
 /// A smaller saving is within the simulator's noise, or not worth an edit.
@@ -59,10 +61,18 @@ type Finder = fn(&Adviser<'_>, &Trial, &str) -> Option<Proposal>;
 /// `text` is the registry's file at `path`. `spot_share` is the price of spot as a share of on-demand, if the operator knows it.
 pub fn advise(text: &str, path: &Path, history: &History, spot_share: Option<f64>) -> Result<Advice> {
     let deployment = Deployment::read(text, path)?;
-    let adviser = Adviser::new(history, &deployment.registry, spot_share);
-    let original = adviser.baseline(deployment).context("this deployment cannot be simulated")?;
+    let adviser = Adviser::new(history, &deployment, spot_share);
+    let Doubts { mut notes, are_serious } = doubts::of_traffic(&adviser.replay, &deployment.registry);
+    let original = match adviser.baseline(deployment) {
+        Ok(original) if !are_serious => original,
+        outcome => {
+            notes.extend(outcome.err().map(|error| format!("This deployment cannot be simulated: {error:#}")));
+            return Ok(Advice { notes, ..Advice::default() });
+        }
+    };
     let registry = &original.deployment.registry;
-    let mut notes = models::not_covered(&adviser, registry);
+    notes.extend(doubts::of_bill(history, original.outcome.machines_bill));
+    notes.extend(models::not_covered(&adviser, registry));
     if original.outcome.bill <= 0.0 {
         notes.push("Nothing that was replayed has a price. Set `hourly_usd` on the pools.".into());
         return Ok(Advice { notes, ..Advice::default() });
@@ -78,7 +88,10 @@ pub fn advise(text: &str, path: &Path, history: &History, spot_share: Option<f64
     let workloads = dearest_first(workloads.iter(), |name| requests_of(&|own| &*own.workload == name));
     // Each is tried on top of those before it, so the changes that alter the least come first.
     let stages: [(&[String], Finder); _] = [
+        (&pools, machines::end_idle_machines),
         (&pools, machines::keep_fewer),
+        (&pools, machines::lower_schedule),
+        (&hosted, models::fewer_replicas),
         (&pools, machines::idle_timeout),
         (&pools, models::scale_to_zero),
         (&hosted, models::share_machine),

@@ -19,6 +19,24 @@ const LEAST_BULK_REQUESTS: usize = 100;
 /// With its scales.
 const Q8_BITS: f64 = 8.5;
 
+/// It leaves at least one, so that no request waits for a cold start.
+pub fn fewer_replicas(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<Proposal> {
+    let least = hosted(&current.deployment.registry, name)?.replication.min;
+    let mut counts =
+        Vec::from_iter([least * 3 / 4, least / 2, least / 4, 1].into_iter().filter(|count| (1..least).contains(count)));
+    counts.dedup();
+    let attempt = |&count: &usize| {
+        adviser.attempt_and_shrink(current, &Change::default().set("models", name, "min_replicas", count as i64))
+    };
+    let trials = counts.iter().map(attempt).chain([adviser.with_lower_schedule(current, "models", name)]);
+    let (_, trial) = cheapest(trials.collect())?;
+    let evidence = format!(
+        "Its requests took the time of {:.1} machines on average.",
+        adviser.busy_seconds(name) / adviser.replay.history.seconds
+    );
+    Some(Proposal::new("reserve_fewer", format!("Keep fewer replicas of `{name}` loaded."), evidence, trial))
+}
+
 /// All of a pool's quiet models together, since one that stays loaded keeps the machine.
 pub fn scale_to_zero(adviser: &Adviser<'_>, current: &Trial, pool: &str) -> Option<Proposal> {
     let (pool, seconds) = (current.pool(pool)?, adviser.replay.history.seconds);
@@ -138,10 +156,7 @@ pub fn pay_per_token(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Opti
     let registry = &current.deployment.registry;
     let model = hosted(registry, name)?;
     let upstream = &registry.upstreams.iter().find(|upstream| stands_in(registry, model, upstream))?.name;
-    let mut change = redirect(current, name, upstream);
-    if splits_with(registry, name).next().is_some() {
-        change = change.set("models", name, "min_replicas", 0);
-    }
+    let change = redirect(current, name, upstream);
     let evidence = format!(
         "Its requests in this period would have cost {} there. The upstream's latency is not simulated.",
         token_bill(adviser, registry, name, upstream)
@@ -153,12 +168,7 @@ pub fn pay_per_token(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Opti
 
 pub fn self_host(adviser: &Adviser<'_>, current: &Trial, name: &str) -> Option<Proposal> {
     let model = twin(adviser, &current.deployment.registry, name)?;
-    let mut change = redirect(current, name, &model.name);
-    if model.fallback.as_deref() == Some(name) && splits_with(&current.deployment.registry, name).next().is_none() {
-        let mut table = current.deployment.table("models", &model.name);
-        table.remove("fallback");
-        change = change.replace("models", &model.name, table);
-    }
+    let change = redirect(current, name, &model.name);
     let bill = token_bill(adviser, &current.deployment.registry, name, name);
     let evidence = format!(
         "Its tokens cost {bill} in this period. They are replayed at the speed that `{}` has shown.",
@@ -210,22 +220,17 @@ fn splits_with<'a>(registry: &'a Registry, name: &'a str) -> impl Iterator<Item 
     registry.splits.iter().filter(move |split| split.shares.iter().any(|(arm, _)| arm == name))
 }
 
-/// Gives `to` the share that `from` has in each split. A name that is in none becomes a split with one arm.
+/// `from` becomes a split with the one arm `to`, which also takes its share of any other split.
 fn redirect(current: &Trial, from: &str, to: &str) -> Change {
-    let mut change = Change::default();
-    change.effects.redirected.insert(from.into(), to.into());
-    let splits = Vec::from_iter(splits_with(&current.deployment.registry, from));
-    if splits.is_empty() {
-        let mut table = current.deployment.table("models", from);
-        table.retain(|key, _| key == "aliases");
-        return change.replace("models", from, table).set(
-            "models",
-            from,
-            "split",
-            Table::from_iter([(to.to_owned(), Value::from(1))]),
-        );
+    let mut table = current.deployment.table("models", from);
+    table.retain(|key, _| key == "aliases");
+    table.insert("split".into(), Table::from_iter([(to.to_owned(), Value::from(1))]).into());
+    let mut change = Change::default().replace("models", from, table);
+    let mut target = current.deployment.table("models", to);
+    if target.remove("fallback").is_some_and(|fallback| fallback.as_str() == Some(from)) {
+        change = change.replace("models", to, target);
     }
-    splits.into_iter().fold(change, |change, split| {
+    splits_with(&current.deployment.registry, from).fold(change, |change, split| {
         let mut weights = BTreeMap::<&str, i64>::new();
         for (arm, weight) in &split.shares {
             *weights.entry(if arm == from { to } else { arm }).or_default() += *weight as i64;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use aloft_registry::{Model, Price, Registry};
-use aloft_types::{Pool, Priority, Provider, Tier, TokenPrices};
+use aloft_types::{Pool, Priority, Provider, Tier, TokenPrices, WhenIdle};
 use anyhow::{Context, Result};
 
 use super::change::Deployment;
@@ -30,11 +30,15 @@ pub struct Replay<'a> {
     pub history: &'a History,
     /// By model and pool. With no pool, it is of all the model's requests.
     profiles: HashMap<(String, Option<String>), Profile>,
+    /// How many machines each model could have before any change.
+    room: HashMap<String, usize>,
 }
 
 #[derive(Clone, Default)]
 pub struct Outcome {
     pub bill: f64,
+    /// The part of it that is not for tokens.
+    pub machines_bill: f64,
     /// Only for the models that had requests.
     pub models: BTreeMap<String, Service>,
     pub mean_machines: BTreeMap<String, f64>,
@@ -52,10 +56,12 @@ pub struct Service {
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(history: &'a History, registry: &Registry) -> Self {
+    pub fn new(history: &'a History, deployment: &Deployment) -> Self {
+        let registry = &deployment.registry;
         let mut groups = HashMap::<_, Vec<&PastRequest>>::new();
+        let mut bases = HashMap::new();
         for request in history.requests.iter().filter(|request| request.machine_seconds() > 0.0) {
-            let model = base_of(registry, &request.answered_by);
+            let model = *bases.entry(&request.answered_by).or_insert_with(|| base_of(registry, &request.answered_by));
             groups.entry((model, Some(&*request.pool))).or_default().push(request);
             groups.entry((model, None)).or_default().push(request);
         }
@@ -63,7 +69,19 @@ impl<'a> Replay<'a> {
         let fitted = |((model, pool), requests): ((&str, Option<&str>), Vec<&PastRequest>)| {
             Some(((model.to_owned(), pool.map(String::from)), speeds::profile(requests.into_iter())?))
         };
-        Self { history, profiles: groups.into_iter().filter_map(fitted).collect() }
+        let mut replay =
+            Self { history, profiles: groups.into_iter().filter_map(fitted).collect(), room: HashMap::new() };
+        for model in &registry.models {
+            let pools = registry.pools.iter().filter(|pool| model.may_run_on(pool));
+            let machines = pools.map(|pool| replay.offer(deployment, pool).max_machines).sum();
+            replay.room.insert(model.name.clone(), machines);
+        }
+        replay
+    }
+
+    /// Whether it is a hosted model, or an adapter of one, that has a machine to run on. No other is simulated.
+    pub fn can_run(&self, registry: &Registry, name: &str) -> bool {
+        self.room.get(base_of(registry, name)).is_some_and(|&machines| machines > 0)
     }
 
     pub fn knows_speed_of(&self, model: &str) -> bool {
@@ -72,12 +90,11 @@ impl<'a> Replay<'a> {
 
     /// The machines that a pool runs whatever the demand.
     pub fn kept_machines(&self, deployment: &Deployment, pool: &Pool) -> usize {
-        let seen = (self.history.pool(&pool.name).machine_seconds / self.history.seconds).round() as usize;
+        let running = self.history.pool(&pool.name).machines.min(pool.max_machines);
         match pool.provider {
             Provider::Embedded => 1,
-            Provider::Manual => {
-                deployment.effects.machines.get(&pool.name).copied().unwrap_or(seen.min(pool.max_machines))
-            }
+            Provider::Manual => deployment.effects.machines.get(&pool.name).copied().unwrap_or(running),
+            _ if pool.when_idle == WhenIdle::Notify => pool.min_machines.max(running),
             _ => pool.min_machines,
         }
     }
@@ -94,16 +111,16 @@ impl<'a> Replay<'a> {
         let (registry, history) = (&deployment.registry, self.history);
         let mut scenario = Scenario { duration: Some(history.seconds), ..Scenario::default() };
         scenario.pools.extend(registry.pools.iter().map(|pool| (pool.name.clone(), self.offer(deployment, pool))));
-        for model in &registry.models {
+        for model in registry.models.iter().filter(|model| self.can_run(registry, &model.name)) {
             let spec = self.model_spec(deployment, model, &mut scenario.profiles);
             scenario.models.insert(model.name.clone(), spec);
         }
         let mut outcome = Outcome { background_seconds: history.other_seconds, ..Outcome::default() };
         scenario.traffic.replay = Some(self.deal(deployment, &mut scenario.models, &mut outcome)?.into());
         if scenario.models.is_empty() {
-            outcome.bill += scenario.pools.values().map(|offer| offer.min_machines as f64 * offer.price()).sum::<f64>()
-                * history.seconds
-                / 3_600.0;
+            let hourly_usd: f64 = scenario.pools.values().map(|offer| offer.min_machines as f64 * offer.price()).sum();
+            outcome.machines_bill = hourly_usd * history.seconds / 3_600.0;
+            outcome.bill += outcome.machines_bill;
             return Ok(outcome);
         }
         let setting = Setting { starts_at: history.start, ticks: TICKS, ..Setting::new(&scenario, None)? };
@@ -125,7 +142,7 @@ impl<'a> Replay<'a> {
         let mut live = Vec::new();
         for request in &self.history.requests {
             let (index, prices) = *targets.entry(&*request.model).or_insert_with(|| {
-                let name = deployment.effects.redirected.get(&*request.model).map_or(&*request.model, String::as_str);
+                let name = answering(registry, &request.model);
                 (models.keys().position(|own| own == base_of(registry, name)), token_prices(registry, name))
             });
             let PastRequest { due, input_tokens, cached_tokens, output_tokens, .. } = *request;
@@ -209,7 +226,7 @@ impl<'a> Replay<'a> {
             weights,
             load_time: weights.map_or(0.0, |bytes| bytes as f64 / LOADED_BYTES_PER_SECOND),
             profile: Some(ProfileChoice::ByPool(names)),
-            min_replicas: model.replication.min,
+            min_replicas: model.replication.min.min(self.room[&model.name]),
             max_replicas: Some(model.replication.max),
             idle_timeout: Some(model.replication.idle_timeout.as_secs_f64()),
             max_queue: model.max_queue,
@@ -235,6 +252,7 @@ impl Outcome {
 
     fn add(&mut self, run: &Run, seconds: f64) {
         self.bill += run.billed_usd;
+        self.machines_bill = run.pools.values().map(|bill| bill.billed_usd).sum();
         self.peak_machines = run.peak_machines;
         for (name, bill) in &run.pools {
             let used_share = if bill.billed_usd > 0.0 { bill.used_usd / bill.billed_usd } else { 0.0 };
@@ -249,8 +267,22 @@ impl Outcome {
     }
 }
 
+/// The model or upstream that answers for a name now. It may have become an alias, or a split, whose largest arm is taken.
+pub fn answering<'a>(registry: &'a Registry, name: &'a str) -> &'a str {
+    let hosted = registry.models.iter().chain(registry.adapters.iter().map(|adapter| &adapter.settings));
+    let mut named = hosted
+        .map(|own| (&own.name, &own.aliases))
+        .chain(registry.upstreams.iter().map(|own| (&own.name, &own.aliases)));
+    let split =
+        registry.splits.iter().find(|split| split.name == name || split.aliases.iter().any(|alias| alias == name));
+    let arm = split.and_then(|split| split.shares.iter().max_by_key(|(_, weight)| *weight)).map(|(arm, _)| arm);
+    arm.or_else(|| named.find(|(_, aliases)| aliases.iter().any(|alias| alias == name)).map(|(own, _)| own))
+        .map_or(name, String::as_str)
+}
+
 /// The model whose replicas answer for `name`.
 pub fn base_of<'a>(registry: &'a Registry, name: &'a str) -> &'a str {
+    let name = answering(registry, name);
     registry.adapters.iter().find(|adapter| adapter.settings.name == name).map_or(name, |adapter| &adapter.base)
 }
 

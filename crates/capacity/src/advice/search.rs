@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
-use aloft_registry::Registry;
 use aloft_types::{Pool, Provider, Tier};
 use anyhow::Result;
 
@@ -29,6 +28,8 @@ pub struct Adviser<'a> {
     pub spot_share: Option<f64>,
     /// The machine time that each model's live requests took.
     busy_seconds: HashMap<String, f64>,
+    /// Before any change.
+    kept_machines: HashMap<String, usize>,
 }
 
 /// A change, and how the deployment fared with it.
@@ -49,13 +50,20 @@ pub struct Proposal {
 }
 
 impl<'a> Adviser<'a> {
-    pub fn new(history: &'a History, registry: &Registry, spot_share: Option<f64>) -> Self {
-        let mut busy_seconds = HashMap::<&str, f64>::new();
-        for request in &history.requests {
-            *busy_seconds.entry(base_of(registry, &request.answered_by)).or_default() += request.machine_seconds();
+    pub fn new(history: &'a History, deployment: &Deployment, spot_share: Option<f64>) -> Self {
+        let (registry, replay) = (&deployment.registry, Replay::new(history, deployment));
+        let mut busy_seconds = HashMap::<String, f64>::new();
+        for (name, seconds) in history.seconds_by_model() {
+            *busy_seconds.entry(base_of(registry, name).into()).or_default() += seconds;
         }
-        let busy_seconds = busy_seconds.into_iter().map(|(model, seconds)| (model.into(), seconds)).collect();
-        Self { replay: Replay::new(history, registry), spot_share, busy_seconds }
+        let kept_machines =
+            registry.pools.iter().map(|pool| (pool.name.clone(), replay.kept_machines(deployment, pool))).collect();
+        Self { replay, spot_share, busy_seconds, kept_machines }
+    }
+
+    /// Whether earlier advice has changed the number of machines that a pool keeps.
+    pub fn has_resized(&self, current: &Trial, pool: &Pool) -> bool {
+        self.kept_machines.get(&pool.name) != Some(&self.replay.kept_machines(&current.deployment, pool))
     }
 
     pub fn busy_seconds(&self, model: &str) -> f64 {
@@ -117,6 +125,19 @@ impl<'a> Adviser<'a> {
         }
     }
 
+    /// The cheapest of a pool's or a model's `schedule` at some shares of its size.
+    pub fn with_lower_schedule(&self, current: &Trial, section: &'static str, name: &str) -> Option<Trial> {
+        let written = current.deployment.table(section, name).remove("schedule")?;
+        let windows = written.as_table()?;
+        let change = |quarters: i64| {
+            let scaled = windows
+                .iter()
+                .map(|(window, count)| (window.clone(), (count.as_integer().unwrap_or(0) * quarters / 4).into()));
+            Change::default().set(section, name, "schedule", toml::Table::from_iter(scaled))
+        };
+        cheapest(self.attempt_all(current, &[3, 2, 1, 0].map(change))).map(|(_, trial)| trial)
+    }
+
     /// A change, together with giving up any kept machines that it makes needless.
     pub fn attempt_and_shrink(&self, current: &Trial, change: &Change) -> Option<Trial> {
         let mut best = self.attempt(current, change)?;
@@ -171,6 +192,7 @@ impl Proposal {
 
 pub fn cheapest(trials: Vec<Option<Trial>>) -> Option<(usize, Trial)> {
     let made = trials.into_iter().enumerate().filter_map(|(index, trial)| Some((index, trial?)));
+    // Of equal bills, the first is taken.
     made.min_by(|a, b| a.1.outcome.bill.total_cmp(&b.1.outcome.bill))
 }
 

@@ -93,11 +93,12 @@ fn a_short_spot_trace_repeats_and_no_request_is_lost_with_a_machine() {
 
 #[test]
 fn machines_are_kept_for_bursts_that_recur() {
-    let text = fleet(
-        "duration = '6h'\n[traffic]\nrate = 30\ncurve = [0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 1]\ncurve_step = '1min'",
-    );
-    let run = run(Policy::Aloft, &text, None);
-    assert!(run.slo_attainment > 0.93 && run.launches < 80, "{} {}", run.slo_attainment, run.launches);
+    // Two bursts that are 20 minutes apart are never both in the 30 minutes that are remembered when the third comes.
+    for (minutes, attainment) in [(9, 0.93), (20, 0.9)] {
+        let curve = format!("curve = [{}1]\ncurve_step = '1min'", "0.05, ".repeat(minutes - 1));
+        let run = run(Policy::Aloft, &fleet(&format!("duration = '6h'\n[traffic]\nrate = 30\n{curve}")), None);
+        assert!(run.slo_attainment > attainment && run.launches < 80, "{} {}", run.slo_attainment, run.launches);
+    }
 }
 
 #[test]

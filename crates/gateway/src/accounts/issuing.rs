@@ -112,6 +112,13 @@ impl Accounts {
         if old.revoked_at.is_some() {
             return Err(ApiError::new(ErrorKind::Conflict, format!("the key {id} has been revoked; create a new one")));
         }
+        let keys = self.keys.read().all();
+        let lineage = keys.iter().map(|key| key.record.lock().clone()).filter(|key| key.first_id == old.first_id);
+        if let Some(latest) = lineage.max_by_key(|key| key.created_at).filter(|latest| latest.id != id) {
+            let message =
+                format!("the key {id} has been rotated already; revoke it, or rotate its successor, {}", latest.id);
+            return Err(ApiError::new(ErrorKind::Conflict, message));
+        }
         let (secret, fresh) = generate(old.holder.clone())?;
         let now = fresh.created_at;
         let overlap_end = match rotation.overlap.as_deref().map(str::trim) {

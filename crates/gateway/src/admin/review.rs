@@ -108,8 +108,9 @@ impl Review {
         for Workload { name, budget, .. } in &registry.workloads {
             let Some(budget) = budget.filter(|budget| budget.per == Period::Month) else { continue };
             let counted = if budget.counts == CostKind::Used { own(name).used } else { own(name).allocated };
-            if workload.map_or(counted.at_end > budget.limit, |own| own == &**name) {
-                let (kind, limit) = (budget.counts.name(), budget.limit);
+            let limit = NanoUsd(budget.limit.0.saturating_add(own(name).overrides.0));
+            if workload.map_or(counted.at_end > limit, |own| own == &**name) {
+                let kind = budget.counts.name();
                 lines.push(format!(
                     "{name} is heading for {} of {kind} cost, with a budget of {limit}.",
                     counted.at_end

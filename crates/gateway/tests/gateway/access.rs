@@ -75,11 +75,13 @@ fn a_key_expires_and_so_does_one_that_was_rotated() {
     let server = Server::babbling(WORKLOADS);
     let (brief, _) = create(&server, json!({ "workload": "ads", "expires": "1s" }));
     let (old, id) = create(&server, json!({ "workload": "ads", "name": "prod" }));
-    let rotate = |overlap| server.admin.post(&format!("/admin/keys/{id}/rotate"), &json!({ "overlap": overlap })).ok();
-    let new = server.client.with_key(rotate("1h")["key"].as_str().unwrap());
-    assert_eq!([ask(&old, "m"), ask(&new, "m")], [200, 200]);
-    assert_eq!(rotate("0")["name"], "prod");
-    assert_eq!([ask(&old, "m"), ask(&new, "m")], [401, 200]);
+    let rotate =
+        |id: &str, overlap| server.admin.post(&format!("/admin/keys/{id}/rotate"), &json!({ "overlap": overlap }));
+    let successor = rotate(&id, "1h").ok();
+    let new = server.client.with_key(successor["key"].as_str().unwrap());
+    assert_eq!([ask(&old, "m"), ask(&new, "m"), rotate(&id, "0").status], [200, 200, 409]);
+    let third = rotate(successor["id"].as_str().unwrap(), "0").ok();
+    assert!(third["name"] == "prod" && third["expires_at"].is_null() && ask(&new, "m") == 401);
     assert!(
         eventually(|| Some(brief.get("/v1/models")).filter(|reply| reply.status == 401)).body.contains("expired at")
     );

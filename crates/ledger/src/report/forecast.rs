@@ -29,6 +29,8 @@ pub struct Forecast {
 pub struct WorkloadForecast {
     pub used: Projection,
     pub allocated: Projection,
+    /// What the overrides that were granted in the period add up to.
+    pub overrides: NanoUsd,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -51,12 +53,22 @@ impl Ledger {
             let more = amount(&lately).share(left.as_millis() as u64, basis.as_millis() as u64);
             Projection { so_far: amount(&so_far), at_end: NanoUsd(amount(&so_far).0.saturating_add(more.0)) }
         };
-        let mut workloads = BTreeMap::new();
+        let mut workloads = BTreeMap::<String, WorkloadForecast>::new();
         for keys in so_far.rows.keys().chain(lately.rows.keys()) {
             let figures = |report: &Report| report.rows.get(keys).copied().unwrap_or_default();
             let used = project(&|report| figures(report).used());
-            let forecast = WorkloadForecast { used, allocated: project(&|report| figures(report).allocated) };
+            let forecast = WorkloadForecast {
+                used,
+                allocated: project(&|report| figures(report).allocated),
+                overrides: NanoUsd(0),
+            };
             workloads.insert(keys[0].clone().unwrap_or_default(), forecast);
+        }
+        let granted = "SELECT workload, CAST(SUM(nano_usd) AS BIGINT) FROM budget_overrides WHERE granted_at >= ? GROUP BY workload";
+        for (workload, sum) in
+            self.store.read(sql!(granted, period.start), |row| Ok((row.take()?, row.take::<i64>()?))).await?
+        {
+            workloads.entry(workload).or_default().overrides = NanoUsd(sum.max(0) as u64);
         }
         Ok(Forecast { period, basis, billed: project(&|report| report.all_machines().billed), workloads })
     }
@@ -68,6 +80,16 @@ impl Ledger {
             SELECT MIN(started_at) AS start FROM machines UNION SELECT MIN(ended_at) FROM requests
             UNION SELECT MIN(hour) + 3600000000 FROM hourly) AS firsts";
         self.store.reader().await?.value(sql!(first)).await
+    }
+
+    /// By pool, the machines that were known to be running at `time`.
+    pub async fn machines_at(&self, time: Timestamp) -> Result<BTreeMap<String, usize>, Error> {
+        let count = sql!(
+            "SELECT pool, COUNT(*) FROM machines WHERE started_at <= ? AND seen_at >= ? GROUP BY pool",
+            time,
+            time
+        );
+        Ok(self.store.read(count, |row| Ok((row.take()?, row.take()?))).await?.into_iter().collect())
     }
 
     /// When the last machine was seen or the last request ended.
@@ -84,13 +106,14 @@ impl Forecast {
         let own = |name: &str| self.workloads.get(name).copied().unwrap_or_default();
         let billed = workload.map_or(self.billed, |name| own(name).allocated);
         let shown = self.workloads.iter().filter(|(name, _)| workload.is_none_or(|own| own == *name));
-        let entry = |(name, WorkloadForecast { used, allocated }): (&String, &WorkloadForecast)| {
+        let entry = |(name, WorkloadForecast { used, allocated, overrides }): (&String, &WorkloadForecast)| {
             json!({
                 "workload": name,
                 "used_usd": used.so_far.usd(),
                 "allocated_usd": allocated.so_far.usd(),
                 "forecast_used_usd": used.at_end.usd(),
                 "forecast_allocated_usd": allocated.at_end.usd(),
+                "override_usd": overrides.usd(),
             })
         };
         json!({

@@ -10,7 +10,7 @@ use super::machines;
 use super::repricing::Repricing;
 use crate::row::{COUNTS, Labels, Measures, RequestRow};
 use crate::sql::{Row, Session, sql};
-use crate::time::MICROS_PER_DAY;
+use crate::time::{MICROS_PER_DAY, MICROS_PER_HOUR};
 use crate::{Error, Ledger};
 
 /// A request is compared with at most this many of its model's, from the hour before it.
@@ -59,7 +59,7 @@ impl Ledger {
 
         let original_cost = NanoUsd(rows.iter().map(|row| row.measures.used_nano_usd).sum());
         let times = || rows.iter().map(|row| row.ended_at.as_microsecond());
-        let period = times().min().unwrap_or(0)..times().max().unwrap_or(0) + 1;
+        let period = times().min().unwrap_or(0) - MICROS_PER_HOUR..times().max().unwrap_or(0) + 1;
         let mut repricing = Repricing::read(&mut db, &period).await?;
         machines::slices(&mut db, &period, MICROS_PER_DAY, &mut repricing).await?;
         let mut pass = repricing.pass();
@@ -73,7 +73,7 @@ impl Ledger {
             AND ended_at - total_us < ? AND id <> ?";
         let later = first.ended_at + Duration::from_secs(600);
         let neighbours = db.value(sql!(beside, arrived_at, later, &first.machine, arrived_at, &first.id)).await?;
-        let usual = usual(&mut db, &first, workload).await?;
+        let usual = usual(&mut db, &first, workload, &repricing).await?;
         db.commit().await?;
         Ok(Some(Explanation { rows, original_cost, usual, neighbours }))
     }
@@ -171,12 +171,25 @@ async fn rows_of(db: &mut Session, id: &str) -> Result<Vec<RequestRow>, Error> {
     db.read(sql!(select, id), read).await
 }
 
-async fn usual(db: &mut Session, own: &RequestRow, workload: Option<&str>) -> Result<Option<Usual>, Error> {
-    let select = "SELECT COALESCE(first_token_us, total_us), total_us, input_tokens, output_tokens, used_nano_usd FROM requests
+async fn usual(
+    db: &mut Session,
+    own: &RequestRow,
+    workload: Option<&str>,
+    repricing: &Repricing,
+) -> Result<Option<Usual>, Error> {
+    let select = format!(
+        "SELECT ended_at, COALESCE(first_token_us, total_us), total_us, {} FROM requests
         WHERE ended_at >= ? AND ended_at < ? AND model = ? AND workload = COALESCE(?, workload) AND leg = 0 AND outcome = 'ok'
-            AND cache_hits = 0 ORDER BY ended_at DESC LIMIT ?";
-    let since: Timestamp = own.ended_at - Duration::from_secs(3600);
-    let figures = |row: &mut Row| Ok([row.take()?, row.take()?, row.take()?, row.take()?, row.take::<u64>()?]);
+            AND cache_hits = 0 ORDER BY ended_at DESC LIMIT ?",
+        *COUNTS
+    );
+    let (since, mut pass): (Timestamp, _) = (own.ended_at - Duration::from_secs(3600), repricing.pass());
+    let figures = |row: &mut Row| {
+        let (ended_at, first_token, total) = (row.take()?, row.take()?, row.take()?);
+        let (labels, mut measures) = (Labels::read(row)?, Measures::read(row)?);
+        pass.apply([&labels.pool, &labels.tier], 0, repricing.segment_at(ended_at), &mut measures);
+        Ok([first_token, total, measures.input_tokens, measures.output_tokens, measures.used_nano_usd])
+    };
     let mut others =
         db.read(sql!(select, since, own.ended_at, &own.labels.model, workload, MAX_COMPARED), figures).await?;
     let requests = others.len();

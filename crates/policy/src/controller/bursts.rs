@@ -61,7 +61,16 @@ impl Bursts {
     }
 
     fn recent(&self) -> impl Iterator<Item = Tokens> {
-        self.past.iter().filter(|(_, age)| *age < self.memory_seconds).map(|(peak, _)| *peak)
+        let memory_seconds = self.memory_seconds.max(self.latest_gap().unwrap_or(0.0) * tuning::BURST_MEMORY_GAPS);
+        self.past.iter().filter(move |(_, age)| *age < memory_seconds).map(|(peak, _)| *peak)
+    }
+
+    /// Between the last two bursts, if they were close enough to make a pattern.
+    fn latest_gap(&self) -> Option<f64> {
+        let ages = || self.past.iter().map(|&(_, age)| age);
+        let latest = ages().reduce(f64::min)?;
+        let gap = ages().filter(|&age| age > latest).reduce(f64::min)? - latest;
+        (gap < self.memory_seconds).then_some(gap)
     }
 
     /// A machine pays for itself if it is needed for a larger share of the time than its price is of the fallback's.

@@ -48,6 +48,8 @@ pub const BURST_SWING: f64 = 2.0;
 /// A burst is remembered for this many boot times, and for no longer than the limit.
 pub const BURST_MEMORY_BOOTS: f64 = 15.0;
 pub const MAX_BURST_MEMORY: f64 = 3_600.0;
+/// Two such bursts are remembered for at least this many times their gap, so that the reserve lasts until a third is due.
+pub const BURST_MEMORY_GAPS: f64 = 2.1;
 /// Bursts are frequent if there have been this many, within this many of those times.
 pub const FREQUENT_BURSTS: f64 = 6.0;
 pub const FREQUENT_BURST_MEMORIES: f64 = 3.0;

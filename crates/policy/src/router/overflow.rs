@@ -22,6 +22,8 @@ const MAX_HOLD_WITHOUT_OVERLOAD: Duration = Duration::from_secs(10);
 const MAX_PASSED_OVER: usize = 8;
 /// The bounds of `Retry-After`. OpenAI's clients ignore more than a minute.
 const RETRY_AFTER: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+/// For a machine that is overdue, as the first of a pool always is until a boot has been measured.
+const OVERDUE_RETRY_AFTER: Duration = Duration::from_secs(10);
 
 impl Router {
     /// The held requests that have been given a replica since the last call. Each must call [`Self::route`] again.
@@ -141,6 +143,7 @@ impl Router {
             activity.started_late += 1;
         }
         let wait = self.table.models[request.model].next_ready_at.map(|ready_at| since(now, ready_at));
+        let wait = wait.map(|wait| if wait.is_zero() { OVERDUE_RETRY_AFTER } else { wait });
         Unrouted::Shed { retry_after: wait.unwrap_or_default().clamp(RETRY_AFTER[0], RETRY_AFTER[1]) }
     }
 }
