@@ -1,5 +1,8 @@
 //! The command line. It wires the other crates together, and decides nothing itself.
 
+// As in the gateway, for the futures that read reports.
+#![recursion_limit = "256"]
+
 mod admin;
 mod advise;
 mod audit;

@@ -5,6 +5,9 @@
 //! `catalog`, `backend`, `workers`, `cache`, `metering`, `accounts`, `resources`, `stream`, `telemetry`,
 //! `tasks` and `ids`.
 
+// An optimized build lays out each future with all those that it awaits, and a report's are many levels deep.
+#![recursion_limit = "256"]
+
 mod accounts;
 mod admin;
 mod backend;
