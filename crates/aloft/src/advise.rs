@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::output::{self, cell, items, printable};
-use crate::{Config, block_on, data_dir, startup};
+use crate::{Config, block_on, data_dir, machine, startup};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const WEEK: Duration = Duration::from_secs(7 * 86_400);
@@ -167,7 +167,10 @@ async fn add_pools(history: &mut History, registry: &Registry, ledger: &Ledger) 
     let machines = ledger.machines_at(period.end - LAST_SEEN_LAG).await?;
     let (report, stored) =
         (ledger.report(&Query::over(&[Dimension::Pool], period)).await?, ledger.measurements().await?);
-    for pool in &registry.pools {
+    // Measurements are stored for a pool's hardware as a gateway completes it. Without that, the usual figures do.
+    let mut pools = registry.pools.clone();
+    let _ = machine::share_out(&mut pools);
+    for pool in &pools {
         let mut past = PastPool { machines: machines.get(&pool.name).copied().unwrap_or(0), ..PastPool::default() };
         for (_, bill) in report.pools().iter().filter(|((name, _), _)| *name == pool.name) {
             past.machine_seconds += bill.machine_time.as_secs_f64();

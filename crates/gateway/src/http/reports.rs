@@ -21,6 +21,8 @@ use crate::accounts::{Operator, ledger_failed};
 const HISTORY: Duration = Duration::from_secs(3600);
 /// After this, a caller is told to ask again.
 const ADVICE_WAIT: Duration = Duration::from_secs(3);
+/// For the events of reloads and drains, which are written behind them.
+const FLUSH_WAIT: Duration = Duration::from_secs(2);
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -63,7 +65,7 @@ async fn forecast(app: State<App>, operator: Extension<Operator>) -> Answer {
 async fn events(app: State<App>, operator: Extension<Operator>, options: Options) -> Answer {
     let (period, page) =
         (period(&options, &["since", "until", "limit"])?, options.page(Event::USUAL_LISTED, Event::MAX_LISTED)?);
-    let _ = app.metering.recorder.flush().await;
+    let _ = tokio::time::timeout(FLUSH_WAIT, app.metering.recorder.flush()).await;
     let events = app.admin.ledger.events(&period, operator.scope(), page.limit).await.map_err(ledger_failed)?;
     Ok(Json(json!({ "events": events.iter().map(Event::to_json).collect::<Value>() })))
 }
